@@ -1,0 +1,1 @@
+//! Kafka clients, for brokers and tools alike.

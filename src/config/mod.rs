@@ -1,0 +1,1 @@
+//! Settings: one table of names, types and defaults, and the values in force.

@@ -1,0 +1,1 @@
+//! Membership, the election of a controller, and what the controller decides.

@@ -1,0 +1,1 @@
+//! Partitions on disk, in Kafka's files, names and bytes.

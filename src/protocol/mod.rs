@@ -1,0 +1,1 @@
+//! The wire: framing, versions, the shape guard and error codes.

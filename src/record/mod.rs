@@ -1,0 +1,1 @@
+//! Record batches: views over their bytes, a builder, codecs and the old formats.
