@@ -8,6 +8,7 @@ pub mod client;
 pub mod clock;
 pub mod config;
 pub mod controller;
+pub mod coordinator;
 pub mod decision;
 pub mod demo;
 pub mod group;

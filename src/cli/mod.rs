@@ -1,1 +1,85 @@
 //! The command line: a file per tool.
+
+pub mod admin;
+mod demo;
+mod links;
+pub mod options;
+pub mod records;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches};
+
+/// A message broker that is Apache Kafka 2.4.1 in ZooKeeper mode, with Kafka's tools.
+///
+/// Called through a link named kafka-topics.sh or kafka-topics (and so on), it is that tool.
+#[derive(clap::Parser)]
+#[command(name = "zurau", bin_name = "zurau", version, propagate_version = true)]
+enum Command {
+    /// Start ZooKeeper and a few brokers on this machine, and narrate what they do
+    Demo(demo::Args),
+    #[command(flatten)]
+    Admin(admin::Tool),
+    #[command(flatten)]
+    Records(records::Tool),
+    /// Print a script that completes zurau's commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(zurau completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Runs the command that the process was called as.
+pub fn main() -> ExitCode {
+    let arguments = links::as_zurau(std::env::args_os().collect());
+    let parsed = Command::command().try_get_matches_from(arguments);
+    let command = match parsed.and_then(|matches| Command::from_arg_matches(&matches)) {
+        Ok(command) => command,
+        Err(usage) => {
+            // If even this cannot be printed, there is nobody left to tell.
+            let _ = usage.print();
+            return if usage.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+        }
+    };
+    match run(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Demo(args) => demo::run(args).await,
+            Command::Admin(tool) => tool.run().await,
+            Command::Records(tool) => tool.run().await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Command::command(), "zurau", &mut script);
+                Ok(io::Write::write_all(&mut io::stdout(), &script)?)
+            }
+        }
+    });
+    // A read of standard input or a name lookup may block for ever; nothing waits for them.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// A reader such as `head` that has seen enough is no failure of ours.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_of_every_tool_are_consistent() {
+        Command::command().debug_assert();
+    }
+}

@@ -1,1 +1,9 @@
 //! Kafka clients, for brokers and tools alike.
+
+pub mod admin;
+pub mod cluster;
+mod connection;
+pub mod consumer;
+pub mod producer;
+
+pub use connection::{ClientError, Connection, ConnectionOptions, Failure, Sent};

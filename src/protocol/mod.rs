@@ -1,1 +1,18 @@
 //! The wire: framing, versions, the shape guard and error codes.
+//!
+//! The messages themselves are the types of the `kafka-protocol` crate.
+
+mod apis;
+mod envelope;
+mod frames;
+mod shape;
+mod wire;
+
+pub use apis::Api;
+pub use envelope::{
+    BadRequest, RequestFrame, begin_response, decode_response, encode_request, encode_response,
+};
+pub use frames::{FrameError, FrameReader};
+pub use kafka_protocol::ResponseError as ErrorCode;
+pub use kafka_protocol::protocol::{Request, StrBytes};
+pub use wire::{Wire, broker_ids, by_topic, code, outcome, text};

@@ -1,0 +1,8 @@
+//! `zurau demo`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub async fn run(_args: Args) -> anyhow::Result<()> {
+    anyhow::bail!("this build has no demo")
+}

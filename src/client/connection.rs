@@ -1,0 +1,189 @@
+//! One connection to one broker.
+
+use std::io;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use kafka_protocol::messages::ApiVersionsRequest;
+use kafka_protocol::messages::api_versions_response::ApiVersion;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use crate::ids::Address;
+use crate::protocol::{self, Api, FrameError, FrameReader, Request, StrBytes};
+
+/// A response's size is trusted up to here; text such as `HTTP` reads as more.
+const MAX_RESPONSE: usize = 1 << 30;
+/// Smaller responses are copied, so that keeping one does not pin the read buffer.
+const SMALL_RESPONSE: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub struct ConnectionOptions {
+    pub client_id: String,
+    /// The limit for connecting, and for each request.
+    pub timeout: Duration,
+}
+
+impl ConnectionOptions {
+    pub fn new(client_id: impl Into<String>, timeout: Duration) -> Self {
+        Self { client_id: client_id.into(), timeout }
+    }
+}
+
+/// After any of these the connection is useless, and a request may or may not have been applied.
+#[derive(Debug, thiserror::Error)]
+#[error("{address}: {failure}")]
+pub struct ClientError {
+    pub address: Address,
+    pub failure: Failure,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("cannot connect: {0}")]
+    Connect(io::Error),
+    #[error("no answer within {} ms", .0.as_millis())]
+    TimedOut(Duration),
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    #[error("the broker does not serve {0} at a version that Kafka 2.4.1 has")]
+    Unsupported(&'static str),
+    #[error("cannot encode a {0} request: {1}")]
+    Unencodable(&'static str, anyhow::Error),
+    #[error("the answer to {0} is malformed: {1}")]
+    Undecodable(&'static str, anyhow::Error),
+}
+
+/// A request that has been sent, and whose answer is still to be received.
+pub struct Sent<R> {
+    version: i16,
+    correlation_id: i32,
+    request: PhantomData<fn() -> R>,
+}
+
+pub struct Connection {
+    address: Address,
+    client_id: StrBytes,
+    timeout: Duration,
+    stream: TcpStream,
+    reader: FrameReader,
+    outgoing: BytesMut,
+    correlation_id: i32,
+    served: Vec<ApiVersion>,
+}
+
+impl Connection {
+    /// Connects, and learns which versions the broker serves.
+    pub async fn open(address: &Address, options: &ConnectionOptions) -> Result<Self, ClientError> {
+        let connect = async {
+            let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
+            stream.set_nodelay(true).map(|()| stream)
+        };
+        let stream = within(options.timeout, async { connect.await.map_err(Failure::Connect) })
+            .await
+            .map_err(|failure| ClientError { address: address.clone(), failure })?;
+        let mut connection = Self {
+            address: address.clone(),
+            client_id: protocol::text(&options.client_id),
+            timeout: options.timeout,
+            stream,
+            reader: FrameReader::new(MAX_RESPONSE),
+            outgoing: BytesMut::new(),
+            correlation_id: 0,
+            served: Vec::new(),
+        };
+        connection.served = connection.call_at(0, &ApiVersionsRequest::default()).await?.api_keys;
+        Ok(connection)
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// The APIs that the broker advertises.
+    pub fn served(&self) -> &[ApiVersion] {
+        &self.served
+    }
+
+    /// Changes the limit for later requests, for those that a broker holds, such as JoinGroup.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    /// The newest version of `R` that both sides know.
+    pub fn version_of<R: Request>(&self) -> Result<i16, ClientError> {
+        let api = Api::of::<R>();
+        (self.served.iter())
+            .find(|served| served.api_key == R::KEY && served.min_version <= api.max_version)
+            .map(|served| served.max_version.min(api.max_version))
+            .ok_or_else(|| self.error(Failure::Unsupported(api.name())))
+    }
+
+    pub async fn call<R: Request>(&mut self, request: &R) -> Result<R::Response, ClientError> {
+        self.call_at(self.version_of::<R>()?, request).await
+    }
+
+    pub async fn call_at<R: Request>(
+        &mut self,
+        version: i16,
+        request: &R,
+    ) -> Result<R::Response, ClientError> {
+        let sent = self.send_at(version, request).await?;
+        self.receive(&sent).await
+    }
+
+    /// Sends without waiting for the answer. Answers must be received in the order of sending.
+    pub async fn send<R: Request>(&mut self, request: &R) -> Result<Sent<R>, ClientError> {
+        self.send_at(self.version_of::<R>()?, request).await
+    }
+
+    async fn send_at<R: Request>(
+        &mut self,
+        version: i16,
+        request: &R,
+    ) -> Result<Sent<R>, ClientError> {
+        let correlation_id = self.correlation_id;
+        self.correlation_id = correlation_id.wrapping_add(1);
+        self.outgoing.clear();
+        let Self { outgoing, client_id, .. } = self;
+        protocol::encode_request(outgoing, version, correlation_id, client_id, request)
+            .map_err(|cause| self.error(Failure::Unencodable(Api::of::<R>().name(), cause)))?;
+        self.write().await?;
+        Ok(Sent { version, correlation_id, request: PhantomData })
+    }
+
+    /// Waits for the answer to the oldest unanswered request. Cancel-safe.
+    pub async fn receive<R: Request>(
+        &mut self,
+        sent: &Sent<R>,
+    ) -> Result<R::Response, ClientError> {
+        let frame = self.read().await?;
+        protocol::decode_response::<R>(frame, sent.version, sent.correlation_id)
+            .map_err(|cause| self.error(Failure::Undecodable(Api::of::<R>().name(), cause)))
+    }
+
+    async fn write(&mut self) -> Result<(), ClientError> {
+        let write = self.stream.write_all(&self.outgoing);
+        let written = within(self.timeout, async { Ok(write.await.map_err(FrameError::Io)?) });
+        written.await.map_err(|failure| self.error(failure))
+    }
+
+    async fn read(&mut self) -> Result<Bytes, ClientError> {
+        let read = within(self.timeout, async { Ok(self.reader.read(&mut self.stream).await?) });
+        let frame = read.await.map_err(|failure| self.error(failure))?;
+        Ok(if frame.len() < SMALL_RESPONSE { Bytes::copy_from_slice(&frame) } else { frame })
+    }
+
+    fn error(&self, failure: Failure) -> ClientError {
+        ClientError { address: self.address.clone(), failure }
+    }
+}
+
+async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    timeout(limit, work).await.map_err(|_| Failure::TimedOut(limit))?
+}
