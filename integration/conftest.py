@@ -1,0 +1,104 @@
+"""Fixtures: ZooKeeper, clusters, and the data recorded from Apache Kafka."""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Cluster, Settings, ZooKeeper  # noqa: E402
+
+NewCluster = Callable[..., Cluster]
+
+_open_clusters: list[Cluster] = []
+
+
+@contextlib.contextmanager
+def _running_zookeeper(directory: Path) -> Iterator[ZooKeeper]:
+    server = ZooKeeper(directory)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.kill()
+
+
+@contextlib.contextmanager
+def _cluster_factory(shared: ZooKeeper, folders: pytest.TempPathFactory) -> Iterator[NewCluster]:
+    def new_cluster(
+        size: int = 3,
+        settings: Settings | None = None,
+        start: bool = True,
+        zookeeper: ZooKeeper = shared,
+    ) -> Cluster:
+        cluster = Cluster(zookeeper, folders.mktemp("cluster"), size, settings or {})
+        _open_clusters.append(cluster)
+        cleanup.callback(_open_clusters.remove, cluster)
+        cleanup.callback(cluster.close)
+        if start:
+            cluster.start()
+        return cluster
+
+    with contextlib.ExitStack() as cleanup:
+        yield new_cluster
+
+
+@pytest.fixture(scope="session")
+def zookeeper(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ZooKeeper]:
+    """The server that all clusters share, each under its own chroot."""
+    with _running_zookeeper(tmp_path_factory.mktemp("zookeeper")) as server:
+        yield server
+
+
+@pytest.fixture
+def private_zookeeper(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ZooKeeper]:
+    """A server that the test may kill, freeze or wipe."""
+    with _running_zookeeper(tmp_path_factory.mktemp("zookeeper")) as server:
+        yield server
+
+
+@pytest.fixture
+def new_cluster(
+    zookeeper: ZooKeeper, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[NewCluster]:
+    """Makes clusters that end with the test."""
+    with _cluster_factory(zookeeper, tmp_path_factory) as factory:
+        yield factory
+
+
+@pytest.fixture(scope="module")
+def new_module_cluster(
+    zookeeper: ZooKeeper, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[NewCluster]:
+    """Makes clusters that end with the module."""
+    with _cluster_factory(zookeeper, tmp_path_factory) as factory:
+        yield factory
+
+
+@pytest.fixture(scope="module")
+def cluster(new_module_cluster: NewCluster) -> Cluster:
+    """Three brokers for the tests of one module, which leave them running."""
+    return new_module_cluster()
+
+
+@pytest.fixture(scope="session")
+def kafka_fixtures() -> Path:
+    """The folder of data recorded from Apache Kafka 2.4.1."""
+    folder = os.environ.get("ZURAU_KAFKA_FIXTURES")
+    if not folder:
+        pytest.skip("needs ZURAU_KAFKA_FIXTURES")
+    return Path(folder)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Shows the end of each broker's log with a failure."""
+    report = yield
+    if report.failed:
+        for broker in (each for cluster in _open_clusters for each in cluster.brokers.values()):
+            if broker.log_file.exists():
+                report.sections.append((str(broker.log_file), broker.tail(20)))
+    return report
