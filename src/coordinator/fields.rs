@@ -1,0 +1,118 @@
+//! The fields that the keys and values of internal topics are made of.
+
+use std::ops::RangeInclusive;
+
+use bytes::BufMut;
+
+use crate::ids::{TopicName, TopicPartition};
+
+/// Why a record of an internal topic cannot be understood.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unreadable {
+    #[error("it has no key")]
+    NoKey,
+    #[error("it ends before its fields do")]
+    Truncated,
+    #[error("it has format version {0}, which Kafka 2.4.1 does not know")]
+    Version(i16),
+    #[error("it holds an invalid {0}")]
+    Invalid(&'static str),
+}
+
+/// Reads fields off the front of a key or value. No count is trusted beyond the bytes present.
+pub struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub fn version(&mut self, known: RangeInclusive<i16>) -> Result<i16, Unreadable> {
+        let version = self.i16()?;
+        known.contains(&version).then_some(version).ok_or(Unreadable::Version(version))
+    }
+
+    pub fn i8(&mut self) -> Result<i8, Unreadable> {
+        self.fixed().map(i8::from_be_bytes)
+    }
+
+    pub fn i16(&mut self) -> Result<i16, Unreadable> {
+        self.fixed().map(i16::from_be_bytes)
+    }
+
+    pub fn i32(&mut self) -> Result<i32, Unreadable> {
+        self.fixed().map(i32::from_be_bytes)
+    }
+
+    pub fn i64(&mut self) -> Result<i64, Unreadable> {
+        self.fixed().map(i64::from_be_bytes)
+    }
+
+    pub fn nullable_string(&mut self) -> Result<Option<&'a str>, Unreadable> {
+        let Ok(length) = usize::try_from(self.i16()?) else { return Ok(None) };
+        str::from_utf8(self.take(length)?).map(Some).map_err(|_| Unreadable::Invalid("string"))
+    }
+
+    pub fn string(&mut self) -> Result<&'a str, Unreadable> {
+        self.nullable_string()?.ok_or(Unreadable::Invalid("string"))
+    }
+
+    /// Null reads as empty.
+    pub fn bytes(&mut self) -> Result<&'a [u8], Unreadable> {
+        let length = self.i32()?;
+        self.take(length.try_into().unwrap_or(0))
+    }
+
+    /// Null reads as empty.
+    pub fn array<T>(
+        &mut self,
+        mut element: impl FnMut(&mut Self) -> Result<T, Unreadable>,
+    ) -> Result<Vec<T>, Unreadable> {
+        (0..self.i32()?).map(|_| element(self)).collect()
+    }
+
+    pub fn topic(&mut self) -> Result<TopicName, Unreadable> {
+        TopicName::new(self.string()?).map_err(|_| Unreadable::Invalid("topic name"))
+    }
+
+    /// An array of topics, each with an array of partitions.
+    pub fn partitions(&mut self) -> Result<Vec<TopicPartition>, Unreadable> {
+        let topics = self.array(|fields| {
+            let topic = fields.topic()?;
+            fields.array(|fields| Ok(topic.partition(fields.i32()?)))
+        })?;
+        Ok(topics.into_iter().flatten().collect())
+    }
+
+    fn fixed<const N: usize>(&mut self) -> Result<[u8; N], Unreadable> {
+        let (bytes, rest) = self.0.split_first_chunk().ok_or(Unreadable::Truncated)?;
+        self.0 = rest;
+        Ok(*bytes)
+    }
+
+    fn take(&mut self, length: usize) -> Result<&'a [u8], Unreadable> {
+        self.0.split_off(..length).ok_or(Unreadable::Truncated)
+    }
+}
+
+/// Writes the fields that have a length. What is written came in a request, and so fits.
+pub trait Writer: BufMut {
+    fn put_nullable_string(&mut self, text: Option<&str>) {
+        match text {
+            Some(text) => self.put_string(text),
+            None => self.put_i16(-1),
+        }
+    }
+
+    fn put_string(&mut self, text: &str) {
+        self.put_i16(text.len().try_into().expect("the shape guard bounds strings"));
+        self.put_slice(text.as_bytes());
+    }
+
+    fn put_sized(&mut self, bytes: &[u8]) {
+        self.put_count(bytes.len());
+        self.put_slice(bytes);
+    }
+
+    fn put_count(&mut self, count: usize) {
+        self.put_i32(count.try_into().expect("a frame is smaller than 2 GiB"));
+    }
+}
+
+impl Writer for Vec<u8> {}
