@@ -1,0 +1,145 @@
+//! Each setting's value with where it came from, as DescribeConfigs tells it.
+
+use std::fmt;
+
+use super::setting::{Support, Update};
+use super::table::{self, TOPIC_SETTINGS};
+use super::value::Type;
+use super::{Properties, Setting, Settings, TopicConfig};
+
+/// Where a value comes from. The numbers are those of the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Topic = 1,
+    DynamicBroker = 2,
+    DynamicDefault = 3,
+    File = 4,
+    Default = 5,
+    Logger = 6,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Described {
+    pub name: String,
+    pub value: Option<String>,
+    pub source: Source,
+    pub read_only: bool,
+    pub sensitive: bool,
+    /// Everything that sets this value, the one that counts first.
+    pub synonyms: Vec<Synonym>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Synonym {
+    pub name: String,
+    pub value: Option<String>,
+    pub source: Source,
+}
+
+impl Source {
+    pub fn from_code(code: i8) -> Option<Self> {
+        use Source::*;
+        let all = [Topic, DynamicBroker, DynamicDefault, File, Default, Logger];
+        all.into_iter().find(|&source| source as i8 == code)
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Topic => "DYNAMIC_TOPIC_CONFIG",
+            Self::DynamicBroker => "DYNAMIC_BROKER_CONFIG",
+            Self::DynamicDefault => "DYNAMIC_DEFAULT_BROKER_CONFIG",
+            Self::File => "STATIC_BROKER_CONFIG",
+            Self::Default => "DEFAULT_CONFIG",
+            Self::Logger => "DYNAMIC_BROKER_LOGGER_CONFIG",
+        })
+    }
+}
+
+impl Described {
+    fn new(setting: &Setting, value: Option<String>, mut synonyms: Vec<Synonym>) -> Self {
+        let sensitive = setting.kind == Type::Password;
+        if sensitive {
+            synonyms.iter_mut().for_each(|synonym| synonym.value = None);
+        }
+        Self {
+            name: setting.name.to_owned(),
+            value: value.filter(|_| !sensitive),
+            source: synonyms.first().map_or(Source::Default, |first| first.source),
+            read_only: setting.update == Update::ReadOnly
+                || matches!(setting.support, Support::WorksAtStart | Support::Refused(_)),
+            sensitive,
+            synonyms,
+        }
+    }
+}
+
+impl Settings {
+    pub fn describe_topic(&self, overrides: &Properties) -> Vec<Described> {
+        let described = TopicConfig::values(self, overrides).map(|(setting, value)| {
+            let own = overrides.get(setting.name).filter(|text| setting.parse(text).is_ok());
+            let own = own.map(|_| Synonym {
+                name: setting.name.to_owned(),
+                value: value.text(),
+                source: Source::Topic,
+            });
+            let inherited = setting.inherits.first().map(|&(name, _)| self.synonyms(name));
+            let synonyms = own.into_iter().chain(inherited.unwrap_or_default()).collect();
+            Described { read_only: false, ..Described::new(setting, value.text(), synonyms) }
+        });
+        described.collect()
+    }
+
+    pub fn describe_broker(&self) -> Vec<Described> {
+        let described = table::broker_settings().map(|setting| {
+            Described::new(setting, self.value(setting.name).text(), self.synonyms(setting.name))
+        });
+        described.filter(|entry| !is_unset_throttle(entry)).collect()
+    }
+
+    /// Only what is set for the whole cluster, since each broker's file may differ.
+    pub fn describe_cluster_default(&self) -> Vec<Described> {
+        let described = table::broker_settings().filter_map(|setting| {
+            let value = Some(self.cluster_default.get(setting.name)?.clone());
+            let mut synonyms = self.synonyms(setting.name);
+            synonyms.retain(|synonym| synonym.source == Source::DynamicDefault);
+            Some(Described::new(setting, value, synonyms))
+        });
+        described.collect()
+    }
+
+    /// Every place that sets `name` or the same thing in a coarser unit, in order of precedence.
+    /// Like Kafka's, the list starts at `name` itself, and is empty if that is set nowhere.
+    fn synonyms(&self, name: &'static str) -> Vec<Synonym> {
+        let alone = [(name, 1)];
+        let mut families = TOPIC_SETTINGS.iter().map(|setting| setting.inherits);
+        let family = families.find(|family| family.iter().any(|&(member, _)| member == name));
+        let names = || family.unwrap_or(&alone).iter().map(|&(member, _)| member);
+        let layers = [
+            (Source::DynamicBroker, &self.broker),
+            (Source::DynamicDefault, &self.cluster_default),
+            (Source::File, &self.file),
+        ];
+        let set = layers.into_iter().flat_map(|(source, layer)| {
+            names().filter_map(move |name| Some((name, layer.get(name)?.as_str(), source)))
+        });
+        let defaults = names().filter_map(|name| {
+            Some((name, table::broker_setting(name)?.default?, Source::Default))
+        });
+        set.chain(defaults)
+            .skip_while(|&(member, ..)| member != name)
+            .map(|(name, text, source)| Synonym {
+                name: name.to_owned(),
+                value: Some(text.to_owned()),
+                source,
+            })
+            .collect()
+    }
+}
+
+/// Kafka lists the throttle rates only once they are set.
+fn is_unset_throttle(entry: &Described) -> bool {
+    entry.source == Source::Default
+        && table::broker_setting(&entry.name).is_some_and(|row| row.update == Update::DynamicOnly)
+}

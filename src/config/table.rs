@@ -1,0 +1,396 @@
+//! The table of settings: every one that Kafka 2.4.1 has, and zurau's own.
+//!
+//! A row gives the name, then `or` the default, the valid range, and where it can be changed if
+//! not only in the file. Only a setting that works has a key, and the compiler reports a key that
+//! nothing reads, so the table cannot claim more than the broker does.
+
+use super::Setting;
+use super::setting::Range::{self, Between, OneOf, Release, Replicas};
+use super::setting::Support::{NoMeaning, Refused, Works};
+use super::value::{FromValue, Type};
+
+const INT_MAX: &str = "2147483647";
+const LONG_MAX: &str = "9223372036854775807";
+const EACH_AS_ITSELF: &str =
+    "PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL";
+const MINUTE: i64 = 60_000;
+const HOUR: i64 = 60 * MINUTE;
+
+pub const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
+const SELECTORS: Range = OneOf(&[RACK_AWARE_SELECTOR]);
+const CODECS: Range = OneOf(&["uncompressed", "zstd", "lz4", "snappy", "gzip", "producer"]);
+const CODEC_IDS: Range = Between(0, 4);
+const POLICIES: Range = OneOf(&["compact", "delete"]);
+const CLOCKS: Range = OneOf(&["CreateTime", "LogAppendTime"]);
+const RATIO: Range = Between(0, 1);
+const PORTS: Range = Between(0, 65_535);
+
+// Each of these completes "zurau ...".
+const NO_POOLS: &str = "sizes its own thread pools";
+const NO_QUEUE: &str = "has no shared request queue";
+const NO_PURGATORY: &str = "drops a waiting request as soon as it is answered";
+const NO_JMX: &str = "serves Prometheus metrics instead of JMX";
+const NO_WINDOWS: &str = "does not measure this rate in windows";
+const NO_SECRETS: &str = "stores no passwords in ZooKeeper";
+const NO_ZOOKEEPER_TUNING: &str = "paces its ZooKeeper requests itself";
+pub const NO_TLS: &str = "has no TLS";
+pub const NO_SASL: &str = "has no SASL";
+const NO_ACLS: &str = "has no access control";
+const NO_JAVA: &str = "cannot load Java classes";
+
+macro_rules! working {
+    ($($key:ident: $rust:ty = $name:literal $(.$method:ident($($argument:expr)?))*;)*) => {
+        /// The broker settings that work.
+        pub mod keys {
+            use crate::config::Key;
+            $(pub const $key: Key<$rust> = Key::new($name);)*
+        }
+
+        const WORKING: &[Setting] =
+            &[$(Setting::new($name, <$rust>::TYPE, Works)$(.$method($($argument)?))*),*];
+    };
+}
+
+macro_rules! not_working {
+    ($($support:expr => {
+        $($kind:ident $name:literal $(.$method:ident($($argument:expr)?))*;)*
+    })*) => {
+        const NOT_WORKING: &[Setting] =
+            &[$($(Setting::new($name, Type::$kind, $support)$(.$method($($argument)?))*,)*)*];
+    };
+}
+
+macro_rules! of_topics {
+    ($(
+        $kind:ident $name:literal $(.$method:ident($argument:expr))*
+        $(=> $($key:ident $(* $unit:ident)?),+)?;
+    )*) => {
+        pub const TOPIC_SETTINGS: &[Setting] = &[$(
+            Setting::new($name, Type::$kind, Works)$(.$method($argument))*
+                .inherits(&[$($((keys::$key.name, 1 $(* $unit)?)),+)?])
+        ),*];
+    };
+}
+
+pub fn broker_settings() -> impl Iterator<Item = &'static Setting> {
+    WORKING.iter().chain(NOT_WORKING)
+}
+
+pub fn broker_setting(name: &str) -> Option<&'static Setting> {
+    broker_settings().find(|setting| setting.name == name)
+}
+
+pub fn topic_setting(name: &str) -> Option<&'static Setting> {
+    TOPIC_SETTINGS.iter().find(|setting| setting.name == name)
+}
+
+working! {
+    // Identity and ZooKeeper
+    BROKER_ID: i32 = "broker.id".or("-1").min(-1);
+    BROKER_ID_GENERATION_ENABLE: bool = "broker.id.generation.enable".or("true");
+    RESERVED_BROKER_MAX_ID: i32 = "reserved.broker.max.id".or("1000").min(0);
+    BROKER_RACK: Option<String> = "broker.rack";
+    INTER_BROKER_PROTOCOL_VERSION: String =
+        "inter.broker.protocol.version".or("2.4-IV1").within(Release);
+    ZOOKEEPER_CONNECT: String = "zookeeper.connect".or("");
+    ZOOKEEPER_SESSION_TIMEOUT_MS: i32 = "zookeeper.session.timeout.ms".or("6000").min(1);
+    ZOOKEEPER_CONNECTION_TIMEOUT_MS: Option<i32> = "zookeeper.connection.timeout.ms".min(1);
+
+    // Listeners and connections
+    LISTENERS: Option<String> = "listeners".per_broker().at_start();
+    ADVERTISED_LISTENERS: Option<String> = "advertised.listeners".per_broker().at_start();
+    LISTENER_SECURITY_PROTOCOL_MAP: String =
+        "listener.security.protocol.map".or(EACH_AS_ITSELF).per_broker().at_start();
+    INTER_BROKER_LISTENER_NAME: Option<String> = "inter.broker.listener.name";
+    SECURITY_INTER_BROKER_PROTOCOL: String = "security.inter.broker.protocol".or("PLAINTEXT");
+    CONTROL_PLANE_LISTENER_NAME: Option<String> = "control.plane.listener.name";
+    HOST_NAME: String = "host.name".or("");
+    PORT: i32 = "port".or("9092").within(PORTS);
+    ADVERTISED_HOST_NAME: Option<String> = "advertised.host.name";
+    ADVERTISED_PORT: Option<i32> = "advertised.port".within(PORTS);
+    ZURAU_HTTP_LISTENER: Option<String> = "zurau.http.listener";
+    SOCKET_SEND_BUFFER_BYTES: i32 = "socket.send.buffer.bytes".or("102400");
+    SOCKET_RECEIVE_BUFFER_BYTES: i32 = "socket.receive.buffer.bytes".or("102400");
+    SOCKET_REQUEST_MAX_BYTES: i32 = "socket.request.max.bytes".or("104857600").min(1);
+    CONNECTIONS_MAX_IDLE_MS: i64 = "connections.max.idle.ms".or("600000");
+    MAX_CONNECTIONS: i32 = "max.connections".or(INT_MAX).min(0).cluster_wide();
+    MAX_CONNECTIONS_PER_IP: i32 = "max.connections.per.ip".or(INT_MAX).min(0).cluster_wide();
+    MAX_CONNECTIONS_PER_IP_OVERRIDES: String =
+        "max.connections.per.ip.overrides".or("").cluster_wide();
+    REQUEST_TIMEOUT_MS: i32 = "request.timeout.ms".or("30000").min(1);
+
+    // Topics and the controller
+    AUTO_CREATE_TOPICS_ENABLE: bool = "auto.create.topics.enable".or("true");
+    NUM_PARTITIONS: i32 = "num.partitions".or("1").min(1);
+    DEFAULT_REPLICATION_FACTOR: i32 = "default.replication.factor".or("1");
+    DELETE_TOPIC_ENABLE: bool = "delete.topic.enable".or("true");
+    AUTO_LEADER_REBALANCE_ENABLE: bool = "auto.leader.rebalance.enable".or("true");
+    LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS: i64 =
+        "leader.imbalance.check.interval.seconds".or("300").min(1);
+    LEADER_IMBALANCE_PER_BROKER_PERCENTAGE: i32 = "leader.imbalance.per.broker.percentage".or("10");
+    CONTROLLER_SOCKET_TIMEOUT_MS: i32 = "controller.socket.timeout.ms".or("30000").min(1);
+    CONTROLLED_SHUTDOWN_ENABLE: bool = "controlled.shutdown.enable".or("true");
+    CONTROLLED_SHUTDOWN_MAX_RETRIES: i32 = "controlled.shutdown.max.retries".or("3");
+    CONTROLLED_SHUTDOWN_RETRY_BACKOFF_MS: i64 = "controlled.shutdown.retry.backoff.ms".or("5000");
+
+    // What topics inherit
+    COMPRESSION_TYPE: String = "compression.type".or("producer").within(CODECS).cluster_wide();
+    LOG_CLEANUP_POLICY: Vec<String> =
+        "log.cleanup.policy".or("delete").within(POLICIES).cluster_wide();
+    LOG_CLEANER_DELETE_RETENTION_MS: i64 =
+        "log.cleaner.delete.retention.ms".or("86400000").cluster_wide();
+    LOG_CLEANER_MAX_COMPACTION_LAG_MS: i64 =
+        "log.cleaner.max.compaction.lag.ms".or(LONG_MAX).cluster_wide();
+    LOG_CLEANER_MIN_COMPACTION_LAG_MS: i64 =
+        "log.cleaner.min.compaction.lag.ms".or("0").cluster_wide();
+    LOG_CLEANER_MIN_CLEANABLE_RATIO: f64 =
+        "log.cleaner.min.cleanable.ratio".or("0.5").within(RATIO).cluster_wide();
+    LOG_FLUSH_INTERVAL_MESSAGES: i64 =
+        "log.flush.interval.messages".or(LONG_MAX).min(1).cluster_wide();
+    LOG_FLUSH_INTERVAL_MS: Option<i64> = "log.flush.interval.ms".min(0).cluster_wide();
+    LOG_FLUSH_SCHEDULER_INTERVAL_MS: i64 = "log.flush.scheduler.interval.ms".or(LONG_MAX).min(0);
+    LOG_INDEX_INTERVAL_BYTES: i32 = "log.index.interval.bytes".or("4096").min(0).cluster_wide();
+    LOG_INDEX_SIZE_MAX_BYTES: i32 = "log.index.size.max.bytes".or("10485760").min(4).cluster_wide();
+    LOG_MESSAGE_DOWNCONVERSION_ENABLE: bool =
+        "log.message.downconversion.enable".or("true").cluster_wide();
+    LOG_MESSAGE_FORMAT_VERSION: String = "log.message.format.version".or("2.4-IV1").within(Release);
+    LOG_MESSAGE_TIMESTAMP_DIFFERENCE_MAX_MS: i64 =
+        "log.message.timestamp.difference.max.ms".or(LONG_MAX).min(0).cluster_wide();
+    LOG_MESSAGE_TIMESTAMP_TYPE: String =
+        "log.message.timestamp.type".or("CreateTime").within(CLOCKS).cluster_wide();
+    LOG_PREALLOCATE: bool = "log.preallocate".or("false").cluster_wide();
+    LOG_RETENTION_BYTES: i64 = "log.retention.bytes".or("-1").cluster_wide();
+    LOG_RETENTION_MS: Option<i64> = "log.retention.ms".cluster_wide();
+    LOG_RETENTION_MINUTES: Option<i32> = "log.retention.minutes";
+    LOG_RETENTION_HOURS: i32 = "log.retention.hours".or("168");
+    LOG_ROLL_MS: Option<i64> = "log.roll.ms".min(1).cluster_wide();
+    LOG_ROLL_HOURS: i32 = "log.roll.hours".or("168").min(1);
+    LOG_ROLL_JITTER_MS: Option<i64> = "log.roll.jitter.ms".min(0).cluster_wide();
+    LOG_ROLL_JITTER_HOURS: i32 = "log.roll.jitter.hours".or("0").min(0);
+    LOG_SEGMENT_BYTES: i32 = "log.segment.bytes".or("1073741824").min(14).cluster_wide();
+    LOG_SEGMENT_DELETE_DELAY_MS: i64 =
+        "log.segment.delete.delay.ms".or("60000").min(0).cluster_wide();
+    MESSAGE_MAX_BYTES: i32 = "message.max.bytes".or("1000012").min(0).cluster_wide();
+    MIN_INSYNC_REPLICAS: i32 = "min.insync.replicas".or("1").min(1).cluster_wide();
+    UNCLEAN_LEADER_ELECTION_ENABLE: bool =
+        "unclean.leader.election.enable".or("false").cluster_wide();
+
+    // Storage
+    LOG_DIRS: Option<String> = "log.dirs";
+    LOG_DIR: String = "log.dir".or("/tmp/kafka-logs");
+    NUM_RECOVERY_THREADS_PER_DATA_DIR: i32 =
+        "num.recovery.threads.per.data.dir".or("1").min(1).cluster_wide();
+    ZURAU_FLUSH_DIRTY_RATIO: f64 = "zurau.flush.dirty.ratio".or("0.1").within(RATIO);
+    ZURAU_FLUSH_DIRTY_EXPIRE_MS: i64 = "zurau.flush.dirty.expire.ms".or("30000").min(0);
+    LOG_FLUSH_OFFSET_CHECKPOINT_INTERVAL_MS: i32 =
+        "log.flush.offset.checkpoint.interval.ms".or("60000").min(0);
+    LOG_FLUSH_START_OFFSET_CHECKPOINT_INTERVAL_MS: i32 =
+        "log.flush.start.offset.checkpoint.interval.ms".or("60000").min(0);
+    LOG_RETENTION_CHECK_INTERVAL_MS: i64 = "log.retention.check.interval.ms".or("300000").min(1);
+    LOG_CLEANER_ENABLE: bool = "log.cleaner.enable".or("true");
+    LOG_CLEANER_THREADS: i32 = "log.cleaner.threads".or("1").min(1).cluster_wide();
+    LOG_CLEANER_BACKOFF_MS: i64 = "log.cleaner.backoff.ms".or("15000").min(0).cluster_wide();
+    LOG_CLEANER_DEDUPE_BUFFER_SIZE: i64 =
+        "log.cleaner.dedupe.buffer.size".or("134217728").cluster_wide();
+    LOG_CLEANER_IO_BUFFER_SIZE: i32 =
+        "log.cleaner.io.buffer.size".or("524288").min(0).cluster_wide();
+    LOG_CLEANER_IO_BUFFER_LOAD_FACTOR: f64 =
+        "log.cleaner.io.buffer.load.factor".or("0.9").within(RATIO).cluster_wide();
+    LOG_CLEANER_IO_MAX_BYTES_PER_SECOND: f64 =
+        "log.cleaner.io.max.bytes.per.second".or("1.7976931348623157E308").min(1).cluster_wide();
+
+    // Replication
+    REPLICA_LAG_TIME_MAX_MS: i64 = "replica.lag.time.max.ms".or("10000").min(1);
+    REPLICA_HIGH_WATERMARK_CHECKPOINT_INTERVAL_MS: i64 =
+        "replica.high.watermark.checkpoint.interval.ms".or("5000").min(1);
+    NUM_REPLICA_FETCHERS: i32 = "num.replica.fetchers".or("1").min(1).cluster_wide();
+    REPLICA_FETCH_BACKOFF_MS: i32 = "replica.fetch.backoff.ms".or("1000").min(0);
+    REPLICA_FETCH_MIN_BYTES: i32 = "replica.fetch.min.bytes".or("1");
+    REPLICA_FETCH_MAX_BYTES: i32 = "replica.fetch.max.bytes".or("1048576").min(0);
+    REPLICA_FETCH_RESPONSE_MAX_BYTES: i32 =
+        "replica.fetch.response.max.bytes".or("10485760").min(0);
+    REPLICA_FETCH_WAIT_MAX_MS: i32 = "replica.fetch.wait.max.ms".or("500");
+    REPLICA_SOCKET_TIMEOUT_MS: i32 = "replica.socket.timeout.ms".or("30000").min(1);
+    REPLICA_SOCKET_RECEIVE_BUFFER_BYTES: i32 = "replica.socket.receive.buffer.bytes".or("65536");
+    REPLICA_SELECTOR_CLASS: Option<String> = "replica.selector.class".within(SELECTORS);
+    MAX_INCREMENTAL_FETCH_SESSION_CACHE_SLOTS: i32 =
+        "max.incremental.fetch.session.cache.slots".or("1000").min(0);
+
+    // Quotas
+    QUOTA_PRODUCER_DEFAULT: i64 = "quota.producer.default".or(LONG_MAX).min(1);
+    QUOTA_CONSUMER_DEFAULT: i64 = "quota.consumer.default".or(LONG_MAX).min(1);
+    QUOTA_WINDOW_NUM: i32 = "quota.window.num".or("11").min(1);
+    QUOTA_WINDOW_SIZE_SECONDS: i32 = "quota.window.size.seconds".or("1").min(1);
+    REPLICATION_QUOTA_WINDOW_NUM: i32 = "replication.quota.window.num".or("11").min(1);
+    REPLICATION_QUOTA_WINDOW_SIZE_SECONDS: i32 =
+        "replication.quota.window.size.seconds".or("1").min(1);
+    LEADER_REPLICATION_THROTTLED_RATE: i64 =
+        "leader.replication.throttled.rate".or(LONG_MAX).min(0).dynamic_only();
+    FOLLOWER_REPLICATION_THROTTLED_RATE: i64 =
+        "follower.replication.throttled.rate".or(LONG_MAX).min(0).dynamic_only();
+    REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND: i64 =
+        "replica.alter.log.dirs.io.max.bytes.per.second".or(LONG_MAX).min(0).dynamic_only();
+
+    // Groups
+    GROUP_INITIAL_REBALANCE_DELAY_MS: i32 = "group.initial.rebalance.delay.ms".or("3000");
+    GROUP_MIN_SESSION_TIMEOUT_MS: i32 = "group.min.session.timeout.ms".or("6000");
+    GROUP_MAX_SESSION_TIMEOUT_MS: i32 = "group.max.session.timeout.ms".or("1800000");
+    GROUP_MAX_SIZE: i32 = "group.max.size".or(INT_MAX).min(1);
+    OFFSET_METADATA_MAX_BYTES: i32 = "offset.metadata.max.bytes".or("4096");
+    OFFSETS_COMMIT_REQUIRED_ACKS: i16 = "offsets.commit.required.acks".or("-1").min(-1);
+    OFFSETS_COMMIT_TIMEOUT_MS: i32 = "offsets.commit.timeout.ms".or("5000").min(1);
+    OFFSETS_LOAD_BUFFER_SIZE: i32 = "offsets.load.buffer.size".or("5242880").min(1);
+    OFFSETS_RETENTION_MINUTES: i32 = "offsets.retention.minutes".or("10080").min(1);
+    OFFSETS_RETENTION_CHECK_INTERVAL_MS: i64 =
+        "offsets.retention.check.interval.ms".or("600000").min(1);
+    OFFSETS_TOPIC_COMPRESSION_CODEC: i32 =
+        "offsets.topic.compression.codec".or("0").within(CODEC_IDS);
+    OFFSETS_TOPIC_NUM_PARTITIONS: i32 = "offsets.topic.num.partitions".or("50").min(1);
+    OFFSETS_TOPIC_REPLICATION_FACTOR: i16 = "offsets.topic.replication.factor".or("3").min(1);
+    OFFSETS_TOPIC_SEGMENT_BYTES: i32 = "offsets.topic.segment.bytes".or("104857600").min(1);
+
+    // Transactions
+    TRANSACTION_MAX_TIMEOUT_MS: i32 = "transaction.max.timeout.ms".or("900000").min(1);
+    TRANSACTIONAL_ID_EXPIRATION_MS: i32 = "transactional.id.expiration.ms".or("604800000").min(1);
+    TRANSACTION_ABORT_TIMED_OUT_TRANSACTION_CLEANUP_INTERVAL_MS: i32 =
+        "transaction.abort.timed.out.transaction.cleanup.interval.ms".or("60000").min(1);
+    TRANSACTION_REMOVE_EXPIRED_TRANSACTION_CLEANUP_INTERVAL_MS: i32 =
+        "transaction.remove.expired.transaction.cleanup.interval.ms".or("3600000").min(1);
+    TRANSACTION_STATE_LOG_LOAD_BUFFER_SIZE: i32 =
+        "transaction.state.log.load.buffer.size".or("5242880").min(1);
+    TRANSACTION_STATE_LOG_MIN_ISR: i32 = "transaction.state.log.min.isr".or("2").min(1);
+    TRANSACTION_STATE_LOG_NUM_PARTITIONS: i32 =
+        "transaction.state.log.num.partitions".or("50").min(1);
+    TRANSACTION_STATE_LOG_REPLICATION_FACTOR: i16 =
+        "transaction.state.log.replication.factor".or("3").min(1);
+    TRANSACTION_STATE_LOG_SEGMENT_BYTES: i32 =
+        "transaction.state.log.segment.bytes".or("104857600").min(1);
+}
+
+not_working! {
+    NoMeaning(NO_POOLS) => {
+        Int "background.threads".or("10").cluster_wide();
+        Int "num.io.threads".or("8").cluster_wide();
+        Int "num.network.threads".or("3").cluster_wide();
+        Int "num.replica.alter.log.dirs.threads";
+    }
+    NoMeaning(NO_QUEUE) => {
+        Long "queued.max.request.bytes".or("-1");
+        Int "queued.max.requests".or("500");
+    }
+    NoMeaning(NO_PURGATORY) => {
+        Int "delete.records.purgatory.purge.interval.requests".or("1");
+        Int "fetch.purgatory.purge.interval.requests".or("1000");
+        Int "producer.purgatory.purge.interval.requests".or("1000");
+    }
+    NoMeaning(NO_JMX) => {
+        Int "kafka.metrics.polling.interval.secs".or("10");
+        Int "metrics.num.samples".or("2");
+        String "metrics.recording.level".or("INFO");
+        Long "metrics.sample.window.ms".or("30000");
+    }
+    NoMeaning(NO_WINDOWS) => {
+        Int "alter.log.dirs.replication.quota.window.num".or("11");
+        Int "alter.log.dirs.replication.quota.window.size.seconds".or("1");
+    }
+    NoMeaning(NO_SECRETS) => {
+        String "password.encoder.cipher.algorithm".or("AES/CBC/PKCS5Padding");
+        Int "password.encoder.iterations".or("4096");
+        Int "password.encoder.key.length".or("128");
+        String "password.encoder.keyfactory.algorithm";
+        Password "password.encoder.old.secret";
+        Password "password.encoder.secret";
+    }
+    NoMeaning(NO_ZOOKEEPER_TUNING) => {
+        Int "zookeeper.max.in.flight.requests".or("10");
+        Int "zookeeper.sync.time.ms".or("2000");
+    }
+    Refused(NO_TLS) => {
+        List "ssl.cipher.suites".or("").per_broker();
+        String "ssl.client.auth".or("none").per_broker();
+        List "ssl.enabled.protocols".or("TLSv1.2,TLSv1.1,TLSv1").per_broker();
+        String "ssl.endpoint.identification.algorithm".or("https").per_broker();
+        Password "ssl.key.password".per_broker();
+        String "ssl.keymanager.algorithm".or("SunX509").per_broker();
+        String "ssl.keystore.location".per_broker();
+        Password "ssl.keystore.password".per_broker();
+        String "ssl.keystore.type".or("JKS").per_broker();
+        String "ssl.principal.mapping.rules".or("DEFAULT");
+        String "ssl.protocol".or("TLS").per_broker();
+        String "ssl.provider".per_broker();
+        String "ssl.secure.random.implementation".per_broker();
+        String "ssl.trustmanager.algorithm".or("PKIX").per_broker();
+        String "ssl.truststore.location".per_broker();
+        Password "ssl.truststore.password".per_broker();
+        String "ssl.truststore.type".or("JKS").per_broker();
+    }
+    Refused(NO_SASL) => {
+        Int "connection.failed.authentication.delay.ms".or("100");
+        Long "connections.max.reauth.ms".or("0");
+        Long "delegation.token.expiry.check.interval.ms".or("3600000");
+        Long "delegation.token.expiry.time.ms".or("86400000");
+        Password "delegation.token.master.key";
+        Long "delegation.token.max.lifetime.ms".or("604800000");
+        Class "sasl.client.callback.handler.class";
+        List "sasl.enabled.mechanisms".or("GSSAPI").per_broker();
+        Password "sasl.jaas.config".per_broker();
+        String "sasl.kerberos.kinit.cmd".or("/usr/bin/kinit").per_broker();
+        Long "sasl.kerberos.min.time.before.relogin".or("60000").per_broker();
+        List "sasl.kerberos.principal.to.local.rules".or("DEFAULT").per_broker();
+        String "sasl.kerberos.service.name".per_broker();
+        Double "sasl.kerberos.ticket.renew.jitter".or("0.05").per_broker();
+        Double "sasl.kerberos.ticket.renew.window.factor".or("0.8").per_broker();
+        Class "sasl.login.callback.handler.class";
+        Class "sasl.login.class";
+        Short "sasl.login.refresh.buffer.seconds".or("300").per_broker();
+        Short "sasl.login.refresh.min.period.seconds".or("60").per_broker();
+        Double "sasl.login.refresh.window.factor".or("0.8").per_broker();
+        Double "sasl.login.refresh.window.jitter".or("0.05").per_broker();
+        String "sasl.mechanism.inter.broker.protocol".or("GSSAPI").per_broker();
+        Class "sasl.server.callback.handler.class";
+    }
+    Refused(NO_ACLS) => {
+        String "authorizer.class.name".or("");
+        Boolean "zookeeper.set.acl".or("false");
+    }
+    Refused(NO_JAVA) => {
+        Class "alter.config.policy.class.name";
+        Class "client.quota.callback.class";
+        Class "create.topic.policy.class.name";
+        List "kafka.metrics.reporters".or("");
+        List "metric.reporters".or("").cluster_wide();
+        Class "principal.builder.class".per_broker();
+        String "security.providers";
+    }
+}
+
+of_topics! {
+    List "cleanup.policy".or("delete").within(POLICIES) => LOG_CLEANUP_POLICY;
+    String "compression.type".or("producer").within(CODECS) => COMPRESSION_TYPE;
+    Long "delete.retention.ms".or("86400000").min(0) => LOG_CLEANER_DELETE_RETENTION_MS;
+    Long "file.delete.delay.ms".or("60000").min(0) => LOG_SEGMENT_DELETE_DELAY_MS;
+    Long "flush.messages".or(LONG_MAX).min(0) => LOG_FLUSH_INTERVAL_MESSAGES;
+    Long "flush.ms".or(LONG_MAX).min(0) => LOG_FLUSH_INTERVAL_MS, LOG_FLUSH_SCHEDULER_INTERVAL_MS;
+    List "follower.replication.throttled.replicas".or("").within(Replicas);
+    Int "index.interval.bytes".or("4096").min(0) => LOG_INDEX_INTERVAL_BYTES;
+    List "leader.replication.throttled.replicas".or("").within(Replicas);
+    Long "max.compaction.lag.ms".or(LONG_MAX).min(1) => LOG_CLEANER_MAX_COMPACTION_LAG_MS;
+    Int "max.message.bytes".or("1000012").min(0) => MESSAGE_MAX_BYTES;
+    Boolean "message.downconversion.enable".or("true") => LOG_MESSAGE_DOWNCONVERSION_ENABLE;
+    String "message.format.version".or("2.4-IV1").within(Release) => LOG_MESSAGE_FORMAT_VERSION;
+    Long "message.timestamp.difference.max.ms".or(LONG_MAX).min(0)
+        => LOG_MESSAGE_TIMESTAMP_DIFFERENCE_MAX_MS;
+    String "message.timestamp.type".or("CreateTime").within(CLOCKS) => LOG_MESSAGE_TIMESTAMP_TYPE;
+    Double "min.cleanable.dirty.ratio".or("0.5").within(RATIO) => LOG_CLEANER_MIN_CLEANABLE_RATIO;
+    Long "min.compaction.lag.ms".or("0").min(0) => LOG_CLEANER_MIN_COMPACTION_LAG_MS;
+    Int "min.insync.replicas".or("1").min(1) => MIN_INSYNC_REPLICAS;
+    Boolean "preallocate".or("false") => LOG_PREALLOCATE;
+    Long "retention.bytes".or("-1") => LOG_RETENTION_BYTES;
+    Long "retention.ms".or("604800000").min(-1)
+        => LOG_RETENTION_MS, LOG_RETENTION_MINUTES * MINUTE, LOG_RETENTION_HOURS * HOUR;
+    Int "segment.bytes".or("1073741824").min(14) => LOG_SEGMENT_BYTES;
+    Int "segment.index.bytes".or("10485760").min(0) => LOG_INDEX_SIZE_MAX_BYTES;
+    Long "segment.jitter.ms".or("0").min(0) => LOG_ROLL_JITTER_MS, LOG_ROLL_JITTER_HOURS * HOUR;
+    Long "segment.ms".or("604800000").min(1) => LOG_ROLL_MS, LOG_ROLL_HOURS * HOUR;
+    Boolean "unclean.leader.election.enable".or("false") => UNCLEAN_LEADER_ELECTION_ENABLE;
+}
