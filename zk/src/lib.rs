@@ -1,7 +1,36 @@
 //! Kafka's state in ZooKeeper: the session, each znode's path and JSON, and fenced writes.
 //!
+//! Everything is a method of [`Zookeeper`], with a file for each family of znodes. A read of one
+//! znode fails if it is malformed; a read of many logs the malformed ones and skips them.
+//!
 //! This crate is a part of zurau and has no stable API of its own.
 
+mod admin;
+mod brokers;
+mod cluster;
+mod configs;
+mod consumers;
+mod election;
+mod error;
 mod ids;
+mod notifications;
+mod partitions;
+mod paths;
+mod read;
+mod session;
+mod topics;
+mod watch;
+mod write;
 
+pub use admin::ReassignmentPlan;
+pub use brokers::Registration;
+pub use configs::{ConfigEntity, ConfigWatcher, EntityConfig, QuotaName};
+pub use election::{Claim, Controller};
+pub use error::{Error, Result};
 pub use ids::*;
+pub use partitions::{PartitionState, StateOutcome, StateWrite};
+pub use read::Versioned;
+pub use session::{Options, Zookeeper};
+pub use topics::{ReplicaAssignment, TopicAssignment};
+pub use watch::{Subject, Watch};
+pub use zookeeper_client::Stat;

@@ -1,0 +1,153 @@
+//! The ephemeral registrations in `/brokers/ids`, and the HTTP addresses beside them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use zookeeper_client::CreateMode::Ephemeral;
+
+use crate::read::{parse_json, parse_text};
+use crate::write::{Operation, to_json};
+use crate::{
+    Address, BrokerEpoch, BrokerId, BrokerInfo, Endpoint, Error, Result, SecurityProtocol,
+    Zookeeper, paths,
+};
+
+/// One life of a broker.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Registration {
+    pub info: BrokerInfo,
+    pub epoch: BrokerEpoch,
+}
+
+#[derive(Deserialize)]
+struct RegistrationJson {
+    #[serde(default)]
+    listener_security_protocol_map: HashMap<String, SecurityProtocol>,
+    endpoints: Vec<String>,
+    rack: Option<String>,
+}
+
+impl Zookeeper {
+    /// Registers a broker for as long as the session lasts. `None` if another session has its id.
+    pub async fn register(
+        &self,
+        broker: &BrokerInfo,
+        http: Option<&Address>,
+    ) -> Result<Option<BrokerEpoch>> {
+        let (path, data) = (paths::broker(broker.id), encode(broker, &timestamp()));
+        // Setting what was just created is how Kafka learns the czxid; it leaves version 1.
+        let mut operations = vec![
+            Operation::create_as(Ephemeral, &path, data.clone()),
+            Operation::set(&path, data, None),
+        ];
+        if let Some(address) = http {
+            self.ensure(&[paths::HTTP_ADDRESSES]).await?;
+            let data = address.to_string().into_bytes();
+            operations.push(Operation::create_as(Ephemeral, paths::http_address(broker.id), data));
+        }
+        let stat = match self.transact(&operations).await? {
+            Ok(stat) => stat,
+            Err(conflict) if conflict.path != path => return Err(conflict.into()),
+            Err(conflict) => {
+                conflict.lost_race()?;
+                let session = self.client().await?.session_id().0;
+                let stat = self.get(&path).await?.map(|(_, stat)| stat);
+                stat.filter(|stat| stat.ephemeral_owner == session)
+            }
+        };
+        Ok(stat.map(|stat| BrokerEpoch(stat.czxid)))
+    }
+
+    /// The registered brokers, by id.
+    pub async fn brokers(&self) -> Result<Vec<Registration>> {
+        let ids: Vec<BrokerId> = self.list_as(paths::BROKERS).await?;
+        let found: BTreeMap<_, _> = self
+            .get_each(
+                &ids,
+                |&id| paths::broker(id),
+                |path, data, stat| Ok((decode(path, data)?, BrokerEpoch(stat.czxid))),
+            )
+            .await?;
+        let registrations = found.into_iter().map(|(id, ((endpoints, rack), epoch))| {
+            Registration { info: BrokerInfo { id, endpoints, rack }, epoch }
+        });
+        Ok(registrations.collect())
+    }
+
+    /// Where the brokers that have an HTTP listener can be reached.
+    pub async fn http_addresses(&self) -> Result<BTreeMap<BrokerId, Address>> {
+        let ids: Vec<BrokerId> = self.list_as(paths::HTTP_ADDRESSES).await?;
+        self.get_each(&ids, |&id| paths::http_address(id), |path, data, _| parse_text(path, data))
+            .await
+    }
+}
+
+/// Milliseconds since 1970, which znodes hold as a string.
+pub(crate) fn timestamp() -> String {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().to_string()
+}
+
+fn encode(broker: &BrokerInfo, timestamp: &str) -> Vec<u8> {
+    let endpoints = &broker.endpoints;
+    let protocols: Map<String, Value> =
+        endpoints.iter().map(|it| (it.listener.clone(), it.protocol.name().into())).collect();
+    // `host` and `port` are for readers from before there were several listeners.
+    let plaintext = endpoints.iter().find(|it| it.protocol == SecurityProtocol::Plaintext);
+    let mut znode = json!({
+        "listener_security_protocol_map": protocols,
+        "endpoints": endpoints.iter().map(Endpoint::to_string).collect::<Vec<_>>(),
+        "rack": broker.rack,
+        "jmx_port": -1,
+        "host": plaintext.map(|it| &it.address.host),
+        "timestamp": timestamp,
+        "port": plaintext.map_or(-1, |it| i32::from(it.address.port)),
+        "version": 4,
+    });
+    if let (None, Some(fields)) = (&broker.rack, znode.as_object_mut()) {
+        fields.shift_remove("rack");
+    }
+    to_json(&znode)
+}
+
+fn decode(path: &str, data: &[u8]) -> Result<(Vec<Endpoint>, Option<String>)> {
+    let znode: RegistrationJson = parse_json(path, data)?;
+    let endpoint = |text: &str| {
+        let (listener, address) = text.split_once("://")?;
+        let mapped = znode.listener_security_protocol_map.get(listener).copied();
+        Some(Endpoint {
+            listener: listener.to_ascii_uppercase(),
+            protocol: mapped.or_else(|| SecurityProtocol::named(listener))?,
+            address: address.parse().ok()?,
+        })
+    };
+    let endpoints = znode.endpoints.iter().map(|text| {
+        endpoint(text).ok_or_else(|| Error::malformed(path, format!("{text:?} is no endpoint")))
+    });
+    Ok((endpoints.collect::<Result<_>>()?, znode.rack))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_registration_keeps_its_listeners_and_rack() {
+        let endpoint = |listener: &str, protocol, address: &str| Endpoint {
+            listener: listener.to_owned(),
+            protocol,
+            address: address.parse().unwrap(),
+        };
+        let endpoints = vec![
+            endpoint("OUTSIDE", SecurityProtocol::SaslSsl, "kafka.example:9093"),
+            endpoint("INSIDE", SecurityProtocol::Plaintext, "[::1]:9092"),
+        ];
+        let broker = BrokerInfo { id: BrokerId(1), endpoints, rack: Some("机架".to_owned()) };
+
+        let data = encode(&broker, "7");
+
+        assert!(data.ends_with(br#""host":"::1","timestamp":"7","port":9092,"version":4}"#));
+        assert_eq!(decode("/", &data).unwrap(), (broker.endpoints, broker.rack));
+    }
+}

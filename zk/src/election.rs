@@ -1,0 +1,82 @@
+//! The race for `/controller`, and the epoch that fences every earlier winner.
+
+use serde::Deserialize;
+use serde_json::json;
+use zookeeper_client::CreateMode::Ephemeral;
+
+use crate::brokers::timestamp;
+use crate::error::skip_malformed;
+use crate::read::{parse_json, parse_text};
+use crate::write::{Operation, to_json};
+use crate::{BrokerId, ControllerEpoch, Result, Versioned, Zookeeper, paths};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Controller {
+    pub broker: BrokerId,
+    pub epoch: ControllerEpoch,
+}
+
+#[derive(Debug)]
+pub enum Claim {
+    /// Every write through `fenced` fails as [`crate::Error::Fenced`] once another broker has won.
+    Won {
+        epoch: ControllerEpoch,
+        fenced: Zookeeper,
+    },
+    HeldBy(BrokerId),
+}
+
+#[derive(Deserialize)]
+struct ControllerJson {
+    brokerid: BrokerId,
+}
+
+impl Zookeeper {
+    pub async fn controller(&self) -> Result<Option<Controller>> {
+        let holder = self.get_json::<ControllerJson>(paths::CONTROLLER).await?;
+        let Some(holder) = holder else { return Ok(None) };
+        let epoch = self.controller_epoch().await?.map_or(ControllerEpoch(0), |it| it.value);
+        Ok(Some(Controller { broker: holder.value.brokerid, epoch }))
+    }
+
+    /// Becomes the controller unless another broker is. Only a registered broker that is not
+    /// acting as controller may ask: a `/controller` that names it, or nobody, is replaced.
+    pub async fn claim_controller(&self, broker: BrokerId) -> Result<Claim> {
+        loop {
+            // The epoch is read first. Whoever wins after this read changes its version.
+            let Some(Versioned { value: previous, version }) = self.controller_epoch().await?
+            else {
+                let create = [Operation::create(paths::CONTROLLER_EPOCH, b"0".to_vec())];
+                if let Err(conflict) = self.transact(&create).await? {
+                    conflict.lost_race()?;
+                }
+                continue;
+            };
+            let mut operations = Vec::new();
+            if let Some((data, _)) = self.get(paths::CONTROLLER).await? {
+                match skip_malformed(parse_json(paths::CONTROLLER, &data)) {
+                    Some(ControllerJson { brokerid }) if brokerid != broker => {
+                        return Ok(Claim::HeldBy(brokerid));
+                    }
+                    _ => operations.push(Operation::delete(paths::CONTROLLER, None)),
+                }
+            }
+            let epoch = previous.next();
+            let claim = json!({"version": 1, "brokerid": broker, "timestamp": timestamp()});
+            operations.extend([
+                Operation::create_as(Ephemeral, paths::CONTROLLER, to_json(&claim)),
+                Operation::set(paths::CONTROLLER_EPOCH, epoch.to_string().into(), Some(version)),
+            ]);
+            if self.transact(&operations).await?.is_ok() {
+                let mut fenced = self.clone();
+                fenced.fence = Some(version.next());
+                return Ok(Claim::Won { epoch, fenced });
+            }
+        }
+    }
+
+    async fn controller_epoch(&self) -> Result<Option<Versioned<ControllerEpoch>>> {
+        let Some((data, stat)) = self.get(paths::CONTROLLER_EPOCH).await? else { return Ok(None) };
+        Ok(Some(Versioned::at(&stat, parse_text(paths::CONTROLLER_EPOCH, data.trim_ascii())?)))
+    }
+}

@@ -1,0 +1,76 @@
+//! Where each znode lives, below the chroot.
+
+use crate::{BrokerId, TopicName, TopicPartition};
+
+pub const CLUSTER_ID: &str = "/cluster/id";
+pub const CONTROLLER: &str = "/controller";
+pub const CONTROLLER_EPOCH: &str = "/controller_epoch";
+pub const BROKERS: &str = "/brokers/ids";
+pub const BROKER_SEQUENCE: &str = "/brokers/seqid";
+pub const TOPICS: &str = "/brokers/topics";
+pub const DELETIONS: &str = "/admin/delete_topics";
+pub const REASSIGNMENTS: &str = "/admin/reassign_partitions";
+pub const PREFERRED_ELECTIONS: &str = "/admin/preferred_replica_election";
+pub const CONFIG: &str = "/config";
+pub const CONFIG_CHANGES: &str = "/config/changes";
+pub const ISR_CHANGES: &str = "/isr_change_notification";
+pub const LOG_DIR_EVENTS: &str = "/log_dir_event_notification";
+pub const PRODUCER_ID_BLOCK: &str = "/latest_producer_id_block";
+pub const CONSUMERS: &str = "/consumers";
+/// The one subtree that Kafka does not have.
+pub const HTTP_ADDRESSES: &str = "/zurau/http";
+
+/// With their ancestors, the znodes that a broker makes sure of when it starts.
+pub const LAYOUT: [&str; 13] = [
+    BROKERS,
+    BROKER_SEQUENCE,
+    TOPICS,
+    DELETIONS,
+    CONFIG_CHANGES,
+    "/config/brokers",
+    "/config/clients",
+    "/config/topics",
+    "/config/users",
+    ISR_CHANGES,
+    LOG_DIR_EVENTS,
+    PRODUCER_ID_BLOCK,
+    CONSUMERS,
+];
+
+pub fn broker(id: BrokerId) -> String {
+    format!("{BROKERS}/{id}")
+}
+
+pub fn http_address(id: BrokerId) -> String {
+    format!("{HTTP_ADDRESSES}/{id}")
+}
+
+pub fn topic(topic: &TopicName) -> String {
+    format!("{TOPICS}/{topic}")
+}
+
+pub fn deletion(topic: &TopicName) -> String {
+    format!("{DELETIONS}/{topic}")
+}
+
+pub fn partitions(topic: &TopicName) -> String {
+    format!("{TOPICS}/{topic}/partitions")
+}
+
+pub fn partition(TopicPartition { topic, partition }: &TopicPartition) -> String {
+    format!("{TOPICS}/{topic}/partitions/{partition}")
+}
+
+pub fn partition_state(id: &TopicPartition) -> String {
+    partition(id) + "/state"
+}
+
+pub fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(parent, _)| parent)
+}
+
+/// `/a`, `/a/b` and `/a/b/c` for `/a/b/c`.
+pub fn lineage(path: &str) -> impl Iterator<Item = &str> {
+    let ancestors = path.match_indices('/').skip(1).map(|(end, _)| &path[..end]);
+    ancestors.chain([path])
+}

@@ -1,0 +1,115 @@
+//! Reading znodes, one at a time or pipelined.
+
+use std::str::FromStr;
+
+use serde::de::DeserializeOwned;
+use zookeeper_client::{Client, Error as ClientError, Stat};
+
+use crate::error::skip_malformed;
+use crate::{Error, Result, ZkVersion, Zookeeper};
+
+/// How many reads are in flight at once. A server throttles its clients beyond about this many.
+const PIPELINE: usize = 1000;
+
+/// What a znode holds, and the version under which it can be replaced.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Versioned<T> {
+    pub value: T,
+    pub version: ZkVersion,
+}
+
+impl<T> Versioned<T> {
+    pub(crate) fn at(stat: &Stat, value: T) -> Self {
+        Self { value, version: ZkVersion(stat.version) }
+    }
+}
+
+impl Zookeeper {
+    /// Any znode's data and metadata, or `None` if there is no such znode.
+    pub async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Stat)>> {
+        self.request(|client| async move { if_present(client.get_data(path).await) }).await
+    }
+
+    /// The sorted names of any znode's children, or `None` if there is no such znode.
+    pub async fn list(&self, path: &str) -> Result<Option<Vec<String>>> {
+        let list = |client: Client| async move { if_present(client.list_children(path).await) };
+        let mut names = self.request(list).await?;
+        names.iter_mut().for_each(|names| names.sort_unstable());
+        Ok(names)
+    }
+
+    /// The children whose names are a `T`.
+    pub(crate) async fn list_as<T: FromStr<Err: ToString>>(&self, path: &str) -> Result<Vec<T>> {
+        let names = self.list(path).await?.unwrap_or_default();
+        let parse = |name: &String| parse_text(&format!("{path}/{name}"), name.as_bytes());
+        Ok(names.iter().map(parse).filter_map(skip_malformed).collect())
+    }
+
+    pub(crate) async fn get_json<T: DeserializeOwned>(
+        &self,
+        path: &str,
+    ) -> Result<Option<Versioned<T>>> {
+        let Some((data, stat)) = self.get(path).await? else { return Ok(None) };
+        Ok(Some(Versioned::at(&stat, parse_json(path, &data)?)))
+    }
+
+    /// Reads and decodes the znode of each key, leaving out those that are missing or malformed.
+    pub(crate) async fn get_each<K: Clone, T, Found: Default + Extend<(K, T)>>(
+        &self,
+        keys: &[K],
+        path_of: impl Fn(&K) -> String,
+        decode: impl Fn(&str, &[u8], &Stat) -> Result<T>,
+    ) -> Result<Found> {
+        let mut found = Found::default();
+        for keys in keys.chunks(PIPELINE) {
+            let paths: &Vec<String> = &keys.iter().map(&path_of).collect();
+            let znodes = self.request(|client| async move {
+                gather(paths.iter().map(|path| client.get_data(path)).collect()).await
+            });
+            for (znode, (key, path)) in znodes.await?.into_iter().zip(keys.iter().zip(paths)) {
+                let value =
+                    znode.and_then(|(data, stat)| skip_malformed(decode(path, &data, &stat)));
+                found.extend(value.map(|value| (key.clone(), value)));
+            }
+        }
+        Ok(found)
+    }
+
+    /// The children of each path, in the order of the paths.
+    pub(crate) async fn list_each(&self, paths: &[String]) -> Result<Vec<Option<Vec<String>>>> {
+        let mut children = Vec::with_capacity(paths.len());
+        for paths in paths.chunks(PIPELINE) {
+            let listed = self.request(|client| async move {
+                gather(paths.iter().map(|path| client.list_children(path)).collect()).await
+            });
+            children.extend(listed.await?);
+        }
+        Ok(children)
+    }
+}
+
+/// Awaits requests that the library queued when they were made, and so are all in flight already.
+async fn gather<T>(
+    requests: Vec<impl Future<Output = Result<T, ClientError>>>,
+) -> Result<Vec<Option<T>>, ClientError> {
+    let mut answers = Vec::with_capacity(requests.len());
+    for request in requests {
+        answers.push(if_present(request.await)?);
+    }
+    Ok(answers)
+}
+
+pub(crate) fn if_present<T>(answer: Result<T, ClientError>) -> Result<Option<T>, ClientError> {
+    match answer {
+        Err(ClientError::NoNode) => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+pub(crate) fn parse_json<T: DeserializeOwned>(path: &str, data: &[u8]) -> Result<T> {
+    serde_json::from_slice(data).map_err(|error| Error::malformed(path, error))
+}
+
+pub(crate) fn parse_text<T: FromStr<Err: ToString>>(path: &str, data: &[u8]) -> Result<T> {
+    String::from_utf8_lossy(data).parse().map_err(|error| Error::malformed(path, error))
+}

@@ -1,0 +1,314 @@
+//! The session: opened on a thread of its own, so that load cannot expire it, and kept open.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{oneshot, watch};
+use tokio::time::{sleep, timeout};
+use zookeeper_client::{Client, Error as ClientError, SessionInfo};
+
+use crate::write::PERSISTENT;
+use crate::{Error, Result, ZkVersion};
+
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+/// How long a first connect may take before the log says what is being waited for.
+const PATIENCE: Duration = Duration::from_millis(500);
+const CLOSE_DEADLINE: Duration = Duration::from_secs(2);
+/// Some requests break the connection themselves, so none is repeated for ever.
+const ATTEMPTS: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// As `zookeeper.connect`: hosts separated by commas, then an optional chroot.
+    pub connect: String,
+    pub session_timeout: Duration,
+    /// How long the first connect may take.
+    pub connection_timeout: Duration,
+    pub create_chroot: bool,
+}
+
+impl Options {
+    /// For a short-lived command, which creates nothing by connecting.
+    pub fn for_tool(connect: &str) -> Self {
+        Self {
+            connect: connect.to_owned(),
+            session_timeout: Duration::from_secs(30),
+            connection_timeout: Duration::from_secs(10),
+            create_chroot: false,
+        }
+    }
+}
+
+/// A connection to the ensemble that outlives its sessions. Cheap to clone.
+///
+/// Requests are repeated across reconnects. While there is no session they wait for one session
+/// timeout and then fail as [`Error::Unreachable`].
+#[derive(Clone, Debug)]
+pub struct Zookeeper {
+    options: Arc<Options>,
+    /// The sender is dropped once the session has been closed.
+    current: watch::Receiver<Option<Session>>,
+    closing: watch::Sender<bool>,
+    /// The only session that this handle may use.
+    tied_to: Option<u64>,
+    /// The version of `/controller_epoch` that every write of this handle checks.
+    pub(crate) fence: Option<ZkVersion>,
+}
+
+#[derive(Debug)]
+struct Session {
+    /// Rises whenever watches are lost.
+    number: u64,
+    client: Client,
+}
+
+impl Session {
+    fn is_alive(&self) -> bool {
+        !self.client.state().is_terminated()
+    }
+}
+
+impl Zookeeper {
+    pub async fn connect(options: Options) -> Result<Self> {
+        let options = Arc::new(options);
+        let (publisher, current) = watch::channel(None);
+        let (closing, close_requested) = watch::channel(false);
+        let (connected, first_outcome) = oneshot::channel();
+        let keeper = Keeper { options: options.clone(), publisher };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+        let runtime = runtime.expect("a runtime without I/O needs no resources");
+        std::thread::Builder::new()
+            .name("zookeeper".to_owned())
+            .spawn(move || runtime.block_on(keeper.run(connected, close_requested)))
+            .expect("the system can start a thread");
+        first_outcome.await.map_err(|_| Error::Closed)??;
+        Ok(Self { options, current, closing, tied_to: None, fence: None })
+    }
+
+    /// Ends the session, so that its ephemeral znodes go at once. Gives up after two seconds.
+    pub async fn close(&self) {
+        self.closing.send_replace(true);
+        let mut current = self.current.clone();
+        // The wait ends when the session's thread does, or at the deadline.
+        let _ = timeout(CLOSE_DEADLINE, current.wait_for(|_| false)).await;
+    }
+
+    /// Waits as long as it takes for a session, and returns a handle that fails as
+    /// [`Error::SessionEnded`] once that session is over. Ephemeral znodes and watches need this.
+    pub async fn session(&self) -> Result<Self> {
+        let mut current = self.current.clone();
+        let session = current.wait_for(|session| session.as_ref().is_some_and(Session::is_alive));
+        let tied_to = session.await.map_err(|_| Error::Closed)?.as_ref().map(|it| it.number);
+        Ok(Self { tied_to, ..self.clone() })
+    }
+
+    /// Completes when the session that this handle is tied to is over.
+    pub async fn session_ended(&self) {
+        let mut current = self.current.clone();
+        // An error means that the connection was closed, which ends the session too.
+        let _ = current.wait_for(|now| now.as_ref().map(|it| it.number) != self.tied_to).await;
+    }
+
+    /// The timeout that the server granted, which may differ from the one asked for.
+    pub async fn session_timeout(&self) -> Result<Duration> {
+        Ok(self.client().await?.session_timeout())
+    }
+
+    pub(crate) async fn client(&self) -> Result<Client> {
+        let usable = |session: &Session| {
+            session.is_alive() && self.tied_to.is_none_or(|number| number == session.number)
+        };
+        if let Some(session) = self.current.borrow().as_ref().filter(|it| usable(it)) {
+            return Ok(session.client.clone());
+        }
+        if self.tied_to.is_some() {
+            return Err(Error::SessionEnded);
+        }
+        let waited = self.options.session_timeout;
+        let mut current = self.current.clone();
+        let session = timeout(waited, current.wait_for(|now| now.as_ref().is_some_and(usable)));
+        let session = session.await.map_err(|_| self.options.unreachable(waited))?;
+        session.ok().and_then(|now| Some(now.as_ref()?.client.clone())).ok_or(Error::Closed)
+    }
+
+    /// Runs a request that is safe to repeat until ZooKeeper has answered it.
+    pub(crate) async fn request<T, F>(&self, mut send: impl FnMut(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, ClientError>>,
+    {
+        let mut attempt = 1;
+        loop {
+            match send(self.client().await?).await {
+                Err(error) if went_unanswered(&error) && attempt < ATTEMPTS => attempt += 1,
+                answer => return answer.map_err(Error::Request),
+            }
+        }
+    }
+}
+
+/// Whether the request may or may not have taken effect.
+fn went_unanswered(error: &ClientError) -> bool {
+    use ClientError::*;
+    matches!(
+        error,
+        ConnectionLoss
+            | Custom(_)
+            | UnexpectedError(_)
+            | SessionExpired
+            | SessionMoved
+            | AuthFailed
+            | ClientClosed
+    )
+}
+
+impl Options {
+    fn unreachable(&self, waited: Duration) -> Error {
+        Error::Unreachable { connect: self.connect.clone(), waited }
+    }
+
+    fn invalid(&self, reason: &'static str) -> Error {
+        Error::InvalidConnectString { connect: self.connect.clone(), reason }
+    }
+
+    fn hosts_and_chroot(&self) -> (String, &str) {
+        let connect = self.connect.trim();
+        let (hosts, chroot) = connect.split_at(connect.find('/').unwrap_or(connect.len()));
+        let hosts = hosts.split(',').map(str::trim).filter(|host| !host.is_empty());
+        (hosts.collect::<Vec<_>>().join(","), chroot.trim_end_matches('/'))
+    }
+}
+
+/// The session's thread.
+struct Keeper {
+    options: Arc<Options>,
+    publisher: watch::Sender<Option<Session>>,
+}
+
+impl Keeper {
+    async fn run(self, connected: oneshot::Sender<Result<()>>, mut closing: watch::Receiver<bool>) {
+        tokio::select! {
+            () = self.keep_open(connected) => {}
+            // Dropping every handle closes the session too.
+            _ = closing.wait_for(|&closing| closing) => {}
+        }
+        let Some(Session { client, .. }) = self.publisher.send_replace(None) else { return };
+        let mut states = client.state_watcher();
+        // The library says goodbye to the server when the last clone of the client is gone.
+        drop(client);
+        let closed = async {
+            while !states.state().is_terminated() {
+                states.changed().await;
+            }
+        };
+        let _ = timeout(CLOSE_DEADLINE, closed).await;
+    }
+
+    async fn keep_open(&self, connected: oneshot::Sender<Result<()>>) {
+        let first = self.open_first().await;
+        let outcome = first.as_ref().map(drop).map_err(Error::clone);
+        // Nobody listens if the caller gave up, and then `run` ends too.
+        let _ = connected.send(outcome);
+        let Ok(mut client) = first else { return };
+        for number in 0.. {
+            let mut states = client.state_watcher();
+            let previous = client.session().clone();
+            self.publisher.send_replace(Some(Session { number, client }));
+            while !states.state().is_terminated() {
+                states.changed().await;
+            }
+            self.publisher.send_replace(None);
+            tracing::warn!("Lost the session with ZooKeeper at {}", self.options.connect);
+            client = loop {
+                match self.open(Some(previous.clone())).await {
+                    Ok(client) => break client,
+                    Err(error) => tracing::warn!("Cannot open a new session: {error}"),
+                }
+                sleep(self.options.session_timeout).await;
+            };
+            tracing::info!("Connected to ZooKeeper at {} again", self.options.connect);
+        }
+    }
+
+    async fn open_first(&self) -> Result<Client> {
+        let Options { connect, connection_timeout: limit, .. } = &*self.options;
+        let give_up = async {
+            let deadline = sleep(*limit);
+            sleep(PATIENCE.min(*limit)).await;
+            tracing::info!("Waiting up to {} ms for ZooKeeper at {connect}", limit.as_millis());
+            deadline.await;
+        };
+        tokio::select! {
+            client = self.open(None) => client,
+            () = give_up => Err(self.options.unreachable(*limit)),
+        }
+    }
+
+    /// Tries the hosts until one answers.
+    ///
+    /// The library gives a session up after a long silence, but an ensemble that was down all that
+    /// time still honours it. Resuming it keeps the broker registered.
+    async fn open(&self, mut previous: Option<SessionInfo>) -> Result<Client> {
+        let (hosts, chroot) = self.options.hosts_and_chroot();
+        loop {
+            let mut connector = Client::connector()
+                .with_session_timeout(self.options.session_timeout)
+                .with_fail_eagerly();
+            if let Some(session) = &previous {
+                connector = connector.with_session(session.clone());
+            }
+            let entered = match connector.connect(&hosts).await {
+                Ok(client) => self.enter(client, chroot).await,
+                Err(error) => Err(Error::Request(error)),
+            };
+            match entered {
+                Err(Error::Request(ClientError::BadArguments(reason))) => {
+                    return Err(self.options.invalid(reason));
+                }
+                Err(Error::Request(ClientError::SessionExpired | ClientError::AuthFailed))
+                    if previous.is_some() =>
+                {
+                    previous = None;
+                }
+                Err(Error::Request(_)) => sleep(RECONNECT_PAUSE).await,
+                settled => return settled,
+            }
+        }
+    }
+
+    async fn enter(&self, client: Client, chroot: &str) -> Result<Client> {
+        // This server may lag behind the one that an earlier session read from.
+        client.sync("/").await.map_err(Error::Request)?;
+        // Dynamic reconfiguration, and with it this znode, came with 3.5.
+        if client.check_stat("/zookeeper/config").await.map_err(Error::Request)?.is_none() {
+            return Err(Error::TooOld(self.options.connect.clone()));
+        }
+        if chroot.is_empty() {
+            return Ok(client);
+        }
+        if client.check_stat(chroot).await.map_err(Error::Request)?.is_none() {
+            if !self.options.create_chroot {
+                return Err(Error::NoChroot(chroot.to_owned()));
+            }
+            let made = client.mkdir(chroot, &PERSISTENT).await;
+            made.map_err(|cause| Error::Refused { path: chroot.to_owned(), cause })?;
+        }
+        client.chroot(chroot.to_owned()).map_err(|_| self.options.invalid("invalid chroot"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connect_string_may_have_stray_spaces_and_slashes() {
+        for (connect, hosts, chroot) in [
+            ("a:1", "a:1", ""),
+            (" a:1, b:2 ,/kafka/one/ ", "a:1,b:2", "/kafka/one"),
+            ("[::1]:2181/", "[::1]:2181", ""),
+        ] {
+            let options = Options::for_tool(connect);
+            assert_eq!(options.hosts_and_chroot(), (hosts.to_owned(), chroot));
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Topics: their assignments of replicas, their creation and their deletion.
+
+use std::collections::{BTreeMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::configs::encode_config;
+use crate::read::parse_json;
+use crate::write::{Operation, to_json};
+use crate::{
+    BrokerId, ConfigEntity, EntityConfig, Error, Result, TopicName, Versioned, ZkVersion,
+    Zookeeper, paths,
+};
+
+/// Each partition's replicas, by partition number.
+pub type TopicAssignment = BTreeMap<i32, ReplicaAssignment>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ReplicaAssignment {
+    /// The first is the preferred leader. During a reassignment this holds the old and the new.
+    pub replicas: Vec<BrokerId>,
+    pub adding: Vec<BrokerId>,
+    pub removing: Vec<BrokerId>,
+}
+
+impl From<Vec<BrokerId>> for ReplicaAssignment {
+    fn from(replicas: Vec<BrokerId>) -> Self {
+        Self { replicas, ..Self::default() }
+    }
+}
+
+impl ReplicaAssignment {
+    pub fn is_moving(&self) -> bool {
+        !self.adding.is_empty() || !self.removing.is_empty()
+    }
+
+    /// The replicas from before the reassignment.
+    pub fn origin(&self) -> Vec<BrokerId> {
+        self.replicas.iter().copied().filter(|id| !self.adding.contains(id)).collect()
+    }
+
+    /// The replicas that remain once the reassignment is complete.
+    pub fn target(&self) -> Vec<BrokerId> {
+        self.replicas.iter().copied().filter(|id| !self.removing.contains(id)).collect()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct TopicJson {
+    #[serde(default)]
+    version: i32,
+    partitions: BTreeMap<i32, Vec<BrokerId>>,
+    #[serde(default)]
+    adding_replicas: BTreeMap<i32, Vec<BrokerId>>,
+    #[serde(default)]
+    removing_replicas: BTreeMap<i32, Vec<BrokerId>>,
+}
+
+impl Zookeeper {
+    /// Every topic, sorted, including those marked for deletion.
+    pub async fn topics(&self) -> Result<Vec<TopicName>> {
+        self.list_as(paths::TOPICS).await
+    }
+
+    pub async fn assignment(
+        &self,
+        topic: &TopicName,
+    ) -> Result<Option<Versioned<TopicAssignment>>> {
+        let path = paths::topic(topic);
+        let Some((data, stat)) = self.get(&path).await? else { return Ok(None) };
+        Ok(Some(Versioned::at(&stat, decode(&path, &data)?)))
+    }
+
+    /// The assignments of those of the topics that exist.
+    pub async fn assignments(
+        &self,
+        topics: &[TopicName],
+    ) -> Result<BTreeMap<TopicName, Versioned<TopicAssignment>>> {
+        self.get_each(topics, paths::topic, |path, data, stat| {
+            Ok(Versioned::at(stat, decode(path, data)?))
+        })
+        .await
+    }
+
+    /// Writes a new topic's settings and assignment at once. False if the topic exists.
+    pub async fn create_topic(
+        &self,
+        topic: &TopicName,
+        assignment: &TopicAssignment,
+        config: &EntityConfig,
+    ) -> Result<bool> {
+        let (path, config_path) = (paths::topic(topic), ConfigEntity::Topic(topic.clone()).path());
+        loop {
+            let leftover = self.get(&config_path).await?.map(|(_, stat)| ZkVersion(stat.version));
+            let operations = [
+                Operation::create(&path, encode(assignment)),
+                Operation::replace(&config_path, encode_config(config), leftover),
+            ];
+            let Err(conflict) = self.transact(&operations).await? else { return Ok(true) };
+            let (exists, after_retry) = (conflict.path == path, conflict.after_retry);
+            conflict.lost_race()?;
+            if exists {
+                return Ok(after_retry && self.holds(topic, assignment).await?);
+            }
+        }
+    }
+
+    /// Replaces an assignment that was read at `version`. False if it has changed or gone since.
+    pub async fn set_assignment(
+        &self,
+        topic: &TopicName,
+        assignment: &TopicAssignment,
+        version: ZkVersion,
+    ) -> Result<bool> {
+        let set = Operation::set(paths::topic(topic), encode(assignment), Some(version));
+        match self.transact(&[set]).await? {
+            Ok(_) => Ok(true),
+            Err(conflict) => Ok(conflict.after_retry && self.holds(topic, assignment).await?),
+        }
+    }
+
+    async fn holds(&self, topic: &TopicName, assignment: &TopicAssignment) -> Result<bool> {
+        Ok(self.assignment(topic).await?.is_some_and(|stored| stored.value == *assignment))
+    }
+
+    /// The topics that are marked for deletion, sorted.
+    pub async fn deletions(&self) -> Result<Vec<TopicName>> {
+        self.list_as(paths::DELETIONS).await
+    }
+
+    /// Asks the controller to delete a topic. False if that was asked already.
+    pub async fn mark_for_deletion(&self, topic: &TopicName) -> Result<bool> {
+        self.create_request(&paths::deletion(topic), vec![]).await
+    }
+
+    pub async fn unmark_for_deletion(&self, topics: &[TopicName]) -> Result<()> {
+        self.delete_each(topics.iter().map(paths::deletion).collect()).await
+    }
+
+    /// Removes every znode of the topics.
+    pub async fn remove_topics(&self, topics: &[TopicName]) -> Result<()> {
+        let roots_of = |topic: &TopicName| {
+            [paths::topic(topic), ConfigEntity::Topic(topic.clone()).path(), paths::deletion(topic)]
+        };
+        let mut levels = self.walk(topics.iter().flat_map(roots_of).collect()).await?.into_iter();
+        let present: HashSet<String> = levels.next().into_iter().flatten().collect();
+        let delete = |path: String| Operation::delete(path, None);
+        let mut transactions: Vec<_> = levels.rev().flatten().map(|it| vec![delete(it)]).collect();
+        // These go together, or a topic created again at once would lose its settings or be
+        // deleted by the old mark.
+        for roots in topics.iter().map(roots_of) {
+            let roots = roots.into_iter().filter(|root| present.contains(root));
+            transactions.push(roots.map(delete).collect());
+        }
+        self.transact_each(&transactions).await.map(drop)
+    }
+
+    /// The roots that exist, then their children, and so on, a level at a time.
+    async fn walk(&self, mut paths: Vec<String>) -> Result<Vec<Vec<String>>> {
+        let mut levels = Vec::new();
+        while !paths.is_empty() {
+            let listings = self.list_each(&paths).await?;
+            let (mut level, mut below) = (Vec::new(), Vec::new());
+            for (path, children) in paths.into_iter().zip(listings) {
+                let Some(children) = children else { continue };
+                below.extend(children.iter().map(|child| format!("{path}/{child}")));
+                level.push(path);
+            }
+            levels.push(level);
+            paths = below;
+        }
+        Ok(levels)
+    }
+}
+
+fn encode(assignment: &TopicAssignment) -> Vec<u8> {
+    let column = |pick: fn(&ReplicaAssignment) -> &Vec<BrokerId>| {
+        let rows = assignment.iter().map(|(&partition, row)| (partition, pick(row).clone()));
+        rows.filter(|(_, brokers)| !brokers.is_empty()).collect()
+    };
+    to_json(&TopicJson {
+        version: 2,
+        partitions: column(|row| &row.replicas),
+        adding_replicas: column(|row| &row.adding),
+        removing_replicas: column(|row| &row.removing),
+    })
+}
+
+fn decode(path: &str, data: &[u8]) -> Result<TopicAssignment> {
+    let mut znode: TopicJson = parse_json(path, data)?;
+    let rows = znode.partitions.into_iter().map(|(partition, replicas)| {
+        let adding = znode.adding_replicas.remove(&partition).unwrap_or_default();
+        let removing = znode.removing_replicas.remove(&partition).unwrap_or_default();
+        let row = ReplicaAssignment { replicas, adding, removing };
+        let distinct: HashSet<_> = row.replicas.iter().filter(|id| id.0 >= 0).collect();
+        if partition < 0 || distinct.len() < row.replicas.len() || row.target().is_empty() {
+            let reason = format!("partition {partition} needs distinct brokers as its replicas");
+            return Err(Error::malformed(path, reason));
+        }
+        Ok((partition, row))
+    });
+    rows.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_assignment_from_before_reassignments_were_recorded_is_read() {
+        let assignment = decode("/", br#"{"version":1,"partitions":{"1":[2],"0":[1]}}"#).unwrap();
+        assert_eq!(assignment[&1], vec![BrokerId(2)].into());
+    }
+
+    #[test]
+    fn an_assignment_that_no_controller_could_serve_is_malformed() {
+        for partitions in [r#"{"0":[]}"#, r#"{"0":[1,1]}"#, r#"{"-1":[1]}"#, r#"{"0":[-1]}"#, "7"] {
+            let data = format!(r#"{{"version":2,"partitions":{partitions}}}"#);
+            assert!(decode("/", data.as_bytes()).is_err(), "{partitions}");
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Writing znodes. Every write is a multi, so that a controller's can check its epoch first.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+use zookeeper_client::{
+    Acls, Client, CreateMode, CreateOptions, Error as ClientError, MultiWriteError,
+    MultiWriteResult, Stat,
+};
+
+use crate::{Error, Result, ZkVersion, Zookeeper, paths};
+
+pub(crate) const PERSISTENT: CreateOptions = CreateMode::Persistent.with_acls(Acls::anyone_all());
+
+/// A server drops the connection at a request of about 1 MiB (`jute.maxbuffer`).
+const MAX_REQUEST_BYTES: usize = 1_000_000;
+/// Hundreds of znodes: more in one multi is no faster, and costs more when one is refused.
+const BATCH_BYTES: usize = 100_000;
+/// The header, the access list and the flags of one operation, rounded up.
+const OPERATION_OVERHEAD: usize = 64;
+
+#[derive(Debug)]
+pub(crate) struct Operation {
+    path: String,
+    data: Vec<u8>,
+    action: Action,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    Create(CreateMode),
+    Set(Option<ZkVersion>),
+    Delete(Option<ZkVersion>),
+}
+
+impl Operation {
+    pub fn create_as(mode: CreateMode, path: impl Into<String>, data: Vec<u8>) -> Self {
+        Self { path: path.into(), data, action: Action::Create(mode) }
+    }
+
+    pub fn create(path: impl Into<String>, data: Vec<u8>) -> Self {
+        Self::create_as(CreateMode::Persistent, path, data)
+    }
+
+    pub fn set(path: impl Into<String>, data: Vec<u8>, version: Option<ZkVersion>) -> Self {
+        Self { path: path.into(), data, action: Action::Set(version) }
+    }
+
+    /// Replaces the znode that was read at `version`, or creates the one that was found missing.
+    pub fn replace(path: impl Into<String>, data: Vec<u8>, version: Option<ZkVersion>) -> Self {
+        match version {
+            Some(_) => Self::set(path, data, version),
+            None => Self::create(path, data),
+        }
+    }
+
+    pub fn delete(path: impl Into<String>, version: Option<ZkVersion>) -> Self {
+        Self { path: path.into(), data: Vec::new(), action: Action::Delete(version) }
+    }
+}
+
+/// How a transaction ended: with the metadata of the last znode it set, or without any effect.
+pub(crate) type Verdict = Result<Option<Stat>, Conflict>;
+
+/// A znode was not as the transaction expected: present, absent, or at another version.
+#[derive(Clone, Debug)]
+pub(crate) struct Conflict {
+    pub path: String,
+    pub cause: ClientError,
+    /// An earlier attempt went unanswered, so the conflict may be with that very attempt.
+    pub after_retry: bool,
+}
+
+impl Conflict {
+    /// Lets a caller try again after losing a race, but not when a parent znode is missing.
+    pub fn lost_race(self) -> Result<()> {
+        if self.cause == ClientError::NoNode { Err(self.into()) } else { Ok(()) }
+    }
+}
+
+impl From<Conflict> for Error {
+    fn from(Conflict { path, cause, .. }: Conflict) -> Self {
+        Self::Refused { path, cause }
+    }
+}
+
+impl Zookeeper {
+    /// Applies all of the operations or none.
+    pub(crate) async fn transact(&self, operations: &[Operation]) -> Result<Verdict> {
+        Ok(self.transact_apart(&[operations.iter().collect()]).await?.remove(0))
+    }
+
+    /// Applies many transactions in order, hundreds to a request, and gives the verdict of each.
+    pub(crate) async fn transact_each(
+        &self,
+        transactions: &[Vec<Operation>],
+    ) -> Result<Vec<Result<(), Conflict>>> {
+        let batches = batches(transactions);
+        let merged: Vec<Vec<&Operation>> =
+            batches.iter().map(|batch| batch.iter().flatten().collect()).collect();
+        let mut verdicts = Vec::with_capacity(transactions.len());
+        for (verdict, batch) in self.transact_apart(&merged).await?.into_iter().zip(batches) {
+            if verdict.is_ok() || batch.len() == 1 {
+                verdicts.extend(std::iter::repeat_n(verdict.map(drop), batch.len()));
+                continue;
+            }
+            // One conflict fails a whole multi, so its transactions are sent again one by one.
+            let apart: Vec<Vec<&Operation>> = batch.iter().map(Vec::from_iter).collect();
+            verdicts.extend(self.transact_apart(&apart).await?.into_iter().map(|it| it.map(drop)));
+        }
+        Ok(verdicts)
+    }
+
+    /// Creates the znodes that do not exist yet, without data. Parents must come first.
+    pub(crate) async fn create_missing(&self, paths: Vec<String>) -> Result<()> {
+        let creations: Vec<_> =
+            paths.iter().map(|it| vec![Operation::create(it, vec![])]).collect();
+        self.transact_each(&creations).await.map(drop)
+    }
+
+    /// Deletes those of the znodes that exist.
+    pub(crate) async fn delete_each(&self, paths: Vec<String>) -> Result<()> {
+        let deletions: Vec<_> = paths.iter().map(|it| vec![Operation::delete(it, None)]).collect();
+        self.transact_each(&deletions).await.map(drop)
+    }
+
+    /// Makes sure of these znodes and their ancestors, and writes nothing if they all exist.
+    pub(crate) async fn ensure(&self, leaves: &[&str]) -> Result<()> {
+        let wanted: BTreeSet<&str> = leaves.iter().flat_map(|leaf| paths::lineage(leaf)).collect();
+        let wanted: Vec<String> = wanted.into_iter().map(str::to_owned).collect();
+        let present: Vec<(String, ())> =
+            self.get_each(&wanted, String::clone, |_, _, _| Ok(())).await?;
+        let mut missing = wanted;
+        missing.retain(|path| !present.iter().any(|(found, ())| found == path));
+        self.create_missing(missing).await
+    }
+
+    /// Sends a multi for each transaction, pipelined, and repeats those that go unanswered.
+    async fn transact_apart(&self, transactions: &[Vec<&Operation>]) -> Result<Vec<Verdict>> {
+        for operations in transactions {
+            let bytes = size(operations.iter().copied());
+            if bytes > MAX_REQUEST_BYTES {
+                let largest = operations.iter().max_by_key(|operation| operation.data.len());
+                let path = largest.map(|operation| operation.path.clone()).unwrap_or_default();
+                return Err(Error::TooLarge { path, bytes });
+            }
+        }
+        let (fence, mut attempts) = (self.fence, 0);
+        let answers = self.request(|client| {
+            attempts += 1;
+            async move {
+                let mut sent = Vec::with_capacity(transactions.len());
+                for operations in transactions {
+                    sent.push(send_multi(&client, fence, operations)?);
+                }
+                let mut answers = Vec::with_capacity(sent.len());
+                for multi in sent {
+                    answers.push(match multi.await {
+                        Ok(results) => Ok(results),
+                        Err(MultiWriteError::OperationFailed { index, source }) => {
+                            Err((index, source))
+                        }
+                        Err(MultiWriteError::RequestFailed { source }) => return Err(source),
+                    });
+                }
+                Ok(answers)
+            }
+        });
+        let answers = answers.await?.into_iter().zip(transactions);
+        answers.map(|(answer, operations)| self.judge(answer, operations, attempts > 1)).collect()
+    }
+
+    fn judge(
+        &self,
+        answer: Result<Vec<MultiWriteResult>, (usize, ClientError)>,
+        operations: &[&Operation],
+        after_retry: bool,
+    ) -> Result<Verdict> {
+        use ClientError::{BadVersion, NoNode, NodeExists, NotEmpty};
+        let (index, cause) = match answer {
+            Ok(results) => {
+                return Ok(Ok(results.into_iter().rev().find_map(|result| match result {
+                    MultiWriteResult::SetData { stat } => Some(stat),
+                    _ => None,
+                })));
+            }
+            Err(failure) => failure,
+        };
+        // The check of the epoch comes before the operations.
+        let index = index.checked_sub(usize::from(self.fence.is_some())).ok_or(Error::Fenced)?;
+        let path = operations.get(index).map(|failed| failed.path.clone()).unwrap_or_default();
+        match cause {
+            BadVersion | NoNode | NodeExists | NotEmpty => {
+                Ok(Err(Conflict { path, cause, after_retry }))
+            }
+            _ => Err(Error::Refused { path, cause }),
+        }
+    }
+}
+
+fn send_multi<'a>(
+    client: &'a Client,
+    fence: Option<ZkVersion>,
+    operations: &[&Operation],
+) -> Result<
+    impl Future<Output = Result<Vec<MultiWriteResult>, MultiWriteError>> + use<'a>,
+    ClientError,
+> {
+    let mut multi = client.new_multi_writer();
+    if let Some(version) = fence {
+        multi.add_check_version(paths::CONTROLLER_EPOCH, version.0)?;
+    }
+    for Operation { path, data, action } in operations {
+        match *action {
+            Action::Create(mode) => {
+                multi.add_create(path, data, &mode.with_acls(Acls::anyone_all()))?;
+            }
+            Action::Set(version) => multi.add_set_data(path, data, version.map(|it| it.0))?,
+            Action::Delete(version) => multi.add_delete(path, version.map(|it| it.0))?,
+        }
+    }
+    Ok(multi.commit())
+}
+
+fn size<'a>(operations: impl IntoIterator<Item = &'a Operation>) -> usize {
+    operations.into_iter().map(|it| it.path.len() + it.data.len() + OPERATION_OVERHEAD).sum()
+}
+
+/// Cuts transactions into runs that each make a multi of a good size.
+fn batches(transactions: &[Vec<Operation>]) -> Vec<&[Vec<Operation>]> {
+    let mut batches = Vec::new();
+    let (mut start, mut bytes) = (0, 0);
+    for (index, transaction) in transactions.iter().enumerate() {
+        let more = size(transaction);
+        if index > start && bytes + more > BATCH_BYTES {
+            batches.push(&transactions[start..index]);
+            (start, bytes) = (index, 0);
+        }
+        bytes += more;
+    }
+    batches.extend(Some(&transactions[start..]).filter(|rest| !rest.is_empty()));
+    batches
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("znodes hold only strings, numbers, lists and maps")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn batches_keep_every_transaction_and_stay_small() {
+        let write = |bytes| vec![Operation::set("/a", vec![0; bytes], None)];
+        let mut transactions: Vec<_> = (0..5000).map(|_| write(80)).collect();
+        transactions.insert(7, write(900_000));
+
+        let batches = batches(&transactions);
+
+        assert_eq!(batches.iter().map(|batch| batch.len()).sum::<usize>(), 5001);
+        assert!(batches.len() < 12);
+        for batch in batches {
+            assert!(batch.len() == 1 || size(batch.iter().flatten()) <= BATCH_BYTES);
+        }
+    }
+}
