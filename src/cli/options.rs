@@ -1,1 +1,127 @@
-//! The flags that tools share.
+//! What the tools share: how they are pointed at a cluster, read JSON files and print.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::client::ConnectionOptions;
+use crate::client::cluster::Cluster;
+use crate::config::{Properties, properties};
+use crate::ids::Address;
+
+const DEFAULT_TIMEOUT_MS: u32 = 30_000;
+
+/// `println!` that returns an error, rather than panicking, when nobody reads any more.
+macro_rules! say {
+    ($($line:tt)*) => {{
+        use std::io::Write as _;
+        writeln!(std::io::stdout(), $($line)*)?
+    }};
+}
+pub(crate) use say;
+
+/// The value of `--bootstrap-server` or `bootstrap.servers`.
+#[derive(Clone, Debug)]
+pub struct Bootstrap(Vec<Address>);
+
+impl FromStr for Bootstrap {
+    type Err = anyhow::Error;
+
+    fn from_str(list: &str) -> anyhow::Result<Self> {
+        let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+        // Like Java's clients, take a listener's whole URL and ignore the name in it.
+        let addresses = entries.map(|entry| entry.split_once("://").map_or(entry, |url| url.1));
+        let addresses: Vec<Address> = addresses.map(str::parse).collect::<Result<_, _>>()?;
+        ensure!(!addresses.is_empty(), "expected HOST:PORT");
+        Ok(Self(addresses))
+    }
+}
+
+impl Bootstrap {
+    /// Applies the settings that every kind of client has: `client.id`, `request.timeout.ms` and
+    /// `security.protocol`.
+    pub fn cluster(&self, client_id: &str, settings: &Properties) -> anyhow::Result<Cluster> {
+        if let Some(protocol) = settings.get("security.protocol") {
+            ensure!(
+                protocol.eq_ignore_ascii_case("PLAINTEXT"),
+                "security.protocol={protocol} is refused, because zurau has no TLS or SASL"
+            );
+        }
+        let timeout_ms = match settings.get("request.timeout.ms") {
+            Some(text) => text.parse().with_context(|| format!("request.timeout.ms={text}"))?,
+            None => DEFAULT_TIMEOUT_MS,
+        };
+        let client_id = settings.get("client.id").map_or(client_id, String::as_str);
+        let options = ConnectionOptions::new(client_id, Duration::from_millis(timeout_ms.into()));
+        Ok(Cluster::new(self.0.clone(), options))
+    }
+
+    /// The cluster as an administrator reaches it, with the settings of `--command-config`.
+    pub fn admin_cluster(&self, command_config: Option<&Path>) -> anyhow::Result<Cluster> {
+        let settings = command_config.map(properties::read).transpose()?;
+        self.cluster("zurau-admin", &settings.unwrap_or_default())
+    }
+}
+
+/// The flags of a tool that talks only to brokers.
+#[derive(clap::Args)]
+pub struct ClusterArgs {
+    /// Brokers to ask first, with commas
+    #[arg(long, value_name = "HOST:PORT")]
+    bootstrap_server: Bootstrap,
+    /// Client settings: client.id and request.timeout.ms
+    #[arg(long, alias = "admin.config", value_name = "FILE")]
+    command_config: Option<PathBuf>,
+}
+
+impl ClusterArgs {
+    pub fn cluster(&self) -> anyhow::Result<Cluster> {
+        self.bootstrap_server.admin_cluster(self.command_config.as_deref())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct OutputArgs {
+    /// How to print what is listed or described
+    #[arg(long, value_enum, default_value_t = Format::Text, value_name = "FORMAT")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl OutputArgs {
+    pub fn is_json(&self) -> bool {
+        self.output == Format::Json
+    }
+
+    /// Prints `value` as one line of JSON, or lets `text` print it.
+    pub fn print<T: Serialize + ?Sized>(
+        &self,
+        value: &T,
+        text: impl FnOnce(&mut dyn Write, &T) -> io::Result<()>,
+    ) -> anyhow::Result<()> {
+        if self.is_json() {
+            self::say!("{}", serde_json::to_string(value)?);
+            return Ok(());
+        }
+        let mut out = io::BufWriter::new(io::stdout().lock());
+        text(&mut out, value)?;
+        Ok(out.flush()?)
+    }
+}
+
+/// Reads a JSON file, with or without a byte order mark.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
+    let bytes = std::fs::read(path).with_context(|| format!("Cannot read {}", path.display()))?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    serde_json::from_str(&text).with_context(|| format!("{} is not valid", path.display()))
+}

@@ -1,1 +1,341 @@
-//! A cluster as a client sees it.
+//! A client's way into a cluster: who its brokers are, and connections to them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use itertools::Itertools;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::MetadataResponsePartition;
+use kafka_protocol::messages::{FindCoordinatorRequest, MetadataRequest, MetadataResponse};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{ClientError, Connection, ConnectionOptions, Failure};
+use crate::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
+use crate::protocol::{self, ErrorCode, Request, StrBytes, Wire};
+
+/// How long a question that any broker can answer is left with one before the next is asked too.
+const HEAD_START: Duration = Duration::from_millis(300);
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
+
+/// Cheap to clone. Calls may overlap: each has a connection to itself while it lasts.
+#[derive(Clone)]
+pub struct Cluster(Arc<Shared>);
+
+struct Shared {
+    bootstrap: Vec<Address>,
+    options: ConnectionOptions,
+    /// Every broker that was ever heard of, at its latest address.
+    brokers: Mutex<BTreeMap<BrokerId, Address>>,
+    idle: Mutex<HashMap<Address, Connection>>,
+}
+
+/// One broker's view of the cluster.
+#[derive(Clone, Debug)]
+pub struct Metadata {
+    pub controller: Option<BrokerId>,
+    pub brokers: BTreeMap<BrokerId, LiveBroker>,
+    /// A topic's partitions are in order.
+    pub topics: BTreeMap<TopicName, Result<Vec<PartitionMetadata>, ErrorCode>>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LiveBroker {
+    pub address: Address,
+    pub rack: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct PartitionMetadata {
+    pub partition: i32,
+    pub leader: Option<BrokerId>,
+    pub leader_epoch: Option<LeaderEpoch>,
+    pub replicas: Vec<BrokerId>,
+    pub isr: Vec<BrokerId>,
+    pub offline_replicas: Vec<BrokerId>,
+}
+
+/// Which topics to ask about.
+#[derive(Clone, Copy)]
+pub enum Topics<'a> {
+    All,
+    Named(&'a [TopicName]),
+    /// Those that do not exist are created, if the broker allows that.
+    CreatedIfMissing(&'a [TopicName]),
+}
+
+/// What a coordinator is wanted for: a group, or a transactional id.
+#[derive(Clone, Copy)]
+pub enum Coordinated<'a> {
+    Group(&'a str),
+    Transaction(&'a str),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClusterError {
+    #[error("No broker answers ({}); check the address, and that a broker runs there", list(.0))]
+    NoBroker(Vec<ClientError>),
+    #[error(
+        "Cannot reach broker {0} at the address that it advertises ({1}); check that it runs, and \
+         its advertised.listeners"
+    )]
+    Unreachable(BrokerId, ClientError),
+    /// The request may or may not have been applied.
+    #[error("A request to broker {0} failed ({1})")]
+    Failed(BrokerId, ClientError),
+    #[error("Broker {0} is not among the cluster's live brokers")]
+    UnknownBroker(BrokerId),
+    #[error("The cluster has no controller; check that its brokers can reach ZooKeeper")]
+    NoController,
+    #[error(
+        "No coordinator is available; {0} needs a live leader, and cannot be created with fewer \
+         brokers than {1}"
+    )]
+    NoCoordinator(&'static str, &'static str),
+    /// A broker's answer, with its own explanation if it gave one.
+    #[error("{}", .message.clone().unwrap_or_else(|| format!("The broker answered {code}")))]
+    Refused { code: ErrorCode, message: Option<String> },
+}
+
+fn list(errors: &[ClientError]) -> String {
+    errors.iter().unique_by(|error| &error.address).join("; ")
+}
+
+impl ClusterError {
+    /// The result that a response's `error_code` and `error_message` stand for.
+    pub fn check(code: i16, message: &Option<StrBytes>) -> Result<(), Self> {
+        let message = message.as_deref().filter(|text| !text.is_empty()).map(str::to_owned);
+        protocol::outcome(code).map_err(|code| Self::Refused { code, message })
+    }
+
+    pub fn code(&self) -> Option<ErrorCode> {
+        match *self {
+            Self::Refused { code, .. } => Some(code),
+            _ => None,
+        }
+    }
+
+    /// Whether the same request may succeed later, perhaps at another broker.
+    pub fn is_retriable(&self) -> bool {
+        match self {
+            Self::Failed(_, error) => {
+                matches!(error.failure, Failure::TimedOut(_) | Failure::Frame(_))
+            }
+            Self::Refused { code, .. } => code.is_retriable(),
+            _ => true,
+        }
+    }
+}
+
+impl From<ErrorCode> for ClusterError {
+    fn from(code: ErrorCode) -> Self {
+        Self::Refused { code, message: None }
+    }
+}
+
+impl Cluster {
+    /// Connects to nothing yet. The options' timeout also bounds each [`Self::retry`].
+    pub fn new(bootstrap: Vec<Address>, options: ConnectionOptions) -> Self {
+        let (brokers, idle) = Default::default();
+        Self(Arc::new(Shared { bootstrap, options, brokers, idle }))
+    }
+
+    pub fn options(&self) -> &ConnectionOptions {
+        &self.0.options
+    }
+
+    /// Asks any broker, once.
+    pub async fn metadata(&self, topics: Topics<'_>) -> Result<Metadata, ClusterError> {
+        let named = |name: &TopicName| MetadataRequestTopic::default().with_name(Some(name.wire()));
+        let request = MetadataRequest::default()
+            .with_allow_auto_topic_creation(matches!(topics, Topics::CreatedIfMissing(_)))
+            .with_topics(match topics {
+                Topics::All => None,
+                Topics::Named(names) | Topics::CreatedIfMissing(names) => {
+                    Some(names.iter().map(named).collect())
+                }
+            });
+        let metadata = Metadata::from(self.call_any(&request).await?);
+        let addresses = metadata.brokers.iter().map(|(&id, broker)| (id, broker.address.clone()));
+        self.0.brokers.lock().extend(addresses);
+        Ok(metadata)
+    }
+
+    /// Asks any broker, once.
+    pub async fn controller(&self) -> Result<BrokerId, ClusterError> {
+        self.metadata(Topics::Named(&[])).await?.controller.ok_or(ClusterError::NoController)
+    }
+
+    /// Asks any broker, once.
+    pub async fn coordinator(&self, of: Coordinated<'_>) -> Result<BrokerId, ClusterError> {
+        let (key, key_type, topic, setting) = match of {
+            Coordinated::Group(id) => {
+                (id, 0, TopicName::CONSUMER_OFFSETS, "offsets.topic.replication.factor")
+            }
+            Coordinated::Transaction(id) => {
+                (id, 1, TopicName::TRANSACTION_STATE, "transaction.state.log.replication.factor")
+            }
+        };
+        let request =
+            FindCoordinatorRequest::default().with_key(protocol::text(key)).with_key_type(key_type);
+        let found = self.call_any(&request).await?;
+        if found.error_code == ErrorCode::CoordinatorNotAvailable.code() {
+            return Err(ClusterError::NoCoordinator(topic, setting));
+        }
+        ClusterError::check(found.error_code, &found.error_message)?;
+        let id = BrokerId(found.node_id.0);
+        self.0.brokers.lock().insert(id, address(&found.host, found.port));
+        Ok(id)
+    }
+
+    /// Sends one request to one broker, once.
+    pub async fn call<R: Request>(
+        &self,
+        broker: BrokerId,
+        request: &R,
+    ) -> Result<R::Response, ClusterError> {
+        let address = self.address_of(broker).await?;
+        let connection = self.borrow(&address).await;
+        let connection = connection.map_err(|error| ClusterError::Unreachable(broker, error))?;
+        self.call_on(connection, request).await.map_err(|error| ClusterError::Failed(broker, error))
+    }
+
+    /// Sends a request that does no harm if several brokers get it, and takes the first answer.
+    pub async fn call_any<R: Request>(&self, request: &R) -> Result<R::Response, ClusterError> {
+        // An idle connection may have been closed meanwhile, so its address gets a second turn.
+        let mut candidates: Vec<Address> = self.0.idle.lock().keys().cloned().collect();
+        let known: Vec<Address> = self.0.brokers.lock().values().cloned().collect();
+        candidates.extend(self.0.bootstrap.iter().cloned().chain(known).unique());
+        let mut candidates = candidates.into_iter();
+        let mut attempts = FuturesUnordered::new();
+        let mut failures = Vec::new();
+        loop {
+            attempts.extend(candidates.next().map(|address| async move {
+                self.call_on(self.borrow(&address).await?, request).await
+            }));
+            match timeout(HEAD_START, attempts.next()).await {
+                Ok(Some(Ok(response))) => return Ok(response),
+                Ok(Some(Err(failure))) => failures.push(failure),
+                Ok(None) => return Err(ClusterError::NoBroker(failures)),
+                Err(_still_waiting) => {}
+            }
+        }
+    }
+
+    /// A new connection for the caller to keep, for pipelining or for requests that a broker holds.
+    pub async fn connect(&self, broker: BrokerId) -> Result<Connection, ClusterError> {
+        let address = self.address_of(broker).await?;
+        let opened = Connection::open(&address, &self.0.options).await;
+        opened.map_err(|error| ClusterError::Unreachable(broker, error))
+    }
+
+    /// Repeats `attempt` while it fails retriably and the timeout has not passed. A cluster that
+    /// has never answered is not waited for: the address is more likely wrong than early.
+    pub async fn retry<T, Attempt: Future<Output = Result<T, ClusterError>>>(
+        &self,
+        mut attempt: impl FnMut() -> Attempt,
+    ) -> Result<T, ClusterError> {
+        let started = Instant::now();
+        let mut backoff = FIRST_BACKOFF;
+        loop {
+            let error = match attempt().await {
+                Err(error) if error.is_retriable() => error,
+                settled => return settled,
+            };
+            let never_answered =
+                matches!(error, ClusterError::NoBroker(_)) && self.0.brokers.lock().is_empty();
+            if never_answered || started.elapsed() + backoff >= self.0.options.timeout {
+                return Err(error);
+            }
+            sleep(backoff).await;
+            backoff = LONGEST_BACKOFF.min(backoff * 2);
+        }
+    }
+
+    async fn address_of(&self, broker: BrokerId) -> Result<Address, ClusterError> {
+        let known = || self.0.brokers.lock().get(&broker).cloned();
+        if known().is_none() {
+            self.metadata(Topics::Named(&[])).await?;
+        }
+        known().ok_or(ClusterError::UnknownBroker(broker))
+    }
+
+    async fn borrow(&self, address: &Address) -> Result<Connection, ClientError> {
+        let idle = self.0.idle.lock().remove(address);
+        match idle {
+            Some(connection) => Ok(connection),
+            None => Connection::open(address, &self.0.options).await,
+        }
+    }
+
+    /// The connection is kept only if it answered, so a cancelled call leaves nothing half read.
+    async fn call_on<R: Request>(
+        &self,
+        mut connection: Connection,
+        request: &R,
+    ) -> Result<R::Response, ClientError> {
+        let response = connection.call(request).await?;
+        self.0.idle.lock().insert(connection.address().clone(), connection);
+        Ok(response)
+    }
+}
+
+impl Metadata {
+    pub fn partitions(&self, topic: &TopicName) -> Result<&[PartitionMetadata], ErrorCode> {
+        let found = self.topics.get(topic).ok_or(ErrorCode::UnknownTopicOrPartition)?;
+        found.as_deref().map_err(|&code| code)
+    }
+
+    pub fn partition(&self, partition: &TopicPartition) -> Result<&PartitionMetadata, ErrorCode> {
+        let partitions = self.partitions(&partition.topic)?;
+        let found = partitions.binary_search_by_key(&partition.partition, |one| one.partition);
+        found.map(|index| &partitions[index]).map_err(|_| ErrorCode::UnknownTopicOrPartition)
+    }
+
+    pub fn leader(&self, partition: &TopicPartition) -> Result<BrokerId, ErrorCode> {
+        self.partition(partition)?.leader.ok_or(ErrorCode::LeaderNotAvailable)
+    }
+}
+
+impl From<MetadataResponse> for Metadata {
+    fn from(response: MetadataResponse) -> Self {
+        let brokers = response.brokers.iter().map(|broker| {
+            let rack = broker.rack.as_deref().map(str::to_owned);
+            let address = address(&broker.host, broker.port);
+            (BrokerId(broker.node_id.0), LiveBroker { address, rack })
+        });
+        let topics = response.topics.iter().filter_map(|topic| {
+            let partitions = topic.partitions.iter().map(PartitionMetadata::from);
+            let partitions = partitions.sorted_by_key(|one| one.partition).collect();
+            let name = TopicName::new(topic.name.as_ref()?).ok()?;
+            Some((name, protocol::outcome(topic.error_code).map(|()| partitions)))
+        });
+        Self {
+            controller: BrokerId::known(response.controller_id.0),
+            brokers: brokers.collect(),
+            topics: topics.collect(),
+        }
+    }
+}
+
+impl From<&MetadataResponsePartition> for PartitionMetadata {
+    fn from(partition: &MetadataResponsePartition) -> Self {
+        Self {
+            partition: partition.partition_index,
+            leader: BrokerId::known(partition.leader_id.0),
+            leader_epoch: LeaderEpoch::known(partition.leader_epoch),
+            replicas: protocol::broker_ids(&partition.replica_nodes),
+            isr: protocol::broker_ids(&partition.isr_nodes),
+            offline_replicas: protocol::broker_ids(&partition.offline_replicas),
+        }
+    }
+}
+
+fn address(host: &str, port: i32) -> Address {
+    Address { host: host.to_owned(), port: port.try_into().unwrap_or(0) }
+}
