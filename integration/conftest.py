@@ -33,13 +33,14 @@ def _cluster_factory(shared: ZooKeeper, folders: pytest.TempPathFactory) -> Iter
         settings: Settings | None = None,
         start: bool = True,
         zookeeper: ZooKeeper = shared,
+        controller: int | None = None,
     ) -> Cluster:
         cluster = Cluster(zookeeper, folders.mktemp("cluster"), size, settings or {})
         _open_clusters.append(cluster)
         cleanup.callback(_open_clusters.remove, cluster)
         cleanup.callback(cluster.close)
         if start:
-            cluster.start()
+            cluster.start(controller)
         return cluster
 
     with contextlib.ExitStack() as cleanup:

@@ -158,8 +158,14 @@ class Cluster:
         self.brokers[broker_id] = Broker(self, broker_id, {**self._settings, **(settings or {})})
         return self.brokers[broker_id]
 
-    def start(self) -> None:
-        """Starts the brokers that are down, and waits until each has heard of all."""
+    def start(self, controller: int | None = None) -> None:
+        """Starts the brokers that are down, and waits until each has heard of all.
+
+        The broker named as `controller` starts first, and so wins the election.
+        """
+        if controller is not None:
+            self[controller].start()
+            self.controller()
         down = [broker for broker in self.brokers.values() if not broker.running]
         for broker in down:
             broker.launch()

@@ -1,0 +1,70 @@
+# make demo           ZooKeeper and three brokers on this machine; ARGS go to `zurau demo`
+# make test           unit and integration tests; ARGS go to pytest
+# make test-compose   the Compose cluster, built and tried for real
+# make bench          the benchmark; ARGS name its subjects
+# make lint           formatters, linters and type checks
+
+VENV := target/venv
+WORKERS ?= 2
+
+.PHONY: demo test test-compose bench lint
+
+demo:
+	@$(call need,$(TO_RUN))
+	cargo build --release --locked
+	@exec target/release/zurau demo $(ARGS)
+
+test: $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN) kcat)
+	cargo test --workspace --locked $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
+	cargo build --locked
+	$(VENV)/bin/pytest integration -m 'not compose' -n $(WORKERS) --dist loadfile $(ARGS)
+
+test-compose: $(VENV)/requirements.txt
+	$(VENV)/bin/pytest integration/test_compose.py $(ARGS)
+
+bench:
+	@$(call need,$(TO_RUN))
+	cargo bench --locked --bench bench -- $(ARGS)
+
+lint: $(VENV)/requirements.txt
+	@$(call need,build-essential shellcheck)
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(VENV)/bin/ruff format --check integration
+	$(VENV)/bin/ruff check integration
+	cd integration && ../$(VENV)/bin/mypy --cache-dir ../target/mypy
+	shellcheck .ci/run
+
+$(VENV)/requirements.txt: integration/requirements.txt
+	@$(call need,python3-venv)
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	cp $< $@
+
+# System packages, by their names in Debian and Ubuntu, and how to tell that one is there.
+
+TO_RUN := build-essential default-jre-headless zookeeper
+
+has-build-essential = command -v cc
+has-default-jre-headless = command -v java
+has-zookeeper = test -n "$(ZOOKEEPER_HOME)" || test -e /usr/share/java/zookeeper.jar
+has-kcat = command -v kcat
+has-python3-venv = python3 -c 'import ensurepip'
+has-shellcheck = command -v shellcheck
+
+define need
+missing=; \
+$(foreach package,$1,($(has-$(package))) >/dev/null 2>&1 || missing="$$missing $(package)";) \
+if ! command -v cargo >/dev/null; then \
+    echo "Rust is missing: install it from https://rustup.rs and try again." >&2; exit 1; \
+elif [ -n "$$missing" ] && command -v apt-get >/dev/null; then \
+    echo "Missing:$$missing. Installing with apt-get."; \
+    apt="$$([ "$$(id -u)" = 0 ] || echo sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq"; \
+    $$apt update; \
+    $$apt install --yes --no-install-recommends $$missing; \
+elif [ -n "$$missing" ]; then \
+    echo "Missing, by Debian's names:$$missing. Install your system's equivalents." >&2; \
+    echo "For ZooKeeper, ZOOKEEPER_HOME may name an unpacked release, 3.5 or newer." >&2; exit 1; \
+fi
+endef
