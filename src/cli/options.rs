@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
+use regex::Regex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::client::ConnectionOptions;
 use crate::client::cluster::Cluster;
-use crate::config::{Properties, properties};
-use crate::ids::Address;
+use crate::config::{self, Properties, properties};
+use crate::ids::{Address, TopicName};
 
 const DEFAULT_TIMEOUT_MS: u32 = 30_000;
 
@@ -27,7 +28,7 @@ pub(crate) use say;
 
 /// The value of `--bootstrap-server` or `bootstrap.servers`.
 #[derive(Clone, Debug)]
-pub struct Bootstrap(Vec<Address>);
+pub struct Bootstrap(pub Vec<Address>);
 
 impl FromStr for Bootstrap {
     type Err = anyhow::Error;
@@ -82,6 +83,40 @@ pub struct ClusterArgs {
 impl ClusterArgs {
     pub fn cluster(&self) -> anyhow::Result<Cluster> {
         self.bootstrap_server.admin_cluster(self.command_config.as_deref())
+    }
+}
+
+/// A regular expression for whole topic names, in which a comma also means "or".
+#[derive(Clone, Debug)]
+pub struct TopicPattern {
+    pub text: String,
+    regex: Regex,
+}
+
+impl FromStr for TopicPattern {
+    type Err = regex::Error;
+
+    fn from_str(text: &str) -> Result<Self, regex::Error> {
+        let pattern = text.replace(',', "|").replace(' ', "");
+        let regex = Regex::new(&format!("^(?:{})$", pattern.trim_matches(['"', '\''])))?;
+        Ok(Self { text: text.to_owned(), regex })
+    }
+}
+
+impl TopicPattern {
+    pub fn matches(&self, topic: &str) -> bool {
+        self.regex.is_match(topic)
+    }
+}
+
+/// The error for a topic that does not exist, with the name that was perhaps meant.
+pub fn no_such_topic<'a>(
+    name: &str,
+    existing: impl IntoIterator<Item = &'a TopicName>,
+) -> anyhow::Error {
+    match config::nearest(name, existing.into_iter().map(TopicName::as_str)) {
+        Some(nearest) => anyhow!("Topic '{name}' does not exist; did you mean '{nearest}'?"),
+        None => anyhow!("Topic '{name}' does not exist"),
     }
 }
 

@@ -20,7 +20,7 @@ use crate::protocol::{self, ErrorCode, Request, StrBytes, Wire};
 
 /// How long a question that any broker can answer is left with one before the next is asked too.
 const HEAD_START: Duration = Duration::from_millis(300);
-const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 
 /// Cheap to clone. Calls may overlap: each has a connection to itself while it lasts.
@@ -38,6 +38,7 @@ struct Shared {
 /// One broker's view of the cluster.
 #[derive(Clone, Debug)]
 pub struct Metadata {
+    pub cluster_id: Option<String>,
     pub controller: Option<BrokerId>,
     pub brokers: BTreeMap<BrokerId, LiveBroker>,
     /// A topic's partitions are in order.
@@ -67,6 +68,20 @@ pub enum Topics<'a> {
     Named(&'a [TopicName]),
     /// Those that do not exist are created, if the broker allows that.
     CreatedIfMissing(&'a [TopicName]),
+}
+
+impl Topics<'_> {
+    pub(super) fn request(self) -> MetadataRequest {
+        let named = |name: &TopicName| MetadataRequestTopic::default().with_name(Some(name.wire()));
+        MetadataRequest::default()
+            .with_allow_auto_topic_creation(matches!(self, Self::CreatedIfMissing(_)))
+            .with_topics(match self {
+                Self::All => None,
+                Self::Named(names) | Self::CreatedIfMissing(names) => {
+                    Some(names.iter().map(named).collect())
+                }
+            })
+    }
 }
 
 /// What a coordinator is wanted for: a group, or a transactional id.
@@ -151,16 +166,7 @@ impl Cluster {
 
     /// Asks any broker, once.
     pub async fn metadata(&self, topics: Topics<'_>) -> Result<Metadata, ClusterError> {
-        let named = |name: &TopicName| MetadataRequestTopic::default().with_name(Some(name.wire()));
-        let request = MetadataRequest::default()
-            .with_allow_auto_topic_creation(matches!(topics, Topics::CreatedIfMissing(_)))
-            .with_topics(match topics {
-                Topics::All => None,
-                Topics::Named(names) | Topics::CreatedIfMissing(names) => {
-                    Some(names.iter().map(named).collect())
-                }
-            });
-        let metadata = Metadata::from(self.call_any(&request).await?);
+        let metadata = Metadata::from(self.call_any(&topics.request()).await?);
         let addresses = metadata.brokers.iter().map(|(&id, broker)| (id, broker.address.clone()));
         self.0.brokers.lock().extend(addresses);
         Ok(metadata)
@@ -240,8 +246,7 @@ impl Cluster {
         &self,
         mut attempt: impl FnMut() -> Attempt,
     ) -> Result<T, ClusterError> {
-        let started = Instant::now();
-        let mut backoff = FIRST_BACKOFF;
+        let mut patience = self.patience();
         loop {
             let error = match attempt().await {
                 Err(error) if error.is_retriable() => error,
@@ -249,12 +254,15 @@ impl Cluster {
             };
             let never_answered =
                 matches!(error, ClusterError::NoBroker(_)) && self.0.brokers.lock().is_empty();
-            if never_answered || started.elapsed() + backoff >= self.0.options.timeout {
+            if never_answered || !patience.pause().await {
                 return Err(error);
             }
-            sleep(backoff).await;
-            backoff = LONGEST_BACKOFF.min(backoff * 2);
         }
+    }
+
+    /// The pauses of [`Self::retry`], for a caller with a loop of its own.
+    pub fn patience(&self) -> Patience {
+        Patience::new(self.0.options.timeout)
     }
 
     async fn address_of(&self, broker: BrokerId) -> Result<Address, ClusterError> {
@@ -282,6 +290,28 @@ impl Cluster {
         let response = connection.call(request).await?;
         self.0.idle.lock().insert(connection.address().clone(), connection);
         Ok(response)
+    }
+}
+
+/// Growing pauses between attempts, up to a deadline.
+pub struct Patience {
+    deadline: Instant,
+    backoff: Duration,
+}
+
+impl Patience {
+    pub fn new(limit: Duration) -> Self {
+        Self { deadline: Instant::now() + limit, backoff: FIRST_BACKOFF }
+    }
+
+    /// False, at once, if there is no time for another attempt.
+    pub async fn pause(&mut self) -> bool {
+        if Instant::now() + self.backoff >= self.deadline {
+            return false;
+        }
+        sleep(self.backoff).await;
+        self.backoff = LONGEST_BACKOFF.min(self.backoff * 2);
+        true
     }
 }
 
@@ -316,6 +346,7 @@ impl From<MetadataResponse> for Metadata {
             Some((name, protocol::outcome(topic.error_code).map(|()| partitions)))
         });
         Self {
+            cluster_id: response.cluster_id.as_deref().map(str::to_owned),
             controller: BrokerId::known(response.controller_id.0),
             brokers: brokers.collect(),
             topics: topics.collect(),

@@ -1,0 +1,69 @@
+//! A broker's log directories: what they hold, and moving a replica between them.
+
+use itertools::Itertools;
+use kafka_protocol::messages::alter_replica_log_dirs_request::{
+    AlterReplicaLogDir, AlterReplicaLogDirTopic,
+};
+use kafka_protocol::messages::{AlterReplicaLogDirsRequest, DescribeLogDirsRequest};
+
+use super::{Admin, PerPartition, flatten};
+use crate::client::cluster::ClusterError;
+use crate::ids::{BrokerId, TopicPartition};
+use crate::protocol::{ErrorCode, by_topic, outcome, text};
+
+pub struct LogDir {
+    pub path: String,
+    /// Why the directory is offline.
+    pub error: Option<ErrorCode>,
+    pub replicas: Vec<(TopicPartition, StoredReplica)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct StoredReplica {
+    pub bytes: i64,
+    pub offset_lag: i64,
+    /// A copy that is being filled, to take the place of the one in another directory.
+    pub is_future: bool,
+}
+
+impl Admin {
+    /// Asks once. Directories and replicas are sorted.
+    pub async fn log_dirs(&self, broker: BrokerId) -> Result<Vec<LogDir>, ClusterError> {
+        let request = DescribeLogDirsRequest::default().with_topics(None);
+        let response = self.cluster.call(broker, &request).await?;
+        let directories = response.results.iter().map(|directory| {
+            let topics = directory.topics.iter().map(|it| (it.name.as_str(), &it.partitions));
+            let replicas = flatten(topics, |entry| {
+                let (bytes, offset_lag) = (entry.partition_size, entry.offset_lag);
+                let replica = StoredReplica { bytes, offset_lag, is_future: entry.is_future_key };
+                (entry.partition_index, replica)
+            });
+            LogDir {
+                path: directory.log_dir.to_string(),
+                error: outcome(directory.error_code).err(),
+                replicas: replicas.sorted_by(|a, b| a.0.cmp(&b.0)).collect(),
+            }
+        });
+        Ok(directories.sorted_by(|a, b| a.path.cmp(&b.path)).collect())
+    }
+
+    /// Asks once. A replica that the broker does not have yet fails as `ReplicaNotAvailable`, and
+    /// will be made in the directory named.
+    pub async fn move_to_log_dirs(
+        &self,
+        broker: BrokerId,
+        moves: impl IntoIterator<Item = (&TopicPartition, &String)>,
+    ) -> Result<PerPartition<()>, ClusterError> {
+        let by_path = moves.into_iter().map(|(id, path)| (path, (id, id.partition)));
+        let directories = by_path.into_group_map().into_iter().map(|(path, partitions)| {
+            let topics = by_topic(partitions).map(|(name, list)| {
+                AlterReplicaLogDirTopic::default().with_name(name).with_partitions(list)
+            });
+            AlterReplicaLogDir::default().with_path(text(path)).with_topics(topics.collect())
+        });
+        let request = AlterReplicaLogDirsRequest::default().with_dirs(directories.collect());
+        let response = self.cluster.call(broker, &request).await?;
+        let topics = response.results.iter().map(|it| (it.topic_name.as_str(), &it.partitions));
+        Ok(flatten(topics, |entry| (entry.partition_index, outcome(entry.error_code))).collect())
+    }
+}
