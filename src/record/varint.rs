@@ -1,0 +1,65 @@
+//! Zigzag variable-length integers, and the byte strings that they prefix, as format 2 uses them.
+
+use bytes::BufMut;
+
+#[inline(always)]
+pub fn read(bytes: &mut &[u8]) -> Option<i64> {
+    // Nearly every length and delta fits two bytes.
+    let (zigzag, rest) = match **bytes {
+        [low @ ..0x80, ref rest @ ..] => (u64::from(low), rest),
+        [low, high @ ..0x80, ref rest @ ..] => (u64::from(low & 0x7f) | u64::from(high) << 7, rest),
+        _ => read_long(bytes)?,
+    };
+    *bytes = rest;
+    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+fn read_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
+    let mut zigzag = 0;
+    for (index, &byte) in bytes.iter().take(10).enumerate() {
+        zigzag |= u64::from(byte & 0x7f) << (7 * index);
+        if byte < 0x80 {
+            return Some((zigzag, &bytes[index + 1..]));
+        }
+    }
+    None
+}
+
+/// Reads a length and that many bytes. The inner `None` is a null, which any negative length means.
+#[inline(always)]
+pub fn read_bytes<'a>(bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    match usize::try_from(read(bytes)?) {
+        Ok(length) => bytes.split_off(..length).map(Some),
+        Err(_) => Some(None),
+    }
+}
+
+fn zigzag(value: i64) -> u64 {
+    (value << 1 ^ value >> 63) as u64
+}
+
+#[inline]
+pub fn write(out: &mut Vec<u8>, value: i64) {
+    let mut rest = zigzag(value);
+    while rest >= 0x80 {
+        out.push(rest as u8 | 0x80);
+        rest >>= 7;
+    }
+    out.push(rest as u8);
+}
+
+#[inline]
+pub fn write_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    write(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
+    out.put_slice(bytes.unwrap_or_default());
+}
+
+#[inline]
+pub fn size(value: i64) -> usize {
+    (zigzag(value) | 1).ilog2() as usize / 7 + 1
+}
+
+#[inline]
+pub fn size_of_bytes(bytes: Option<&[u8]>) -> usize {
+    bytes.map_or(1, |bytes| size(bytes.len() as i64) + bytes.len())
+}
