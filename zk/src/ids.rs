@@ -70,6 +70,17 @@ number_type! {
     ZkVersion(i32)
 }
 
+number_type! {
+    /// A write's place in the order of all writes to ZooKeeper.
+    Zxid(i64)
+}
+
+impl BrokerEpoch {
+    pub fn began_after(self, write: Zxid) -> bool {
+        self.0 > write.0
+    }
+}
+
 /// A valid topic name, and so safe as part of a file or znode path. Cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]

@@ -8,7 +8,7 @@ use crate::read::parse_json;
 use crate::write::{Operation, to_json};
 use crate::{
     BrokerId, ControllerEpoch, LeaderEpoch, Result, TopicPartition, Versioned, ZkVersion,
-    Zookeeper, paths,
+    Zookeeper, Zxid, paths,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,6 +55,17 @@ impl Zookeeper {
     ) -> Result<HashMap<TopicPartition, Versioned<PartitionState>>> {
         self.get_each(partitions, paths::partition_state, |path, data, stat| {
             Ok(Versioned::at(stat, decode(path, data)?))
+        })
+        .await
+    }
+
+    /// As [`Self::partition_states`], and when each was last written.
+    pub async fn dated_partition_states(
+        &self,
+        partitions: &[TopicPartition],
+    ) -> Result<Vec<(TopicPartition, (Versioned<PartitionState>, Zxid))>> {
+        self.get_each(partitions, paths::partition_state, |path, data, stat| {
+            Ok((Versioned::at(stat, decode(path, data)?), Zxid(stat.mzxid)))
         })
         .await
     }

@@ -128,6 +128,10 @@ impl Zookeeper {
         self.list_as(paths::DELETIONS).await
     }
 
+    pub async fn is_marked_for_deletion(&self, topic: &TopicName) -> Result<bool> {
+        Ok(self.get(&paths::deletion(topic)).await?.is_some())
+    }
+
     /// Asks the controller to delete a topic. False if that was asked already.
     pub async fn mark_for_deletion(&self, topic: &TopicName) -> Result<bool> {
         self.create_request(&paths::deletion(topic), vec![]).await
