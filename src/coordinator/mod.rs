@@ -1,17 +1,20 @@
 //! What the two coordinators share.
+//!
+//! Each partition of `__consumer_offsets` or `__transaction_state` that this broker leads has one
+//! [`Coordinator`]: a state machine that is built from the partition's log, and is its only writer.
 
+mod deadlines;
 pub mod fields;
+mod machine;
 mod names;
+#[cfg(test)]
+pub mod rig;
 
+pub use deadlines::Deadlines;
 pub use fields::Unreadable;
+pub use machine::{
+    Coordinator, Effect, Entry, InternalRecord, Now, Outbox, Producer, Reply, is_too_large, millis,
+    tombstone_batches, write_error,
+};
 pub(crate) use names::name_type;
 pub use names::partition_for;
-
-/// A record of an internal topic. One without a value is a tombstone.
-pub trait InternalRecord: Sized {
-    fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Self, Unreadable>;
-
-    fn key(&self) -> Vec<u8>;
-
-    fn value(&self) -> Option<Vec<u8>>;
-}

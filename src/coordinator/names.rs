@@ -4,7 +4,7 @@
 macro_rules! name_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+        #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
         pub struct $name(std::sync::Arc<str>);
 
         impl $name {
@@ -22,6 +22,13 @@ macro_rules! name_type {
         }
 
         impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        /// Quoted and escaped, so that a client's name cannot break a line of the log.
+        impl std::fmt::Debug for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 self.0.fmt(f)
             }

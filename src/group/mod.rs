@@ -1,9 +1,27 @@
-//! The group coordinator.
+//! The group coordinator: who is in each group, and where each group resumes.
+//!
+//! `membership` is the rebalance protocol of one group, and `offsets` the commits of all. `machine`
+//! joins them into the coordinator of one partition of `__consumer_offsets`.
 
+mod decision;
+mod machine;
+mod members;
+mod membership;
+mod offsets;
 mod record;
+mod requests;
+mod settings;
+#[cfg(test)]
+mod tests;
 mod text;
 
+pub use machine::GroupCoordinator;
 pub use record::{Commit, GroupRecord, MemberRecord, OffsetsRecord};
+pub use requests::{
+    Admission, Caller, Committer, Description, Identity, Join, Joined, PartitionErrors, Profile,
+    Protocol,
+};
+pub use settings::GroupSettings;
 
 use crate::coordinator::name_type;
 

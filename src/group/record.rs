@@ -51,6 +51,20 @@ pub struct MemberRecord {
     pub assignment: Bytes,
 }
 
+impl OffsetsRecord {
+    pub(super) fn group(&self) -> &GroupId {
+        let (Self::Offset { group, .. } | Self::Group { group, .. }) = self;
+        group
+    }
+
+    pub(super) fn partition(&self) -> Option<&TopicPartition> {
+        match self {
+            Self::Offset { partition, .. } => Some(partition),
+            Self::Group { .. } => None,
+        }
+    }
+}
+
 impl InternalRecord for OffsetsRecord {
     fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Self, Unreadable> {
         let mut key = Reader(key);
