@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Serialize, Serializer};
+
 use super::setting::{Support, Update};
 use super::table::{self, TOPIC_SETTINGS};
 use super::value::Type;
@@ -18,7 +20,7 @@ pub enum Source {
     Logger = 6,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Described {
     pub name: String,
     pub value: Option<String>,
@@ -29,7 +31,7 @@ pub struct Described {
     pub synonyms: Vec<Synonym>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Synonym {
     pub name: String,
     pub value: Option<String>,
@@ -54,6 +56,12 @@ impl fmt::Display for Source {
             Self::Default => "DEFAULT_CONFIG",
             Self::Logger => "DYNAMIC_BROKER_LOGGER_CONFIG",
         })
+    }
+}
+
+impl Serialize for Source {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 
@@ -140,6 +148,5 @@ impl Settings {
 
 /// Kafka lists the throttle rates only once they are set.
 fn is_unset_throttle(entry: &Described) -> bool {
-    entry.source == Source::Default
-        && table::broker_setting(&entry.name).is_some_and(|row| row.update == Update::DynamicOnly)
+    entry.source == Source::Default && super::is_throttle(&entry.name)
 }

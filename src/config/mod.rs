@@ -20,10 +20,21 @@ pub use live::{LiveSettings, TopicConfigs};
 pub use properties::Properties;
 pub use release::MessageFormat;
 pub use setting::Key;
-use setting::Setting;
+use setting::{Setting, Update};
 pub use settings::{Layer, Settings};
 pub use table::keys;
 pub use topic::{CleanupPolicy, CompressionType, ThrottledReplicas, TimestampType, TopicConfig};
+
+/// Whether a broker setting is one of the rates that slow reassignments down.
+pub fn is_throttle(name: &str) -> bool {
+    table::broker_setting(name).is_some_and(|setting| setting.update == Update::DynamicOnly)
+}
+
+/// Checks one setting of a user or a client.
+pub fn check_quota(name: &str, text: &str) -> Result<(), ConfigError> {
+    let setting = table::QUOTAS.iter().find(|setting| setting.name == name);
+    setting.ok_or_else(|| ConfigError::UnknownQuota(name.to_owned()))?.parse(text).map(drop)
+}
 
 /// The candidate that `name` is most likely a slip of the fingers for.
 pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

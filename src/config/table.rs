@@ -394,3 +394,10 @@ of_topics! {
     Long "segment.ms".or("604800000").min(1) => LOG_ROLL_MS, LOG_ROLL_HOURS * HOUR;
     Boolean "unclean.leader.election.enable".or("false") => UNCLEAN_LEADER_ELECTION_ENABLE;
 }
+
+/// The settings of users and clients.
+pub const QUOTAS: &[Setting] = &[
+    Setting::new("producer_byte_rate", Type::Long, Works).min(0),
+    Setting::new("consumer_byte_rate", Type::Long, Works).min(0),
+    Setting::new("request_percentage", Type::Double, Works).min(0),
+];

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::table::{self, TOPIC_SETTINGS};
 use super::value::{FromValue, Value};
-use super::{ConfigError, MessageFormat, Properties, Settings};
+use super::{ConfigError, MessageFormat, Properties, Setting, Settings};
 use crate::ids::BrokerId;
 
 /// Each field is named after its setting. Times are milliseconds, as are record timestamps; those
@@ -148,8 +148,7 @@ impl TopicConfig {
     /// Checks a topic's overrides, in the words that Kafka's clients expect.
     pub fn validate(overrides: &Properties) -> Result<(), ConfigError> {
         for (name, text) in overrides {
-            let unknown = || ConfigError::UnknownTopicSetting(name.clone());
-            table::topic_setting(name).ok_or_else(unknown)?.parse(text)?;
+            find(name)?.parse(text)?;
         }
         let config = Self::resolve(Settings::defaults(), overrides);
         let (least, most) = (config.min_compaction_lag_ms, config.max_compaction_lag_ms);
@@ -159,11 +158,15 @@ impl TopicConfig {
         Ok(())
     }
 
+    pub fn validate_name(name: &str) -> Result<(), ConfigError> {
+        find(name).map(drop)
+    }
+
     /// Every topic setting with its value.
     pub(super) fn values<'a>(
         settings: &'a Settings,
         overrides: &'a Properties,
-    ) -> impl Iterator<Item = (&'static super::Setting, Value)> + 'a {
+    ) -> impl Iterator<Item = (&'static Setting, Value)> + 'a {
         let topic = Resolver { settings, overrides };
         TOPIC_SETTINGS.iter().map(move |setting| (setting, topic.value(setting.name)))
     }
@@ -173,6 +176,10 @@ impl Default for TopicConfig {
     fn default() -> Self {
         Self::resolve(Settings::defaults(), &Properties::new())
     }
+}
+
+fn find(name: &str) -> Result<&'static Setting, ConfigError> {
+    table::topic_setting(name).ok_or_else(|| ConfigError::UnknownTopicSetting(name.to_owned()))
 }
 
 struct Resolver<'a> {

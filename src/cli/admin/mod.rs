@@ -1,10 +1,61 @@
 //! The tools that administer a cluster.
 
+mod broker_api_versions;
+mod configs;
+mod delete_records;
+mod elections;
+mod get_offsets;
+mod inspect;
+mod log_dirs;
+mod partition_file;
+mod reassign;
+mod target;
+mod topics;
+mod zookeeper_shell;
+
 #[derive(clap::Subcommand)]
-pub enum Tool {}
+pub enum Tool {
+    /// Create, list, describe, grow or delete topics
+    Topics(topics::Args),
+    /// Show or change the settings of topics, brokers, users and clients
+    Configs(configs::Args),
+    /// Show the controller, the brokers, and each troubled partition with its cause and the way out
+    Status(inspect::status::Args),
+    /// Show a partition's replicas and offsets, and who would lead it next
+    Explain(inspect::explain::Args),
+    /// Move replicas to other brokers or log directories
+    ReassignPartitions(reassign::Args),
+    /// Give partitions their preferred leader, or any leader at all
+    LeaderElection(elections::LeaderElection),
+    /// Give partitions their preferred leader (the older form of leader-election)
+    PreferredReplicaElection(elections::PreferredReplicaElection),
+    /// Delete the records before an offset
+    DeleteRecords(delete_records::Args),
+    /// Show where a topic's partitions start, end, or reach a point in time
+    GetOffsets(get_offsets::Args),
+    /// Show what each log directory holds, in bytes
+    LogDirs(log_dirs::Args),
+    /// Show the versions of each request that each broker serves
+    BrokerApiVersions(broker_api_versions::Args),
+    /// Look at the znodes in ZooKeeper
+    ZookeeperShell(zookeeper_shell::Args),
+}
 
 impl Tool {
     pub async fn run(self) -> anyhow::Result<()> {
-        match self {}
+        match self {
+            Self::Topics(args) => args.run().await,
+            Self::Configs(args) => args.run().await,
+            Self::Status(args) => args.run().await,
+            Self::Explain(args) => args.run().await,
+            Self::ReassignPartitions(args) => args.run().await,
+            Self::LeaderElection(args) => args.run().await,
+            Self::PreferredReplicaElection(args) => args.run().await,
+            Self::DeleteRecords(args) => args.run().await,
+            Self::GetOffsets(args) => args.run().await,
+            Self::LogDirs(args) => args.run().await,
+            Self::BrokerApiVersions(args) => args.run().await,
+            Self::ZookeeperShell(args) => args.run().await,
+        }
     }
 }

@@ -39,6 +39,15 @@ impl ConfigResource {
     pub const BROKER: i8 = 4;
     pub const BROKER_LOGGER: i8 = 8;
 
+    /// The one broker that serves this resource, if not any does.
+    pub fn broker(&self) -> Option<BrokerId> {
+        match *self {
+            Self::Topic(_) => None,
+            Self::Broker(id) => id,
+            Self::Loggers(id) => Some(id),
+        }
+    }
+
     fn wire(&self) -> (i8, StrBytes) {
         match self {
             Self::Topic(topic) => (Self::TOPIC, text(topic.as_str())),
@@ -117,14 +126,9 @@ impl Admin {
 
     /// What is not one broker's own goes to the controller, so that a read follows a write there.
     async fn broker_for(&self, resource: &ConfigResource) -> Result<BrokerId, ClusterError> {
-        match *resource {
-            ConfigResource::Broker(Some(id)) | ConfigResource::Loggers(id) => Ok(id),
-            _ => {
-                let metadata = self.metadata(Topics::Named(&[])).await?;
-                let any = metadata.brokers.keys().next().copied();
-                metadata.controller.or(any).ok_or(ClusterError::NoController)
-            }
-        }
+        let metadata = self.metadata(Topics::Named(&[])).await?;
+        let any = metadata.brokers.keys().next().copied();
+        resource.broker().or(metadata.controller).or(any).ok_or(ClusterError::NoController)
     }
 }
 

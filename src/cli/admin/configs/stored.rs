@@ -1,0 +1,104 @@
+//! `configs --zookeeper`: the settings as they are stored under `/config`.
+
+use anyhow::ensure;
+use itertools::Itertools;
+use serde_json::json;
+use zurau_zk::{ConfigEntity, Zookeeper};
+
+use super::entity::{EntityArgs, title};
+use super::{Change, scram};
+use crate::cli::options::{OutputArgs, no_such_topic, say};
+use crate::config::{self, Layer, TopicConfig};
+use crate::ids::{BrokerId, TopicName};
+
+pub async fn describe(
+    zookeeper: &Zookeeper,
+    wanted: &EntityArgs,
+    output: &OutputArgs,
+) -> anyhow::Result<()> {
+    let selection = wanted.selection()?;
+    let configs = match selection.one()? {
+        Some(entity) => {
+            if let ConfigEntity::Topic(topic) = &entity {
+                check_exists(zookeeper, topic).await?;
+            }
+            let config = zookeeper.config(&entity).await?;
+            [(entity, config)].into()
+        }
+        None => {
+            let mut entities = zookeeper.config_entities().await?;
+            entities.retain(|entity| selection.lists(entity));
+            let mut configs = zookeeper.configs(&entities).await?;
+            // A user's znode may be there only as the parent of its clients.
+            configs.retain(|entity, it| !matches!(entity, ConfigEntity::User(_)) || !it.is_empty());
+            configs
+        }
+    };
+    let described = (configs.iter())
+        .map(|(entity, config)| json!({"entity": entity.to_string(), "configs": config}));
+    output.print(&described.collect_vec(), |out, _| {
+        configs.iter().try_for_each(|(entity, config)| {
+            let pairs = config.iter().map(|(name, value)| format!("{name}={value}"));
+            writeln!(out, "Configs for {} are {}", title(entity), pairs.format(","))
+        })
+    })
+}
+
+pub async fn alter(
+    zookeeper: &Zookeeper,
+    entity: ConfigEntity,
+    mut change: Change,
+) -> anyhow::Result<()> {
+    match &entity {
+        ConfigEntity::Topic(topic) => check_exists(zookeeper, topic).await?,
+        &ConfigEntity::Broker(id) => check_broker_change(zookeeper, id, &change).await?,
+        quota_holder => {
+            for (name, value) in &mut change.added {
+                match scram::Mechanism::named(name) {
+                    Some(mechanism) if matches!(quota_holder, ConfigEntity::User(_)) => {
+                        *value = mechanism.credential(value)?;
+                    }
+                    _ => config::check_quota(name, value)?,
+                }
+            }
+        }
+    }
+    let edit = zookeeper.edit_config(&entity, |config| {
+        change.check_deleted(|name| config.contains_key(name))?;
+        config.extend(change.added.clone());
+        config.retain(|name, _| !change.deleted.contains(name));
+        if matches!(entity, ConfigEntity::Topic(_)) {
+            TopicConfig::validate(config)?;
+        }
+        anyhow::Ok(())
+    });
+    edit.await??;
+    say!("Completed Updating config for entity: {}.", title(&entity));
+    Ok(())
+}
+
+async fn check_exists(zookeeper: &Zookeeper, topic: &TopicName) -> anyhow::Result<()> {
+    match zookeeper.assignment(topic).await? {
+        Some(_) => Ok(()),
+        None => Err(no_such_topic(topic, &zookeeper.topics().await?)),
+    }
+}
+
+/// Only a broker can tell whether a setting fits its file, so a running one has to be asked.
+/// The replication throttles fit any file.
+async fn check_broker_change(
+    zookeeper: &Zookeeper,
+    broker: Option<BrokerId>,
+    change: &Change,
+) -> anyhow::Result<()> {
+    let layer = if broker.is_some() { Layer::Broker } else { Layer::ClusterDefault };
+    change.added.iter().try_for_each(|(name, value)| layer.check(name, value))?;
+    let names = change.added.keys().filter(|name| !config::is_throttle(name)).join(", ");
+    let running = zookeeper.brokers().await?;
+    let concerned = running.iter().any(|it| broker.is_none_or(|id| id == it.info.id));
+    ensure!(
+        names.is_empty() || !concerned,
+        "Use --bootstrap-server to change {names} while the broker is running"
+    );
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! The tools that answer "why?", from everything that the cluster will tell.
+
+pub mod explain;
+pub mod status;
+mod trouble;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use zurau_zk::{Options, Zookeeper};
+
+use super::target::{Survey, Target, effective_configs, registered_brokers};
+use crate::client::admin::{Admin, ConfigResource};
+use crate::client::cluster::Topics;
+use crate::config::{Properties, keys};
+use crate::ids::{BrokerId, TopicName, TopicPartition};
+
+/// These tools are run when something is broken, so they wait only this long for any one detail.
+const DETAIL_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The cluster from both sides: the one that the user named, and the other if it can be reached.
+struct Inspection {
+    survey: Survey,
+    admin: Option<Admin>,
+    /// The replicas that each moving partition is gaining.
+    moves: BTreeMap<TopicPartition, Vec<BrokerId>>,
+    /// The settings of the controller, if it answers.
+    settings: Properties,
+}
+
+/// What can be had in good time.
+async fn detail<T, E>(asking: impl Future<Output = Result<T, E>>) -> Option<T> {
+    tokio::time::timeout(DETAIL_TIMEOUT, asking).await.ok()?.ok()
+}
+
+impl Inspection {
+    async fn of(target: &Target, topics: &[TopicName]) -> anyhow::Result<Self> {
+        let survey = target.survey(topics).await?;
+        let admin = match target {
+            Target::Brokers(admin) => Some(admin.clone()),
+            Target::Zookeeper(zookeeper) => registered_brokers(zookeeper).await.ok(),
+        };
+        let mut inspection =
+            Self { survey, admin: None, moves: BTreeMap::new(), settings: Properties::new() };
+        let Some(admin) = admin else { return Ok(inspection) };
+
+        let inherited = async {
+            let Target::Zookeeper(_) = target else { return None };
+            detail(effective_configs(&admin, topics)).await
+        };
+        let (moves, settings, inherited) =
+            tokio::join!(detail(admin.reassignments()), detail(broker_settings(&admin)), inherited);
+        let mut inherited = inherited.unwrap_or_default();
+        for topic in &mut inspection.survey.topics {
+            let configs = inherited.remove(&topic.name);
+            topic.inherit(configs.unwrap_or_default());
+        }
+        inspection.moves = moves.unwrap_or_default();
+        inspection.settings = settings.unwrap_or_default();
+        inspection.admin = Some(admin);
+        Ok(inspection)
+    }
+
+    /// Reads something that only ZooKeeper has. Given brokers, it tries their `zookeeper.connect`,
+    /// which from here may lead nowhere, or to another cluster.
+    async fn ask_zookeeper<T>(
+        &self,
+        target: &Target,
+        read: impl AsyncFnOnce(&Zookeeper) -> zurau_zk::Result<T>,
+    ) -> Option<T> {
+        let admin = match target {
+            Target::Zookeeper(zookeeper) => return detail(read(zookeeper)).await,
+            Target::Brokers(admin) => admin,
+        };
+        let cluster_id = detail(admin.metadata(Topics::Named(&[]))).await?.cluster_id;
+        let connect = self.settings.get(keys::ZOOKEEPER_CONNECT.name)?;
+        let zookeeper = detail(Zookeeper::connect(Options::for_tool(connect))).await?;
+        let is_ours = detail(zookeeper.cluster_id()).await == Some(cluster_id);
+        let found = if is_ours { detail(read(&zookeeper)).await } else { None };
+        zookeeper.close().await;
+        found
+    }
+}
+
+async fn broker_settings(admin: &Admin) -> anyhow::Result<Properties> {
+    let controller = admin.cluster().controller().await?;
+    let entries = admin.config(&ConfigResource::Broker(Some(controller))).await?;
+    Ok(entries.into_iter().filter_map(|entry| Some((entry.name, entry.value?))).collect())
+}
