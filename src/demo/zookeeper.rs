@@ -1,0 +1,54 @@
+//! A single ZooKeeper server, from the system's package or from `ZOOKEEPER_HOME`.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use tokio::process::Command;
+
+use super::port::Reservation;
+use super::{Child, LaunchError};
+
+const SHIPPED_SETTINGS: &str = include_str!("../../config/zookeeper.properties");
+const SETTINGS_FILE: &str = "zookeeper.properties";
+const PACKAGED_JAR: &str = "/usr/share/java/zookeeper.jar";
+/// The package's jar names its dependencies, but no logger.
+const PACKAGED_LOGGER: &str = "/usr/share/java/slf4j-simple.jar";
+
+pub struct LocalZookeeper {
+    pub process: Child,
+    pub port: Reservation,
+}
+
+impl LocalZookeeper {
+    pub fn prepare(directory: &Path, port: Reservation) -> Result<Self, LaunchError> {
+        let mut java = Command::new("java");
+        java.args(["-Xmx256m", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-cp", &class_path()?])
+            .args(["org.apache.zookeeper.server.quorum.QuorumPeerMain", SETTINGS_FILE])
+            // Under another locale Java cannot name a directory that is not ASCII.
+            .env("LC_ALL", "C.UTF-8")
+            .current_dir(directory);
+
+        let settings = format!(
+            "{SHIPPED_SETTINGS}\n\
+             # This cluster's own settings, which override those above.\n\
+             dataDir=./data\n\
+             clientPort={}\n\
+             tickTime=200\n\
+             maxSessionTimeout=60000\n",
+            port.address.port
+        );
+        fs::create_dir_all(directory)
+            .and_then(|()| fs::write(directory.join(SETTINGS_FILE), settings))
+            .map_err(LaunchError::at(directory))?;
+        let process = Child::new("ZooKeeper".to_owned(), java, directory.join("zookeeper.log"));
+        Ok(Self { process, port })
+    }
+}
+
+fn class_path() -> Result<String, LaunchError> {
+    let existing = |path: PathBuf| path.canonicalize().map_err(|_| LaunchError::NoZookeeper(path));
+    Ok(match env::var_os("ZOOKEEPER_HOME").filter(|home| !home.is_empty()) {
+        Some(home) => format!("{}/*", existing(Path::new(&home).join("lib"))?.display()),
+        None => format!("{}:{PACKAGED_LOGGER}", existing(PACKAGED_JAR.into())?.display()),
+    })
+}
