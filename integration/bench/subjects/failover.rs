@@ -1,0 +1,69 @@
+//! `kill -9` of the controller under load: from its session's end until all partitions take writes.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+use zurau::client::cluster::{Cluster, Topics};
+use zurau::ids::TopicPartition;
+use zurau::protocol;
+
+use super::ROUNDS;
+use crate::lab::{Lab, SHORT_SESSION};
+use crate::replay::{self, Acks};
+use crate::report::{Goal, Samples, judge};
+
+const PARTITIONS: u64 = 6;
+const BETWEEN_WRITES: Duration = Duration::from_millis(5);
+const LOAD_BEFORE_KILL: Duration = Duration::from_millis(300);
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub async fn measure() -> Result<()> {
+    let mut times = Samples::default();
+    for _ in 0..ROUNDS {
+        times.push_millis(fail_over().await?);
+    }
+    judge("session's end until acks=all writes succeed", times, "ms", Goal::Under(200.0));
+    Ok(())
+}
+
+async fn fail_over() -> Result<Duration> {
+    let mut lab = Lab::start(3, SHORT_SESSION).await?;
+    let partitions = lab.new_topic(PARTITIONS).await?;
+    let controller = lab.client().controller().await?;
+    let session_end = Cell::new(None);
+    let writers = partitions.iter().map(|each| write_past(&session_end, lab.client(), each));
+    let writers = timeout(DEADLINE, join_all(writers));
+    let kill = async {
+        sleep(LOAD_BEFORE_KILL).await;
+        let victim = lab.cluster.brokers.iter_mut().find(|broker| broker.id == controller);
+        victim.context("the controller is not one of ours")?.process.kill().await;
+        lab.until_unregistered(controller).await?;
+        session_end.set(Some(Instant::now()));
+        Ok(())
+    };
+    let (waits, ()) = tokio::try_join!(async { writers.await.context("no new leaders") }, kill)?;
+    waits.into_iter().max().context("no partitions")
+}
+
+/// Keeps writing, and returns how long after the moment the first acknowledgement came.
+async fn write_past(
+    moment: &Cell<Option<Instant>>,
+    client: Cluster,
+    partition: &TopicPartition,
+) -> Duration {
+    let request = replay::produce_request(partition, replay::random_batch(1), Acks::All);
+    let write = async || -> Result<()> {
+        let leader = client.metadata(Topics::All).await?.leader(partition)?;
+        let answer = client.call(leader, &request).await?;
+        Ok(protocol::outcome(answer.responses[0].partition_responses[0].error_code)?)
+    };
+    loop {
+        if let (Ok(()), Some(moment)) = (write().await, moment.get()) {
+            return moment.elapsed();
+        }
+        sleep(BETWEEN_WRITES).await;
+    }
+}
