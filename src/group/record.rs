@@ -3,9 +3,9 @@
 use bytes::{BufMut, Bytes};
 
 use super::{Generation, GroupId, InstanceId, MemberId};
-use crate::coordinator::fields::{Reader, Writer};
 use crate::coordinator::{InternalRecord, Unreadable};
 use crate::ids::{LeaderEpoch, Offset, TopicPartition};
+use crate::protocol::fields::{Reader, Writer};
 
 const OFFSET_KEY: i16 = 1;
 const GROUP_KEY: i16 = 2;

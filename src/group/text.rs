@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::{CONSUMER, Commit, GroupId, GroupRecord, MemberRecord, OffsetsRecord};
 use crate::coordinator::Unreadable;
-use crate::coordinator::fields::Reader;
+use crate::protocol::fields::Reader;
 
 impl OffsetsRecord {
     /// The key and the payload that `dump-log --offsets-decoder` prints.

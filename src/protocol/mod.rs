@@ -4,6 +4,7 @@
 
 mod apis;
 mod envelope;
+pub mod fields;
 mod frames;
 mod shape;
 mod wire;

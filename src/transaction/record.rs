@@ -6,10 +6,10 @@ use bytes::BufMut;
 use itertools::Itertools;
 
 use super::TransactionalId;
-use crate::coordinator::fields::{Reader, Writer};
 use crate::coordinator::{InternalRecord, Unreadable};
 use crate::ids::{ProducerEpoch, ProducerId, TopicPartition};
 use crate::protocol::by_topic;
+use crate::protocol::fields::{Reader, Writer};
 
 const VERSION: i16 = 0;
 

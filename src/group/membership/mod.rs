@@ -24,9 +24,9 @@ use super::{
     Admission, CONSUMER, Caller, Description, Generation, GroupId, GroupRecord, Identity, MemberId,
     MemberRecord, OffsetsRecord,
 };
-use crate::coordinator::fields::Reader;
 use crate::coordinator::{Deadlines, Entry, Reply};
 use crate::protocol::ErrorCode;
+use crate::protocol::fields::Reader;
 
 pub struct Group {
     id: GroupId,

@@ -10,10 +10,10 @@ use bytes::{BufMut, Bytes};
 use uuid::Uuid;
 
 use super::*;
-use crate::coordinator::fields::Writer;
 use crate::coordinator::rig::{Answer, Rig};
 use crate::ids::{Offset, TopicName, TopicPartition};
 use crate::protocol::ErrorCode::{self, *};
+use crate::protocol::fields::Writer;
 
 const SESSION: Duration = Duration::from_secs(10);
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);

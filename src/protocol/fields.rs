@@ -1,4 +1,5 @@
-//! The fields that the keys and values of internal topics are made of.
+//! The fields of the formats that lie inside messages: the consumer protocol, and the keys and
+//! values of the internal topics.
 
 use std::ops::RangeInclusive;
 
@@ -6,7 +7,7 @@ use bytes::BufMut;
 
 use crate::ids::{TopicName, TopicPartition};
 
-/// Why a record of an internal topic cannot be understood.
+/// Why such bytes cannot be understood.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unreadable {
     #[error("it has no key")]
