@@ -25,6 +25,11 @@ impl<T> Versioned<T> {
 }
 
 impl Zookeeper {
+    /// Makes later reads see every write made so far, also through other servers of the ensemble.
+    pub async fn catch_up(&self) -> Result<()> {
+        self.request(|client| async move { client.sync("/").await }).await
+    }
+
     /// Any znode's data and metadata, or `None` if there is no such znode.
     pub async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Stat)>> {
         self.request(|client| async move { if_present(client.get_data(path).await) }).await

@@ -102,13 +102,6 @@ impl Zookeeper {
         Ok(Self { tied_to, ..self.clone() })
     }
 
-    /// Completes when the session that this handle is tied to is over.
-    pub async fn session_ended(&self) {
-        let mut current = self.current.clone();
-        // An error means that the connection was closed, which ends the session too.
-        let _ = current.wait_for(|now| now.as_ref().map(|it| it.number) != self.tied_to).await;
-    }
-
     /// The timeout that the server granted, which may differ from the one asked for.
     pub async fn session_timeout(&self) -> Result<Duration> {
         Ok(self.client().await?.session_timeout())

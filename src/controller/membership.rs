@@ -1,0 +1,94 @@
+//! Being a member of the cluster: registered in every session, and standing for controller.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use zurau_zk::{Claim, Error, Subject, Zookeeper};
+
+use super::Shared;
+use super::decision::Decision;
+use super::reign::{Ending, reign};
+use crate::decision::record;
+use crate::ids::BrokerId;
+
+/// After an error that a new session does not cure, such as a znode's access list.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(
+        "broker id {0} is registered by another running broker; give each broker its own broker.id"
+    )]
+    DuplicateId(BrokerId),
+    #[error(transparent)]
+    Zookeeper(#[from] Error),
+}
+
+/// Registers for the first time.
+///
+/// After a crash the broker's own last session holds the id until it expires, so only an id that
+/// stays taken for longer belongs to another broker. A server ends sessions at its next tick,
+/// which can add half a timeout.
+pub async fn join(shared: &Shared) -> Result<(), StartError> {
+    let longest = shared.zookeeper.session_timeout().await?.mul_f32(1.5) + RETRY_PAUSE;
+    let registered = timeout(longest, register(shared, &shared.zookeeper)).await;
+    Ok(registered.map_err(|_| StartError::DuplicateId(shared.broker.id))??)
+}
+
+/// Takes part in the cluster, through any number of sessions, until ZooKeeper is closed.
+pub async fn stay(shared: &Shared) {
+    while let Ok(session) = shared.zookeeper.session().await {
+        let Err(error) = take_part(shared, &session).await;
+        if error == Error::SessionEnded {
+            shared.registered.store(false, Relaxed);
+        } else {
+            tracing::warn!("Cannot take part in the cluster, and will try again: {error}");
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+}
+
+async fn take_part(shared: &Shared, session: &Zookeeper) -> Result<Infallible, Error> {
+    register(shared, session).await?;
+    let broker = shared.broker.id;
+    loop {
+        let watch = session.watch(&Subject::Controller).await?;
+        let Claim::Won { epoch, fenced } = session.claim_controller(broker).await? else {
+            watch.fired().await;
+            continue;
+        };
+        record(&Decision::BecameController { broker, epoch });
+        let Err(ending) = reign(shared, epoch, fenced).await;
+        shared.offline_partitions.store(0, Relaxed);
+        record(&match ending {
+            Ending::Zookeeper(Error::Fenced) => Decision::Fenced { broker, epoch },
+            _ => Decision::Resigned { broker, epoch, cause: ending.to_string() },
+        });
+        // If `/controller` still names this broker, the next claim takes the role up again.
+        match ending {
+            Ending::Deposed | Ending::Zookeeper(Error::Fenced | Error::Malformed { .. }) => {}
+            Ending::Zookeeper(error) => return Err(error),
+        }
+    }
+}
+
+/// Registers, or finds that this session has done so, waiting for any other session to let go.
+async fn register(shared: &Shared, session: &Zookeeper) -> Result<(), Error> {
+    let broker = shared.broker.id;
+    loop {
+        let watch = session.watch(&Subject::Registration(broker)).await?;
+        if let Some(epoch) = session.register(&shared.broker, shared.http.as_ref()).await? {
+            if shared.broker_epoch.swap(epoch.0, Relaxed) != epoch.0 {
+                record(&Decision::Registered { broker, epoch });
+            }
+            shared.registered.store(true, Relaxed);
+            return Ok(());
+        }
+        tracing::info!(
+            "Waiting for an earlier session's registration of broker {broker} to expire"
+        );
+        watch.fired().await;
+    }
+}

@@ -1,0 +1,176 @@
+//! The controller's side of ZooKeeper: its watches, and its reads and fenced writes.
+
+use std::collections::HashSet;
+
+use futures_util::future::{LocalBoxFuture, try_join_all};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use itertools::Itertools;
+use zurau_zk::{
+    ConfigEntity, Error, ReassignmentPlan, Registration, Result, Subject, TopicAssignment,
+    Versioned, Zookeeper,
+};
+
+use super::decision::Decision;
+use super::machine::{Answer, Assignments, Request, Snapshot};
+use crate::config::{Properties, Settings, TopicConfig};
+use crate::decision::record;
+use crate::ids::{TopicName, TopicPartition};
+
+pub struct Store {
+    /// Tied to one session, and fenced by one controller epoch.
+    pub zookeeper: Zookeeper,
+    watched: HashSet<Subject>,
+    watches: FuturesUnordered<LocalBoxFuture<'static, Subject>>,
+}
+
+impl Store {
+    pub fn new(zookeeper: Zookeeper) -> Self {
+        Self { zookeeper, watched: HashSet::new(), watches: FuturesUnordered::new() }
+    }
+
+    /// Watches those of the subjects that are not being watched, and says whether there were any.
+    pub async fn watch(&mut self, subjects: impl IntoIterator<Item = Subject>) -> Result<bool> {
+        let new = subjects.into_iter().filter(|it| self.watched.insert(it.clone())).collect_vec();
+        let watches = try_join_all(new.iter().map(|subject| self.zookeeper.watch(subject))).await?;
+        let any = !new.is_empty();
+        for (watch, subject) in watches.into_iter().zip(new) {
+            self.watches.push(watch.fired().map(|()| subject).boxed_local());
+        }
+        Ok(any)
+    }
+
+    /// Waits for watches to fire, and gives their subjects, which are then no longer watched.
+    /// A change to one broker or topic counts as a change to the list of them. Cancel-safe.
+    pub async fn changes(&mut self) -> Vec<Subject> {
+        let mut fired = Vec::from_iter(self.watches.next().await);
+        fired.extend(std::iter::from_fn(|| self.watches.next().now_or_never().flatten()));
+        let lists = fired.into_iter().map(|subject| {
+            self.watched.remove(&subject);
+            match subject {
+                Subject::Registration(_) => Subject::Brokers,
+                Subject::Assignment(_) => Subject::Topics,
+                other => other,
+            }
+        });
+        lists.unique().collect()
+    }
+
+    pub async fn snapshot(&mut self) -> Result<Snapshot> {
+        self.watch([Subject::Brokers, Subject::Topics, Subject::Deletions]).await?;
+        self.watch([Subject::IsrChanges, Subject::LogDirEvents, Subject::ConfigChanges]).await?;
+        // The states read below, and the answers to the first LeaderAndIsr, say all that these do.
+        self.zookeeper.take_isr_changes().await?;
+        self.zookeeper.take_log_dir_failures().await?;
+        let deletions = self.zookeeper.deletions().await?;
+        let (_, assignments) = self.topics().await?;
+        let partitions = assignments.iter().flat_map(|(topic, assignment)| {
+            assignment.value.keys().map(|&partition| topic.partition(partition))
+        });
+        let states = self.zookeeper.dated_partition_states(&partitions.collect_vec()).await?;
+        Ok(Snapshot { brokers: self.brokers().await?, assignments, states, deletions })
+    }
+
+    pub async fn brokers(&mut self) -> Result<Vec<Registration>> {
+        loop {
+            let brokers = self.zookeeper.brokers().await?;
+            if !self.watch(brokers.iter().map(|it| Subject::Registration(it.info.id))).await? {
+                return Ok(brokers);
+            }
+        }
+    }
+
+    /// Every topic, and the assignments that are new or have changed since they were last read.
+    pub async fn topics(&mut self) -> Result<(Vec<TopicName>, Assignments)> {
+        let all = self.zookeeper.topics().await?;
+        let unwatched =
+            |topic: &TopicName| !self.watched.contains(&Subject::Assignment(topic.clone()));
+        let stale = all.iter().filter(|topic| unwatched(topic)).cloned().collect_vec();
+        self.watch(stale.iter().cloned().map(Subject::Assignment)).await?;
+        Ok((all, self.zookeeper.assignments(&stale).await?))
+    }
+
+    /// A plan that cannot be read is removed, or no tool could ever submit another.
+    pub async fn plan(&self) -> Result<Option<Versioned<ReassignmentPlan>>> {
+        match self.zookeeper.reassignment_plan().await {
+            Err(error @ Error::Malformed { .. }) => {
+                skip("a reassignment", &error);
+                self.zookeeper.trim_reassignment_plan(&ReassignmentPlan::new(), None).await?;
+                Ok(None)
+            }
+            plan => plan,
+        }
+    }
+
+    pub async fn preferred_elections(&self) -> Result<Option<Vec<TopicPartition>>> {
+        match self.zookeeper.preferred_elections().await {
+            Err(error @ Error::Malformed { .. }) => {
+                skip("a preferred-leader election", &error);
+                Ok(Some(Vec::new()))
+            }
+            partitions => partitions,
+        }
+    }
+
+    pub async fn perform(&self, request: Request, settings: &Settings) -> Result<Answer> {
+        let zookeeper = &self.zookeeper;
+        match request {
+            Request::ReadStates(partitions) => {
+                zookeeper.partition_states(&partitions).await.map(Answer::States)
+            }
+            Request::WriteStates(writes) => {
+                let outcomes = zookeeper.write_partition_states(&writes).await?;
+                Ok(Answer::Outcomes(writes.into_iter().zip(outcomes).collect()))
+            }
+            Request::WriteAssignments(assignments) => {
+                let writes = assignments.into_iter().map(|(topic, assignment)| async {
+                    let stored = self.write_assignment(&topic, assignment).await?;
+                    Ok((topic, stored))
+                });
+                try_join_all(writes).await.map(Answer::Assignments)
+            }
+            // Read from ZooKeeper each time: a copy could still allow what was just forbidden.
+            Request::ReadUncleanSettings(topics) => {
+                let entities = topics.iter().cloned().map(ConfigEntity::Topic).collect_vec();
+                let (configs, none) = (zookeeper.configs(&entities).await?, Properties::new());
+                let enabled = entities.iter().map(|entity| {
+                    let overrides = configs.get(entity).unwrap_or(&none);
+                    TopicConfig::resolve(settings, overrides).unclean_leader_election_enable
+                });
+                Ok(Answer::UncleanSettings(topics.into_iter().zip(enabled).collect()))
+            }
+            Request::RemoveTopics(topics) => {
+                zookeeper.remove_topics(&topics).await.map(|()| Answer::Done)
+            }
+            Request::UnmarkForDeletion(topics) => {
+                zookeeper.unmark_for_deletion(&topics).await.map(|()| Answer::Done)
+            }
+            Request::TrimPlan(Versioned { value, version }) => {
+                zookeeper.trim_reassignment_plan(&value, Some(version)).await.map(|()| Answer::Done)
+            }
+        }
+    }
+
+    async fn write_assignment(
+        &self,
+        topic: &TopicName,
+        Versioned { value, version }: Versioned<TopicAssignment>,
+    ) -> Result<Option<Versioned<TopicAssignment>>> {
+        let stored = match self.zookeeper.set_assignment(topic, &value, version).await {
+            Ok(true) => Ok(Some(Versioned { value, version: version.next() })),
+            Ok(false) => self.zookeeper.assignment(topic).await,
+            Err(error) => Err(error),
+        };
+        match stored {
+            Err(error @ (Error::Malformed { .. } | Error::TooLarge { .. })) => {
+                skip("a change of replicas", &error);
+                Ok(None)
+            }
+            stored => stored,
+        }
+    }
+}
+
+fn skip(what: &str, cause: &Error) {
+    record(&Decision::Skipped { what: what.to_owned(), cause: cause.to_string() });
+}
