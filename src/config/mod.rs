@@ -4,6 +4,8 @@ mod describe;
 mod error;
 mod listeners;
 mod live;
+#[cfg(test)]
+mod manual;
 pub mod properties;
 mod release;
 mod setting;
@@ -24,10 +26,21 @@ use setting::{Setting, Update};
 pub use settings::{Layer, Settings};
 pub use table::keys;
 pub use topic::{CleanupPolicy, CompressionType, ThrottledReplicas, TimestampType, TopicConfig};
+use value::Type;
 
 /// Whether a broker setting is one of the rates that slow reassignments down.
 pub fn is_throttle(name: &str) -> bool {
     table::broker_setting(name).is_some_and(|setting| setting.update == Update::DynamicOnly)
+}
+
+/// Whether a broker or topic setting has a list as its value.
+pub fn is_list(name: &str) -> bool {
+    table::all().any(|setting| setting.name == name && setting.kind == Type::List)
+}
+
+/// Whether a setting is known, and known not to be a secret.
+pub fn is_public(name: &str) -> bool {
+    table::all().any(|setting| setting.name == name && setting.kind != Type::Password)
 }
 
 /// Checks one setting of a user or a client.

@@ -11,6 +11,7 @@ use super::setting::{Support, Update};
 use super::table::{self, RACK_AWARE_SELECTOR};
 use super::value::{FromValue, Value};
 use super::{ConfigError, Key, Properties, Setting, keys, nearest, properties, release};
+use crate::ids::BrokerId;
 
 /// The dynamic settings of brokers, kept under `/config/brokers`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -204,6 +205,11 @@ impl Settings {
 }
 
 impl Layer {
+    /// The layer of one broker, or without one the cluster's.
+    pub fn of(broker: Option<BrokerId>) -> Self {
+        if broker.is_some() { Self::Broker } else { Self::ClusterDefault }
+    }
+
     /// Checks one entry of this layer, as far as can be done without knowing a broker's file.
     pub fn check(self, name: &str, text: &str) -> Result<(), ConfigError> {
         let setting = find(name)?;

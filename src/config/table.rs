@@ -30,7 +30,8 @@ const NO_POOLS: &str = "sizes its own thread pools";
 const NO_QUEUE: &str = "has no shared request queue";
 const NO_PURGATORY: &str = "drops a waiting request as soon as it is answered";
 const NO_JMX: &str = "serves Prometheus metrics instead of JMX";
-const NO_WINDOWS: &str = "does not measure this rate in windows";
+const NO_WINDOWS: &str = "throttles with token buckets, and keeps no windows of samples";
+const KERNEL_BUFFERS: &str = "leaves the size of this buffer to the kernel";
 const NO_SECRETS: &str = "stores no passwords in ZooKeeper";
 const NO_ZOOKEEPER_TUNING: &str = "paces its ZooKeeper requests itself";
 pub const NO_TLS: &str = "has no TLS";
@@ -70,6 +71,10 @@ macro_rules! of_topics {
                 .inherits(&[$($((keys::$key.name, 1 $(* $unit)?)),+)?])
         ),*];
     };
+}
+
+pub fn all() -> impl Iterator<Item = &'static Setting> {
+    broker_settings().chain(TOPIC_SETTINGS).chain(QUOTAS)
 }
 
 pub fn broker_settings() -> impl Iterator<Item = &'static Setting> {
@@ -211,7 +216,6 @@ working! {
         "replica.fetch.response.max.bytes".or("10485760").min(0);
     REPLICA_FETCH_WAIT_MAX_MS: i32 = "replica.fetch.wait.max.ms".or("500");
     REPLICA_SOCKET_TIMEOUT_MS: i32 = "replica.socket.timeout.ms".or("30000").min(1);
-    REPLICA_SOCKET_RECEIVE_BUFFER_BYTES: i32 = "replica.socket.receive.buffer.bytes".or("65536");
     REPLICA_SELECTOR_CLASS: Option<String> = "replica.selector.class".within(SELECTORS);
     MAX_INCREMENTAL_FETCH_SESSION_CACHE_SLOTS: i32 =
         "max.incremental.fetch.session.cache.slots".or("1000").min(0);
@@ -219,9 +223,7 @@ working! {
     // Quotas
     QUOTA_PRODUCER_DEFAULT: i64 = "quota.producer.default".or(LONG_MAX).min(1);
     QUOTA_CONSUMER_DEFAULT: i64 = "quota.consumer.default".or(LONG_MAX).min(1);
-    QUOTA_WINDOW_NUM: i32 = "quota.window.num".or("11").min(1);
     QUOTA_WINDOW_SIZE_SECONDS: i32 = "quota.window.size.seconds".or("1").min(1);
-    REPLICATION_QUOTA_WINDOW_NUM: i32 = "replication.quota.window.num".or("11").min(1);
     REPLICATION_QUOTA_WINDOW_SIZE_SECONDS: i32 =
         "replication.quota.window.size.seconds".or("1").min(1);
     LEADER_REPLICATION_THROTTLED_RATE: i64 =
@@ -289,7 +291,12 @@ not_working! {
         String "metrics.recording.level".or("INFO");
         Long "metrics.sample.window.ms".or("30000");
     }
+    NoMeaning(KERNEL_BUFFERS) => {
+        Int "replica.socket.receive.buffer.bytes".or("65536");
+    }
     NoMeaning(NO_WINDOWS) => {
+        Int "quota.window.num".or("11");
+        Int "replication.quota.window.num".or("11");
         Int "alter.log.dirs.replication.quota.window.num".or("11");
         Int "alter.log.dirs.replication.quota.window.size.seconds".or("1");
     }

@@ -52,7 +52,7 @@ fn the_table_has_kafkas_names_types_defaults_and_update_modes() {
 
 #[test]
 fn every_default_is_in_range_and_topics_inherit_their_own_defaults() {
-    for setting in table::broker_settings().chain(table::TOPIC_SETTINGS) {
+    for setting in table::all() {
         if let Some(default) = setting.default {
             setting.parse(default).unwrap();
         }

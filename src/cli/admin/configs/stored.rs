@@ -91,8 +91,7 @@ async fn check_broker_change(
     broker: Option<BrokerId>,
     change: &Change,
 ) -> anyhow::Result<()> {
-    let layer = if broker.is_some() { Layer::Broker } else { Layer::ClusterDefault };
-    change.added.iter().try_for_each(|(name, value)| layer.check(name, value))?;
+    change.added.iter().try_for_each(|(name, value)| Layer::of(broker).check(name, value))?;
     let names = change.added.keys().filter(|name| !config::is_throttle(name)).join(", ");
     let running = zookeeper.brokers().await?;
     let concerned = running.iter().any(|it| broker.is_none_or(|id| id == it.info.id));
