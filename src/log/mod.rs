@@ -1,1 +1,36 @@
 //! Partitions on disk, in Kafka's files, names and bytes.
+//!
+//! A [`Log`] is one partition: a run of segments, with the leader epochs and the state of the
+//! producers that follow from its batches. The [`LogManager`] owns all logs, and the threads that
+//! sync, trim and compact them. Nothing here is `async`; a method that can wait for the disk says
+//! that it blocks.
+
+mod agenda;
+mod checkpoint;
+mod cleaner;
+mod decisions;
+mod directory;
+mod disk;
+mod entries;
+mod epochs;
+mod error;
+mod handle;
+mod index;
+pub mod inspect;
+mod lock;
+mod manager;
+mod names;
+mod partition;
+mod producers;
+mod scanner;
+mod segment;
+#[cfg(test)]
+mod tests;
+mod throttle;
+
+pub use directory::DirFailure;
+pub use entries::AbortedTransaction;
+pub use error::{AppendError, ReadError, StorageError};
+pub use lock::{Identity, LogDirs, OpenError};
+pub use manager::{DirListing, LogManager, MoveError, ReplicaListing};
+pub use partition::{Appended, FileSlice, Log, Offsets, Read, Timestamped, UpTo};

@@ -1,0 +1,61 @@
+//! Compaction: keeping, of each key, only the latest record.
+
+mod key_map;
+mod pass;
+mod sieve;
+
+use std::sync::Arc;
+
+use super::Log;
+use super::agenda::in_parallel;
+use super::decisions::{CompactionCause, Decision};
+use super::error::StorageError;
+use super::partition::Survey;
+use crate::config::{Settings, keys};
+use crate::decision;
+
+/// One thread's share of the cleaner's settings.
+struct Limits {
+    map_bytes: usize,
+    load_factor: f64,
+    /// The size of the read buffer, and of the write buffer.
+    io_bytes: usize,
+    bytes_per_second: f64,
+}
+
+/// Makes one pass over each log that needs it, dirtiest first. Says whether any was cleaned.
+pub fn clean(logs: &[Arc<Log>], settings: &Settings, now_ms: impl Fn() -> i64 + Sync) -> bool {
+    let mut due: Vec<_> =
+        logs.iter().filter_map(|log| Some((log, log.survey(now_ms()).ok()??))).collect();
+    due.sort_by(|(_, a), (_, b)| b.dirty_ratio.total_cmp(&a.dirty_ratio));
+
+    let threads = (settings.get(keys::LOG_CLEANER_THREADS) as usize).min(due.len()).max(1);
+    let limits = Limits {
+        map_bytes: settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE).max(0) as usize / threads,
+        load_factor: settings.get(keys::LOG_CLEANER_IO_BUFFER_LOAD_FACTOR),
+        io_bytes: settings.get(keys::LOG_CLEANER_IO_BUFFER_SIZE) as usize / threads / 2,
+        bytes_per_second: settings.get(keys::LOG_CLEANER_IO_MAX_BYTES_PER_SECOND) / threads as f64,
+    };
+    let clean = |(log, survey): (_, Survey)| clean_log(log, survey.cause, &limits, now_ms());
+    in_parallel(threads, due, clean).contains(&true)
+}
+
+fn clean_log(log: &Arc<Log>, cause: CompactionCause, limits: &Limits, now_ms: i64) -> bool {
+    if log.services().stop.is_given() {
+        return false;
+    }
+    let partition = log.partition().clone();
+    match log.watch(pass::run(log, limits, now_ms)) {
+        Ok(Some((end, pass))) => {
+            decision::record(&Decision::Compacted { partition, end, pass, cause });
+            return true;
+        }
+        Err(StorageError::Damaged(damage)) => {
+            log.give_up_compaction();
+            decision::record(&Decision::CompactionGivenUp { partition, cause: damage.to_string() });
+        }
+        // The log was cut, moved or closed meanwhile, or its directory has been taken offline.
+        Ok(None) | Err(_) => {}
+    }
+    false
+}

@@ -1,0 +1,209 @@
+//! The log's system calls. Every step that changes a file or a directory is made here, so that a
+//! test can watch each one and ask what a power cut at that moment would have left.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
+
+use super::error::{During, Result, if_present};
+use super::handle;
+
+/// Linux refuses a vectored write of more pieces than this.
+const MOST_PIECES: usize = 1024;
+/// Past this many files, one sync of their whole file system is cheaper than one of each.
+const MOST_SINGLE_SYNCS: usize = 256;
+const COPY_BYTES: u64 = 1 << 20;
+
+/// A step that has just been made.
+#[cfg_attr(not(test), expect(dead_code, reason = "only tests watch"))]
+pub enum Step<'a> {
+    Changed(&'a Path),
+    Synced(&'a Path),
+}
+
+#[cfg(test)]
+pub(super) use super::tests::power_cut::observe;
+
+#[cfg(not(test))]
+fn observe(_: Step) {}
+
+fn step(result: Result<(), impl Into<io::Error>>, action: &'static str, path: &Path) -> Result<()> {
+    observe(Step::Changed(path));
+    result.during(action, path)
+}
+
+fn open_with(options: &OpenOptions, action: &'static str, path: &Path) -> Result<File> {
+    match options.open(path).during(action, path) {
+        Err(error) if error.is(Errno::MFILE) => {
+            handle::close_all();
+            options.open(path).during(action, path)
+        }
+        opened => opened,
+    }
+}
+
+pub fn open_to_read(path: &Path) -> Result<File> {
+    open_with(File::options().read(true), "read", path)
+}
+
+pub fn open(path: &Path) -> Result<File> {
+    open_with(File::options().read(true).write(true), "read and write", path)
+}
+
+/// Opens a file for reading and writing, and makes it if it is missing.
+pub fn create(path: &Path) -> Result<File> {
+    let file = open_with(File::options().read(true).write(true).create(true), "write", path);
+    observe(Step::Changed(path));
+    file
+}
+
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    io::Read::read_to_end(&mut open_to_read(path)?, &mut bytes).during("read", path)?;
+    Ok(bytes)
+}
+
+pub fn size(path: &Path) -> Result<u64> {
+    Ok(fs::metadata(path).during("read", path)?.len())
+}
+
+pub fn modified_ms(path: &Path) -> Result<i64> {
+    let modified = fs::metadata(path).and_then(|file| file.modified()).during("read", path)?;
+    Ok(modified.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64))
+}
+
+/// The entries of a directory: each one's name, and whether it is or links to a directory.
+pub fn list(directory: &Path) -> Result<Vec<(String, bool)>> {
+    let describe = |entry: io::Result<fs::DirEntry>| {
+        let entry = entry?;
+        let kind = entry.file_type()?;
+        let is_directory = kind.is_dir() || (kind.is_symlink() && entry.path().is_dir());
+        Ok((entry.file_name().to_string_lossy().into_owned(), is_directory))
+    };
+    fs::read_dir(directory)
+        .and_then(|entries| entries.map(describe).collect::<io::Result<_>>())
+        .during("list", directory)
+}
+
+pub fn write_at(file: &File, path: &Path, mut at: u64, mut pieces: &mut [IoSlice]) -> Result<()> {
+    IoSlice::advance_slices(&mut pieces, 0);
+    while !pieces.is_empty() {
+        match rustix::io::pwritev(file, &pieces[..pieces.len().min(MOST_PIECES)], at) {
+            Ok(0) => return step(Err(io::ErrorKind::WriteZero), "write", path),
+            Ok(written) => {
+                at += written as u64;
+                IoSlice::advance_slices(&mut pieces, written);
+            }
+            Err(Errno::INTR) => {}
+            Err(errno) => return step(Err(errno), "write", path),
+        }
+    }
+    observe(Step::Changed(path));
+    Ok(())
+}
+
+/// Writes `bytes` into a file at a position, and makes the file if it is missing.
+pub fn write_into(path: &Path, position: u64, bytes: &[u8]) -> Result<()> {
+    write_at(&create(path)?, path, position, &mut [IoSlice::new(bytes)])
+}
+
+/// Gives a file new content. A crash may leave any part of it.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let file = create(path)?;
+    step(file.set_len(0), "write", path)?;
+    write_at(&file, path, 0, &mut [IoSlice::new(bytes)])
+}
+
+/// Gives a file new content. A crash leaves the old or the new; once the directory has been
+/// synced, the new.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let draft = draft_of(path);
+    write(&draft, bytes)?;
+    sync(&draft)?;
+    rename(&draft, path)
+}
+
+/// Where the next content of a file is written before it is renamed into place.
+pub fn draft_of(path: &Path) -> PathBuf {
+    path.with_added_extension("tmp")
+}
+
+/// Copies a range of one file to the end of another, which is made if it is missing.
+pub fn append_range(from: &File, range: Range<u64>, to: &Path) -> Result<()> {
+    let mut buffer = vec![0; COPY_BYTES.min(range.end - range.start) as usize];
+    let (target, mut end) = (create(to)?, size(to)?);
+    for position in range.clone().step_by(COPY_BYTES as usize) {
+        let chunk = &mut buffer[..COPY_BYTES.min(range.end - position) as usize];
+        from.read_exact_at(chunk, position).during("read the source of", to)?;
+        write_at(&target, to, end, &mut [IoSlice::new(chunk)])?;
+        end += chunk.len() as u64;
+    }
+    Ok(())
+}
+
+/// Waits until a range of a file is in the page cache, without copying it anywhere.
+pub fn warm(file: &File, path: &Path, Range { mut start, end }: Range<u64>) -> Result<()> {
+    // Without the sink, the range is merely read later.
+    let Ok(sink) = File::options().write(true).open("/dev/null") else { return Ok(()) };
+    while start < end {
+        let wanted = (end - start) as usize;
+        if rustix::fs::sendfile(&sink, file, Some(&mut start), wanted).during("read", path)? == 0 {
+            break;
+        }
+    }
+    Ok(())
+}
+
+pub fn cut(path: &Path, size: u64) -> Result<()> {
+    step(open(path)?.set_len(size), "shorten", path)
+}
+
+/// Reserves blocks past the file's end, which leaves its size as it is. It is only a wish: a
+/// file system that cannot grant it may still have room for what is really written.
+pub fn reserve(file: &File, size: u64) {
+    let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, size);
+}
+
+pub fn set_modified(path: &Path, time_ms: i64) -> Result<()> {
+    let time = UNIX_EPOCH + Duration::from_millis(time_ms.max(0) as u64);
+    step(open(path)?.set_modified(time), "set the time of", path)
+}
+
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    step(fs::rename(from, to), "rename", from)
+}
+
+/// Removes a file, if it exists.
+pub fn remove(path: &Path) -> Result<()> {
+    if_present(step(fs::remove_file(path), "remove", path)).map(drop)
+}
+
+pub fn create_directory(path: &Path) -> Result<()> {
+    step(fs::create_dir_all(path), "create the directory", path)
+}
+
+/// Removes a directory, if it exists, with all that it holds.
+pub fn remove_directory(path: &Path) -> Result<()> {
+    if_present(step(fs::remove_dir_all(path), "remove", path)).map(drop)
+}
+
+/// Makes a file's content, or a directory's list of names, durable.
+pub fn sync(path: &Path) -> Result<()> {
+    open_to_read(path)?.sync_all().during("sync", path)?;
+    observe(Step::Synced(path));
+    Ok(())
+}
+
+/// Syncs files or directories that lie on the file system of `root`.
+pub fn sync_all(root: &Path, paths: &[PathBuf]) -> Result<()> {
+    if paths.len() <= MOST_SINGLE_SYNCS {
+        return paths.iter().try_for_each(|path| sync(path));
+    }
+    rustix::fs::syncfs(open_to_read(root)?).during("sync the file system of", root)
+}
