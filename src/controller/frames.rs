@@ -129,3 +129,6 @@ fn endpoint(Endpoint { listener, protocol, address }: &Endpoint) -> UpdateMetada
         .with_listener(text(listener))
         .with_security_protocol(*protocol as i16)
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,168 @@
+//! Partitions move to other brokers.
+
+use super::*;
+
+impl Stage {
+    fn reassign(&mut self, partition: &str, target: Option<&[i32]>) -> Result<(), Refusal> {
+        self.controller.reassign(&id(partition), target.map(ids))?;
+        self.settle();
+        Ok(())
+    }
+
+    fn submit_plan(&mut self, moves: &[(&str, &[i32])]) {
+        let value = moves.iter().map(|(partition, target)| (id(partition), ids(target))).collect();
+        self.znodes.plan = Some(Versioned { value, version: ZkVersion(0) });
+        self.handle(Event::PlanRead(self.znodes.plan.clone()));
+    }
+
+    fn planned(&self) -> Vec<String> {
+        self.znodes
+            .plan
+            .iter()
+            .flat_map(|plan| plan.value.keys())
+            .map(|id| id.to_string())
+            .collect()
+    }
+
+    /// The topic's znode, as `[1,2,3] +[2] -[3]`.
+    fn replicas(&self, partition: &str) -> String {
+        let TopicPartition { topic, partition } = id(partition);
+        let ReplicaAssignment { replicas, adding, removing } =
+            &self.znodes.assignments[&topic].value[&partition];
+        format!("{} +{} -{}", list(replicas), list(adding), list(removing))
+    }
+}
+
+/// `t-0` is on its way from [3,1] to [1,2].
+fn moving() -> Stage {
+    let mut stage = Stage::with_brokers(4).topic("t", &[&[3, 1]]);
+    stage.submit_plan(&[("t-0", &[1, 2])]);
+    stage
+}
+
+#[test]
+fn the_old_replica_is_deleted_only_after_the_new_one_has_caught_up() {
+    let mut stage = moving();
+    assert_eq!(stage.replicas("t-0"), "[1,2,3] +[2] -[3]");
+    assert_eq!(stage.state("t-0"), "leader 3, epoch 1, isr [3,1]");
+    assert_eq!(stage.told(2)[0], "LeaderAndIsr t-0 on [1,2,3] new");
+    assert_eq!(stage.told(3), ["LeaderAndIsr t-0 on [1,2,3]", "UpdateMetadata [1,2,3,4], t-0"]);
+
+    stage.leader_announces("t-0", &[3, 1, 2]);
+
+    assert_eq!(stage.replicas("t-0"), "[1,2] +[] -[]");
+    assert_eq!(stage.state("t-0"), "leader 1, epoch 2, isr [1,2]");
+    assert_eq!(stage.told(2)[0], "LeaderAndIsr t-0 on [1,2]");
+    assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0", "Stop t-0", "Delete t-0"]);
+    assert!(stage.znodes.plan.is_none());
+}
+
+#[test]
+fn a_new_controller_finishes_the_move_and_deletes_the_old_replica_when_it_returns() {
+    let mut stage = moving();
+    stage.znodes.brokers.remove(&BrokerId(3));
+    stage.fail_over();
+    assert_eq!(stage.planned(), ["t-0"]);
+
+    stage.leader_announces("t-0", &[1, 2]);
+    assert_eq!(stage.replicas("t-0"), "[1,2] +[] -[]");
+    stage.start(3);
+    assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0", "Delete t-0"]);
+
+    stage.confirm_deletion(3, "t-0");
+    stage.start(3);
+    assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0"]);
+}
+
+#[test]
+fn a_new_controller_finishes_a_move_whose_last_assignment_was_just_written() {
+    let mut stage = moving();
+    stage.leader_writes("t-0", &[3, 1, 2]);
+    stage.write_topic("t", &[&[1, 2]]);
+
+    stage.fail_over();
+
+    assert_eq!(stage.state("t-0"), "leader 1, epoch 2, isr [1,2]");
+    assert_eq!(stage.told(3).last().unwrap(), "Delete t-0");
+    assert!(stage.znodes.plan.is_none());
+}
+
+#[test]
+fn a_replica_that_is_valid_again_is_not_deleted_late() {
+    let mut stage = moving();
+    stage.kill(3);
+    stage.leader_announces("t-0", &[1, 2]);
+    stage.submit_plan(&[("t-0", &[1, 3])]);
+
+    stage.start(3);
+
+    assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0", "LeaderAndIsr t-0 on [1,3,2]"]);
+}
+
+#[test]
+fn a_cancelled_move_drops_the_new_replica_and_leaves_the_plan() {
+    let mut stage = moving();
+
+    assert_eq!(stage.reassign("t-0", None), Ok(()));
+
+    assert_eq!(stage.replicas("t-0"), "[1,3] +[] -[]");
+    assert_eq!(stage.told(2).last().unwrap(), "Delete t-0");
+    assert!(stage.znodes.plan.is_none());
+    assert_eq!(stage.reassign("t-0", None), Err(Refusal::NotMoving));
+}
+
+#[test]
+fn a_second_move_starts_from_the_original_replicas() {
+    let mut stage = moving();
+    stage.reassign("t-0", Some(&[1, 4])).unwrap();
+    assert_eq!(stage.replicas("t-0"), "[1,4,3] +[4] -[3]");
+    assert_eq!(stage.told(2).last().unwrap(), "Delete t-0");
+}
+
+#[test]
+fn the_only_copy_in_sync_survives_a_cancellation() {
+    let mut stage = Stage::with_brokers(3).topic("t", &[&[1]]);
+    stage.reassign("t-0", Some(&[2, 3])).unwrap();
+    stage.leader_announces("t-0", &[1, 2]);
+    stage.kill(1);
+    assert_eq!(stage.reassign("t-0", None), Err(Refusal::DropsWholeIsr));
+}
+
+#[test]
+fn replicas_replaced_by_hand_serve_until_the_new_ones_have_caught_up() {
+    let mut stage = Stage::with_brokers(2).topic("t", &[&[1]]);
+    stage.write_topic("t", &[&[2]]);
+    stage.look_at_topics();
+    assert_eq!(stage.told(1), ["LeaderAndIsr t-0 on [2,1]", "UpdateMetadata [1,2], t-0"]);
+
+    stage.leader_announces("t-0", &[1, 2]);
+
+    assert_eq!(stage.state("t-0"), "leader 2, epoch 2, isr [2]");
+    assert_eq!(stage.told(1).last().unwrap(), "Delete t-0");
+}
+
+#[test]
+fn a_move_keeps_partitions_that_a_tool_has_just_added() {
+    let mut stage = Stage::with_brokers(2).topic("t", &[&[1]]);
+    stage.write_topic("t", &[&[1], &[2]]);
+    stage.reassign("t-0", Some(&[2])).unwrap();
+    assert_eq!([stage.replicas("t-0"), stage.replicas("t-1")], ["[2,1] +[2] -[1]", "[2] +[] -[]"]);
+}
+
+#[test]
+fn bad_entries_of_a_plan_are_reported_and_the_rest_carried_out() {
+    let mut stage = Stage::with_brokers(2).topic("t", &[&[1], &[1], &[1, 2]]);
+
+    stage.submit_plan(&[("t-0", &[2, 2]), ("t-1", &[2]), ("t-2", &[2, 1]), ("u-0", &[1])]);
+
+    assert_eq!(stage.planned(), ["t-1"]);
+    assert_eq!(stage.replicas("t-2"), "[2,1] +[] -[]");
+    assert_eq!(
+        stage.log()[..2],
+        [
+            "Skipping the reassignment of t-0: The replicas must be one or more distinct broker ids.",
+            "Skipping the reassignment of u-0: The partition does not exist."
+        ]
+    );
+    assert_eq!(stage.reassign("t-0", Some(&[7])), Err(Refusal::ReplicaNotRunning(BrokerId(7))));
+}
