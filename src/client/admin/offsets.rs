@@ -52,7 +52,8 @@ impl Admin {
         self.list_offsets_at(broker, positions, Isolation::ReadUncommitted, DEBUGGING_REPLICA).await
     }
 
-    async fn list_offsets_at(
+    /// Asks one broker, once. A client is the asker [`BrokerId::NONE`].
+    pub async fn list_offsets_at(
         &self,
         broker: BrokerId,
         positions: BTreeMap<TopicPartition, Position>,
