@@ -15,5 +15,8 @@ pub mod group;
 pub mod ids;
 pub mod log;
 pub mod protocol;
+pub mod quota;
 pub mod record;
+pub mod replica;
+pub mod server;
 pub mod transaction;

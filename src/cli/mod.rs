@@ -5,11 +5,15 @@ mod demo;
 mod links;
 pub mod options;
 pub mod records;
+mod server;
 
 use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// A message broker that is Apache Kafka 2.4.1 in ZooKeeper mode, with Kafka's tools.
 ///
@@ -17,6 +21,8 @@ use clap::{CommandFactory, FromArgMatches};
 #[derive(clap::Parser)]
 #[command(name = "zurau", bin_name = "zurau", version, propagate_version = true)]
 enum Command {
+    /// Run a broker
+    Server(server::Args),
     /// Start ZooKeeper and a few brokers on this machine, and narrate what they do
     Demo(demo::Args),
     #[command(flatten)]
@@ -51,9 +57,13 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
+    if !matches!(command, Command::Server(_)) {
+        warn_on_standard_error();
+    }
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         match command {
+            Command::Server(args) => server::run(args).await,
             Command::Demo(args) => demo::run(args).await,
             Command::Admin(tool) => tool.run().await,
             Command::Records(tool) => tool.run().await,
@@ -67,6 +77,12 @@ fn run(command: Command) -> anyhow::Result<()> {
     // A read of standard input or a name lookup may block for ever; nothing waits for them.
     runtime.shutdown_background();
     outcome
+}
+
+fn warn_on_standard_error() {
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).without_time();
+    let ours = Targets::new().with_target("zurau", Level::WARN);
+    tracing_subscriber::registry().with(lines.with_target(false)).with(ours).init();
 }
 
 /// A reader such as `head` that has seen enough is no failure of ours.

@@ -39,6 +39,11 @@ impl RequestFrame {
         Ok(Self { api, version, correlation_id, rest: frame })
     }
 
+    /// The size of the frame on the wire.
+    pub fn size(&self) -> usize {
+        12 + self.rest.len()
+    }
+
     pub fn has_known_version(&self) -> bool {
         (0..=self.api.max_version).contains(&self.version)
     }

@@ -65,6 +65,15 @@ impl FrameReader {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
+    /// Whether [`Self::buffered`] has anything to give, be it an error.
+    pub fn has_frame(&self) -> bool {
+        self.next_size().map_or(true, |size| size.is_some_and(|size| self.buffer.len() >= 4 + size))
+    }
+
     /// Reads from the stream once. Cancel-safe.
     pub async fn fill(&mut self, stream: &mut (impl AsyncRead + Unpin)) -> Result<(), FrameError> {
         poll_fn(|context| self.poll_fill(stream, context)).await

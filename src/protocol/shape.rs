@@ -120,7 +120,8 @@ impl Walk<'_> {
         } else {
             nullable(i16::from_be_bytes(self.take()?).into())?
         };
-        self.skip(length)
+        // Strings are stored and passed on in formats that have 16 bits for the length.
+        if length > i16::MAX as usize { Err(Misshapen::BadLength) } else { self.skip(length) }
     }
 
     fn count(&mut self) -> Result<usize, Misshapen> {

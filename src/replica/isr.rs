@@ -1,0 +1,88 @@
+//! Writes leaders' ISR changes to ZooKeeper, and wakes leaders to check on lagging followers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+use zurau_zk::{StateOutcome, Zookeeper};
+
+use super::Partition;
+use super::leader::Proposal;
+use crate::ids::TopicPartition;
+
+/// How many times within `replica.lag.time.max.ms` the followers that are behind are checked.
+const CHECKS_PER_LAG: u32 = 8;
+const RETRY: Duration = Duration::from_millis(200);
+
+pub(super) enum Work {
+    Store(Arc<Partition>, Proposal),
+    /// The partition has followers that are behind. It asks again if it still has at the check.
+    CheckLag(Arc<Partition>),
+}
+
+/// Starts the driver. Each partition has at most one piece of work of each kind in the queue.
+pub(super) fn start(zookeeper: Zookeeper, max_lag: Duration) -> mpsc::UnboundedSender<Work> {
+    let (sender, work) = mpsc::unbounded_channel();
+    tokio::spawn(drive(zookeeper, max_lag / CHECKS_PER_LAG, work));
+    sender
+}
+
+async fn drive(zookeeper: Zookeeper, interval: Duration, mut work: mpsc::UnboundedReceiver<Work>) {
+    let (mut received, mut lagging) = (Vec::new(), Vec::<Arc<Partition>>::new());
+    let mut next_check = Instant::now();
+    loop {
+        tokio::select! {
+            count = work.recv_many(&mut received, usize::MAX) => if count == 0 { return },
+            () = sleep_until(next_check), if !lagging.is_empty() => {
+                lagging.drain(..).for_each(|partition| partition.check_lag());
+            }
+        }
+        if lagging.is_empty() {
+            next_check = Instant::now() + interval;
+        }
+        let mut proposals = Vec::new();
+        for item in received.drain(..) {
+            match item {
+                Work::Store(partition, proposal) => proposals.push((partition, proposal)),
+                Work::CheckLag(partition) => lagging.push(partition),
+            }
+        }
+        if !proposals.is_empty() && store(&zookeeper, proposals).await.is_none() {
+            return;
+        }
+    }
+}
+
+/// `None` once the connection to ZooKeeper has been closed for good.
+async fn store(zookeeper: &Zookeeper, proposals: Vec<(Arc<Partition>, Proposal)>) -> Option<()> {
+    let writes: Vec<_> = proposals.iter().map(|(one, proposal)| one.write_of(proposal)).collect();
+    let outcomes = until_known(|| zookeeper.write_partition_states(&writes)).await?;
+    let mut changed: Vec<TopicPartition> = Vec::new();
+    for ((partition, proposal), outcome) in proposals.into_iter().zip(outcomes) {
+        // A conflict may be with a write of our own, whose answer was lost.
+        if !matches!(outcome, StateOutcome::Gone) {
+            changed.push(partition.id().clone());
+        }
+        partition.proposal_ended(proposal, outcome);
+    }
+    if changed.is_empty() {
+        return Some(());
+    }
+    until_known(|| zookeeper.announce_isr_changes(&changed)).await
+}
+
+/// A proposal holds the high watermark back until its outcome is known, so it is never dropped.
+async fn until_known<T, F>(attempt: impl Fn() -> F) -> Option<T>
+where
+    F: Future<Output = zurau_zk::Result<T>>,
+{
+    loop {
+        match attempt().await {
+            Ok(outcome) => return Some(outcome),
+            Err(zurau_zk::Error::Closed) => return None,
+            Err(error) => tracing::warn!("cannot store ISR changes yet: {error}"),
+        }
+        sleep(RETRY).await;
+    }
+}

@@ -1,0 +1,48 @@
+//! What a request handler is given: the broker's parts, and who is asking.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use zurau_zk::Zookeeper;
+
+use super::http::Metrics;
+use super::logging::Loggers;
+use crate::config::{LiveSettings, TopicConfigs};
+use crate::controller;
+use crate::ids::BrokerId;
+use crate::log::LogManager;
+use crate::quota::{self, Quotas};
+use crate::replica::{MetadataCache, Replicas};
+
+pub struct Broker {
+    pub id: BrokerId,
+    pub cluster_id: String,
+    pub settings: Arc<LiveSettings>,
+    pub topic_configs: Arc<TopicConfigs>,
+    pub zookeeper: Zookeeper,
+    pub metadata: Arc<MetadataCache>,
+    pub logs: Arc<LogManager>,
+    pub replicas: Arc<Replicas>,
+    pub controller: controller::Handle,
+    pub quotas: Arc<Quotas>,
+    pub loggers: Loggers,
+    /// Kept only if there is an HTTP listener to read them from.
+    pub metrics: Option<Metrics>,
+    pub(super) orders: super::handlers::orders::Gate,
+}
+
+/// The circumstances of one request.
+pub struct Call {
+    pub version: i16,
+    pub client_id: String,
+    pub peer: SocketAddr,
+    /// The name of the listener that accepted the connection.
+    pub listener: String,
+    pub user: String,
+}
+
+impl Call {
+    pub fn client(&self) -> quota::Client<'_> {
+        quota::Client { user: &self.user, id: &self.client_id }
+    }
+}

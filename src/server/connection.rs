@@ -1,0 +1,216 @@
+//! One client's connection. Requests take effect and are answered in order.
+//!
+//! Only a Produce may start while an earlier Produce still waits for its replicas. Those that
+//! arrive together are appended together, in one write for each partition.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::OptionFuture;
+use kafka_protocol::messages::{ApiVersionsRequest, FetchRequest, ProduceRequest};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::handlers::fetch::{self, Served};
+use super::handlers::metadata;
+use super::handlers::produce::{Intake, Pending};
+use super::outgoing::Outgoing;
+use super::{Broker, Call, routes};
+use crate::config::keys;
+use crate::ids::BrokerId;
+use crate::protocol::{BadRequest, ErrorCode, FrameError, FrameReader, Request, RequestFrame};
+
+/// The most produces of one connection that wait for their answers. They hold no records.
+const MOST_WAITING: usize = 1024;
+
+/// Why a connection ends.
+#[derive(Debug, thiserror::Error)]
+pub enum Hangup {
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    #[error(transparent)]
+    Request(#[from] BadRequest),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it was idle for connections.max.idle.ms")]
+    Idle,
+    #[error("a produce with acks=0 failed with {0}, and there is no other way to say so")]
+    Unacknowledged(ErrorCode),
+    #[error("the answer to its {0} request cannot be encoded: {1}")]
+    Unencodable(&'static str, anyhow::Error),
+}
+
+pub struct Connection {
+    broker: Arc<Broker>,
+    stream: TcpStream,
+    call: Call,
+    reader: FrameReader,
+    outgoing: Outgoing,
+    waiting: VecDeque<Pending>,
+    /// How long a quota demands that nothing more be read.
+    throttle: Duration,
+    max_idle: Duration,
+    /// The follower that fetches here, with its latest session.
+    follower: Option<(BrokerId, i32)>,
+}
+
+impl Connection {
+    pub fn new(broker: Arc<Broker>, stream: TcpStream, call: Call) -> Self {
+        let settings = broker.settings.current();
+        let max_idle = u64::try_from(settings.get(keys::CONNECTIONS_MAX_IDLE_MS));
+        Self {
+            reader: FrameReader::new(settings.get(keys::SOCKET_REQUEST_MAX_BYTES) as usize),
+            max_idle: Duration::from_millis(max_idle.unwrap_or(u64::MAX).min(u32::MAX.into())),
+            outgoing: Outgoing::default(),
+            waiting: VecDeque::new(),
+            throttle: Duration::ZERO,
+            follower: None,
+            broker,
+            stream,
+            call,
+        }
+    }
+
+    pub async fn serve(mut self) {
+        let Err(hangup) = self.converse().await;
+        let peer = self.call.peer;
+        match hangup {
+            Hangup::Frame(FrameError::Closed | FrameError::Io(_))
+            | Hangup::Io(_)
+            | Hangup::Idle => {
+                tracing::debug!("the connection from {peer} ended: {hangup}");
+            }
+            _ => tracing::warn!("closed the connection from {peer}: {hangup}"),
+        }
+        if let Some((follower, session_id)) = self.follower {
+            self.broker.replicas.follower_disconnected(follower, session_id);
+        }
+    }
+
+    async fn converse(&mut self) -> Result<Infallible, Hangup> {
+        let mut idle = pin!(sleep(self.max_idle));
+        loop {
+            let other = self.start_produces();
+            // What came before a bad frame is still answered.
+            if !matches!(other, Ok(None)) || !self.throttle.is_zero() {
+                self.finish_produces().await?;
+            }
+            if let Some(frame) = other? {
+                self.answer(frame).await?;
+                self.flush().await?;
+            } else if self.throttle.is_zero() {
+                self.answer_finished_produces().await?;
+                idle.as_mut().reset((Instant::now() + self.max_idle).into());
+                let may_start = self.waiting.len() < MOST_WAITING;
+                if may_start && self.reader.has_frame() {
+                    continue;
+                }
+                let oldest = self.waiting.front_mut();
+                let is_idle = oldest.is_none();
+                tokio::select! {
+                    biased;
+                    Some(()) = OptionFuture::from(oldest.map(Pending::finish)) => {}
+                    read = self.reader.fill(&mut self.stream), if may_start => read?,
+                    () = &mut idle, if is_idle => return Err(Hangup::Idle),
+                }
+            }
+            if !self.throttle.is_zero() {
+                sleep(std::mem::take(&mut self.throttle)).await;
+            }
+        }
+    }
+
+    /// Appends the produces that have been read, up to the first request of another kind.
+    fn start_produces(&mut self) -> Result<Option<RequestFrame>, Hangup> {
+        let broker = self.broker.clone();
+        let mut intake = Intake::new(&broker);
+        let other = self.take_produces(&mut intake);
+        intake.append(&mut self.waiting)?;
+        other
+    }
+
+    fn take_produces(&mut self, intake: &mut Intake) -> Result<Option<RequestFrame>, Hangup> {
+        while self.throttle.is_zero() && self.waiting.len() + intake.len() < MOST_WAITING {
+            let Some(frame) = self.reader.buffered()? else { break };
+            let frame = RequestFrame::parse(frame)?;
+            self.call.version = frame.version;
+            if frame.client_id() != self.call.client_id.as_bytes() {
+                self.call.client_id = String::from_utf8_lossy(frame.client_id()).into_owned();
+            }
+            let Call { peer, version, client_id, .. } = &self.call;
+            tracing::trace!("{} v{version} from {client_id:?} at {peer}", frame.api.name());
+            if frame.api.key != ProduceRequest::KEY {
+                return Ok(Some(frame));
+            }
+            self.throttle = intake.take(&self.call, frame)?;
+        }
+        Ok(None)
+    }
+
+    async fn answer_finished_produces(&mut self) -> Result<(), Hangup> {
+        while let Some(produce) = self.waiting.pop_front_if(Pending::is_finished) {
+            produce.answer(&self.broker, &mut self.outgoing.buffer)?;
+        }
+        self.flush().await
+    }
+
+    async fn finish_produces(&mut self) -> Result<(), Hangup> {
+        self.answer_finished_produces().await?;
+        while let Some(oldest) = self.waiting.front_mut() {
+            oldest.finish().await;
+            self.answer_finished_produces().await?;
+        }
+        Ok(())
+    }
+
+    async fn answer(&mut self, mut frame: RequestFrame) -> Result<(), Hangup> {
+        let (api, started) = (frame.api, Instant::now());
+        frame.detach();
+        if api.key == FetchRequest::KEY {
+            self.fetch(frame).await?;
+        } else if api.key == ApiVersionsRequest::KEY && !frame.has_known_version() {
+            metadata::refuse_api_versions(frame.correlation_id, &mut self.outgoing.buffer)?;
+        } else {
+            let route = routes::find(api.key).ok_or(BadRequest::UnknownApi(api.key))?;
+            let buffer = &mut self.outgoing.buffer;
+            self.throttle = (route.serve)(&self.broker, &self.call, frame, buffer).await?;
+        }
+        if let Some(metrics) = &self.broker.metrics {
+            metrics.answered(api, started);
+        }
+        Ok(())
+    }
+
+    async fn fetch(&mut self, frame: RequestFrame) -> Result<(), Hangup> {
+        let correlation_id = frame.correlation_id;
+        let request: FetchRequest = frame.decode()?;
+        let follower = BrokerId::known(request.replica_id.0);
+        // Nobody waits for a client that has gone, nor for a follower that has more to ask.
+        let interruption = async {
+            if self.reader.is_empty() && self.reader.fill(&mut self.stream).await.is_err() {
+                return;
+            }
+            if follower.is_none() {
+                sleep(self.max_idle).await;
+            }
+        };
+        let (broker, call, outgoing) = (&self.broker, &self.call, &mut self.outgoing);
+        let Served { session_id, throttle } =
+            fetch::serve(broker, call, correlation_id, request, interruption, outgoing).await?;
+        self.throttle = throttle;
+        self.follower = follower.map(|id| (id, session_id)).or(self.follower);
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<(), Hangup> {
+        if self.outgoing.is_empty() {
+            return Ok(());
+        }
+        let flushed = timeout(self.max_idle, self.outgoing.flush(&self.stream)).await;
+        Ok(flushed.map_err(|_| Hangup::Idle)??)
+    }
+}

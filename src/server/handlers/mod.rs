@@ -1,0 +1,27 @@
+//! The request handlers, a file for each family of APIs.
+
+pub mod configs;
+pub mod fetch;
+pub mod groups;
+mod log_dirs;
+pub mod metadata;
+mod offsets;
+pub mod orders;
+pub mod partitions;
+pub mod produce;
+pub mod topics;
+pub mod transactions;
+
+use super::routes::Route;
+
+pub const FAMILIES: &[&[Route]] = &[
+    configs::ROUTES,
+    groups::ROUTES,
+    log_dirs::ROUTES,
+    metadata::ROUTES,
+    offsets::ROUTES,
+    orders::ROUTES,
+    partitions::ROUTES,
+    topics::ROUTES,
+    transactions::ROUTES,
+];

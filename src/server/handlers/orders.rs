@@ -1,0 +1,231 @@
+//! The controller's orders to a broker: LeaderAndIsr, StopReplica and UpdateMetadata.
+
+use std::time::Duration;
+
+use kafka_protocol::messages::leader_and_isr_request::LeaderAndIsrPartitionState;
+use kafka_protocol::messages::leader_and_isr_response::LeaderAndIsrPartitionError;
+use kafka_protocol::messages::stop_replica_response::StopReplicaPartitionError;
+use kafka_protocol::messages::update_metadata_request::{
+    UpdateMetadataBroker, UpdateMetadataPartitionState,
+};
+use kafka_protocol::messages::{
+    LeaderAndIsrRequest, LeaderAndIsrResponse, StopReplicaRequest, StopReplicaResponse,
+    UpdateMetadataRequest, UpdateMetadataResponse,
+};
+use tokio::sync::{Mutex, MutexGuard};
+
+use crate::ids::{
+    Address, BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, LeaderEpoch,
+    SecurityProtocol, TopicName, TopicPartition, ZkVersion,
+};
+use crate::protocol::{ErrorCode, Wire, broker_ids, code};
+use crate::replica::{Appointment, Leadership, MetadataUpdate, PartitionMetadata};
+use crate::server::routes::{Route, route};
+use crate::server::{Broker, Call};
+
+pub const ROUTES: &[Route] = &[
+    route!(LeaderAndIsrRequest => leader_and_isr),
+    route!(StopReplicaRequest => stop_replica),
+    route!(UpdateMetadataRequest => update_metadata),
+];
+
+/// The leader that UpdateMetadata gives for a partition of a topic that is being deleted.
+const BEING_DELETED: i32 = -2;
+const ZOOKEEPER_RETRY: Duration = Duration::from_millis(200);
+
+/// Lets orders through one at a time, and none from a controller older than the newest seen.
+#[derive(Default)]
+pub struct Gate(Mutex<ControllerEpoch>);
+
+impl Gate {
+    /// Keeps orders waiting, for a change that must not fall into the middle of one.
+    pub async fn turn(&self) -> impl Drop {
+        self.0.lock().await
+    }
+}
+
+async fn admit(
+    broker: &Broker,
+    controller_epoch: ControllerEpoch,
+    broker_epoch: Option<BrokerEpoch>,
+) -> Result<MutexGuard<'_, ControllerEpoch>, ErrorCode> {
+    // A newer epoch than ours is fine: the controller may see our registration before we do.
+    if broker_epoch.is_some_and(|meant| meant < broker.controller.broker_epoch()) {
+        return Err(ErrorCode::StaleBrokerEpoch);
+    }
+    let mut newest = broker.orders.0.lock().await;
+    if controller_epoch < *newest {
+        tracing::warn!(
+            "ignored an order from controller epoch {controller_epoch}, because epoch {newest} \
+             has begun"
+        );
+        return Err(ErrorCode::StaleControllerEpoch);
+    }
+    *newest = controller_epoch;
+    Ok(newest)
+}
+
+/// A controller gives each order once, so one that needs ZooKeeper waits for it.
+async fn patiently<T, F>(attempt: impl Fn() -> F) -> Result<T, ErrorCode>
+where
+    F: Future<Output = zurau_zk::Result<T>>,
+{
+    loop {
+        match attempt().await {
+            Ok(outcome) => return Ok(outcome),
+            Err(zurau_zk::Error::Closed) => return Err(ErrorCode::BrokerNotAvailable),
+            Err(error) => tracing::warn!("an order of the controller has to wait: {error}"),
+        }
+        tokio::time::sleep(ZOOKEEPER_RETRY).await;
+    }
+}
+
+fn partition_id(topic: &str, index: i32) -> Result<TopicPartition, ErrorCode> {
+    let topic = TopicName::new(topic).map_err(|_| ErrorCode::InvalidTopicException)?;
+    if index < 0 { Err(ErrorCode::InvalidRequest) } else { Ok(topic.partition(index)) }
+}
+
+fn address(host: &str, port: i32) -> Option<Address> {
+    Some(Address { host: host.to_owned(), port: port.try_into().ok()? })
+}
+
+async fn leader_and_isr(
+    broker: &Broker,
+    _: &Call,
+    request: LeaderAndIsrRequest,
+) -> LeaderAndIsrResponse {
+    let errors = appoint(broker, request).await;
+    (LeaderAndIsrResponse::default().with_error_code(code(&errors)))
+        .with_partition_errors(errors.unwrap_or_default())
+}
+
+async fn appoint(
+    broker: &Broker,
+    request: LeaderAndIsrRequest,
+) -> Result<Vec<LeaderAndIsrPartitionError>, ErrorCode> {
+    let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, it));
+    let grouped = (request.topic_states.iter())
+        .flat_map(|topic| topic.partition_states.iter().map(|it| (&topic.topic_name, it)));
+    let appointments = ungrouped.chain(grouped).map(|(topic, state)| appointment(topic, state));
+    let appointments = appointments.collect::<Result<Vec<_>, _>>()?;
+    let leaders = (request.live_leaders.iter())
+        .filter_map(|it| Some((BrokerId(it.broker_id.0), address(&it.host_name, it.port)?)))
+        .collect();
+
+    let epoch = ControllerEpoch(request.controller_epoch);
+    let _turn = admit(broker, epoch, BrokerEpoch::known(request.broker_epoch)).await?;
+    let outcomes = patiently(|| broker.replicas.appoint(&appointments, &leaders)).await?;
+    let errors =
+        appointments.iter().zip(outcomes).map(|(Appointment { partition, .. }, outcome)| {
+            LeaderAndIsrPartitionError::default()
+                .with_topic_name(partition.topic.wire())
+                .with_partition_index(partition.partition)
+                .with_error_code(code(&outcome))
+        });
+    Ok(errors.collect())
+}
+
+fn appointment(topic: &str, state: &LeaderAndIsrPartitionState) -> Result<Appointment, ErrorCode> {
+    let leadership = Leadership {
+        leader: BrokerId::known(state.leader.0),
+        epoch: LeaderEpoch(state.leader_epoch),
+        controller_epoch: ControllerEpoch(state.controller_epoch),
+        replicas: broker_ids(&state.replicas),
+        isr: broker_ids(&state.isr),
+        version: ZkVersion(state.partition_epoch),
+    };
+    let partition = partition_id(topic, state.partition_index)?;
+    Ok(Appointment { partition, leadership, is_new: state.is_new })
+}
+
+async fn stop_replica(
+    broker: &Broker,
+    _: &Call,
+    request: StopReplicaRequest,
+) -> StopReplicaResponse {
+    let errors = stop(broker, request).await;
+    (StopReplicaResponse::default().with_error_code(code(&errors)))
+        .with_partition_errors(errors.unwrap_or_default())
+}
+
+async fn stop(
+    broker: &Broker,
+    request: StopReplicaRequest,
+) -> Result<Vec<StopReplicaPartitionError>, ErrorCode> {
+    let ungrouped =
+        request.ungrouped_partitions.iter().map(|it| (&it.topic_name, it.partition_index));
+    let grouped = (request.topics.iter())
+        .flat_map(|topic| topic.partition_indexes.iter().map(|&index| (&topic.name, index)));
+    let ids = ungrouped.chain(grouped).map(|(topic, index)| partition_id(topic, index));
+    let ids = ids.collect::<Result<Vec<_>, _>>()?;
+
+    let epoch = ControllerEpoch(request.controller_epoch);
+    let _turn = admit(broker, epoch, BrokerEpoch::known(request.broker_epoch)).await?;
+    let outcomes = if request.delete_partitions {
+        patiently(|| broker.replicas.delete(&ids)).await?
+    } else {
+        broker.replicas.stop(&ids);
+        vec![Ok(()); ids.len()]
+    };
+    let errors = ids.iter().zip(outcomes).map(|(id, outcome)| {
+        StopReplicaPartitionError::default()
+            .with_topic_name(id.topic.wire())
+            .with_partition_index(id.partition)
+            .with_error_code(code(&outcome))
+    });
+    Ok(errors.collect())
+}
+
+async fn update_metadata(
+    broker: &Broker,
+    _: &Call,
+    request: UpdateMetadataRequest,
+) -> UpdateMetadataResponse {
+    UpdateMetadataResponse::default().with_error_code(code(&update(broker, request).await))
+}
+
+async fn update(broker: &Broker, request: UpdateMetadataRequest) -> Result<(), ErrorCode> {
+    let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, it));
+    let grouped = (request.topic_states.iter())
+        .flat_map(|topic| topic.partition_states.iter().map(|it| (&topic.topic_name, it)));
+    let partitions = ungrouped.chain(grouped).map(|(topic, state)| {
+        Ok((partition_id(topic, state.partition_index)?, partition_metadata(state)))
+    });
+    let update = MetadataUpdate {
+        controller: BrokerId::known(request.controller_id.0),
+        brokers: request.live_brokers.iter().map(broker_info).collect(),
+        partitions: partitions.collect::<Result<_, _>>()?,
+    };
+    let epoch = ControllerEpoch(request.controller_epoch);
+    let _turn = admit(broker, epoch, BrokerEpoch::known(request.broker_epoch)).await?;
+    broker.metadata.update(update);
+    Ok(())
+}
+
+fn partition_metadata(state: &UpdateMetadataPartitionState) -> Option<PartitionMetadata> {
+    (state.leader.0 != BEING_DELETED).then(|| PartitionMetadata {
+        leader: BrokerId::known(state.leader.0),
+        leader_epoch: LeaderEpoch(state.leader_epoch),
+        replicas: broker_ids(&state.replicas),
+        isr: broker_ids(&state.isr),
+        offline_replicas: broker_ids(&state.offline_replicas),
+    })
+}
+
+/// Before v3 a listener is named after its protocol, and v0 has a single one in plain text.
+fn broker_info(broker: &UpdateMetadataBroker) -> BrokerInfo {
+    let only = (&broker.v0_host, broker.v0_port, "", SecurityProtocol::Plaintext as i16);
+    let listed = (broker.endpoints.iter())
+        .map(|it| (&it.host, it.port, it.listener.as_str(), it.security_protocol));
+    let endpoints = listed.chain(broker.endpoints.is_empty().then_some(only));
+    let endpoints = endpoints.filter_map(|(host, port, listener, protocol)| {
+        let protocol = *SecurityProtocol::ALL.get(usize::try_from(protocol).ok()?)?;
+        let listener = if listener.is_empty() { protocol.name() } else { listener };
+        Some(Endpoint { listener: listener.to_owned(), protocol, address: address(host, port)? })
+    });
+    BrokerInfo {
+        id: BrokerId(broker.id.0),
+        endpoints: endpoints.collect(),
+        rack: broker.rack.as_ref().map(|rack| rack.to_string()),
+    }
+}

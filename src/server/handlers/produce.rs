@@ -1,0 +1,247 @@
+//! Produce: checks batches in place, appends them, and answers once they are committed.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
+use kafka_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use tokio::task::block_in_place;
+
+use crate::clock;
+use crate::protocol::{self, Api, ErrorCode, RequestFrame, text};
+use crate::quota::Resource;
+use crate::record::{self, Checked, InvalidBatch, Origin, Rules};
+use crate::replica::{Acks, Commit, Partition};
+use crate::server::connection::Hangup;
+use crate::server::{Broker, Call, routes};
+
+/// Checking more than this at once could hold up the other connections of the thread.
+const LARGE_REQUEST: usize = 2 << 20;
+
+/// The places of a topic in a response, and of a partition in that topic.
+type Place = (usize, usize);
+
+/// A Produce whose batches have been appended or refused.
+pub struct Pending {
+    version: i16,
+    correlation_id: i32,
+    wants_answer: bool,
+    arrived: Instant,
+    timeout: Duration,
+    response: ProduceResponse,
+    unsettled: Vec<(Place, Commit)>,
+}
+
+/// Where a checked batch goes, and where its outcome belongs.
+struct Target {
+    partition: Arc<Partition>,
+    acks: Acks,
+    request: usize,
+    place: Place,
+}
+
+/// The produces that arrived together on one connection.
+pub struct Intake<'a> {
+    broker: &'a Broker,
+    /// When the first of them arrived, by both clocks.
+    now: Option<(Instant, i64)>,
+    requests: Vec<Pending>,
+    batches: Vec<(Target, Checked)>,
+}
+
+impl<'a> Intake<'a> {
+    pub fn new(broker: &'a Broker) -> Self {
+        Self { broker, now: None, requests: Vec::new(), batches: Vec::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    /// Checks one request's batches, and gives the time for which its client is throttled.
+    pub fn take(&mut self, call: &Call, frame: RequestFrame) -> Result<Duration, Hangup> {
+        let (arrived, now_ms) = *self.now.get_or_insert_with(|| (Instant::now(), clock::now_ms()));
+        let (size, correlation_id, quotas) =
+            (frame.size(), frame.correlation_id, &self.broker.quotas);
+        let started = quotas.limits(Resource::RequestTime).then(Instant::now);
+        let request: ProduceRequest = frame.decode()?;
+        let (wants_answer, timeout_ms) = (request.acks != 0, request.timeout_ms.max(0));
+        let mut response = if size < LARGE_REQUEST {
+            self.check_all(call, request, now_ms)
+        } else {
+            block_in_place(|| self.check_all(call, request, now_ms))
+        };
+
+        let throttle = (quotas.spend(Resource::ProducedBytes, call.client(), size as f64, arrived))
+            .max(
+                started.map_or(Duration::ZERO, |at| {
+                    routes::spend_time(self.broker, call, at.elapsed())
+                }),
+            );
+        response.throttle_time_ms = routes::millis(throttle);
+        if let Some(metrics) = &self.broker.metrics {
+            metrics.produced_bytes.inc_by(size as u64);
+        }
+        self.requests.push(Pending {
+            version: call.version,
+            timeout: Duration::from_millis(timeout_ms as u64),
+            unsettled: Vec::new(),
+            correlation_id,
+            wants_answer,
+            arrived,
+            response,
+        });
+        Ok(throttle)
+    }
+
+    fn check_all(&mut self, call: &Call, request: ProduceRequest, now_ms: i64) -> ProduceResponse {
+        let mut topics = Vec::with_capacity(request.topic_data.len());
+        for topic in request.topic_data {
+            let mut answers = Vec::with_capacity(topic.partition_data.len());
+            for data in topic.partition_data {
+                let mut answer = PartitionProduceResponse::default().with_index(data.index);
+                let (place, records) = ((topics.len(), answers.len()), data.records);
+                match self.target(call, request.acks, &topic.name, data.index, place) {
+                    Ok(target) => match check(call, &target, records.unwrap_or_default(), now_ms) {
+                        Ok(batch) => self.batches.push((target, batch)),
+                        Err(invalid) => explain(&mut answer, &invalid, call.version),
+                    },
+                    Err(code) => refuse(&mut answer, code, call.version),
+                }
+                answers.push(answer);
+            }
+            // The name is a slice of the frame, which must not be kept while the answer waits.
+            let name = text(topic.name.as_str()).into();
+            topics.push(
+                TopicProduceResponse::default().with_name(name).with_partition_responses(answers),
+            );
+        }
+        ProduceResponse::default().with_responses(topics)
+    }
+
+    fn target(
+        &self,
+        call: &Call,
+        acks: i16,
+        topic: &str,
+        index: i32,
+        place: Place,
+    ) -> Result<Target, ErrorCode> {
+        let acks = match acks {
+            0 | 1 => Acks::Leader,
+            -1 => Acks::All,
+            _ => return Err(ErrorCode::InvalidRequiredAcks),
+        };
+        let partition = self.broker.replicas.partition(topic, index)?;
+        if partition.id().topic.is_internal() && call.client_id != "__admin_client" {
+            return Err(ErrorCode::InvalidTopicException);
+        }
+        Ok(Target { partition, acks, request: self.requests.len(), place })
+    }
+
+    /// Appends every batch, and queues the requests that are to be answered.
+    pub fn append(mut self, waiting: &mut VecDeque<Pending>) -> Result<(), Hangup> {
+        // The sort is stable, so each partition's batches stay in order.
+        self.batches.sort_by_key(|(target, _)| Arc::as_ptr(&target.partition));
+        let (targets, mut batches): (Vec<Target>, Vec<Checked>) = self.batches.into_iter().unzip();
+        let mut batches = &mut batches[..];
+        let alike =
+            |a: &Target, b: &Target| Arc::ptr_eq(&a.partition, &b.partition) && a.acks == b.acks;
+        for run in targets.chunk_by(alike) {
+            let batches = batches.split_off_mut(..run.len()).expect("a batch for each target");
+            let outcomes = run[0].partition.append(batches, run[0].acks, None);
+            for (target, outcome) in run.iter().zip(outcomes) {
+                self.requests[target.request].appended(target.place, outcome);
+            }
+        }
+        for request in self.requests {
+            if request.wants_answer {
+                waiting.push_back(request);
+                continue;
+            }
+            for answer in request.response.responses.iter().flat_map(|it| &it.partition_responses) {
+                protocol::outcome(answer.error_code).map_err(Hangup::Unacknowledged)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Pending {
+    fn appended(&mut self, place: Place, outcome: Result<Commit, ErrorCode>) {
+        let answer = answer_at(&mut self.response, place);
+        match outcome {
+            Ok(commit) => {
+                answer.base_offset = commit.appended.first_offset.0;
+                answer.log_append_time_ms = commit.appended.log_append_time.unwrap_or(-1);
+                answer.log_start_offset = commit.log_start.0;
+                if !commit.is_done() {
+                    self.unsettled.push((place, commit));
+                }
+            }
+            Err(code) => refuse(answer, code, self.version),
+        }
+    }
+
+    /// Takes note of the outcomes that are known, and says whether all are.
+    pub fn is_finished(&mut self) -> bool {
+        self.unsettled.retain_mut(|(place, commit)| {
+            let outcome = tokio::task::unconstrained(commit).now_or_never();
+            if let Some(Err(code)) = outcome {
+                refuse(answer_at(&mut self.response, *place), code, self.version);
+            }
+            outcome.is_none()
+        });
+        self.unsettled.is_empty()
+    }
+
+    /// Waits for every outcome, or for the request's timeout. Cancel-safe.
+    pub async fn finish(&mut self) {
+        let deadline = (self.arrived + self.timeout).into();
+        while let Some((place, commit)) = self.unsettled.last_mut() {
+            let outcome = tokio::time::timeout_at(deadline, commit).await;
+            if let Err(code) = outcome.unwrap_or(Err(ErrorCode::RequestTimedOut)) {
+                refuse(answer_at(&mut self.response, *place), code, self.version);
+            }
+            self.unsettled.pop();
+        }
+    }
+
+    pub fn answer(self, broker: &Broker, buffer: &mut BytesMut) -> Result<(), Hangup> {
+        if let Some(metrics) = &broker.metrics {
+            metrics.answered(Api::of::<ProduceRequest>(), self.arrived);
+        }
+        let Self { version, correlation_id, response, .. } = self;
+        protocol::encode_response::<ProduceRequest>(buffer, version, correlation_id, &response)
+            .map_err(|cause| Hangup::Unencodable("Produce", cause))
+    }
+}
+
+fn check(call: &Call, to: &Target, records: Bytes, now_ms: i64) -> Result<Checked, InvalidBatch> {
+    let origin = Origin::Client { produce_version: call.version };
+    record::check(records, &Rules::new(&to.partition.log().config(), origin), now_ms)
+}
+
+fn answer_at(response: &mut ProduceResponse, place: Place) -> &mut PartitionProduceResponse {
+    &mut response.responses[place.0].partition_responses[place.1]
+}
+
+fn refuse(answer: &mut PartitionProduceResponse, code: ErrorCode, version: i16) {
+    let code = match code {
+        ErrorCode::KafkaStorageError if version < 4 => ErrorCode::NotLeaderOrFollower,
+        code => code,
+    };
+    (answer.error_code, answer.base_offset) = (code.code(), -1);
+}
+
+fn explain(answer: &mut PartitionProduceResponse, invalid: &InvalidBatch, version: i16) {
+    refuse(answer, invalid.code(), version);
+    answer.error_message = Some(text(invalid.to_string()));
+    let culprit = |index| BatchIndexAndErrorMessage::default().with_batch_index(index);
+    answer.record_errors.extend(invalid.record_index().map(culprit));
+}

@@ -1,0 +1,196 @@
+//! Binds the listeners, and accepts connections within the limits.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use socket2::{Domain, Socket, Type};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use super::connection::Connection;
+use super::{Broker, Call};
+use crate::config::{Settings, keys};
+use crate::ids::{Address, Endpoint};
+
+/// The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+/// Accepting fails for lack of file descriptors, which only time can mend.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+pub struct Listener {
+    /// With the port that was really bound.
+    pub endpoint: Endpoint,
+    socket: TcpListener,
+}
+
+impl Listener {
+    pub fn bind_all(settings: &Settings) -> anyhow::Result<Vec<Self>> {
+        let bind = |mut endpoint: Endpoint| {
+            let socket = bind(&endpoint.address, settings)
+                .with_context(|| format!("Cannot listen on {endpoint} (setting: listeners)"))?;
+            endpoint.address.port = socket.local_addr()?.port();
+            Ok(Self { endpoint, socket })
+        };
+        settings.listeners().into_iter().map(bind).collect()
+    }
+
+    /// Serves until the future is dropped, which closes every connection.
+    pub async fn serve(self, broker: Arc<Broker>, limits: Arc<ConnectionLimits>) {
+        let (mut connections, name) = (JoinSet::new(), self.endpoint.listener);
+        loop {
+            let accepted = tokio::select! {
+                accepted = self.socket.accept() => accepted,
+                Some(_) = connections.join_next() => continue,
+            };
+            let (stream, mut peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection on {name}: {error}");
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                    continue;
+                }
+            };
+            peer.set_ip(peer.ip().to_canonical());
+            match limits.admit(peer.ip(), &name, &broker.settings.current()) {
+                Ok(seat) => {
+                    let (listener, user) = (name.clone(), "ANONYMOUS".to_owned());
+                    let call = Call { version: 0, client_id: String::new(), peer, listener, user };
+                    let connection = Connection::new(broker.clone(), stream, call);
+                    connections.spawn(async move {
+                        connection.serve().await;
+                        drop(seat);
+                    });
+                }
+                Err(setting) => {
+                    tracing::warn!("refused a connection from {peer}: {setting} is reached")
+                }
+            }
+        }
+    }
+}
+
+/// The endpoints to register, with what the settings leave open filled in.
+pub fn advertised(settings: &Settings, bound: &[Listener]) -> Vec<Endpoint> {
+    let mut endpoints = settings.advertised_listeners();
+    for Endpoint { listener, address, .. } in &mut endpoints {
+        if address.host.is_empty() {
+            address.host = host_name();
+        }
+        let same = bound.iter().find(|bound| bound.endpoint.listener == *listener);
+        if let (0, Some(same)) = (address.port, same) {
+            address.port = same.endpoint.address.port;
+        }
+    }
+    endpoints
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Accepted connections inherit the options that are set here.
+pub fn bind(address: &Address, settings: &Settings) -> io::Result<TcpListener> {
+    let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
+    let candidates: Vec<SocketAddr> = if address.host.is_empty() {
+        everywhere.map(|ip| SocketAddr::new(ip, address.port)).into()
+    } else {
+        // As Java does, so that `localhost` means the same to both kinds of broker.
+        let resolved = (address.host.as_str(), address.port).to_socket_addrs()?;
+        resolved.min_by_key(SocketAddr::is_ipv6).into_iter().collect()
+    };
+    // A kernel without IPv6 cannot even create such a socket.
+    let create = |at: &SocketAddr| Socket::new(Domain::for_address(*at), Type::STREAM, None);
+    let (socket, at) = (candidates.iter().find_map(|at| Some((create(at).ok()?, *at))))
+        .ok_or(io::ErrorKind::AddrNotAvailable)?;
+    if at.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_tcp_nodelay(true)?;
+    socket.set_keepalive(true)?;
+    if let Ok(size) = settings.get(keys::SOCKET_SEND_BUFFER_BYTES).try_into() {
+        socket.set_send_buffer_size(size)?;
+    }
+    if let Ok(size) = settings.get(keys::SOCKET_RECEIVE_BUFFER_BYTES).try_into() {
+        socket.set_recv_buffer_size(size)?;
+    }
+    socket.set_nonblocking(true)?;
+    socket.bind(&at.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Counts open connections, in all and for each address.
+pub struct ConnectionLimits {
+    overrides: HashMap<IpAddr, usize>,
+    /// Listeners on which `max.connections` must not keep the cluster's own brokers out.
+    protected: Vec<String>,
+    open: Mutex<Open>,
+}
+
+#[derive(Default)]
+struct Open {
+    total: usize,
+    by_address: HashMap<IpAddr, usize>,
+}
+
+/// One connection's place within the limits.
+struct Seat(Arc<ConnectionLimits>, IpAddr);
+
+impl ConnectionLimits {
+    pub fn new(settings: &Settings) -> anyhow::Result<Arc<Self>> {
+        let mut overrides = HashMap::new();
+        for (host, limit) in settings.max_connections_overrides() {
+            let addresses = (host.as_str(), 0).to_socket_addrs().with_context(|| {
+                format!("Cannot resolve {host:?} in max.connections.per.ip.overrides")
+            })?;
+            overrides.extend(addresses.map(|address| (address.ip(), limit)));
+        }
+        let between_brokers =
+            (settings.listeners().len() > 1).then(|| settings.inter_broker_listener());
+        let protected = between_brokers.into_iter().chain(settings.control_plane_listener());
+        Ok(Arc::new(Self { overrides, protected: protected.collect(), open: Mutex::default() }))
+    }
+
+    pub fn open(&self) -> usize {
+        self.open.lock().total
+    }
+
+    /// A refusal names the setting.
+    fn admit(
+        self: &Arc<Self>,
+        address: IpAddr,
+        listener: &String,
+        settings: &Settings,
+    ) -> Result<Seat, &'static str> {
+        let per_address = settings.get(keys::MAX_CONNECTIONS_PER_IP) as usize;
+        let per_address = self.overrides.get(&address).copied().unwrap_or(per_address);
+        let mut open = self.open.lock();
+        if open.by_address.get(&address).copied().unwrap_or(0) >= per_address {
+            return Err("max.connections.per.ip");
+        }
+        let is_full = open.total >= settings.get(keys::MAX_CONNECTIONS) as usize;
+        if is_full && !self.protected.contains(listener) {
+            return Err("max.connections");
+        }
+        open.total += 1;
+        *open.by_address.entry(address).or_default() += 1;
+        Ok(Seat(self.clone(), address))
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut open = self.0.open.lock();
+        open.total -= 1;
+        match open.by_address.get_mut(&self.1) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(open.by_address.remove(&self.1)),
+        }
+    }
+}

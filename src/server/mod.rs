@@ -1,0 +1,146 @@
+//! A broker process: start-up, serving, and shutdown.
+
+mod broker;
+mod connection;
+mod handlers;
+mod http;
+mod identity;
+mod listener;
+mod logging;
+mod outgoing;
+mod reconfigure;
+mod routes;
+mod start;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use broker::{Broker, Call};
+use itertools::Itertools;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, block_in_place};
+use zurau_zk::Zookeeper;
+
+use crate::config::Settings;
+use crate::log::DirFailure;
+
+/// Runs a broker until it is told to stop, or can no longer serve.
+pub async fn run(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
+    prepare_process();
+    let loggers = logging::Loggers::install();
+    let mut signals = Signals::listen()?;
+    let claimed = start::Claimed::take(Settings::load(file, overrides)?)?;
+    let zookeeper = tokio::select! {
+        connected = Zookeeper::connect(claimed.zookeeper_options()) => connected?,
+        _ = signals.next() => return Ok(()),
+    };
+    let started = tokio::select! {
+        started = claimed.start(zookeeper.clone(), loggers) => Some(started),
+        _ = signals.next() => None,
+    };
+    match started {
+        Some(Ok(running)) => running.serve(signals).await,
+        unfinished => {
+            zookeeper.close().await;
+            unfinished.transpose().map(drop)
+        }
+    }
+}
+
+struct Running {
+    broker: Arc<Broker>,
+    /// The listeners, with their connections, and the follower of dynamic settings.
+    tasks: JoinSet<()>,
+    endpoints: Vec<crate::ids::Endpoint>,
+    dir_failures: mpsc::UnboundedReceiver<DirFailure>,
+}
+
+impl Running {
+    async fn serve(mut self, mut signals: Signals) -> anyhow::Result<()> {
+        let broker = self.broker.clone();
+        let announce = async {
+            broker.metadata.until(|view| view.brokers.contains_key(&broker.id)).await;
+            let (id, endpoints) = (broker.id, self.endpoints.iter().join(", "));
+            tracing::info!(
+                "serving as broker {id} of cluster {} at {endpoints}",
+                broker.cluster_id
+            );
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            name = signals.next() => {
+                tracing::info!("stopping, because of {name}");
+                Ok(())
+            }
+            error = survive_dir_failures(&broker, &mut self.dir_failures) => Err(error),
+            never = announce => never,
+        };
+
+        broker.replicas.stop_following();
+        if outcome.is_ok() {
+            tokio::select! {
+                () = broker.controller.request_controlled_shutdown() => {}
+                name = signals.next() => tracing::info!("not handing over, because of another {name}"),
+            }
+        }
+        broker.replicas.shutdown();
+        broker.controller.shutdown().await;
+        // Leaving first lets the cluster move on while the logs are being synced.
+        broker.zookeeper.close().await;
+        self.tasks.shutdown().await;
+        block_in_place(|| broker.logs.shutdown());
+        tracing::info!("stopped");
+        outcome
+    }
+}
+
+/// Gives up the replicas of each log directory that fails, and returns once none is left.
+async fn survive_dir_failures(
+    broker: &Broker,
+    failures: &mut mpsc::UnboundedReceiver<DirFailure>,
+) -> anyhow::Error {
+    while let Some(failure) = failures.recv().await {
+        if failure.was_last {
+            return anyhow!("No log directory is left to serve from: {}", failure.cause);
+        }
+        block_in_place(|| broker.replicas.drop_offline());
+        while let Err(error) = broker.zookeeper.announce_log_dir_failure(broker.id).await {
+            tracing::warn!("cannot tell the controller of a failed log directory yet: {error}");
+        }
+    }
+    std::future::pending().await
+}
+
+fn prepare_process() {
+    // Half a broker must not stay registered, so a panic in any task ends the process.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    // The usual soft limit of 1024 open files suits no broker. The JVM raises it too.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn listen() -> std::io::Result<Self> {
+        let terminate = signal(SignalKind::terminate())?;
+        Ok(Self { terminate, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    async fn next(&mut self) -> &'static str {
+        tokio::select! {
+            _ = self.terminate.recv() => "SIGTERM",
+            _ = self.interrupt.recv() => "SIGINT",
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Puts a broker together. What can fail on this machine alone is tried first.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, block_in_place};
+use zurau_zk::Zookeeper;
+
+use super::listener::{self, ConnectionLimits, Listener};
+use super::logging::Loggers;
+use super::{Broker, Running, http, identity, reconfigure};
+use crate::config::{LiveSettings, Settings, TopicConfigs, keys};
+use crate::controller;
+use crate::ids::{Address, BrokerInfo};
+use crate::log::{LogDirs, LogManager};
+use crate::quota::Quotas;
+use crate::replica::{MetadataCache, Replicas};
+
+/// The log directories and the ports, held but not yet used.
+pub struct Claimed {
+    settings: Settings,
+    dirs: LogDirs,
+    listeners: Vec<Listener>,
+    http: Option<(TcpListener, Address)>,
+}
+
+impl Claimed {
+    pub fn take(settings: Settings) -> anyhow::Result<Self> {
+        let listeners = Listener::bind_all(&settings)?;
+        let http = settings.http_listener().map(|at| bind_http(at, &settings)).transpose()?;
+        let dirs = LogDirs::lock(&settings.log_dirs())?;
+        Ok(Self { settings, dirs, listeners, http })
+    }
+
+    pub fn zookeeper_options(&self) -> zurau_zk::Options {
+        zurau_zk::Options {
+            connect: self.settings.get(keys::ZOOKEEPER_CONNECT),
+            session_timeout: self.settings.millis(keys::ZOOKEEPER_SESSION_TIMEOUT_MS),
+            connection_timeout: self.settings.zookeeper_connection_timeout(),
+            create_chroot: true,
+        }
+    }
+
+    pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
+        let Self { settings, mut dirs, listeners, http } = self;
+        let limits = ConnectionLimits::new(&settings)?;
+        let endpoints = listener::advertised(&settings, &listeners);
+        let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
+        dirs.write_identity(id, &cluster_id)?;
+
+        let quotas = Arc::new(Quotas::new(&settings));
+        let settings = LiveSettings::new(settings);
+        let topic_configs = TopicConfigs::new(settings.clone());
+        let changes = reconfigure::load(id, &zookeeper, &settings, &topic_configs, &quotas).await?;
+        let (failed, dir_failures) = mpsc::unbounded_channel();
+        let on_failure = move |failure| drop(failed.send(failure));
+        let logs = block_in_place(|| {
+            LogManager::open(dirs, settings.clone(), |topic| topic_configs.get(topic), on_failure)
+        })?;
+
+        // The controller's first orders wait in the listeners' backlog until all is in place.
+        let current = settings.current();
+        let info =
+            BrokerInfo { id, endpoints: endpoints.clone(), rack: current.get(keys::BROKER_RACK) };
+        let (http, http_address) = http.unzip();
+        let controller = controller::start(zookeeper.clone(), info, settings.clone(), http_address)
+            .await
+            .inspect_err(|_| block_in_place(|| logs.shutdown()))?;
+        let metadata = Arc::new(MetadataCache::default());
+        let replicas = Replicas::start(
+            id,
+            settings.clone(),
+            topic_configs.clone(),
+            metadata.clone(),
+            logs.clone(),
+            zookeeper.clone(),
+        );
+        let broker = Arc::new(Broker {
+            metrics: http.is_some().then(|| http::Metrics::new(limits.clone())),
+            orders: Default::default(),
+            id,
+            cluster_id,
+            settings,
+            topic_configs,
+            zookeeper,
+            metadata,
+            logs,
+            replicas,
+            controller,
+            quotas,
+            loggers,
+        });
+
+        let mut tasks = JoinSet::new();
+        tasks.spawn(changes.follow(broker.clone()));
+        for listener in listeners {
+            tasks.spawn(listener.serve(broker.clone(), limits.clone()));
+        }
+        if let Some(socket) = http {
+            tasks.spawn(http::serve(socket, broker.clone()));
+        }
+        Ok(Running { broker, tasks, endpoints, dir_failures })
+    }
+}
+
+/// Also gives the address to publish. For a listener on every interface that is the host which
+/// the broker advertises to its peers.
+fn bind_http(mut at: Address, settings: &Settings) -> anyhow::Result<(TcpListener, Address)> {
+    let socket = listener::bind(&at, settings)
+        .with_context(|| format!("Cannot listen on {at} (setting: zurau.http.listener)"))?;
+    let bound = socket.local_addr()?;
+    at.port = bound.port();
+    if bound.ip().is_unspecified() {
+        let (advertised, name) =
+            (listener::advertised(settings, &[]), settings.inter_broker_listener());
+        let peers_use = advertised.into_iter().find(|endpoint| endpoint.listener == name);
+        at.host = peers_use.map_or(at.host, |endpoint| endpoint.address.host);
+    }
+    Ok((socket, at))
+}
