@@ -1,7 +1,8 @@
 //! The group coordinator: who is in each group, and where each group resumes.
 //!
 //! `membership` is the rebalance protocol of one group, and `offsets` the commits of all. `machine`
-//! joins them into the coordinator of one partition of `__consumer_offsets`.
+//! joins them into the coordinator of one partition of `__consumer_offsets`, and `service` runs one
+//! for each partition that this broker leads.
 
 mod decision;
 mod machine;
@@ -10,6 +11,7 @@ mod membership;
 mod offsets;
 mod record;
 mod requests;
+mod service;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,7 @@ pub use requests::{
     Admission, Caller, Committer, Description, Identity, Join, Joined, PartitionErrors, Profile,
     Protocol,
 };
+pub use service::Groups;
 pub use settings::GroupSettings;
 
 use crate::coordinator::name_type;

@@ -18,7 +18,7 @@ pub enum OffsetsRecord {
 }
 
 /// Where a group will resume in one partition.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Commit {
     pub offset: Offset,
     pub leader_epoch: Option<LeaderEpoch>,

@@ -9,10 +9,12 @@ use super::http::Metrics;
 use super::logging::Loggers;
 use crate::config::{LiveSettings, TopicConfigs};
 use crate::controller;
+use crate::group::Groups;
 use crate::ids::BrokerId;
 use crate::log::LogManager;
 use crate::quota::{self, Quotas};
 use crate::replica::{MetadataCache, Replicas};
+use crate::transaction::Transactions;
 
 pub struct Broker {
     pub id: BrokerId,
@@ -24,6 +26,8 @@ pub struct Broker {
     pub logs: Arc<LogManager>,
     pub replicas: Arc<Replicas>,
     pub controller: controller::Handle,
+    pub groups: Groups,
+    pub transactions: Transactions,
     pub quotas: Arc<Quotas>,
     pub loggers: Loggers,
     /// Kept only if there is an HTTP listener to read them from.

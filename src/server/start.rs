@@ -13,10 +13,12 @@ use super::logging::Loggers;
 use super::{Broker, Running, http, identity, reconfigure};
 use crate::config::{LiveSettings, Settings, TopicConfigs, keys};
 use crate::controller;
+use crate::group::Groups;
 use crate::ids::{Address, BrokerInfo};
 use crate::log::{LogDirs, LogManager};
 use crate::quota::Quotas;
 use crate::replica::{MetadataCache, Replicas};
+use crate::transaction::Transactions;
 
 /// The log directories and the ports, held but not yet used.
 pub struct Claimed {
@@ -77,6 +79,14 @@ impl Claimed {
             logs.clone(),
             zookeeper.clone(),
         );
+        let groups = Groups::start(&current, replicas.clone(), metadata.clone());
+        let transactions = Transactions::start(
+            id,
+            &current,
+            replicas.clone(),
+            metadata.clone(),
+            zookeeper.clone(),
+        );
         let broker = Arc::new(Broker {
             metrics: http.is_some().then(|| http::Metrics::new(limits.clone())),
             orders: Default::default(),
@@ -89,6 +99,8 @@ impl Claimed {
             logs,
             replicas,
             controller,
+            groups,
+            transactions,
             quotas,
             loggers,
         });

@@ -10,6 +10,8 @@ use crate::ids::{ProducerEpoch, ProducerId, TopicPartition};
 #[derive(Debug, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Decision {
+    ProducerIdsTaken { first: ProducerId, last: ProducerId },
+    NoProducerIds { error: String },
     ProducerStarted { id: TransactionalId, producer_id: ProducerId, epoch: ProducerEpoch },
     ProducerFenced { id: TransactionalId, epoch: ProducerEpoch, cause: FenceCause },
     TransactionResumed { id: TransactionalId, commit: bool },
@@ -27,13 +29,22 @@ pub enum FenceCause {
 
 impl crate::decision::Decision for Decision {
     fn is_warning(&self) -> bool {
-        matches!(self, Self::MarkerDelayed { .. } | Self::TransactionalIdKept { .. })
+        matches!(
+            self,
+            Self::NoProducerIds { .. }
+                | Self::MarkerDelayed { .. }
+                | Self::TransactionalIdKept { .. }
+        )
     }
 }
 
 impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::ProducerIdsTaken { first, last } => {
+                write!(f, "took the producer ids {first} to {last} from ZooKeeper")
+            }
+            Self::NoProducerIds { error } => write!(f, "cannot take more producer ids: {error}"),
             Self::ProducerStarted { id, producer_id, epoch } => {
                 write!(f, "transactional id {id:?} goes to producer {producer_id} at epoch {epoch}")
             }

@@ -1,15 +1,22 @@
 //! The transaction coordinator: who holds each transactional id, and how its transaction ends.
+//!
+//! `rules` are those of one id, and `machine` applies them to one partition of
+//! `__transaction_state`. `service` runs one for each partition that this broker leads.
 
 mod decision;
 mod machine;
+mod markers;
+mod producer_ids;
 mod record;
 mod rules;
+mod service;
 mod settings;
 #[cfg(test)]
 mod tests;
 
 pub use machine::{Markers, TransactionCoordinator};
 pub use record::{State, StateRecord, TransactionRecord};
+pub use service::Transactions;
 pub use settings::TransactionSettings;
 
 use crate::coordinator::name_type;

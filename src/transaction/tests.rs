@@ -20,7 +20,6 @@ type Story = Rig<TransactionCoordinator>;
 
 fn story() -> Story {
     Rig::new(TransactionSettings {
-        max_timeout_ms: 900_000,
         timeout_check_interval: SECOND,
         id_expiration_ms: EXPIRATION.as_millis() as i64,
         expiration_check_interval: EXPIRATION,

@@ -138,13 +138,12 @@ impl GroupCoordinator {
         self.outbox.write(Entry::Marker(producer, marker), Sequel::Marker(reply));
     }
 
-    pub fn offset(&self, group: &GroupId, partition: &TopicPartition) -> Option<Commit> {
-        self.offsets.get(group, partition).cloned()
+    pub fn offset(&self, group: &GroupId, partition: &TopicPartition) -> Option<&Commit> {
+        self.offsets.get(group, partition)
     }
 
-    pub fn all_offsets(&self, group: &GroupId) -> Vec<(TopicPartition, Commit)> {
-        let offsets = self.offsets.committed(group);
-        offsets.map(|(partition, commit)| (partition, commit.clone())).collect()
+    pub fn all_offsets(&self, group: &GroupId) -> Vec<(TopicPartition, &Commit)> {
+        self.offsets.committed(group).collect()
     }
 
     pub fn describe(&self, group: &GroupId) -> Description {

@@ -1,5 +1,0 @@
-//! Consumer groups and their offsets.
-
-use crate::server::routes::Route;
-
-pub const ROUTES: &[Route] = &[];
