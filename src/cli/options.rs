@@ -26,6 +26,19 @@ macro_rules! say {
 }
 pub(crate) use say;
 
+/// A flag's value with commas in it. Spaces and empty entries do not count.
+#[derive(Clone, Debug)]
+pub struct List<T>(pub Vec<T>);
+
+impl<T: FromStr> FromStr for List<T> {
+    type Err = T::Err;
+
+    fn from_str(list: &str) -> Result<Self, T::Err> {
+        let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+        entries.map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
 /// The value of `--bootstrap-server` or `bootstrap.servers`.
 #[derive(Clone, Debug)]
 pub struct Bootstrap(pub Vec<Address>);
@@ -34,9 +47,9 @@ impl FromStr for Bootstrap {
     type Err = anyhow::Error;
 
     fn from_str(list: &str) -> anyhow::Result<Self> {
-        let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+        let List::<String>(entries) = list.parse()?;
         // Like Java's clients, take a listener's whole URL and ignore the name in it.
-        let addresses = entries.map(|entry| entry.split_once("://").map_or(entry, |url| url.1));
+        let addresses = entries.iter().map(|it| it.split_once("://").map_or(&**it, |url| url.1));
         let addresses: Vec<Address> = addresses.map(str::parse).collect::<Result<_, _>>()?;
         ensure!(!addresses.is_empty(), "expected HOST:PORT");
         Ok(Self(addresses))
@@ -94,11 +107,18 @@ pub struct TopicPattern {
 }
 
 impl FromStr for TopicPattern {
-    type Err = regex::Error;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, regex::Error> {
+    fn from_str(text: &str) -> anyhow::Result<Self> {
         let pattern = text.replace(',', "|").replace(' ', "");
-        let regex = Regex::new(&format!("^(?:{})$", pattern.trim_matches(['"', '\''])))?;
+        let pattern = pattern.trim_matches(['"', '\'']);
+        // Checked alone first, or a stray parenthesis could undo the anchors.
+        let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
+        let regex = regex.map_err(|error| {
+            let drawing = error.to_string();
+            let reason = drawing.rsplit("error: ").next().unwrap_or_default();
+            anyhow!("{text:?} is not a regular expression: {reason}")
+        })?;
         Ok(Self { text: text.to_owned(), regex })
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::cli::options::{Bootstrap, OutputArgs, no_such_topic};
+use crate::cli::options::{Bootstrap, List, OutputArgs, no_such_topic};
 use crate::client::admin::{Admin, Isolation, Position};
 use crate::client::cluster::Topics;
 use crate::ids::{Offset, TopicName, TopicPartition};
@@ -26,8 +26,8 @@ pub struct Args {
     #[arg(long)]
     topic: TopicName,
     /// Partition numbers, with commas; by default, all
-    #[arg(long, value_delimiter = ',', value_name = "NUMBERS")]
-    partitions: Vec<i32>,
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "NUMBERS")]
+    partitions: List<i32>,
     /// Milliseconds since 1970, or -1 for the end, or -2 for the start
     #[arg(long, default_value_t = -1, allow_negative_numbers = true, value_name = "MS")]
     time: i64,
@@ -60,7 +60,7 @@ impl Args {
         let admin = Admin::new(cluster);
         let metadata = admin.metadata(Topics::Named(std::slice::from_ref(&self.topic))).await?;
         let numbers = match metadata.partitions(&self.topic) {
-            Ok(_) if !self.partitions.is_empty() => self.partitions,
+            Ok(_) if !self.partitions.0.is_empty() => self.partitions.0,
             Ok(all) => all.iter().map(|partition| partition.partition).collect(),
             Err(_) => {
                 let existing = admin.metadata(Topics::All).await?.topics;

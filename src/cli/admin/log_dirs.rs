@@ -4,7 +4,7 @@ use futures_util::future::try_join_all;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::cli::options::{ClusterArgs, OutputArgs};
+use crate::cli::options::{ClusterArgs, List, OutputArgs};
 use crate::client::admin::{Admin, LogDir};
 use crate::client::cluster::Topics;
 use crate::ids::BrokerId;
@@ -20,21 +20,20 @@ pub struct Args {
     #[arg(long = "describe", required = true)]
     _describe: bool,
     /// Broker ids, with commas; by default, all
-    #[arg(long, value_delimiter = ',', value_name = "IDS")]
-    broker_list: Vec<BrokerId>,
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "IDS")]
+    broker_list: List<BrokerId>,
     /// Topics, with commas; by default, all
-    #[arg(long, value_delimiter = ',', value_name = "TOPICS")]
-    topic_list: Vec<String>,
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "TOPICS")]
+    topic_list: List<String>,
     #[command(flatten)]
     output: OutputArgs,
 }
 
 impl Args {
-    pub async fn run(mut self) -> anyhow::Result<()> {
-        self.topic_list.retain(|topic| !topic.is_empty());
+    pub async fn run(self) -> anyhow::Result<()> {
         let admin = Admin::new(self.cluster.cluster()?);
         let live = admin.metadata(Topics::Named(&[])).await?.brokers.into_keys().collect_vec();
-        let brokers = if self.broker_list.is_empty() { &live } else { &self.broker_list };
+        let brokers = if self.broker_list.0.is_empty() { &live } else { &self.broker_list.0 };
         let answers = try_join_all(brokers.iter().map(|&id| admin.log_dirs(id))).await?;
 
         let described = brokers.iter().zip(answers).map(|(broker, directories)| {
@@ -51,7 +50,7 @@ impl Args {
 
     fn describe(&self, directory: &LogDir) -> Value {
         let is_wanted = |topic: &str| {
-            self.topic_list.is_empty() || self.topic_list.iter().any(|it| it == topic)
+            self.topic_list.0.is_empty() || self.topic_list.0.iter().any(|it| it == topic)
         };
         let replicas = directory.replicas.iter().filter(|(id, _)| is_wanted(&id.topic));
         let partitions = replicas.map(|(id, replica)| {

@@ -19,7 +19,7 @@ use self::progress::Progress;
 use self::throttle::Throttle;
 use super::partition_file;
 use super::target::{registered_brokers, with_zookeeper};
-use crate::cli::options::{Bootstrap, OutputArgs, no_such_topic, read_json, say};
+use crate::cli::options::{Bootstrap, List, OutputArgs, no_such_topic, read_json, say};
 use crate::client::admin::Admin;
 use crate::client::cluster::Patience;
 use crate::controller::placement::{Racks, Ring};
@@ -57,9 +57,8 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["execute", "verify"], value_name = "FILE")]
     topics_to_move_json_file: Option<PathBuf>,
     /// The ids of the brokers to spread them over, with commas
-    #[arg(long, conflicts_with_all = ["execute", "verify"])]
-    #[arg(value_delimiter = ',', value_name = "IDS")]
-    broker_list: Vec<BrokerId>,
+    #[arg(long, conflicts_with_all = ["execute", "verify"], value_name = "IDS")]
+    broker_list: Option<List<BrokerId>>,
     /// Propose a plan as if no broker had a rack
     #[arg(long, conflicts_with_all = ["execute", "verify"])]
     disable_rack_aware: bool,
@@ -123,11 +122,12 @@ impl Args {
         if let Some(topic) = topics.iter().duplicates().next() {
             bail!("{} lists the topic {topic} twice", topics_file.display());
         }
-        if let Some(id) = self.broker_list.iter().duplicates().next() {
+        let ids = self.broker_list.iter().flat_map(|list| &list.0);
+        if let Some(id) = ids.clone().duplicates().next() {
             bail!("--broker-list has broker {id} twice");
         }
         let live = zookeeper.brokers().await?;
-        let brokers = self.broker_list.iter().map(|&id| {
+        let brokers = ids.map(|&id| {
             let found = live.iter().find(|broker| broker.info.id == id);
             found.map(|it| it.info.clone()).with_context(|| format!("Broker {id} is not running"))
         });

@@ -4,11 +4,11 @@ mod describe;
 
 use std::str::FromStr;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use itertools::Itertools;
 use zurau_zk::{ConfigEntity, Zookeeper};
 
-use super::target::{Target, TargetArgs};
+use super::target::{Target, TargetArgs, Topic};
 use crate::cli::options::{OutputArgs, TopicPattern, no_such_topic, say};
 use crate::client::admin;
 use crate::config::{Properties, TopicConfig, properties};
@@ -122,7 +122,7 @@ impl Args {
 
     /// The rules that involve three flags, which clap cannot express.
     fn check_combination(&self) -> anyhow::Result<()> {
-        let changes_settings = !self.config.is_empty() || !self.delete_config.is_empty();
+        let changes_settings = self.changes_settings();
         let (has_count, is_assigned) =
             (self.partitions.is_some(), self.replica_assignment.is_some());
         if self.create && has_count && is_assigned {
@@ -136,8 +136,7 @@ impl Args {
     }
 
     async fn matching(&self, target: &Target) -> anyhow::Result<Vec<TopicName>> {
-        let pattern = self.topic.as_deref().map(TopicPattern::from_str).transpose();
-        let pattern = pattern.context("--topic is not a regular expression")?;
+        let pattern = self.topic.as_deref().map(TopicPattern::from_str).transpose()?;
         let all = target.topic_names().await?;
         let topics = (all.iter())
             .filter(|topic| !(self.exclude_internal && topic.is_internal()))
@@ -200,13 +199,22 @@ impl Args {
         if self.partitions.is_some() {
             refuse_internal(topics, "its number of partitions cannot be changed")?;
         }
-        for topic in target.survey(topics).await?.topics {
+        let topics_before = target.survey(topics).await?.topics;
+        if let (Target::Zookeeper(zookeeper), Some(total)) = (target, self.partitions)
+            && self.changes_settings()
+        {
+            // A number that is refused must not leave the settings changed.
+            let mut editor = self.editor(zookeeper).await?.validate_only(true);
+            for topic in &topics_before {
+                editor.grow(&topic.name, total, self.added_to(topic)).await?;
+            }
+        }
+        for topic in topics_before {
             if let Target::Zookeeper(zookeeper) = target {
                 self.change_settings(zookeeper, &topic.name, config).await?;
             }
             let Some(total) = self.partitions else { continue };
-            let added = (self.replica_assignment.as_ref())
-                .map(|all| all.0.get(topic.partitions.len()..).unwrap_or_default());
+            let added = self.added_to(&topic);
             match target {
                 Target::Brokers(brokers) => brokers.grow_topic(&topic.name, total, added).await?,
                 Target::Zookeeper(zookeeper) => {
@@ -225,13 +233,23 @@ impl Args {
         Ok(())
     }
 
+    /// The part of `--replica-assignment` for the partitions that a topic does not have yet.
+    fn added_to(&self, topic: &Topic) -> Option<&[Vec<BrokerId>]> {
+        let Assignment(all) = self.replica_assignment.as_ref()?;
+        Some(all.get(topic.partitions.len()..).unwrap_or_default())
+    }
+
+    fn changes_settings(&self) -> bool {
+        !self.config.is_empty() || !self.delete_config.is_empty()
+    }
+
     async fn change_settings(
         &self,
         zookeeper: &Zookeeper,
         topic: &TopicName,
         added: &Properties,
     ) -> anyhow::Result<()> {
-        if added.is_empty() && self.delete_config.is_empty() {
+        if !self.changes_settings() {
             return Ok(());
         }
         say!(
