@@ -9,21 +9,11 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Cluster, Settings, ZooKeeper  # noqa: E402
+from harness import Cluster, RestartableZooKeeper, Settings, ZooKeeper  # noqa: E402
 
 NewCluster = Callable[..., Cluster]
 
 _open_clusters: list[Cluster] = []
-
-
-@contextlib.contextmanager
-def _running_zookeeper(directory: Path) -> Iterator[ZooKeeper]:
-    server = ZooKeeper(directory)
-    try:
-        server.start()
-        yield server
-    finally:
-        server.kill()
 
 
 @contextlib.contextmanager
@@ -50,14 +40,16 @@ def _cluster_factory(shared: ZooKeeper, folders: pytest.TempPathFactory) -> Iter
 @pytest.fixture(scope="session")
 def zookeeper(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ZooKeeper]:
     """The server that all clusters share, each under its own chroot."""
-    with _running_zookeeper(tmp_path_factory.mktemp("zookeeper")) as server:
+    with contextlib.closing(ZooKeeper(tmp_path_factory.mktemp("zookeeper"))) as server:
+        server.start()
         yield server
 
 
 @pytest.fixture
 def private_zookeeper(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ZooKeeper]:
     """A server that the test may kill, freeze or wipe."""
-    with _running_zookeeper(tmp_path_factory.mktemp("zookeeper")) as server:
+    with contextlib.closing(RestartableZooKeeper(tmp_path_factory.mktemp("zookeeper"))) as server:
+        server.start()
         yield server
 
 

@@ -43,9 +43,13 @@ def offsets_in(answer):
 
 @pytest.mark.parametrize("version", range(12))
 def test_every_version_reads_in_a_format_that_it_knows(filled, wire, version):
-    answer = wire.fetch(filled, version=version)
-    assert (answer.error_code, answer.high_watermark) == (Error.NONE, 9)
-    read = [(record.offset, int(record.value)) for record in records_in(answer.records)]
+    # Conversion makes records larger, so that one answer may not hold them all.
+    read = []
+    while len(read) < 9:
+        answer = wire.fetch(filled, len(read), version=version)
+        assert (answer.error_code, answer.high_watermark) == (Error.NONE, 9)
+        assert (records := records_in(answer.records))
+        read += [(record.offset, int(record.value)) for record in records]
     assert read == [(n, n) for n in range(9)]
     assert {each.magic for each in batches_in(answer.records)} == {min(version // 2, 2)}
     assert answer.last_stable_offset == (9 if version >= 4 else -1)

@@ -45,10 +45,9 @@ def test_a_too_new_api_versions_is_answered_in_v0_and_the_connection_kept(cluste
 
 def test_an_ill_formed_software_name_is_an_invalid_request(cluster):
     with cluster[1].wire() as wire:
-        answer = wire.call(
-            "ApiVersions", 3, client_software_name="two words", client_software_version="1"
-        )
-    assert answer.error_code == Error.INVALID_REQUEST
+        wire.send("ApiVersions", 3, client_software_name="two words", client_software_version="1")
+        # kafka-python would read any refusal in the layout of v0.
+        assert struct.unpack_from(">ih", wire.receive_frame()) == (1, Error.INVALID_REQUEST)
 
 
 @pytest.fixture(scope="module")
@@ -104,9 +103,10 @@ def test_an_illegal_topic_name_creates_nothing(cluster, name):
 
 
 def test_metadata_names_offline_replicas_and_leaderless_partitions(new_cluster):
-    cluster = new_cluster(2, {"auto.create.topics.enable": False})
-    topic = cluster.create_topic(assignment=[[2], [1, 2]])
+    cluster = new_cluster(3, {"auto.create.topics.enable": False})
+    topic = cluster.create_topic(assignment=[[2, 3], [1, 2]])
     cluster[2].crash()
+    cluster[3].crash()
 
     def partitions(version):
         described = wire.call("Metadata", version, topics=[{"name": topic}]).topics[0]

@@ -107,7 +107,7 @@ def test_an_error_under_acks_0_closes_the_connection(wire):
 
 
 def test_each_partition_gets_its_own_result(cluster, wire):
-    topic = cluster.create_topic(assignment=[[1], [2, 1], [2]])
+    topic = cluster.create_topic(assignment=[[1, 2], [2, 1], [2, 3]])
     data = [
         {"name": name, "partition_data": [{"index": i, "records": batch([b"a"])} for i in indexes]}
         for name, indexes in [(topic, [0, 1, 2, 3, -1]), ("absent", [0]), ("../x", [0])]

@@ -51,7 +51,8 @@ class JavaController:
         )
         cluster.zk.create("/controller_epoch", b"1")
         self.broker, self.recorded = cluster[broker_id], recorded
-        self.broker.start()
+        self.broker.launch()
+        self.broker.wait_for_log("Registered in ZooKeeper")
         self.ports = [free_port() for _ in RECORDED_PORTS]
         self.ports[broker_id - 1] = self.broker.port
 

@@ -7,7 +7,7 @@ from .process import ZURAU, Process, free_port, run, zurau
 from .relay import Relay
 from .waiting import PATIENCE, wait_until
 from .wire import EARLIEST, LATEST, Error, Wire
-from .zookeeper import ZooKeeper
+from .zookeeper import RestartableZooKeeper, ZooKeeper
 
 __all__ = [
     "CODECS",
@@ -24,6 +24,7 @@ __all__ = [
     "Process",
     "Record",
     "Relay",
+    "RestartableZooKeeper",
     "Settings",
     "Wire",
     "ZooKeeper",

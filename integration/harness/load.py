@@ -4,7 +4,7 @@ import itertools
 import threading
 from typing import Any
 
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 
 from .waiting import PATIENCE, wait_until
 
@@ -63,6 +63,12 @@ class Load:
             assert self._read(partition, max(acknowledged.values())) == expected
 
     def _produce(self) -> None:
+        try:
+            self._produce_until_stopped()
+        except KafkaException as fatal:
+            self.failures.append(str(fatal))
+
+    def _produce_until_stopped(self) -> None:
         for value in itertools.count():
             while len(self._producer) > _MOST_IN_FLIGHT and not self._stopping.is_set():
                 self._producer.poll(0.05)

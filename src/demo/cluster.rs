@@ -26,6 +26,9 @@ const ZOOKEEPER_PORT: u16 = 2181;
 
 const SETTINGS_FILE: &str = "server.properties";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// Short, because ZooKeeper 3.8.0 may never answer a connection made while it starts, and the
+/// client waits a share of its session timeout before it makes another.
+const OBSERVER_SESSION: Duration = Duration::from_secs(3);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(10);
 
 pub struct Plan {
@@ -189,8 +192,11 @@ impl Plan {
     ) -> Result<(LocalZookeeper, Zookeeper), LaunchError> {
         let preferred = if self.first_port == KAFKA_PORT { ZOOKEEPER_PORT } else { 0 };
         let port = Reservation::new(preferred).or_else(|_| Reservation::new(0))?;
-        let options = Options::for_tool(&port.address.to_string());
-        let options = Options { connection_timeout: REQUEST_TIMEOUT, ..options };
+        let options = Options {
+            session_timeout: OBSERVER_SESSION,
+            connection_timeout: REQUEST_TIMEOUT,
+            ..Options::for_tool(&port.address.to_string())
+        };
         let mut server = LocalZookeeper::prepare(&directory.join("zookeeper"), port)?;
         server.process.spawn()?;
         let session = server.process.until(Zookeeper::connect(options)).await??;

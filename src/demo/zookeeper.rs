@@ -9,7 +9,7 @@ use super::port::Reservation;
 use super::{Child, LaunchError};
 
 const SHIPPED_SETTINGS: &str = include_str!("../../config/zookeeper.properties");
-const SETTINGS_FILE: &str = "zookeeper.properties";
+const SETTINGS_FILE: &str = "./zookeeper.properties";
 const PACKAGED_JAR: &str = "/usr/share/java/zookeeper.jar";
 /// The package's jar names its dependencies, but no logger.
 const PACKAGED_LOGGER: &str = "/usr/share/java/slf4j-simple.jar";
