@@ -81,11 +81,12 @@ def test_describe_gives_every_setting_with_its_origin(cluster: Cluster, version:
         (TOPIC, "nosuch", Error.UNKNOWN_TOPIC_OR_PARTITION),
         (TOPIC, "../brokers/1", Error.INVALID_TOPIC),
         (BROKER, "2", Error.INVALID_REQUEST),
+        (BROKER, "01", Error.INVALID_REQUEST),
         (BROKER, "x" * 32000, Error.INVALID_REQUEST),
         (LOGGER, "", Error.INVALID_REQUEST),
         (3, "group", Error.INVALID_REQUEST),
     ],
-    ids=["unknown topic", "path", "other broker", "long name", "no broker", "other type"],
+    ids=["unknown topic", "path", "other broker", "odd id", "long name", "no broker", "other type"],
 )
 def test_a_resource_that_is_not_this_brokers_is_refused(cluster: Cluster, kind, name, error):
     assert describe(cluster[1], kind, name).error_code == error

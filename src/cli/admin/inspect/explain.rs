@@ -253,7 +253,7 @@ fn successor(topic: &Topic, standings: &[(BrokerId, Standing)]) -> Option<Succes
     })
 }
 
-/// Asks a leader's HTTP listener. Under HTTP/1.0 the answer is not chunked, and ends the connection.
+/// Asks a leader's HTTP listener. An HTTP/1.0 answer is not chunked, and ends the connection.
 async fn open_transactions(
     listener: &Address,
     id: &TopicPartition,

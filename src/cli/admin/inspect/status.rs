@@ -112,7 +112,7 @@ impl Status {
             brokers(&inspection),
             inspection.ask_zookeeper(target, async |zookeeper| zookeeper.controller().await)
         );
-        // A broker names the last controller that it heard from; ZooKeeper knows if that still acts.
+        // A broker names the last controller that it heard from; ZooKeeper knows better.
         let controller = elected.map_or(survey.controller, |it| it.map(|it| it.broker));
         let (problems, notes) = remarks(&inspection, controller, &brokers);
 

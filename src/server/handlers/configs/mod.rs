@@ -69,9 +69,10 @@ impl From<zurau_zk::Error> for Refusal {
 /// What a request's type and name stand for, if this broker can answer for it.
 fn resource(broker: &Broker, kind: i8, name: &str) -> Result<ConfigResource, Refusal> {
     let me = broker.id;
+    // Only the plain spelling, or one small request could ask for the same settings without end.
     let this_broker = || {
         let other = || format!("Unexpected broker id, expected {me}, but received {name:?}");
-        name.parse().ok().filter(|&id| id == me).ok_or_else(|| Refusal::invalid(other()))
+        (name == me.to_string()).then_some(me).ok_or_else(|| Refusal::invalid(other()))
     };
     match kind {
         ConfigResource::TOPIC => TopicName::new(name).map(ConfigResource::Topic).map_err(|error| {
