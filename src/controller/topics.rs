@@ -4,8 +4,9 @@
 
 use std::collections::HashMap;
 
-use itertools::Itertools;
-use zurau_zk::{InvalidTopicName, TopicAssignment, Versioned, Zookeeper};
+use zurau_zk::{
+    InvalidTopicName, MAX_REPLICAS, TopicAssignment, Versioned, Zookeeper, are_replicas,
+};
 
 use super::placement::{PlacementError, Racks, Ring};
 use crate::config::{ConfigError, Properties, TopicConfig};
@@ -222,19 +223,14 @@ fn invalid(reason: impl Into<String>) -> TopicError {
     TopicError::Assignment(reason.into())
 }
 
-/// Whether a partition can have this list as its replicas.
-pub(super) fn are_distinct_brokers(replicas: &[BrokerId]) -> bool {
-    !replicas.is_empty() && replicas.iter().all(|id| id.0 >= 0) && replicas.iter().all_unique()
-}
-
 fn checked(
     rows: Vec<(i32, Vec<BrokerId>)>,
     replication_factor: usize,
 ) -> Result<TopicAssignment, TopicError> {
     let check = |(partition, replicas): (i32, Vec<BrokerId>)| {
-        if !are_distinct_brokers(&replicas) {
+        if !are_replicas(&replicas) {
             Err(invalid(format!(
-                "Partition {partition} needs distinct broker ids as its replicas."
+                "Partition {partition} needs 1 to {MAX_REPLICAS} distinct broker ids."
             )))
         } else if replicas.len() != replication_factor {
             Err(invalid(format!(

@@ -31,6 +31,6 @@ pub use ids::*;
 pub use partitions::{PartitionState, StateOutcome, StateWrite};
 pub use read::Versioned;
 pub use session::{Options, Zookeeper};
-pub use topics::{ReplicaAssignment, TopicAssignment};
+pub use topics::{MAX_REPLICAS, ReplicaAssignment, TopicAssignment, are_replicas};
 pub use watch::{Subject, Watch};
 pub use zookeeper_client::Stat;

@@ -1,9 +1,10 @@
 //! Reading znodes, one at a time or pipelined.
 
 use std::str::FromStr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::de::DeserializeOwned;
-use zookeeper_client::{Client, Error as ClientError, Stat};
+use zookeeper_client::{Client, Error as ClientError, MultiReadResult, Stat};
 
 use crate::error::skip_malformed;
 use crate::{Error, Result, ZkVersion, Zookeeper};
@@ -67,17 +68,31 @@ impl Zookeeper {
     ) -> Result<Found> {
         let mut found = Found::default();
         for keys in keys.chunks(PIPELINE) {
-            let paths: &Vec<String> = &keys.iter().map(&path_of).collect();
-            let znodes = self.request(|client| async move {
-                gather(paths.iter().map(|path| client.get_data(path)).collect()).await
-            });
-            for (znode, (key, path)) in znodes.await?.into_iter().zip(keys.iter().zip(paths)) {
+            let paths: Vec<String> = keys.iter().map(&path_of).collect();
+            for (znode, (key, path)) in
+                self.get_many(&paths).await?.into_iter().zip(keys.iter().zip(&paths))
+            {
                 let value =
                     znode.and_then(|(data, stat)| skip_malformed(decode(path, &data, &stat)));
                 found.extend(value.map(|value| (key.clone(), value)));
             }
         }
         Ok(found)
+    }
+
+    /// A full pipeline is several times faster as one multi-read, which came with ZooKeeper 3.6.
+    /// An older server drops the connection at it, so it is not tried again after a failure.
+    async fn get_many(&self, paths: &[String]) -> Result<Vec<Option<(Vec<u8>, Stat)>>> {
+        if paths.len() == PIPELINE && !self.lacks_multi_read.load(Relaxed) {
+            match multi_read(&self.client().await?, paths).await {
+                Ok(znodes) => return Ok(znodes),
+                Err(_) => self.lacks_multi_read.store(true, Relaxed),
+            }
+        }
+        self.request(|client| async move {
+            gather(paths.iter().map(|path| client.get_data(path)).collect()).await
+        })
+        .await
     }
 
     /// The children of each path, in the order of the paths.
@@ -91,6 +106,20 @@ impl Zookeeper {
         }
         Ok(children)
     }
+}
+
+async fn multi_read(
+    client: &Client,
+    paths: &[String],
+) -> Result<Vec<Option<(Vec<u8>, Stat)>>, ClientError> {
+    let mut reader = client.new_multi_reader();
+    paths.iter().try_for_each(|path| reader.add_get_data(path))?;
+    let znodes = reader.commit().await?.into_iter().map(|result| match result {
+        MultiReadResult::Data { data, stat } => Ok(Some((data, stat))),
+        MultiReadResult::Error { err } => if_present(Err(err)),
+        _ => Err(ClientError::Unimplemented),
+    });
+    znodes.collect()
 }
 
 /// Awaits requests that the library queued when they were made, and so are all in flight already.

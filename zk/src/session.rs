@@ -1,6 +1,7 @@
 //! The session: opened on a thread of its own, so that load cannot expire it, and kept open.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
@@ -53,6 +54,7 @@ pub struct Zookeeper {
     tied_to: Option<u64>,
     /// The version of `/controller_epoch` that every write of this handle checks.
     pub(crate) fence: Option<ZkVersion>,
+    pub(crate) lacks_multi_read: Arc<AtomicBool>,
 }
 
 #[derive(Debug)]
@@ -82,7 +84,14 @@ impl Zookeeper {
             .spawn(move || runtime.block_on(keeper.run(connected, close_requested)))
             .expect("the system can start a thread");
         first_outcome.await.map_err(|_| Error::Closed)??;
-        Ok(Self { options, current, closing, tied_to: None, fence: None })
+        Ok(Self {
+            options,
+            current,
+            closing,
+            tied_to: None,
+            fence: None,
+            lacks_multi_read: Arc::default(),
+        })
     }
 
     /// Ends the session, so that its ephemeral znodes go at once. Gives up after two seconds.

@@ -12,6 +12,15 @@ use crate::{
     Zookeeper, paths,
 };
 
+/// Of one partition. Far more than is of any use, and few enough to be searched as a list.
+pub const MAX_REPLICAS: usize = 1000;
+
+/// Whether a partition can have this list as its replicas.
+pub fn are_replicas(brokers: &[BrokerId]) -> bool {
+    let distinct = || brokers.iter().filter(|id| id.0 >= 0).collect::<HashSet<_>>().len();
+    (1..=MAX_REPLICAS).contains(&brokers.len()) && distinct() == brokers.len()
+}
+
 /// Each partition's replicas, by partition number.
 pub type TopicAssignment = BTreeMap<i32, ReplicaAssignment>;
 
@@ -196,9 +205,9 @@ fn decode(path: &str, data: &[u8]) -> Result<TopicAssignment> {
         let adding = znode.adding_replicas.remove(&partition).unwrap_or_default();
         let removing = znode.removing_replicas.remove(&partition).unwrap_or_default();
         let row = ReplicaAssignment { replicas, adding, removing };
-        let distinct: HashSet<_> = row.replicas.iter().filter(|id| id.0 >= 0).collect();
-        if partition < 0 || distinct.len() < row.replicas.len() || row.target().is_empty() {
-            let reason = format!("partition {partition} needs distinct brokers as its replicas");
+        if partition < 0 || !are_replicas(&row.replicas) || row.target().is_empty() {
+            let reason =
+                format!("partition {partition} needs 1 to {MAX_REPLICAS} distinct brokers");
             return Err(Error::malformed(path, reason));
         }
         Ok((partition, row))

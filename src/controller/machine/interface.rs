@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use zurau_zk::{
-    PartitionState, ReassignmentPlan, Registration, ReplicaAssignment, StateOutcome, StateWrite,
-    TopicAssignment, Versioned, Zxid,
+    MAX_REPLICAS, PartitionState, ReassignmentPlan, Registration, ReplicaAssignment, StateOutcome,
+    StateWrite, TopicAssignment, Versioned, Zxid,
 };
 
 use crate::controller::decision::Decision;
@@ -157,7 +157,7 @@ pub enum Refusal {
     PreferredLeaderUnfit(BrokerId),
     #[error("None of the partition's replicas is running.")]
     NoReplicaOnline,
-    #[error("The replicas must be one or more distinct broker ids.")]
+    #[error("The replicas must be 1 to {MAX_REPLICAS} distinct broker ids.")]
     InvalidReplicas,
     #[error("Broker {0} cannot become a replica, because it is not running.")]
     ReplicaNotRunning(BrokerId),

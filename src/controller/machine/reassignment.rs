@@ -5,12 +5,11 @@
 //! Each step follows from the znodes alone, so a new controller carries on where the last stopped.
 
 use itertools::Itertools;
-use zurau_zk::{ReassignmentPlan, ReplicaAssignment, TopicAssignment, Versioned};
+use zurau_zk::{ReassignmentPlan, ReplicaAssignment, TopicAssignment, Versioned, are_replicas};
 
 use super::rules::Health;
 use super::{Assignments, Controller, Partition, Refusal, Request};
 use crate::controller::decision::{Cause, Decision};
-use crate::controller::topics::are_distinct_brokers;
 use crate::ids::{BrokerId, TopicName, TopicPartition};
 
 fn without(brokers: &[BrokerId], others: &[BrokerId]) -> Vec<BrokerId> {
@@ -73,10 +72,10 @@ impl Controller {
 
     fn aim(&mut self, id: &TopicPartition, target: Vec<BrokerId>) -> Result<(), Refusal> {
         let partition = self.partition(id)?;
-        if !are_distinct_brokers(&target) {
+        let (kept, isr) = (towards(&partition.assignment, &target).replicas, partition.isr());
+        if target.is_empty() || !are_replicas(&kept) {
             return Err(Refusal::InvalidReplicas);
         }
-        let (kept, isr) = (towards(&partition.assignment, &target).replicas, partition.isr());
         if !isr.is_empty() && !isr.iter().any(|member| kept.contains(member)) {
             return Err(Refusal::DropsWholeIsr);
         }

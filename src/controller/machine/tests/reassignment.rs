@@ -160,7 +160,7 @@ fn bad_entries_of_a_plan_are_reported_and_the_rest_carried_out() {
     assert_eq!(
         stage.log()[..2],
         [
-            "Skipping the reassignment of t-0: The replicas must be one or more distinct broker ids.",
+            "Skipping the reassignment of t-0: The replicas must be 1 to 1000 distinct broker ids.",
             "Skipping the reassignment of u-0: The partition does not exist."
         ]
     );

@@ -20,7 +20,7 @@ pub async fn auto_create(broker: &Broker, topic: &TopicName) -> ErrorCode {
     let settings = broker.settings.current();
     let (layout, overrides) = match InternalTopic::named(topic, &settings) {
         Some(internal) if !internal.fits(broker, topic) => {
-            return ErrorCode::CoordinatorNotAvailable;
+            return ErrorCode::InvalidReplicationFactor;
         }
         Some(internal) => (
             spread(&settings, Some(internal.partitions), Some(internal.replicas.into())),
