@@ -16,8 +16,8 @@ demo:
 
 test: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN) kcat)
+	cargo build --workspace --locked --bins --tests
 	cargo test --workspace --locked $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
-	cargo build --locked
 	$(VENV)/bin/pytest integration -m 'not compose' -n $(WORKERS) --dist loadfile $(ARGS)
 
 test-compose: $(VENV)/requirements.txt
