@@ -72,11 +72,11 @@ def test_a_wrong_advertised_address_is_named_with_its_setting(new_cluster):
     assert "advertised.listeners" in zurau("status", *first, check=False).stdout
 
 
-def test_a_client_file_that_asks_for_tls_is_refused(cluster: Cluster, tmp_path: Path):
+def test_a_client_file_that_asks_for_kerberos_is_refused(cluster: Cluster, tmp_path: Path):
     file = tmp_path / "client.properties"
-    file.write_bytes(b"\xef\xbb\xbfsecurity.protocol = SASL_SSL \r\n")
+    file.write_bytes(b"\xef\xbb\xbfsecurity.protocol = SASL_PLAINTEXT \r\n")
     result = cluster.tool("topics", "--list", "--command-config", file, check=False)
-    assert "security.protocol=SASL_SSL" in refusal(result)
+    assert "but not GSSAPI" in refusal(result)
 
 
 @pytest.mark.parametrize("route", ["--bootstrap-server", "--zookeeper"])

@@ -151,7 +151,7 @@ def test_one_bad_entry_refuses_the_change_and_is_named(cluster: Cluster, step, e
     [
         ("num.partitions", "2", "Cannot update"),
         ("listeners", "PLAINTEXT://127.0.0.1:1", "restart"),
-        ("ssl.client.auth", "required", "no TLS"),
+        ("ssl.client.auth", "required", "restart"),
         ("log.retension.ms", "1", "did you mean log.retention.ms"),
         ("log.cleaner.threads", "500", "log.cleaner.dedupe.buffer.size"),
     ],

@@ -18,5 +18,6 @@ pub mod protocol;
 pub mod quota;
 pub mod record;
 pub mod replica;
+pub mod security;
 pub mod server;
 pub mod transaction;

@@ -14,6 +14,7 @@ use crate::client::ConnectionOptions;
 use crate::client::cluster::Cluster;
 use crate::config::{self, Properties, properties};
 use crate::ids::{Address, TopicName};
+use crate::security::Dialer;
 
 const DEFAULT_TIMEOUT_MS: u32 = 30_000;
 
@@ -58,21 +59,15 @@ impl FromStr for Bootstrap {
 
 impl Bootstrap {
     /// Applies the settings that every kind of client has: `client.id`, `request.timeout.ms` and
-    /// `security.protocol`.
+    /// those of TLS and SASL.
     pub fn cluster(&self, client_id: &str, settings: &Properties) -> anyhow::Result<Cluster> {
-        if let Some(protocol) = settings.get("security.protocol") {
-            ensure!(
-                protocol.eq_ignore_ascii_case("PLAINTEXT"),
-                "security.protocol={protocol} is refused, because zurau has no TLS or SASL"
-            );
-        }
         let timeout_ms = match settings.get("request.timeout.ms") {
             Some(text) => text.parse().with_context(|| format!("request.timeout.ms={text}"))?,
             None => DEFAULT_TIMEOUT_MS,
         };
         let client_id = settings.get("client.id").map_or(client_id, String::as_str);
         let options = ConnectionOptions::new(client_id, Duration::from_millis(timeout_ms.into()));
-        Ok(Cluster::new(self.0.clone(), options))
+        Ok(Cluster::new(self.0.clone(), options.secured(Dialer::for_client(settings)?)))
     }
 
     /// The cluster as an administrator reaches it, with the settings of `--command-config`.
@@ -88,7 +83,7 @@ pub struct ClusterArgs {
     /// Brokers to ask first, with commas
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: Bootstrap,
-    /// Client settings: client.id and request.timeout.ms
+    /// Client settings: client.id, request.timeout.ms, and those of TLS and SASL
     #[arg(long, alias = "admin.config", value_name = "FILE")]
     command_config: Option<PathBuf>,
 }

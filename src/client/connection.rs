@@ -2,17 +2,22 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
+use futures_util::future::BoxFuture;
 use kafka_protocol::messages::ApiVersionsRequest;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use super::login::log_in;
 use crate::ids::Address;
 use crate::protocol::{self, Api, FrameError, FrameReader, Request, StrBytes};
+use crate::security::sasl::Login;
+use crate::security::{Dialer, Stream};
 
 /// A response's size is trusted up to here; text such as `HTTP` reads as more.
 const MAX_RESPONSE: usize = 1 << 30;
@@ -24,11 +29,16 @@ pub struct ConnectionOptions {
     pub client_id: String,
     /// The limit for connecting, and for each request.
     pub timeout: Duration,
+    pub dialer: Dialer,
 }
 
 impl ConnectionOptions {
     pub fn new(client_id: impl Into<String>, timeout: Duration) -> Self {
-        Self { client_id: client_id.into(), timeout }
+        Self { client_id: client_id.into(), timeout, dialer: Dialer::default() }
+    }
+
+    pub fn secured(self, dialer: Dialer) -> Self {
+        Self { dialer, ..self }
     }
 }
 
@@ -44,6 +54,10 @@ pub struct ClientError {
 pub enum Failure {
     #[error("cannot connect: {0}")]
     Connect(io::Error),
+    #[error("the TLS handshake failed: {0}")]
+    Tls(io::Error),
+    #[error("{0}")]
+    Refused(String),
     #[error("no answer within {} ms", .0.as_millis())]
     TimedOut(Duration),
     #[error(transparent)]
@@ -67,21 +81,26 @@ pub struct Connection {
     address: Address,
     client_id: StrBytes,
     timeout: Duration,
-    stream: TcpStream,
+    stream: Stream,
     reader: FrameReader,
     outgoing: BytesMut,
     correlation_id: i32,
+    unanswered: usize,
     served: Vec<ApiVersion>,
+    /// When to log in again, for a broker that limits the life of a login.
+    renewal: Option<(Instant, Arc<Login>)>,
 }
 
 impl Connection {
     /// Connects, and learns which versions the broker serves.
     pub async fn open(address: &Address, options: &ConnectionOptions) -> Result<Self, ClientError> {
         let connect = async {
-            let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
-            stream.set_nodelay(true).map(|()| stream)
+            let socket = TcpStream::connect((address.host.as_str(), address.port)).await;
+            let socket = socket.map_err(Failure::Connect)?;
+            socket.set_nodelay(true).map_err(Failure::Connect)?;
+            options.dialer.secure(socket, &address.host).await.map_err(Failure::Tls)
         };
-        let stream = within(options.timeout, async { connect.await.map_err(Failure::Connect) })
+        let stream = within(options.timeout, connect)
             .await
             .map_err(|failure| ClientError { address: address.clone(), failure })?;
         let mut connection = Self {
@@ -92,10 +111,23 @@ impl Connection {
             reader: FrameReader::new(MAX_RESPONSE),
             outgoing: BytesMut::new(),
             correlation_id: 0,
+            unanswered: 0,
             served: Vec::new(),
+            renewal: None,
         };
         connection.served = connection.call_at(0, &ApiVersionsRequest::default()).await?.api_keys;
+        if let Some(login) = &options.dialer.login {
+            connection.log_in(login.clone()).await?;
+        }
         Ok(connection)
+    }
+
+    /// Boxed, because a login is made of requests and a request may need a login first.
+    fn log_in(&mut self, login: Arc<Login>) -> BoxFuture<'_, Result<(), ClientError>> {
+        Box::pin(async move {
+            self.renewal = log_in(self, &login).await?.map(|at| (at, login));
+            Ok(())
+        })
     }
 
     pub fn address(&self) -> &Address {
@@ -144,6 +176,10 @@ impl Connection {
         version: i16,
         request: &R,
     ) -> Result<Sent<R>, ClientError> {
+        let is_due = |(at, _): &mut (Instant, _)| self.unanswered == 0 && *at <= Instant::now();
+        if let Some((_, login)) = self.renewal.take_if(is_due) {
+            self.log_in(login).await?;
+        }
         let correlation_id = self.correlation_id;
         self.correlation_id = correlation_id.wrapping_add(1);
         self.outgoing.clear();
@@ -151,6 +187,7 @@ impl Connection {
         protocol::encode_request(outgoing, version, correlation_id, client_id, request)
             .map_err(|cause| self.error(Failure::Unencodable(Api::of::<R>().name(), cause)))?;
         self.write().await?;
+        self.unanswered += 1;
         Ok(Sent { version, correlation_id, request: PhantomData })
     }
 
@@ -160,12 +197,16 @@ impl Connection {
         sent: &Sent<R>,
     ) -> Result<R::Response, ClientError> {
         let frame = self.read().await?;
+        self.unanswered -= 1;
         protocol::decode_response::<R>(frame, sent.version, sent.correlation_id)
             .map_err(|cause| self.error(Failure::Undecodable(Api::of::<R>().name(), cause)))
     }
 
     async fn write(&mut self) -> Result<(), ClientError> {
-        let write = self.stream.write_all(&self.outgoing);
+        let write = async {
+            self.stream.write_all(&self.outgoing).await?;
+            self.stream.flush().await
+        };
         let written = within(self.timeout, async { Ok(write.await.map_err(FrameError::Io)?) });
         written.await.map_err(|failure| self.error(failure))
     }

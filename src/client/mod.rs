@@ -4,6 +4,7 @@ pub mod admin;
 pub mod cluster;
 mod connection;
 pub mod consumer;
+mod login;
 pub mod producer;
 
 pub use connection::{ClientError, Connection, ConnectionOptions, Failure, Sent};

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::table::{NO_SASL, NO_TLS};
 use super::{ConfigError, Key, Settings, keys};
 use crate::ids::{Address, Endpoint, SecurityProtocol};
 
@@ -114,10 +113,6 @@ impl Settings {
                 .ok_or_else(|| invalid("Expected NAME://HOST:PORT"))?;
             let protocol = *(protocols.get(&listener))
                 .ok_or_else(|| invalid("The name is not in listener.security.protocol.map"))?;
-            if protocol != SecurityProtocol::Plaintext {
-                let lack = if protocol == SecurityProtocol::Ssl { NO_TLS } else { NO_SASL };
-                return Err(ConfigError::Refused { name: format!("Listener {entry}"), lack });
-            }
             if endpoints.iter().any(|earlier| earlier.listener == listener) {
                 return Err(invalid("Each listener must have a name of its own"));
             }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
+use super::security::without_listener;
 use super::setting::{Support, Update};
 use super::table::{self, RACK_AWARE_SELECTOR};
 use super::value::{FromValue, Value};
@@ -75,7 +76,8 @@ impl Settings {
         for (name, text) in &file {
             match find(name) {
                 Ok(setting) if setting.update != Update::DynamicOnly => {
-                    values.insert(setting.name, setting.parse(text)?);
+                    let value = setting.parse(text)?;
+                    values.extend((setting.name == name).then_some((setting.name, value)));
                 }
                 Ok(_) | Err(ConfigError::UnknownBrokerSetting { .. }) => {}
                 Err(refused) => return Err(refused),
@@ -225,11 +227,7 @@ impl Layer {
 }
 
 fn find(name: &str) -> Result<&'static Setting, ConfigError> {
-    if name.starts_with("listener.name.") {
-        let lack = "has no settings for a single listener";
-        return Err(ConfigError::Refused { name: name.to_owned(), lack });
-    }
-    table::broker_setting(name).ok_or_else(|| {
+    table::broker_setting(without_listener(name)?.unwrap_or(name)).ok_or_else(|| {
         let nearest = nearest(name, table::broker_settings().map(|setting| setting.name));
         ConfigError::UnknownBrokerSetting { name: name.to_owned(), nearest }
     })

@@ -4,10 +4,10 @@
 //! not only in the file. Only a setting that works has a key, and the compiler reports a key that
 //! nothing reads, so the table cannot claim more than the broker does.
 
-use super::Setting;
 use super::setting::Range::{self, Between, OneOf, Release, Replicas};
 use super::setting::Support::{NoMeaning, Refused, Works};
 use super::value::{FromValue, Type};
+use super::{Secret, Setting};
 
 const INT_MAX: &str = "2147483647";
 const LONG_MAX: &str = "9223372036854775807";
@@ -23,6 +23,7 @@ const CODEC_IDS: Range = Between(0, 4);
 const POLICIES: Range = OneOf(&["compact", "delete"]);
 const CLOCKS: Range = OneOf(&["CreateTime", "LogAppendTime"]);
 const RATIO: Range = Between(0, 1);
+const CLIENT_AUTH: Range = OneOf(&["required", "requested", "none"]);
 const PORTS: Range = Between(0, 65_535);
 
 // Each of these completes "zurau ...".
@@ -34,8 +35,9 @@ const NO_WINDOWS: &str = "throttles with token buckets, and keeps no windows of 
 const KERNEL_BUFFERS: &str = "leaves the size of this buffer to the kernel";
 const NO_SECRETS: &str = "stores no passwords in ZooKeeper";
 const NO_ZOOKEEPER_TUNING: &str = "paces its ZooKeeper requests itself";
-pub const NO_TLS: &str = "has no TLS";
-pub const NO_SASL: &str = "has no SASL";
+const NO_PROVIDERS: &str = "has one implementation of TLS";
+const NO_TOKENS: &str = "has no delegation tokens";
+const NO_KERBEROS: &str = "has no Kerberos or OAuth";
 const NO_ACLS: &str = "has no access control";
 const NO_JAVA: &str = "cannot load Java classes";
 
@@ -43,7 +45,7 @@ macro_rules! working {
     ($($key:ident: $rust:ty = $name:literal $(.$method:ident($($argument:expr)?))*;)*) => {
         /// The broker settings that work.
         pub mod keys {
-            use crate::config::Key;
+            use crate::config::{Key, Secret};
             $(pub const $key: Key<$rust> = Key::new($name);)*
         }
 
@@ -101,6 +103,31 @@ working! {
     ZOOKEEPER_SESSION_TIMEOUT_MS: i32 = "zookeeper.session.timeout.ms".or("6000").min(1);
     ZOOKEEPER_CONNECTION_TIMEOUT_MS: Option<i32> = "zookeeper.connection.timeout.ms".min(1);
 
+    // TLS and SASL
+    SSL_KEYSTORE_LOCATION: Option<String> = "ssl.keystore.location".per_broker().at_start();
+    SSL_KEYSTORE_TYPE: String = "ssl.keystore.type".or("JKS").per_broker().at_start();
+    SSL_KEYSTORE_PASSWORD: Option<Secret> = "ssl.keystore.password".per_broker().at_start();
+    SSL_KEY_PASSWORD: Option<Secret> = "ssl.key.password".per_broker().at_start();
+    SSL_TRUSTSTORE_LOCATION: Option<String> = "ssl.truststore.location".per_broker().at_start();
+    SSL_TRUSTSTORE_TYPE: String = "ssl.truststore.type".or("JKS").per_broker().at_start();
+    SSL_TRUSTSTORE_PASSWORD: Option<Secret> = "ssl.truststore.password".per_broker().at_start();
+    SSL_CLIENT_AUTH: String =
+        "ssl.client.auth".or("none").within(CLIENT_AUTH).per_broker().at_start();
+    SSL_PRINCIPAL_MAPPING_RULES: String = "ssl.principal.mapping.rules".or("DEFAULT");
+    SSL_ENABLED_PROTOCOLS: Vec<String> =
+        "ssl.enabled.protocols".or("TLSv1.2,TLSv1.1,TLSv1").per_broker().at_start();
+    SSL_CIPHER_SUITES: Vec<String> = "ssl.cipher.suites".or("").per_broker().at_start();
+    SSL_ENDPOINT_IDENTIFICATION_ALGORITHM: String =
+        "ssl.endpoint.identification.algorithm".or("https").per_broker().at_start();
+    SASL_ENABLED_MECHANISMS: Vec<String> =
+        "sasl.enabled.mechanisms".or("GSSAPI").per_broker().at_start();
+    SASL_MECHANISM_INTER_BROKER_PROTOCOL: String =
+        "sasl.mechanism.inter.broker.protocol".or("GSSAPI").per_broker().at_start();
+    SASL_JAAS_CONFIG: Option<Secret> = "sasl.jaas.config".per_broker().at_start();
+    CONNECTIONS_MAX_REAUTH_MS: i64 = "connections.max.reauth.ms".or("0");
+    CONNECTION_FAILED_AUTHENTICATION_DELAY_MS: i32 =
+        "connection.failed.authentication.delay.ms".or("100").min(0);
+
     // Listeners and connections
     LISTENERS: Option<String> = "listeners".per_broker().at_start();
     ADVERTISED_LISTENERS: Option<String> = "advertised.listeners".per_broker().at_start();
@@ -117,6 +144,7 @@ working! {
     SOCKET_SEND_BUFFER_BYTES: i32 = "socket.send.buffer.bytes".or("102400");
     SOCKET_RECEIVE_BUFFER_BYTES: i32 = "socket.receive.buffer.bytes".or("102400");
     SOCKET_REQUEST_MAX_BYTES: i32 = "socket.request.max.bytes".or("104857600").min(1);
+    QUEUED_MAX_REQUEST_BYTES: i64 = "queued.max.request.bytes".or("-1");
     CONNECTIONS_MAX_IDLE_MS: i64 = "connections.max.idle.ms".or("600000");
     MAX_CONNECTIONS: i32 = "max.connections".or(INT_MAX).min(0).cluster_wide();
     MAX_CONNECTIONS_PER_IP: i32 = "max.connections.per.ip".or(INT_MAX).min(0).cluster_wide();
@@ -277,7 +305,6 @@ not_working! {
         Int "num.replica.alter.log.dirs.threads";
     }
     NoMeaning(NO_QUEUE) => {
-        Long "queued.max.request.bytes".or("-1");
         Int "queued.max.requests".or("500");
     }
     NoMeaning(NO_PURGATORY) => {
@@ -312,49 +339,29 @@ not_working! {
         Int "zookeeper.max.in.flight.requests".or("10");
         Int "zookeeper.sync.time.ms".or("2000");
     }
-    Refused(NO_TLS) => {
-        List "ssl.cipher.suites".or("").per_broker();
-        String "ssl.client.auth".or("none").per_broker();
-        List "ssl.enabled.protocols".or("TLSv1.2,TLSv1.1,TLSv1").per_broker();
-        String "ssl.endpoint.identification.algorithm".or("https").per_broker();
-        Password "ssl.key.password".per_broker();
+    NoMeaning(NO_PROVIDERS) => {
         String "ssl.keymanager.algorithm".or("SunX509").per_broker();
-        String "ssl.keystore.location".per_broker();
-        Password "ssl.keystore.password".per_broker();
-        String "ssl.keystore.type".or("JKS").per_broker();
-        String "ssl.principal.mapping.rules".or("DEFAULT");
         String "ssl.protocol".or("TLS").per_broker();
-        String "ssl.provider".per_broker();
         String "ssl.secure.random.implementation".per_broker();
         String "ssl.trustmanager.algorithm".or("PKIX").per_broker();
-        String "ssl.truststore.location".per_broker();
-        Password "ssl.truststore.password".per_broker();
-        String "ssl.truststore.type".or("JKS").per_broker();
     }
-    Refused(NO_SASL) => {
-        Int "connection.failed.authentication.delay.ms".or("100");
-        Long "connections.max.reauth.ms".or("0");
+    Refused(NO_TOKENS) => {
         Long "delegation.token.expiry.check.interval.ms".or("3600000");
         Long "delegation.token.expiry.time.ms".or("86400000");
         Password "delegation.token.master.key";
         Long "delegation.token.max.lifetime.ms".or("604800000");
-        Class "sasl.client.callback.handler.class";
-        List "sasl.enabled.mechanisms".or("GSSAPI").per_broker();
-        Password "sasl.jaas.config".per_broker();
+    }
+    Refused(NO_KERBEROS) => {
         String "sasl.kerberos.kinit.cmd".or("/usr/bin/kinit").per_broker();
         Long "sasl.kerberos.min.time.before.relogin".or("60000").per_broker();
         List "sasl.kerberos.principal.to.local.rules".or("DEFAULT").per_broker();
         String "sasl.kerberos.service.name".per_broker();
         Double "sasl.kerberos.ticket.renew.jitter".or("0.05").per_broker();
         Double "sasl.kerberos.ticket.renew.window.factor".or("0.8").per_broker();
-        Class "sasl.login.callback.handler.class";
-        Class "sasl.login.class";
         Short "sasl.login.refresh.buffer.seconds".or("300").per_broker();
         Short "sasl.login.refresh.min.period.seconds".or("60").per_broker();
         Double "sasl.login.refresh.window.factor".or("0.8").per_broker();
         Double "sasl.login.refresh.window.jitter".or("0.05").per_broker();
-        String "sasl.mechanism.inter.broker.protocol".or("GSSAPI").per_broker();
-        Class "sasl.server.callback.handler.class";
     }
     Refused(NO_ACLS) => {
         String "authorizer.class.name".or("");
@@ -367,7 +374,12 @@ not_working! {
         List "kafka.metrics.reporters".or("");
         List "metric.reporters".or("").cluster_wide();
         Class "principal.builder.class".per_broker();
+        Class "sasl.client.callback.handler.class";
+        Class "sasl.login.callback.handler.class";
+        Class "sasl.login.class";
+        Class "sasl.server.callback.handler.class";
         String "security.providers";
+        String "ssl.provider".per_broker();
     }
 }
 

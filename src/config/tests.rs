@@ -125,12 +125,12 @@ fn a_bad_setting_is_named_in_the_error() {
 #[test]
 fn protection_that_cannot_be_given_stops_the_start() {
     for file in [
-        "listeners=SSL://:9093",
-        "listeners=PLAINTEXT://:1,SASL_PLAINTEXT://:2",
+        "sasl.kerberos.service.name=kafka",
+        "listener.name.outside.plain.sasl.server.callback.handler.class=a.B",
         "authorizer.class.name=kafka.security.authorizer.AclAuthorizer",
         "zookeeper.set.acl=true",
         "create.topic.policy.class.name=my.Policy",
-        "listener.name.outside.ssl.client.auth=required",
+        "listener.name.outside.max.connections=1",
         "inter.broker.protocol.version=2.3",
     ] {
         assert!(matches!(Settings::new(pairs(file)), Err(ConfigError::Refused { .. })), "{file}");

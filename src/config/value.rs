@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::Secret;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Type {
     Boolean,
@@ -98,6 +100,7 @@ from_value!(i32, Int, &Value::Integer(number) => number as i32);
 from_value!(i64, Long, &Value::Integer(number) => number);
 from_value!(f64, Double, &Value::Double(number) => number);
 from_value!(String, String, Value::Text(text) => text.clone());
+from_value!(Secret, Password, Value::Text(text) => Secret(text.clone()));
 from_value!(Vec<String>, List, Value::List(items) => items.clone());
 
 /// A setting without a default. One that is set to nothing counts as not set.

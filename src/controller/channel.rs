@@ -12,6 +12,7 @@ use crate::client::{ClientError, Connection, ConnectionOptions};
 use crate::config::{Settings, keys};
 use crate::ids::{Address, BrokerId, BrokerInfo, TopicName, TopicPartition};
 use crate::protocol::{ErrorCode, Request, outcome};
+use crate::security::Dialer;
 
 /// How many messages may wait for a broker that is registered but does not answer.
 const BACKLOG: usize = 1024;
@@ -38,6 +39,7 @@ impl Channel {
         broker: &BrokerInfo,
         stamp: Stamp,
         settings: Arc<Settings>,
+        dialer: Dialer,
         events: mpsc::UnboundedSender<Event>,
     ) -> Option<Self> {
         let listener = settings.control_plane_listener();
@@ -49,7 +51,8 @@ impl Channel {
         let (queue, messages) = mpsc::channel(BACKLOG);
         let (reporter, progress) = watch::channel(Progress::default());
         let broker = broker.id;
-        let courier = Courier { broker, address, stamp, settings, events, reporter, line: None };
+        let courier =
+            Courier { broker, address, stamp, settings, dialer, events, reporter, line: None };
         Some(Self { queue, queued: 0, progress, courier: tokio::spawn(courier.run(messages)) })
     }
 
@@ -80,6 +83,7 @@ struct Courier {
     address: Address,
     stamp: Stamp,
     settings: Arc<Settings>,
+    dialer: Dialer,
     events: mpsc::UnboundedSender<Event>,
     reporter: watch::Sender<Progress>,
     line: Option<Connection>,
@@ -173,7 +177,8 @@ impl Courier {
         }
         let timeout = self.settings.millis(keys::CONTROLLER_SOCKET_TIMEOUT_MS);
         let options = ConnectionOptions::new(self.stamp.controller.to_string(), timeout);
-        let mut line = Connection::open(&self.address, &options).await?;
+        let mut line =
+            Connection::open(&self.address, &options.secured(self.dialer.clone())).await?;
         let answer = line.call_at(version, request).await?;
         self.line = Some(line);
         Ok(answer)

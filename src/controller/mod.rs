@@ -30,6 +30,7 @@ use self::reign::Command;
 pub use self::reign::Outcomes;
 use crate::config::LiveSettings;
 use crate::ids::{Address, BrokerEpoch, BrokerId, BrokerInfo, TopicPartition};
+use crate::security::Peers;
 
 /// How long an answer waits for a slow broker to hear of the change that it reports.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
@@ -47,6 +48,7 @@ struct Shared {
     broker: BrokerInfo,
     http: Option<Address>,
     settings: Arc<LiveSettings>,
+    peers: Peers,
     broker_epoch: AtomicI64,
     registered: AtomicBool,
     /// Into the latest reign, and closed once that has ended.
@@ -60,6 +62,7 @@ pub async fn start(
     zookeeper: Zookeeper,
     broker: BrokerInfo,
     settings: Arc<LiveSettings>,
+    peers: Peers,
     http: Option<Address>,
 ) -> Result<Handle, StartError> {
     let shared = Arc::new(Shared {
@@ -67,6 +70,7 @@ pub async fn start(
         broker,
         http,
         settings,
+        peers,
         broker_epoch: AtomicI64::new(BrokerEpoch::NONE.0),
         registered: AtomicBool::new(false),
         commands: Mutex::new(None),

@@ -136,7 +136,9 @@ impl Reign<'_> {
                 };
                 let (id, settings) = (broker.info.id, self.shared.settings.current());
                 self.channels.remove(&id);
-                let channel = Channel::open(&broker.info, stamp, settings, self.events.clone());
+                let (dialer, events) =
+                    (self.shared.peers.as_controller.clone(), self.events.clone());
+                let channel = Channel::open(&broker.info, stamp, settings, dialer, events);
                 self.channels.extend(channel.map(|channel| (id, channel)));
             }
             Effect::Disconnect(broker) => drop(self.channels.remove(&broker)),

@@ -104,7 +104,8 @@ async fn ask(
     let controller = brokers.iter().find(|broker| Some(broker.info.id) == controller);
     let address = controller.and_then(|it| it.info.address(&settings.inter_broker_listener()));
     let timeout = settings.millis(keys::CONTROLLER_SOCKET_TIMEOUT_MS);
-    let options = ConnectionOptions::new(me.to_string(), timeout);
+    let options =
+        ConnectionOptions::new(me.to_string(), timeout).secured(shared.peers.as_broker.clone());
     let mut connection = Connection::open(address.ok_or(Setback::NoController)?, &options).await?;
     let request = ControlledShutdownRequest::default()
         .with_broker_id(me.wire())

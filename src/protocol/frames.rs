@@ -65,6 +65,21 @@ impl FrameReader {
         }
     }
 
+    pub fn set_max_size(&mut self, max_size: usize) {
+        self.max_size = max_size;
+    }
+
+    pub fn len(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// How much it may hold after the next read. That grows with the bytes that have come, not
+    /// with the size that the peer has announced.
+    pub fn room(&self) -> Result<usize, FrameError> {
+        let (held, frame) = (self.len(), self.next_size()?.map_or(0, |size| 4 + size));
+        Ok(frame.min(2 * held).max(BUFFER).max(held + 1))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.buffer.is_empty()
     }
@@ -102,18 +117,14 @@ impl FrameReader {
         read.map(|read| if read? == 0 { Err(FrameError::Closed) } else { Ok(()) })
     }
 
-    /// Grows with the bytes that have come, not with the size that the peer has announced.
     fn make_room(&mut self) -> Result<(), FrameError> {
         if self.allocated == 0 {
             self.buffer = SPARE.take();
         }
-        let held = self.buffer.len();
-        let frame = self.next_size()?.map_or(0, |size| 4 + size);
-        let wanted = frame.min(4 * held).max(BUFFER).max(held + 1);
-        let lacks_room = self.buffer.capacity() < frame.min(2 * held).max(held + 1);
+        let (held, room) = (self.len(), self.room()?);
         // Moving a short remainder to the front is cheaper than a short read.
-        if held <= BUFFER / 8 || lacks_room {
-            self.buffer.reserve(wanted - held);
+        if held <= BUFFER / 8 || self.buffer.capacity() - held < (room - held).min(BUFFER / 4) {
+            self.buffer.reserve(room - held);
         }
         self.allocated = self.allocated.max(self.buffer.capacity());
         Ok(())

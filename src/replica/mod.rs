@@ -34,12 +34,14 @@ use crate::log::{Log, LogManager};
 use crate::protocol::ErrorCode;
 use crate::quota::ReplicationThrottle;
 use crate::record::Checked;
+use crate::security::Dialer;
 
 /// What every partition and fetcher of a broker shares.
 struct Context {
     me: BrokerId,
     settings: Arc<LiveSettings>,
     metadata: Arc<MetadataCache>,
+    dialer: Dialer,
     max_lag: Duration,
     /// Whether consumers are sent to followers, which must then learn the watermark at once.
     reads_from_followers: bool,
@@ -76,6 +78,7 @@ impl Replicas {
         metadata: Arc<MetadataCache>,
         logs: Arc<LogManager>,
         zookeeper: Zookeeper,
+        dialer: Dialer,
     ) -> Arc<Self> {
         let current = settings.current();
         let throttle = |rate| ReplicationThrottle::new(settings.clone(), rate);
@@ -83,6 +86,7 @@ impl Replicas {
         let context = Arc::new(Context {
             me,
             metadata,
+            dialer,
             max_lag,
             reads_from_followers: current.fetch_from_same_rack(),
             isr_work: isr::start(zookeeper.clone(), max_lag),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use zurau_zk::Zookeeper;
 
+use super::budget::Budget;
 use super::http::Metrics;
 use super::logging::Loggers;
 use crate::config::{LiveSettings, TopicConfigs};
@@ -14,6 +15,7 @@ use crate::ids::BrokerId;
 use crate::log::LogManager;
 use crate::quota::{self, Quotas};
 use crate::replica::{MetadataCache, Replicas};
+use crate::security::sasl::Credentials;
 use crate::transaction::Transactions;
 
 pub struct Broker {
@@ -29,9 +31,11 @@ pub struct Broker {
     pub groups: Groups,
     pub transactions: Transactions,
     pub quotas: Arc<Quotas>,
+    pub credentials: Credentials,
     pub loggers: Loggers,
     /// Kept only if there is an HTTP listener to read them from.
     pub metrics: Option<Metrics>,
+    pub(super) budget: Arc<Budget>,
     pub(super) orders: super::handlers::orders::Gate,
 }
 

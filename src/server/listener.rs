@@ -12,10 +12,10 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::connection::Connection;
-use super::{Broker, Call};
+use super::{Broker, connection};
 use crate::config::{Settings, keys};
 use crate::ids::{Address, Endpoint};
+use crate::security::Acceptor;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -26,6 +26,7 @@ pub struct Listener {
     /// With the port that was really bound.
     pub endpoint: Endpoint,
     socket: TcpListener,
+    acceptor: Arc<Acceptor>,
 }
 
 impl Listener {
@@ -34,7 +35,9 @@ impl Listener {
             let socket = bind(&endpoint.address, settings)
                 .with_context(|| format!("Cannot listen on {endpoint} (setting: listeners)"))?;
             endpoint.address.port = socket.local_addr()?.port();
-            Ok(Self { endpoint, socket })
+            let acceptor = Acceptor::new(settings, &endpoint)
+                .with_context(|| format!("Cannot secure the listener {}", endpoint.listener))?;
+            Ok(Self { endpoint, socket, acceptor: Arc::new(acceptor) })
         };
         settings.listeners().into_iter().map(bind).collect()
     }
@@ -58,11 +61,10 @@ impl Listener {
             peer.set_ip(peer.ip().to_canonical());
             match limits.admit(peer.ip(), &name, &broker.settings.current()) {
                 Ok(seat) => {
-                    let (listener, user) = (name.clone(), "ANONYMOUS".to_owned());
-                    let call = Call { version: 0, client_id: String::new(), peer, listener, user };
-                    let connection = Connection::new(broker.clone(), stream, call);
+                    let (broker, acceptor) = (broker.clone(), self.acceptor.clone());
+                    let served = connection::serve(broker, acceptor, stream, peer, name.clone());
                     connections.spawn(async move {
-                        connection.serve().await;
+                        served.await;
                         drop(seat);
                     });
                 }

@@ -1,6 +1,7 @@
 //! A broker process: start-up, serving, and shutdown.
 
 mod broker;
+mod budget;
 mod connection;
 mod handlers;
 mod http;

@@ -6,13 +6,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::BytesMut;
 use rustix::net::SendFlags;
-use tokio::io::Interest;
+use tokio::io::{AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 
 use crate::log::FileSlice;
+use crate::security::Stream;
 
 /// Copying a shorter range costs less than a system call and a packet of its own.
 const LEAST_SENDFILE: usize = 8 * 1024;
+/// Short ranges are copied only until the buffer has this size.
+const MOST_COPIED: usize = 256 * 1024;
+const TLS_PIECE: usize = 64 * 1024;
 /// A larger buffer is freed once it has been sent.
 const KEPT_BUFFER: usize = 16 * 1024;
 
@@ -39,7 +43,7 @@ impl Outgoing {
     /// Queues a range of a segment, which must be in the page cache.
     pub fn put_file(&mut self, slice: FileSlice) -> io::Result<()> {
         let start = self.buffer.len();
-        if slice.len < LEAST_SENDFILE {
+        if slice.len < LEAST_SENDFILE && start < MOST_COPIED {
             self.buffer.resize(start + slice.len, 0);
             return slice.file.read_exact_at(&mut self.buffer[start..], slice.position);
         }
@@ -49,14 +53,17 @@ impl Outgoing {
     }
 
     /// Sends everything. After an error the connection must be closed.
-    pub async fn flush(&mut self, stream: &TcpStream) -> io::Result<()> {
+    pub async fn flush(&mut self, stream: &mut Stream) -> io::Result<()> {
         let mut sent = 0;
         for (position, slice) in self.files.drain(..) {
-            send(stream, &self.buffer[sent..position], SendFlags::MORE).await?;
-            send_file(stream, &slice).await?;
-            sent = position;
+            let before = &self.buffer[std::mem::replace(&mut sent, position)..position];
+            match stream {
+                Stream::Left(socket) => send_file(socket, before, &slice).await?,
+                Stream::Right(tls) => copy_file(tls, before, &slice).await?,
+            }
         }
-        send(stream, &self.buffer[sent..], SendFlags::empty()).await?;
+        stream.write_all(&self.buffer[sent..]).await?;
+        stream.flush().await?;
         self.file_bytes = 0;
         self.buffer.clear();
         if self.buffer.capacity() > KEPT_BUFFER {
@@ -66,15 +73,27 @@ impl Outgoing {
     }
 }
 
-async fn send(stream: &TcpStream, mut bytes: &[u8], flags: SendFlags) -> io::Result<()> {
-    while !bytes.is_empty() {
-        let send = || Ok(rustix::net::send(stream, bytes, flags | SendFlags::NOSIGNAL)?);
-        bytes = &bytes[stream.async_io(Interest::WRITABLE, send).await?..];
+/// TLS has to see the bytes. They pass through in pieces, so that a slow reader holds little.
+async fn copy_file(
+    tls: &mut (impl AsyncWrite + Unpin),
+    before: &[u8],
+    slice: &FileSlice,
+) -> io::Result<()> {
+    tls.write_all(before).await?;
+    let mut buffer = vec![0; slice.len.min(TLS_PIECE)];
+    for start in (0..slice.len).step_by(TLS_PIECE) {
+        let piece = &mut buffer[..TLS_PIECE.min(slice.len - start)];
+        slice.file.read_exact_at(piece, slice.position + start as u64)?;
+        tls.write_all(piece).await?;
     }
     Ok(())
 }
 
-async fn send_file(stream: &TcpStream, slice: &FileSlice) -> io::Result<()> {
+async fn send_file(stream: &TcpStream, mut before: &[u8], slice: &FileSlice) -> io::Result<()> {
+    while !before.is_empty() {
+        let send = || Ok(rustix::net::send(stream, before, SendFlags::MORE | SendFlags::NOSIGNAL)?);
+        before = &before[stream.async_io(Interest::WRITABLE, send).await?..];
+    }
     let (mut position, end) = (slice.position, slice.position + slice.len as u64);
     while position < end {
         let left = (end - position) as usize;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::Serialize;
-use zurau_zk::{ConfigEntity, ConfigWatcher, Zookeeper};
+use zurau_zk::{ConfigEntity, ConfigWatcher, QuotaName, Zookeeper};
 
 use super::Broker;
 use crate::config::{
@@ -15,6 +15,7 @@ use crate::config::{
 use crate::decision::{self, Decision};
 use crate::ids::BrokerId;
 use crate::quota::Quotas;
+use crate::security::sasl::Credentials;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -42,6 +43,7 @@ struct Holders<'a> {
     settings: &'a LiveSettings,
     topics: &'a TopicConfigs,
     quotas: &'a Quotas,
+    credentials: &'a Credentials,
 }
 
 /// Reads everything. A setting that is malformed is reported and skipped, but a broker does not
@@ -52,10 +54,11 @@ pub async fn load(
     settings: &LiveSettings,
     topics: &TopicConfigs,
     quotas: &Quotas,
+    credentials: &Credentials,
 ) -> Result<Follower, LoadError> {
     let mut watcher = ConfigWatcher::new(zookeeper.clone());
     let stored = watcher.changes().await.ok_or(zurau_zk::Error::Closed)?;
-    let holders = Holders { id, settings, topics, quotas };
+    let holders = Holders { id, settings, topics, quotas, credentials };
     for (entity, properties) in stored.into_iter().filter(|(entity, _)| holders.concerns(entity)) {
         for cause in holders.take_up(&entity, properties) {
             if let ConfigError::Refused { .. } | ConfigError::NeedsRestart(_) = cause {
@@ -79,8 +82,8 @@ impl Follower {
 }
 
 fn apply(broker: &Broker, mut changes: BTreeMap<ConfigEntity, Properties>) {
-    let Broker { id, settings, topic_configs: topics, quotas, .. } = broker;
-    let holders = Holders { id: *id, settings, topics, quotas };
+    let Broker { id, settings, topic_configs: topics, quotas, credentials, .. } = broker;
+    let holders = Holders { id: *id, settings, topics, quotas, credentials };
     changes.retain(|entity, _| holders.concerns(entity));
     for (entity, properties) in &changes {
         for error in holders.take_up(entity, properties.clone()) {
@@ -123,6 +126,9 @@ impl Holders<'_> {
                 errors
             }
             quota_holder => {
+                if let ConfigEntity::User(QuotaName::Named(user)) = quota_holder {
+                    self.credentials.set(user, &properties);
+                }
                 self.quotas.set(quota_holder, &properties);
                 Vec::new()
             }

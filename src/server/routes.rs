@@ -127,5 +127,5 @@ throttled! {
         ListPartitionReassignmentsRequest, OffsetDeleteRequest;
     exempt: LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest,
         ControlledShutdownRequest, WriteTxnMarkersRequest, OffsetForLeaderEpochRequest,
-        ApiVersionsRequest;
+        ApiVersionsRequest, SaslHandshakeRequest, SaslAuthenticateRequest;
 }

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use zurau_zk::Zookeeper;
 
+use super::budget::Budget;
 use super::listener::{self, ConnectionLimits, Listener};
 use super::logging::Loggers;
 use super::{Broker, Running, http, identity, reconfigure};
@@ -18,11 +19,14 @@ use crate::ids::{Address, BrokerInfo};
 use crate::log::{LogDirs, LogManager};
 use crate::quota::Quotas;
 use crate::replica::{MetadataCache, Replicas};
+use crate::security::Peers;
+use crate::security::sasl::Credentials;
 use crate::transaction::Transactions;
 
 /// The log directories and the ports, held but not yet used.
 pub struct Claimed {
     settings: Settings,
+    peers: Peers,
     dirs: LogDirs,
     listeners: Vec<Listener>,
     http: Option<(TcpListener, Address)>,
@@ -31,9 +35,10 @@ pub struct Claimed {
 impl Claimed {
     pub fn take(settings: Settings) -> anyhow::Result<Self> {
         let listeners = Listener::bind_all(&settings)?;
+        let peers = Peers::new(&settings)?;
         let http = settings.http_listener().map(|at| bind_http(at, &settings)).transpose()?;
         let dirs = LogDirs::lock(&settings.log_dirs())?;
-        Ok(Self { settings, dirs, listeners, http })
+        Ok(Self { settings, peers, dirs, listeners, http })
     }
 
     pub fn zookeeper_options(&self) -> zurau_zk::Options {
@@ -46,7 +51,7 @@ impl Claimed {
     }
 
     pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
-        let Self { settings, mut dirs, listeners, http } = self;
+        let Self { settings, peers, mut dirs, listeners, http } = self;
         let limits = ConnectionLimits::new(&settings)?;
         let endpoints = listener::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
@@ -55,7 +60,10 @@ impl Claimed {
         let quotas = Arc::new(Quotas::new(&settings));
         let settings = LiveSettings::new(settings);
         let topic_configs = TopicConfigs::new(settings.clone());
-        let changes = reconfigure::load(id, &zookeeper, &settings, &topic_configs, &quotas).await?;
+        let credentials = Credentials::default();
+        let changes =
+            reconfigure::load(id, &zookeeper, &settings, &topic_configs, &quotas, &credentials)
+                .await?;
         let (failed, dir_failures) = mpsc::unbounded_channel();
         let on_failure = move |failure| drop(failed.send(failure));
         let logs = block_in_place(|| {
@@ -67,9 +75,15 @@ impl Claimed {
         let info =
             BrokerInfo { id, endpoints: endpoints.clone(), rack: current.get(keys::BROKER_RACK) };
         let (http, http_address) = http.unzip();
-        let controller = controller::start(zookeeper.clone(), info, settings.clone(), http_address)
-            .await
-            .inspect_err(|_| block_in_place(|| logs.shutdown()))?;
+        let controller = controller::start(
+            zookeeper.clone(),
+            info,
+            settings.clone(),
+            peers.clone(),
+            http_address,
+        )
+        .await
+        .inspect_err(|_| block_in_place(|| logs.shutdown()))?;
         let metadata = Arc::new(MetadataCache::default());
         let replicas = Replicas::start(
             id,
@@ -78,6 +92,7 @@ impl Claimed {
             metadata.clone(),
             logs.clone(),
             zookeeper.clone(),
+            peers.as_broker.clone(),
         );
         let groups = Groups::start(&current, replicas.clone(), metadata.clone());
         let transactions = Transactions::start(
@@ -86,9 +101,11 @@ impl Claimed {
             replicas.clone(),
             metadata.clone(),
             zookeeper.clone(),
+            peers.as_broker.clone(),
         );
         let broker = Arc::new(Broker {
             metrics: http.is_some().then(|| http::Metrics::new(limits.clone())),
+            budget: Budget::new(&current),
             orders: Default::default(),
             id,
             cluster_id,
@@ -102,6 +119,7 @@ impl Claimed {
             groups,
             transactions,
             quotas,
+            credentials,
             loggers,
         });
 

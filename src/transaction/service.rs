@@ -16,6 +16,7 @@ use crate::ids::{BrokerId, CoordinatorEpoch, ProducerEpoch, TopicName};
 use crate::protocol::ErrorCode;
 use crate::record::Compression;
 use crate::replica::{Acks, MetadataCache, Replicas};
+use crate::security::Dialer;
 
 pub struct Transactions {
     roster: Arc<Roster<TransactionCoordinator>>,
@@ -30,12 +31,14 @@ impl Transactions {
         replicas: Arc<Replicas>,
         metadata: Arc<MetadataCache>,
         zookeeper: Zookeeper,
+        dialer: Dialer,
     ) -> Self {
         let timeout = settings.millis(keys::REQUEST_TIMEOUT_MS);
         let sender = Arc::new(MarkerSender::new(Route {
             metadata: metadata.clone(),
             listener: settings.inter_broker_listener().to_owned(),
-            options: ConnectionOptions::new(format!("broker-{me}-txn-marker-sender"), timeout),
+            options: ConnectionOptions::new(format!("broker-{me}-txn-marker-sender"), timeout)
+                .secured(dialer),
         }));
         let setup = Setup {
             replicas,

@@ -83,7 +83,8 @@ impl Fetcher {
         let options = ConnectionOptions::new(
             format!("broker-{}-fetcher-{}", self.context.me, self.source.lane),
             self.settings.millis(keys::REPLICA_SOCKET_TIMEOUT_MS),
-        );
+        )
+        .secured(self.context.dialer.clone());
         let mut failures = 0;
         loop {
             let error = match Connection::open(&self.source.address, &options).await {

@@ -9,6 +9,7 @@ mod offsets;
 pub mod orders;
 pub mod partitions;
 pub mod produce;
+mod sasl;
 pub mod topics;
 pub mod transactions;
 
@@ -22,6 +23,7 @@ pub const FAMILIES: &[&[Route]] = &[
     offsets::ROUTES,
     orders::ROUTES,
     partitions::ROUTES,
+    sasl::ROUTES,
     topics::ROUTES,
     transactions::ROUTES,
 ];

@@ -10,6 +10,7 @@ use super::{Change, scram};
 use crate::cli::options::{OutputArgs, no_such_topic, say};
 use crate::config::{self, Layer, TopicConfig};
 use crate::ids::{BrokerId, TopicName};
+use crate::security::sasl::Mechanism;
 
 pub async fn describe(
     zookeeper: &Zookeeper,
@@ -54,9 +55,11 @@ pub async fn alter(
         &ConfigEntity::Broker(id) => check_broker_change(zookeeper, id, &change).await?,
         quota_holder => {
             for (name, value) in &mut change.added {
-                match scram::Mechanism::named(name) {
-                    Some(mechanism) if matches!(quota_holder, ConfigEntity::User(_)) => {
-                        *value = mechanism.credential(value)?;
+                match Mechanism::named(name) {
+                    Some(Mechanism::Scram(hash))
+                        if matches!(quota_holder, ConfigEntity::User(_)) =>
+                    {
+                        *value = scram::credential(hash, value)?;
                     }
                     _ => config::check_quota(name, value)?,
                 }

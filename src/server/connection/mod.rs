@@ -3,18 +3,25 @@
 //! Only a Produce may start while an earlier Produce still waits for its replicas. Those that
 //! arrive together are appended together, in one write for each partition.
 
+mod login;
+
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::future::OptionFuture;
-use kafka_protocol::messages::{ApiVersionsRequest, FetchRequest, ProduceRequest};
+use kafka_protocol::messages::{
+    ApiVersionsRequest, FetchRequest, ProduceRequest, SaslHandshakeRequest,
+};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
+use super::budget::Share;
 use super::handlers::fetch::{self, Served};
 use super::handlers::metadata;
 use super::handlers::produce::{Intake, Pending};
@@ -23,9 +30,15 @@ use super::{Broker, Call, routes};
 use crate::config::keys;
 use crate::ids::BrokerId;
 use crate::protocol::{BadRequest, ErrorCode, FrameError, FrameReader, Request, RequestFrame};
+use crate::security::sasl::Rejected;
+use crate::security::{Acceptor, HandshakeError, Stream};
 
 /// The most produces of one connection that wait for their answers. They hold no records.
 const MOST_WAITING: usize = 1024;
+
+/// The limits on a peer that has not yet shown who it is.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const LARGEST_BEFORE_LOGIN: usize = 16 << 10;
 
 /// Why a connection ends.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +49,20 @@ pub enum Hangup {
     Request(#[from] BadRequest),
     #[error(transparent)]
     Io(#[from] io::Error),
+    #[error(transparent)]
+    Handshake(#[from] HandshakeError),
+    #[error("it did not complete its handshake and login within {HANDSHAKE_TIMEOUT:?}")]
+    SlowHandshake,
+    #[error("it sent {0} where a SASL login was due")]
+    BeforeLogin(&'static str),
+    #[error("it asked for a SASL mechanism that it cannot use here")]
+    UnknownMechanism,
+    #[error(transparent)]
+    Rejected(Rejected),
+    #[error("it did not log in again within connections.max.reauth.ms")]
+    LoginExpired,
+    #[error("its request was slow to arrive while queued.max.request.bytes was used up")]
+    ShortOfMemory,
     #[error("it was idle for connections.max.idle.ms")]
     Idle,
     #[error("a produce with acks=0 failed with {0}, and there is no other way to say so")]
@@ -44,9 +71,12 @@ pub enum Hangup {
     Unencodable(&'static str, anyhow::Error),
 }
 
-pub struct Connection {
+struct Connection {
     broker: Arc<Broker>,
-    stream: TcpStream,
+    acceptor: Arc<Acceptor>,
+    stream: Stream,
+    session: Option<login::Session>,
+    share: Share,
     call: Call,
     reader: FrameReader,
     outgoing: Outgoing,
@@ -58,37 +88,68 @@ pub struct Connection {
     follower: Option<(BrokerId, i32)>,
 }
 
+/// Serves a connection that a listener has accepted, until it ends.
+pub async fn serve(
+    broker: Arc<Broker>,
+    acceptor: Arc<Acceptor>,
+    socket: TcpStream,
+    peer: SocketAddr,
+    listener: String,
+) {
+    let opening = async {
+        let (stream, user) = acceptor.accept(socket).await?;
+        let call = Call { version: 0, client_id: String::new(), peer, listener, user };
+        Connection::open(broker, acceptor, stream, call).await
+    };
+    let Err(hangup) = match timeout(HANDSHAKE_TIMEOUT, opening).await {
+        Ok(Ok(connection)) => connection.serve().await,
+        Ok(Err(hangup)) => Err(hangup),
+        Err(_) => Err(Hangup::SlowHandshake),
+    };
+    match hangup {
+        Hangup::Frame(FrameError::Closed | FrameError::Io(_)) | Hangup::Io(_) | Hangup::Idle => {
+            tracing::debug!("the connection from {peer} ended: {hangup}");
+        }
+        _ => tracing::warn!("closed the connection from {peer}: {hangup}"),
+    }
+}
+
 impl Connection {
-    pub fn new(broker: Arc<Broker>, stream: TcpStream, call: Call) -> Self {
+    async fn open(
+        broker: Arc<Broker>,
+        acceptor: Arc<Acceptor>,
+        stream: Stream,
+        call: Call,
+    ) -> Result<Self, Hangup> {
         let settings = broker.settings.current();
         let max_idle = u64::try_from(settings.get(keys::CONNECTIONS_MAX_IDLE_MS));
-        Self {
-            reader: FrameReader::new(settings.get(keys::SOCKET_REQUEST_MAX_BYTES) as usize),
+        let mut connection = Self {
+            reader: FrameReader::new(LARGEST_BEFORE_LOGIN),
+            share: Share::new(broker.budget.clone()),
             max_idle: Duration::from_millis(max_idle.unwrap_or(u64::MAX).min(u32::MAX.into())),
             outgoing: Outgoing::default(),
             waiting: VecDeque::new(),
             throttle: Duration::ZERO,
             follower: None,
+            session: None,
+            acceptor: acceptor.clone(),
             broker,
             stream,
             call,
+        };
+        if let Some(offer) = &acceptor.sasl {
+            connection.log_in(offer).await?;
         }
+        connection.reader.set_max_size(settings.get(keys::SOCKET_REQUEST_MAX_BYTES) as usize);
+        Ok(connection)
     }
 
-    pub async fn serve(mut self) {
-        let Err(hangup) = self.converse().await;
-        let peer = self.call.peer;
-        match hangup {
-            Hangup::Frame(FrameError::Closed | FrameError::Io(_))
-            | Hangup::Io(_)
-            | Hangup::Idle => {
-                tracing::debug!("the connection from {peer} ended: {hangup}");
-            }
-            _ => tracing::warn!("closed the connection from {peer}: {hangup}"),
-        }
+    async fn serve(mut self) -> Result<Infallible, Hangup> {
+        let ended = self.converse().await;
         if let Some((follower, session_id)) = self.follower {
             self.broker.replicas.follower_disconnected(follower, session_id);
         }
+        ended
     }
 
     async fn converse(&mut self) -> Result<Infallible, Hangup> {
@@ -100,8 +161,11 @@ impl Connection {
                 self.finish_produces().await?;
             }
             if let Some(frame) = other? {
-                self.answer(frame).await?;
-                self.flush().await?;
+                if self.session.is_some_and(|session| session.may_be_renewed_by(&frame)) {
+                    self.log_in_again(frame).await?;
+                } else {
+                    self.answer(frame).await?;
+                }
             } else if self.throttle.is_zero() {
                 self.answer_finished_produces().await?;
                 idle.as_mut().reset((Instant::now() + self.max_idle).into());
@@ -114,7 +178,7 @@ impl Connection {
                 tokio::select! {
                     biased;
                     Some(()) = OptionFuture::from(oldest.map(Pending::finish)) => {}
-                    read = self.reader.fill(&mut self.stream), if may_start => read?,
+                    read = self.share.fill(&mut self.reader, &mut self.stream), if may_start => read?,
                     () = &mut idle, if is_idle => return Err(Hangup::Idle),
                 }
             }
@@ -136,19 +200,30 @@ impl Connection {
     fn take_produces(&mut self, intake: &mut Intake) -> Result<Option<RequestFrame>, Hangup> {
         while self.throttle.is_zero() && self.waiting.len() + intake.len() < MOST_WAITING {
             let Some(frame) = self.reader.buffered()? else { break };
-            let frame = RequestFrame::parse(frame)?;
-            self.call.version = frame.version;
-            if frame.client_id() != self.call.client_id.as_bytes() {
-                self.call.client_id = String::from_utf8_lossy(frame.client_id()).into_owned();
+            let frame = self.begin(frame)?;
+            let is_login = frame.api.key == SaslHandshakeRequest::KEY;
+            if !is_login && self.session.is_some_and(|session| session.has_expired()) {
+                return Err(Hangup::LoginExpired);
             }
-            let Call { peer, version, client_id, .. } = &self.call;
-            tracing::trace!("{} v{version} from {client_id:?} at {peer}", frame.api.name());
             if frame.api.key != ProduceRequest::KEY {
                 return Ok(Some(frame));
             }
             self.throttle = intake.take(&self.call, frame)?;
         }
         Ok(None)
+    }
+
+    /// Makes a frame that has arrived the current request.
+    fn begin(&mut self, frame: Bytes) -> Result<RequestFrame, Hangup> {
+        self.share.release();
+        let frame = RequestFrame::parse(frame)?;
+        self.call.version = frame.version;
+        if frame.client_id() != self.call.client_id.as_bytes() {
+            self.call.client_id = String::from_utf8_lossy(frame.client_id()).into_owned();
+        }
+        let Call { peer, version, client_id, .. } = &self.call;
+        tracing::trace!("{} v{version} from {client_id:?} at {peer}", frame.api.name());
+        Ok(frame)
     }
 
     async fn answer_finished_produces(&mut self) -> Result<(), Hangup> {
@@ -182,7 +257,7 @@ impl Connection {
         if let Some(metrics) = &self.broker.metrics {
             metrics.answered(api, started);
         }
-        Ok(())
+        self.flush().await
     }
 
     async fn fetch(&mut self, frame: RequestFrame) -> Result<(), Hangup> {
@@ -210,7 +285,7 @@ impl Connection {
         if self.outgoing.is_empty() {
             return Ok(());
         }
-        let flushed = timeout(self.max_idle, self.outgoing.flush(&self.stream)).await;
+        let flushed = timeout(self.max_idle, self.outgoing.flush(&mut self.stream)).await;
         Ok(flushed.map_err(|_| Hangup::Idle)??)
     }
 }

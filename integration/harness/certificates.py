@@ -1,0 +1,90 @@
+"""A certificate authority of the tests' own, made with OpenSSL and Java's keytool."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .process import run
+
+STORE_PASSWORD = "store-secret"
+KEY_PASSWORD = "key-secret"
+_NEW_KEY = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes")
+_KEYTOOL = ("keytool", "-J-Xshare:auto", "-J-XX:TieredStopAtLevel=1", "-noprompt")
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A key with its certificate."""
+
+    key: Path
+    certificate: Path
+
+    def pem(self) -> Path:
+        file = self.key.with_suffix(".both.pem")
+        file.write_bytes(self.key.read_bytes() + self.certificate.read_bytes())
+        return file
+
+    def pkcs12(self) -> Path:
+        file = self.key.with_suffix(".p12")
+        parts = ("-inkey", self.key, "-in", self.certificate, "-name", "own")
+        run(
+            "openssl",
+            "pkcs12",
+            "-export",
+            *parts,
+            "-passout",
+            f"pass:{STORE_PASSWORD}",
+            "-out",
+            file,
+        )
+        return file
+
+    def jks(self) -> Path:
+        """With a key password that differs from the store's."""
+        file = self.key.with_suffix(".jks")
+        source = ("-srckeystore", self.pkcs12(), "-srcstorepass", STORE_PASSWORD, "-alias", "own")
+        passwords = ("-deststorepass", STORE_PASSWORD, "-destkeypass", KEY_PASSWORD)
+        run(
+            *_KEYTOOL,
+            "-importkeystore",
+            *source,
+            "-destkeystore",
+            file,
+            "-deststoretype",
+            "JKS",
+            *passwords,
+        )
+        return file
+
+
+class Authority:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._key = directory / "authority.key"
+        self.certificate = directory / "authority.pem"
+        files = ("-keyout", self._key, "-out", self.certificate)
+        run("openssl", "req", "-x509", *_NEW_KEY, "-subj", "/CN=authority", *files)
+
+    def issue(self, name: str, host: str = "IP:127.0.0.1", days: int = 2) -> Holder:
+        """For the subject `CN=name,O=zurau`. With -1 days it has expired."""
+        holder = Holder(self._directory / f"{name}.key", self._directory / f"{name}.pem")
+        subject = ("-subj", f"/O=zurau/CN={name}", "-addext", f"subjectAltName={host}")
+        request = run("openssl", "req", *_NEW_KEY, *subject, "-keyout", holder.key).stdout
+        signer = ("-CA", self.certificate, "-CAkey", self._key, "-copy_extensions", "copy")
+        run(
+            "openssl",
+            "x509",
+            "-req",
+            *signer,
+            "-days",
+            days,
+            "-out",
+            holder.certificate,
+            stdin=request,
+        )
+        return holder
+
+    def truststore(self, kind: str) -> Path:
+        file = self._directory / f"trust-{kind}.jks"
+        store = ("-keystore", file, "-storetype", kind, "-storepass", STORE_PASSWORD)
+        run(*_KEYTOOL, "-importcert", "-file", self.certificate, *store)
+        return file

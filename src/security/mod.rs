@@ -1,0 +1,49 @@
+//! Who a peer is: TLS and SASL, for listeners and for our own connections.
+
+mod acceptor;
+mod dialer;
+pub mod jaas;
+pub mod sasl;
+mod tls;
+
+use std::path::PathBuf;
+
+pub use acceptor::{Acceptor, HandshakeError};
+pub use dialer::{Dialer, Peers};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsStream;
+use tokio_util::either::Either;
+
+use crate::config::ConfigError;
+
+/// The user of a connection that has not authenticated.
+pub const ANONYMOUS: &str = "ANONYMOUS";
+
+/// A connection in plain text, on the left, or under TLS.
+pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+pub fn socket_of(stream: &Stream) -> &TcpStream {
+    match stream {
+        Either::Left(socket) => socket,
+        Either::Right(tls) => tls.get_ref().0,
+    }
+}
+
+/// Settings that cannot be honoured. None of these repeats a secret.
+#[derive(Debug, thiserror::Error)]
+pub enum SetupError {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error("{setting} is not valid: {reason}")]
+    Invalid { setting: &'static str, reason: String },
+    #[error("Cannot use {} ({setting}): {reason}", file.display())]
+    File { setting: &'static str, file: PathBuf, reason: String },
+    #[error("{0}")]
+    Missing(String),
+}
+
+impl SetupError {
+    fn invalid(setting: &'static str, reason: impl ToString) -> Self {
+        Self::Invalid { setting, reason: reason.to_string() }
+    }
+}

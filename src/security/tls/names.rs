@@ -1,0 +1,171 @@
+//! Turns a client's certificate into a user's name, exactly as a Java broker would: ACLs that deny
+//! a name must go on matching it.
+
+use std::sync::LazyLock;
+
+use itertools::Itertools;
+use regex::Regex;
+use x509_cert::Certificate;
+use x509_cert::attr::AttributeTypeAndValue;
+use x509_cert::der::{Decode, Encode, Tag, Tagged};
+use x509_cert::name::Name;
+
+use crate::config::keys;
+use crate::security::SetupError;
+
+/// The attributes that RFC 2253 names. Any other is written as numbers and hex.
+const KEYWORDS: [(&str, &str); 9] = [
+    ("2.5.4.3", "CN"),
+    ("2.5.4.6", "C"),
+    ("2.5.4.7", "L"),
+    ("2.5.4.8", "ST"),
+    ("2.5.4.9", "STREET"),
+    ("2.5.4.10", "O"),
+    ("2.5.4.11", "OU"),
+    ("0.9.2342.19200300.100.1.1", "UID"),
+    ("0.9.2342.19200300.100.1.25", "DC"),
+];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unnamed {
+    #[error("the subject of its certificate cannot be read")]
+    Unreadable,
+    #[error("no rule of ssl.principal.mapping.rules applies to {0:?}")]
+    NoRule(String),
+}
+
+enum Rule {
+    WholeName,
+    Rewrite { whole: Regex, pattern: Regex, replacement: String, case: fn(&str) -> String },
+}
+
+/// `ssl.principal.mapping.rules`. The first that matches a whole name decides.
+pub struct NameRules(Vec<Rule>);
+
+impl NameRules {
+    pub fn parse(text: &str) -> Result<Self, SetupError> {
+        static RULE: LazyLock<Regex> = LazyLock::new(|| {
+            let part = r"((?:\\.|[^\\/])*)";
+            Regex::new(&format!(r"^\s*(?:DEFAULT|RULE:{part}/{part}/([LU]?))\s*(?:,|$)")).unwrap()
+        });
+        let invalid = |reason| SetupError::invalid(keys::SSL_PRINCIPAL_MAPPING_RULES.name, reason);
+        let (mut rules, mut rest) = (Vec::new(), text.trim());
+        while !rest.is_empty() {
+            let expected = || {
+                invalid(format!("expected DEFAULT or RULE:pattern/replacement/[LU] at {rest:?}"))
+            };
+            let rule = RULE.captures(rest).ok_or_else(expected)?;
+            rest = &rest[rule[0].len()..];
+            let Some(pattern) = rule.get(1).map(|pattern| pattern.as_str()) else {
+                rules.push(Rule::WholeName);
+                continue;
+            };
+            let compile = |text: &str| {
+                Regex::new(text).map_err(|_| {
+                    invalid(format!("{pattern:?} is not a regular expression without look-around"))
+                })
+            };
+            rules.push(Rule::Rewrite {
+                whole: compile(&format!("^(?:{pattern})$"))?,
+                pattern: compile(pattern)?,
+                replacement: replacement(&rule[2]),
+                case: match &rule[3] {
+                    "L" => str::to_lowercase,
+                    "U" => str::to_uppercase,
+                    _ => str::to_owned,
+                },
+            });
+        }
+        Ok(Self(rules))
+    }
+
+    pub fn user_of(&self, certificate: &[u8]) -> Result<String, Unnamed> {
+        let certificate = Certificate::from_der(certificate).map_err(|_| Unnamed::Unreadable)?;
+        self.apply(rfc_2253(certificate.tbs_certificate().subject()))
+    }
+
+    fn apply(&self, name: String) -> Result<String, Unnamed> {
+        let user = self.0.iter().find_map(|rule| match rule {
+            Rule::WholeName => Some(name.clone()),
+            Rule::Rewrite { whole, pattern, replacement, case } => {
+                whole.is_match(&name).then(|| case(&pattern.replace_all(&name, replacement)))
+            }
+        });
+        user.ok_or(Unnamed::NoRule(name))
+    }
+}
+
+/// Java reads `$1x` as a group and a letter, and escapes with a backslash.
+fn replacement(java: &str) -> String {
+    static SPECIAL: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\\(.)|\$(\d)").unwrap());
+    let rewritten = SPECIAL.replace_all(java, |found: &regex::Captures| match found.get(1) {
+        Some(escaped) => escaped.as_str().replace('$', "$$"),
+        None => format!("${{{}}}", &found[2]),
+    });
+    rewritten.into_owned()
+}
+
+fn rfc_2253(name: &Name) -> String {
+    let parts = name.iter_rdn().map(|part| part.iter().map(attribute).join("+"));
+    parts.collect_vec().iter().rev().join(",")
+}
+
+fn attribute(AttributeTypeAndValue { oid, value }: &AttributeTypeAndValue) -> String {
+    let oid = oid.to_string();
+    let keyword = KEYWORDS.iter().find(|(known, _)| *known == oid).map(|(_, keyword)| *keyword);
+    let is_text = matches!(
+        value.tag(),
+        Tag::Utf8String | Tag::PrintableString | Tag::Ia5String | Tag::TeletexString
+    );
+    match (keyword, str::from_utf8(value.value())) {
+        (Some(keyword), Ok(text)) if is_text => format!("{keyword}={}", escaped(text)),
+        _ => {
+            let der = value.to_der().unwrap_or_default();
+            format!("{}=#{:02x}", keyword.unwrap_or(&oid), der.iter().format(""))
+        }
+    }
+}
+
+fn escaped(text: &str) -> String {
+    let is_blank = |c| c == ' ' || c == '\r';
+    let inner =
+        text.len() - text.trim_start_matches(is_blank).len()..text.trim_end_matches(is_blank).len();
+    let escape = |(at, c): (usize, char)| match c {
+        '\0' => r"\00".to_owned(),
+        _ if r#",=+<>#;"\"#.contains(c) || !inner.contains(&at) => format!(r"\{c}"),
+        _ => c.to_string(),
+    };
+    text.char_indices().map(escape).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn user(rules: &str, name: &str) -> Option<String> {
+        NameRules::parse(rules).unwrap().apply(name.to_owned()).ok()
+    }
+
+    #[test]
+    fn the_first_rule_that_matches_the_whole_name_decides() {
+        let rules = r"RULE:^CN=(.*?),OU=Services.*$/$1_svc/U, RULE:CN=(\w+),O=a\/b/$1\/x/,DEFAULT";
+        assert_eq!(user(rules, "CN=orders,OU=Services,O=x").unwrap(), "ORDERS_SVC");
+        assert_eq!(user(rules, "CN=bob,O=a/b").unwrap(), "bob/x");
+        assert_eq!(user(rules, "CN=bob,O=a/b,C=CN").unwrap(), "CN=bob,O=a/b,C=CN");
+        assert_eq!(user("RULE:CN=x/y/", "CN=eve"), None);
+    }
+
+    #[test]
+    fn a_malformed_rule_is_refused() {
+        for rules in ["RULE:a/b", "DEFAULTS", "RULE:(/x/", "RULE:a/b/X"] {
+            assert!(NameRules::parse(rules).is_err(), "{rules}");
+        }
+    }
+
+    #[test]
+    fn names_are_written_as_java_writes_them() {
+        let name = r"EMAIL=a@b,CN=Doe\, J=1,OU=\ 北京,C=CN".parse().unwrap();
+        let java = r"1.2.840.113549.1.9.1=#1603614062,CN=Doe\, J\=1,OU=\ 北京,C=CN";
+        assert_eq!(rfc_2253(&name), java);
+    }
+}
