@@ -75,14 +75,21 @@ impl<C: Coordinator> Load<C> {
         let bytes = slice.read_bytes()?;
         // Without a whole batch at the start, the next step would stand where this one did.
         Batch::parse(&bytes)?;
+        let least_next = self.next.next();
         for batch in Batches::new(&bytes) {
             let batch = batch?;
-            match self.decode(&batch) {
-                Ok(Some(entry)) => C::replay(&mut self.stored, &entry),
-                Ok(None) => {}
-                Err(corrupt) => self.skip(batch.base_offset, None, &corrupt),
-            }
-            self.next = batch.next_offset().max(self.next.next());
+            let next = match self.decode(&batch) {
+                Ok(entry) => {
+                    entry.iter().for_each(|entry| C::replay(&mut self.stored, entry));
+                    batch.next_offset()
+                }
+                // Its last offset may be part of the damage, and must not lead past the rest.
+                Err(corrupt) => {
+                    self.skip(batch.base_offset, None, &corrupt);
+                    batch.base_offset.next()
+                }
+            };
+            self.next = next.max(least_next);
         }
         Ok(())
     }
