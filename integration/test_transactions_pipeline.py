@@ -1,0 +1,99 @@
+"""Exactly-once, as an application on librdkafka relies on it."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
+
+from coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, fresh
+from harness import PATIENCE, Load, Process, wait_until
+from pipeline import PARTITIONS, new_consumer, new_producer
+
+
+class Pipeline(Process):
+    def restart(self, *arguments):
+        self.kill()
+        self.spawn([sys.executable, Path(__file__).with_name("pipeline.py"), *arguments])
+
+    def wait_for_commits(self):
+        goal = self.log().count("committed") + 3
+        wait_until(lambda: not self.running or self.log().count("committed") >= goal, "commits")
+        assert self.running, self.tail()
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    process = Pipeline(tmp_path / "pipeline.log")
+    yield process
+    process.kill()
+
+
+def read_all(cluster, topic, isolation):
+    """Waits until no transaction is open in the topic, and reads it from the start."""
+    for partition in range(PARTITIONS):
+        with cluster.leader(topic, partition).wire() as wire:
+
+            def is_stable(partition=partition, wire=wire):
+                fetched = wire.fetch(topic, 0, partition, partition_max_bytes=1)
+                return fetched.last_stable_offset == fetched.high_watermark
+
+            wait_until(is_stable, "the last markers")
+    settings = {"isolation.level": isolation, "enable.partition.eof": True}
+    consumer = new_consumer(cluster.bootstrap, "reader", settings)
+    consumer.assign([TopicPartition(topic, partition, 0) for partition in range(PARTITIONS)])
+    values, finished = [], set()
+    while len(finished) < PARTITIONS:
+        message = consumer.poll(PATIENCE)
+        if message.error():
+            assert message.error().code() == KafkaError._PARTITION_EOF
+            finished.add(message.partition())
+        else:
+            values.append(message.value())
+    consumer.close()
+    return values
+
+
+def test_each_record_is_copied_once_while_every_broker_is_killed_in_turn(cluster, pipeline):
+    source, sink = (cluster.create_topic(partitions=PARTITIONS) for _ in range(2))
+    group = Group(cluster)
+    with Load(cluster.bootstrap, source, PARTITIONS) as load:
+        coordinator = group.coordinator()
+        pipeline.restart(cluster.bootstrap, group.id, source, sink)
+        for broker in sorted(cluster.running(), key=lambda each: each is coordinator):
+            pipeline.wait_for_commits()
+            broker.crash()
+            # librdkafka 2.16 does not look for the successor of a group's dead coordinator:
+            # https://github.com/confluentinc/librdkafka/issues/5511
+            if broker is coordinator:
+                pipeline.restart(cluster.bootstrap, group.id, source, sink)
+            pipeline.wait_for_commits()
+            broker.start()
+            for topic in (source, sink, OFFSETS_TOPIC, STATE_TOPIC):
+                for partition in range(PARTITIONS):
+                    cluster.wait_for_isr(topic, [1, 2, 3], partition)
+    ends = {(source, index): len(each) for index, each in enumerate(load.acknowledged)}
+    wait_until(lambda: group.offsets() == ends, "the pipeline to catch up")
+
+    inputs = [value for acknowledged in load.acknowledged for value in acknowledged]
+    copies = read_all(cluster, sink, "read_committed")
+    assert sorted(copies) == sorted(b"copy of %d" % value for value in inputs)
+    assert b"poison" in read_all(cluster, sink, "read_uncommitted")
+
+
+def test_a_second_instance_fences_the_first(cluster):
+    topic, name = cluster.create_topic(partitions=PARTITIONS), fresh("producer")
+    first = new_producer(cluster.bootstrap, name)
+    first.begin_transaction()
+    first.produce(topic, b"first")
+    assert first.flush(PATIENCE) == 0
+
+    second = new_producer(cluster.bootstrap, name)
+    second.begin_transaction()
+    second.produce(topic, b"second")
+    second.commit_transaction(PATIENCE)
+
+    with pytest.raises(KafkaException) as refusal:
+        first.commit_transaction(PATIENCE)
+    assert refusal.value.args[0].code() == KafkaError._FENCED
+    assert read_all(cluster, topic, "read_committed") == [b"second"]
