@@ -53,6 +53,10 @@ pub enum Decision {
         directory: PathBuf,
         cause: String,
     },
+    FlushLimits {
+        bytes: u64,
+        ms: u128,
+    },
     /// `partition` is the one that had waited longest.
     Synced {
         partition: TopicPartition,
@@ -212,6 +216,10 @@ impl fmt::Display for Decision {
             Self::DirectoryOffline { directory, cause } => {
                 write!(f, "log directory {} is offline: {cause}", directory.display())
             }
+            Self::FlushLimits { bytes, ms } => write!(
+                f,
+                "logs are flushed past {bytes} unflushed bytes, or when one has waited {ms} ms"
+            ),
             Self::Synced { partition, others, bytes, ms, cause } => {
                 write!(f, "synced {bytes} bytes of {partition}")?;
                 if *others > 0 {

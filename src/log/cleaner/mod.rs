@@ -14,30 +14,50 @@ use super::partition::Survey;
 use crate::config::{Settings, keys};
 use crate::decision;
 
-/// One thread's share of the cleaner's settings.
-struct Limits {
-    map_bytes: usize,
+/// What the cleaner may use, or one thread's share of it.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    threads: usize,
+    pub map_bytes: usize,
     load_factor: f64,
     /// The size of the read buffer, and of the write buffer.
     io_bytes: usize,
     bytes_per_second: f64,
 }
 
-/// Makes one pass over each log that needs it, dirtiest first. Says whether any was cleaned.
-pub fn clean(logs: &[Arc<Log>], settings: &Settings, now_ms: impl Fn() -> i64 + Sync) -> bool {
+impl Limits {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            threads: settings.get(keys::LOG_CLEANER_THREADS) as usize,
+            map_bytes: settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE) as usize,
+            load_factor: settings.get(keys::LOG_CLEANER_IO_BUFFER_LOAD_FACTOR),
+            io_bytes: settings.get(keys::LOG_CLEANER_IO_BUFFER_SIZE) as usize / 2,
+            bytes_per_second: settings.get(keys::LOG_CLEANER_IO_MAX_BYTES_PER_SECOND),
+        }
+    }
+
+    /// The share of each thread that has work, when this many logs are due.
+    fn shared(self, logs: usize) -> Self {
+        let threads = self.threads.min(logs).max(1);
+        Self {
+            threads,
+            map_bytes: self.map_bytes / threads,
+            load_factor: self.load_factor,
+            io_bytes: self.io_bytes / threads,
+            bytes_per_second: self.bytes_per_second / threads as f64,
+        }
+    }
+}
+
+/// Makes one pass over each log that needs it, dirtiest first. Says whether any was cleaned, after
+/// which more may be due.
+pub fn clean(logs: &[Arc<Log>], limits: Limits, now_ms: impl Fn() -> i64 + Sync) -> bool {
     let mut due: Vec<_> =
         logs.iter().filter_map(|log| Some((log, log.survey(now_ms()).ok()??))).collect();
     due.sort_by(|(_, a), (_, b)| b.dirty_ratio.total_cmp(&a.dirty_ratio));
-
-    let threads = (settings.get(keys::LOG_CLEANER_THREADS) as usize).min(due.len()).max(1);
-    let limits = Limits {
-        map_bytes: settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE).max(0) as usize / threads,
-        load_factor: settings.get(keys::LOG_CLEANER_IO_BUFFER_LOAD_FACTOR),
-        io_bytes: settings.get(keys::LOG_CLEANER_IO_BUFFER_SIZE) as usize / threads / 2,
-        bytes_per_second: settings.get(keys::LOG_CLEANER_IO_MAX_BYTES_PER_SECOND) / threads as f64,
-    };
+    let limits = limits.shared(due.len());
     let clean = |(log, survey): (_, Survey)| clean_log(log, survey.cause, &limits, now_ms());
-    in_parallel(threads, due, clean).contains(&true)
+    in_parallel(limits.threads, due, clean).contains(&true)
 }
 
 fn clean_log(log: &Arc<Log>, cause: CompactionCause, limits: &Limits, now_ms: i64) -> bool {

@@ -104,7 +104,7 @@ impl LogManager {
             self.every(
                 "log-cleaner",
                 |settings| settings.millis(keys::LOG_CLEANER_BACKOFF_MS),
-                |manager| while manager.compact(clock::now_ms) {},
+                Self::compact,
             );
         }
     }
@@ -152,9 +152,9 @@ impl LogManager {
         logs.iter().for_each(|log| _ = log.delete_old_segments().and_then(|()| log.mend_indexes()));
     }
 
-    /// Says whether any log was cleaned, after which there may be more to do.
-    pub(in crate::log) fn compact(&self, now_ms: impl Fn() -> i64 + Sync) -> bool {
-        cleaner::clean(&self.all(), &self.services.settings.current(), now_ms)
+    fn compact(&self) {
+        let limits = || cleaner::Limits::new(&self.services.settings.current());
+        while cleaner::clean(&self.all(), limits(), clock::now_ms) {}
     }
 
     pub(in crate::log) fn expire_producers(&self, now_ms: i64) {

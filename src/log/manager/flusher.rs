@@ -79,6 +79,8 @@ impl Flusher {
     }
 
     pub fn run(&self, manager: &LogManager) {
+        let (bytes, ms) = (self.most_bytes, self.longest_wait.as_millis());
+        decision::record(&Decision::FlushLimits { bytes, ms });
         let (mut next_checkpoint, mut checkpoint_owed) = (Instant::now(), false);
         while let Some(tasks) = self.agenda.take_due() {
             let due = tasks.into_iter().filter_map(Task::if_still_due).into_group_map();

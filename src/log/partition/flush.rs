@@ -35,8 +35,7 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    pub fn new(synced_end: Offset) -> Self {
-        let folder_unsynced = synced_end == Offset(0);
+    pub fn new(synced_end: Offset, folder_unsynced: bool) -> Self {
         Self { bytes: 0, since: None, synced_end, folder_unsynced, last_report: None }
     }
 }

@@ -133,7 +133,7 @@ impl Log {
             high_watermark: marks.log_start,
             recovery_point: marks.recovery_point,
             compaction: Compaction::new(marks.first_dirty),
-            backlog: Backlog::new(marks.recovery_point),
+            backlog: Backlog::new(marks.recovery_point, contents.names_unsynced),
             rolling: Rolling::new(first_timestamp),
             tail: Tail::new(contents.end, contents.active().size),
             contents,

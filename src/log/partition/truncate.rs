@@ -5,6 +5,7 @@ use super::repair::Replay;
 use super::tail::Tail;
 use super::{Log, State};
 use crate::ids::Offset;
+use crate::log::directory::Marks;
 use crate::log::disk;
 use crate::log::error::Result;
 use crate::log::names::EPOCHS_FILE;
@@ -45,7 +46,10 @@ impl Log {
 
     fn start_over(&self, offset: Offset) -> Result<()> {
         let log_start = self.offsets().log_start;
-        self.rework(log_start.min(offset), |contents| contents.start_over(offset))
+        self.rework(log_start.min(offset), |contents| {
+            contents.start_over(offset)?;
+            disk::sync(&self.home().path)
+        })
     }
 
     /// Lets `change` remove what lies from `kept_end` on, and start a new segment. The caller
@@ -61,16 +65,13 @@ impl Log {
         let mut contents = state.contents.detach();
         drop(state);
 
-        // No checkpoint may vouch for an offset that is about to be written anew.
-        let durable = home.durable_marks(&self.partition);
-        let stale = [
-            durable.recovery_point,
-            durable.high_watermark,
-            durable.log_start,
-            durable.first_dirty,
-        ];
-        let lowered =
-            if stale.iter().any(|&mark| mark > kept_end) { home.checkpoint() } else { Ok(()) };
+        // No checkpoint may vouch for an offset that is about to be written anew. And a crash may
+        // leave no segment at all, so that only the checkpoint tells where the log starts.
+        let Marks { recovery_point, high_watermark, log_start, first_dirty } =
+            home.durable_marks(&self.partition);
+        let stale = recovery_point.max(high_watermark).max(first_dirty) > kept_end
+            || log_start != self.offsets().log_start;
+        let lowered = if stale { home.checkpoint() } else { Ok(()) };
         home.fence(lowered.and_then(|()| change(&mut contents)))?;
 
         let mut state = self.state.lock();

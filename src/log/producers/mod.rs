@@ -2,6 +2,8 @@
 //! the batches, so a follower or a restarted broker comes to the same state as the leader.
 
 pub mod snapshot;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
