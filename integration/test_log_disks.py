@@ -41,7 +41,8 @@ def test_a_full_directory_goes_offline_alone_and_nothing_acknowledged_is_lost(
         assert set(cluster.state(topic, healthy).isr) == {1, 2}
         with broker.wire() as wire:
             directories = wire.call("DescribeLogDirs", 1, topics=None).results
-            assert [each.error_code for each in directories] == [56, Error.NONE]
+            codes = [each.error_code for each in directories]
+            assert codes == [Error.KAFKA_STORAGE_ERROR, Error.NONE]
             wait_until(
                 lambda: any(each.offline_replicas for each in wire.topic_metadata(topic).partitions),
                 "Metadata to name the offline replica",

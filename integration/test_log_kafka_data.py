@@ -151,6 +151,10 @@ def test_writing_compacting_and_restarting_work_on_kafkas_files(recording):
     live |= {"new": "v", changed: "x" * 500}
 
     broker.crash()
+    # The recording keeps the topic from being compacted any further.
+    settings = cluster.znode("/config/topics/compacted")
+    settings["config"]["min.cleanable.dirty.ratio"] = "0.1"
+    cluster.zk.set("/config/topics/compacted", json.dumps(settings).encode())
     broker.settings |= {"log.cleaner.enable": True, "log.cleaner.backoff.ms": 50}
     broker.start()
     broker.wait_for_log("compacted compacted-0")

@@ -41,8 +41,8 @@ def log_start(cluster, topic):
 
 def trim_by_size(cluster, topic):
     wait_until(lambda: log_start(cluster, topic) > 300, "retention by size")
-    segments = lambda: cluster[1].partition_dir(topic).glob("*.log")  # noqa: E731
-    wait_until(lambda: len(list(segments())) <= 3, "the segments to go")
+    folder = cluster[1].partition_dir(topic)
+    wait_until(lambda: len(list(folder.glob("*.log"))) <= 3, "the segments to go")
 
 
 def trim_by_request(cluster, topic):

@@ -1,4 +1,4 @@
-//! What background threads sleep on. None of them wakes without a reason.
+//! How background work waits, and how it spreads over threads. None wakes without a reason.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

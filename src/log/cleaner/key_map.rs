@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use crate::ids::Offset;
 
-/// 96 bits of the key's hash, and its offset counted from just before the map's first. Zero is free.
+/// 96 bits of the key's hash, and its offset counted from just before the first. Zero is free.
 type Slot = u128;
 
 /// An open-addressed table. Keys are known only by a hash under a random secret, so nobody can

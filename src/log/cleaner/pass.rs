@@ -11,7 +11,7 @@ use super::sieve::{Aborts, Fate, Sieve};
 use crate::config::TopicConfig;
 use crate::ids::Offset;
 use crate::log::decisions::PassTotals;
-use crate::log::error::Result;
+use crate::log::error::{Result, StorageError};
 use crate::log::names::Stage;
 use crate::log::partition::{Cleanable, PassResult};
 use crate::log::segment::{Segment, remove_files};
@@ -68,7 +68,9 @@ pub fn run(log: &Arc<Log>, limits: &Limits, now_ms: i64) -> Result<Option<(Offse
     };
     let cleanable_end = segments.last().map_or(first_dirty, |(_, end)| *end);
     let aborts = Aborts::new(log.aborted_between(Offset(0)..cleanable_end)?);
-    let (keys, mapped_end) = pass.map_keys(&segments, cleanable_end, &aborts)?;
+    let (keys, mapped_end) = pass
+        .map_keys(&segments, cleanable_end, &aborts)
+        .map_err(|error| excuse(&segments, error))?;
     let segments = &segments[..segments.partition_point(|(segment, _)| segment.base < mapped_end)];
     let end = segments.last().map_or(mapped_end, |(_, end)| *end);
     pass.rewrite(segments, &mut Sieve::new(keys, mapped_end, end, aborts, last_words))?;
@@ -83,8 +85,13 @@ pub fn run(log: &Arc<Log>, limits: &Limits, now_ms: i64) -> Result<Option<(Offse
     Ok(Some((mapped_end, PassTotals { ms: started.elapsed().as_millis(), ..pass.totals })))
 }
 
+/// An error means nothing if the segments were cut, moved or deleted under the pass.
+fn excuse(segments: &[(Segment, Offset)], error: StorageError) -> StorageError {
+    segments.iter().find_map(|(segment, _)| segment.check_live().err()).unwrap_or(error)
+}
+
 impl Pass<'_> {
-    /// Maps the committed records of the dirty part until the map is full, and says how far it came.
+    /// Maps the committed records of the dirty part until the map is full, and says up to where.
     fn map_keys(
         &mut self,
         segments: &[(Segment, Offset)],
@@ -128,7 +135,7 @@ impl Pass<'_> {
                 Err(error) => {
                     // If this fails too, the next start removes the files.
                     let _ = remove_files(self.folder, first.base, Stage::Cleaned);
-                    return first.check_live().and(Err(error));
+                    return Err(excuse(segments, error));
                 }
             }
         }

@@ -58,7 +58,7 @@ impl LogManager {
         self.services.flusher.unflushed_bytes()
     }
 
-    /// The unflushed bytes past which the flusher sets to work: `zurau.flush.dirty.ratio` of memory.
+    /// The unflushed bytes past which logs are flushed: `zurau.flush.dirty.ratio` of memory.
     pub fn unflushed_limit(&self) -> u64 {
         self.services.flusher.most_bytes
     }

@@ -11,14 +11,13 @@ use crate::log::error::{AppendError, Result};
 use crate::record::{Batch, BatchHeader, Batches, Checked, Marker};
 use crate::{clock, decision};
 
+/// Where a batch lies. For a retry nothing is written, and this tells of the original.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Appended {
     pub first_offset: Offset,
     pub last_offset: Offset,
     /// Present if the topic stamps records itself.
     pub log_append_time: Option<i64>,
-    /// The batch was a retry: nothing was written, and the offsets are those of the original.
-    pub duplicate: bool,
 }
 
 /// What decides when the active segment is too old.
@@ -141,14 +140,13 @@ impl<'a> Run<'a> {
                 first_offset: original.first_offset,
                 last_offset: original.last_offset,
                 log_append_time: log_append_time.map(|_| original.timestamp),
-                duplicate: true,
             }),
             Ok(None) => {
                 batch.assign(self.state.contents.end, epoch);
                 let batch: &'a Checked = batch;
                 self.add(batch.header(), marker, &batch.slices())?;
                 let BatchHeader { base_offset: first_offset, last_offset, .. } = *batch.header();
-                Ok(Appended { first_offset, last_offset, log_append_time, duplicate: false })
+                Ok(Appended { first_offset, last_offset, log_append_time })
             }
         })
     }
@@ -183,7 +181,7 @@ impl Log {
         let Some((first, _)) = batches.first() else { return Ok(()) };
         let (found, Offsets { log_start, log_end, .. }) = (first.first_offset()?, self.offsets());
         if log_start == log_end && (found.next()..=first.last_offset).contains(&log_end) {
-            // The leader's log starts inside this batch, and an empty replica has followed it there.
+            // The leader's log starts inside this batch, and so does this empty replica.
             self.truncate_fully_and_start_at(found)?;
         }
 

@@ -129,8 +129,8 @@ impl Log {
     }
 
     /// Prepares a pass. Recovery must never replay compacted batches onto an older snapshot, nor
-    /// lose a marker that the cleaner has acted on. So the recovery point is first brought, durably,
-    /// past all that is committed. Blocks.
+    /// lose a marker that the cleaner has acted on. So the recovery point is first brought,
+    /// durably, past all that is committed. Blocks.
     pub(in crate::log) fn cleanable(self: &Arc<Self>, now_ms: i64) -> Result<Option<Cleanable>> {
         let state = self.open_state()?;
         let (home, committed) = (state.home.clone(), state.high_watermark);

@@ -151,6 +151,12 @@ impl Log {
     }
 }
 
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.services.flusher.remove_bytes(self.state.get_mut().backlog.bytes);
+    }
+}
+
 /// One log's part in a flush.
 struct Flush<'a> {
     log: &'a Log,

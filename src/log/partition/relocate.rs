@@ -104,9 +104,13 @@ impl Relocation {
         mirror(&old, &self.future)?;
         from.fence(self.switch(&old, &doomed, &self.future))?;
         drop(writer);
-        from.remove(&log);
-        // Two current folders would stop the next start.
+        self.to.note_change();
+        self.to.fence(self.to.checkpoint())?;
+        // Two current folders would stop the next start. And if the old one may come back then,
+        // nothing more may be written to the new.
         self.to.fence(from.fence(disk::sync(&from.path)))?;
+        from.remove(&log);
+        let _ = from.fence(from.checkpoint());
 
         let current = self.to.path.join(log.partition.to_string());
         let _writer = log.writer.lock();

@@ -115,8 +115,8 @@ pub struct Producers {
 }
 
 impl Producers {
-    /// Whether a leader may append this batch. If it is a retry, gives the original. A coordinator's
-    /// batches are not `sequenced`.
+    /// Whether a leader may append this batch. If it is a retry, gives the original. The batches
+    /// of a coordinator are not `sequenced`.
     pub fn check(
         &self,
         batch: &BatchHeader,

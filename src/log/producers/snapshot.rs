@@ -2,7 +2,7 @@
 //!
 //! A Java broker writes one entry for each producer, with its last batch, and so forgets the other
 //! four at a restart. We write an entry for each remembered batch, oldest first. A Java broker
-//! that reads those lets each replace the one before, and ends with just what it would have written.
+//! that reads those lets each replace the one before, and ends with what it would have written.
 
 use std::path::Path;
 

@@ -271,7 +271,7 @@ impl Story {
         let (log, first) = (self.store().log.clone(), self.model.end);
         match (log.append_as_leader(self.epoch, self.now_ms, &mut [batch]).remove(0), kind) {
             (Ok(appended), kind) => {
-                assert_eq!((appended.first_offset, appended.duplicate), (first, false));
+                assert_eq!(appended.first_offset, first);
                 self.told.push(format!("  {first}: {kind:?} {records}"));
                 let records = read_all(&log, first, UpTo::LogEnd, 1);
                 self.model.end = appended.last_offset.next();

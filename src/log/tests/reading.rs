@@ -115,7 +115,8 @@ fn a_follower_stores_the_leaders_bytes_whatever_their_size() {
     follower.log.append_as_follower(&bytes_from(&leader, 2), NOW).unwrap();
 
     assert_eq!(bytes_from(&follower, 0), bytes);
-    assert!(follower.append(data(idempotent(7, 0), NOW, "a=1")).unwrap().duplicate);
+    let retry = follower.append(data(idempotent(7, 0), NOW, "a=1")).unwrap();
+    assert_eq!(retry.first_offset, Offset(0));
 }
 
 #[test]
@@ -170,7 +171,7 @@ fn truncation_reopens_a_transaction_and_forgets_later_sequences() {
     store.flush();
     store.log.truncate_to(Offset(1)).unwrap();
     assert_eq!(store.log.open_transactions(), [(ProducerId(1), Offset(0))]);
-    assert!(!store.append(in_transaction(1, 1, "c=3")).unwrap().duplicate);
+    store.append(in_transaction(1, 1, "c=3")).unwrap();
     store.append(marker(1, Outcome::Commit)).unwrap();
     store.commit();
     assert_eq!(store.text(UpTo::LastStable), "a=1 c=3");

@@ -109,7 +109,8 @@ fn missing_and_damaged_files_are_rebuilt_to_the_byte() {
     edit(&setup.path("a/orders-0/leader-epoch-checkpoint"), Vec::clear);
     let store = setup.start();
 
-    assert!(store.append(data(idempotent(7, 0), NOW, "b=2")).unwrap().duplicate);
+    let retry = store.append(data(idempotent(7, 0), NOW, "b=2")).unwrap();
+    assert_eq!(retry.first_offset, Offset(14));
     let setup = store.stop();
     assert_eq!(files(&setup), sound);
     assert!(inspect::read_snapshot(&setup.file(FileKind::Snapshot, 35)).is_ok());
