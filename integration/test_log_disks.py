@@ -44,7 +44,9 @@ def test_a_full_directory_goes_offline_alone_and_nothing_acknowledged_is_lost(
             codes = [each.error_code for each in directories]
             assert codes == [Error.KAFKA_STORAGE_ERROR, Error.NONE]
             wait_until(
-                lambda: any(each.offline_replicas for each in wire.topic_metadata(topic).partitions),
+                lambda: any(
+                    each.offline_replicas for each in wire.topic_metadata(topic).partitions
+                ),
                 "Metadata to name the offline replica",
             )
         assert broker.partition_dir(cluster.create_topic()).parent == broker.log_dir

@@ -120,7 +120,9 @@ def test_clients_read_on_while_the_log_is_trimmed(cluster, trimming):
             while records[-1][0] < 599:
                 records.append(reader())
     printed = run("kcat", "-C", "-b", cluster.bootstrap, "-t", topic, "-e", "-f", "%o %s\\n")
-    fresh = [(int(line.split()[0]), line.split()[1].encode()) for line in printed.stdout.splitlines()]
+    fresh = [
+        (int(line.split()[0]), line.split()[1].encode()) for line in printed.stdout.splitlines()
+    ]
 
     remaining = {record.offset for record in cluster.read(topic)}
     assert {550, *range(593, 600)} <= remaining
@@ -168,7 +170,9 @@ def test_old_records_go_on_time_and_leave_no_file_behind(cluster):
     for broker in cluster.running():
         folder = broker.partition_dir(topic)
         wait_until(
-            lambda folder=folder: [each.name for each in folder.glob("*.log*")] == [f"{200:020}.log"],
+            lambda folder=folder: (
+                [each.name for each in folder.glob("*.log*")] == [f"{200:020}.log"]
+            ),
             f"{broker} to delete the segments",
         )
 

@@ -48,9 +48,7 @@ impl Marks {
 /// A log directory has gone offline while the broker ran.
 #[derive(Clone, Debug)]
 pub struct DirFailure {
-    pub directory: PathBuf,
     pub cause: StorageError,
-    pub partitions: Vec<TopicPartition>,
     /// No directory is left, so the broker can serve nothing.
     pub was_last: bool,
 }
@@ -115,7 +113,13 @@ impl Directory {
         self.note_change();
     }
 
-    pub fn logs(&self) -> Vec<Arc<Log>> {
+    /// The logs that lie here.
+    pub fn residents(self: &Arc<Self>) -> Vec<Arc<Log>> {
+        self.logs().into_iter().filter(|log| log.lies_in(self)).collect()
+    }
+
+    /// With any log that is just moving in or out.
+    fn logs(&self) -> Vec<Arc<Log>> {
         self.logs.lock().values().filter_map(Weak::upgrade).collect()
     }
 
@@ -217,11 +221,7 @@ impl Directory {
     }
 
     fn report_failure(self: Arc<Self>, cause: StorageError, was_last: bool) {
-        let mut logs = self.logs();
-        logs.retain(|log| log.lies_in(&self));
-        let partitions = logs.iter().map(|log| log.partition().clone()).collect();
-        let directory = self.path.clone();
-        (self.services.on_failure)(DirFailure { directory, cause, partitions, was_last });
-        logs.iter().for_each(|log| log.close());
+        (self.services.on_failure)(DirFailure { cause, was_last });
+        self.residents().iter().for_each(|log| log.close());
     }
 }

@@ -126,8 +126,7 @@ impl LogManager {
         self.stop_threads();
         let _membership = self.membership.lock();
         in_parallel(self.directories.len(), self.directories.iter().collect(), |home| {
-            let mut logs = home.logs();
-            logs.retain(|log| log.lies_in(home));
+            let logs = home.residents();
             logs.iter().for_each(|log| log.stop());
             let _ = flush_all(home, &logs).and_then(|_| home.fence(home.mark_clean()));
             logs.iter().for_each(|log| log.close());

@@ -149,7 +149,7 @@ impl LogManager {
             offset_lag,
             is_future,
         };
-        let current = directory.logs().into_iter().filter(|log| log.lies_in(directory));
+        let current = directory.residents().into_iter();
         let mut replicas: Vec<_> = current.map(|log| listing(&log, log.size(), 0, false)).collect();
         for Move { log, to, progress } in self.moves.wanted.lock().values().map(Arc::as_ref) {
             if Arc::ptr_eq(to, directory) && !log.lies_in(to) {

@@ -61,7 +61,7 @@ fn the_first_failed_write_fences_its_directory_and_no_other() {
     assert_eq!(append(), ErrorCode::KafkaStorageError);
 
     let failure = store.failures.recv_timeout(Duration::from_secs(60)).unwrap();
-    assert_eq!((failure.partitions, failure.was_last), (vec![orders(0)], false));
+    assert!(failure.cause.to_string().contains("00000000000000000001.log") && !failure.was_last);
     assert!(store.manager.is_offline(&orders(0)) && store.manager.get(&orders(0)).is_none());
     assert!(
         elsewhere.append_as_leader(LeaderEpoch(0), NOW, &mut [data(plain(), NOW, "k=v")])[0]

@@ -36,14 +36,14 @@ enum Version {
 
 /// The files and directories that are left, parents first.
 #[derive(Clone, Default, PartialEq)]
-pub struct Image(Vec<(PathBuf, Option<(Vec<u8>, SystemTime)>)>);
+pub struct Image(Vec<(PathBuf, Version)>);
 
 impl Image {
     pub fn restore(&self, root: &Path) {
         for (name, content) in &self.0 {
             let path = root.join(name);
-            let Some((bytes, modified)) = content else {
-                fs::create_dir(path).unwrap();
+            let Version::File(bytes, modified) = content else {
+                fs::create_dir_all(path).unwrap();
                 continue;
             };
             fs::write(&path, bytes).unwrap();
@@ -107,13 +107,11 @@ impl History {
     fn image(&mut self, luck: f64) -> Image {
         let (mut image, mut waiting) = (Image::default(), vec![(PathBuf::new(), self.root)]);
         while let Some((path, inode)) = waiting.pop() {
-            match self.surviving_version(inode, luck) {
-                Version::File(bytes, modified) => image.0.push((path, Some((bytes, modified)))),
-                Version::Directory(names) => {
-                    waiting.extend(names.into_iter().map(|(name, inode)| (path.join(name), inode)));
-                    image.0.extend((inode != self.root).then_some((path, None)));
-                }
+            let version = self.surviving_version(inode, luck);
+            if let Version::Directory(names) = &version {
+                waiting.extend(names.iter().map(|(name, &inode)| (path.join(name), inode)));
             }
+            image.0.push((path, version));
         }
         image
     }
