@@ -158,7 +158,7 @@ class Member:
         return int(self.call("Heartbeat", version).error_code)
 
     def commit(self, topic: str, offset: int) -> int:
-        identity = {"member_id": self.id, "group_instance_id": self.instance}
+        identity: dict[str, Any] = {"member_id": self.id, "group_instance_id": self.instance}
         return self.group.commit(
             topic, offset, generation_id_or_member_epoch=self.generation, **identity
         )

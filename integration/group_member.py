@@ -30,7 +30,11 @@ def confluent_kafka(settings: dict[str, Any], topic: str) -> None:
     from confluent_kafka import Consumer
 
     def reporting(event: str) -> Any:
-        return lambda _, partitions: [report(event, each.partition) for each in partitions]
+        def callback(_: Any, partitions: list[Any]) -> None:
+            for each in partitions:
+                report(event, each.partition)
+
+        return callback
 
     consumer: Any = Consumer(settings | {"fetch.wait.max.ms": 100, "fetch.error.backoff.ms": 50})
     consumer.subscribe([topic], on_assign=reporting("assigned"), on_revoke=reporting("revoked"))

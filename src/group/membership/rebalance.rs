@@ -143,7 +143,7 @@ impl Group {
         cx.outbox.decide(Decision::GroupEmptied { group, generation });
     }
 
-    /// SyncGroup. Only the leader's `assignments` count, and nobody sees them until they are stored.
+    /// SyncGroup. Only the leader's `assignments` count, and none is seen until it is stored.
     pub fn sync(
         &mut self,
         caller: &Caller,
