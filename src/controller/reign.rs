@@ -83,7 +83,10 @@ pub async fn reign(
     let (events, mut answers) = mpsc::unbounded_channel();
     let mut reign = Reign { shared, epoch, controller, store, channels: HashMap::new(), events };
     reign.settle().await?;
-    for subject in [Subject::Controller, Subject::Reassignments, Subject::PreferredElections] {
+    // The watches that the snapshot leaves out, because no new leader has to wait for them.
+    for subject in
+        [Subject::Controller, Subject::Brokers, Subject::Reassignments, Subject::PreferredElections]
+    {
         reign.look_at(subject).await?;
     }
     loop {

@@ -56,19 +56,24 @@ impl Store {
         lists.unique().collect()
     }
 
+    /// Partitions are without leaders meanwhile, so whatever can be asked at once is.
     pub async fn snapshot(&mut self) -> Result<Snapshot> {
-        self.watch([Subject::Brokers, Subject::Topics, Subject::Deletions]).await?;
-        self.watch([Subject::IsrChanges, Subject::LogDirEvents, Subject::ConfigChanges]).await?;
-        // The states read below, and the answers to the first LeaderAndIsr, say all that these do.
-        self.zookeeper.take_isr_changes().await?;
-        self.zookeeper.take_log_dir_failures().await?;
-        let deletions = self.zookeeper.deletions().await?;
+        use Subject::*;
+        self.watch([Brokers, Topics, Deletions, IsrChanges, LogDirEvents, ConfigChanges]).await?;
+        let zookeeper = &self.zookeeper;
+        let (brokers, deletions, ..) = tokio::try_join!(
+            zookeeper.brokers(),
+            zookeeper.deletions(),
+            // The states read below, and the answers to LeaderAndIsr, say all that these do.
+            zookeeper.take_isr_changes(),
+            zookeeper.take_log_dir_failures(),
+        )?;
         let (_, assignments) = self.topics().await?;
         let partitions = assignments.iter().flat_map(|(topic, assignment)| {
             assignment.value.keys().map(|&partition| topic.partition(partition))
         });
         let states = self.zookeeper.dated_partition_states(&partitions.collect_vec()).await?;
-        Ok(Snapshot { brokers: self.brokers().await?, assignments, states, deletions })
+        Ok(Snapshot { brokers, assignments, states, deletions })
     }
 
     pub async fn brokers(&mut self) -> Result<Vec<Registration>> {
