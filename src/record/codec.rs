@@ -13,6 +13,7 @@ use super::{Compression, Corrupt, Magic};
 /// The most that one batch may decompress to. It is above the largest default request, so whatever
 /// could be sent plain can be sent compressed.
 pub const MAX_DECOMPRESSED_BYTES: usize = 128 << 20;
+const HUGE_BYTES: usize = 8 << 20;
 
 /// Java's snappy streams begin with this mark and two version numbers. Other clients send raw.
 const SNAPPY_HEADER: &[u8; 16] = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01";
@@ -54,7 +55,16 @@ fn within_bound(size: usize) -> io::Result<()> {
 }
 
 fn read_bounded(reader: impl Read, plain: &mut Vec<u8>) -> io::Result<()> {
-    within_bound(reader.take(MAX_DECOMPRESSED_BYTES as u64 + 1).read_to_end(plain)?)
+    // Huge batches take turns, so that memory does not grow with the number of threads.
+    static TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let mut reader = reader.take(HUGE_BYTES as u64);
+    if reader.read_to_end(plain)? < HUGE_BYTES {
+        return Ok(());
+    }
+    let _turn = TURN.lock();
+    reader.set_limit((MAX_DECOMPRESSED_BYTES - HUGE_BYTES + 1) as u64);
+    let read = reader.read_to_end(plain).and_then(|_| within_bound(plain.len()));
+    read.inspect_err(|_| *plain = Vec::new())
 }
 
 fn read_snappy(data: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {

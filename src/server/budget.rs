@@ -15,7 +15,7 @@ use crate::protocol::FrameReader;
 use crate::security::Stream;
 
 /// The budget when `queued.max.request.bytes` sets none.
-const DEFAULT_BYTES: usize = 128 << 20;
+const DEFAULT_BYTES: usize = 64 << 20;
 /// What a connection may hold without paying, so that small requests never wait.
 const FREE_BYTES: usize = 32 << 10;
 const UNIT: usize = 1 << 10;

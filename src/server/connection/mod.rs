@@ -36,6 +36,9 @@ use crate::security::{Acceptor, HandshakeError, Stream};
 /// The most produces of one connection that wait for their answers. They hold no records.
 const MOST_WAITING: usize = 1024;
 
+/// After checking batches for this long, a connection lets the others of its thread have a turn.
+const LONGEST_RUN: Duration = Duration::from_millis(2);
+
 /// The limits on a peer that has not yet shown who it is.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_BEFORE_LOGIN: usize = 16 << 10;
@@ -171,6 +174,7 @@ impl Connection {
                 idle.as_mut().reset((Instant::now() + self.max_idle).into());
                 let may_start = self.waiting.len() < MOST_WAITING;
                 if may_start && self.reader.has_frame() {
+                    tokio::task::yield_now().await;
                     continue;
                 }
                 let oldest = self.waiting.front_mut();
@@ -198,7 +202,11 @@ impl Connection {
     }
 
     fn take_produces(&mut self, intake: &mut Intake) -> Result<Option<RequestFrame>, Hangup> {
+        let started = Instant::now();
         while self.throttle.is_zero() && self.waiting.len() + intake.len() < MOST_WAITING {
+            if intake.len() > 0 && started.elapsed() > LONGEST_RUN {
+                break;
+            }
             let Some(frame) = self.reader.buffered()? else { break };
             let frame = self.begin(frame)?;
             let is_login = frame.api.key == SaslHandshakeRequest::KEY;
