@@ -17,7 +17,7 @@ use super::login::log_in;
 use crate::ids::Address;
 use crate::protocol::{self, Api, FrameError, FrameReader, Request, StrBytes};
 use crate::security::sasl::Login;
-use crate::security::{Dialer, Stream};
+use crate::security::{Dialer, Stream, socket_of};
 
 /// A response's size is trusted up to here; text such as `HTTP` reads as more.
 const MAX_RESPONSE: usize = 1 << 30;
@@ -144,6 +144,14 @@ impl Connection {
         self.timeout = timeout;
     }
 
+    /// Fixes the sizes of the socket's buffers, which the kernel otherwise adapts to the traffic.
+    pub fn set_buffer_sizes(&self, send: Option<usize>, receive: Option<usize>) {
+        let socket = socket2::SockRef::from(socket_of(&self.stream));
+        // They are hints: the connection works the same if the kernel takes neither.
+        let _ = send.map(|bytes| socket.set_send_buffer_size(bytes));
+        let _ = receive.map(|bytes| socket.set_recv_buffer_size(bytes));
+    }
+
     /// The newest version of `R` that both sides know.
     pub fn version_of<R: Request>(&self) -> Result<i16, ClientError> {
         let api = Api::of::<R>();
@@ -200,6 +208,15 @@ impl Connection {
         self.unanswered -= 1;
         protocol::decode_response::<R>(frame, sent.version, sent.correlation_id)
             .map_err(|cause| self.error(Failure::Undecodable(Api::of::<R>().name(), cause)))
+    }
+
+    /// Waits, with no answer outstanding, until the broker ends the connection. Cancel-safe.
+    pub async fn closed(&mut self) -> ClientError {
+        loop {
+            if let Err(error) = self.reader.read(&mut self.stream).await {
+                return self.error(error.into());
+            }
+        }
     }
 
     async fn write(&mut self) -> Result<(), ClientError> {

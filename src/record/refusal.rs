@@ -33,12 +33,10 @@ pub enum InvalidBatch {
 
 impl InvalidBatch {
     pub fn code(&self) -> ResponseError {
-        use Corrupt::{Checksum, DecompressedSize, Magic, Size, Truncated};
+        use Corrupt::{Checksum, DecompressedSize, Magic, Size};
         match self {
             // Clients retry this code, so it is only for what may have been damaged on the way.
-            Self::Corrupt(Checksum { .. } | Magic(_) | Size(_) | Truncated) => {
-                ResponseError::CorruptMessage
-            }
+            Self::Corrupt(Checksum { .. } | Magic(_) | Size(_)) => ResponseError::CorruptMessage,
             Self::Corrupt(DecompressedSize) | Self::TooLarge { .. } => {
                 ResponseError::MessageTooLarge
             }

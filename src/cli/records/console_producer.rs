@@ -1,0 +1,271 @@
+//! `kafka-console-producer.sh`: each line of standard input becomes a record.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, bail, ensure};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+
+use super::clients::{ClientSettings, Pair, verbatim_pair, warn_of_unknown};
+use super::signals::StopSignals;
+use crate::cli::options::Bootstrap;
+use crate::client::producer::{Delivery, Outgoing, Producer};
+use crate::client::settings::Settings;
+use crate::config::{Properties, properties};
+use crate::ids::TopicName;
+use crate::record::{Compression, Outcome};
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  zurau console-producer --bootstrap-server localhost:9092 --topic orders
+  zurau console-producer --bootstrap-server localhost:9092 --topic orders \\
+      --property parse.key=true --property key.separator=: < orders.txt
+  zurau console-producer --bootstrap-server localhost:9092 --topic orders \\
+      --producer-property transactional.id=import < orders.txt    # all lines or none")]
+pub struct Args {
+    /// Brokers to ask first, with commas
+    #[arg(long, visible_alias = "broker-list", value_name = "HOST:PORT")]
+    bootstrap_server: Bootstrap,
+    #[arg(long)]
+    topic: TopicName,
+    /// How lines are read: parse.key=true, key.separator=TEXT (a tab), ignore.error=true
+    #[arg(long, value_parser = verbatim_pair, value_name = "NAME=VALUE")]
+    property: Vec<Pair>,
+    /// A producer setting; it beats the file's
+    #[arg(long, value_parser = properties::pair, value_name = "NAME=VALUE")]
+    producer_property: Vec<Pair>,
+    /// A file of producer settings
+    #[arg(long = "producer.config", value_name = "FILE")]
+    producer_config: Option<PathBuf>,
+    /// Wait for each record to be acknowledged before reading the next
+    #[arg(long)]
+    sync: bool,
+    /// none, gzip (if none is named), snappy, lz4 or zstd
+    #[arg(long, num_args = 0..=1, default_missing_value = "gzip", value_name = "CODEC")]
+    compression_codec: Option<Compression>,
+    /// acks: 0, 1 or all [default: 1]
+    #[arg(long, allow_negative_numbers = true, value_name = "ACKS")]
+    request_required_acks: Option<String>,
+    /// linger.ms: how long a record waits for others [default: 1000]
+    #[arg(long, value_name = "MS")]
+    timeout: Option<u64>,
+    /// retries [default: until delivery.timeout.ms]
+    #[arg(long, value_name = "COUNT")]
+    message_send_max_retries: Option<u32>,
+    /// retry.backoff.ms [default: 100]
+    #[arg(long, value_name = "MS")]
+    retry_backoff_ms: Option<u64>,
+    /// request.timeout.ms [default: 30000]
+    #[arg(long, value_name = "MS")]
+    request_timeout_ms: Option<u32>,
+    /// metadata.max.age.ms [default: 300000]
+    #[arg(long, value_name = "MS")]
+    metadata_expiry_ms: Option<u64>,
+    /// max.block.ms: how long to wait for the topic, or for room in the buffer [default: 60000]
+    #[arg(long, value_name = "MS")]
+    max_block_ms: Option<u64>,
+    /// buffer.memory [default: 33554432]
+    #[arg(long, value_name = "BYTES")]
+    max_memory_bytes: Option<u64>,
+    /// batch.size [default: 16384]
+    #[arg(long, value_name = "BYTES")]
+    max_partition_memory_bytes: Option<u32>,
+    /// send.buffer.bytes [default: the kernel's choice]
+    #[arg(long, value_name = "BYTES")]
+    socket_buffer_size: Option<u32>,
+    /// Only Kafka's own reader of lines exists
+    #[arg(long = "line-reader", value_name = "CLASS")]
+    #[arg(value_parser = ["kafka.tools.ConsoleProducer$LineMessageReader"])]
+    _line_reader: Option<String>,
+    /// Ignored, as in Kafka
+    #[arg(long = "batch-size", value_name = "COUNT")]
+    _batch_size: Option<u32>,
+}
+
+impl Args {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let settings = self.settings()?;
+        let (cluster, config) =
+            settings.producer(Some(self.bootstrap_server), "console-producer")?;
+        let lines = Lines::new(self.property.into_iter().collect(), config.max_request_size)?;
+        let transactional = config.transactional_id.is_some();
+        let mut producer = Producer::connect(cluster, config).await?;
+        if transactional {
+            producer.begin_transaction()?;
+        }
+
+        let mut stop = StopSignals::install()?;
+        let mut sent = Sent::default();
+        let read = tokio::select! {
+            read = sent.pump(lines, &producer, &self.topic, self.sync) => read.map(|()| Outcome::Commit),
+            () = stop.received() => Ok(Outcome::Abort),
+        };
+        let finish = async {
+            producer.flush().await;
+            sent.reap();
+            let complete = matches!(read, Ok(Outcome::Commit)) && sent.failed == 0;
+            if transactional {
+                let outcome = if complete { Outcome::Commit } else { Outcome::Abort };
+                producer.end_transaction(outcome).await?;
+            }
+            read?;
+            ensure!(sent.failed == 0, "{} of the lines could not be sent", sent.failed);
+            ensure!(complete || !transactional, "Interrupted; the transaction was aborted");
+            Ok(())
+        };
+        tokio::select! {
+            finished = finish => finished,
+            () = stop.received() => bail!("Interrupted before every line was acknowledged"),
+        }
+    }
+
+    fn settings(&self) -> anyhow::Result<ClientSettings> {
+        let mut settings =
+            ClientSettings::gather(self.producer_config.as_deref(), &self.producer_property)?;
+        settings
+            .flag("compression.type", self.compression_codec.map(Compression::name))
+            .flag("acks", self.request_required_acks.as_ref())
+            .flag("linger.ms", self.timeout)
+            .flag("retries", self.message_send_max_retries)
+            .flag("retry.backoff.ms", self.retry_backoff_ms)
+            .flag("request.timeout.ms", self.request_timeout_ms)
+            .flag("metadata.max.age.ms", self.metadata_expiry_ms)
+            .flag("max.block.ms", self.max_block_ms)
+            .flag("buffer.memory", self.max_memory_bytes)
+            .flag("batch.size", self.max_partition_memory_bytes)
+            .flag("send.buffer.bytes", self.socket_buffer_size)
+            .default("linger.ms", 1000);
+        Ok(settings)
+    }
+}
+
+/// The records on their way, each with the number of its line.
+#[derive(Default)]
+struct Sent {
+    pending: VecDeque<(u64, Delivery)>,
+    failed: u64,
+}
+
+impl Sent {
+    async fn pump(
+        &mut self,
+        mut lines: Lines,
+        producer: &Producer,
+        topic: &TopicName,
+        sync: bool,
+    ) -> anyhow::Result<()> {
+        loop {
+            lines.prompt();
+            // A failure is reported when it happens, also while nobody types.
+            let more = loop {
+                self.reap();
+                let oldest = async { Some(self.pending.front()?.1.wait().await) };
+                tokio::select! {
+                    biased;
+                    more = lines.read() => break more?,
+                    Some(_) = oldest => {}
+                }
+            };
+            if !more {
+                return Ok(());
+            }
+            let number = lines.number;
+            let (key, value) = lines.split()?;
+            let delivery = producer.send(Outgoing { key, ..Outgoing::new(topic, value) }).await;
+            let failed = || format!("Line {number} was not sent");
+            let delivery = delivery.with_context(failed)?;
+            if sync {
+                producer.flush().await;
+                delivery.wait().await.with_context(failed)?;
+            } else {
+                self.pending.push_back((number, delivery));
+            }
+        }
+    }
+
+    fn reap(&mut self) {
+        while let Some((line, delivery)) = self.pending.front()
+            && let Some(outcome) = delivery.outcome()
+        {
+            if let Err(error) = outcome {
+                eprintln!("Line {line} was not sent: {error}");
+                self.failed += 1;
+            }
+            self.pending.pop_front();
+        }
+    }
+}
+
+/// Standard input, a line at a time.
+struct Lines {
+    input: BufReader<tokio::io::Stdin>,
+    prompts: io::BufWriter<io::Stdout>,
+    line: Vec<u8>,
+    number: u64,
+    longest: usize,
+    /// Present if lines begin with a key.
+    separator: Option<Vec<u8>>,
+    key_is_optional: bool,
+}
+
+impl Lines {
+    fn new(mut properties: Properties, longest: usize) -> anyhow::Result<Self> {
+        let separator = properties.remove("key.separator").map_or(b"\t".into(), String::into_bytes);
+        ensure!(!separator.is_empty(), "key.separator is empty");
+        let mut settings = Settings(&mut properties);
+        let separator = settings.take("parse.key", false)?.then_some(separator);
+        let key_is_optional = settings.take("ignore.error", false)?;
+        warn_of_unknown(&properties);
+        let input = BufReader::with_capacity(256 << 10, tokio::io::stdin());
+        let prompts = io::BufWriter::new(io::stdout());
+        Ok(Self {
+            input,
+            prompts,
+            line: Vec::new(),
+            number: 0,
+            longest,
+            separator,
+            key_is_optional,
+        })
+    }
+
+    /// Begins the next line. That nobody reads the prompts is no reason to drop the input.
+    fn prompt(&mut self) {
+        self.line.clear();
+        self.number += 1;
+        let _ = self.prompts.write_all(b">");
+        if self.input.buffer().is_empty() {
+            let _ = self.prompts.flush();
+        }
+    }
+
+    /// False at the end of the input. Cancel-safe.
+    async fn read(&mut self) -> anyhow::Result<bool> {
+        let Self { input, line, number, longest, .. } = self;
+        let room = (*longest + 1).saturating_sub(line.len());
+        input.take(room as u64).read_until(b'\n', line).await.context("Cannot read the input")?;
+        ensure!(
+            line.len() <= *longest,
+            "Line {number} is longer than max.request.size ({longest})"
+        );
+        Ok(!line.is_empty())
+    }
+
+    /// The line's key and value.
+    fn split(&self) -> anyhow::Result<(Option<&[u8]>, &[u8])> {
+        let line = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        let line = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| self.number == 1).unwrap_or(line);
+        let Some(separator) = &self.separator else { return Ok((None, line)) };
+        match line.windows(separator.len()).position(|window| window == separator) {
+            Some(at) => Ok((Some(&line[..at]), &line[at + separator.len()..])),
+            None if self.key_is_optional => Ok((None, line)),
+            None => {
+                bail!("No key found on line {}: {}", self.number, String::from_utf8_lossy(line))
+            }
+        }
+    }
+}

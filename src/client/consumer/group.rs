@@ -1,0 +1,195 @@
+//! A consumer group as its coordinator keeps it: its offsets, its members, and their removal.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::future::try_join_all;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::offset_delete_request::{
+    OffsetDeleteRequestPartition, OffsetDeleteRequestTopic,
+};
+use kafka_protocol::messages::{
+    DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest, OffsetCommitRequest,
+    OffsetDeleteRequest, OffsetFetchRequest,
+};
+use serde::Serialize;
+
+use super::embedded::{self, PROTOCOL_TYPE};
+use crate::client::admin::PerPartition;
+use crate::client::cluster::{Cluster, ClusterError, Topics};
+use crate::client::coordinator::{Coordinator, first_error};
+use crate::ids::{Address, BrokerId, Offset, TopicName, TopicPartition};
+use crate::protocol::{self, ErrorCode, StrBytes, by_topic};
+
+/// For each partition, the offset of the next record to read.
+pub type Offsets = BTreeMap<TopicPartition, Offset>;
+
+/// A member's place in one generation of its group.
+#[derive(Clone, Debug)]
+pub(super) struct Seat {
+    pub generation: i32,
+    pub member_id: StrBytes,
+    pub instance_id: Option<StrBytes>,
+}
+
+impl Seat {
+    /// Of somebody who is no member, and so may commit only while the group is empty.
+    pub fn outside() -> Self {
+        Self { generation: -1, member_id: StrBytes::default(), instance_id: None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct GroupDescription {
+    /// `Dead` for a group that does not exist.
+    pub state: String,
+    pub assignor: String,
+    pub coordinator: BrokerId,
+    pub coordinator_address: Address,
+    pub members: Vec<MemberDescription>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct MemberDescription {
+    pub member_id: String,
+    pub instance_id: Option<String>,
+    pub client_id: String,
+    pub host: String,
+    pub assignment: BTreeSet<TopicPartition>,
+}
+
+/// The ids of all consumer groups, and of those that only commit offsets.
+pub async fn list_groups(cluster: &Cluster) -> Result<BTreeSet<String>, ClusterError> {
+    let list_at = async |broker| {
+        let response = cluster.call(broker, &ListGroupsRequest::default()).await?;
+        protocol::outcome(response.error_code)?;
+        Ok::<_, ClusterError>(response.groups)
+    };
+    let list_all = || async {
+        let brokers = cluster.metadata(Topics::Named(&[])).await?.brokers;
+        try_join_all(brokers.into_keys().map(&list_at)).await
+    };
+    let groups = cluster.retry(list_all).await?.into_iter().flatten();
+    let consuming =
+        groups.filter(|group| ["", PROTOCOL_TYPE].contains(&group.protocol_type.as_str()));
+    Ok(consuming.map(|group| group.group_id.to_string()).collect())
+}
+
+pub struct Group(Coordinator);
+
+impl Group {
+    pub fn new(cluster: &Cluster, id: &str) -> Self {
+        Self(Coordinator::of_group(cluster.clone(), id, cluster.options().timeout))
+    }
+
+    pub async fn describe(&mut self) -> Result<GroupDescription, ClusterError> {
+        let request = DescribeGroupsRequest::default().with_groups(vec![self.0.id()]);
+        let response = self.0.call(&request, |response| {
+            first_error(response.groups.iter().map(|group| group.error_code))
+        });
+        let group = response.await?.groups.pop().ok_or(ErrorCode::GroupIdNotFound)?;
+        let members = group.members.iter().map(|member| {
+            let share = embedded::read_share(&member.member_assignment).ok();
+            let share = share.filter(|_| group.protocol_type.as_str() == PROTOCOL_TYPE);
+            MemberDescription {
+                member_id: member.member_id.to_string(),
+                instance_id: member.group_instance_id.as_deref().map(str::to_owned),
+                client_id: member.client_id.to_string(),
+                host: member.client_host.to_string(),
+                assignment: share.into_iter().flatten().collect(),
+            }
+        });
+        let (coordinator, line) = self.0.broker().expect("it has just answered");
+        Ok(GroupDescription {
+            state: group.group_state.to_string(),
+            assignor: group.protocol_data.to_string(),
+            coordinator,
+            coordinator_address: line.address().clone(),
+            members: members.collect(),
+        })
+    }
+
+    /// Every offset that the group has committed.
+    pub async fn committed(&mut self) -> Result<Offsets, ClusterError> {
+        let request = OffsetFetchRequest::default().with_group_id(self.0.id()).with_topics(None);
+        let response = self.0.call(&request, |response| {
+            let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
+            first_error([response.error_code].into_iter().chain(partitions.map(|p| p.error_code)))
+        });
+        let mut offsets = Offsets::new();
+        for topic in response.await?.topics {
+            let Ok(name) = TopicName::new(&topic.name) else { continue };
+            offsets.extend(topic.partitions.iter().filter_map(|entry| {
+                Some((
+                    name.partition(entry.partition_index),
+                    Offset::known(entry.committed_offset)?,
+                ))
+            }));
+        }
+        Ok(offsets)
+    }
+
+    /// Sets the offsets of a group that has no members.
+    pub async fn commit(&mut self, offsets: &Offsets) -> Result<(), ClusterError> {
+        self.commit_from(Seat::outside(), offsets).await
+    }
+
+    pub(super) async fn commit_from(
+        &mut self,
+        seat: Seat,
+        offsets: &Offsets,
+    ) -> Result<(), ClusterError> {
+        if offsets.is_empty() {
+            return Ok(());
+        }
+        let partitions = offsets.iter().map(|(id, offset)| {
+            let entry = OffsetCommitRequestPartition::default().with_partition_index(id.partition);
+            (id, entry.with_committed_offset(offset.0))
+        });
+        let topics = by_topic(partitions).map(|(name, list)| {
+            OffsetCommitRequestTopic::default().with_name(name).with_partitions(list)
+        });
+        let request = OffsetCommitRequest::default()
+            .with_group_id(self.0.id())
+            .with_generation_id_or_member_epoch(seat.generation)
+            .with_member_id(seat.member_id)
+            .with_group_instance_id(seat.instance_id)
+            .with_topics(topics.collect());
+        let response = self.0.call(&request, |response| {
+            let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
+            first_error(partitions.map(|entry| entry.error_code))
+        });
+        response.await.map(drop)
+    }
+
+    pub async fn delete(&mut self) -> Result<(), ClusterError> {
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![self.0.id()]);
+        let response = self.0.call(&request, |response| {
+            first_error(response.results.iter().map(|result| result.error_code))
+        });
+        response.await.map(drop)
+    }
+
+    pub async fn delete_offsets(
+        &mut self,
+        partitions: &BTreeSet<TopicPartition>,
+    ) -> Result<PerPartition<()>, ClusterError> {
+        let entry = |id: &TopicPartition| {
+            OffsetDeleteRequestPartition::default().with_partition_index(id.partition)
+        };
+        let topics = by_topic(partitions.iter().map(|id| (id, entry(id)))).map(|(name, list)| {
+            OffsetDeleteRequestTopic::default().with_name(name).with_partitions(list)
+        });
+        let request =
+            OffsetDeleteRequest::default().with_group_id(self.0.id()).with_topics(topics.collect());
+        let mut results = PerPartition::new();
+        for topic in self.0.call(&request, |response| response.error_code).await?.topics {
+            let Ok(name) = TopicName::new(&topic.name) else { continue };
+            results.extend(topic.partitions.iter().map(|entry| {
+                (name.partition(entry.partition_index), protocol::outcome(entry.error_code))
+            }));
+        }
+        Ok(results)
+    }
+}
