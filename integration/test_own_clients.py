@@ -158,7 +158,7 @@ def test_sticky_members_keep_their_partitions_and_hand_over_their_offsets(cluste
         assert all(after[old] <= share for old, share in before.items())
         before = after
         sent += send_to_each(cluster, topic, 6, name)
-        wait_until(lambda: len(printed(*members)) >= len(sent), "the records")
+        wait_until(lambda count=count: len(printed(*members)) >= 6 * count, "the records")
     assert sorted(printed(*members)) == sorted(sent)
 
 
@@ -217,6 +217,18 @@ def test_an_idempotent_producer_keeps_every_line_once_and_in_order_as_leaders_di
             cluster.wait_for_isr(topic, cluster.brokers)
         assert finish(producer) == (0, "")
     assert values(cluster, topic) == lines
+
+
+def test_an_idle_producer_notices_that_its_broker_restarted(new_cluster):
+    cluster = new_cluster(size=1)
+    topic = cluster.create_topic()
+    with typing_into(cluster, topic, {"acks": 0}) as producer:
+        producer.stdin.write(b"before\n")
+        wait_until(lambda: values(cluster, topic) == ["before"], "the first line")
+        cluster[1].restart()
+        cluster.leader(topic)
+        producer.stdin.write(b"after\n")
+        wait_until(lambda: values(cluster, topic) == ["before", "after"], "the second line")
 
 
 def test_read_committed_shows_only_what_was_committed(cluster):

@@ -26,8 +26,9 @@ def copy(data, tmp_path):
     return shutil.copytree(data / "segments-0", tmp_path / "segments-0")
 
 
-def sets_sorted(text):
-    """Kafka prints a transaction's partitions in the order of a hash table."""
+def comparable(text):
+    """Shows NULs, and sorts a transaction's partitions, which Kafka prints in hash order."""
+    text = text.replace("\0", "␀")
     return re.sub(r"Set\((.*?)\)", lambda found: str(sorted(found[1].split(", "))), text)
 
 
@@ -36,9 +37,9 @@ def test_every_recorded_dump_is_matched(kafka_fixtures, data):
     assert len(recordings) == 11
     for recording in recordings:
         text = recording.read_text(encoding="utf-8").replace("/var/lib/kafka", str(data))
-        (step,) = parse(text)
+        (step,) = parse(comparable(text))
         done = zurau("dump-log", *shlex.split(step.command)[1:])
-        assert sets_sorted(done.stdout) == sets_sorted(step.stdout), recording.name
+        assert comparable(done.stdout) == step.stdout, recording.name
         # Kafka takes a time entry that points into the middle of a batch for a fault.
         notes = "" if recording.name == "segments.timeindex.txt" else step.stderr
         # The recorded notes are cut short.

@@ -233,10 +233,11 @@ impl Printer {
     ) -> anyhow::Result<()> {
         let (mut last_record, mut last_complaint) = (Instant::now(), String::new());
         while self.count < self.limit {
+            let deadline = last_record + timeout.unwrap_or_default();
             let event = tokio::select! {
                 biased;
                 event = consumer.poll() => event?,
-                () = sleep_until(last_record + timeout.unwrap_or_default()), if timeout.is_some() => {
+                () = sleep_until(deadline), if timeout.is_some() => {
                     eprintln!("No record came within --timeout-ms");
                     break;
                 }

@@ -99,8 +99,9 @@ impl Args {
 
         let mut stop = StopSignals::install()?;
         let mut sent = Sent::default();
+        let pump = sent.pump(lines, &producer, &self.topic, self.sync);
         let read = tokio::select! {
-            read = sent.pump(lines, &producer, &self.topic, self.sync) => read.map(|()| Outcome::Commit),
+            read = pump => read.map(|()| Outcome::Commit),
             () = stop.received() => Ok(Outcome::Abort),
         };
         let finish = async {
