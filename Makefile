@@ -1,13 +1,16 @@
 # make demo           ZooKeeper and three brokers on this machine; ARGS go to `zurau demo`
 # make test           unit and integration tests; ARGS go to pytest
 # make test-compose   the Compose cluster, built and tried for real
+# make test-foreign   sarama and an old kafka-python
+# make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
+# make interop        beside and against Apache Kafka 2.4.1, which KAFKA_HOME names
 # make bench          the benchmark; ARGS name its subjects
 # make lint           formatters, linters and type checks
 
 VENV := target/venv
 WORKERS ?= 2
 
-.PHONY: demo test test-compose bench lint
+.PHONY: demo test test-compose test-foreign chaos interop bench lint
 
 demo:
 	@$(call need,$(TO_RUN))
@@ -22,6 +25,22 @@ test: $(VENV)/requirements.txt
 
 test-compose: $(VENV)/requirements.txt
 	$(VENV)/bin/pytest integration/test_compose.py $(ARGS)
+
+test-foreign: $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN) golang-go golang-github-shopify-sarama-dev python3-kafka)
+	cargo build --locked
+	$(VENV)/bin/pytest integration/foreign $(ARGS)
+
+chaos: $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN))
+	cargo build --locked
+	CHAOS_SECONDS=$(or $(CHAOS_SECONDS),300) $(VENV)/bin/pytest integration/test_chaos.py -s
+
+interop: $(VENV)/requirements.txt
+	@test -n "$(KAFKA_HOME)" || { echo "Set KAFKA_HOME to an unpacked Kafka 2.4.1." >&2; exit 1; }
+	@$(call need,$(TO_RUN))
+	cargo build --locked
+	$(VENV)/bin/pytest integration/interop $(ARGS)
 
 bench:
 	@$(call need,$(TO_RUN))
@@ -49,6 +68,9 @@ TO_RUN := build-essential default-jre-headless zookeeper
 has-build-essential = command -v cc
 has-default-jre-headless = command -v java
 has-zookeeper = test -n "$(ZOOKEEPER_HOME)" || test -e /usr/share/java/zookeeper.jar
+has-golang-go = command -v go
+has-golang-github-shopify-sarama-dev = test -d /usr/share/gocode/src/github.com/Shopify/sarama
+has-python3-kafka = /usr/bin/python3 -c 'import kafka'
 has-kcat = command -v kcat
 has-python3-venv = python3 -c 'import ensurepip'
 has-shellcheck = command -v shellcheck

@@ -1,0 +1,113 @@
+"""The faults. Each is a context manager: in force inside, healed on leaving."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from harness import Broker, Relay
+
+from .lab import Lab
+
+
+@contextmanager
+def kill(_: Lab, broker: Broker) -> Iterator[None]:
+    broker.kill()
+    yield
+    broker.start()
+
+
+@contextmanager
+def stop(_: Lab, broker: Broker) -> Iterator[None]:
+    broker.stop()
+    yield
+    broker.start()
+
+
+@contextmanager
+def freeze(_: Lab, broker: Broker) -> Iterator[None]:
+    broker.freeze()
+    yield
+    broker.thaw()
+
+
+@contextmanager
+def wipe(_: Lab, broker: Broker) -> Iterator[None]:
+    """No broker can make up for the last in-sync copy, so this fault must come alone."""
+    broker.kill()
+    shutil.rmtree(broker.log_dir)
+    yield
+    broker.start()
+
+
+@contextmanager
+def cut_from_zookeeper(lab: Lab, broker: Broker) -> Iterator[None]:
+    with _silenced(lab.links[broker].to_zookeeper):
+        yield
+
+
+@contextmanager
+def cut_from_peers(lab: Lab, broker: Broker) -> Iterator[None]:
+    """Followers and the controller cannot reach the broker. It can still reach them."""
+    with _silenced([lab.links[broker].from_peers]):
+        yield
+
+
+@contextmanager
+def isolate(lab: Lab, broker: Broker) -> Iterator[None]:
+    """Only clients reach the broker, which goes on believing that it leads."""
+    with cut_from_zookeeper(lab, broker), cut_from_peers(lab, broker):
+        yield
+
+
+@contextmanager
+def lose_zookeeper_answers(lab: Lab, broker: Broker) -> Iterator[None]:
+    """The broker's writes take effect, but it never hears so."""
+    with _silenced(lab.links[broker].to_zookeeper, requests=False):
+        yield
+
+
+@contextmanager
+def delay_peers(lab: Lab, broker: Broker) -> Iterator[None]:
+    """What followers and controllers sent meanwhile arrives in the end, stale."""
+    lab.links[broker].from_peers.hold()
+    yield
+    lab.links[broker].from_peers.heal()
+
+
+@contextmanager
+def kill_zookeeper_leader(lab: Lab) -> Iterator[None]:
+    lab.ensemble.leader().kill()
+    yield
+    lab.ensemble.start()
+
+
+@contextmanager
+def lose_zookeeper_quorum(lab: Lab) -> Iterator[None]:
+    survivor = lab.ensemble.leader()
+    lab.ensemble.kill(each for each in lab.ensemble.members if each is not survivor)
+    yield
+    lab.ensemble.start()
+
+
+@contextmanager
+def _silenced(relays: Sequence[Relay], requests: bool = True) -> Iterator[None]:
+    for relay in relays:
+        relay.hold(requests=requests)
+    yield
+    for relay in relays:
+        relay.cut()
+        relay.heal()
+
+
+OF_A_BROKER = [
+    kill,
+    stop,
+    freeze,
+    wipe,
+    cut_from_zookeeper,
+    cut_from_peers,
+    isolate,
+    lose_zookeeper_answers,
+    delay_peers,
+]
+OF_ZOOKEEPER = [kill_zookeeper_leader, lose_zookeeper_quorum]

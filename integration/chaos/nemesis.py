@@ -1,0 +1,115 @@
+"""Rounds of faults and administrative changes, drawn from a seed."""
+
+import contextlib
+import random
+import time
+from typing import Any
+
+from harness import Broker, wait_until
+
+from . import faults
+from .lab import Lab
+from .workload import INTERNAL_TOPICS, TOPICS, Workload
+
+_LONGEST_FAULT_SECONDS = 8
+"""Twice the ZooKeeper session, so that about half of the faults outlast it."""
+_MOST_PARTITIONS = 8
+_PREFERRED = 0
+
+
+class Nemesis:
+    """The seed fixes the faults, their order and their length; the machine fixes the rest."""
+
+    def __init__(self, lab: Lab, workload: Workload, seed: int) -> None:
+        self.faults = 0
+        self._lab = lab
+        self._cluster = lab.cluster
+        self._workload = workload
+        self._seeds = random.Random(seed)
+        self._random = random.Random()
+        self._began = time.monotonic()
+
+    def run(self, seconds: float) -> None:
+        """Starts rounds for that long, and leaves the cluster healed."""
+        while time.monotonic() - self._began < seconds:
+            # How many draws a round makes depends on the cluster's state; the next must not.
+            self._random.seed(self._seeds.getrandbits(64))
+            self._round()
+        self._recover()
+        self._note(f"healed after {self.faults} faults")
+
+    def _round(self) -> None:
+        draw = self._random
+        chosen = draw.choices(faults.OF_A_BROKER, k=draw.choice([1, 1, 2]))
+        of_zookeeper = draw.choice(faults.OF_ZOOKEEPER) if draw.random() < 0.25 else None
+        change = draw.choice([self._reassign, self._reassign, self._grow, self._elect, None])
+        seconds = draw.uniform(0, _LONGEST_FAULT_SECONDS)
+        rested = draw.random() < 0.7
+        victims = self._victims()
+        if faults.wipe in chosen:
+            chosen, of_zookeeper, change, rested = [faults.wipe], None, None, True
+        if rested:
+            self._recover()
+        if change:
+            change()
+        controller = self._cluster.controller_id()
+        with contextlib.ExitStack() as in_force:
+            for fault, broker in zip(chosen, victims):
+                role = ", the controller" if broker.id == controller else ""
+                self._note(f"{fault.__name__}: {broker}{role}")
+                in_force.enter_context(fault(self._lab, broker))
+                self.faults += 1
+            if of_zookeeper:
+                self._note(of_zookeeper.__name__)
+                in_force.enter_context(of_zookeeper(self._lab))
+                self.faults += 1
+            time.sleep(seconds)
+            self._note("heal")
+        if faults.wipe in chosen:
+            self._recover()
+
+    def _victims(self) -> list[Broker]:
+        """The brokers in a random order, often with the controller first."""
+        brokers = list(self._cluster.brokers.values())
+        self._random.shuffle(brokers)
+        if self._random.random() < 0.3:
+            controller = self._cluster.controller()
+            brokers.sort(key=lambda each: each is not controller)
+        return brokers
+
+    def _recover(self) -> None:
+        for broker in self._cluster.brokers.values():
+            assert broker.running, f"{broker} ended by itself:\n{broker.tail()}"
+        everyone = set(self._cluster.brokers)
+        wait_until(lambda: self._cluster.registered() == everyone, "every broker to register")
+        self._workload.wait_for_progress()
+        self._workload.wait_until_replicated()
+
+    def _reassign(self) -> None:
+        topic = self._random.choice(TOPICS + INTERNAL_TOPICS)
+        replicas = self._random.sample(sorted(self._cluster.brokers), 3)
+        partition = self._random.randrange(3)
+        move = {"partition_index": partition, "replicas": replicas}
+        self._note(f"reassign {topic}-{partition} to {replicas}")
+        self._ask("AlterPartitionReassignments", 0, topics=[{"name": topic, "partitions": [move]}])
+
+    def _grow(self) -> None:
+        topic = self._random.choice(TOPICS)
+        count = len(self._cluster.assignment(topic)) + 1
+        if count <= _MOST_PARTITIONS:
+            self._note(f"grow {topic} to {count} partitions")
+            growth = {"name": topic, "count": count, "assignments": None}
+            self._ask("CreatePartitions", 1, topics=[growth])
+
+    def _elect(self) -> None:
+        self._note("elect preferred leaders")
+        self._ask("ElectLeaders", 2, election_type=_PREFERRED, topic_partitions=None)
+
+    def _ask(self, api: str, version: int, **fields: Any) -> None:
+        """Does not wait for the change to complete, so that the faults strike in its midst."""
+        with self._cluster.controller().wire() as wire:
+            wire.call(api, version, timeout_ms=0, **fields)
+
+    def _note(self, event: str) -> None:
+        clock = time.strftime("%H:%M:%S", time.gmtime())
+        print(f"{clock} {time.monotonic() - self._began:7.1f} s  {event}", flush=True)

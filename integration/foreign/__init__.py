@@ -1,0 +1,1 @@
+"""Clients from Debian's packages that speak old versions of the protocol."""

@@ -1,0 +1,36 @@
+"""Fixtures: clusters of Kafka and zurau brokers."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import pytest
+
+from harness import Settings, ZooKeeper
+
+from .java import Kind, MixedCluster
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kafka_is_installed() -> None:
+    home = os.environ.get("KAFKA_HOME")
+    if not home or not list(Path(home).glob("libs/kafka_*-2.4.1.jar")):
+        pytest.exit("set KAFKA_HOME to an unpacked Apache Kafka 2.4.1", returncode=1)
+
+
+@pytest.fixture(scope="module")
+def mixed_cluster(
+    zookeeper: ZooKeeper, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Callable[..., MixedCluster]]:
+    """Starts clusters that end with the module. Broker 1 is the controller."""
+
+    def start(kinds: Sequence[Kind], settings: Settings | None = None) -> MixedCluster:
+        directory = tmp_path_factory.mktemp("-".join(kind.value for kind in kinds))
+        cluster = MixedCluster(zookeeper, directory, kinds, settings or {})
+        cleanup.callback(cluster.close)
+        cluster.start(controller=1)
+        return cluster
+
+    with contextlib.ExitStack() as cleanup:
+        yield start

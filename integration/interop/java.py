@@ -1,0 +1,93 @@
+"""Kafka's tools, and brokers that run as either Kafka or zurau on the same settings and data."""
+
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Sequence
+from enum import Enum
+from pathlib import Path
+
+from harness import Broker, Cluster, Settings, ZooKeeper, run
+
+_LIGHT_JVM = {
+    "KAFKA_HEAP_OPTS": "-Xmx400m",
+    "KAFKA_JVM_PERFORMANCE_OPTS": "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData",
+    # The scripts' default opens a JMX port on every interface.
+    "KAFKA_JMX_OPTS": "-Dcom.sun.management.jmxremote.host=127.0.0.1",
+}
+_LOG_TO_OUTPUT = """\
+log4j.rootLogger=INFO, out
+log4j.appender.out=org.apache.log4j.ConsoleAppender
+log4j.appender.out.layout=org.apache.log4j.PatternLayout
+log4j.appender.out.layout.ConversionPattern=%d %p %m%n
+"""
+_ENDED_BY_SIGTERM = 128 + signal.SIGTERM
+
+
+class Kind(Enum):
+    KAFKA = "Kafka"
+    ZURAU = "zurau"
+
+
+def script(name: str) -> list[object]:
+    """The command that runs `kafka-NAME.sh`."""
+    variables = [f"{variable}={value}" for variable, value in _LIGHT_JVM.items()]
+    return ["env", *variables, Path(os.environ["KAFKA_HOME"], "bin", f"kafka-{name}.sh")]
+
+
+def kafka_tool(
+    name: str, *arguments: object, stdin: str = "", check: bool = True
+) -> subprocess.CompletedProcess[str]:
+    return run(*script(name), *arguments, stdin=stdin, check=check)
+
+
+class EitherBroker(Broker):
+    """A change to `kind` takes effect at the next start."""
+
+    kind = Kind.ZURAU
+
+    def __repr__(self) -> str:
+        return f"broker {self.id} ({self.kind.value})"
+
+    def launch(self, *arguments: object, wrapper: Sequence[object] = ()) -> None:
+        if self.kind is Kind.ZURAU:
+            return super().launch(*arguments, wrapper=wrapper)
+        logging = self.directory / "log4j.properties"
+        logging.write_text(_LOG_TO_OUTPUT)
+        self.spawn(
+            [*wrapper, *script("server-start"), self.write_settings(), *arguments],
+            {
+                "KAFKA_LOG4J_OPTS": f"-Dlog4j.configuration=file:{logging}",
+                "LOG_DIR": str(self.directory),
+                "EXTRA_ARGS": "",
+            },
+        )
+
+    def wait_until_serving(self) -> None:
+        if self.kind is Kind.ZURAU:
+            return super().wait_until_serving()
+        self.wait_for_log(re.escape(f"[KafkaServer id={self.id}] started"))
+        self.expected_to_run = True
+
+    def stop(self) -> None:
+        if self.kind is Kind.ZURAU:
+            return super().stop()
+        self.signal(signal.SIGTERM)
+        assert self.wait() == _ENDED_BY_SIGTERM, self.tail()
+
+
+class MixedCluster(Cluster):
+    def __init__(
+        self, zookeeper: ZooKeeper, directory: Path, kinds: Sequence[Kind], settings: Settings
+    ) -> None:
+        self._kinds = kinds
+        # Kafka's cleaner would otherwise take 128 MB for its map.
+        settings = {"log.cleaner.dedupe.buffer.size": 4 << 20, **settings}
+        super().__init__(zookeeper, directory, len(kinds), settings)
+
+    def add_broker(self, settings: Settings | None = None) -> Broker:
+        broker = EitherBroker(self, len(self.brokers) + 1, {**self._settings, **(settings or {})})
+        broker.kind = self._kinds[len(self.brokers)]
+        self.brokers[broker.id] = broker
+        return broker

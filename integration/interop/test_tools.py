@@ -1,0 +1,108 @@
+"""Kafka's tools and Java clients against zurau, and zurau's tools against Kafka."""
+
+import json
+from functools import partial
+
+import pytest
+
+from harness import CODECS, batches_in, wait_until, zurau
+
+from .java import Kind, kafka_tool
+
+TOOLS_AGAINST = {Kind.ZURAU: kafka_tool, Kind.KAFKA: zurau}
+
+
+@pytest.fixture(scope="module", params=Kind, ids=lambda kind: f"against {kind.value}")
+def cluster(request, mixed_cluster):
+    cluster = mixed_cluster([request.param] * 2)
+    yield cluster
+    for broker in cluster.running():
+        broker.kill()
+
+
+@pytest.fixture
+def tool(cluster):
+    """Runs a tool of the other kind, at the address that its flag asks for, and gives its words."""
+    flags = {
+        "--bootstrap-server": cluster.bootstrap,
+        "--broker-list": cluster.bootstrap,
+        "--zookeeper": cluster.zookeeper_connect,
+    }
+
+    def run(name, *arguments, at="--bootstrap-server", stdin=""):
+        address = [at, flags[at]] if at else []
+        done = TOOLS_AGAINST[cluster[1].kind](name, *address, *arguments, stdin=stdin)
+        return " ".join(done.stdout.split())
+
+    return run
+
+
+def json_file(path, content):
+    path.write_text(json.dumps(content))
+    return path
+
+
+def test_a_topic_from_creation_to_deletion(cluster, tool):
+    topics = partial(tool, "topics", "--topic", "orders")
+    topics("--create", "--replica-assignment", "2:1", "--config", "retention.ms=9000")
+    topics("--alter", "--partitions", 2, at="--zookeeper")
+    cluster.leader("orders", 1)
+    entity = ["--entity-type", "topics", "--entity-name", "orders"]
+    tool("configs", *entity, "--alter", "--add-config", "retention.ms=7000", at="--zookeeper")
+    described = topics("--describe")
+    assert "PartitionCount: 2 ReplicationFactor: 2" in described
+    assert "retention.ms=7000" in described
+    assert "Partition: 0 Leader: 2 Replicas: 2,1 Isr: 2,1" in described
+    topics("--delete")
+    wait_until(lambda: cluster.znode("/brokers/topics/orders") is None, "the topic to go")
+
+
+def test_records_through_a_group(cluster, tool, tmp_path):
+    topic = cluster.create_topic()
+    tool("console-producer", "--topic", topic, at="--broker-list", stdin="a\nb\nc\n")
+    consume = partial(tool, "console-consumer", "--topic", topic, "--group", "g", "--max-messages")
+    assert consume(3, "--from-beginning") == "a b c"
+    assert f"g {topic} 0 3 3 0" in tool("consumer-groups", "--describe", "--group", "g")
+
+    cut = {"version": 1, "partitions": [{"topic": topic, "partition": 0, "offset": 1}]}
+    deleted = tool("delete-records", "--offset-json-file", json_file(tmp_path / "cut.json", cut))
+    assert "low_watermark: 1" in deleted
+    reset = ["--reset-offsets", "--all-topics", "--to-earliest", "--execute"]
+    tool("consumer-groups", "--group", "g", *reset)
+    assert consume(2) == "b c"
+
+
+@pytest.mark.parametrize("codec", CODECS[1:])
+def test_compressed_transactions(cluster, tool, codec):
+    topic = cluster.create_topic()
+    load = ["--topic", topic, "--num-records", 200, "--record-size", 100, "--throughput", -1]
+    transactions = ["--transactional-id", codec, "--transaction-duration-ms", 50]
+    settings = [f"bootstrap.servers={cluster.bootstrap}", f"compression.type={codec}"]
+    tool("producer-perf-test", *load, *transactions, "--producer-props", *settings, at=None)
+    committed = ["--isolation-level", "read_committed", "--from-beginning", "--max-messages", 200]
+    assert len(tool("console-consumer", "--topic", topic, *committed).split()) == 200
+    first = batches_in(cluster.leader(topic).stored_bytes(topic))[0]
+    assert (first.is_transactional, CODECS[first.compression_type]) == (True, codec)
+
+
+def test_moving_and_electing(cluster, tool, tmp_path):
+    topic = cluster.create_topic(assignment=[[1]])
+    plan = {"version": 1, "partitions": [{"topic": topic, "partition": 0, "replicas": [2, 1]}]}
+    plan_file = ["--reassignment-json-file", json_file(tmp_path / "plan.json", plan)]
+    tool("reassign-partitions", *plan_file, "--execute", at="--zookeeper")
+    cluster.wait_for_isr(topic, [1, 2])
+    wait_until(lambda: cluster.znode("/admin/reassign_partitions") is None, "the move to end")
+    verified = tool("reassign-partitions", *plan_file, "--verify", at="--zookeeper")
+    assert "completed successfully" in verified
+    tool("leader-election", "--election-type", "preferred", "--topic", topic, "--partition", 0)
+    assert cluster.leader(topic) is cluster[2]
+    assert tool("log-dirs", "--describe", "--topic-list", topic).count(f"{topic}-0") == 2
+
+
+def test_reading_the_files(cluster, tool):
+    topic = cluster.create_topic(assignment=[[1]])
+    cluster.tool("console-producer", "--topic", topic, stdin="needle\n")
+    (segment,) = cluster[1].partition_dir(topic).glob("*.log")
+    dumped = tool("dump-log", "--files", segment, "--print-data-log", at=None)
+    assert "isvalid: true" in dumped
+    assert "payload: needle" in dumped
