@@ -25,19 +25,31 @@ pub struct Compaction {
     given_up: bool,
     /// No truncation has reached below this since the last pass began.
     untruncated: Offset,
+    /// Where the log ended when the producers were last read from a snapshot. That shows a
+    /// transaction as ended whether or not its marker is committed, so the stable offset can be too
+    /// high until the watermark is here.
+    restored_at: Offset,
 }
 
 impl Compaction {
-    pub fn new(first_dirty: Offset) -> Self {
+    pub fn new(first_dirty: Offset, restored_at: Offset) -> Self {
         // What an earlier run has left in the clean part is unknown until the next pass.
         let expiring_since_ms = (first_dirty > Offset(0)).then(clock::now_ms);
         let untruncated = first_dirty;
-        Self { first_dirty, expiring_since_ms, unfinished: false, given_up: false, untruncated }
+        Self {
+            first_dirty,
+            expiring_since_ms,
+            unfinished: false,
+            given_up: false,
+            untruncated,
+            restored_at,
+        }
     }
 
     pub fn truncate(&mut self, end: Offset) {
         self.first_dirty = self.first_dirty.min(end);
         self.untruncated = self.untruncated.min(end);
+        self.restored_at = end;
     }
 }
 
@@ -73,6 +85,9 @@ impl State {
     /// committed, or younger than `min.compaction.lag.ms`.
     fn first_uncleanable(&self, now_ms: i64) -> Offset {
         let (contents, lag_ms) = (&self.contents, self.config.min_compaction_lag_ms);
+        if self.high_watermark < self.compaction.restored_at {
+            return contents.segments[0].base;
+        }
         let unstable = contents.floor(self.offsets().last_stable);
         let young = |number: &usize| {
             let latest = contents.segments[*number].max_timestamp();

@@ -132,7 +132,7 @@ impl Log {
             log_start: marks.log_start,
             high_watermark: marks.log_start,
             recovery_point: marks.recovery_point,
-            compaction: Compaction::new(marks.first_dirty),
+            compaction: Compaction::new(marks.first_dirty, contents.end),
             backlog: Backlog::new(marks.recovery_point, contents.names_unsynced),
             rolling: Rolling::new(first_timestamp),
             tail: Tail::new(contents.end, contents.active().size),

@@ -8,9 +8,9 @@ use crate::ids::Offset;
 use crate::log::directory::Marks;
 use crate::log::disk;
 use crate::log::error::Result;
-use crate::log::names::EPOCHS_FILE;
+use crate::log::names::{EPOCHS_FILE, Stage};
 use crate::log::producers::Producers;
-use crate::log::segment::Segment;
+use crate::log::segment::{Segment, remove_files};
 use crate::record::Magic;
 
 impl Log {
@@ -114,7 +114,11 @@ impl Contents {
     }
 
     pub(super) fn start_over(&mut self, offset: Offset) -> Result<()> {
-        self.remove_segments_from(Offset(0))?;
+        // Oldest first: the end of a compacted log makes sense alone, and its start does not.
+        while let Some(first) = self.segments.pop_front() {
+            first.retire();
+            remove_files(&self.path, first.base, Stage::Live)?;
+        }
         self.remove_sidecars_above(Offset::NONE)?;
         self.producers = Producers::default();
         self.epochs.drop_from(Offset(0));

@@ -68,6 +68,20 @@ fn an_uncommitted_record_never_displaces_a_committed_one() {
 }
 
 #[test]
+fn a_restart_does_not_make_a_transaction_committed_before_its_marker() {
+    let store = compacted(&[]);
+    store.write("a=1");
+    store.append(in_transaction(1, 0, "a=2")).unwrap();
+    store.write("x=1");
+    store.append(marker(1, Outcome::Commit)).unwrap();
+    let store = store.stop().start();
+    store.compact(NOW);
+    assert_eq!(store.text(UpTo::LogEnd), "a=1 a=2 x=1");
+    clean(&store, NOW);
+    assert_eq!(store.text(UpTo::LogEnd), "a=2 x=1");
+}
+
+#[test]
 fn a_tombstone_on_a_quiet_topic_goes_after_its_retention() {
     let store = compacted(&[]);
     store.write("a=1 a b=1 x=1");

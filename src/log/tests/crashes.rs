@@ -112,7 +112,7 @@ impl Story {
         during.durable_start = before.durable_start.min(self.model.durable_start);
         during.durable_end = before.durable_end.min(self.model.durable_end);
         if operation == Operation::StartOver {
-            during.durable_end = during.durable_start;
+            (during.start, during.durable_end) = (during.end, during.durable_start);
         }
         let images = self.watch.take_images();
         for image in &images {

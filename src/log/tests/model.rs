@@ -47,6 +47,10 @@ pub struct Model {
 impl Model {
     pub fn truncate(&mut self, end: Offset) {
         self.entries.retain(|entry| entry.offset() < end);
+        // A log that has lost everything goes on from its start, which can lie inside a batch.
+        if let Some(last) = self.entries.last_mut() {
+            last.records.retain(|record| record.offset < end);
+        }
         self.end = end;
         let Self { start, durable_start, durable_end, compacted_end, .. } = self;
         for mark in [start, durable_start, durable_end, compacted_end] {
@@ -89,7 +93,7 @@ impl Model {
         assert!((self.durable_end..=self.end).contains(&end), "the log ends at {end}");
         assert!((self.durable_start..=self.start).contains(&start), "the log starts at {start}");
         let mut model = self.clone();
-        model.entries.retain(|entry| entry.offset() < end);
+        model.truncate(end);
 
         let stored = read_all(log, start, UpTo::LogEnd, random.usize(1..2000));
         model.check_records(&stored, start);
