@@ -9,6 +9,8 @@
 
 VENV := target/venv
 WORKERS ?= 2
+# The formatter and linter of the console's page.
+BIOME := $(or $(shell command -v biome),target/biome/bin/biome)
 
 .PHONY: demo test test-compose test-foreign chaos interop bench lint
 
@@ -18,7 +20,7 @@ demo:
 	@exec target/release/zurau demo $(ARGS)
 
 test: $(VENV)/requirements.txt
-	@$(call need,$(TO_RUN) kcat)
+	@$(call need,$(TO_RUN) kcat chromium)
 	cargo build --workspace --locked --bins --tests
 	cargo test --workspace --locked $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
 	$(VENV)/bin/pytest integration -m 'not compose' -n $(WORKERS) --dist loadfile $(ARGS)
@@ -46,7 +48,7 @@ bench:
 	@$(call need,$(TO_RUN))
 	cargo bench --locked --bench bench -- $(ARGS)
 
-lint: $(VENV)/requirements.txt
+lint: $(VENV)/requirements.txt $(BIOME)
 	@$(call need,build-essential shellcheck)
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
@@ -54,6 +56,12 @@ lint: $(VENV)/requirements.txt
 	$(VENV)/bin/ruff check integration
 	cd integration && ../$(VENV)/bin/mypy --cache-dir ../target/mypy
 	shellcheck .ci/run
+	$(BIOME) ci --error-on-warnings
+
+target/biome/bin/biome:
+	@command -v micromamba >/dev/null || \
+	    { echo "Install Biome 2.4, or micromamba to fetch it from conda-forge." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/target/biome -c conda-forge biome=2.4.10
 
 $(VENV)/requirements.txt: integration/requirements.txt
 	@$(call need,python3-venv)
@@ -72,6 +80,7 @@ has-golang-go = command -v go
 has-golang-github-shopify-sarama-dev = test -d /usr/share/gocode/src/github.com/Shopify/sarama
 has-python3-kafka = /usr/bin/python3 -c 'import kafka'
 has-kcat = command -v kcat
+has-chromium = command -v chromium
 has-python3-venv = python3 -c 'import ensurepip'
 has-shellcheck = command -v shellcheck
 

@@ -7,23 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import ZURAU, Process, free_port, run, wait_until, zurau
-
-CHILDREN = "task/*/children"
-
-
-class Demo(Process):
-    def start(self, *arguments):
-        self.spawn([ZURAU, "demo", *arguments], {"TMPDIR": str(self.log_file.parent)})
-        self.wait_for_log("Ctrl-C stops")
-        self.bootstrap = self.wait_for_log(r"^bootstrap\.servers=(.+)")[1]
-        self.directory = Path(self.wait_for_log(r"^Starting a cluster in (.+)")[1])
-        self.suggestions = re.findall(r"^  (.+)", self.log(), re.MULTILINE)
-        listed = " ".join(each.read_text() for each in Path(f"/proc/{self.pid}").glob(CHILDREN))
-        self.children = [int(pid) for pid in listed.split()]
-
-    def kcat(self, *arguments, stdin=""):
-        return run("kcat", "-b", self.bootstrap, *arguments, stdin=stdin).stdout
+from classroom import Demo
+from harness import ZURAU, free_port, run, wait_until, zurau
 
 
 def alive(pid):
@@ -50,22 +35,50 @@ def test_the_suggested_commands_kill_the_controller_and_lose_nothing(demo):
     create, produce, kill, consume, restart = demo.suggestions
 
     for command in (create, produce, kill):
-        run("sh", "-c", command)
+        demo.beside("sh", "-c", command)
     assert sorted(run("sh", "-c", consume).stdout.split()) == list("12345")
     assert zurau("topics", "--zookeeper", zookeeper, "--list").stdout.split()[-1] == "orders"
     demo.wait_for_log(
         rf"(?s)Broker {victim}'s process has ended.*Broker {victim} is gone.*"
         rf"is the controller, in epoch 2.*orders-\d passes from broker {victim}"
     )
-    revived = Process(demo.log_file.with_name("revived.log"))
-    revived.spawn(["sh", "-c", f"exec {restart}"])
+    demo.beside("sh", "-c", restart)
     demo.wait_for_log(rf"(?s)Broker {victim} has registered.*orders-\d has ISR \d,\d,\d")
-    revived.stop()
 
     demo.signal(signal.SIGINT)
     assert demo.wait() == 0
     assert not any(map(alive, demo.children))
     assert not demo.directory.exists()
+
+
+def test_faults_are_ordered_from_another_terminal(demo, zookeeper, tmp_path):
+    def order(*words):
+        return demo.beside(ZURAU, "demo", *words, check=False)
+
+    assert "No demo of yours is running" in order("kill", 2).stderr
+    directory = tmp_path / ("long" * 30)
+    demo.start("--port", 0, "--dir", directory, "--zookeeper", f"{zookeeper.address}/faults")
+    away = r"Broker 2 is gone.*Broker 2 has registered.*"
+    for times, (fault, cure) in enumerate(
+        [("freeze", "thaw"), ("cut-zookeeper", "heal"), ("stop", "start")], 1
+    ):
+        assert order(fault, 2).stdout.startswith("Broker 2 was")
+        demo.wait_for_log(f"(?s){away * (times - 1)}Broker 2 is gone")
+        assert order(cure, 2, "--dir", directory).returncode == 0
+        demo.wait_for_log(f"(?s){away * times}")
+
+    refusals = {("kill", 9): "no broker 9", ("start", 1): "already", ("thaw", 1): "not frozen"}
+    for words, reason in refusals.items():
+        refused = order(*words)
+        assert (refused.returncode, reason in refused.stderr) == (1, True)
+
+    other = Demo(tmp_path / "other.log")
+    try:
+        other.start("--port", 0, "--brokers", 1, "--zookeeper", f"{zookeeper.address}/other")
+        assert "Several demos are running" in order("kill", 1).stderr
+        assert all(map(alive, other.children))
+    finally:
+        other.kill()
 
 
 def test_a_directory_carries_a_cluster_over_a_stop_and_over_a_kill(demo, tmp_path):

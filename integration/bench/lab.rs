@@ -50,6 +50,7 @@ impl Lab {
             brokers,
             first_port: 0,
             zookeeper: None,
+            relays: false,
             settings: format!("{SETTINGS}{settings}"),
         };
         Ok(Self { cluster: LocalCluster::start(&plan).await?, directory, topics_made: 0 })

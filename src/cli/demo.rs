@@ -1,22 +1,29 @@
-//! `zurau demo`: a cluster on this machine, narrated until it is interrupted.
+//! `zurau demo`: a cluster on this machine, with its console, narrated until it is interrupted.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 use std::{env, fs, io};
 
 use anyhow::Context;
 use itertools::Itertools;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::console::{DEFAULT_PORT, Serving};
 use super::options::say;
-use crate::demo::{CLASSROOM, KAFKA_PORT, LocalCluster, Narrator, Plan};
-
-const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+use crate::console::{Classroom, Lane, Listener, Observer};
+use crate::demo::remote::{self, Remote};
+use crate::demo::{CLASSROOM, Fault, KAFKA_PORT, LocalCluster, Order, Plan};
+use crate::ids::BrokerId;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  zurau demo --brokers 5 --port 0 --dir ./cluster")]
+#[command(after_help = "Examples:\n  zurau demo --brokers 5 --port 0 --dir ./cluster\n  \
+                        zurau demo kill 2")]
 pub struct Args {
+    /// Instead of starting a demo, do this to a broker of the one that is running
+    #[arg(requires = "broker", conflicts_with_all = ["brokers", "port", "zookeeper", "Serving"])]
+    fault: Option<Fault>,
+    /// That broker's id
+    broker: Option<BrokerId>,
     /// How many brokers to start
     #[arg(long, value_name = "N", default_value_t = 3)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=100))]
@@ -31,20 +38,32 @@ pub struct Args {
     /// Use this running ZooKeeper, as HOST:PORT[/CHROOT], instead of starting one
     #[arg(long, value_name = "CONNECT")]
     zookeeper: Option<String>,
+    #[command(flatten)]
+    serving: Serving,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
+    if let Some((fault, broker)) = args.fault.zip(args.broker) {
+        let order = Order { fault, broker };
+        remote::send(order, args.dir.as_deref()).await?;
+        say!("{order}");
+        return Ok(());
+    }
+    let listener = match args.serving.bind(if args.port == 0 { 0 } else { DEFAULT_PORT }).await {
+        Err(_) if args.serving.listen.is_none() => args.serving.bind(0).await?,
+        bound => bound?,
+    };
     let temporary = args.dir.is_none();
-    let fresh_directory = || env::temp_dir().join(format!("zurau-demo-{:08x}", fastrand::u32(..)));
     let plan = Plan {
         program: env::current_exe()?,
-        directory: args.dir.unwrap_or_else(fresh_directory),
+        directory: args.dir.unwrap_or_else(remote::fresh_entry),
         brokers: args.brokers,
         first_port: args.port,
         zookeeper: args.zookeeper,
+        relays: true,
         settings: CLASSROOM.to_owned(),
     };
-    let outcome = show(&plan).await;
+    let outcome = show(&plan, listener).await;
     if temporary && outcome.is_ok() {
         let directory = &plan.directory;
         fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
@@ -55,7 +74,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     outcome
 }
 
-async fn show(plan: &Plan) -> anyhow::Result<()> {
+async fn show(plan: &Plan, listener: Listener) -> anyhow::Result<()> {
     let mut interruptions = Interruptions::new()?;
     say!("Starting a cluster in {}", plan.directory.display());
     let mut cluster = tokio::select! {
@@ -64,7 +83,7 @@ async fn show(plan: &Plan) -> anyhow::Result<()> {
         () = interruptions.next() => return Ok(()),
     };
     let outcome = tokio::select! {
-        failure = narrate(&mut cluster) => failure,
+        failure = hold(&mut cluster, &plan.directory, listener) => failure,
         () = interruptions.next() => tell("Stopping the cluster"),
     };
     // A second interruption drops the cluster, which kills it.
@@ -75,52 +94,81 @@ async fn show(plan: &Plan) -> anyhow::Result<()> {
     outcome
 }
 
-async fn narrate(cluster: &mut LocalCluster) -> anyhow::Result<()> {
-    let mut narrator = Narrator::new(cluster.zookeeper().clone()).await?;
-    introduce(cluster).await?;
+/// Serves the console and takes orders from other terminals, until one of these fails.
+async fn hold(
+    cluster: &mut LocalCluster,
+    directory: &Path,
+    console: Listener,
+) -> anyhow::Result<()> {
+    let remote = Remote::open(directory)?;
+    let introduction = introduce(cluster, &console.url()).await?;
+    let (classroom, operating) = Classroom::open(cluster).await?;
+    say!("{introduction}");
+    tokio::select! {
+        never = operating => match never {},
+        failure = narrate(&classroom.observer) => failure,
+        failure = remote.serve(&classroom.faults) => match failure? {},
+        failure = console.serve(classroom.observer.clone(), Some(classroom.clone())) => failure,
+    }
+}
+
+/// Tells what is done to the brokers and what changes in ZooKeeper. Their own decisions are for
+/// their logs and the console.
+async fn narrate(observer: &Observer) -> anyhow::Result<()> {
+    let (mut timeline, mut told) = (observer.timeline.subscribe(), 0);
+    let mut layout = observer.layout.subscribe();
+    let mut was_blind = false;
     loop {
+        let mut news = Vec::new();
+        {
+            let timeline = timeline.borrow_and_update();
+            let entries = timeline.since(told).filter(|it| !matches!(it.lane, Lane::Broker(_)));
+            for entry in entries {
+                news.extend((entry.id > told).then(|| entry.event.text.clone()));
+                news.extend((entry.more > 0).then(|| format!("... and {} more", entry.more)));
+            }
+            told = timeline.revision();
+        }
+        let trouble = layout.borrow_and_update().trouble.clone();
+        if !std::mem::replace(&mut was_blind, trouble.is_some()) {
+            news.extend(trouble.map(|trouble| format!("Cannot see the cluster: {trouble}")));
+        }
+        news.into_iter().try_for_each(tell)?;
         tokio::select! {
-            exit = cluster.next_exit() => tell(exit)?,
-            news = narrator.news() => match news {
-                Ok(news) => news.into_iter().try_for_each(tell)?,
-                Err(error) => {
-                    tell(format!("Cannot see the cluster: {error}"))?;
-                    tokio::time::sleep(LOOK_AGAIN_AFTER).await;
-                }
-            },
+            changed = timeline.changed() => changed?,
+            changed = layout.changed() => changed?,
         }
     }
 }
 
-async fn introduce(cluster: &LocalCluster) -> anyhow::Result<()> {
+async fn introduce(cluster: &LocalCluster, console: &str) -> anyhow::Result<String> {
     let controller = cluster.zookeeper().controller().await?.map(|controller| controller.broker);
-
-    say!("\nbootstrap.servers={}", cluster.bootstrap().iter().join(","));
-    say!("zookeeper.connect={}\n", cluster.zookeeper_connect());
-    for broker in &cluster.brokers {
+    let mut lines = vec![
+        format!("\nconsole={console}"),
+        format!("bootstrap.servers={}", cluster.bootstrap().iter().join(",")),
+        format!("zookeeper.connect={}\n", cluster.zookeeper_connect()),
+    ];
+    lines.extend(cluster.brokers.iter().map(|broker| {
         let role = if Some(broker.id) == controller { ", the controller" } else { "" };
         let pid = broker.process.pid().unwrap_or_default();
-        say!("broker {}: pid {pid}, {}{role}", broker.id, broker.address());
-    }
+        format!("broker {}: pid {pid}, {}{role}", broker.id, broker.address())
+    }));
 
     let zurau = shell_word(Path::new(&env::args_os().next().unwrap_or_default()));
     let survivor = cluster.brokers.iter().find(|broker| Some(broker.id) != controller);
-    let victim = survivor.and(cluster.brokers.iter().find(|broker| Some(broker.id) == controller));
+    let fault = |fault| survivor.and(controller).map(|victim| format!("demo {fault} {victim}"));
     let server = survivor.unwrap_or(&cluster.brokers[0]).address();
     let place = format!("--bootstrap-server {server} --topic orders");
     let copies = cluster.brokers.len().min(3);
-    say!("\nTry these in another terminal:");
-    say!("  {zurau} topics {place} --create --partitions 3 --replication-factor {copies}");
-    say!("  seq 5 | {zurau} console-producer {place} --request-required-acks all");
-    if let Some(victim) = victim {
-        say!("  kill -9 {}", victim.process.pid().unwrap_or_default());
-    }
-    say!("  {zurau} console-consumer {place} --from-beginning --max-messages 5");
-    if let Some(victim) = victim {
-        say!("  {zurau} server {}", shell_word(&victim.settings_file()));
-    }
-    say!("\nCtrl-C stops the cluster.\n");
-    Ok(())
+    lines.extend([
+        "\nOpen the console in a browser, or try these in another terminal:".to_owned(),
+        format!("  {zurau} topics {place} --create --partitions 3 --replication-factor {copies}"),
+        format!("  seq 5 | {zurau} console-producer {place} --request-required-acks all"),
+    ]);
+    let consume = format!("console-consumer {place} --from-beginning --max-messages 5");
+    let commands = [fault("kill"), Some(consume), fault("start")].into_iter().flatten();
+    lines.extend(commands.map(|command| format!("  {zurau} {command}")));
+    Ok(lines.join("\n") + "\n\nCtrl-C stops the cluster.\n")
 }
 
 fn tell(sentence: impl Display) -> anyhow::Result<()> {
@@ -135,14 +183,14 @@ fn shell_word(path: &Path) -> String {
 }
 
 /// Ctrl-C or SIGTERM.
-struct Interruptions([Signal; 2]);
+pub struct Interruptions([Signal; 2]);
 
 impl Interruptions {
-    fn new() -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
     }
 
-    async fn next(&mut self) {
+    pub async fn next(&mut self) {
         futures_util::future::select_all(self.0.iter_mut().map(|it| Box::pin(it.recv()))).await;
     }
 }

@@ -1,7 +1,9 @@
 //! The command line: a file per tool.
 
 pub mod admin;
+mod console;
 mod demo;
+mod lesson;
 mod links;
 pub mod options;
 pub mod records;
@@ -25,6 +27,10 @@ enum Command {
     Server(server::Args),
     /// Start ZooKeeper and a few brokers on this machine, and narrate what they do
     Demo(demo::Args),
+    /// Give a lesson on a cluster of its own, or list the lessons
+    Lesson(lesson::Args),
+    /// Serve the web console for a running cluster
+    Console(console::Args),
     #[command(flatten)]
     Admin(admin::Tool),
     #[command(flatten)]
@@ -65,6 +71,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Server(args) => server::run(args).await,
             Command::Demo(args) => demo::run(args).await,
+            Command::Lesson(args) => lesson::run(args).await,
+            Command::Console(args) => console::run(args).await,
             Command::Admin(tool) => tool.run().await,
             Command::Records(tool) => tool.run().await,
             Command::Completions { shell } => {

@@ -103,7 +103,7 @@ impl Child {
         }
     }
 
-    fn signal(&self, signal: Signal) {
+    pub(super) fn signal(&self, signal: Signal) {
         if let Some(pid) = self.pid().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
             // A child that has not been reaped can always be signalled.
             let _ = process::kill_process(pid, signal);

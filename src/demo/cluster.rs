@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -11,6 +12,8 @@ use tokio::time::sleep;
 use zurau_zk::{Options, Zookeeper};
 
 use super::port::Reservation;
+use super::relay::Network;
+use super::wiring::Wiring;
 use super::zookeeper::LocalZookeeper;
 use super::{Child, Exit, LaunchError};
 use crate::client::ConnectionOptions;
@@ -22,7 +25,7 @@ pub const CLASSROOM: &str = include_str!("../../config/classroom.properties");
 
 /// With the brokers at their customary port, ZooKeeper takes its own too if that is free.
 pub const KAFKA_PORT: u16 = 9092;
-const ZOOKEEPER_PORT: u16 = 2181;
+pub(super) const ZOOKEEPER_PORT: u16 = 2181;
 
 const SETTINGS_FILE: &str = "server.properties";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -41,6 +44,8 @@ pub struct Plan {
     pub first_port: u16,
     /// An ensemble to use, instead of starting a server.
     pub zookeeper: Option<String>,
+    /// Whether the brokers reach ZooKeeper and each other through relays, and can be watched.
+    pub relays: bool,
     /// Lines for every broker's settings file.
     pub settings: String,
 }
@@ -49,6 +54,7 @@ pub struct Plan {
 pub struct LocalCluster {
     /// In the order of their ids, which start at 1.
     pub brokers: Vec<LocalBroker>,
+    pub(super) network: Arc<Network>,
     own_zookeeper: Option<LocalZookeeper>,
     zookeeper_connect: String,
     /// Open for as long as the processes run.
@@ -61,6 +67,7 @@ pub struct LocalBroker {
     pub process: Child,
     directory: PathBuf,
     port: Reservation,
+    wiring: Option<Wiring>,
 }
 
 impl LocalCluster {
@@ -80,9 +87,10 @@ impl LocalCluster {
                 (Some(server), connect, session)
             }
         };
-        let mut brokers = Vec::new();
+        let (mut brokers, network) = (Vec::new(), Arc::default());
         for (id, port) in (1..).map(BrokerId).zip(ports) {
-            let mut broker = plan.prepare_broker(id, port, &directory, &zookeeper_connect)?;
+            let mut broker =
+                plan.prepare_broker(id, port, &directory, &zookeeper_connect, &network)?;
             broker.process.spawn()?;
             brokers.push(broker);
         }
@@ -90,6 +98,7 @@ impl LocalCluster {
         try_join_all(brokers.iter_mut().map(|broker| broker.until_it_knows(size))).await?;
         Ok(Self {
             brokers,
+            network,
             own_zookeeper,
             zookeeper_connect,
             session,
@@ -109,15 +118,25 @@ impl LocalCluster {
         self.brokers.iter().map(|broker| broker.address().clone()).collect()
     }
 
-    /// Waits until one of the running processes ends. Cancel-safe.
-    pub async fn next_exit(&mut self) -> Exit {
+    fn processes(&mut self) -> impl Iterator<Item = &mut Child> {
         let brokers = self.brokers.iter_mut().map(|broker| &mut broker.process);
         let zookeeper = self.own_zookeeper.as_mut().map(|server| &mut server.process);
-        select_all(brokers.chain(zookeeper).map(|process| process.exit().boxed())).await.0
+        brokers.chain(zookeeper)
+    }
+
+    /// Waits until one of the running processes ends. Cancel-safe.
+    pub async fn next_exit(&mut self) -> Exit {
+        select_all(self.processes().map(|process| process.exit().boxed())).await.0
+    }
+
+    /// Ends every process at once, for a cluster whose data is not wanted.
+    pub async fn kill(mut self) {
+        join_all(self.processes().map(Child::kill)).await;
     }
 
     /// Stops the brokers cleanly, and then the ZooKeeper that they need for that.
     pub async fn stop(mut self) {
+        self.network.conditions.send_modify(|cuts| cuts.clear());
         join_all(self.brokers.iter_mut().map(|broker| broker.process.stop())).await;
         self.session.close().await;
         if let Some(server) = &mut self.own_zookeeper {
@@ -127,11 +146,16 @@ impl LocalCluster {
 }
 
 impl LocalBroker {
+    /// Where its peers reach it, if that is through a relay.
+    pub fn relay(&self) -> Option<&Address> {
+        self.wiring.as_ref().map(Wiring::relay)
+    }
+
     pub fn address(&self) -> &Address {
         &self.port.address
     }
 
-    pub fn settings_file(&self) -> PathBuf {
+    fn settings_file(&self) -> PathBuf {
         self.directory.join(SETTINGS_FILE)
     }
 
@@ -209,25 +233,33 @@ impl Plan {
         port: Reservation,
         cluster_directory: &Path,
         zookeeper_connect: &str,
+        network: &Arc<Network>,
     ) -> Result<LocalBroker, LaunchError> {
         let directory = broker_directory(cluster_directory, id);
         let mut command = Command::new(&self.program);
         command.arg("server").arg(directory.join(SETTINGS_FILE));
         let process = Child::new(format!("Broker {id}"), command, directory.join("server.log"));
-        let broker = LocalBroker { id, process, directory, port };
+        let wiring =
+            self.relays.then(|| Wiring::lay(id, zookeeper_connect, network)).transpose()?;
+        let connections = match &wiring {
+            Some(wiring) => wiring.settings(&port.address),
+            None => format!(
+                "listeners=PLAINTEXT://{}\nzookeeper.connect={zookeeper_connect}",
+                port.address
+            ),
+        };
+        let broker = LocalBroker { id, process, directory, port, wiring };
 
         let copies = self.brokers.min(3);
         let settings = format!(
             "broker.id={id}\n\
-             listeners=PLAINTEXT://{address}\n\
+             {connections}\n\
              log.dirs={log_dir}\n\
-             zookeeper.connect={zookeeper_connect}\n\
              default.replication.factor={copies}\n\
              offsets.topic.replication.factor={copies}\n\
              transaction.state.log.replication.factor={copies}\n\
              transaction.state.log.min.isr={in_sync}\n\n\
              {shared}",
-            address = broker.address(),
             log_dir = broker.log_dir().display(),
             in_sync = copies.div_ceil(2),
             shared = self.settings,

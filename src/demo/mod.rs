@@ -1,15 +1,18 @@
-//! A cluster of real processes on this machine, and a running account of what it does.
+//! A cluster of real processes on this machine, and the faults that can be done to it.
 
 mod child;
 mod cluster;
-mod narrator;
-mod picture;
+mod faults;
 mod port;
+mod relay;
+pub mod remote;
+mod wiring;
 mod zookeeper;
 
 pub use child::{Child, Exit};
 pub use cluster::{CLASSROOM, KAFKA_PORT, LocalBroker, LocalCluster, Plan};
-pub use narrator::Narrator;
+pub use faults::{Fault, Faults, Incident, Order};
+pub use relay::{Condition, Loss, Network, Process};
 
 use std::io;
 use std::path::{Path, PathBuf};

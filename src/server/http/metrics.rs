@@ -95,6 +95,8 @@ pub fn render(broker: &Broker) -> String {
     gauge("follower_max_lag", "Records that the slowest follower lacks", census.largest_lag);
     gauge("offline_log_directories", "Failed log directories", offline_directories);
     gauge("unflushed_bytes", "Bytes not yet synced", broker.logs.unflushed_bytes() as usize);
+    let help = "Unflushed bytes at which syncing starts";
+    gauge("unflushed_limit_bytes", help, broker.logs.unflushed_limit() as usize);
     if let Some(metrics) = &broker.metrics {
         gauge("connections", "Open connections", metrics.connections.open());
         registry.register(

@@ -1,6 +1,7 @@
-//! The HTTP listener: metrics, health, a replica's state and the stream of decisions.
+//! The HTTP listener: metrics, health, a replica's state and files, and the stream of decisions.
 
 mod metrics;
+mod segments;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub async fn serve(socket: TcpListener, broker: Arc<Broker>) {
         .route("/live", get(|| async { "alive\n" }))
         .route("/ready", get(ready))
         .route("/partitions/{topic}/{partition}", get(partition))
+        .route("/partitions/{topic}/{partition}/segments", get(segments::describe))
         .route("/decisions", get(decisions));
     if let Err(error) = axum::serve(socket, routes.with_state(broker)).await {
         tracing::warn!("the HTTP listener has failed: {error}");

@@ -1,0 +1,111 @@
+"""The demo and the console as processes, and a browser to look at them with."""
+
+import contextlib
+import json
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping
+from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from playwright.sync_api import Browser, Page, expect, sync_playwright
+
+from harness import PATIENCE, ZURAU, Process, run
+
+LESSONS = [
+    "controller-failover",
+    "split-brain",
+    "isr",
+    "unclean-election",
+    "delivery",
+    "partitioning",
+    "rebalance",
+    "storage",
+    "quota",
+]
+
+
+class Console(Process):
+    """A process that serves the console, with its log's folder as its temporary directory."""
+
+    url: str
+
+    def start(self, *arguments: object) -> None:
+        self.spawn([ZURAU, *arguments], {"TMPDIR": str(self.log_file.parent)})
+        self.url = self.wait_for_log(r"^console=(http://.+)")[1]
+
+    def request(
+        self, path: str, body: object = None, headers: Mapping[str, str] | None = None
+    ) -> HTTPResponse:
+        """A GET, or with a body a POST."""
+        connection = HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        all_headers = {"Content-Type": "application/json", "Connection": "close", **(headers or {})}
+        connection.request(method, path, content, all_headers)
+        return connection.getresponse()
+
+    def get(self, name: str, /, **query: object) -> Any:
+        return _json(self.request(f"/api/{name}?{urlencode(query)}"))
+
+    def post(self, name: str, /, **body: object) -> Any:
+        return _json(self.request(f"/api/{name}", body))
+
+    def pushed(self, part: str) -> Any:
+        """What a page that connects now is first told about one part of the state."""
+        with self.request("/api/stream") as stream:
+            while (line := stream.readline()) != f"event: {part}\n".encode():
+                assert line, "the stream has ended"
+            return json.loads(stream.readline().removeprefix(b"data:"))
+
+
+def _json(response: HTTPResponse) -> Any:
+    text = response.read().decode()
+    assert response.status == 200, f"{response.status}: {text}"
+    return json.loads(text or "null")
+
+
+class Demo(Console):
+    def start(self, *arguments: object) -> None:
+        super().start("demo", *arguments)
+        self.wait_for_log("Ctrl-C stops")
+        self.bootstrap = self.wait_for_log(r"^bootstrap\.servers=(.+)")[1]
+        self.directory = Path(self.wait_for_log(r"^Starting a cluster in (.+)")[1])
+        self.suggestions = re.findall(r"^  (.+)", self.log(), re.MULTILINE)
+        threads = Path(f"/proc/{self.pid}").glob("task/*/children")
+        self.children = [int(pid) for each in threads for pid in each.read_text().split()]
+
+    def beside(self, *command: object, check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Runs a command as in another terminal, from which no other test's demo can be seen."""
+        return run("env", f"TMPDIR={self.log_file.parent}", *command, check=check)
+
+    def kcat(self, *arguments: object, stdin: str = "") -> str:
+        return run("kcat", "-b", self.bootstrap, *arguments, stdin=stdin).stdout
+
+
+@contextlib.contextmanager
+def chromium() -> Iterator[Browser]:
+    program = shutil.which("chromium")
+    assert program, "the tests of the page need the package chromium"
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@contextlib.contextmanager
+def visit(browser: Browser, url: str, locale: str = "en-US") -> Iterator[Page]:
+    """A projector's screen. No script may fail, and nothing may be asked of another server."""
+    context = browser.new_context(viewport={"width": 1280, "height": 720}, locale=locale)
+    context.set_default_timeout(PATIENCE * 1000)
+    page = context.new_page()
+    mishaps: list[str] = []
+    page.on("pageerror", lambda error: mishaps.append(error.stack or error.message))
+    page.on("request", lambda it: None if it.url.startswith(url) else mishaps.append(it.url))
+    try:
+        page.goto(url)
+        yield page
+    finally:
+        context.close()
+        assert not mishaps

@@ -1,0 +1,112 @@
+//! The console's HTTP server: the page's files, and the JSON behind its views.
+//!
+//! A GET changes nothing. Every request passes the [`guard`] first.
+
+mod demo;
+mod groups;
+mod guard;
+mod messages;
+mod page;
+mod stream;
+mod topics;
+mod znodes;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router, middleware};
+use serde_json::Value;
+use tokio::net::TcpListener;
+
+use self::demo::Demo;
+pub use self::guard::Access;
+use self::guard::Guard;
+use super::{Classroom, Observer};
+
+/// A port that is held, but not yet served.
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    access: Access,
+}
+
+struct Console {
+    observer: Arc<Observer>,
+    guard: Guard,
+    demo: Option<Arc<Demo>>,
+}
+
+type State = axum::extract::State<Arc<Console>>;
+type Answer<T = Json<Value>> = Result<T, Refusal>;
+
+/// A request that has failed, with a sentence that says why.
+struct Refusal(StatusCode, String);
+
+impl<Error: Into<anyhow::Error>> From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self(StatusCode::UNPROCESSABLE_ENTITY, format!("{:#}", error.into()))
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, self.1).into_response()
+    }
+}
+
+impl Listener {
+    pub async fn bind(address: SocketAddr, access: Access) -> anyhow::Result<Self> {
+        ensure!(
+            address.ip().is_loopback() || access.password.is_some(),
+            "A console on {address} can be reached from other machines, so it needs a password; \
+             give one with --password-file"
+        );
+        let socket = TcpListener::bind(address).await;
+        let socket =
+            socket.with_context(|| format!("Cannot listen on {address} (choose with --listen)"))?;
+        Ok(Self { address: socket.local_addr()?, socket, access })
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    /// Only with a classroom are there faults and lessons.
+    pub async fn serve(
+        self,
+        observer: Arc<Observer>,
+        classroom: Option<Arc<Classroom>>,
+    ) -> anyhow::Result<()> {
+        let guard = Guard::new(self.access, self.address.port());
+        let console = Arc::new(Console { observer, guard, demo: classroom.map(Demo::new) });
+        let mut cluster = Router::new()
+            .route("/api/stream", get(stream::subscribe))
+            .route("/api/topic", get(topics::describe))
+            .route("/api/topic/settings", get(topics::settings).post(topics::configure))
+            .route("/api/topic/segments", get(topics::segments))
+            .route("/api/topic/create", post(topics::create))
+            .route("/api/topic/grow", post(topics::grow))
+            .route("/api/topic/delete", post(topics::delete))
+            .route("/api/topic/elect", post(topics::elect))
+            .route("/api/messages", get(messages::find).post(messages::send))
+            .route("/api/group", get(groups::describe))
+            .route("/api/znode", get(znodes::describe));
+        if let Some(demo) = &console.demo {
+            cluster = cluster.nest("/api/demo", demo.routes());
+        }
+        let routes = cluster
+            .route_layer(middleware::from_fn_with_state(console.clone(), guard::check_rights))
+            .route("/api/session", get(guard::session).post(guard::log_in))
+            .route("/api/words", get(page::words))
+            .fallback(page::file)
+            .layer(middleware::from_fn_with_state(console.clone(), guard::check_origin));
+        // A pushed change is small, and must not wait for the acknowledgement of the last.
+        let socket = self.socket.tap_io(|connection| drop(connection.set_nodelay(true)));
+        Ok(axum::serve(socket, routes.with_state(console)).await?)
+    }
+}
