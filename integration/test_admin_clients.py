@@ -1,6 +1,6 @@
 """Other people's admin clients, with each of their calls that Kafka 2.4.1 serves.
 
-The calls on ACLs are left out: without an authorizer Kafka refuses them too.
+The calls on ACLs need an authorizer, and are tested with it.
 """
 
 import uuid

@@ -208,7 +208,7 @@ def test_broker_api_versions_uses_kafkas_names(new_cluster, kafka_fixtures: Path
     for line, (key, name, oldest, newest) in zip(lines, rows[1:], strict=True):
         versions = oldest if oldest == newest else f"{oldest} to {newest}"
         served = f"{versions} [usable: {newest}]"
-        assert line.strip("\t,") in (f"{name}({key}): {served}", f"{name}({key}): UNSUPPORTED")
+        assert line.strip("\t,") == f"{name}({key}): {served}"
     assert lines[0] == "\tProduce(0): 0 to 8 [usable: 8],"
 
 
@@ -216,6 +216,7 @@ def test_broker_api_versions_uses_kafkas_names(new_cluster, kafka_fixtures: Path
     "script",
     [
         "GetOffsetShell",
+        "kafka-acls",
         "kafka-broker-api-versions",
         "kafka-configs",
         "kafka-delete-records",

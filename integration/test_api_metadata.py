@@ -8,7 +8,6 @@ import pytest
 from harness import Error, Wire, free_port, wait_until
 
 API_VERSIONS = 18
-SECURITY_APIS = {17, 29, 30, 31, 36, 38, 39, 40, 41}
 
 
 def ranges(answer):
@@ -31,8 +30,7 @@ def test_the_offered_versions_are_kafkas(cluster, kafka_fixtures):
         kafka = {int(row["key"]): (int(row["min"]), int(row["max"])) for row in rows}
     with cluster[1].wire() as wire:
         offered = ranges(wire.call("ApiVersions", 0))
-    assert offered.items() <= kafka.items()
-    assert kafka.keys() - offered.keys() <= SECURITY_APIS
+    assert offered == kafka
 
 
 def test_a_too_new_api_versions_is_answered_in_v0_and_the_connection_kept(cluster):

@@ -89,13 +89,12 @@ class Transcript:
         for name, content in step.files.items():
             (self.directory / name).write_text(content, encoding="utf-8")
         address = r"127\.0\.0\.1:\d+"
-        zookeeper = f"--zookeeper={self.cluster.zookeeper_connect}"
         script, *arguments = shlex.split(
-            re.sub(f"--zookeeper {address}", "ZOOKEEPER", step.command)
+            re.sub(rf"(--zookeeper |zookeeper\.connect=){address}", r"\1ZOOKEEPER", step.command)
         )
         arguments = [
-            zookeeper if word == "ZOOKEEPER" else re.sub(address, self.cluster.bootstrap, word)
-            for word in arguments
+            word.replace("ZOOKEEPER", self.cluster.zookeeper_connect)
+            for word in (re.sub(address, self.cluster.bootstrap, each) for each in arguments)
         ]
         link = self.directory / script
         if not link.exists():

@@ -26,7 +26,7 @@ pub use security::Secret;
 pub use setting::Key;
 use setting::{Setting, Update};
 pub use settings::{Layer, Settings};
-pub use table::keys;
+pub use table::{AUTHORIZERS, keys};
 pub use topic::{CleanupPolicy, CompressionType, ThrottledReplicas, TimestampType, TopicConfig};
 use value::Type;
 

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::security::without_listener;
 use super::setting::{Support, Update};
-use super::table::{self, RACK_AWARE_SELECTOR};
+use super::table::{self, AUTHORIZERS, NO_JAVA, RACK_AWARE_SELECTOR};
 use super::value::{FromValue, Value};
 use super::{ConfigError, Key, Properties, Setting, keys, nearest, properties, release};
 use crate::ids::BrokerId;
@@ -160,6 +160,11 @@ impl Settings {
         if !release::is_current(&self.get(keys::INTER_BROKER_PROTOCOL_VERSION)) {
             let name = format!("{} below 2.4", keys::INTER_BROKER_PROTOCOL_VERSION.name);
             return Err(ConfigError::Refused { name, lack: "speaks only 2.4 between brokers" });
+        }
+        let authorizer = self.get(keys::AUTHORIZER_CLASS_NAME);
+        if !authorizer.is_empty() && !AUTHORIZERS.contains(&&*authorizer) {
+            let name = format!("authorizer.class.name other than {}", AUTHORIZERS.join(" or "));
+            return Err(ConfigError::Refused { name, lack: NO_JAVA });
         }
         let id = self.get(keys::BROKER_ID);
         let fetch_wait = self.millis(keys::REPLICA_FETCH_WAIT_MAX_MS);

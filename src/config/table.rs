@@ -16,6 +16,9 @@ const EACH_AS_ITSELF: &str =
 const MINUTE: i64 = 60_000;
 const HOUR: i64 = 60 * MINUTE;
 
+/// Kafka's authorizer and its forerunner, which decide alike by the same znodes.
+pub const AUTHORIZERS: [&str; 2] =
+    ["kafka.security.authorizer.AclAuthorizer", "kafka.security.auth.SimpleAclAuthorizer"];
 pub const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const SELECTORS: Range = OneOf(&[RACK_AWARE_SELECTOR]);
 const CODECS: Range = OneOf(&["uncompressed", "zstd", "lz4", "snappy", "gzip", "producer"]);
@@ -38,8 +41,8 @@ const NO_ZOOKEEPER_TUNING: &str = "paces its ZooKeeper requests itself";
 const NO_PROVIDERS: &str = "has one implementation of TLS";
 const NO_TOKENS: &str = "has no delegation tokens";
 const NO_KERBEROS: &str = "has no Kerberos or OAuth";
-const NO_ACLS: &str = "has no access control";
-const NO_JAVA: &str = "cannot load Java classes";
+const ONE_ENSEMBLE: &str = "keeps ACLs in the ZooKeeper of zookeeper.connect";
+pub const NO_JAVA: &str = "cannot load Java classes";
 
 macro_rules! working {
     ($($key:ident: $rust:ty = $name:literal $(.$method:ident($($argument:expr)?))*;)*) => {
@@ -127,6 +130,12 @@ working! {
     CONNECTIONS_MAX_REAUTH_MS: i64 = "connections.max.reauth.ms".or("0");
     CONNECTION_FAILED_AUTHENTICATION_DELAY_MS: i32 =
         "connection.failed.authentication.delay.ms".or("100").min(0);
+
+    // Access control
+    AUTHORIZER_CLASS_NAME: String = "authorizer.class.name".or("");
+    SUPER_USERS: String = "super.users".or("");
+    ALLOW_EVERYONE_IF_NO_ACL_FOUND: bool = "allow.everyone.if.no.acl.found".or("false");
+    ZOOKEEPER_SET_ACL: bool = "zookeeper.set.acl".or("false");
 
     // Listeners and connections
     LISTENERS: Option<String> = "listeners".per_broker().at_start();
@@ -363,9 +372,8 @@ not_working! {
         Double "sasl.login.refresh.window.factor".or("0.8").per_broker();
         Double "sasl.login.refresh.window.jitter".or("0.05").per_broker();
     }
-    Refused(NO_ACLS) => {
-        String "authorizer.class.name".or("");
-        Boolean "zookeeper.set.acl".or("false");
+    Refused(ONE_ENSEMBLE) => {
+        String "authorizer.zookeeper.url";
     }
     Refused(NO_JAVA) => {
         Class "alter.config.policy.class.name";

@@ -36,7 +36,11 @@ fn row(setting: &Setting, last_column: &str) -> String {
 #[test]
 #[ignore = "needs ZURAU_KAFKA_FIXTURES"]
 fn the_table_has_kafkas_names_types_defaults_and_update_modes() {
-    let of_kafka = table::broker_settings().filter(|setting| !setting.name.starts_with("zurau."));
+    // Kafka's authorizer reads these for itself, so its broker does not list them.
+    let of_authorizer =
+        ["super.users", "allow.everyone.if.no.acl.found", "authorizer.zookeeper.url"];
+    let of_kafka = table::broker_settings()
+        .filter(|it| !it.name.starts_with("zurau.") && !of_authorizer.contains(&it.name));
     let brokers = of_kafka.filter_map(|setting| match setting.update {
         Update::ReadOnly => Some(row(setting, "read-only")),
         Update::PerBroker => Some(row(setting, "per-broker")),
@@ -127,8 +131,8 @@ fn protection_that_cannot_be_given_stops_the_start() {
     for file in [
         "sasl.kerberos.service.name=kafka",
         "listener.name.outside.plain.sasl.server.callback.handler.class=a.B",
-        "authorizer.class.name=kafka.security.authorizer.AclAuthorizer",
-        "zookeeper.set.acl=true",
+        "authorizer.class.name=my.Authorizer",
+        "authorizer.zookeeper.url=elsewhere:2181",
         "create.topic.policy.class.name=my.Policy",
         "listener.name.outside.max.connections=1",
         "inter.broker.protocol.version=2.3",

@@ -10,7 +10,7 @@ use super::SetupError;
 use crate::config::{Settings, keys};
 
 /// The Java option that names the JAAS file, looked for in `KAFKA_OPTS` as Kafka's scripts do.
-const FILE_OPTION: &str = "-Djava.security.auth.login.config";
+pub(super) const FILE_OPTION: &str = "-Djava.security.auth.login.config";
 
 /// `CLASS required name="value" ...;`. It holds passwords, and so cannot be printed.
 pub struct Module {
@@ -42,17 +42,19 @@ pub fn of_listener(
 
 /// The first of these sections that the JAAS file has. Empty without one, or without a file.
 pub fn from_file(sections: &[&str]) -> Result<Vec<Module>, SetupError> {
-    let options = std::env::var("KAFKA_OPTS").unwrap_or_default();
-    let named =
-        |option: &str| Some(option.strip_prefix(FILE_OPTION)?.strip_prefix('=')?.to_owned());
-    let Some(file) = options.split_whitespace().rev().find_map(named) else {
-        return Ok(Vec::new());
-    };
+    let Some(file) = java_option(FILE_OPTION) else { return Ok(Vec::new()) };
     let unusable =
         |reason: String| SetupError::File { setting: FILE_OPTION, file: (&file).into(), reason };
     let text = std::fs::read_to_string(&file).map_err(|cause| unusable(cause.to_string()))?;
     let mut all = parse_file(&text).map_err(|cause| unusable(cause.to_string()))?;
     Ok(sections.iter().find_map(|section| all.remove(*section)).unwrap_or_default())
+}
+
+/// The value that `KAFKA_OPTS` gives an option such as `-Dname`.
+pub(super) fn java_option(name: &str) -> Option<String> {
+    let options = std::env::var("KAFKA_OPTS").ok()?;
+    let value = |option: &str| Some(option.strip_prefix(name)?.strip_prefix('=')?.to_owned());
+    options.split_whitespace().rev().find_map(value)
 }
 
 pub fn parse_setting(text: &str) -> Result<Vec<Module>, SetupError> {

@@ -1,10 +1,12 @@
-//! Who a peer is: TLS and SASL, for listeners and for our own connections.
+//! Who a peer is, by TLS and SASL, and what it may do, by ACLs.
 
 mod acceptor;
+pub mod acl;
 mod dialer;
 pub mod jaas;
 pub mod sasl;
 mod tls;
+pub mod zookeeper;
 
 use std::path::PathBuf;
 

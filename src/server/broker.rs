@@ -15,6 +15,7 @@ use crate::ids::BrokerId;
 use crate::log::LogManager;
 use crate::quota::{self, Quotas};
 use crate::replica::{MetadataCache, Replicas};
+use crate::security::acl::Authorizer;
 use crate::security::sasl::Credentials;
 use crate::transaction::Transactions;
 
@@ -32,6 +33,7 @@ pub struct Broker {
     pub transactions: Transactions,
     pub quotas: Arc<Quotas>,
     pub credentials: Credentials,
+    pub authorizer: Option<Arc<Authorizer>>,
     pub loggers: Loggers,
     /// Kept only if there is an HTTP listener to read them from.
     pub metrics: Option<Metrics>,

@@ -12,7 +12,8 @@ use tracing_subscriber::{Registry, fmt, reload};
 pub const ROOT: &str = "root";
 
 /// Each logger but the root, with the `tracing` target that it stands for.
-const LOGGERS: [(&str, &str); 9] = [
+const LOGGERS: [(&str, &str); 10] = [
+    ("zurau.authorizer", "zurau::security::acl"),
     ("zurau.controller", "zurau::controller"),
     ("zurau.decisions", "zurau::decision"),
     ("zurau.group", "zurau::group"),

@@ -1,5 +1,6 @@
 //! A broker process: start-up, serving, and shutdown.
 
+mod access;
 mod broker;
 mod budget;
 mod connection;

@@ -124,7 +124,9 @@ throttled! {
         DescribeConfigsRequest, AlterConfigsRequest, AlterReplicaLogDirsRequest,
         DescribeLogDirsRequest, CreatePartitionsRequest, DeleteGroupsRequest, ElectLeadersRequest,
         IncrementalAlterConfigsRequest, AlterPartitionReassignmentsRequest,
-        ListPartitionReassignmentsRequest, OffsetDeleteRequest;
+        ListPartitionReassignmentsRequest, OffsetDeleteRequest, DescribeAclsRequest,
+        CreateAclsRequest, DeleteAclsRequest, CreateDelegationTokenRequest,
+        RenewDelegationTokenRequest, ExpireDelegationTokenRequest, DescribeDelegationTokenRequest;
     exempt: LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest,
         ControlledShutdownRequest, WriteTxnMarkersRequest, OffsetForLeaderEpochRequest,
         ApiVersionsRequest, SaslHandshakeRequest, SaslAuthenticateRequest;

@@ -19,14 +19,17 @@ use crate::ids::{Address, BrokerInfo};
 use crate::log::{LogDirs, LogManager};
 use crate::quota::Quotas;
 use crate::replica::{MetadataCache, Replicas};
-use crate::security::Peers;
+use crate::security::acl::{Authorizer, Policy};
 use crate::security::sasl::Credentials;
+use crate::security::{self, Peers};
 use crate::transaction::Transactions;
 
 /// The log directories and the ports, held but not yet used.
 pub struct Claimed {
     settings: Settings,
     peers: Peers,
+    policy: Option<Policy>,
+    zookeeper_options: zurau_zk::Options,
     dirs: LogDirs,
     listeners: Vec<Listener>,
     http: Option<(TcpListener, Address)>,
@@ -35,27 +38,32 @@ pub struct Claimed {
 impl Claimed {
     pub fn take(settings: Settings) -> anyhow::Result<Self> {
         let listeners = Listener::bind_all(&settings)?;
-        let peers = Peers::new(&settings)?;
+        let (peers, policy) = (Peers::new(&settings)?, Policy::new(&settings)?);
+        let zookeeper_options = security::zookeeper::broker_options(&settings)?;
         let http = settings.http_listener().map(|at| bind_http(at, &settings)).transpose()?;
         let dirs = LogDirs::lock(&settings.log_dirs())?;
-        Ok(Self { settings, peers, dirs, listeners, http })
+        Ok(Self { settings, peers, policy, zookeeper_options, dirs, listeners, http })
     }
 
     pub fn zookeeper_options(&self) -> zurau_zk::Options {
-        zurau_zk::Options {
-            connect: self.settings.get(keys::ZOOKEEPER_CONNECT),
-            session_timeout: self.settings.millis(keys::ZOOKEEPER_SESSION_TIMEOUT_MS),
-            connection_timeout: self.settings.zookeeper_connection_timeout(),
-            create_chroot: true,
-        }
+        self.zookeeper_options.clone()
     }
 
     pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
-        let Self { settings, peers, mut dirs, listeners, http } = self;
+        let Self { settings, peers, policy, mut dirs, listeners, http, .. } = self;
         let limits = ConnectionLimits::new(&settings)?;
         let endpoints = listener::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
         dirs.write_identity(id, &cluster_id)?;
+
+        let mut tasks = JoinSet::new();
+        let mut authorizer = None;
+        if let Some(policy) = policy {
+            let (loaded, watcher) = Authorizer::load(policy, zookeeper.clone())
+                .await
+                .context("Cannot read the ACLs")?;
+            tasks.spawn(authorizer.insert(loaded).clone().follow(watcher));
+        }
 
         let quotas = Arc::new(Quotas::new(&settings));
         let settings = LiveSettings::new(settings);
@@ -120,10 +128,10 @@ impl Claimed {
             transactions,
             quotas,
             credentials,
+            authorizer,
             loggers,
         });
 
-        let mut tasks = JoinSet::new();
         tasks.spawn(changes.follow(broker.clone()));
         for listener in listeners {
             tasks.spawn(listener.serve(broker.clone(), limits.clone()));

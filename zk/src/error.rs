@@ -16,6 +16,16 @@ pub enum Error {
     Unreachable { connect: String, waited: Duration },
     #[error("ZooKeeper at {0} is too old: version 3.5 or newer is needed")]
     TooOld(String),
+    #[error(
+        "ZooKeeper at {0} refused the login; check the Client section of the JAAS file that \
+         KAFKA_OPTS names"
+    )]
+    LoginRefused(String),
+    #[error(
+        "ZooKeeper's access lists forbid that; log in as the brokers do, with a Client section in \
+         the JAAS file that KAFKA_OPTS names"
+    )]
+    NotAuthorized,
     #[error("ZooKeeper has no path {0}; check the chroot, or start a broker with it first")]
     NoChroot(String),
     /// Only a handle that is tied to one session fails in this way.
@@ -37,7 +47,23 @@ pub enum Error {
     Request(zookeeper_client::Error),
 }
 
+impl From<zookeeper_client::Error> for Error {
+    fn from(error: zookeeper_client::Error) -> Self {
+        match error {
+            zookeeper_client::Error::NoAuth => Self::NotAuthorized,
+            other => Self::Request(other),
+        }
+    }
+}
+
 impl Error {
+    pub(crate) fn refused(path: impl Into<String>, cause: zookeeper_client::Error) -> Self {
+        match cause {
+            zookeeper_client::Error::NoAuth => Self::NotAuthorized,
+            cause => Self::Refused { path: path.into(), cause },
+        }
+    }
+
     pub(crate) fn malformed(path: &str, reason: impl ToString) -> Self {
         Self::Malformed { path: path.to_owned(), reason: reason.to_string() }
     }

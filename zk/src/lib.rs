@@ -5,6 +5,7 @@
 //!
 //! This crate is a part of zurau and has no stable API of its own.
 
+mod acls;
 mod admin;
 mod brokers;
 mod cluster;
@@ -12,16 +13,22 @@ mod configs;
 mod consumers;
 mod election;
 mod error;
+mod feed;
 mod ids;
 mod notifications;
 mod partitions;
 mod paths;
+mod protection;
 mod read;
 mod session;
 mod topics;
 mod watch;
 mod write;
 
+pub use acls::{
+    AclEntries, AclEntry, AclOperation, AclWatcher, InvalidAcl, PatternType, Permission, Principal,
+    ResourcePattern, ResourceType,
+};
 pub use admin::ReassignmentPlan;
 pub use brokers::Registration;
 pub use configs::{ConfigEntity, ConfigWatcher, EntityConfig, QuotaName};
@@ -29,6 +36,7 @@ pub use election::{Claim, Controller};
 pub use error::{Error, Result};
 pub use ids::*;
 pub use partitions::{PartitionState, StateOutcome, StateWrite};
+pub use protection::Login;
 pub use read::Versioned;
 pub use session::{Options, Zookeeper};
 pub use topics::{MAX_REPLICAS, ReplicaAssignment, TopicAssignment, are_replicas};

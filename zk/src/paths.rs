@@ -17,6 +17,10 @@ pub const ISR_CHANGES: &str = "/isr_change_notification";
 pub const LOG_DIR_EVENTS: &str = "/log_dir_event_notification";
 pub const PRODUCER_ID_BLOCK: &str = "/latest_producer_id_block";
 pub const CONSUMERS: &str = "/consumers";
+pub const LITERAL_ACLS: &str = "/kafka-acl";
+pub const LITERAL_ACL_CHANGES: &str = "/kafka-acl-changes";
+pub const PREFIXED_ACLS: &str = "/kafka-acl-extended/prefixed";
+pub const PREFIXED_ACL_CHANGES: &str = "/kafka-acl-extended-changes";
 /// The one subtree that Kafka does not have.
 pub const HTTP_ADDRESSES: &str = "/zurau/http";
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
-use zookeeper_client::{Client, Error as ClientError, SessionInfo};
+use zookeeper_client::{Client, CreateMode, Error as ClientError, SaslOptions, SessionInfo};
 
-use crate::write::PERSISTENT;
-use crate::{Error, Result, ZkVersion};
+use crate::protection::access_list;
+use crate::{Error, Login, Result, ZkVersion};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// How long a first connect may take before the log says what is being waited for.
@@ -26,6 +26,7 @@ pub struct Options {
     /// How long the first connect may take.
     pub connection_timeout: Duration,
     pub create_chroot: bool,
+    pub login: Option<Login>,
 }
 
 impl Options {
@@ -36,6 +37,7 @@ impl Options {
             session_timeout: Duration::from_secs(30),
             connection_timeout: Duration::from_secs(10),
             create_chroot: false,
+            login: None,
         }
     }
 }
@@ -46,7 +48,7 @@ impl Options {
 /// timeout and then fail as [`Error::Unreachable`].
 #[derive(Clone, Debug)]
 pub struct Zookeeper {
-    options: Arc<Options>,
+    pub(crate) options: Arc<Options>,
     /// The sender is dropped once the session has been closed.
     current: watch::Receiver<Option<Session>>,
     closing: watch::Sender<bool>,
@@ -142,7 +144,7 @@ impl Zookeeper {
         loop {
             match send(self.client().await?).await {
                 Err(error) if went_unanswered(&error) && attempt < ATTEMPTS => attempt += 1,
-                answer => return answer.map_err(Error::Request),
+                answer => return Ok(answer?),
             }
         }
     }
@@ -258,6 +260,9 @@ impl Keeper {
             if let Some(session) = &previous {
                 connector = connector.with_session(session.clone());
             }
+            if let Some(Login { user, password, .. }) = self.options.login.clone() {
+                connector = connector.with_sasl(SaslOptions::digest_md5(user, password));
+            }
             let entered = match connector.connect(&hosts).await {
                 Ok(client) => self.enter(client, chroot).await,
                 Err(error) => Err(Error::Request(error)),
@@ -271,6 +276,9 @@ impl Keeper {
                 {
                     previous = None;
                 }
+                Err(Error::Request(ClientError::AuthFailed)) => {
+                    return Err(Error::LoginRefused(self.options.connect.clone()));
+                }
                 Err(Error::Request(_)) => sleep(RECONNECT_PAUSE).await,
                 settled => return settled,
             }
@@ -279,20 +287,21 @@ impl Keeper {
 
     async fn enter(&self, client: Client, chroot: &str) -> Result<Client> {
         // This server may lag behind the one that an earlier session read from.
-        client.sync("/").await.map_err(Error::Request)?;
+        client.sync("/").await?;
         // Dynamic reconfiguration, and with it this znode, came with 3.5.
-        if client.check_stat("/zookeeper/config").await.map_err(Error::Request)?.is_none() {
+        if client.check_stat("/zookeeper/config").await?.is_none() {
             return Err(Error::TooOld(self.options.connect.clone()));
         }
         if chroot.is_empty() {
             return Ok(client);
         }
-        if client.check_stat(chroot).await.map_err(Error::Request)?.is_none() {
+        if client.check_stat(chroot).await?.is_none() {
             if !self.options.create_chroot {
                 return Err(Error::NoChroot(chroot.to_owned()));
             }
-            let made = client.mkdir(chroot, &PERSISTENT).await;
-            made.map_err(|cause| Error::Refused { path: chroot.to_owned(), cause })?;
+            let access = access_list(self.options.login.as_ref(), chroot);
+            let made = client.mkdir(chroot, &CreateMode::Persistent.with_acls(access)).await;
+            made.map_err(|cause| Error::refused(chroot, cause))?;
         }
         client.chroot(chroot.to_owned()).map_err(|_| self.options.invalid("invalid chroot"))
     }

@@ -59,7 +59,7 @@ impl Zookeeper {
         Ok(Watch(set.await?.1))
     }
 
-    async fn watch_children(&self, path: &str) -> Result<Watch> {
+    pub(crate) async fn watch_children(&self, path: &str) -> Result<Watch> {
         self.request(|client| async move {
             loop {
                 if let Some((_, watcher)) = if_present(client.list_and_watch_children(path).await)?

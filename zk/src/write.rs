@@ -4,20 +4,18 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use zookeeper_client::{
-    Acls, Client, CreateMode, CreateOptions, Error as ClientError, MultiWriteError,
-    MultiWriteResult, Stat,
+    Client, CreateMode, Error as ClientError, MultiWriteError, MultiWriteResult, Stat,
 };
 
-use crate::{Error, Result, ZkVersion, Zookeeper, paths};
-
-pub(crate) const PERSISTENT: CreateOptions = CreateMode::Persistent.with_acls(Acls::anyone_all());
+use crate::protection::access_list;
+use crate::{Error, Login, Result, ZkVersion, Zookeeper, paths};
 
 /// A server drops the connection at a request of about 1 MiB (`jute.maxbuffer`).
 const MAX_REQUEST_BYTES: usize = 1_000_000;
 /// Hundreds of znodes: more in one multi is no faster, and costs more when one is refused.
 const BATCH_BYTES: usize = 100_000;
 /// The header, the access list and the flags of one operation, rounded up.
-const OPERATION_OVERHEAD: usize = 64;
+const OPERATION_OVERHEAD: usize = 80;
 
 #[derive(Debug)]
 pub(crate) struct Operation {
@@ -145,13 +143,13 @@ impl Zookeeper {
                 return Err(Error::TooLarge { path, bytes });
             }
         }
-        let (fence, mut attempts) = (self.fence, 0);
+        let (fence, login, mut attempts) = (self.fence, self.options.login.as_ref(), 0);
         let answers = self.request(|client| {
             attempts += 1;
             async move {
                 let mut sent = Vec::with_capacity(transactions.len());
                 for operations in transactions {
-                    sent.push(send_multi(&client, fence, operations)?);
+                    sent.push(send_multi(&client, fence, login, operations)?);
                 }
                 let mut answers = Vec::with_capacity(sent.len());
                 for multi in sent {
@@ -193,7 +191,7 @@ impl Zookeeper {
             BadVersion | NoNode | NodeExists | NotEmpty => {
                 Ok(Err(Conflict { path, cause, after_retry }))
             }
-            _ => Err(Error::Refused { path, cause }),
+            _ => Err(Error::refused(path, cause)),
         }
     }
 }
@@ -201,6 +199,7 @@ impl Zookeeper {
 fn send_multi<'a>(
     client: &'a Client,
     fence: Option<ZkVersion>,
+    login: Option<&Login>,
     operations: &[&Operation],
 ) -> Result<
     impl Future<Output = Result<Vec<MultiWriteResult>, MultiWriteError>> + use<'a>,
@@ -213,7 +212,7 @@ fn send_multi<'a>(
     for Operation { path, data, action } in operations {
         match *action {
             Action::Create(mode) => {
-                multi.add_create(path, data, &mode.with_acls(Acls::anyone_all()))?;
+                multi.add_create(path, data, &mode.with_acls(access_list(login, path)))?;
             }
             Action::Set(version) => multi.add_set_data(path, data, version.map(|it| it.0))?,
             Action::Delete(version) => multi.add_delete(path, version.map(|it| it.0))?,

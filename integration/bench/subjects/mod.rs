@@ -1,5 +1,6 @@
 //! What is measured: a file per subject, each with a cluster of its own.
 
+mod acls;
 mod compaction;
 mod failover;
 mod fetch;
@@ -26,6 +27,7 @@ pub enum Subject {
     Groups,
     Compaction,
     Quotas,
+    Acls,
     Tools,
     // Last, because the disk may stay busy with its gigabytes for a while.
     Recovery,
@@ -42,6 +44,7 @@ impl Subject {
             Self::Groups => groups::measure(scale).await,
             Self::Compaction => compaction::measure(scale).await,
             Self::Quotas => quotas::measure(scale).await,
+            Self::Acls => acls::measure(scale).await,
             Self::Tools => tools::measure().await,
             Self::Recovery => recovery::measure(scale).await,
         }

@@ -1,5 +1,6 @@
 //! The tools that administer a cluster.
 
+mod acls;
 mod broker_api_versions;
 mod configs;
 mod delete_records;
@@ -19,6 +20,8 @@ pub enum Tool {
     Topics(topics::Args),
     /// Show or change the settings of topics, brokers, users and clients
     Configs(configs::Args),
+    /// List, add or remove the ACLs that say who may do what
+    Acls(Box<acls::Args>),
     /// Show the controller, the brokers, and each troubled partition with its cause and the way out
     Status(inspect::status::Args),
     /// Show a partition's replicas and offsets, and who would lead it next
@@ -46,6 +49,7 @@ impl Tool {
         match self {
             Self::Topics(args) => args.run().await,
             Self::Configs(args) => args.run().await,
+            Self::Acls(args) => args.run().await,
             Self::Status(args) => args.run().await,
             Self::Explain(args) => args.run().await,
             Self::ReassignPartitions(args) => args.run().await,

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use itertools::Itertools;
-use zurau_zk::{ConfigEntity, Options, Zookeeper};
+use zurau_zk::{ConfigEntity, Zookeeper};
 
 use crate::cli::options::Bootstrap;
 use crate::client::admin::Admin;
 use crate::client::cluster::{LiveBroker, PartitionMetadata, Patience, Topics};
 use crate::config::{Properties, Settings, Source, TopicConfig};
 use crate::ids::{BrokerId, TopicName};
+use crate::security::zookeeper::tool_options;
 
 /// How long a tool waits for its change to show, so that the next command in a script finds it.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -27,7 +28,7 @@ pub struct TargetArgs {
     /// Work on ZooKeeper instead: the brokers' zookeeper.connect
     #[arg(long, group = "target", value_name = "HOST:PORT[/CHROOT]")]
     zookeeper: Option<String>,
-    /// Client settings for --bootstrap-server: client.id and request.timeout.ms
+    /// Client settings for --bootstrap-server, such as those of TLS and SASL
     #[arg(long, alias = "admin.config", value_name = "FILE")]
     command_config: Option<PathBuf>,
 }
@@ -101,7 +102,7 @@ pub async fn with_zookeeper<T>(
     connect: &str,
     work: impl AsyncFnOnce(&Zookeeper) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
-    let zookeeper = Zookeeper::connect(Options::for_tool(connect)).await?;
+    let zookeeper = Zookeeper::connect(tool_options(connect)?).await?;
     let outcome = work(&zookeeper).await;
     zookeeper.close().await;
     outcome

@@ -1,5 +1,6 @@
 //! Administration through the brokers. Each call finds the right broker and retries what may pass.
 
+mod acls;
 mod configs;
 mod log_dirs;
 mod offsets;

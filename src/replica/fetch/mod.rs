@@ -56,9 +56,11 @@ impl Answer {
 
 impl Replicas {
     /// Answers once `min_bytes` are there, `max_wait` is over, or `interruption` completes.
+    /// `may_read` is asked before each read, because a session can outlast a permission.
     pub async fn fetch(
         &self,
         mut fetch: Fetch,
+        may_read: impl Fn(&str) -> Result<(), ErrorCode>,
         interruption: impl Future<Output = ()>,
     ) -> Result<Fetched, ErrorCode> {
         let now = Instant::now();
@@ -68,7 +70,7 @@ impl Replicas {
 
         let mut interruption = pin!(interruption);
         let mut deadline = pin!(tokio::time::sleep_until((now + fetch.max_wait).into()));
-        let mut answers = self.read_due(&mut session, &fetch, true).await;
+        let mut answers = self.read_due(&mut session, &fetch, &may_read, true).await;
         let mut may_wait = !fetch.max_wait.is_zero() && !session.entries.is_empty();
         while may_wait && !self.suffices(&answers, &session, &fetch) {
             may_wait = tokio::select! {
@@ -77,7 +79,7 @@ impl Replicas {
                 () = session.inbox.changed() => true,
                 () = &mut interruption => false,
             };
-            answers = self.read_due(&mut session, &fetch, false).await;
+            answers = self.read_due(&mut session, &fetch, &may_read, false).await;
         }
 
         for answer in &answers {
@@ -101,6 +103,7 @@ impl Replicas {
         &self,
         session: &mut Session,
         fetch: &Fetch,
+        may_read: impl Fn(&str) -> Result<(), ErrorCode>,
         on_arrival: bool,
     ) -> Vec<Answer> {
         session.inbox.drain_into(&mut session.due);
@@ -108,7 +111,8 @@ impl Replicas {
         let mut answers = Vec::with_capacity(session.due.len());
         for id in &session.due {
             let Some(entry) = session.entries.get(id) else { continue };
-            let outcome = match self.partition(&id.topic, id.partition) {
+            let allowed = may_read(&id.topic);
+            let outcome = match allowed.and_then(|()| self.partition(&id.topic, id.partition)) {
                 Ok(it) => it.read(&fetch.reader, entry.position, allowance, &entry.interest).await,
                 Err(code) => Err(code),
             };

@@ -271,18 +271,18 @@ impl Connection {
     async fn fetch(&mut self, frame: RequestFrame) -> Result<(), Hangup> {
         let correlation_id = frame.correlation_id;
         let request: FetchRequest = frame.decode()?;
-        let follower = BrokerId::known(request.replica_id.0);
+        let is_follower = BrokerId::known(request.replica_id.0).is_some();
         // Nobody waits for a client that has gone, nor for a follower that has more to ask.
         let interruption = async {
             if self.reader.is_empty() && self.reader.fill(&mut self.stream).await.is_err() {
                 return;
             }
-            if follower.is_none() {
+            if !is_follower {
                 sleep(self.max_idle).await;
             }
         };
         let (broker, call, outgoing) = (&self.broker, &self.call, &mut self.outgoing);
-        let Served { session_id, throttle } =
+        let Served { follower, session_id, throttle } =
             fetch::serve(broker, call, correlation_id, request, interruption, outgoing).await?;
         self.throttle = throttle;
         self.follower = follower.map(|id| (id, session_id)).or(self.follower);

@@ -18,6 +18,7 @@ use crate::protocol::{self, ErrorCode, Wire, by_topic};
 use crate::quota::Resource;
 use crate::record::{self, Magic};
 use crate::replica::{Answer, Fetch, Fetched, Position, Reader, SessionRequest};
+use crate::security::acl::{self, Operation};
 use crate::server::connection::Hangup;
 use crate::server::outgoing::Outgoing;
 use crate::server::{Broker, Call, routes};
@@ -28,8 +29,18 @@ const LARGEST_ANSWER: usize = 1 << 30;
 const LARGEST_CONVERSION: usize = 4 << 20;
 
 pub struct Served {
+    /// The follower that fetched, if it was let in as one.
+    pub follower: Option<BrokerId>,
     pub session_id: i32,
     pub throttle: Duration,
+}
+
+/// Which topics a fetch may read.
+#[derive(Clone, Copy)]
+enum Access {
+    Everything,
+    ByTopic,
+    Nothing,
 }
 
 enum Records {
@@ -48,9 +59,10 @@ pub async fn serve(
     interruption: impl Future<Output = ()>,
     outgoing: &mut Outgoing,
 ) -> Result<Served, Hangup> {
-    let (fetch, misnamed) = translate(broker, call, request);
-    let reader = fetch.reader.clone();
-    let (fetched, busy) = routes::timed(broker.replicas.fetch(fetch, interruption)).await;
+    let (reader, access) = admit(broker, call, &request);
+    let may_read = |topic: &str| access.check(broker, call, topic);
+    let (fetch, misnamed) = translate(broker, call, reader.clone(), may_read, request);
+    let (fetched, busy) = routes::timed(broker.replicas.fetch(fetch, may_read, interruption)).await;
     let mut head = FetchResponse::default().with_error_code(protocol::code(&fetched));
     let Fetched { session_id, mut answers } = fetched.unwrap_or_default();
     head.session_id = session_id;
@@ -75,21 +87,53 @@ pub async fn serve(
     });
     let topics = by_topic(entries).chain(misnamed).collect();
     write(outgoing, call.version, correlation_id, &head, topics)?;
-    Ok(Served { session_id, throttle })
+    let follower = if let Reader::Follower(id) = reader { Some(id) } else { None };
+    Ok(Served { follower, session_id, throttle })
+}
+
+/// Reading past the high watermark takes ClusterAction. Anybody else is a consumer, whatever
+/// replica id it gives, and so leaves no trace in a leader's view of its followers.
+fn admit(broker: &Broker, call: &Call, request: &FetchRequest) -> (Reader, Access) {
+    let rack = (call.version >= 11).then(|| request.rack_id.to_string());
+    let as_id = |id| reader_of(id, request.isolation_level, rack.clone());
+    let (operation, cluster) = (Operation::ClusterAction, acl::Resource::Cluster);
+    match as_id(request.replica_id) {
+        Reader::Follower(id) => match broker.authorize(call, operation, cluster) {
+            Ok(()) => (Reader::Follower(id), Access::Everything),
+            Err(_) => (as_id(BrokerId::NONE.wire()), Access::Nothing),
+        },
+        Reader::Inspector if !broker.allows(call, operation, cluster) => {
+            (as_id(BrokerId::NONE.wire()), Access::ByTopic)
+        }
+        reader => (reader, Access::ByTopic),
+    }
+}
+
+impl Access {
+    fn check(self, broker: &Broker, call: &Call, topic: &str) -> Result<(), ErrorCode> {
+        match self {
+            Self::Everything => Ok(()),
+            Self::ByTopic => broker.authorize(call, Operation::Read, acl::Resource::Topic(topic)),
+            Self::Nothing => Err(ErrorCode::TopicAuthorizationFailed),
+        }
+    }
 }
 
 /// Also gives the answers for topics that cannot exist under their names.
 fn translate(
     broker: &Broker,
     call: &Call,
+    reader: Reader,
+    may_read: impl Fn(&str) -> Result<(), ErrorCode>,
     request: FetchRequest,
 ) -> (Fetch, Vec<(messages::TopicName, Vec<Entry>)>) {
     let size = |field: i32| field.max(0) as usize;
     let (mut partitions, mut misnamed) = (Vec::new(), Vec::new());
     for topic in request.topics {
         let Ok(name) = TopicName::new(&topic.topic) else {
-            let unknown = |index| refusal(index, ErrorCode::UnknownTopicOrPartition, call.version);
-            let entries = topic.partitions.iter().map(|wanted| unknown(wanted.partition));
+            let code = may_read(&topic.topic).err().unwrap_or(ErrorCode::UnknownTopicOrPartition);
+            let entries =
+                topic.partitions.iter().map(|wanted| refusal(wanted.partition, code, call.version));
             misnamed.push((topic.topic, entries.collect()));
             continue;
         };
@@ -108,8 +152,6 @@ fn translate(
         Some(topic.partitions.iter().map(move |&index| name.partition(index)))
     });
 
-    let rack = (call.version >= 11).then(|| request.rack_id.to_string());
-    let reader = reader_of(request.replica_id, request.isolation_level, rack);
     let is_old = Magic::for_fetch(call.version) < Magic::V2;
     let mut most = if is_old { LARGEST_CONVERSION } else { LARGEST_ANSWER };
     if !matches!(reader, Reader::Follower(_)) {

@@ -19,6 +19,7 @@ use tokio::task::block_in_place;
 use crate::ids::TopicName;
 use crate::log::ReplicaListing;
 use crate::protocol::{ErrorCode, by_topic, code, text};
+use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
@@ -27,9 +28,13 @@ pub const ROUTES: &[Route] =
 
 async fn describe(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
+    // The response has no place for a refusal.
+    if broker.authorize(call, Operation::Describe, Resource::Cluster).is_err() {
+        return DescribeLogDirsResponse::default();
+    }
     let asked: Option<HashSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
         topics
             .iter()
@@ -62,14 +67,16 @@ async fn describe(
 
 async fn alter(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: AlterReplicaLogDirsRequest,
 ) -> AlterReplicaLogDirsResponse {
+    let allowed = broker.authorize(call, Operation::Alter, Resource::Cluster);
     let mut topics: IndexMap<_, Vec<_>> = IndexMap::new();
     for directory in request.dirs {
         for topic in directory.topics {
             let results = topic.partitions.iter().map(|&index| {
-                let moved = start_move(broker, &topic.name, index, Path::new(&*directory.path));
+                let to = Path::new(&*directory.path);
+                let moved = allowed.and_then(|()| start_move(broker, &topic.name, index, to));
                 AlterReplicaLogDirPartitionResult::default()
                     .with_partition_index(index)
                     .with_error_code(code(&moved))

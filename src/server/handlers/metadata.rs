@@ -18,6 +18,7 @@ use crate::config::keys;
 use crate::ids::{BrokerId, LeaderEpoch, TopicName};
 use crate::protocol::{self, Api, ErrorCode, Wire, code, text};
 use crate::replica::{ClusterView, PartitionMetadata};
+use crate::security::acl::{Operation, Resource};
 use crate::server::connection::Hangup;
 use crate::server::routes::{self, Route, route};
 use crate::server::{Broker, Call};
@@ -25,9 +26,6 @@ use crate::server::{Broker, Call};
 pub const ROUTES: &[Route] =
     &[route!(ApiVersionsRequest => api_versions), route!(MetadataRequest => metadata)];
 
-/// Without an authorizer everybody may do everything. Each bit is an ACL operation's code.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 const NOT_ASKED: i32 = i32::MIN;
 /// The most topics that one request creates. The client asks again for the others.
 const MOST_CREATIONS: usize = 1000;
@@ -65,7 +63,10 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
     match request.topics.filter(|named| call.version > 0 || !named.is_empty()) {
         None => {
             let view = broker.metadata.view();
-            topics.extend(view.topics.iter().map(|(name, all)| describe(name, all, &view, call)));
+            let visible = (view.topics.iter()).filter(|(name, _)| {
+                broker.allows(call, Operation::Describe, Resource::Topic(name))
+            });
+            topics.extend(visible.map(|(name, all)| describe(name, all, &view, call)));
         }
         Some(named) => {
             let mut creations = 0..MOST_CREATIONS;
@@ -79,7 +80,10 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
         }
     }
     if request.include_topic_authorized_operations {
-        topics.iter_mut().for_each(|topic| topic.topic_authorized_operations = TOPIC_OPERATIONS);
+        for topic in &mut topics {
+            let resource = Resource::Topic(topic.name.as_ref().map_or("", |name| name));
+            topic.topic_authorized_operations = operations(broker, call, resource);
+        }
     }
 
     let view = broker.metadata.view();
@@ -93,12 +97,19 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
         Some(broker)
     });
     let asked = request.include_cluster_authorized_operations;
+    let on_cluster = asked.then(|| operations(broker, call, Resource::Cluster));
     MetadataResponse::default()
         .with_brokers(brokers.collect())
         .with_cluster_id(Some(text(&broker.cluster_id)))
         .with_controller_id(view.controller.unwrap_or(BrokerId::NONE).wire())
         .with_topics(topics)
-        .with_cluster_authorized_operations(if asked { CLUSTER_OPERATIONS } else { NOT_ASKED })
+        .with_cluster_authorized_operations(on_cluster.unwrap_or(NOT_ASKED))
+}
+
+/// What else the caller may do is told only of what it may describe.
+fn operations(broker: &Broker, call: &Call, resource: Resource) -> i32 {
+    let may_describe = broker.allows(call, Operation::Describe, resource);
+    if may_describe { broker.authorized_operations(call, resource) } else { 0 }
 }
 
 async fn look_up(
@@ -108,11 +119,15 @@ async fn look_up(
     may_create: bool,
     creations: &mut Range<usize>,
 ) -> Result<MetadataResponseTopic, ErrorCode> {
+    broker.authorize(call, Operation::Describe, Resource::Topic(name))?;
     {
         let view = broker.metadata.view();
         if let Some((name, partitions)) = view.topics.get_key_value(name) {
             return Ok(describe(name, partitions, &view, call));
         }
+    }
+    if may_create {
+        topics::authorize_creation(broker, call, name)?;
     }
     Err(match TopicName::new(name) {
         Ok(name) if may_create || name.is_internal() => match creations.next() {

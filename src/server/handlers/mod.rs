@@ -1,5 +1,6 @@
 //! The request handlers, a file for each family of APIs.
 
+mod acls;
 pub mod configs;
 pub mod fetch;
 pub mod groups;
@@ -9,13 +10,16 @@ mod offsets;
 pub mod orders;
 pub mod partitions;
 pub mod produce;
+mod refusal;
 mod sasl;
+mod tokens;
 pub mod topics;
 pub mod transactions;
 
 use super::routes::Route;
 
 pub const FAMILIES: &[&[Route]] = &[
+    acls::ROUTES,
     configs::ROUTES,
     groups::ROUTES,
     log_dirs::ROUTES,
@@ -24,6 +28,7 @@ pub const FAMILIES: &[&[Route]] = &[
     orders::ROUTES,
     partitions::ROUTES,
     sasl::ROUTES,
+    tokens::ROUTES,
     topics::ROUTES,
     transactions::ROUTES,
 ];

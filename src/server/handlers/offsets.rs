@@ -23,6 +23,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::ids::{BrokerId, LeaderEpoch, Offset};
 use crate::protocol::{ErrorCode, code};
 use crate::replica::{Partition, Reader};
+use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
@@ -48,15 +49,17 @@ async fn list_offsets(
 ) -> ListOffsetsResponse {
     let reader = reader_of(request.replica_id, request.isolation_level, None);
     let topics = request.topics.into_iter().map(|topic| {
+        let allowed = broker.authorize(call, Operation::Describe, Resource::Topic(&topic.name));
         let mentions = topic.partitions.iter().counts_by(|asked| asked.partition_index);
         let partitions = topic.partitions.iter().unique_by(|it| it.partition_index).map(|asked| {
             let index = asked.partition_index;
-            let answer = if mentions[&index] > 1 && call.version > 0 {
-                Err(ErrorCode::InvalidRequest)
-            } else {
-                let partition = broker.replicas.partition(&topic.name, index);
-                partition.and_then(|it| list_offset(&it, &reader, asked, call.version))
-            };
+            let answer = allowed.and_then(|()| {
+                if mentions[&index] > 1 && call.version > 0 {
+                    return Err(ErrorCode::InvalidRequest);
+                }
+                let partition = broker.replicas.partition(&topic.name, index)?;
+                list_offset(&partition, &reader, asked, call.version)
+            });
             let error_code = code(&answer);
             answer.unwrap_or_default().with_partition_index(index).with_error_code(error_code)
         });
@@ -94,13 +97,20 @@ fn list_offset(
 
 async fn offset_for_leader_epoch(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
+    let is_broker = broker.allows(call, Operation::ClusterAction, Resource::Cluster);
     let topics = request.topics.into_iter().map(|topic| {
+        let allowed = if is_broker {
+            Ok(())
+        } else {
+            broker.authorize(call, Operation::Describe, Resource::Topic(&topic.topic))
+        };
         let partitions = topic.partitions.iter().map(|asked| {
             let current = LeaderEpoch::known(asked.current_leader_epoch);
-            let end = (broker.replicas.partition(&topic.topic, asked.partition))
+            let end = allowed
+                .and_then(|()| broker.replicas.partition(&topic.topic, asked.partition))
                 .and_then(|it| it.end_of_epoch(LeaderEpoch(asked.leader_epoch), current));
             let (epoch, offset) = end.ok().flatten().unwrap_or((LeaderEpoch::NONE, Offset::NONE));
             EpochEndOffset::default()
@@ -117,13 +127,15 @@ async fn offset_for_leader_epoch(
 
 async fn delete_records(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: DeleteRecordsRequest,
 ) -> DeleteRecordsResponse {
     let deadline = Instant::now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
     let mut trimmed = Vec::new();
     for topic in &request.topics {
+        let allowed = broker.authorize(call, Operation::Delete, Resource::Topic(&topic.name));
         trimmed.extend(topic.partitions.iter().map(|asked| {
+            allowed?;
             let partition = broker.replicas.partition(&topic.name, asked.partition_index)?;
             if partition.id().topic.is_internal() {
                 return Err(ErrorCode::InvalidTopicException);

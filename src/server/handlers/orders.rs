@@ -20,6 +20,7 @@ use crate::ids::{
 };
 use crate::protocol::{ErrorCode, Wire, broker_ids, code};
 use crate::replica::{Appointment, Leadership, MetadataUpdate, PartitionMetadata};
+use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
@@ -91,18 +92,21 @@ fn address(host: &str, port: i32) -> Option<Address> {
 
 async fn leader_and_isr(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: LeaderAndIsrRequest,
 ) -> LeaderAndIsrResponse {
-    let errors = appoint(broker, request).await;
+    let errors = appoint(broker, call, request).await;
     (LeaderAndIsrResponse::default().with_error_code(code(&errors)))
         .with_partition_errors(errors.unwrap_or_default())
 }
 
 async fn appoint(
     broker: &Broker,
+    call: &Call,
     request: LeaderAndIsrRequest,
 ) -> Result<Vec<LeaderAndIsrPartitionError>, ErrorCode> {
+    broker.authorize(call, Operation::ClusterAction, Resource::Cluster)?;
+
     let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, it));
     let grouped = (request.topic_states.iter())
         .flat_map(|topic| topic.partition_states.iter().map(|it| (&topic.topic_name, it)));
@@ -140,18 +144,21 @@ fn appointment(topic: &str, state: &LeaderAndIsrPartitionState) -> Result<Appoin
 
 async fn stop_replica(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: StopReplicaRequest,
 ) -> StopReplicaResponse {
-    let errors = stop(broker, request).await;
+    let errors = stop(broker, call, request).await;
     (StopReplicaResponse::default().with_error_code(code(&errors)))
         .with_partition_errors(errors.unwrap_or_default())
 }
 
 async fn stop(
     broker: &Broker,
+    call: &Call,
     request: StopReplicaRequest,
 ) -> Result<Vec<StopReplicaPartitionError>, ErrorCode> {
+    broker.authorize(call, Operation::ClusterAction, Resource::Cluster)?;
+
     let ungrouped =
         request.ungrouped_partitions.iter().map(|it| (&it.topic_name, it.partition_index));
     let grouped = (request.topics.iter())
@@ -178,13 +185,19 @@ async fn stop(
 
 async fn update_metadata(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: UpdateMetadataRequest,
 ) -> UpdateMetadataResponse {
-    UpdateMetadataResponse::default().with_error_code(code(&update(broker, request).await))
+    UpdateMetadataResponse::default().with_error_code(code(&update(broker, call, request).await))
 }
 
-async fn update(broker: &Broker, request: UpdateMetadataRequest) -> Result<(), ErrorCode> {
+async fn update(
+    broker: &Broker,
+    call: &Call,
+    request: UpdateMetadataRequest,
+) -> Result<(), ErrorCode> {
+    broker.authorize(call, Operation::ClusterAction, Resource::Cluster)?;
+
     let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, it));
     let grouped = (request.topic_states.iter())
         .flat_map(|topic| topic.partition_states.iter().map(|it| (&topic.topic_name, it)));

@@ -21,6 +21,7 @@ use kafka_protocol::messages::{
 use crate::controller::{Election, Outcomes, Refusal};
 use crate::ids::{BrokerEpoch, BrokerId, TopicName, TopicPartition};
 use crate::protocol::{ErrorCode, StrBytes, Wire, broker_ids, by_topic, text};
+use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
@@ -83,9 +84,13 @@ fn results<T>(
 
 async fn controlled_shutdown(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: ControlledShutdownRequest,
 ) -> ControlledShutdownResponse {
+    if let Err(denied) = broker.authorize(call, Operation::ClusterAction, Resource::Cluster) {
+        return ControlledShutdownResponse::default().with_error_code(denied.code());
+    }
+
     let (id, epoch) = (BrokerId(request.broker_id.0), BrokerEpoch::known(request.broker_epoch));
     let remaining = |id: TopicPartition| {
         RemainingPartition::default()
@@ -101,9 +106,12 @@ async fn controlled_shutdown(
 
 async fn elect_leaders(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: ElectLeadersRequest,
 ) -> ElectLeadersResponse {
+    if let Err(denied) = broker.authorize(call, Operation::Alter, Resource::Cluster) {
+        return refuse_elections(request, denied, call.version);
+    }
     let election = match request.election_type {
         0 => Election::Preferred,
         1 => Election::Unclean,
@@ -138,11 +146,33 @@ async fn elect_leaders(
     ElectLeadersResponse::default().with_replica_election_results(topics.collect())
 }
 
+/// Repeats only the partitions that the request itself names.
+fn refuse_elections(
+    request: ElectLeadersRequest,
+    error: ErrorCode,
+    version: i16,
+) -> ElectLeadersResponse {
+    let refused = PartitionResult::default().with_error_code(error.code());
+    let topics = request.topic_partitions.into_iter().flatten().map(|asked| {
+        let partitions = asked.partitions.iter().map(|&id| refused.clone().with_partition_id(id));
+        ReplicaElectionResult::default()
+            .with_partition_result(partitions.collect())
+            .with_topic(asked.topic)
+    });
+    ElectLeadersResponse::default()
+        .with_error_code(if version == 0 { 0 } else { error.code() })
+        .with_replica_election_results(topics.collect())
+}
+
 async fn alter_partition_reassignments(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: AlterPartitionReassignmentsRequest,
 ) -> AlterPartitionReassignmentsResponse {
+    if let Err(denied) = broker.authorize(call, Operation::Alter, Resource::Cluster) {
+        return AlterPartitionReassignmentsResponse::default().with_error_code(denied.code());
+    }
+
     let asked = request.topics.iter().flat_map(|topic| {
         topic.partitions.iter().map(|it| ((topic.name.clone(), it.partition_index), &it.replicas))
     });
@@ -170,9 +200,13 @@ async fn alter_partition_reassignments(
 
 async fn list_partition_reassignments(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
+    if let Err(denied) = broker.authorize(call, Operation::Describe, Resource::Cluster) {
+        return ListPartitionReassignmentsResponse::default().with_error_code(denied.code());
+    }
+
     let moving = broker.controller.reassignments().await;
     let (code, message) = fields(moving.as_ref().err().copied());
     let asked: Option<HashSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {

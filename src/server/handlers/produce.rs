@@ -13,10 +13,11 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::task::block_in_place;
 
 use crate::clock;
-use crate::protocol::{self, Api, ErrorCode, RequestFrame, text};
+use crate::protocol::{self, Api, ErrorCode, RequestFrame, StrBytes, text};
 use crate::quota::Resource;
-use crate::record::{self, Checked, InvalidBatch, Origin, Rules};
+use crate::record::{self, BatchHeader, Checked, InvalidBatch, Origin, Rules};
 use crate::replica::{Acks, Commit, Partition};
+use crate::security::acl::{self, Operation};
 use crate::server::connection::Hangup;
 use crate::server::{Broker, Call, routes};
 
@@ -52,11 +53,13 @@ pub struct Intake<'a> {
     now: Option<(Instant, i64)>,
     requests: Vec<Pending>,
     batches: Vec<(Target, Checked)>,
+    /// The topic last found to be allowed. Produces that arrive together mostly name the same one.
+    allowed_topic: Option<StrBytes>,
 }
 
 impl<'a> Intake<'a> {
     pub fn new(broker: &'a Broker) -> Self {
-        Self { broker, now: None, requests: Vec::new(), batches: Vec::new() }
+        Self { broker, now: None, requests: Vec::new(), batches: Vec::new(), allowed_topic: None }
     }
 
     pub fn len(&self) -> usize {
@@ -100,13 +103,16 @@ impl<'a> Intake<'a> {
     }
 
     fn check_all(&mut self, call: &Call, request: ProduceRequest, now_ms: i64) -> ProduceResponse {
+        let producer_allowed = self.authorize_producer(call, &request);
         let mut topics = Vec::with_capacity(request.topic_data.len());
         for topic in request.topic_data {
+            let allowed = producer_allowed.and_then(|()| self.authorize_topic(call, &topic.name));
             let mut answers = Vec::with_capacity(topic.partition_data.len());
             for data in topic.partition_data {
                 let mut answer = PartitionProduceResponse::default().with_index(data.index);
                 let (place, records) = ((topics.len(), answers.len()), data.records);
-                match self.target(call, request.acks, &topic.name, data.index, place) {
+                let target = || self.target(call, request.acks, &topic.name, data.index, place);
+                match allowed.and_then(|()| target()) {
                     Ok(target) => match check(call, &target, records.unwrap_or_default(), now_ms) {
                         Ok(batch) => self.batches.push((target, batch)),
                         Err(invalid) => explain(&mut answer, &invalid, call.version),
@@ -122,6 +128,38 @@ impl<'a> Intake<'a> {
             );
         }
         ProduceResponse::default().with_responses(topics)
+    }
+
+    /// The batches decide which kind of producer this is, not the request's transactional id.
+    fn authorize_producer(&self, call: &Call, request: &ProduceRequest) -> Result<(), ErrorCode> {
+        if self.broker.authorizer.is_none() {
+            return Ok(());
+        }
+        let partitions = request.topic_data.iter().flat_map(|topic| &topic.partition_data);
+        let (mut is_transactional, mut is_idempotent) = (false, false);
+        for header in partitions.filter_map(|it| BatchHeader::parse(it.records.as_ref()?).ok()) {
+            is_transactional |= header.is_transactional;
+            is_idempotent |= header.has_producer_id();
+        }
+        if is_transactional {
+            let id = request
+                .transactional_id
+                .as_ref()
+                .ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
+            self.broker.authorize(call, Operation::Write, acl::Resource::TransactionalId(id))
+        } else if is_idempotent {
+            self.broker.authorize(call, Operation::IdempotentWrite, acl::Resource::Cluster)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn authorize_topic(&mut self, call: &Call, topic: &StrBytes) -> Result<(), ErrorCode> {
+        if self.broker.authorizer.is_some() && self.allowed_topic.as_ref() != Some(topic) {
+            self.broker.authorize(call, Operation::Write, acl::Resource::Topic(topic))?;
+            self.allowed_topic = Some(topic.clone());
+        }
+        Ok(())
     }
 
     fn target(

@@ -26,6 +26,7 @@ use crate::controller::topics::{Layout, TopicEditor, TopicError};
 use crate::ids::TopicName;
 use crate::protocol::{ErrorCode, StrBytes, broker_ids, text};
 use crate::replica::ClusterView;
+use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
@@ -47,6 +48,12 @@ struct Failure {
 impl Failure {
     fn new(code: ErrorCode, message: impl ToString) -> Self {
         Self { code, message: Some(text(message.to_string())) }
+    }
+}
+
+impl From<ErrorCode> for Failure {
+    fn from(code: ErrorCode) -> Self {
+        Self { code, message: None }
     }
 }
 
@@ -112,7 +119,7 @@ async fn await_changes(
     }
     let accepted = changes.iter_mut().filter(|change| change.is_ok());
     for (change, _) in accepted.zip(waiting).filter(|(_, late)| *late) {
-        *change = Err(Failure { code: ErrorCode::RequestTimedOut, message: None });
+        *change = Err(ErrorCode::RequestTimedOut.into());
     }
 }
 
@@ -125,12 +132,19 @@ async fn editor(broker: &Broker, validate_only: bool) -> Result<TopicEditor<'_>,
     Ok(editor.map_err(TopicError::from)?.validate_only(validate_only))
 }
 
+/// Create on the cluster is enough for any name.
+pub fn authorize_creation(broker: &Broker, call: &Call, name: &str) -> Result<(), ErrorCode> {
+    if broker.allows(call, Operation::Create, Resource::Cluster) {
+        return Ok(());
+    }
+    broker.authorize(call, Operation::Create, Resource::Topic(name))
+}
+
 async fn create_topics(
     broker: &Broker,
     call: &Call,
     request: CreateTopicsRequest,
 ) -> CreateTopicsResponse {
-    let settings = broker.settings.current();
     let mentions = request.topics.iter().counts_by(|topic| &topic.name);
     let asked = request.topics.iter().unique_by(|topic| &topic.name).collect_vec();
     let mut editor = editor(broker, request.validate_only).await;
@@ -143,7 +157,7 @@ async fn create_topics(
                 ErrorCode::InvalidRequest,
                 "Found multiple entries for this topic.",
             )),
-            Ok(editor) => create_topic(editor, &settings, call, topic, &mut description).await,
+            Ok(editor) => create_topic(broker, editor, call, topic, &mut description).await,
         });
         descriptions.push(description);
     }
@@ -164,12 +178,14 @@ async fn create_topics(
 }
 
 async fn create_topic(
+    broker: &Broker,
     editor: &mut TopicEditor<'_>,
-    settings: &Settings,
     call: &Call,
     asked: &CreatableTopic,
     description: &mut CreatableTopicResult,
 ) -> Result<Expectation, Failure> {
+    authorize_creation(broker, call, &asked.name)?;
+    let settings = broker.settings.current();
     let topic = TopicName::new(&asked.name).map_err(TopicError::from)?;
     let overrides = asked.configs.iter().map(|entry| {
         let no_value =
@@ -177,8 +193,12 @@ async fn create_topic(
         Ok((entry.name.to_string(), entry.value.as_ref().ok_or_else(no_value)?.to_string()))
     });
     let overrides = overrides.collect::<Result<Properties, Failure>>()?;
-    let assignment = editor.create(&topic, layout(settings, asked)?, &overrides).await?;
-    if call.version >= 5 {
+    let assignment = editor.create(&topic, layout(&settings, asked)?, &overrides).await?;
+    if call.version >= 5
+        && !broker.allows(call, Operation::DescribeConfigs, Resource::Topic(&topic))
+    {
+        description.topic_config_error_code = ErrorCode::TopicAuthorizationFailed.code();
+    } else if call.version >= 5 {
         let configs = settings.describe_topic(&overrides).into_iter().map(|setting| {
             CreatableTopicConfigs::default()
                 .with_name(text(setting.name))
@@ -219,7 +239,7 @@ fn spread(settings: &Settings, partitions: Option<i32>, replicas: Option<i32>) -
 
 async fn create_partitions(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: CreatePartitionsRequest,
 ) -> CreatePartitionsResponse {
     let mentions = request.topics.iter().counts_by(|topic| &topic.name);
@@ -232,7 +252,7 @@ async fn create_partitions(
             Ok(_) if mentions[&topic.name] > 1 => {
                 Err(Failure::new(ErrorCode::InvalidRequest, "Duplicate topic in request."))
             }
-            Ok(editor) => grow_topic(editor, topic).await,
+            Ok(editor) => grow_topic(broker, editor, call, topic).await,
         });
     }
     if !request.validate_only {
@@ -249,9 +269,12 @@ async fn create_partitions(
 }
 
 async fn grow_topic(
+    broker: &Broker,
     editor: &mut TopicEditor<'_>,
+    call: &Call,
     asked: &CreatePartitionsTopic,
 ) -> Result<Expectation, Failure> {
+    broker.authorize(call, Operation::Alter, Resource::Topic(&asked.name))?;
     let topic = TopicName::new(&asked.name);
     let topic = topic.map_err(|error| Failure::new(ErrorCode::UnknownTopicOrPartition, error))?;
     let given = asked.assignments.as_ref();
@@ -283,16 +306,20 @@ async fn mark_for_deletion(
     call: &Call,
     name: &str,
 ) -> Result<Expectation, Failure> {
+    if !broker.controller.is_active() {
+        return Err(ErrorCode::NotController.into());
+    }
+    if !broker.settings.current().get(keys::DELETE_TOPIC_ENABLE) {
+        let code = if call.version < 3 {
+            ErrorCode::InvalidRequest
+        } else {
+            ErrorCode::TopicDeletionDisabled
+        };
+        return Err(code.into());
+    }
+    broker.authorize(call, Operation::Delete, Resource::Topic(name))?;
     let known = broker.metadata.view().topics.get_key_value(name).map(|(topic, _)| topic.clone());
-    let code = match (known, broker.settings.current().get(keys::DELETE_TOPIC_ENABLE)) {
-        _ if !broker.controller.is_active() => ErrorCode::NotController,
-        (_, false) if call.version < 3 => ErrorCode::InvalidRequest,
-        (_, false) => ErrorCode::TopicDeletionDisabled,
-        (None, true) => ErrorCode::UnknownTopicOrPartition,
-        (Some(topic), true) => {
-            broker.zookeeper.mark_for_deletion(&topic).await.map_err(TopicError::from)?;
-            return Ok(Expectation { topic, partitions: None });
-        }
-    };
-    Err(Failure { code, message: None })
+    let topic = known.ok_or(ErrorCode::UnknownTopicOrPartition)?;
+    broker.zookeeper.mark_for_deletion(&topic).await.map_err(TopicError::from)?;
+    Ok(Expectation { topic, partitions: None })
 }

@@ -25,6 +25,7 @@ use crate::ids::{CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName, TopicPa
 use crate::protocol::{ErrorCode, Wire, code};
 use crate::record::{Marker, Outcome};
 use crate::replica::Acks;
+use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 use crate::transaction::TransactionalId;
@@ -37,18 +38,28 @@ pub const ROUTES: &[Route] = &[
     route!(WriteTxnMarkersRequest => write_txn_markers),
 ];
 
+pub(super) fn authorize_transaction(
+    broker: &Broker,
+    call: &Call,
+    id: &str,
+) -> Result<(), ErrorCode> {
+    broker.authorize(call, Operation::Write, Resource::TransactionalId(id))
+}
+
 async fn init_producer_id(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: InitProducerIdRequest,
 ) -> InitProducerIdResponse {
-    let transactions = &broker.transactions;
-    let result = match request.transactional_id {
-        Some(id) => {
-            transactions.init(&TransactionalId::new(&id), request.transaction_timeout_ms).await
-        }
-        None => transactions.init_idempotent().await,
+    let result = async {
+        let Some(id) = &request.transactional_id else {
+            broker.authorize(call, Operation::IdempotentWrite, Resource::Cluster)?;
+            return broker.transactions.init_idempotent().await;
+        };
+        authorize_transaction(broker, call, id)?;
+        broker.transactions.init(&TransactionalId::new(id), request.transaction_timeout_ms).await
     };
+    let result = result.await;
     let producer = result.unwrap_or(Producer { id: ProducerId::NONE, epoch: ProducerEpoch::NONE });
     InitProducerIdResponse::default()
         .with_error_code(code(&result))
@@ -58,21 +69,26 @@ async fn init_producer_id(
 
 async fn add_partitions_to_txn(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: AddPartitionsToTxnRequest,
 ) -> AddPartitionsToTxnResponse {
+    let allowed = authorize_transaction(broker, call, &request.v3_and_below_transactional_id);
     // Only coordinators write the internal topics, so only AddOffsetsToTxn may enlist one.
-    let admit = |topic: &str, index| match existing(broker, topic, index) {
-        None => Err(ErrorCode::UnknownTopicOrPartition),
-        Some(id) if id.topic.is_internal() => Err(ErrorCode::TopicAuthorizationFailed),
-        Some(id) => Ok(id),
+    let admit = |topic: &str, index| {
+        allowed?;
+        broker.authorize(call, Operation::Write, Resource::Topic(topic))?;
+        match existing(broker, topic, index) {
+            None => Err(ErrorCode::UnknownTopicOrPartition),
+            Some(id) if id.topic.is_internal() => Err(ErrorCode::TopicAuthorizationFailed),
+            Some(id) => Ok(id),
+        }
     };
     let topics = request.v3_and_below_topics;
     let admitted = (topics.iter())
         .flat_map(|topic| topic.partitions.iter().map(|&index| admit(&topic.name, index)))
         .collect();
     let producer = producer(request.v3_and_below_producer_id, request.v3_and_below_producer_epoch);
-    let result = match admitted {
+    let result = match allowed.and(admitted) {
         Ok(partitions) => {
             add(broker, &request.v3_and_below_transactional_id, producer, partitions).await
         }
@@ -94,7 +110,7 @@ async fn add_partitions_to_txn(
 
 async fn add_offsets_to_txn(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: AddOffsetsToTxnRequest,
 ) -> AddOffsetsToTxnResponse {
     let (topic, group) = (TopicName::consumer_offsets(), &request.group_id);
@@ -104,8 +120,12 @@ async fn add_offsets_to_txn(
         topic.partition(partition_for(group, partitions))
     });
     let producer = producer(request.producer_id, request.producer_epoch);
-    let result = add(broker, &request.transactional_id, producer, [partition].into()).await;
-    AddOffsetsToTxnResponse::default().with_error_code(code(&result))
+    let result = async {
+        authorize_transaction(broker, call, &request.transactional_id)?;
+        broker.authorize(call, Operation::Read, Resource::Group(group))?;
+        add(broker, &request.transactional_id, producer, [partition].into()).await
+    };
+    AddOffsetsToTxnResponse::default().with_error_code(code(&result.await))
 }
 
 async fn add(
@@ -118,11 +138,12 @@ async fn add(
     seat.ask(move |it, now, reply| it.add_partitions(&id, producer, partitions, now, reply)).await
 }
 
-async fn end_txn(broker: &Broker, _: &Call, request: EndTxnRequest) -> EndTxnResponse {
+async fn end_txn(broker: &Broker, call: &Call, request: EndTxnRequest) -> EndTxnResponse {
     let id = TransactionalId::new(&request.transactional_id);
     let producer = producer(request.producer_id, request.producer_epoch);
     let outcome = outcome(request.committed);
     let result = async {
+        authorize_transaction(broker, call, &id)?;
         let seat = broker.transactions.coordinator(&id)?;
         seat.ask(move |it, now, reply| it.end(&id, producer, outcome, now, reply)).await
     };
@@ -131,11 +152,12 @@ async fn end_txn(broker: &Broker, _: &Call, request: EndTxnRequest) -> EndTxnRes
 
 async fn write_txn_markers(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: WriteTxnMarkersRequest,
 ) -> WriteTxnMarkersResponse {
+    let allowed = broker.authorize(call, Operation::ClusterAction, Resource::Cluster);
     let markers = request.markers.iter().map(|marker| async move {
-        let topics = marker.topics.iter().map(|topic| mark_topic(broker, marker, topic));
+        let topics = marker.topics.iter().map(|topic| mark_topic(broker, allowed, marker, topic));
         WritableTxnMarkerResult::default()
             .with_producer_id(marker.producer_id)
             .with_topics(join_all(topics).await)
@@ -145,18 +167,20 @@ async fn write_txn_markers(
 
 async fn mark_topic(
     broker: &Broker,
+    allowed: Result<(), ErrorCode>,
     marker: &WritableTxnMarker,
     topic: &WritableTxnMarkerTopic,
 ) -> WritableTxnMarkerTopicResult {
     let indexes = BTreeSet::from_iter(&topic.partition_indexes);
     let known = indexes.iter().filter_map(|&&index| existing(broker, &topic.name, index));
+    let known = known.filter(|_| allowed.is_ok());
     let written = known.map(|id| async { (id.partition, mark(broker, marker, id).await) });
     let written = BTreeMap::from_iter(join_all(written).await);
     let partitions = indexes.into_iter().map(|index| {
         let result = written.get(index).unwrap_or(&Err(ErrorCode::UnknownTopicOrPartition));
         WritableTxnMarkerPartitionResult::default()
             .with_partition_index(*index)
-            .with_error_code(code(result))
+            .with_error_code(code(&allowed.and(*result)))
     });
     WritableTxnMarkerTopicResult::default()
         .with_name(topic.name.clone())

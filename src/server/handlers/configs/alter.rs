@@ -11,10 +11,11 @@ use kafka_protocol::messages::{
 };
 use zurau_zk::ConfigEntity;
 
-use super::{Refusal, loggers, resource};
+use super::{Refusal, authorize, loggers, resource};
 use crate::client::admin::{ConfigChange, ConfigResource};
 use crate::config::{self, Described, Layer, Properties, Settings, TopicConfig};
 use crate::ids::BrokerId;
+use crate::security::acl::Operation;
 use crate::server::{Broker, Call};
 
 /// How long an answer waits for this broker to have taken up a change to its own settings.
@@ -32,12 +33,19 @@ struct Edit {
 
 pub async fn alter_configs(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: AlterConfigsRequest,
 ) -> AlterConfigsResponse {
     let mut responses = Vec::new();
     for asked in request.resources {
         let result = async {
+            authorize(
+                broker,
+                call,
+                Operation::AlterConfigs,
+                asked.resource_type,
+                &asked.resource_name,
+            )?;
             let set = |value: &str| ConfigChange::Set(value.to_owned());
             let entries = asked.configs.iter().map(|it| (&*it.name, it.value.as_deref().map(set)));
             let changes = changes(entries)?;
@@ -58,12 +66,19 @@ pub async fn alter_configs(
 
 pub async fn incremental_alter_configs(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: IncrementalAlterConfigsRequest,
 ) -> IncrementalAlterConfigsResponse {
     let mut responses = Vec::new();
     for asked in request.resources {
         let result = async {
+            authorize(
+                broker,
+                call,
+                Operation::AlterConfigs,
+                asked.resource_type,
+                &asked.resource_name,
+            )?;
             let changes = changes(asked.configs.iter().map(|it| {
                 (&*it.name, ConfigChange::from_wire(it.config_operation, it.value.as_deref()))
             }))?;

@@ -9,10 +9,11 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use zurau_zk::ConfigEntity;
 
-use super::{Refusal, loggers, resource};
+use super::{Refusal, authorize, loggers, resource};
 use crate::client::admin::ConfigResource;
 use crate::config::{Described, Properties, Source};
 use crate::protocol::text;
+use crate::security::acl::Operation;
 use crate::server::{Broker, Call};
 
 pub async fn describe_configs(
@@ -22,7 +23,7 @@ pub async fn describe_configs(
 ) -> DescribeConfigsResponse {
     let asked = (request.resources.iter())
         .unique_by(|asked| (asked.resource_type, &asked.resource_name))
-        .map(|asked| (asked, existing(broker, asked.resource_type, &asked.resource_name)))
+        .map(|asked| (asked, existing(broker, call, asked.resource_type, &asked.resource_name)))
         .collect_vec();
     // A broker keeps the settings only of topics that it has logs of, or has seen changed.
     let topics = asked.iter().filter_map(|(_, resource)| match resource {
@@ -60,7 +61,8 @@ pub async fn describe_configs(
     DescribeConfigsResponse::default().with_results(results.collect())
 }
 
-fn existing(broker: &Broker, kind: i8, name: &str) -> Result<ConfigResource, Refusal> {
+fn existing(broker: &Broker, call: &Call, kind: i8, name: &str) -> Result<ConfigResource, Refusal> {
+    authorize(broker, call, Operation::DescribeConfigs, kind, name)?;
     match resource(broker, kind, name)? {
         ConfigResource::Topic(topic) if broker.metadata.view().partition_count(name).is_none() => {
             Err(Refusal::unknown_topic(&topic))

@@ -8,12 +8,14 @@ use kafka_protocol::messages::{
     AlterConfigsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
 };
 
+use super::refusal::Refusal;
 use crate::client::admin::ConfigResource;
 use crate::config::ConfigError;
 use crate::ids::TopicName;
-use crate::protocol::{ErrorCode, StrBytes, text};
-use crate::server::Broker;
+use crate::protocol::ErrorCode;
+use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
+use crate::server::{Broker, Call};
 
 pub const ROUTES: &[Route] = &[
     route!(DescribeConfigsRequest => describe::describe_configs),
@@ -21,30 +23,10 @@ pub const ROUTES: &[Route] = &[
     route!(IncrementalAlterConfigsRequest => alter::incremental_alter_configs),
 ];
 
-/// A message may quote what the client sent, and must still fit a string field.
-const LONGEST_MESSAGE: usize = 1000;
-
-/// Why one resource of a request was not served.
-#[derive(Clone)]
-struct Refusal {
-    code: ErrorCode,
-    message: String,
-}
-
 impl Refusal {
-    fn invalid(message: impl Into<String>) -> Self {
-        Self { code: ErrorCode::InvalidRequest, message: message.into() }
-    }
-
     fn unknown_topic(topic: &TopicName) -> Self {
         let message = format!("Topic '{topic}' does not exist");
         Self { code: ErrorCode::UnknownTopicOrPartition, message }
-    }
-
-    /// The `error_code` and `error_message` fields.
-    fn fields<T>(result: &Result<T, Self>) -> (i16, Option<StrBytes>) {
-        let Err(Self { code, message }) = result else { return (0, None) };
-        (code.code(), Some(text(&message[..message.floor_char_boundary(LONGEST_MESSAGE)])))
     }
 }
 
@@ -60,10 +42,16 @@ impl From<ConfigError> for Refusal {
     }
 }
 
-impl From<zurau_zk::Error> for Refusal {
-    fn from(error: zurau_zk::Error) -> Self {
-        Self { code: ErrorCode::UnknownServerError, message: error.to_string() }
-    }
+fn authorize(
+    broker: &Broker,
+    call: &Call,
+    operation: Operation,
+    kind: i8,
+    name: &str,
+) -> Result<(), Refusal> {
+    let resource =
+        if kind == ConfigResource::TOPIC { Resource::Topic(name) } else { Resource::Cluster };
+    broker.authorize(call, operation, resource).map_err(Refusal::denied)
 }
 
 /// What a request's type and name stand for, if this broker can answer for it.

@@ -14,14 +14,13 @@ use kafka_protocol::messages::{
 };
 
 use super::named_coordinator;
-use super::offsets::Outcomes;
+use super::outcomes::Outcomes;
 use crate::group::{Description, GroupId};
 use crate::protocol::{ErrorCode, code, text};
-use crate::server::handlers::transactions::existing;
+use crate::security::acl::{Operation, Resource};
+
 use crate::server::{Broker, Call};
 
-/// The bits of Read, Delete and Describe: all that can be done to a group.
-const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8;
 /// How many deletions of one request wait for their replication together.
 const DELETIONS_AT_ONCE: usize = 64;
 
@@ -32,19 +31,24 @@ pub async fn describe_groups(
 ) -> DescribeGroupsResponse {
     let mut groups = Vec::new();
     for id in request.groups.into_iter().unique() {
-        let description = describe(broker, GroupId::new(&id)).await;
-        let mut group =
-            DescribedGroup::default().with_group_id(id).with_error_code(code(&description));
+        let description = describe(broker, call, GroupId::new(&id)).await;
+        let mut group = DescribedGroup::default().with_error_code(code(&description));
         if call.version >= 3 {
             let is_told = request.include_authorized_operations && description.is_ok();
-            group.authorized_operations = if is_told { ALL_OPERATIONS } else { 0 };
+            group.authorized_operations =
+                if is_told { broker.authorized_operations(call, Resource::Group(&id)) } else { 0 };
         }
-        groups.push(described(group, description.unwrap_or_default(), call.version));
+        groups.push(described(
+            group.with_group_id(id),
+            description.unwrap_or_default(),
+            call.version,
+        ));
     }
     DescribeGroupsResponse::default().with_groups(groups)
 }
 
-async fn describe(broker: &Broker, group: GroupId) -> Result<Description, ErrorCode> {
+async fn describe(broker: &Broker, call: &Call, group: GroupId) -> Result<Description, ErrorCode> {
+    broker.authorize(call, Operation::Describe, Resource::Group(&group))?;
     broker.groups.coordinator(&group)?.call(move |groups, _| groups.describe(&group)).await
 }
 
@@ -65,11 +69,14 @@ fn described(group: DescribedGroup, description: Description, version: i16) -> D
         .with_members(members.collect())
 }
 
-pub async fn list_groups(broker: &Broker, _: &Call, _: ListGroupsRequest) -> ListGroupsResponse {
+pub async fn list_groups(broker: &Broker, call: &Call, _: ListGroupsRequest) -> ListGroupsResponse {
     let (groups, completeness) = broker.groups.list().await;
-    let groups = groups.into_iter().map(|(id, protocol_type)| {
+    let may_describe = |resource| broker.allows(call, Operation::Describe, resource);
+    let sees_all = may_describe(Resource::Cluster);
+    let groups = groups.iter().filter(|(id, _)| sees_all || may_describe(Resource::Group(id)));
+    let groups = groups.map(|(id, protocol_type)| {
         ListedGroup::default()
-            .with_group_id(text(&*id).into())
+            .with_group_id(text(&**id).into())
             .with_protocol_type(text(protocol_type))
     });
     ListGroupsResponse::default().with_error_code(code(&completeness)).with_groups(groups.collect())
@@ -77,17 +84,18 @@ pub async fn list_groups(broker: &Broker, _: &Call, _: ListGroupsRequest) -> Lis
 
 pub async fn delete_groups(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: DeleteGroupsRequest,
 ) -> DeleteGroupsResponse {
-    let deletions = request.groups_names.into_iter().unique().map(|id| delete(broker, id));
+    let deletions = request.groups_names.into_iter().unique().map(|id| delete(broker, call, id));
     let results = stream::iter(deletions).buffered(DELETIONS_AT_ONCE).collect().await;
     DeleteGroupsResponse::default().with_results(results)
 }
 
-async fn delete(broker: &Broker, id: messages::GroupId) -> DeletableGroupResult {
+async fn delete(broker: &Broker, call: &Call, id: messages::GroupId) -> DeletableGroupResult {
     let group = GroupId::new(&id);
     let result = async {
+        broker.authorize(call, Operation::Delete, Resource::Group(&group))?;
         let seat = broker.groups.coordinator(&group)?;
         seat.ask(move |groups, _, reply| groups.delete_group(&group, reply)).await
     };
@@ -96,22 +104,25 @@ async fn delete(broker: &Broker, id: messages::GroupId) -> DeletableGroupResult 
 
 pub async fn offset_delete(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: OffsetDeleteRequest,
 ) -> OffsetDeleteResponse {
-    let partitions = request.topics.iter().flat_map(|topic| {
-        topic.partitions.iter().filter_map(|one| existing(broker, &topic.name, one.partition_index))
-    });
-    let partitions = partitions.collect_vec();
-    let (group, doomed) = (GroupId::new(&request.group_id), partitions.iter().cloned().collect());
+    let group = GroupId::new(&request.group_id);
+    let allowed = broker.authorize(call, Operation::Delete, Resource::Group(&group));
+    let mut outcomes =
+        Outcomes::new(broker, call, allowed, request.topics.iter().map(|it| &it.name));
+    let named = (request.topics.iter())
+        .flat_map(|topic| topic.partitions.iter().map(|one| (&topic.name, one.partition_index)));
+    let doomed = named.filter_map(|(topic, index)| outcomes.admit(broker, topic, index)).collect();
     let errors = async {
+        allowed?;
         let seat = named_coordinator(broker, &group)?;
         seat.ask(move |groups, _, reply| groups.delete_offsets(&group, doomed, reply)).await
     };
-    let outcomes = match errors.await {
+    match errors.await {
         Err(error) => return OffsetDeleteResponse::default().with_error_code(error.code()),
-        errors => Outcomes::new(partitions, &errors),
-    };
+        errors => outcomes.settle(&errors),
+    }
     let topics = request.topics.into_iter().map(|topic| {
         let partitions = topic.partitions.iter().map(|one| {
             OffsetDeleteResponsePartition::default()

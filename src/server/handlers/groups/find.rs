@@ -5,6 +5,7 @@ use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use crate::coordinator::home;
 use crate::ids::{Address, BrokerId, TopicName};
 use crate::protocol::{ErrorCode, Wire, text};
+use crate::security::acl::{Operation, Resource};
 use crate::server::handlers::topics::auto_create;
 use crate::server::{Broker, Call};
 
@@ -32,13 +33,23 @@ async fn find(
     request: &FindCoordinatorRequest,
 ) -> Result<(BrokerId, Address), (ErrorCode, String)> {
     let unavailable = |message| (ErrorCode::CoordinatorNotAvailable, message);
-    let (topic, replication) = match request.key_type {
-        0 => (TopicName::consumer_offsets(), "offsets.topic.replication.factor"),
-        1 => (TopicName::transaction_state(), "transaction.state.log.replication.factor"),
+    let (resource, topic, replication) = match request.key_type {
+        0 => (
+            Resource::Group(&request.key),
+            TopicName::consumer_offsets(),
+            "offsets.topic.replication.factor",
+        ),
+        1 => (
+            Resource::TransactionalId(&request.key),
+            TopicName::transaction_state(),
+            "transaction.state.log.replication.factor",
+        ),
         other => {
             return Err((ErrorCode::InvalidRequest, format!("Unknown coordinator type {other}")));
         }
     };
+    let denied = |code| (code, format!("Not authorized to describe {resource}"));
+    broker.authorize(call, Operation::Describe, resource).map_err(denied)?;
     let Some(partition) = home(&broker.metadata.view(), &topic, &request.key) else {
         return Err(unavailable(match auto_create(broker, &topic).await {
             ErrorCode::InvalidReplicationFactor => {

@@ -12,12 +12,24 @@ use kafka_protocol::messages::{
 use uuid::Uuid;
 
 use super::named_coordinator;
+use crate::coordinator::Seat;
 use crate::group::{
-    Admission, Caller, Generation, GroupId, Identity, InstanceId, Join, Joined, MemberId, Profile,
-    Protocol,
+    Admission, Caller, Generation, GroupCoordinator, GroupId, Identity, InstanceId, Join, Joined,
+    MemberId, Profile, Protocol,
 };
 use crate::protocol::{ErrorCode, StrBytes, code, text};
+use crate::security::acl::{Operation, Resource};
 use crate::server::{Broker, Call};
+
+/// The coordinator, for a caller that may be a member of the group.
+fn members_coordinator(
+    broker: &Broker,
+    call: &Call,
+    group: &str,
+) -> Result<Seat<GroupCoordinator>, ErrorCode> {
+    broker.authorize(call, Operation::Read, Resource::Group(group))?;
+    named_coordinator(broker, group)
+}
 
 pub async fn join_group(
     broker: &Broker,
@@ -26,13 +38,15 @@ pub async fn join_group(
 ) -> JoinGroupResponse {
     let admission = async {
         let (group, join) = (GroupId::new(&request.group_id), join(call, &request));
-        let coordinator = named_coordinator(broker, &group)?;
+        let coordinator = members_coordinator(broker, call, &group)?;
         coordinator.ask(move |groups, now, reply| groups.join(&group, join, now, reply)).await
     };
     let (error, member_id) = match admission.await {
         Ok(Admission::Joined(joined)) => return joined_response(joined, call.version),
         Ok(Admission::MemberIdRequired(id)) => (ErrorCode::MemberIdRequired, text(&*id)),
-        Err(error @ ErrorCode::GroupMaxSizeReached) => (error, StrBytes::default()),
+        Err(error @ (ErrorCode::GroupMaxSizeReached | ErrorCode::GroupAuthorizationFailed)) => {
+            (error, StrBytes::default())
+        }
         Err(error) => (error, request.member_id),
     };
     JoinGroupResponse::default()
@@ -81,13 +95,17 @@ fn joined_response(joined: Joined, version: i16) -> JoinGroupResponse {
         .with_members(members.collect())
 }
 
-pub async fn sync_group(broker: &Broker, _: &Call, request: SyncGroupRequest) -> SyncGroupResponse {
+pub async fn sync_group(
+    broker: &Broker,
+    call: &Call,
+    request: SyncGroupRequest,
+) -> SyncGroupResponse {
     let group = GroupId::new(&request.group_id);
     let caller = caller(&request.member_id, &request.group_instance_id, request.generation_id);
     let assignments = (request.assignments.iter())
         .map(|one| (MemberId::new(&one.member_id), Bytes::copy_from_slice(&one.assignment)))
         .collect();
-    let assignment = match named_coordinator(broker, &group) {
+    let assignment = match members_coordinator(broker, call, &group) {
         Ok(seat) => {
             seat.ask(move |it, now, reply| it.sync(&group, &caller, assignments, now, reply)).await
         }
@@ -100,10 +118,14 @@ pub async fn sync_group(broker: &Broker, _: &Call, request: SyncGroupRequest) ->
         .with_assignment(assignment.unwrap_or_default())
 }
 
-pub async fn heartbeat(broker: &Broker, _: &Call, request: HeartbeatRequest) -> HeartbeatResponse {
+pub async fn heartbeat(
+    broker: &Broker,
+    call: &Call,
+    request: HeartbeatRequest,
+) -> HeartbeatResponse {
     let group = GroupId::new(&request.group_id);
     let caller = caller(&request.member_id, &request.group_instance_id, request.generation_id);
-    let result = match named_coordinator(broker, &group) {
+    let result = match members_coordinator(broker, call, &group) {
         Ok(seat) => seat.call(move |it, now| it.heartbeat(&group, &caller, now)).await.flatten(),
         // Every stored member gets a new session when the load ends.
         Err(ErrorCode::CoordinatorLoadInProgress) => Ok(()),
@@ -125,7 +147,7 @@ pub async fn leave_group(
     let leaving = members.iter().map(|one| identity(&one.member_id, &one.group_instance_id));
     let leaving = leaving.collect_vec();
     let results = async {
-        let seat = named_coordinator(broker, &group)?;
+        let seat = members_coordinator(broker, call, &group)?;
         seat.call(move |groups, now| {
             leaving.iter().map(|member| groups.leave(&group, member, now)).collect_vec()
         })

@@ -4,6 +4,7 @@ mod admin;
 mod find;
 mod membership;
 mod offsets;
+mod outcomes;
 mod zookeeper_offsets;
 
 use kafka_protocol::messages;

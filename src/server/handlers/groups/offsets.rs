@@ -20,13 +20,15 @@ use kafka_protocol::messages::{
 };
 
 use super::membership::caller;
+use super::outcomes::Outcomes;
 use super::{named_coordinator, zookeeper_offsets};
 use crate::clock;
 use crate::coordinator::Seat;
 use crate::group::{Commit, Committer, GroupCoordinator, GroupId, PartitionErrors};
 use crate::ids::{LeaderEpoch, Offset, TopicName, TopicPartition};
 use crate::protocol::{ErrorCode, by_topic, code, text};
-use crate::server::handlers::transactions::{existing, producer};
+use crate::security::acl::{Operation, Resource};
+use crate::server::handlers::transactions::{authorize_transaction, existing, producer};
 use crate::server::{Broker, Call};
 
 /// In place of a timestamp or a retention time: the broker chooses.
@@ -34,33 +36,19 @@ const DEFAULT: i64 = -1;
 
 type Commits = BTreeMap<TopicPartition, Commit>;
 
-/// How the partitions of a request fared. One that is not among them does not exist.
-pub(super) struct Outcomes(BTreeMap<TopicPartition, Result<(), ErrorCode>>);
-
-impl Outcomes {
-    pub fn new(existing: Vec<TopicPartition>, errors: &Result<PartitionErrors, ErrorCode>) -> Self {
-        let outcome = |id: TopicPartition| {
-            let error = errors.as_ref().map_or_else(Some, |errors| errors.get(&id));
-            (id, error.copied().map_or(Ok(()), Err))
-        };
-        Self(existing.into_iter().map(outcome).collect())
-    }
-
-    pub fn code(&self, topic: &str, index: i32) -> i16 {
-        let outcome =
-            TopicName::new(topic).ok().and_then(|name| self.0.get(&name.partition(index)));
-        code(outcome.unwrap_or(&Err(ErrorCode::UnknownTopicOrPartition)))
-    }
-}
-
 pub async fn offset_commit(
     broker: &Broker,
     call: &Call,
     request: OffsetCommitRequest,
 ) -> OffsetCommitResponse {
     let (now, retention) = (clock::now_ms(), request.retention_time_ms);
-    let commits = request.topics.iter().flat_map(|topic| {
-        topic.partitions.iter().filter_map(|one| {
+    let group = &request.group_id;
+    let allowed = broker.authorize(call, Operation::Read, Resource::Group(group));
+    let mut outcomes =
+        Outcomes::new(broker, call, allowed, request.topics.iter().map(|it| &it.name));
+    let mut commits = Commits::new();
+    for topic in &request.topics {
+        for one in &topic.partitions {
             let commit = Commit {
                 offset: Offset(one.committed_offset),
                 leader_epoch: LeaderEpoch::known(one.committed_leader_epoch),
@@ -72,12 +60,11 @@ pub async fn offset_commit(
                 },
                 expires_at: (retention != DEFAULT).then(|| now.saturating_add(retention)),
             };
-            Some((existing(broker, &topic.name, one.partition_index)?, commit))
-        })
-    });
-    let commits: Commits = commits.collect();
-    let (group, partitions) = (&request.group_id, commits.keys().cloned().collect());
-    let errors = if call.version == 0 {
+            let id = outcomes.admit(broker, &topic.name, one.partition_index);
+            commits.extend(id.map(|id| (id, commit)));
+        }
+    }
+    let errors = if call.version == 0 && !commits.is_empty() {
         Ok(zookeeper_offsets::commit(broker, group, commits).await)
     } else {
         let generation = request.generation_id_or_member_epoch;
@@ -85,7 +72,7 @@ pub async fn offset_commit(
         commit(broker.groups.coordinator(group), group, Committer::Consumer(caller), commits).await
     };
 
-    let outcomes = Outcomes::new(partitions, &errors);
+    outcomes.settle(&errors);
     let topics = request.topics.into_iter().map(|topic| {
         let partitions = topic.partitions.iter().map(|one| {
             OffsetCommitResponsePartition::default()
@@ -100,12 +87,17 @@ pub async fn offset_commit(
 
 pub async fn txn_offset_commit(
     broker: &Broker,
-    _: &Call,
+    call: &Call,
     request: TxnOffsetCommitRequest,
 ) -> TxnOffsetCommitResponse {
-    let now = clock::now_ms();
-    let commits = request.topics.iter().flat_map(|topic| {
-        topic.partitions.iter().filter_map(|one| {
+    let (now, group) = (clock::now_ms(), &request.group_id);
+    let allowed = authorize_transaction(broker, call, &request.transactional_id)
+        .and_then(|()| broker.authorize(call, Operation::Read, Resource::Group(group)));
+    let mut outcomes =
+        Outcomes::new(broker, call, allowed, request.topics.iter().map(|it| &it.name));
+    let mut commits = Commits::new();
+    for topic in &request.topics {
+        for one in &topic.partitions {
             let commit = Commit {
                 offset: Offset(one.committed_offset),
                 leader_epoch: LeaderEpoch::known(one.committed_leader_epoch),
@@ -113,11 +105,10 @@ pub async fn txn_offset_commit(
                 committed_at: now,
                 expires_at: None,
             };
-            Some((existing(broker, &topic.name, one.partition_index)?, commit))
-        })
-    });
-    let commits: Commits = commits.collect();
-    let (group, partitions) = (&request.group_id, commits.keys().cloned().collect());
+            let id = outcomes.admit(broker, &topic.name, one.partition_index);
+            commits.extend(id.map(|id| (id, commit)));
+        }
+    }
     let producer = producer(request.producer_id, request.producer_epoch);
     // No marker could ever end a transaction without a producer.
     let seat = match producer {
@@ -127,7 +118,7 @@ pub async fn txn_offset_commit(
     };
     let errors = commit(seat, group, Committer::Transaction(producer), commits).await;
 
-    let outcomes = Outcomes::new(partitions, &errors);
+    outcomes.settle(&errors);
     let topics = request.topics.into_iter().map(|topic| {
         let partitions = topic.partitions.iter().map(|one| {
             TxnOffsetCommitResponsePartition::default()
@@ -146,6 +137,10 @@ async fn commit(
     committer: Committer,
     commits: Commits,
 ) -> Result<PartitionErrors, ErrorCode> {
+    // An empty commit would still bring the group into being, also for a caller who was refused.
+    if commits.is_empty() {
+        return Ok(PartitionErrors::new());
+    }
     let group = GroupId::new(group);
     seat?.ask(move |groups, now, reply| groups.commit(&group, committer, commits, now, reply)).await
 }
@@ -160,18 +155,37 @@ pub async fn offset_fetch(
 ) -> OffsetFetchResponse {
     let (group, wanted) = (GroupId::new(&request.group_id), request.topics.map(wanted));
     let response = OffsetFetchResponse::default();
-    let topics = match call.version {
-        0 => from_zookeeper(broker, &group, wanted.unwrap_or_default()).await,
-        // This version has no place for an error but in each partition.
-        1 => from_coordinator(broker, group, wanted.clone())
-            .await
-            .unwrap_or_else(|error| answer_each(wanted.unwrap_or_default(), |_, _| Err(error))),
-        _ => match from_coordinator(broker, group, wanted).await {
-            Ok(topics) => topics,
-            Err(error) => return response.with_error_code(error.code()),
-        },
+    match fetch(broker, call, group, wanted.clone()).await {
+        Ok(topics) => response.with_topics(topics),
+        // These versions have no place for an error but in each partition.
+        Err(error) if call.version < 2 => {
+            response.with_topics(answer_each(wanted.unwrap_or_default(), |_, _| Err(error)))
+        }
+        Err(error) => response.with_error_code(error.code()),
+    }
+}
+
+async fn fetch(
+    broker: &Broker,
+    call: &Call,
+    group: GroupId,
+    wanted: Option<Wanted>,
+) -> Result<Vec<OffsetFetchResponseTopic>, ErrorCode> {
+    broker.authorize(call, Operation::Describe, Resource::Group(&group))?;
+    let Some(wanted) = wanted else {
+        let mut topics = from_coordinator(broker, group, None).await?;
+        topics.retain(|it| broker.allows(call, Operation::Describe, Resource::Topic(&it.name)));
+        return Ok(topics);
     };
-    response.with_topics(topics)
+    let (allowed, forbidden): (Wanted, Wanted) = wanted.into_iter().partition(|(topic, _)| {
+        broker.authorize(call, Operation::Describe, Resource::Topic(topic)).is_ok()
+    });
+    let mut topics = match call.version {
+        0 => from_zookeeper(broker, &group, allowed).await,
+        _ => from_coordinator(broker, group, Some(allowed)).await?,
+    };
+    topics.extend(answer_each(forbidden, |_, _| Err(ErrorCode::TopicAuthorizationFailed)));
+    Ok(topics)
 }
 
 fn wanted(topics: Vec<OffsetFetchRequestTopic>) -> Wanted {

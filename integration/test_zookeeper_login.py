@@ -1,0 +1,112 @@
+"""Logging in to a real ZooKeeper with DIGEST-MD5, and the access lists of `zookeeper.set.acl`."""
+
+import contextlib
+
+import pytest
+from kazoo.exceptions import NoAuthError
+
+from access import AUTHORIZER
+from harness import Error, ZooKeeper, batch, zurau
+
+DIGEST = "org.apache.zookeeper.server.auth.DigestLoginModule required"
+OWNER, READERS, EVERYBODY = ("sasl", "kafka", 31), ("world", "anyone", 1), ("world", "anyone", 31)
+
+
+@pytest.fixture(scope="module")
+def secured_zookeeper(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("zookeeper")
+    users = directory / "server.jaas"
+    users.write_text(f'Server {{ {DIGEST} user_kafka="zk-secret"; }};')
+    provider = (
+        "zookeeper.authProvider.1=org.apache.zookeeper.server.auth.SASLAuthenticationProvider"
+    )
+    with contextlib.closing(ZooKeeper(directory)) as server:
+        with pytest.MonkeyPatch.context() as patch:
+            options = f"-Djava.security.auth.login.config={users} -D{provider}"
+            patch.setenv("JAVA_TOOL_OPTIONS", options)
+            server.start()
+        yield server
+
+
+@pytest.fixture
+def log_in(tmp_path, monkeypatch):
+    """Gives the brokers and tools that start from now on this module in their JAAS file."""
+
+    def write(module=f'{DIGEST} username="kafka" password="zk-secret"', section="Client", more=""):
+        (tmp_path / "client.jaas").write_text(f"{section} {{\r\n {module};\r\n}};")
+        option = f"-Djava.security.auth.login.config={tmp_path / 'client.jaas'}"
+        monkeypatch.setenv("KAFKA_OPTS", f"{option} {more}")
+
+    return write
+
+
+def access_list(cluster, path):
+    return {(it.id.scheme, it.id.id, it.perms) for it in cluster.zk.get_acls(path)[0]}
+
+
+def test_only_brokers_and_tools_with_the_login_write_and_read_secrets(
+    new_cluster, secured_zookeeper, log_in, monkeypatch
+):
+    log_in()
+    settings = {
+        "zookeeper.set.acl": True,
+        "authorizer.class.name": AUTHORIZER,
+        "super.users": "User:ANONYMOUS",
+    }
+    cluster = new_cluster(2, settings, zookeeper=secured_zookeeper)
+    topic = cluster.create_topic()
+    with cluster.leader(topic).wire() as wire:
+        assert wire.produce(topic, batch([b"x"])).error_code == Error.NONE
+    cluster.tool("acls", "--add", "--allow-principal", "User:a", "--topic", topic)
+    target = ["--zookeeper", cluster.zookeeper_connect]
+    alice = ["configs", *target, "--entity-type", "users", "--entity-name", "alice"]
+    zurau(*alice, "--alter", "--add-config", "SCRAM-SHA-256=[password=x]")
+    assert "stored_key" in zurau(*alice, "--describe").stdout
+
+    def walk(path):
+        yield path or "/"
+        if path not in ("/config/users", "/config/brokers"):
+            for child in cluster.zk.get_children(path or "/"):
+                yield from walk(f"{path}/{child}")
+
+    readable = set(walk("")) - {"/consumers", "/config/users", "/config/brokers"}
+    assert {"/controller", "/brokers/ids/1", f"/kafka-acl/Topic/{topic}"} < readable
+    for path in readable:
+        assert access_list(cluster, path) == {OWNER, READERS}, path
+    assert access_list(cluster, "/consumers") == {EVERYBODY}
+    for path in ("/config/users", "/config/users/alice", "/config/brokers"):
+        with pytest.raises(NoAuthError):
+            cluster.zk.get(path)
+    with pytest.raises(NoAuthError):
+        cluster.zk.delete("/controller")
+    assert "zk-secret" not in cluster[1].log()
+
+    monkeypatch.delenv("KAFKA_OPTS")
+    assert topic in zurau("topics", *target, "--list").stdout
+    for command in [*alice, "--describe"], ["topics", *target, "--delete", "--topic", topic]:
+        assert "Client section" in zurau(*command, check=False).stderr
+    stranger = cluster.add_broker({"zookeeper.set.acl": False})
+    assert "Client section" in stranger.fail_to_start()
+
+
+def test_a_login_alone_leaves_the_znodes_open(new_cluster, secured_zookeeper, log_in):
+    log_in(section="Ensemble", more="-Dzookeeper.sasl.clientconfig=Ensemble")
+    cluster = new_cluster(1, zookeeper=secured_zookeeper)
+    assert access_list(cluster, "/config/users") == {EVERYBODY}
+    target = ["--zookeeper", cluster.zookeeper_connect, "--topic", "by-a-tool"]
+    zurau("topics", *target, "--create", "--partitions", 1, "--replication-factor", 1)
+    assert access_list(cluster, "/brokers/topics/by-a-tool") == {OWNER, READERS}
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (f'{DIGEST} username="kafka" password="wrong"', "refused the login"),
+        ("com.sun.security.auth.module.Krb5LoginModule required useKeyTab=true", "no Kerberos"),
+    ],
+)
+def test_a_login_that_cannot_work_stops_the_start(
+    new_cluster, secured_zookeeper, log_in, module, cause
+):
+    log_in(module)
+    assert cause in new_cluster(1, start=False, zookeeper=secured_zookeeper)[1].fail_to_start()

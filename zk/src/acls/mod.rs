@@ -1,0 +1,205 @@
+//! Kafka's ACLs: a znode for each pattern of resources, and a notification for each change.
+
+mod model;
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::json;
+use zookeeper_client::CreateMode::PersistentSequential;
+
+pub use self::model::*;
+use crate::feed::Feed;
+use crate::read::parse_json;
+use crate::write::{Operation, to_json};
+use crate::{Error, Result, Versioned, ZkVersion, Zookeeper, paths};
+
+const CHANGES: &[&str] = &[paths::LITERAL_ACL_CHANGES, paths::PREFIXED_ACL_CHANGES];
+/// How often an edit may lose the race against other writers.
+const ATTEMPTS: usize = 100;
+
+#[derive(Deserialize)]
+struct AclsJson {
+    version: i32,
+    acls: Vec<EntryJson>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct EntryJson {
+    principal: String,
+    permission_type: String,
+    operation: String,
+    host: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ChangeJson {
+    resource_type: String,
+    name: String,
+    pattern_type: String,
+}
+
+/// Tells of the changes that are made during one session.
+pub struct AclWatcher(Feed);
+
+impl AclWatcher {
+    /// Waits for patterns whose entries have changed. After an error, changes may have been missed.
+    pub async fn changes(&mut self) -> Result<Vec<ResourcePattern>> {
+        self.0.next(decode_change).await
+    }
+}
+
+impl Zookeeper {
+    pub async fn create_acl_layout(&self) -> Result<()> {
+        let folders: Vec<_> =
+            kinds().map(|(resource, pattern)| folder(resource, pattern)).collect();
+        let folders = folders.iter().map(String::as_str).chain(CHANGES.iter().copied());
+        self.ensure(&folders.collect::<Vec<_>>()).await
+    }
+
+    /// Waits as long as it takes for a session. Watch first and read then, to miss nothing.
+    pub async fn watch_acls(&self) -> Result<AclWatcher> {
+        Feed::open(self, CHANGES).await.map(AclWatcher)
+    }
+
+    /// Every pattern that has a znode.
+    pub async fn acl_patterns(&self) -> Result<Vec<ResourcePattern>> {
+        let folders: Vec<_> =
+            kinds().map(|(resource, pattern)| folder(resource, pattern)).collect();
+        let listings = kinds().zip(self.list_each(&folders).await?);
+        let patterns = listings.flat_map(|((resource_type, pattern_type), names)| {
+            let names = names.into_iter().flatten();
+            names.map(move |name| ResourcePattern { resource_type, pattern_type, name })
+        });
+        Ok(patterns.collect())
+    }
+
+    /// The entries of those of the patterns that have a znode. One that is malformed is not left
+    /// out in silence, because it may hold a denial.
+    pub async fn acls(
+        &self,
+        patterns: &[ResourcePattern],
+    ) -> Result<BTreeMap<ResourcePattern, Result<Versioned<AclEntries>>>> {
+        self.get_each(patterns, path, |path, data, stat| {
+            Ok(decode(path, data).map(|entries| Versioned::at(stat, entries)))
+        })
+        .await
+    }
+
+    /// Changes the entries of distinct patterns, each in one write with its notification, and gives
+    /// what each held before. `edit` runs again for a pattern that somebody else changed meanwhile.
+    pub async fn edit_acls(
+        &self,
+        mut patterns: Vec<ResourcePattern>,
+        edit: impl Fn(&ResourcePattern, &mut AclEntries),
+    ) -> Result<BTreeMap<ResourcePattern, AclEntries>> {
+        let (mut before, mut attempt) = (BTreeMap::new(), 0);
+        while !patterns.is_empty() {
+            attempt += 1;
+            let mut stored = self.acls(&patterns).await?;
+            let (mut changing, mut writes) = (Vec::new(), Vec::new());
+            for pattern in patterns.drain(..) {
+                let znode = stored.remove(&pattern).transpose()?;
+                let version = znode.as_ref().map(|znode| znode.version);
+                let entries = znode.map(|znode| znode.value).unwrap_or_default();
+                let mut edited = entries.clone();
+                edit(&pattern, &mut edited);
+                if edited != entries {
+                    writes.push(vec![store(&pattern, &edited, version), announce(&pattern)]);
+                    changing.push(pattern.clone());
+                }
+                before.insert(pattern, entries);
+            }
+            for (verdict, pattern) in self.transact_each(&writes).await?.into_iter().zip(changing) {
+                match verdict {
+                    Ok(()) => {}
+                    Err(conflict) if attempt == ATTEMPTS => return Err(conflict.into()),
+                    Err(_) => patterns.push(pattern),
+                }
+            }
+        }
+        Ok(before)
+    }
+}
+
+fn kinds() -> impl Iterator<Item = (ResourceType, PatternType)> + Send {
+    let resources = ResourceType::VALUES.iter().copied();
+    resources.flat_map(|it| [(it, PatternType::Literal), (it, PatternType::Prefixed)])
+}
+
+fn folder(resource_type: ResourceType, pattern_type: PatternType) -> String {
+    match pattern_type {
+        PatternType::Literal => format!("{}/{resource_type}", paths::LITERAL_ACLS),
+        PatternType::Prefixed => format!("{}/{resource_type}", paths::PREFIXED_ACLS),
+    }
+}
+
+fn path(pattern: &ResourcePattern) -> String {
+    format!("{}/{}", folder(pattern.resource_type, pattern.pattern_type), pattern.name)
+}
+
+fn store(pattern: &ResourcePattern, entries: &AclEntries, version: Option<ZkVersion>) -> Operation {
+    if entries.is_empty() {
+        return Operation::delete(path(pattern), version);
+    }
+    let acls = entries.iter().map(|entry| {
+        json!({
+            "principal": entry.principal.as_str(),
+            "permissionType": entry.permission.to_string(),
+            "operation": entry.operation.to_string(),
+            "host": entry.host,
+        })
+    });
+    let content = json!({"version": 1, "acls": acls.collect::<Vec<_>>()});
+    Operation::replace(path(pattern), to_json(&content), version)
+}
+
+fn announce(ResourcePattern { resource_type, pattern_type, name }: &ResourcePattern) -> Operation {
+    let (folder, data) = match pattern_type {
+        PatternType::Literal => {
+            (paths::LITERAL_ACL_CHANGES, format!("{resource_type}:{name}").into_bytes())
+        }
+        PatternType::Prefixed => {
+            let kind = resource_type.to_string();
+            let change = json!({"version": 1, "resourceType": kind, "name": name, "patternType": "PREFIXED"});
+            (paths::PREFIXED_ACL_CHANGES, to_json(&change))
+        }
+    };
+    Operation::create_as(PersistentSequential, format!("{folder}/acl_changes_"), data)
+}
+
+fn decode(path: &str, data: &[u8]) -> Result<AclEntries> {
+    if data.is_empty() {
+        return Ok(AclEntries::new());
+    }
+    let AclsJson { version, acls } = parse_json(path, data)?;
+    if version != 1 {
+        return Err(Error::malformed(path, format!("version {version} is not known")));
+    }
+    let entries = acls.into_iter().map(|entry| {
+        Ok(AclEntry {
+            permission: entry.permission_type.parse()?,
+            principal: entry.principal.parse()?,
+            operation: entry.operation.parse()?,
+            host: entry.host,
+        })
+    });
+    entries.collect::<Result<_, InvalidAcl>>().map_err(|reason| Error::malformed(path, reason))
+}
+
+fn decode_change(path: &str, data: &[u8]) -> Result<ResourcePattern> {
+    let pattern = |resource_type: &str, pattern_type: &str, name: &str| {
+        ResourcePattern::new(resource_type.parse()?, pattern_type.parse()?, name)
+    };
+    let decoded = if paths::parent(path) == paths::PREFIXED_ACL_CHANGES {
+        let change: ChangeJson = parse_json(path, data)?;
+        pattern(&change.resource_type, &change.pattern_type, &change.name)
+    } else {
+        let text = String::from_utf8_lossy(data);
+        let (resource_type, name) = text.split_once(':').unwrap_or((&text, ""));
+        pattern(resource_type, "Literal", name)
+    };
+    decoded.map_err(|reason| Error::malformed(path, reason))
+}
