@@ -8,6 +8,7 @@ use itertools::Itertools;
 use super::checkpoint;
 use super::error::Result;
 use crate::ids::{LeaderEpoch, Offset};
+use crate::record::{BatchHeader, Magic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Start {
@@ -42,6 +43,15 @@ impl Epochs {
     pub fn take_text(&mut self) -> Option<String> {
         let lines = self.starts.iter().map(|start| format!("{} {}", start.epoch, start.offset));
         std::mem::take(&mut self.changed).then(|| checkpoint::format(lines))
+    }
+
+    /// Takes in the next batch. One in an old format carries no epoch, so from it on no epoch's
+    /// end is known, and followers must truncate by the high watermark.
+    pub fn note(&mut self, batch: &BatchHeader) {
+        match batch.magic {
+            Magic::V2 => self.assign(batch.leader_epoch, batch.base_offset),
+            Magic::V0 | Magic::V1 => self.drop_from(Offset(0)),
+        }
     }
 
     /// Notes that `offset` is written under `epoch`. Entries that contradict this are dropped.

@@ -8,7 +8,7 @@ use crate::ids::{LeaderEpoch, Offset};
 use crate::log::decisions::{Decision, RollCause};
 use crate::log::disk;
 use crate::log::error::{AppendError, Result};
-use crate::record::{Batch, BatchHeader, Batches, Checked, Marker};
+use crate::record::{Batch, BatchHeader, Batches, Checked, Compression, Magic, Marker};
 use crate::{clock, decision};
 
 /// Where a batch lies. For a retry nothing is written, and this tells of the original.
@@ -109,7 +109,15 @@ impl<'a> Run<'a> {
             }
         }
         contents.note(batch, marker, config.index_interval_bytes, self.now_ms);
-        tail.push(contents.end, contents.active().size, self.now_ms);
+        if batch.magic < Magic::V2
+            && batch.compression == Compression::None
+            && batch.record_count > 1
+        {
+            // A read can start at any of these old messages, and only the file tells where each is.
+            *tail = Tail::new(contents.end, contents.active().size);
+        } else {
+            tail.push(contents.end, contents.active().size, self.now_ms);
+        }
         self.unwritten.extend(bytes.iter().map(|bytes| IoSlice::new(bytes)));
         Ok(())
     }

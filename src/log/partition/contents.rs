@@ -76,7 +76,7 @@ impl Contents {
         interval: u64,
         now_ms: i64,
     ) {
-        self.epochs.assign(batch.leader_epoch, batch.base_offset);
+        self.epochs.note(batch);
         let aborted = self.producers.apply(batch, marker, now_ms);
         let active = self.active_mut();
         active.note(batch, interval);

@@ -61,6 +61,14 @@ pub struct Read {
     pub slice: Option<FileSlice>,
     /// The aborted transactions that overlap the slice, if the read is up to the stable offset.
     pub aborted: Vec<AbortedTransaction>,
+    /// The slice runs to the end of a finished segment, so waiting would not make it longer.
+    pub ends_segment: bool,
+}
+
+impl Read {
+    fn empty(offsets: Offsets) -> Self {
+        Self { offsets, slice: None, aborted: Vec::new(), ends_segment: false }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -123,7 +131,7 @@ impl Log {
     }
 
     fn read_from_disk(&self, first: &Segment, wish: Wish, offsets: Offsets) -> Result<Read> {
-        let mut read = Read { offsets, slice: None, aborted: Vec::new() };
+        let mut read = Read::empty(offsets);
         let wanted = wish.offset..wish.up_to.of(&offsets);
         let mut segment = first.clone();
         let (range, next_offset) = loop {
@@ -144,6 +152,8 @@ impl Log {
         let file = segment.file.file()?;
         disk::warm(&file, segment.file.path(), range.clone())?;
         read.slice = Some(FileSlice::new(file, &range));
+        read.ends_segment =
+            range.end == segment.size && self.open_state()?.contents.after(segment.base).is_some();
         if wish.up_to == UpTo::LastStable {
             read.aborted = self.aborted_between(wish.offset..next_offset)?;
         }
@@ -180,7 +190,7 @@ impl Log {
 impl State {
     /// `None` if the answer is not in memory.
     fn read_from_memory(&self, wish: Wish, offsets: Offsets) -> Option<Read> {
-        let mut read = Read { offsets, slice: None, aborted: Vec::new() };
+        let mut read = Read::empty(offsets);
         let wanted = wish.offset..wish.up_to.of(&offsets);
         if wanted.is_empty() || (wish.max_bytes == 0 && !wish.at_least_one) {
             return Some(read);

@@ -88,9 +88,7 @@ impl Replay {
 /// The epochs that the batches below `end` carry.
 pub fn rebuild_epochs(contents: &Contents, end: Offset) -> Result<Epochs> {
     let mut epochs = Epochs::new();
-    walk(contents, Offset(0)..end, |batch, _| {
-        epochs.assign(batch.leader_epoch, batch.base_offset)
-    })?;
+    walk(contents, Offset(0)..end, |batch, _| epochs.note(batch))?;
     Ok(epochs)
 }
 

@@ -177,13 +177,36 @@ fn truncation_reopens_a_transaction_and_forgets_later_sequences() {
     assert_eq!(store.text(UpTo::LastStable), "a=1 c=3");
 }
 
+fn old_messages(compression: Compression, records: &str) -> Checked {
+    let rules = Rules { magic: Magic::V1, ..Rules::lenient(Origin::Client { produce_version: 8 }) };
+    check(encoded(BatchBuilder::new(compression), NOW, records), &rules, NOW).unwrap()
+}
+
+#[test]
+fn old_messages_end_the_epochs_and_are_read_one_by_one() {
+    let store = Store::new(&[]);
+    store.write("a=1");
+    store.flush();
+    store.append(old_messages(Compression::None, "b=2 c=3 d=4")).unwrap();
+    assert_eq!(batches(&store.log, 2, usize::MAX, UpTo::LogEnd, true), [2, 3]);
+    assert_eq!(store.log.latest_epoch(), None);
+    assert_eq!(store.kill().start().log.end_offset_for_epoch(LeaderEpoch(0)), None);
+}
+
+#[test]
+fn a_read_says_when_it_ends_a_finished_segment() {
+    let store = Store::new(&[("segment.bytes", "200")]);
+    store.fill(4);
+    let ends =
+        |offset| store.log.read(Offset(offset), 1, UpTo::LogEnd, true, true).unwrap().ends_segment;
+    assert_eq!([0, 1, 2, 3].map(ends), [false, true, false, false]);
+}
+
 #[test]
 fn a_compressed_old_message_is_cut_whole() {
     let store = Store::new(&[("message.format.version", "0.10.2")]);
-    let rules = Rules { magic: Magic::V1, ..Rules::lenient(Origin::Client { produce_version: 8 }) };
     for records in ["a=1 b=2", "c=3 d=4 e=5"] {
-        let batch = encoded(BatchBuilder::new(Compression::Gzip), NOW, records);
-        store.append(check(batch, &rules, NOW).unwrap()).unwrap();
+        store.append(old_messages(Compression::Gzip, records)).unwrap();
     }
     store.log.truncate_to(Offset(3)).unwrap();
     assert_eq!((store.log.offsets().log_end, &*store.text(UpTo::LogEnd)), (Offset(2), "a=1 b=2"));
