@@ -46,12 +46,17 @@ async fn main() -> anyhow::Result<()> {
         println!("This is a quick run or a debug build: its figures say nothing about the goals.");
     }
     let everything = Subject::value_variants();
+    let mut failed = Vec::new();
     for subject in if args.subjects.is_empty() { everything } else { &args.subjects } {
         println!("\n{subject:?}");
         tokio::select! {
-            outcome = subject.measure(scale) => outcome?,
+            outcome = subject.measure(scale) => if let Err(error) = outcome {
+                eprintln!("  failed: {error:#}");
+                failed.push(subject);
+            },
             _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
         }
     }
+    anyhow::ensure!(failed.is_empty(), "could not measure {failed:?}");
     Ok(())
 }
