@@ -27,6 +27,8 @@ class Load:
                 "bootstrap.servers": bootstrap,
                 "acks": "all",
                 "enable.idempotence": True,
+                # However long it stalls, a batch fits the small segments that tests ask for.
+                "batch.num.messages": 50,
                 "retry.backoff.ms": 50,
                 "retry.backoff.max.ms": 200,
                 "reconnect.backoff.max.ms": 200,
