@@ -196,3 +196,8 @@ def test_sequence_numbers_keep_a_producers_batches_single_and_in_order(cluster, 
     assert send(1, 0) == (Error.NONE, 4)
     assert send(0, 4) == (Error.INVALID_PRODUCER_EPOCH, -1)
     assert len(cluster.read(topic)) == 6
+
+
+def test_a_forgotten_producer_is_told_the_log_start(topic, wire):
+    answer = wire.produce(topic, batch([b"v"], "none", producer_id=7, producer_epoch=0, sequence=5))
+    assert (answer.error_code, answer.log_start_offset) == (Error.UNKNOWN_PRODUCER_ID, 0)

@@ -9,6 +9,7 @@ from harness import (
     CODECS,
     PATIENCE,
     Error,
+    Record,
     batch,
     batches_in,
     legacy_set,
@@ -126,6 +127,8 @@ def test_what_an_old_format_cannot_hold_is_refused(cluster):
     with cluster.leader(topic).wire() as wire:
         idempotent = batch(VALUES, producer_id=7, producer_epoch=0, sequence=0)
         assert wire.produce(topic, idempotent).error_code == Error.UNSUPPORTED_FOR_MESSAGE_FORMAT
+        headed = batch([Record(b"v", headers=[("trace", b"1")])])
+        assert wire.produce(topic, headed).error_code == Error.UNSUPPORTED_FOR_MESSAGE_FORMAT
         zstd = batch(VALUES, "zstd")
         assert wire.produce(topic, zstd).error_code == Error.UNSUPPORTED_COMPRESSION_TYPE
     assert cluster.read(topic) == []

@@ -7,6 +7,7 @@ import resource
 import socket
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -91,15 +92,65 @@ def test_a_good_client_is_served_within_512_mb_whatever_others_send(new_cluster)
     assert peak_memory(broker) < 512 * MEGABYTE
 
 
+def test_one_request_cannot_decompress_without_bound(new_cluster):
+    cluster = new_cluster(size=1)
+    topic, dense = cluster.create_topic(), batch([bytes(50 * MEGABYTE)], codec="zstd")
+    data = [{"name": topic, "partition_data": [{"index": 0, "records": dense}] * 200}]
+    with cluster[1].wire() as wire:
+        answer = wire.call("Produce", 8, acks=1, timeout_ms=1000, topic_data=data)
+    errors = [each.error_code for each in answer.responses[0].partition_responses]
+    assert errors == [Error.NONE] * 3 + [Error.MESSAGE_TOO_LARGE] * 197
+
+
+def test_a_session_cannot_be_filled_with_partitions_that_do_not_exist(new_cluster):
+    def session_for(count):
+        partitions = [{"partition": index, "fetch_offset": 0} for index in range(count)]
+        topics = [{"topic": "nosuch", "partitions": partitions}]
+        return wire.call("Fetch", 11, replica_id=-1, session_epoch=0, topics=topics).session_id
+
+    with new_cluster(size=1)[1].wire() as wire:
+        assert (session_for(1000) != 0, session_for(1001)) == (True, 0)
+
+
+def test_a_long_client_id_that_is_not_text_can_be_stored_with_its_group(new_cluster):
+    cluster = new_cluster(size=1)
+    with cluster[1].wire() as wire:
+        wait_until(lambda: wire.call("FindCoordinator", 0, key="g").error_code == Error.NONE)
+        wait_until(lambda: wire.call("DescribeGroups", 0, groups=["g"]).groups[0].error_code == 0)
+        header = struct.pack(">hhih", 11, 0, 0, 30_000) + b"\xff" * 30_000
+        wire.send_frame(
+            header + b"\0\1g" + struct.pack(">i", 60_000) + b"\0\0\0\1c\0\0\0\1\0\1p\0\0\0\0"
+        )
+        assert wire.receive_frame()[4:6] == b"\0\0"
+        [member] = wire.call("DescribeGroups", 0, groups=["g"]).groups[0].members
+        synced = wire.call(
+            "SyncGroup", 0, group_id="g", generation_id=1, member_id=member.member_id
+        )
+    assert synced.error_code == Error.NONE
+
+
 def test_a_stalled_request_gives_way_when_memory_is_short(new_cluster):
     cluster = new_cluster(size=1, settings={"queued.max.request.bytes": MEGABYTE})
     topic = cluster.create_topic()
     with cluster[1].wire() as stalled:
+        # More than the sockets hold, so the broker has taken the budget and the overdraft.
         stalled.socket.sendall(struct.pack(">i", 100 * MEGABYTE) + bytes(32 * MEGABYTE))
         with cluster[1].wire() as wire:
             assert wire.produce(topic, batch([bytes(900_000)])).error_code == Error.NONE
         assert stalled.is_closed_by_peer()
     cluster[1].wait_for_log("queued.max.request.bytes")
+
+
+def test_producers_that_together_exceed_the_memory_for_requests_are_all_served(new_cluster):
+    cluster = new_cluster(size=1, settings={"queued.max.request.bytes": MEGABYTE})
+    topic, records = cluster.create_topic(), batch([bytes(900_000)])
+
+    def produce(_):
+        with cluster[1].wire() as wire:
+            return wire.produce(topic, records).error_code
+
+    with ThreadPoolExecutor(16) as producers:
+        assert set(producers.map(produce, range(64))) == {Error.NONE}
 
 
 def test_a_client_that_never_reads_holds_no_records_in_memory(new_cluster):

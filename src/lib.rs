@@ -1,24 +1,29 @@
 //! zurau: a message broker that is Apache Kafka 2.4.1 in ZooKeeper mode.
 //!
-//! The product is the `zurau` binary. This library has no supported API.
+//! The product is the `zurau` binary. This library has no supported API: what is public here is so
+//! for the binary and the benchmark, and changes without notice.
 #![doc(hidden)]
 
-pub mod cli;
+mod cli;
+mod config;
+mod console;
+mod controller;
+mod coordinator;
+mod decision;
+mod group;
+mod log;
+mod quota;
+mod replica;
+mod security;
+mod server;
+mod signals;
+mod transaction;
+
 pub mod client;
 pub mod clock;
-pub mod config;
-pub mod console;
-pub mod controller;
-pub mod coordinator;
-pub mod decision;
 pub mod demo;
-pub mod group;
 pub mod ids;
-pub mod log;
 pub mod protocol;
-pub mod quota;
 pub mod record;
-pub mod replica;
-pub mod security;
-pub mod server;
-pub mod transaction;
+
+pub use cli::main;

@@ -8,6 +8,7 @@ use itertools::Itertools;
 
 use super::options::say;
 use crate::console::{Access, Listener, Observer};
+use crate::signals::StopSignals;
 
 pub const DEFAULT_PORT: u16 = 8048;
 
@@ -42,10 +43,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let listener = args.serving.bind(DEFAULT_PORT).await?;
     let (observer, _observing) = Observer::start(&args.zookeeper).await?;
     say!("console={}", listener.url());
-    let mut interruptions = super::demo::Interruptions::new()?;
+    let mut stop = StopSignals::install()?;
     tokio::select! {
         failure = listener.serve(observer, None) => failure,
-        () = interruptions.next() => Ok(()),
+        _ = stop.received() => Ok(()),
     }
 }
 

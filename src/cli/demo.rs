@@ -2,11 +2,10 @@
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::{env, fs, io};
+use std::{env, fs};
 
 use anyhow::Context;
 use itertools::Itertools;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::console::{DEFAULT_PORT, Serving};
 use super::options::say;
@@ -14,6 +13,7 @@ use crate::console::{Classroom, Lane, Listener, Observer};
 use crate::demo::remote::{self, Remote};
 use crate::demo::{CLASSROOM, Fault, KAFKA_PORT, LocalCluster, Order, Plan};
 use crate::ids::BrokerId;
+use crate::signals::StopSignals;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  zurau demo --brokers 5 --port 0 --dir ./cluster\n  \
@@ -75,21 +75,21 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn show(plan: &Plan, listener: Listener) -> anyhow::Result<()> {
-    let mut interruptions = Interruptions::new()?;
+    let mut stop = StopSignals::install()?;
     say!("Starting a cluster in {}", plan.directory.display());
     let mut cluster = tokio::select! {
         biased;
         started = LocalCluster::start(plan) => started?,
-        () = interruptions.next() => return Ok(()),
+        _ = stop.received() => return Ok(()),
     };
     let outcome = tokio::select! {
         failure = hold(&mut cluster, &plan.directory, listener) => failure,
-        () = interruptions.next() => tell("Stopping the cluster"),
+        _ = stop.received() => tell("Stopping the cluster"),
     };
     // A second interruption drops the cluster, which kills it.
     tokio::select! {
         () = cluster.stop() => {}
-        () = interruptions.next() => {}
+        _ = stop.received() => {}
     }
     outcome
 }
@@ -180,17 +180,4 @@ fn shell_word(path: &Path) -> String {
     let text = path.to_string_lossy();
     let plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
     if plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
-/// Ctrl-C or SIGTERM.
-pub struct Interruptions([Signal; 2]);
-
-impl Interruptions {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
-    }
-
-    pub async fn next(&mut self) {
-        futures_util::future::select_all(self.0.iter_mut().map(|it| Box::pin(it.recv()))).await;
-    }
 }

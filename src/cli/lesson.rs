@@ -5,12 +5,12 @@ use std::{env, fs};
 use anyhow::{Context, anyhow};
 use clap::builder::PossibleValuesParser;
 
-use super::demo::Interruptions;
 use super::options::say;
 use crate::config::properties;
 use crate::console::lessons::{self, LESSONS, Lesson};
 use crate::console::{Classroom, Language};
 use crate::demo::{CLASSROOM, LocalCluster, Plan};
+use crate::signals::StopSignals;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  zurau lesson controller-failover --lang zh")]
@@ -46,12 +46,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         relays: true,
         settings: [CLASSROOM.to_owned()].into_iter().chain(overrides).collect(),
     };
-    let mut interruptions = Interruptions::new()?;
+    let mut stop = StopSignals::install()?;
     // If it does not start, its directory stays, for the error names a log in it.
     let mut cluster = LocalCluster::start(&plan).await?;
     let outcome = tokio::select! {
         outcome = give(lesson, &mut cluster, &args) => outcome,
-        () = interruptions.next() => Err(anyhow!("The lesson was broken off")),
+        _ = stop.received() => Err(anyhow!("The lesson was broken off")),
     };
     cluster.kill().await;
     let directory = &plan.directory;

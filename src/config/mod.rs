@@ -27,7 +27,7 @@ pub use setting::Key;
 use setting::{Setting, Update};
 pub use settings::{Layer, Settings};
 pub use table::{AUTHORIZERS, keys};
-pub use topic::{CleanupPolicy, CompressionType, ThrottledReplicas, TimestampType, TopicConfig};
+pub use topic::{CompressionType, ThrottledReplicas, TimestampType, TopicConfig};
 use value::Type;
 
 /// Whether a broker setting is one of the rates that slow reassignments down.

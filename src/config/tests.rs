@@ -173,7 +173,7 @@ fn overrides_are_typed_and_a_bad_one_is_passed_over() {
          leader.replication.throttled.replicas=0:1,2:3 follower.replication.throttled.replicas=*",
     );
     let config = TopicConfig::resolve(&settings("log.segment.bytes=99"), &overrides);
-    assert_eq!(config.cleanup_policy, CleanupPolicy { delete: true, compact: true });
+    assert_eq!(config.cleanup_policy, topic::CleanupPolicy { delete: true, compact: true });
     assert_eq!(config.message_format, MessageFormat::V1);
     assert_eq!(config.segment_bytes, 99);
     assert!(config.leader_throttled_replicas.contains(2, BrokerId(3)));

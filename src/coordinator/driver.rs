@@ -35,6 +35,8 @@ pub struct Setup<C: Coordinator> {
     pub replicas: Arc<Replicas>,
     pub settings: C::Settings,
     pub runner: Runner<C>,
+    /// Whether what was loaded must reach the whole ISR before anything is answered from it.
+    pub resumes_when_committed: bool,
     pub load_buffer: usize,
     pub compression: Compression,
     pub acks: Acks,
@@ -61,6 +63,9 @@ pub(super) async fn drive<C: Coordinator>(
     mut jobs: mpsc::Receiver<Job<C>>,
 ) {
     let stored = load::<C>(log.clone(), status.epoch(), setup.load_buffer).await;
+    if setup.resumes_when_committed && !setup.replicas.all_committed(log.partition()).await {
+        return;
+    }
     let mut coordinator = C::resume(stored, setup.settings.clone(), now());
     status.is_loaded.store(true, Ordering::Relaxed);
 

@@ -57,8 +57,13 @@ impl Member {
         self.instance.is_some()
     }
 
+    /// Never zero, or a deadline that is renewed would be due again at once.
     pub fn session_timeout(&self) -> Duration {
-        if self.is_newcomer { NEWCOMER_TIMEOUT } else { millis(self.profile.session_timeout_ms) }
+        if self.is_newcomer {
+            NEWCOMER_TIMEOUT
+        } else {
+            millis(self.profile.session_timeout_ms.max(1))
+        }
     }
 
     pub fn protocols(&self) -> &[Protocol] {

@@ -29,6 +29,7 @@ impl Groups {
             replicas,
             settings: group_settings.clone(),
             runner: Box::new(|never, _| match never {}),
+            resumes_when_committed: false,
             load_buffer: settings.get(keys::OFFSETS_LOAD_BUFFER_SIZE) as usize,
             compression: Compression::ALL[codec as usize],
             acks: if needs_all { Acks::All } else { Acks::Leader },
@@ -74,7 +75,9 @@ impl Groups {
         producer: Producer,
         marker: Marker,
     ) -> Result<(), ErrorCode> {
-        let seat = self.roster.seat(partition).ok_or(ErrorCode::NotLeaderOrFollower)?;
+        // Waiting out a load would hold up the markers of other transactions. The sender retries.
+        let seat = self.roster.seat(partition).filter(|seat| seat.is_loaded());
+        let seat = seat.ok_or(ErrorCode::NotLeaderOrFollower)?;
         match seat
             .ask(move |groups, _, reply| groups.end_transaction(producer, marker, reply))
             .await

@@ -8,7 +8,7 @@ use super::entries::written;
 pub use super::entries::{AbortedTransaction, Entry, OffsetEntry, TimeEntry};
 use super::error::{Damage, Result, if_present};
 use super::names::{FileKind, FileName, Stage};
-pub use super::producers::snapshot::{SnapshotEntry, read_snapshot};
+pub use super::producers::snapshot::read_snapshot;
 use super::scanner::Scanner;
 use crate::ids::Offset;
 use crate::record::BatchHeader;

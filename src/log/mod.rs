@@ -29,8 +29,7 @@ mod tests;
 mod throttle;
 
 pub use directory::DirFailure;
-pub use entries::AbortedTransaction;
 pub use error::{AppendError, ReadError, StorageError};
-pub use lock::{Identity, LogDirs, OpenError};
-pub use manager::{DirListing, LogManager, MoveError, ReplicaListing};
-pub use partition::{Appended, FileSlice, Log, Offsets, Read, Timestamped, UpTo};
+pub use lock::{Identity, LogDirs};
+pub use manager::{LogManager, ReplicaListing};
+pub use partition::{Appended, FileSlice, Log, Offsets, Read, UpTo};

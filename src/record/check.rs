@@ -263,6 +263,9 @@ impl Walk<'_> {
             for record in &records {
                 let (record, offset) = (record?, Offset(self.count.into()));
                 self.visit(&record, batch.magic)?;
+                if magic < Magic::V2 && record.headers.iter().next().is_some() {
+                    return Err(InvalidBatch::NeedsFormat2);
+                }
                 numbered_from_zero &= record.offset == offset;
                 builder.append(&Record { offset, ..record });
             }

@@ -1,6 +1,6 @@
 //! The four compression codecs, framed as Kafka's clients frame them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, Read, Write};
 
 use bytes::{Buf, BufMut};
@@ -21,9 +21,15 @@ const SNAPPY_BLOCK_BYTES: usize = 32 << 10;
 const ZSTD_LEVEL: i32 = 3;
 
 thread_local! {
+    static DECOMPRESSED: Cell<usize> = const { Cell::new(0) };
     // Setting up a zstd context costs more than a small batch does.
     static ZSTD_READER: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
     static ZSTD_WRITER: RefCell<CCtx<'static>> = RefCell::new(CCtx::create());
+}
+
+/// All that this thread has decompressed so far, by which a caller can bound a run of batches.
+pub fn decompressed_by_thread() -> usize {
+    DECOMPRESSED.get()
 }
 
 /// Replaces the contents of `plain` with the decompressed `data`.
@@ -44,6 +50,9 @@ pub fn decompress(
             read_bounded(zstd::Decoder::with_context(data, context), plain)
         }),
     };
+    let is_too_large = outcome.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::FileTooLarge);
+    let bytes = if is_too_large { MAX_DECOMPRESSED_BYTES } else { plain.len() };
+    DECOMPRESSED.set(DECOMPRESSED.get() + bytes);
     outcome.map_err(|error| match error.kind() {
         io::ErrorKind::FileTooLarge => Corrupt::DecompressedSize,
         _ => Corrupt::Decompression { codec, reason: error.to_string() },

@@ -24,6 +24,7 @@ pub use batch::{Batch, Batches};
 pub use builder::BatchBuilder;
 pub use check::{Origin, Rules, check};
 pub use checked::Checked;
+pub use codec::{MAX_DECOMPRESSED_BYTES, decompressed_by_thread};
 pub use convert::{CannotConvert, Retained, down_convert};
 pub use corrupt::Corrupt;
 pub use format::{Compression, Magic, NO_TIMESTAMP};

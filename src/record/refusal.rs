@@ -16,7 +16,7 @@ pub enum InvalidBatch {
     LargerThanSegment { size: usize, limit: usize },
     #[error("zstd needs Produce v7 and a message.format.version of 0.11.0 or later.")]
     Zstd,
-    #[error("Idempotence and transactions need a message.format.version of 0.11.0 or later.")]
+    #[error("Headers, idempotence and transactions need message.format.version 0.11.0 or later.")]
     NeedsFormat2,
     #[error("Record {index} of the batch does not have the next offset.")]
     OffsetDelta { index: i32 },

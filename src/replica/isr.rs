@@ -24,11 +24,18 @@ pub(super) enum Work {
 /// Starts the driver. Each partition has at most one piece of work of each kind in the queue.
 pub(super) fn start(zookeeper: Zookeeper, max_lag: Duration) -> mpsc::UnboundedSender<Work> {
     let (sender, work) = mpsc::unbounded_channel();
-    tokio::spawn(drive(zookeeper, max_lag / CHECKS_PER_LAG, work));
+    let (stored, unannounced) = mpsc::unbounded_channel();
+    tokio::spawn(announce(zookeeper.clone(), unannounced));
+    tokio::spawn(drive(zookeeper, max_lag / CHECKS_PER_LAG, work, stored));
     sender
 }
 
-async fn drive(zookeeper: Zookeeper, interval: Duration, mut work: mpsc::UnboundedReceiver<Work>) {
+async fn drive(
+    zookeeper: Zookeeper,
+    interval: Duration,
+    mut work: mpsc::UnboundedReceiver<Work>,
+    stored: mpsc::UnboundedSender<TopicPartition>,
+) {
     let (mut received, mut lagging) = (Vec::new(), Vec::<Arc<Partition>>::new());
     let mut next_check = Instant::now();
     loop {
@@ -48,28 +55,37 @@ async fn drive(zookeeper: Zookeeper, interval: Duration, mut work: mpsc::Unbound
                 Work::CheckLag(partition) => lagging.push(partition),
             }
         }
-        if !proposals.is_empty() && store(&zookeeper, proposals).await.is_none() {
+        if !proposals.is_empty() && store(&zookeeper, proposals, &stored).await.is_none() {
             return;
         }
     }
 }
 
 /// `None` once the connection to ZooKeeper has been closed for good.
-async fn store(zookeeper: &Zookeeper, proposals: Vec<(Arc<Partition>, Proposal)>) -> Option<()> {
+async fn store(
+    zookeeper: &Zookeeper,
+    proposals: Vec<(Arc<Partition>, Proposal)>,
+    stored: &mpsc::UnboundedSender<TopicPartition>,
+) -> Option<()> {
     let writes: Vec<_> = proposals.iter().map(|(one, proposal)| one.write_of(proposal)).collect();
     let outcomes = until_known(|| zookeeper.write_partition_states(&writes)).await?;
-    let mut changed: Vec<TopicPartition> = Vec::new();
     for ((partition, proposal), outcome) in proposals.into_iter().zip(outcomes) {
         // A conflict may be with a write of our own, whose answer was lost.
         if !matches!(outcome, StateOutcome::Gone) {
-            changed.push(partition.id().clone());
+            stored.send(partition.id().clone()).ok()?;
         }
         partition.proposal_ended(proposal, outcome);
     }
-    if changed.is_empty() {
-        return Some(());
+    Some(())
+}
+
+/// Tells the controller, apart from the writes, which must go on even if this cannot be done.
+async fn announce(zookeeper: Zookeeper, mut stored: mpsc::UnboundedReceiver<TopicPartition>) {
+    let mut changed = Vec::new();
+    while stored.recv_many(&mut changed, usize::MAX).await > 0 {
+        until_known(|| zookeeper.announce_isr_changes(&changed)).await;
+        changed.clear();
     }
-    until_known(|| zookeeper.announce_isr_changes(&changed)).await
 }
 
 /// A proposal holds the high watermark back until its outcome is known, so it is never dropped.

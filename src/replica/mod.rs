@@ -23,7 +23,7 @@ pub use fetch::{Answer, Fetch, Fetched, SessionRequest};
 pub use leader::Leadership;
 pub use metadata::{ClusterView, MetadataCache, MetadataUpdate, PartitionMetadata};
 use parking_lot::{Mutex, RwLock};
-pub use partition::{Acks, Commit, Found, Partition, Position, Reader, Standing};
+pub use partition::{Acks, Commit, Partition, Position, Reader, Standing};
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::mpsc;
 use zurau_zk::Zookeeper;
@@ -153,6 +153,15 @@ impl Replicas {
         async move {
             let committed = tokio::time::timeout_at(deadline, commit?).await;
             committed.unwrap_or(Err(ErrorCode::RequestTimedOut))
+        }
+    }
+
+    /// Waits until the high watermark has reached the log's present end. False if this broker
+    /// stops leading first.
+    pub async fn all_committed(&self, id: &TopicPartition) -> bool {
+        match self.partition(&id.topic, id.partition) {
+            Ok(partition) => partition.all_committed().await,
+            Err(_) => false,
         }
     }
 

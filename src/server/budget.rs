@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::io::AsyncReadExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 
@@ -21,12 +22,12 @@ const FREE_BYTES: usize = 32 << 10;
 const UNIT: usize = 1 << 10;
 /// How long a request may take to arrive while memory is short.
 const GRACE: Duration = Duration::from_secs(2);
-/// Each of those who wait holds one read buffer that it has not paid for.
-const MOST_WAITING: usize = 256;
 
 pub struct Budget {
     units: Arc<Semaphore>,
-    total: usize,
+    /// Lets one request at a time finish without paying, so that those who each hold a part of
+    /// the budget never all wait for each other.
+    overdraft: Arc<Semaphore>,
     waiting: watch::Sender<usize>,
 }
 
@@ -34,24 +35,25 @@ impl Budget {
     pub fn new(settings: &Settings) -> Arc<Self> {
         let chosen = usize::try_from(settings.get(keys::QUEUED_MAX_REQUEST_BYTES)).ok();
         let bytes = chosen.filter(|&bytes| bytes > 0).unwrap_or(DEFAULT_BYTES);
-        let total = bytes.div_ceil(UNIT).min(u32::MAX as usize);
         Arc::new(Self {
-            units: Arc::new(Semaphore::new(total)),
-            total,
+            units: Arc::new(Semaphore::new(bytes.div_ceil(UNIT))),
+            overdraft: Arc::new(Semaphore::new(1)),
             waiting: watch::Sender::new(0),
         })
     }
 
-    async fn take(&self, units: usize) -> Result<OwnedSemaphorePermit, Hangup> {
+    /// Gives a permit, and how many units it covers.
+    async fn take(&self, units: usize) -> (OwnedSemaphorePermit, usize) {
         if let Ok(permit) = self.units.clone().try_acquire_many_owned(units as u32) {
-            return Ok(permit);
-        }
-        if *self.waiting.borrow() >= MOST_WAITING {
-            return Err(Hangup::ShortOfMemory);
+            return (permit, units);
         }
         self.waiting.send_modify(|count| *count += 1);
         let _waiting = Waiting(self);
-        self.units.clone().acquire_many_owned(units as u32).await.map_err(|_| Hangup::ShortOfMemory)
+        tokio::select! {
+            biased;
+            Ok(permit) = self.units.clone().acquire_many_owned(units as u32) => (permit, units),
+            Ok(permit) = self.overdraft.clone().acquire_owned() => (permit, usize::MAX),
+        }
     }
 
     async fn is_short_after(&self, time: Instant) {
@@ -72,20 +74,21 @@ impl Drop for Waiting<'_> {
 /// What one connection holds of the budget.
 pub struct Share {
     budget: Arc<Budget>,
-    paid: Vec<OwnedSemaphorePermit>,
-    /// When the present request outgrew what is free.
-    since: Option<Instant>,
+    permits: Vec<OwnedSemaphorePermit>,
+    paid_units: usize,
+    /// The end of the present request's grace. Waiting for memory postpones it.
+    due: Option<Instant>,
 }
 
 impl Share {
     pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, paid: Vec::new(), since: None }
+        Self { budget, permits: Vec::new(), paid_units: 0, due: None }
     }
 
     /// A request has arrived whole.
     pub fn release(&mut self) {
-        self.paid.clear();
-        self.since = None;
+        self.permits.clear();
+        (self.paid_units, self.due) = (0, None);
     }
 
     /// Reads once, having paid for the room that the read may fill. Cancel-safe.
@@ -95,23 +98,24 @@ impl Share {
         stream: &mut Stream,
     ) -> Result<(), Hangup> {
         if reader.len() <= FREE_BYTES {
-            return Ok(reader.fill(stream).await?);
+            // While memory is short, not even one read may go far past what is free.
+            let is_short = self.budget.units.available_permits() == 0;
+            let most = if is_short { FREE_BYTES as u64 } else { u64::MAX };
+            return Ok(reader.fill(&mut stream.take(most)).await?);
         }
-        let (budget, paid) = (&self.budget, &mut self.paid);
-        let deadline = *self.since.get_or_insert_with(Instant::now) + GRACE;
-        let read = async {
-            // A request larger than the whole budget is let in when it is alone.
-            let needed = reader.room()?.div_ceil(UNIT).min(budget.total);
-            let owed = needed.saturating_sub(paid.iter().map(|permit| permit.num_permits()).sum());
-            if owed > 0 {
-                paid.push(budget.take(owed).await?);
-            }
-            Ok(reader.fill(stream).await?)
-        };
+        let now = Instant::now();
+        let due = self.due.get_or_insert(now + GRACE);
+        let owed = reader.room()?.div_ceil(UNIT).saturating_sub(self.paid_units);
+        if owed > 0 {
+            let (permit, units) = self.budget.take(owed).await;
+            self.permits.push(permit);
+            self.paid_units = self.paid_units.saturating_add(units);
+            *due += now.elapsed();
+        }
         tokio::select! {
             biased;
-            read = read => read,
-            () = budget.is_short_after(deadline) => Err(Hangup::ShortOfMemory),
+            read = reader.fill(stream) => Ok(read?),
+            () = self.budget.is_short_after(*due) => Err(Hangup::ShortOfMemory),
         }
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -21,6 +22,9 @@ use crate::security::Acceptor;
 const BACKLOG: i32 = 4096;
 /// Accepting fails for lack of file descriptors, which only time can mend.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// For ZooKeeper, connections to other brokers, checkpoints and the runtime.
+const RESERVED_FILES: usize = 32;
 
 pub struct Listener {
     /// With the port that was really bound.
@@ -132,6 +136,8 @@ pub struct ConnectionLimits {
     overrides: HashMap<IpAddr, usize>,
     /// Listeners on which `max.connections` must not keep the cluster's own brokers out.
     protected: Vec<String>,
+    /// The logs need the other file descriptors: running out would take their directory offline.
+    most_sockets: usize,
     open: Mutex<Open>,
 }
 
@@ -156,7 +162,14 @@ impl ConnectionLimits {
         let between_brokers =
             (settings.listeners().len() > 1).then(|| settings.inter_broker_listener());
         let protected = between_brokers.into_iter().chain(settings.control_plane_listener());
-        Ok(Arc::new(Self { overrides, protected: protected.collect(), open: Mutex::default() }))
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
+        let most_sockets = (files / 2).saturating_sub(RESERVED_FILES);
+        Ok(Arc::new(Self {
+            overrides,
+            most_sockets,
+            protected: protected.collect(),
+            open: Mutex::default(),
+        }))
     }
 
     pub fn open(&self) -> usize {
@@ -175,6 +188,9 @@ impl ConnectionLimits {
         let mut open = self.open.lock();
         if open.by_address.get(&address).copied().unwrap_or(0) >= per_address {
             return Err("max.connections.per.ip");
+        }
+        if open.total >= self.most_sockets {
+            return Err("half of the limit on open files");
         }
         let is_full = open.total >= settings.get(keys::MAX_CONNECTIONS) as usize;
         if is_full && !self.protected.contains(listener) {

@@ -16,32 +16,34 @@ mod start;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use broker::{Broker, Call};
 use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use zurau_zk::Zookeeper;
 
 use crate::config::Settings;
+use crate::ids::Endpoint;
 use crate::log::DirFailure;
+use crate::signals::StopSignals;
 
 /// Runs a broker until it is told to stop, or can no longer serve.
 pub async fn run(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
     prepare_process();
     let loggers = logging::Loggers::install();
-    let mut signals = Signals::listen()?;
+    let mut signals = StopSignals::install()?;
     let claimed = start::Claimed::take(Settings::load(file, overrides)?)?;
     let zookeeper = tokio::select! {
         connected = Zookeeper::connect(claimed.zookeeper_options()) => connected?,
-        _ = signals.next() => return Ok(()),
+        _ = signals.received() => return Ok(()),
     };
     let started = tokio::select! {
         started = claimed.start(zookeeper.clone(), loggers) => Some(started),
-        _ = signals.next() => None,
+        _ = signals.received() => None,
     };
     match started {
         Some(Ok(running)) => running.serve(signals).await,
@@ -56,12 +58,12 @@ struct Running {
     broker: Arc<Broker>,
     /// The listeners, with their connections, and the follower of dynamic settings.
     tasks: JoinSet<()>,
-    endpoints: Vec<crate::ids::Endpoint>,
+    endpoints: Vec<Endpoint>,
     dir_failures: mpsc::UnboundedReceiver<DirFailure>,
 }
 
 impl Running {
-    async fn serve(mut self, mut signals: Signals) -> anyhow::Result<()> {
+    async fn serve(mut self, mut signals: StopSignals) -> anyhow::Result<()> {
         let broker = self.broker.clone();
         let announce = async {
             broker.metadata.until(|view| view.brokers.contains_key(&broker.id)).await;
@@ -73,7 +75,7 @@ impl Running {
             std::future::pending().await
         };
         let outcome = tokio::select! {
-            name = signals.next() => {
+            name = signals.received() => {
                 tracing::info!("stopping, because of {name}");
                 Ok(())
             }
@@ -85,7 +87,7 @@ impl Running {
         if outcome.is_ok() {
             tokio::select! {
                 () = broker.controller.request_controlled_shutdown() => {}
-                name = signals.next() => tracing::info!("not handing over, because of another {name}"),
+                name = signals.received() => tracing::info!("not handing over, because of another {name}"),
             }
         }
         broker.replicas.shutdown();
@@ -111,6 +113,7 @@ async fn survive_dir_failures(
         block_in_place(|| broker.replicas.drop_offline());
         while let Err(error) = broker.zookeeper.announce_log_dir_failure(broker.id).await {
             tracing::warn!("cannot tell the controller of a failed log directory yet: {error}");
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
     std::future::pending().await
@@ -126,23 +129,4 @@ fn prepare_process() {
     // The usual soft limit of 1024 open files suits no broker. The JVM raises it too.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-}
-
-struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl Signals {
-    fn listen() -> std::io::Result<Self> {
-        let terminate = signal(SignalKind::terminate())?;
-        Ok(Self { terminate, interrupt: signal(SignalKind::interrupt())? })
-    }
-
-    async fn next(&mut self) -> &'static str {
-        tokio::select! {
-            _ = self.terminate.recv() => "SIGTERM",
-            _ = self.interrupt.recv() => "SIGINT",
-        }
-    }
 }

@@ -44,6 +44,7 @@ impl Transactions {
             replicas,
             settings: TransactionSettings::new(settings),
             runner: Box::new(move |markers, epoch| send_markers(sender.clone(), markers, epoch)),
+            resumes_when_committed: true,
             load_buffer: settings.get(keys::TRANSACTION_STATE_LOG_LOAD_BUFFER_SIZE) as usize,
             compression: Compression::None,
             acks: Acks::All,

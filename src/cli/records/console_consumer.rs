@@ -11,13 +11,13 @@ use tokio::time::{Instant, sleep_until};
 
 use super::clients::{ClientSettings, Pair, partition_count, verbatim_pair};
 use super::formatter::Formatter;
-use super::signals::StopSignals;
 use crate::cli::options::{Bootstrap, TopicPattern, say};
 use crate::client::admin::Position;
 use crate::client::cluster::{Cluster, Topics};
 use crate::client::consumer::{Consumer, ConsumerConfig, Event, Fetched, Start, Subscription};
 use crate::config::{Properties, properties};
 use crate::ids::{Offset, TopicName};
+use crate::signals::StopSignals;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true))]
@@ -118,11 +118,11 @@ impl Args {
         let timeout = self.timeout_ms.and_then(|ms| ms.try_into().ok()).map(Duration::from_millis);
         let printed = tokio::select! {
             printed = printer.pump(&mut consumer, timeout) => printed,
-            () = stop.received() => Ok(()),
+            _ = stop.received() => Ok(()),
         };
         let closed = tokio::select! {
             closed = consumer.close() => closed.context("The offsets were not committed"),
-            () = stop.received() => Ok(()),
+            _ = stop.received() => Ok(()),
         };
         eprintln!("Processed a total of {} messages", printer.count);
         if self.enable_systest_events {

@@ -8,13 +8,13 @@ use anyhow::{Context, bail, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use super::clients::{ClientSettings, Pair, verbatim_pair, warn_of_unknown};
-use super::signals::StopSignals;
 use crate::cli::options::Bootstrap;
 use crate::client::producer::{Delivery, Outgoing, Producer};
 use crate::client::settings::Settings;
 use crate::config::{Properties, properties};
 use crate::ids::TopicName;
 use crate::record::{Compression, Outcome};
+use crate::signals::StopSignals;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -102,7 +102,7 @@ impl Args {
         let pump = sent.pump(lines, &producer, &self.topic, self.sync);
         let read = tokio::select! {
             read = pump => read.map(|()| Outcome::Commit),
-            () = stop.received() => Ok(Outcome::Abort),
+            _ = stop.received() => Ok(Outcome::Abort),
         };
         let finish = async {
             producer.flush().await;
@@ -119,7 +119,7 @@ impl Args {
         };
         tokio::select! {
             finished = finish => finished,
-            () = stop.received() => bail!("Interrupted before every line was acknowledged"),
+            _ = stop.received() => bail!("Interrupted before every line was acknowledged"),
         }
     }
 

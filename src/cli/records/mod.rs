@@ -8,7 +8,6 @@ mod consumer_perf;
 mod dump_log;
 mod formatter;
 mod producer_perf;
-mod signals;
 
 #[derive(clap::Subcommand)]
 pub enum Tool {

@@ -13,8 +13,10 @@ use itertools::Itertools;
 use parking_lot::{Mutex, RwLock};
 
 pub(super) use self::background::Services;
+#[cfg(test)]
+pub use self::moves::MoveError;
 use self::moves::Moves;
-pub use self::moves::{DirListing, MoveError, ReplicaListing};
+pub use self::moves::ReplicaListing;
 use super::agenda::in_parallel;
 use super::directory::Directory;
 use super::error::{Result, StorageError};

@@ -29,7 +29,6 @@ use self::flush::Backlog;
 pub(super) use self::flush::flush_all;
 pub use self::read::{FileSlice, Read, UpTo};
 pub(super) use self::relocate::Relocation;
-pub use self::search::Timestamped;
 use self::tail::Tail;
 use super::decisions::Decision;
 use super::directory::{Directory, Marks};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::ids::BrokerId;
-use crate::log::MoveError;
+use crate::log::manager::MoveError;
 use crate::protocol::ErrorCode;
 
 fn create(store: &Store, partition: i32, is_new: bool) -> Result<Arc<Log>, ErrorCode> {

@@ -14,6 +14,9 @@ use super::{Position, Reader, Replicas};
 use crate::ids::{BrokerId, Offset, TopicPartition};
 use crate::protocol::ErrorCode;
 
+/// A session ends past this, or partitions that do not exist could make it grow without bound.
+const MOST_ERRORS: usize = 1000;
+
 pub struct Fetch {
     pub reader: Reader,
     pub session: SessionRequest,
@@ -89,6 +92,9 @@ impl Replicas {
         }
         if id != SessionRequest::NO_ID {
             remember(&mut session, &mut answers);
+            if answers.iter().filter(|answer| answer.outcome.is_err()).count() > MOST_ERRORS {
+                session.entries.clear();
+            }
         }
         Ok(Fetched { session_id: self.sessions.check_in(id, session), answers })
     }
@@ -136,6 +142,7 @@ impl Replicas {
         };
         answers.iter().map(Answer::bytes).sum::<usize>() >= fetch.min_bytes.min(fetch.max_bytes)
             || answers.iter().any(Answer::is_referral)
+            || answers.iter().any(|it| it.outcome.as_ref().is_ok_and(|it| it.read.ends_segment))
             || matches!(fetch.reader, Reader::Follower(_))
                 && answers.iter().any(is_news_to_a_follower)
     }

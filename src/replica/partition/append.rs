@@ -29,7 +29,6 @@ pub enum Acks {
 /// A batch that is in the leader's log. Completes when its producer may be answered.
 pub struct Commit {
     pub appended: Appended,
-    pub log_start: Offset,
     synced: Option<JoinHandle<Result<(), StorageError>>>,
     replicated: Option<oneshot::Receiver<Result<(), ErrorCode>>>,
 }
@@ -106,14 +105,13 @@ impl Partition {
             return refuse(ErrorCode::NotEnoughReplicas);
         }
 
-        let (before, now) = (self.log.offsets(), Instant::now());
-        rules.appending(before.log_end, now);
+        let now = Instant::now();
+        rules.appending(self.log.offsets().log_end, now);
         let outcomes = self.log.append_as_leader(state.epoch, clock::now_ms(), batches);
         let must_sync = self.log.needs_sync();
         // A sole replica commits below, under this same lock.
         let must_wait = acks == Acks::All && rules.replica_count() > 1;
         let mut commit = |appended: Appended| Commit {
-            log_start: before.log_start,
             synced: must_sync.then(|| self.sync_in_background()),
             replicated: must_wait.then(|| waiting.add(appended.last_offset)),
             appended,
@@ -126,8 +124,22 @@ impl Partition {
         commits
     }
 
-    fn sync_in_background(&self) -> JoinHandle<Result<(), StorageError>> {
-        let log = self.log.clone();
-        spawn_blocking(move || log.sync())
+    pub(in crate::replica) async fn all_committed(self: &Arc<Self>) -> bool {
+        let committed = {
+            let mut state = self.state.lock();
+            let Role::Leader { waiting, .. } = &mut state.role else { return false };
+            let committed = waiting.add(self.log.offsets().log_end - 1);
+            self.advance(&mut state, Instant::now());
+            committed
+        };
+        committed.await.is_ok()
+    }
+
+    fn sync_in_background(self: &Arc<Self>) -> JoinHandle<Result<(), StorageError>> {
+        let partition = self.clone();
+        tokio::spawn(async move {
+            let (_turn, log) = (partition.syncing.lock().await, partition.log.clone());
+            spawn_blocking(move || log.sync()).await.unwrap_or(Err(StorageError::Closed))
+        })
     }
 }

@@ -4,6 +4,7 @@ use serde::Serialize;
 use tokio::task::block_in_place;
 
 use super::{Partition, Reader, Role};
+use crate::config::MessageFormat;
 use crate::ids::{BrokerId, LeaderEpoch, Offset};
 use crate::log::UpTo;
 use crate::protocol::ErrorCode;
@@ -73,6 +74,9 @@ impl Partition {
         let found = match timestamp {
             EARLIEST => Some(untimed(offsets.log_start, self.log.epoch_at(offsets.log_start))),
             LATEST => (!end_is_unsure).then(|| untimed(end, own_epoch)),
+            _ if self.log.config().message_format == MessageFormat::V0 => {
+                return Err(ErrorCode::UnsupportedForMessageFormat);
+            }
             _ => block_in_place(|| self.log.offset_for_timestamp(timestamp))
                 .map_err(|error| error.code())?
                 .filter(|found| found.offset < end)

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use append::{Acks, Commit};
+pub use lookup::Standing;
 pub(super) use lookup::{EARLIEST, LATEST};
-pub use lookup::{Found, Standing};
 use parking_lot::Mutex;
 pub(super) use read::{Allowance, Reading};
 pub use read::{Position, Reader};
@@ -35,6 +35,8 @@ pub struct Partition {
     transition: Mutex<()>,
     /// Tells those who deleted records that a follower's log start has moved, or our role has.
     trimmed: Notify,
+    /// However many produces wait for a sync, they keep only one thread waiting for the disk.
+    syncing: tokio::sync::Mutex<()>,
 }
 
 struct State {
@@ -91,8 +93,8 @@ impl Partition {
             subscribers: Subscribers::default(),
             lag_check_due: false,
         };
-        let (transition, trimmed) = Default::default();
-        Arc::new(Self { log, context, state: Mutex::new(state), transition, trimmed })
+        let (transition, trimmed, syncing) = Default::default();
+        Arc::new(Self { log, context, state: Mutex::new(state), transition, trimmed, syncing })
     }
 
     pub fn id(&self) -> &TopicPartition {

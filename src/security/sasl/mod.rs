@@ -4,7 +4,7 @@ mod client;
 mod scram;
 mod server;
 
-pub use client::{Attempt, Login};
+pub use client::Login;
 pub use scram::{Credential, Credentials, Hash};
 pub use server::{Exchange, Offer, Progress};
 

@@ -228,6 +228,10 @@ impl Connection {
         self.call.version = frame.version;
         if frame.client_id() != self.call.client_id.as_bytes() {
             self.call.client_id = String::from_utf8_lossy(frame.client_id()).into_owned();
+            // Replacing invalid bytes can make it longer than the formats that store it allow.
+            self.call
+                .client_id
+                .truncate(self.call.client_id.floor_char_boundary(i16::MAX as usize));
         }
         let Call { peer, version, client_id, .. } = &self.call;
         tracing::trace!("{} v{version} from {client_id:?} at {peer}", frame.api.name());

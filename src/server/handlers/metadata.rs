@@ -125,6 +125,10 @@ async fn look_up(
         if let Some((name, partitions)) = view.topics.get_key_value(name) {
             return Ok(describe(name, partitions, &view, call));
         }
+        // Before a controller has spoken, "unknown" would make clients fail their records.
+        if view.brokers.is_empty() {
+            return Err(ErrorCode::LeaderNotAvailable);
+        }
     }
     if may_create {
         topics::authorize_creation(broker, call, name)?;

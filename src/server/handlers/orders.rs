@@ -211,7 +211,11 @@ async fn update(
     };
     let epoch = ControllerEpoch(request.controller_epoch);
     let _turn = admit(broker, epoch, BrokerEpoch::known(request.broker_epoch)).await?;
+    let strays = broker.replicas.strays(&update);
     broker.metadata.update(update);
+    if !strays.is_empty() {
+        patiently(|| broker.replicas.delete(&strays)).await?;
+    }
     Ok(())
 }
 

@@ -13,9 +13,12 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::task::block_in_place;
 
 use crate::clock;
+use crate::ids::Offset;
 use crate::protocol::{self, Api, ErrorCode, RequestFrame, StrBytes, text};
 use crate::quota::Resource;
-use crate::record::{self, BatchHeader, Checked, InvalidBatch, Origin, Rules};
+use crate::record::{
+    self, BatchHeader, Checked, InvalidBatch, MAX_DECOMPRESSED_BYTES, Origin, Rules,
+};
 use crate::replica::{Acks, Commit, Partition};
 use crate::security::acl::{self, Operation};
 use crate::server::connection::Hangup;
@@ -104,6 +107,7 @@ impl<'a> Intake<'a> {
 
     fn check_all(&mut self, call: &Call, request: ProduceRequest, now_ms: i64) -> ProduceResponse {
         let producer_allowed = self.authorize_producer(call, &request);
+        let most_decompressed = record::decompressed_by_thread() + MAX_DECOMPRESSED_BYTES;
         let mut topics = Vec::with_capacity(request.topic_data.len());
         for topic in request.topic_data {
             let allowed = producer_allowed.and_then(|()| self.authorize_topic(call, &topic.name));
@@ -113,6 +117,9 @@ impl<'a> Intake<'a> {
                 let (place, records) = ((topics.len(), answers.len()), data.records);
                 let target = || self.target(call, request.acks, &topic.name, data.index, place);
                 match allowed.and_then(|()| target()) {
+                    Ok(_) if record::decompressed_by_thread() >= most_decompressed => {
+                        refuse(&mut answer, ErrorCode::MessageTooLarge, call.version);
+                    }
                     Ok(target) => match check(call, &target, records.unwrap_or_default(), now_ms) {
                         Ok(batch) => self.batches.push((target, batch)),
                         Err(invalid) => explain(&mut answer, &invalid, call.version),
@@ -193,8 +200,9 @@ impl<'a> Intake<'a> {
         for run in targets.chunk_by(alike) {
             let batches = batches.split_off_mut(..run.len()).expect("a batch for each target");
             let outcomes = run[0].partition.append(batches, run[0].acks, None);
+            let log_start = run[0].partition.log().offsets().log_start;
             for (target, outcome) in run.iter().zip(outcomes) {
-                self.requests[target.request].appended(target.place, outcome);
+                self.requests[target.request].appended(target.place, outcome, log_start);
             }
         }
         for request in self.requests {
@@ -211,13 +219,16 @@ impl<'a> Intake<'a> {
 }
 
 impl Pending {
-    fn appended(&mut self, place: Place, outcome: Result<Commit, ErrorCode>) {
+    fn appended(&mut self, place: Place, outcome: Result<Commit, ErrorCode>, log_start: Offset) {
         let answer = answer_at(&mut self.response, place);
+        // With a refusal, too: by it a producer tells that retention made the broker forget it.
+        if !matches!(outcome, Err(ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError)) {
+            answer.log_start_offset = log_start.0;
+        }
         match outcome {
             Ok(commit) => {
                 answer.base_offset = commit.appended.first_offset.0;
                 answer.log_append_time_ms = commit.appended.log_append_time.unwrap_or(-1);
-                answer.log_start_offset = commit.log_start.0;
                 if !commit.is_done() {
                     self.unsettled.push((place, commit));
                 }

@@ -17,6 +17,10 @@ const SHORTAGE_WARNING_INTERVAL_MS: i64 = 10_000;
 
 /// Creates a topic that a client asked for, and gives the error to answer with meanwhile.
 pub async fn auto_create(broker: &Broker, topic: &TopicName) -> ErrorCode {
+    // Until a controller has spoken, this broker cannot know that the topic is missing.
+    if broker.metadata.view().brokers.is_empty() {
+        return ErrorCode::LeaderNotAvailable;
+    }
     let settings = broker.settings.current();
     let (layout, overrides) = match InternalTopic::named(topic, &settings) {
         Some(internal) if !internal.fits(broker, topic) => {

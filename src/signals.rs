@@ -1,4 +1,4 @@
-//! Ctrl-C and SIGTERM, caught so that a tool can finish what it has begun.
+//! Ctrl-C and SIGTERM, caught so that a command can finish what it has begun.
 
 use std::io;
 
@@ -17,10 +17,11 @@ impl StopSignals {
         })
     }
 
-    pub async fn received(&mut self) {
+    /// Gives the name of the next one.
+    pub async fn received(&mut self) -> &'static str {
         tokio::select! {
-            _ = self.interrupt.recv() => {}
-            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => "SIGINT",
+            _ = self.terminate.recv() => "SIGTERM",
         }
     }
 }
