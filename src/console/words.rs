@@ -14,7 +14,7 @@ use serde_json::Value;
 struct Files;
 
 static PLACEHOLDER: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\{([a-z_.]+)\}").expect("the pattern is valid"));
+    LazyLock::new(|| Regex::new(r"\{([a-z_]+)\}").expect("the pattern is valid"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Language {

@@ -98,11 +98,11 @@ impl Ledger {
     async fn write(self: Arc<Self>, producer: Producer) {
         let (mut pace, mut pending) = (interval(BETWEEN_RECORDS), FuturesUnordered::new());
         pace.set_missed_tick_behavior(MissedTickBehavior::Skip);
-        let mut numbers = 1..;
+        let mut sends = (1..).map(|number| self.send(&producer, number));
         // Writing to a topic that has been deleted would create it again.
         while self.observer.layout().topics.contains_key(&self.topic) {
             tokio::select! {
-                _ = pace.tick() => pending.extend(numbers.next().map(|it| self.send(&producer, it))),
+                _ = pace.tick() => pending.extend(sends.next()),
                 Some(()) = pending.next() => {}
             }
         }

@@ -76,7 +76,7 @@ function status() {
 function banner() {
   const { trouble, brokers } = state.layout;
   if (state.disconnected) return h("p", h("b", t("frame.disconnected")));
-  if (trouble) return h("p", h("b", t("frame.no_zookeeper")), " ", trouble);
+  if (trouble) return h("p", h("b", t("frame.no_zookeeper")), ` (${trouble})`);
   return !Object.keys(brokers).length && h("p", h("b", t("frame.no_brokers")));
 }
 

@@ -31,19 +31,24 @@ const handlers = {
   replica({ broker, log_end, view }) {
     const known = state.replicas[broker];
     state.replicas[broker] = view
-      ? { ...view, discarded: discarded(known, view) }
+      ? { ...view, ...losses(known, view) }
       : (known ?? { log_end, records: [], discarded: [] });
   },
 };
 
-/** The records that a replica has been seen to hold, and has since cut off its log. */
-function discarded(before, after) {
+/**
+ * The records that a replica has been seen to hold, and has since cut off its log. Those that the
+ * new view has not read as far as are `unjudged` until a later one does.
+ */
+function losses(before, after) {
+  const seen = [...(before?.records ?? []), ...(before?.unjudged ?? [])];
   const isCut = ({ offset, epoch }) =>
     offset >= after.log_end ||
     after.records.some((it) => it.offset === offset && it.epoch !== epoch);
-  const cut = before?.records.filter(isCut) ?? [];
+  const cut = seen.filter(isCut);
+  const unjudged = seen.filter((it) => it.offset >= after.read_until && !isCut(it));
   const earlier = before?.discarded.filter((it) => !(it.offset <= cut.at(-1)?.offset)) ?? [];
-  return [...cut, ...earlier];
+  return { discarded: [...cut, ...earlier], unjudged };
 }
 
 export function focusOn(focus) {
