@@ -56,12 +56,13 @@ pub struct Observer {
 }
 
 impl Observer {
-    /// Observes until the tasks are dropped. Only a malformed `connect` is an error: a ZooKeeper
-    /// that is down is waited for.
-    pub async fn start(connect: &str) -> Result<(Arc<Self>, JoinSet<()>), zurau_zk::Error> {
-        let first_attempt = znodes::connect(connect).await;
+    /// Observes until the tasks are dropped. Only a malformed `connect` or login is an error: a
+    /// ZooKeeper that is down is waited for.
+    pub async fn start(connect: &str) -> anyhow::Result<(Arc<Self>, JoinSet<()>)> {
+        let options = znodes::options(connect)?;
+        let first_attempt = Zookeeper::connect(options.clone()).await;
         if let Err(error @ zurau_zk::Error::InvalidConnectString { .. }) = first_attempt {
-            return Err(error);
+            return Err(error.into());
         }
         let observer = Arc::new(Self {
             zookeeper_connect: connect.to_owned(),
@@ -73,7 +74,7 @@ impl Observer {
             contacts: Mutex::default(),
         });
         let mut tasks = JoinSet::new();
-        tasks.spawn(znodes::follow(observer.clone(), first_attempt));
+        tasks.spawn(znodes::follow(observer.clone(), options, first_attempt));
         tasks.spawn(probe::follow_brokers(observer.clone()));
         tasks.spawn(probe::measure_traffic(observer.clone()));
         tasks.spawn(groups::follow(observer.clone()));

@@ -16,6 +16,7 @@ use super::layout::{Change, Layout, Registered, Reign};
 use super::{GLANCE, Lane, Observer, ROUND};
 use crate::clock::now_ms;
 use crate::ids::{SecurityProtocol, TopicName, TopicPartition};
+use crate::security::zookeeper::tool_options;
 
 /// Short, because a lost ZooKeeper is noticed only when the session ends.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(4);
@@ -23,17 +24,12 @@ const SESSION_TIMEOUT: Duration = Duration::from_secs(4);
 /// the news of its cause.
 const PARTITIONS_AT_ONCE: usize = 500;
 
-pub async fn connect(connect: &str) -> Result<Zookeeper> {
+pub fn options(connect: &str) -> anyhow::Result<Options> {
     let (session_timeout, connection_timeout) = (SESSION_TIMEOUT, GLANCE);
-    Zookeeper::connect(Options {
-        session_timeout,
-        connection_timeout,
-        ..Options::for_tool(connect)
-    })
-    .await
+    Ok(Options { session_timeout, connection_timeout, ..tool_options(connect)? })
 }
 
-pub async fn follow(observer: Arc<Observer>, mut attempt: Result<Zookeeper>) {
+pub async fn follow(observer: Arc<Observer>, options: Options, mut attempt: Result<Zookeeper>) {
     loop {
         let error = match attempt {
             Ok(zookeeper) => {
@@ -48,7 +44,7 @@ pub async fn follow(observer: Arc<Observer>, mut attempt: Result<Zookeeper>) {
         let trouble = Some(error.to_string());
         observer.layout.send_modify(|layout| Arc::make_mut(layout).trouble = trouble);
         sleep(ROUND).await;
-        attempt = connect(&observer.zookeeper_connect).await;
+        attempt = Zookeeper::connect(options.clone()).await;
     }
 }
 
