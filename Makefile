@@ -22,7 +22,7 @@ demo:
 test: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN) kcat chromium)
 	cargo build --workspace --locked --bins --tests
-	cargo test --workspace --locked $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
+	cargo test --workspace --locked --lib $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
 	$(VENV)/bin/pytest integration -m 'not compose' -n $(WORKERS) --dist loadfile $(ARGS)
 
 test-compose: $(VENV)/requirements.txt
@@ -46,7 +46,8 @@ interop: $(VENV)/requirements.txt
 
 bench:
 	@$(call need,$(TO_RUN))
-	cargo bench --locked --bench bench -- $(ARGS)
+	cargo build --release --locked --bins --examples
+	target/release/examples/bench $(ARGS)
 
 lint: $(VENV)/requirements.txt $(BIOME)
 	@$(call need,build-essential shellcheck)

@@ -99,7 +99,7 @@ def test_one_request_cannot_decompress_without_bound(new_cluster):
     with cluster[1].wire() as wire:
         answer = wire.call("Produce", 8, acks=1, timeout_ms=1000, topic_data=data)
     errors = [each.error_code for each in answer.responses[0].partition_responses]
-    assert errors == [Error.NONE] * 3 + [Error.MESSAGE_TOO_LARGE] * 197
+    assert errors == [Error.NONE] * 3 + [Error.MESSAGE_SIZE_TOO_LARGE] * 197
 
 
 def test_a_session_cannot_be_filled_with_partitions_that_do_not_exist(new_cluster):

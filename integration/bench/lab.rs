@@ -24,7 +24,6 @@ use crate::usage;
 pub const CONNECTIONS: u64 = 3;
 pub const CLIENT: &str = "bench";
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_zurau");
 const PATIENCE: Duration = Duration::from_secs(120);
 /// What differs from Kafka's defaults in every subject.
 const SETTINGS: &str = "\
@@ -43,9 +42,9 @@ pub struct Lab {
 
 impl Lab {
     pub async fn start(brokers: u16, settings: &str) -> Result<Self> {
-        let directory = TempDir::with_prefix_in("bench-", env!("CARGO_TARGET_TMPDIR"))?;
+        let directory = TempDir::with_prefix_in("bench-", built()?)?;
         let plan = Plan {
-            program: PROGRAM.into(),
+            program: built()?.join("zurau"),
             directory: directory.path().to_owned(),
             brokers,
             first_port: 0,
@@ -87,7 +86,8 @@ impl Lab {
 
     /// Runs `zurau` with arguments that hold no spaces.
     pub fn tool(&self, arguments: &str) -> Result<()> {
-        let output = Command::new(PROGRAM).args(arguments.split_whitespace()).output()?;
+        let output =
+            Command::new(built()?.join("zurau")).args(arguments.split_whitespace()).output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(())
     }
@@ -192,4 +192,11 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     Ok(())
+}
+
+/// Cargo's folder for this profile, which holds the broker and, under `examples`, this program.
+fn built() -> Result<std::path::PathBuf> {
+    let mut path = std::env::current_exe()?;
+    anyhow::ensure!(path.pop() && path.pop(), "the benchmark runs from Cargo's target folder");
+    Ok(path)
 }

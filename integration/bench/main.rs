@@ -20,9 +20,6 @@ struct Args {
     /// Use a twentieth of the data and time, to try the benchmark itself
     #[arg(long)]
     quick: bool,
-    /// Cargo passes this.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 /// Shrinks amounts of data and time for a quick run.

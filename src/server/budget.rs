@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::connection::Hangup;
 use crate::config::{Settings, keys};
@@ -22,6 +22,8 @@ const FREE_BYTES: usize = 32 << 10;
 const UNIT: usize = 1 << 10;
 /// How long a request may take to arrive while memory is short.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long it may wait for memory. Those who wait hold some too, and may have stalled unnoticed.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Budget {
     units: Arc<Semaphore>,
@@ -78,17 +80,18 @@ pub struct Share {
     paid_units: usize,
     /// The end of the present request's grace. Waiting for memory postpones it.
     due: Option<Instant>,
+    waited: Duration,
 }
 
 impl Share {
     pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, permits: Vec::new(), paid_units: 0, due: None }
+        Self { budget, permits: Vec::new(), paid_units: 0, due: None, waited: Duration::ZERO }
     }
 
     /// A request has arrived whole.
     pub fn release(&mut self) {
         self.permits.clear();
-        (self.paid_units, self.due) = (0, None);
+        (self.paid_units, self.due, self.waited) = (0, None, Duration::ZERO);
     }
 
     /// Reads once, having paid for the room that the read may fill. Cancel-safe.
@@ -104,18 +107,21 @@ impl Share {
             return Ok(reader.fill(&mut stream.take(most)).await?);
         }
         let now = Instant::now();
-        let due = self.due.get_or_insert(now + GRACE);
+        let due = *self.due.get_or_insert(now + GRACE);
         let owed = reader.room()?.div_ceil(UNIT).saturating_sub(self.paid_units);
         if owed > 0 {
-            let (permit, units) = self.budget.take(owed).await;
+            let (permit, units) =
+                timeout(PATIENCE.saturating_sub(self.waited), self.budget.take(owed))
+                    .await
+                    .map_err(|_| Hangup::ShortOfMemory)?;
             self.permits.push(permit);
             self.paid_units = self.paid_units.saturating_add(units);
-            *due += now.elapsed();
+            self.waited += now.elapsed();
         }
         tokio::select! {
             biased;
             read = reader.fill(stream) => Ok(read?),
-            () = self.budget.is_short_after(*due) => Err(Hangup::ShortOfMemory),
+            () = self.budget.is_short_after(due + self.waited) => Err(Hangup::ShortOfMemory),
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Writes to a broker that holds 10,000 ACLs, in turns with one that has no authorizer.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::Result;
 use zurau::client::admin::Admin;
-use zurau::security::acl::{
-    Acls, Entry, Operation, PatternType, Permission, ResourcePattern, ResourceType,
-};
+use zurau_zk::{Entries, Entry, Operation, PatternType, Permission, ResourcePattern, ResourceType};
 
 use super::ROUNDS;
 use crate::Scale;
@@ -41,8 +40,8 @@ pub async fn measure(scale: Scale) -> Result<()> {
 }
 
 /// A third each: names and prefixes close to the topics', and other users under the topics' prefix.
-fn acls() -> Result<Acls> {
-    let mut acls = Acls::new();
+fn acls() -> Result<BTreeMap<ResourcePattern, Entries>> {
+    let mut acls = BTreeMap::<_, Entries>::new();
     for number in 0..ACLS {
         let (pattern_type, name) = match number % 3 {
             0 => (PatternType::Prefixed, "topic-".to_owned()),

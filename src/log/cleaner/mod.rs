@@ -27,11 +27,14 @@ pub struct Limits {
 
 impl Limits {
     pub fn new(settings: &Settings) -> Self {
+        let memory = settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE) as usize;
+        let buffers = settings.get(keys::LOG_CLEANER_IO_BUFFER_SIZE) as usize;
         Self {
             threads: settings.get(keys::LOG_CLEANER_THREADS) as usize,
-            map_bytes: settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE) as usize,
+            // The buffers, and as much again for the indexes being built, come out of the same sum.
+            map_bytes: memory - (2 * buffers).min(memory / 2),
             load_factor: settings.get(keys::LOG_CLEANER_IO_BUFFER_LOAD_FACTOR),
-            io_bytes: settings.get(keys::LOG_CLEANER_IO_BUFFER_SIZE) as usize / 2,
+            io_bytes: buffers / 2,
             bytes_per_second: settings.get(keys::LOG_CLEANER_IO_MAX_BYTES_PER_SECOND),
         }
     }

@@ -18,11 +18,10 @@ use bytes::Bytes;
 use tempfile::TempDir;
 
 use super::cleaner;
+use super::lock::OpenError;
 use super::names::FileKind;
 use super::partition::flush_all;
-use super::{
-    AppendError, Appended, DirFailure, Log, LogDirs, LogManager, OpenError, UpTo, inspect,
-};
+use super::{AppendError, Appended, DirFailure, Log, LogDirs, LogManager, UpTo, inspect};
 use crate::config::{LiveSettings, Properties, Settings, TopicConfig};
 use crate::ids::{
     CoordinatorEpoch, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicName, TopicPartition,
