@@ -9,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Cluster, RestartableZooKeeper, Settings, ZooKeeper  # noqa: E402
+from harness import Cluster, Process, RestartableZooKeeper, Settings, ZooKeeper  # noqa: E402
 
 NewCluster = Callable[..., Cluster]
 
@@ -75,6 +75,14 @@ def new_module_cluster(
 def cluster(new_module_cluster: NewCluster) -> Cluster:
     """Three brokers for the tests of one module, which leave them running."""
     return new_module_cluster()
+
+
+@pytest.fixture
+def background(tmp_path: Path) -> Iterator[Process]:
+    """A process for the test to spawn, which ends with the test."""
+    process = Process(tmp_path / "background.log")
+    yield process
+    process.kill()
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from playwright.sync_api import Page, expect
 
-from classroom import LESSONS, Console, chromium, visit
 from harness import ZURAU, Cluster, ZooKeeper, run
+from harness.classroom import LESSONS, Console, chromium, visit
 
 PARTITIONS = 3000
 ROUNDS = 10

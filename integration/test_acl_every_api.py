@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from access import EVERY_ACL, Acl, guarded_cluster, logged_in, set_acls
-from harness import PATIENCE, Error, Wire, batch, wait_until
+from harness import PATIENCE, Error, Wire, batch, string, wait_until
+from harness.access import EVERY_ACL, Acl, guarded_cluster, logged_in, set_acls
 
 TOPIC = Error.TOPIC_AUTHORIZATION_FAILED
 GROUP = Error.GROUP_AUTHORIZATION_FAILED
@@ -51,13 +51,9 @@ def row(key, open_answer=None, **needs):
     return register
 
 
-def text(value):
-    return struct.pack(">h", len(value)) + value.encode()
-
-
 def raw_error(wire, key, body):
     """For APIs that kafka-python lacks. Each answers in v0 with an error code first."""
-    wire.send_frame(struct.pack(">hhi", key, 0, 0) + text("wire") + body)
+    wire.send_frame(struct.pack(">hhi", key, 0, 0) + string("wire") + body)
     return struct.unpack_from(">h", wire.receive_frame(), 4)[0]
 
 
@@ -125,7 +121,7 @@ def metadata_of_all(wire, world):
 
 @row(4, Cluster_ClusterAction=CLUSTER)
 def leader_and_isr(wire, world):
-    state = text("planted") + struct.pack(">9i", 0, world.controller_epoch, 1, 0, 1, 1, 0, 1, 1)
+    state = string("planted") + struct.pack(">9i", 0, world.controller_epoch, 1, 0, 1, 1, 0, 1, 1)
     head = struct.pack(">iii", 1, world.controller_epoch, 1)
     return raw_error(wire, 4, head + state + struct.pack(">i", 0))
 
@@ -133,7 +129,7 @@ def leader_and_isr(wire, world):
 @row(5, Cluster_ClusterAction=CLUSTER)
 def stop_replica(wire, world):
     head = struct.pack(">ii?i", 1, world.controller_epoch, True, 1)
-    return raw_error(wire, 5, head + text(world.topic) + struct.pack(">i", 0))
+    return raw_error(wire, 5, head + string(world.topic) + struct.pack(">i", 0))
 
 
 @row(6, Cluster_ClusterAction=CLUSTER)
@@ -144,7 +140,7 @@ def update_metadata(wire, world):
 @row(7, Cluster_ClusterAction=CLUSTER)
 def controlled_shutdown(wire, world):
     wire.send_frame(
-        struct.pack(">hhi", 7, 1, 0) + text("") + struct.pack(">i", world.stopping_broker)
+        struct.pack(">hhi", 7, 1, 0) + string("") + struct.pack(">i", world.stopping_broker)
     )
     return struct.unpack_from(">h", wire.receive_frame(), 4)[0]
 

@@ -8,7 +8,8 @@ import kafka
 import pytest
 from confluent_kafka import KafkaError, KafkaException, admin
 
-from access import (
+from harness import PATIENCE, Error, Relay, batch, records_in, wait_until, zurau
+from harness.access import (
     ALLOW,
     AUTHORIZER,
     DENY,
@@ -22,8 +23,7 @@ from access import (
     login_address,
     set_acls,
 )
-from harness import PATIENCE, Error, Relay, batch, records_in, wait_until, zurau
-from transcript import Transcript
+from harness.transcript import Transcript
 
 REFUSED = Error.TOPIC_AUTHORIZATION_FAILED
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from confluent_kafka import Producer
 
-from harness import ZURAU, Cluster, Error, Process, batch, free_port, wait_until, zurau
+from harness import ZURAU, Cluster, Error, batch, free_port, wait_until, zurau
 
 
 @pytest.fixture(scope="module")
@@ -17,10 +17,6 @@ def cluster(new_module_cluster) -> Cluster:
     cluster[1].settings["log.dirs"] = f"{cluster[1].log_dir},{cluster[1].directory / '第二'}"
     cluster.start()
     return cluster
-
-
-def via_zookeeper(cluster: Cluster, tool: str, *arguments: object, check: bool = True):
-    return zurau(tool, "--zookeeper", cluster.zookeeper_connect, *arguments, check=check)
 
 
 def refusal(result) -> str:
@@ -113,7 +109,7 @@ def test_a_refused_topics_command_changes_nothing(cluster: Cluster, arguments, n
     topic = cluster.create_topic()
     arguments = [topic if word == "T" else word for word in arguments]
 
-    assert named in refusal(via_zookeeper(cluster, "topics", *arguments, check=False))
+    assert named in refusal(cluster.zookeeper_tool("topics", *arguments, check=False))
     assert cluster.znode(f"/config/topics/{topic}")["config"] == {}
     assert not cluster.zk.exists(f"/admin/delete_topics/{topic}")
 
@@ -185,8 +181,8 @@ def test_a_plan_with_one_bad_entry_is_refused_whole(cluster: Cluster, tmp_path, 
     good = {"topic": topic, "partition": 0, "replicas": [2]}
     plan = ["--reassignment-json-file", plan_file(tmp_path, good, {"topic": topic} | entry)]
 
-    result = via_zookeeper(
-        cluster, "reassign-partitions", "--execute", *plan, "--throttle", 1, check=False
+    result = cluster.zookeeper_tool(
+        "reassign-partitions", "--execute", *plan, "--throttle", 1, check=False
     )
     assert named in refusal(result)
     assert not cluster.zk.exists("/admin/reassign_partitions")
@@ -201,11 +197,11 @@ def test_a_generated_plan_runs_to_its_end_and_its_throttle_goes(cluster: Cluster
     topics.write_text(json.dumps({"topics": [{"topic": topic}]}))
     generate = ["--generate", "--topics-to-move-json-file", topics, "--broker-list", "2,3"]
     plan.write_text(
-        via_zookeeper(cluster, "reassign-partitions", *generate).stdout.splitlines()[-1]
+        cluster.zookeeper_tool("reassign-partitions", *generate).stdout.splitlines()[-1]
     )
 
     execute = ["--execute", "--reassignment-json-file", plan, "--throttle", 500_000, "--wait"]
-    printed = via_zookeeper(cluster, "reassign-partitions", *execute).stdout
+    printed = cluster.zookeeper_tool("reassign-partitions", *execute).stdout
 
     assert printed.endswith(f"{topic}-1 completed successfully\nThrottle was removed.\n")
     assert sorted(cluster.assignment(topic)) == [[2], [3]]
@@ -222,7 +218,7 @@ def test_a_plan_can_name_the_log_directory(cluster: Cluster, tmp_path: Path):
     for directory in reversed(cluster[1].log_dirs):
         entry = {"topic": topic, "partition": 0, "replicas": [1], "log_dirs": [str(directory)]}
         plan = ["--reassignment-json-file", plan_file(tmp_path, entry)]
-        printed = via_zookeeper(cluster, "reassign-partitions", "--execute", *plan, "--wait").stdout
+        printed = cluster.zookeeper_tool("reassign-partitions", "--execute", *plan, "--wait").stdout
 
         assert f"Reassignment of replica {topic}-0-1 completed successfully" in printed
         assert (directory / f"{topic}-0").is_dir()
@@ -246,8 +242,8 @@ def test_a_bad_setting_is_named_and_nothing_is_stored(cluster: Cluster, kind, ad
     before = cluster.znode(f"/config/{kind}/{name}")
     entity = ["--entity-type", kind, "--entity-name", name]
 
-    result = via_zookeeper(
-        cluster, "configs", "--alter", *entity, "--add-config", added, check=False
+    result = cluster.zookeeper_tool(
+        "configs", "--alter", *entity, "--add-config", added, check=False
     )
     assert named in refusal(result)
     assert "hunter2" not in result.stderr
@@ -258,10 +254,10 @@ def test_names_pair_up_with_types_in_either_order(cluster: Cluster):
     client_first = ["--entity-type", "clients", "--entity-name", "a/b"]
     default_user = ["--entity-type", "users", "--entity-default"]
     quota = ["--add-config", "request_percentage=5"]
-    via_zookeeper(cluster, "configs", "--alter", *client_first, *default_user, *quota)
+    cluster.zookeeper_tool("configs", "--alter", *client_first, *default_user, *quota)
 
     both = ["--entity-type", "users", "--entity-type", "clients"]
-    assert via_zookeeper(cluster, "configs", "--describe", *both).stdout == (
+    assert cluster.zookeeper_tool("configs", "--describe", *both).stdout == (
         "Configs for default user-principal, client-id 'a/b' are request_percentage=5\n"
     )
     assert cluster.zk.exists("/config/users/<default>/clients/a%2Fb")
@@ -285,13 +281,13 @@ def test_the_zookeeper_shell_reads_znodes(cluster: Cluster):
     assert refusal(shell("get", "/nosuch", check=False)) == "Node does not exist: /nosuch"
 
 
-def test_status_and_explain_give_each_troubles_cause_and_way_out(new_cluster, tmp_path: Path):
+def test_status_and_explain_give_each_troubles_cause_and_way_out(new_cluster, background):
     cluster = new_cluster(controller=1, settings={"min.insync.replicas": 2})
     cluster.create_topic("wide", assignment=[[3, 2, 1]])
     cluster.create_topic("narrow", assignment=[[1, 3]])
     cluster.create_topic("stale", assignment=[[3, 2]])
     fill(cluster, "wide", 4)
-    healthy = via_zookeeper(cluster, "status").stdout
+    healthy = cluster.zookeeper_tool("status").stdout
     assert healthy.startswith("Controller: broker 1, epoch 1\n")
     assert f"Broker 3: {cluster[3].address}, leads 2 of its 3 replicas\n" in healthy
     [wide] = json.loads(cluster.tool("explain", "wide", 0, "--output", "json").stdout)
@@ -299,20 +295,17 @@ def test_status_and_explain_give_each_troubles_cause_and_way_out(new_cluster, tm
     assert [it["log_end_offset"] for it in wide["replicas"]] == [4, 4, 4]
     assert (wide["log_start_offset"], wide["high_watermark"], wide["trouble"]) == (0, 4, None)
 
-    watcher = Process(tmp_path / "watch.log")
-    watcher.spawn([ZURAU, "status", "--bootstrap-server", cluster[1].address, "--watch"])
-    try:
-        watcher.wait_for_log("The cluster is healthy")
-        cluster[2].crash()
-        cluster.wait_for_isr("stale", [3])
-        cluster[3].crash()
-        watcher.wait_for_log("Offline.*: stale-0")
-    finally:
-        watcher.kill()
+    background.spawn([ZURAU, "status", "--bootstrap-server", cluster[1].address, "--watch"])
+    background.wait_for_log("The cluster is healthy")
+    cluster[2].crash()
+    cluster.wait_for_isr("stale", [3])
+    cluster[3].crash()
+    background.wait_for_log("Offline.*: stale-0")
+    background.kill()
     cluster[2].start()
     cluster.wait_for_isr("wide", [1, 2])
 
-    result = via_zookeeper(cluster, "status", "--output", "json", check=False)
+    result = cluster.zookeeper_tool("status", "--output", "json", check=False)
     assert refusal(result) == "The cluster is unhealthy"
     status = json.loads(result.stdout)
     troubles = {it["partitions"][0]["topic"]: it for it in status["troubled_partitions"]}
@@ -323,7 +316,7 @@ def test_status_and_explain_give_each_troubles_cause_and_way_out(new_cluster, tm
     }
     assert all("broker 3 is down" in it["cause"] for it in troubles.values())
     assert "offsets.topic.replication.factor" in status["problems"][0]
-    explained = via_zookeeper(cluster, "explain", "stale").stdout
+    explained = cluster.zookeeper_tool("explain", "stale").stdout
     assert "stale-0: no leader" in explained
     assert "Next leader:         nobody" in explained
 
@@ -338,7 +331,7 @@ def test_status_through_zookeeper_needs_no_broker(new_cluster):
     topic = cluster.create_topic()
     cluster[1].crash()
 
-    printed = via_zookeeper(cluster, "status", check=False).stdout
+    printed = cluster.zookeeper_tool("status", check=False).stdout
     assert "Controller: none\n" in printed
     assert "No broker is running." in printed
     assert f"{topic}-0\n  Cause:   no in-sync replica is left: broker 1 is down" in printed
@@ -357,7 +350,7 @@ def test_explain_shows_open_transactions(new_cluster, http: bool):
         producer.produce(topic, b"undecided")
         assert producer.flush() == 0
 
-    [found] = json.loads(via_zookeeper(cluster, "explain", topic, "--output", "json").stdout)
+    [found] = json.loads(cluster.zookeeper_tool("explain", topic, "--output", "json").stdout)
     assert (found["last_stable_offset"], found["high_watermark"]) == (2, 4)
     open_transactions = found["open_transactions"]
     assert [it["first_offset"] for it in open_transactions] == ([2, 3] if http else [2])

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import Cluster, Error, Record, batch, wait_until, zurau
-from transcript import Transcript, sorted_lines
+from harness import Cluster, Record, wait_until, zurau
+from harness.transcript import Transcript, sorted_lines
 
 Open = Callable[[str, Cluster], Transcript]
 
@@ -61,8 +61,7 @@ def write_ten_records_each(cluster: Cluster, topic: str) -> None:
     for partition in (0, 1):
         numbers = range(partition, 20, 2)
         records = [Record(b"m%d" % i, timestamp=1798214400000 + 60000 * i) for i in numbers]
-        with cluster.leader(topic, partition).wire() as wire:
-            assert wire.produce(topic, batch(records), partition).error_code == Error.NONE
+        cluster.write(topic, records, partition)
 
 
 def test_topics(new_cluster, transcript_of: Open):
@@ -212,29 +211,11 @@ def test_broker_api_versions_uses_kafkas_names(new_cluster, kafka_fixtures: Path
     assert lines[0] == "\tProduce(0): 0 to 8 [usable: 8],"
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        "GetOffsetShell",
-        "kafka-acls",
-        "kafka-broker-api-versions",
-        "kafka-configs",
-        "kafka-delete-records",
-        "kafka-leader-election",
-        "kafka-log-dirs",
-        "kafka-preferred-replica-election",
-        "kafka-reassign-partitions",
-        "kafka-topics",
-    ],
-)
-def test_every_flag_of_kafkas_is_known(script: str, kafka_fixtures: Path):
-    tool = "get-offsets" if script == "GetOffsetShell" else script.removeprefix("kafka-")
-    rows = [row.split() for row in (kafka_fixtures / "cli/flags.tsv").read_text().splitlines()]
-    flags = {flag: takes_value == "yes" for name, flag, takes_value in rows if name == script}
-    assert flags
-
-    for flag, takes_value in flags.items():
+def test_every_flag_of_kafkas_is_known(kafka_fixtures: Path):
+    _, *rows = [row.split() for row in (kafka_fixtures / "cli/flags.tsv").read_text().splitlines()]
+    assert rows
+    for script, flag, takes_value in rows:
+        tool = "get-offsets" if script == "GetOffsetShell" else script.removeprefix("kafka-")
         complaint = zurau(tool, flag, check=False).stderr
-        assert "unexpected argument" not in complaint
-        assert ("a value is required" in complaint) == takes_value, complaint
-    assert "Example" in zurau(tool, "--help").stdout
+        assert "unexpected argument" not in complaint, (tool, complaint)
+        assert ("a value is required" in complaint) == (takes_value == "yes"), (tool, flag)

@@ -71,4 +71,4 @@ def test_producing_to_a_topic_that_does_not_exist_yet_meets_only_retriable_error
     producer.produce("brand-new", b"first", on_delivery=lambda error, _: outcomes.append(error))
     producer.flush(PATIENCE)
     assert outcomes == [None]
-    assert [record.value for record in cluster.read("brand-new")] == [b"first"]
+    assert cluster.values("brand-new") == [b"first"]

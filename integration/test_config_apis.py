@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import Broker, Cluster, Error, batch, wait_until, zurau
+from harness import Broker, Cluster, Error, batch, wait_until
 
 TOPIC, BROKER, LOGGER = 2, 4, 8
 SET, DELETE, APPEND, SUBTRACT = range(4)
@@ -222,15 +222,7 @@ def test_what_another_tool_wrote_badly_is_reported_and_skipped(cluster: Cluster)
 def test_a_credential_stays_out_of_the_log(cluster: Cluster):
     alice = ["--entity-type", "users", "--entity-name", "alice"]
     added = "SCRAM-SHA-256=[password=a,b=c],producer_byte_rate=7"
-    zurau(
-        "configs",
-        "--zookeeper",
-        cluster.zookeeper_connect,
-        "--alter",
-        *alice,
-        "--add-config",
-        added,
-    )
+    cluster.zookeeper_tool("configs", "--alter", *alice, "--add-config", added)
 
     cluster[1].wait_for_log('users/alice now sets .producer_byte_rate="7".')
     assert "stored_key" not in cluster[1].log()
@@ -245,8 +237,7 @@ def test_a_broker_does_not_start_without_protection_that_zookeeper_asks_for(new_
 
     assert setting in cluster[1].fail_to_start()
     one = ["--entity-type", "brokers", "--entity-name", 1]
-    zookeeper = ["--zookeeper", cluster.zookeeper_connect]
-    zurau("configs", *zookeeper, "--alter", *one, "--delete-config", setting)
+    cluster.zookeeper_tool("configs", "--alter", *one, "--delete-config", setting)
     cluster[1].start()
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from classroom import Console
 from harness import Record, batch, wait_until, zurau
+from harness.classroom import Console
 
 CHANGES = ["create", "grow", "delete", "elect"]
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from playwright.sync_api import expect
 
-from classroom import Console, Demo, chromium, visit
+from harness.classroom import Console, Demo, chromium, visit
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> '$(id)"
 VIEWS = ["live", "lessons", "brokers", "topics", "messages", "groups", "znodes"]

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from harness import SHORT_SESSION, Error, Relay, batch, free_port, wait_until, zurau
+from harness import SHORT_SESSION, Error, Relay, batch, free_port, wait_until
 
 PREFERRED, UNCLEAN = 0, 1
 
@@ -45,10 +45,6 @@ def elect(broker, kind, partitions, version=2):
         for topic in answer.replica_election_results
         for each in topic.partition_result
     }
-
-
-def broker_epoch(broker):
-    return broker.cluster.zk.exists(f"/brokers/ids/{broker.id}").czxid
 
 
 def crown(cluster, broker):
@@ -99,8 +95,8 @@ def test_an_unclean_election_ends_as_in_kafka(new_cluster, recorded):
     cluster[2].wait_for_log(r"(?s)(Broker 3 is live.*){2}")
     wait_for_states(cluster, "u", recorded("All ISR", "With only"))
 
-    zurau(
-        *("configs", "--zookeeper", cluster.zookeeper_connect, "--alter"),
+    cluster.zookeeper_tool(
+        *("configs", "--alter"),
         *("--entity-type", "topics", "--entity-name", "u"),
         *("--add-config", "unclean.leader.election.enable=true"),
     )
@@ -120,7 +116,7 @@ def test_a_held_back_write_of_a_deposed_controller_fails_the_epoch_check(new_clu
         cluster[1].settings["zookeeper.connect"] = relay.address + cluster.chroot
         cluster.start(controller=1)
         topic = cluster.create_topic(assignment=[[1, 2]])
-        life = broker_epoch(cluster[1])
+        life = cluster[1].epoch
         move = [{"name": topic, "partitions": [{"partition_index": 0, "replicas": [3]}]}]
 
         with cluster[1].wire() as wire:
@@ -135,7 +131,7 @@ def test_a_held_back_write_of_a_deposed_controller_fails_the_epoch_check(new_clu
         cluster[1].wait_for_log("its write failed the epoch check")
         assert cluster.assignment(topic) == [[1, 2]]
         assert (cluster.controller(), cluster.controller_epoch()) == (successor, 2)
-        assert broker_epoch(cluster[1]) == life, "its session lived throughout"
+        assert cluster[1].epoch == life, "its session lived throughout"
         assert cluster.leader(cluster.create_topic(assignment=[[1]])) is cluster[1]
 
 
@@ -174,17 +170,17 @@ def test_a_lost_session_is_always_rebuilt(new_cluster, zookeeper):
     with Relay(zookeeper.port) as relay:
         cluster[1].settings["zookeeper.connect"] = relay.address + cluster.chroot
         cluster.start()
-        topic, life = cluster.create_topic(), broker_epoch(cluster[1])
+        topic, life = cluster.create_topic(), cluster[1].epoch
 
         relay.cut()
         cluster[1].wait_for_log("resigns as the controller")
         wait_until(lambda: not cluster.registered(), "the session to expire")
         alter = ("--alter", "--topic", topic, "--config", "max.message.bytes=1")
-        zurau("topics", "--zookeeper", cluster.zookeeper_connect, *alter)
+        cluster.zookeeper_tool("topics", *alter)
         relay.heal()
 
         assert cluster.controller() is cluster[1]
-        assert broker_epoch(cluster[1]) > life
+        assert cluster[1].epoch > life
         assert cluster.leader(topic) is cluster.leader(cluster.create_topic())
         with cluster[1].wire() as wire:
             wait_until(
@@ -199,7 +195,7 @@ def test_a_session_is_resumed_after_zookeeper_was_down_for_longer_than_its_timeo
     new_cluster, private_zookeeper
 ):
     cluster = new_cluster(size=1, zookeeper=private_zookeeper, settings=SHORT_SESSION)
-    life = broker_epoch(cluster[1])
+    life = cluster[1].epoch
 
     private_zookeeper.kill()
     cluster[1].wait_for_log("resigns as the controller")
@@ -207,7 +203,7 @@ def test_a_session_is_resumed_after_zookeeper_was_down_for_longer_than_its_timeo
 
     cluster[1].wait_for_log("is the controller of epoch 2")
     assert cluster.registered() == {1}
-    assert broker_epoch(cluster[1]) == life
+    assert cluster[1].epoch == life
 
 
 def shutdown_request(version, broker, epoch=-1):
@@ -225,7 +221,7 @@ def test_controlled_shutdown_at_every_version(new_cluster):
 
     cluster = new_cluster(size=2, controller=1)
     cluster.create_topic("t", assignment=[[2, 1], [2, 9]])
-    life = broker_epoch(cluster[2])
+    life = cluster[2].epoch
     for version in range(4):
         t_1 = b"\2\2t\0\0\0\1\0\0" if version >= 3 else b"\0\0\0\1\0\1t\0\0\0\1"
         assert ask(cluster[2], version, 2)[0] == Error.NOT_CONTROLLER

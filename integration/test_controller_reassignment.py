@@ -48,7 +48,7 @@ def test_a_move_takes_the_records_along(cluster):
         wait_until(lambda: holders(cluster, topic) == {2, 3}, "the old replica to be deleted")
         assert wire.fetch(topic).error_code == Error.NOT_LEADER_FOR_PARTITION
     assert (cluster.assignment(topic), cluster.leader(topic).id) == ([[3, 2]], 3)
-    assert [each.value for each in cluster.read(topic)] == [b"a", b"b"]
+    assert cluster.values(topic) == [b"a", b"b"]
     assert ongoing(cluster[1]) == {}
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from classroom import Demo
 from harness import ZURAU, free_port, run, wait_until, zurau
+from harness.classroom import Demo
 
 
 def alive(pid):

@@ -4,18 +4,17 @@ import dataclasses
 
 import pytest
 
-from coordinators import (
+from harness import Error, fresh, wait_until
+from harness.coordinators import (
     OFFSETS_TOPIC,
     STATE_TOPIC,
     Group,
     Member,
     Transactional,
-    fresh,
     home,
     partition_errors,
     subscription,
 )
-from harness import Error, wait_until
 
 
 @pytest.fixture(scope="module")

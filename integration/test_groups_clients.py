@@ -1,14 +1,12 @@
 """Other people's consumers share topics, rebalance, and resume from their commits."""
 
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
-import group_member
-from coordinators import OFFSETS_TOPIC, Group, home
-from harness import Error, Process, batch, wait_until
+from applications import command, group_member
+from harness import Process, wait_until
+from harness.coordinators import OFFSETS_TOPIC, Group, home
 
 PARTITIONS = 4
 
@@ -38,17 +36,15 @@ class Scene:
             options += ["-Xfetch.wait.max.ms=100", "-u", "-q", "-f", "read %s\n"]
             consumer.spawn(["kcat", "-b", servers, *options, "-G", self.group.id, self.topic])
         else:
-            script = [sys.executable, Path(group_member.__file__)]
-            consumer.spawn([*script, client, servers, self.group.id, self.topic, *settings])
+            arguments = [client, servers, self.group.id, self.topic, *settings]
+            consumer.spawn(command(group_member, *arguments))
         return consumer
 
     def shares(self, *consumers):
         """Writes a record to each partition, and tells how many of them each consumer read."""
         self.rounds += 1
         for partition in range(PARTITIONS):
-            with self.cluster.leader(self.topic, partition).wire() as wire:
-                records = batch([f"{self.rounds}-{partition}".encode()])
-                assert wire.produce(self.topic, records, partition).error_code == Error.NONE
+            self.cluster.write(self.topic, [f"{self.rounds}-{partition}".encode()], partition)
 
         def shares():
             reads = [consumer.events("read") for consumer in consumers]

@@ -2,8 +2,8 @@
 
 import struct
 
-from coordinators import OFFSETS_TOPIC, Group, Member, home, string
-from harness import Error, Record, batch, batches_in, wait_until
+from harness import Error, Record, batch, batches_in, string, wait_until
+from harness.coordinators import OFFSETS_TOPIC, Group, Member, home
 
 
 def replicas_of(group):

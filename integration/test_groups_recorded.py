@@ -7,8 +7,8 @@ import tarfile
 
 import pytest
 
-from coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, Member, Transactional, string
-from harness import Error, records_in
+from harness import Error, records_in, string
+from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, Member, Transactional
 
 LIKE_THE_RECORDING = {
     "offsets.topic.num.partitions": 5,

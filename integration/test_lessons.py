@@ -2,8 +2,8 @@
 
 import pytest
 
-from classroom import LESSONS
 from harness import ZURAU, run, zurau
+from harness.classroom import LESSONS
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from confluent_kafka import Consumer, Producer
 from kafka.partitioner.default import murmur2
 
-from harness import PATIENCE, ZURAU, Process, Relay, batch, batches_in, wait_until
+from harness import PATIENCE, ZURAU, Process, Relay, batches_in, wait_until
 
 
 def properties(kind, settings):
@@ -78,8 +78,7 @@ def shares(cluster, group, count):
 def send_to_each(cluster, topic, partitions, tag):
     sent = [f"{tag}-{partition}" for partition in range(partitions)]
     for partition, value in enumerate(sent):
-        with cluster.leader(topic, partition).wire() as wire:
-            assert wire.produce(topic, batch([value.encode()]), partition).error_code == 0
+        cluster.write(topic, [value.encode()], partition)
     return sent
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import Cluster, Error, batch, wait_until, zurau
+from harness import Cluster, Error, batch, wait_until
 
 VALUE = b"x" * 100_000
 
@@ -10,7 +10,7 @@ VALUE = b"x" * 100_000
 def configure(cluster: Cluster, entity: list[object], action: str, settings: str):
     """Returns once every broker has taken the change up."""
     seen = [broker.log().count("now sets") for broker in cluster.running()]
-    zurau("configs", "--zookeeper", cluster.zookeeper_connect, "--alter", *entity, action, settings)
+    cluster.zookeeper_tool("configs", "--alter", *entity, action, settings)
     concerned = [entity[-1]] if "brokers" in entity else cluster.brokers
     wait_until(
         lambda: all(cluster[id].log().count("now sets") > seen[id - 1] for id in concerned),

@@ -10,8 +10,8 @@ from contextlib import closing
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 
-from harness import ZURAU, Process, Record, batch, free_port, wait_until, zurau
-from transcript import Transcript
+from harness import ZURAU, Record, free_port, wait_until, zurau
+from harness.transcript import Transcript
 
 
 @pytest.fixture(scope="module")
@@ -19,21 +19,9 @@ def cluster(new_module_cluster):
     return new_module_cluster(size=1)
 
 
-@pytest.fixture
-def background(tmp_path):
-    process = Process(tmp_path / "output")
-    yield process
-    process.kill()
-
-
-def fill(cluster, topic, records, partition=0):
-    with cluster[1].wire() as wire:
-        assert wire.produce(topic, batch(records), partition).error_code == 0
-
-
 def topic_with(cluster, records):
     topic = cluster.create_topic()
-    fill(cluster, topic, records)
+    cluster.write(topic, records)
     return topic
 
 
@@ -80,7 +68,7 @@ def test_the_transcripts_of_the_console_tools_and_consumer_groups(
     for partition in (0, 1):
         numbers = range(partition, 20, 2)
         records = [Record(b"m%d" % i, timestamp=start + 60000 * i) for i in numbers]
-        fill(cluster, "demo", records, partition)
+        cluster.write("demo", records, partition)
     consumer = transcript("console-consumer")
     for count in (7, 13, 3, 10):
         assert f"Processed a total of {count} messages" in consumer.replay().stderr
@@ -128,15 +116,6 @@ def test_the_transcripts_of_the_perf_tests(cluster, kafka_fixtures, tmp_path):
         transcript.assert_finished()
 
 
-def test_every_flag_of_kafkas_is_known(kafka_fixtures):
-    tools = "console-producer console-consumer consumer-groups dump-log"
-    tools += " producer-perf-test consumer-perf-test"
-    rows = [row.split("\t") for row in (kafka_fixtures / "cli/flags.tsv").read_text().splitlines()]
-    for tool in tools.split():
-        flags = {row[1] for row in rows if row[0] == f"kafka-{tool}"}
-        assert flags and flags <= set(re.findall(r"--[\w.-]*\w", zurau(tool, "--help").stdout))
-
-
 def test_lines_as_windows_saves_them_give_clean_records(cluster):
     topic = cluster.create_topic()
     keyed = ["--property", "parse.key=true", "--property", "key.separator= "]
@@ -154,7 +133,7 @@ def test_a_refused_line_is_named_and_fails_the_producer(cluster):
     text = f"a\n{'x' * 300}\nb\n"
     done = cluster.tool("console-producer", "--topic", topic, *flags, stdin=text, check=False)
     assert done.returncode == 1 and re.search("Line 2 .*max.message.bytes", done.stderr)
-    assert [record.value for record in cluster.read(topic)] == [b"a", b"b"]
+    assert cluster.values(topic) == [b"a", b"b"]
 
 
 @pytest.mark.parametrize(
@@ -203,7 +182,7 @@ def test_a_consumer_started_before_its_topic_gets_the_first_record(cluster, back
 
 def test_a_whitelist_reads_the_topics_that_match(cluster):
     for name in ("logs-a", "logs-b", "old-logs-c"):
-        fill(cluster, cluster.create_topic(name), [name.encode()] * (1 + name.startswith("old")))
+        cluster.write(cluster.create_topic(name), [name.encode()] * (1 + name.startswith("old")))
     flags = ["--whitelist", "logs-.*", "--from-beginning", "--max-messages=2", "--group=logs"]
     assert sorted(cluster.tool("console-consumer", *flags).stdout.split()) == ["logs-a", "logs-b"]
     assert offsets_of(cluster, "logs") == [1, 1]

@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from harness import zurau
-from transcript import parse
+from harness.transcript import parse
 
 SEGMENT = "00000000000000000198"
 

@@ -27,10 +27,6 @@ def exchange(wire, request):
     return wire.receive_frame()
 
 
-def epoch_of(broker):
-    return broker.cluster.zk.exists(f"/brokers/ids/{broker.id}").czxid
-
-
 def unordered(answer):
     """The answer to a controller's command. Kafka lists its partitions in no fixed order."""
     head, rest, entries = answer[:8], answer[8:], set()
@@ -60,7 +56,7 @@ class JavaController:
         request, _ = self.recorded(name)
         for old, new in zip(RECORDED_PORTS, self.ports):
             request = request.replace(struct.pack(">i", old), struct.pack(">i", new))
-        epoch = epoch_of(self.broker) + epoch_shift
+        epoch = self.broker.epoch + epoch_shift
         struct.pack_into(">q", request, BROKER_EPOCH_IN_COMMAND, epoch)
         with self.broker.wire() as wire:
             return exchange(wire, request)
@@ -154,7 +150,7 @@ def test_the_controller_lets_a_java_broker_stop(new_cluster, recorded):
     cluster = new_cluster()
     topic = cluster.create_topic(assignment=[[3, 2, 1]])
     request, expected = recorded("controlled-shutdown")
-    struct.pack_into(">q", request, BROKER_EPOCH_IN_SHUTDOWN, epoch_of(cluster[3]))
+    struct.pack_into(">q", request, BROKER_EPOCH_IN_SHUTDOWN, cluster[3].epoch)
     with cluster.controller().wire() as wire:
         assert exchange(wire, request) == expected
     wait_until(lambda: cluster.state(topic).leader == 2)

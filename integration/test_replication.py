@@ -6,10 +6,6 @@ QUICK_TO_DROP = {"replica.lag.time.max.ms": 1000, "replica.fetch.wait.max.ms": 1
 SLOW_TO_DROP = {"replica.lag.time.max.ms": 600_000}
 
 
-def values(cluster, topic):
-    return [record.value for record in cluster.read(topic)]
-
-
 def test_a_stalled_follower_leaves_the_isr_and_returns(new_cluster):
     cluster = new_cluster(3, QUICK_TO_DROP, controller=1)
     topic = cluster.create_topic(assignment=[[2, 1, 3]])
@@ -39,7 +35,7 @@ def test_min_insync_replicas_refuses_acks_all_until_the_follower_is_back(new_clu
         assert wire.produce(topic, batch([b"risky"]), acks=1).error_code == Error.NONE
         cluster[2].thaw()
         wait_until(lambda: wire.produce(topic, batch([b"safe"])).error_code == Error.NONE)
-    assert values(cluster, topic) == [b"caught", b"risky", b"safe"]
+    assert cluster.values(topic) == [b"caught", b"risky", b"safe"]
 
 
 def test_nothing_above_the_high_watermark_is_read_or_acknowledged(new_cluster):
@@ -60,7 +56,7 @@ def test_nothing_above_the_high_watermark_is_read_or_acknowledged(new_cluster):
         cluster[2].thaw()
         answer = wire.produce(topic, pending)
         assert (answer.error_code, answer.base_offset) == (Error.NONE, 1)
-    assert values(cluster, topic) == [b"committed", b"pending"]
+    assert cluster.values(topic) == [b"committed", b"pending"]
 
 
 def test_a_returning_leader_drops_what_only_it_had(new_cluster):
@@ -80,7 +76,7 @@ def test_a_returning_leader_drops_what_only_it_had(new_cluster):
         to_first.heal()
         cluster[1].start()
         cluster.assert_replicas_identical(topic)
-        assert values(cluster, topic) == [b"shared"] + [b"instead"] * 5
+        assert cluster.values(topic) == [b"shared"] + [b"instead"] * 5
 
 
 def test_a_waiting_produce_fails_when_leadership_moves(new_cluster):

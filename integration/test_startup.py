@@ -119,7 +119,7 @@ def test_another_clusters_data_is_refused_naming_both_ids_and_is_not_touched(bro
     assert contents(broker.log_dir) == before
     broker.settings["zookeeper.connect"] = broker.cluster.zookeeper_connect
     broker.start()
-    assert [record.value for record in broker.cluster.read(topic)] == [b"kept"]
+    assert broker.cluster.values(topic) == [b"kept"]
 
 
 def test_a_zookeeper_that_lost_its_data_costs_the_broker_none_of_its_own(broker):

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, Transactional, fresh, started_producer
-from harness import Error, batch, wait_until
+from harness import Error, batch, fresh, wait_until
+from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, Transactional, started_producer
 
 COMMIT, ABORT = True, False
 
@@ -79,7 +79,7 @@ def test_a_retried_batch_is_stored_once_across_a_new_leader_and_a_restart(new_cl
         broker.stop()
     cluster.start()
     retry_the_last_five()
-    assert [record.value for record in cluster.read(topic)] == [b"%d" % n for n in range(6)]
+    assert cluster.values(topic) == [b"%d" % n for n in range(6)]
 
 
 @pytest.mark.parametrize("version", range(3))

@@ -1,20 +1,18 @@
 """Exactly-once, as an application on librdkafka relies on it."""
 
-import sys
-from pathlib import Path
-
 import pytest
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
-from coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, fresh
-from harness import PATIENCE, Load, Process, wait_until
-from pipeline import PARTITIONS, new_consumer, new_producer
+import applications.pipeline
+from applications.pipeline import PARTITIONS, new_consumer, new_producer
+from harness import PATIENCE, Load, Process, fresh, wait_until
+from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group
 
 
 class Pipeline(Process):
     def restart(self, *arguments):
         self.kill()
-        self.spawn([sys.executable, Path(__file__).with_name("pipeline.py"), *arguments])
+        self.spawn(applications.command(applications.pipeline, *arguments))
 
     def wait_for_commits(self):
         goal = self.log().count("committed") + 3

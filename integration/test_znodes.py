@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import free_port, wait_until, zurau
+from harness import free_port, wait_until
 
 VARYING = re.compile(
     r'(?<="timestamp":")\d+|(?<="id":")[\w-]{22}|(?<=127.0.0.1:)\d+|(?<=,"port":)\d+'
@@ -50,8 +50,7 @@ def assert_as_recorded(cluster, section, prefix):
 
 
 def tool(cluster, command):
-    name, *arguments = command.split()
-    zurau(name, "--zookeeper", cluster.zookeeper_connect, *arguments)
+    cluster.zookeeper_tool(*command.split())
 
 
 def depose_controller(cluster):
@@ -100,8 +99,9 @@ def test_a_topic_and_settings_of_every_kind(new_cluster, recorded):
             "request_percentage=50",
         ),
     ]:
-        alter = ("configs", "--zookeeper", cluster.zookeeper_connect, "--alter", "--entity-type")
-        zurau(*alter, *entity, "--add-config", added)
+        cluster.zookeeper_tool(
+            "configs", "--alter", "--entity-type", *entity, "--add-config", added
+        )
 
     for prefix in ("topics", "brokers", "changes", "users/CN"):
         assert_as_recorded(cluster, section, f"/config/{prefix}")

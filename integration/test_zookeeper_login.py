@@ -5,8 +5,8 @@ import contextlib
 import pytest
 from kazoo.exceptions import NoAuthError
 
-from access import AUTHORIZER
-from harness import Error, ZooKeeper, batch, zurau
+from harness import ZooKeeper, zurau
+from harness.access import AUTHORIZER
 
 DIGEST = "org.apache.zookeeper.server.auth.DigestLoginModule required"
 OWNER, READERS, EVERYBODY = ("sasl", "kafka", 31), ("world", "anyone", 1), ("world", "anyone", 31)
@@ -55,8 +55,7 @@ def test_only_brokers_and_tools_with_the_login_write_and_read_secrets(
     }
     cluster = new_cluster(2, settings, zookeeper=secured_zookeeper)
     topic = cluster.create_topic()
-    with cluster.leader(topic).wire() as wire:
-        assert wire.produce(topic, batch([b"x"])).error_code == Error.NONE
+    cluster.write(topic, [b"x"])
     cluster.tool("acls", "--add", "--allow-principal", "User:a", "--topic", topic)
     target = ["--zookeeper", cluster.zookeeper_connect]
     alice = ["configs", *target, "--entity-type", "users", "--entity-name", "alice"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from kazoo.exceptions import NoNodeError
 
-from .batches import batches_in, records_in
+from .batches import Record, batch, batches_in, records_in
 from .process import ZURAU, Process, free_port, zurau
 from .waiting import PATIENCE, wait_until
 from .wire import EARLIEST, Error, Wire
@@ -21,6 +21,11 @@ Settings = Mapping[str, object]
 
 SHORT_SESSION: Settings = {"zookeeper.session.timeout.ms": 4000}
 """For tests that need a real expiry. The default session outlasts any stall of a busy machine."""
+
+
+def fresh(kind: str) -> str:
+    """A name that no other test uses."""
+    return f"{kind}-{uuid.uuid4().hex[:8]}"
 
 
 def _text(value: object) -> str:
@@ -63,6 +68,11 @@ class Broker(Process):
     @property
     def log_dirs(self) -> list[Path]:
         return [Path(each) for each in str(self.settings["log.dirs"]).split(",")]
+
+    @property
+    def epoch(self) -> int:
+        """The broker epoch of its present registration."""
+        return int(self.cluster.zk.exists(f"/brokers/ids/{self.id}").czxid)
 
     def write_settings(self) -> Path:
         file = self.directory / "server.properties"
@@ -204,6 +214,12 @@ class Cluster:
         servers = ",".join(broker.address for broker in self.running())
         return zurau(name, "--bootstrap-server", servers, *arguments, stdin=stdin, check=check)
 
+    def zookeeper_tool(
+        self, name: str, *arguments: object, check: bool = True
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs `zurau NAME --zookeeper ...` against this cluster."""
+        return zurau(name, "--zookeeper", self.zookeeper_connect, *arguments, check=check)
+
     # What ZooKeeper holds.
 
     def znode(self, path: str) -> Any:
@@ -260,7 +276,7 @@ class Cluster:
 
         Afterwards every leader serves, and every running broker's Metadata names it.
         """
-        name = name or f"topic-{uuid.uuid4().hex[:8]}"
+        name = name or fresh("topic")
         topic: dict[str, Any] = {
             "name": name,
             "num_partitions": -1 if assignment else partitions,
@@ -314,6 +330,15 @@ class Cluster:
             lambda: set(self.state(topic, partition).isr) == wanted,
             f"the ISR of {topic}-{partition} to be {wanted}",
         )
+
+    def write(self, topic: str, records: Iterable[Record | bytes], partition: int = 0) -> None:
+        """Stores one batch, with acks=all."""
+        with self.leader(topic, partition).wire() as wire:
+            answer = wire.produce(topic, batch(records), partition)
+        assert answer.error_code == Error.NONE, answer
+
+    def values(self, topic: str, partition: int = 0) -> list[bytes | None]:
+        return [record.value for record in self.read(topic, partition)]
 
     def read(self, topic: str, partition: int = 0) -> list[Any]:
         """Every record from the log start to the high watermark, aborted ones included."""

@@ -20,6 +20,11 @@ Error = cast(Any, IntEnum("Error", {"NONE": 0} | _CODES))
 LATEST, EARLIEST = -1, -2
 
 
+def string(text: str) -> bytes:
+    """A string field, for what kafka-python cannot encode."""
+    return struct.pack(">h", len(text.encode())) + text.encode()
+
+
 def _message_class(name: str) -> Any:
     modules = (admin, consumer, metadata, producer, sasl)
     return next(getattr(module, name) for module in modules if hasattr(module, name))

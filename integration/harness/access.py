@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from harness import Broker, Cluster, Error, Wire, free_port
+from .cluster import Broker, Cluster
+from .process import free_port
+from .wire import Error, Wire
 
 AUTHORIZER = "kafka.security.authorizer.AclAuthorizer"
 USERS = ["alice", "bob", "broker"]

@@ -1,24 +1,17 @@
 """Groups and transactional producers that are driven by hand, one request at a time."""
 
 import struct
-import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness import Broker, Cluster, Error, Wire, batch, wait_until
+from .batches import batch
+from .cluster import Broker, Cluster, fresh
+from .waiting import wait_until
+from .wire import Error, Wire, string
 
 OFFSETS_TOPIC, STATE_TOPIC = "__consumer_offsets", "__transaction_state"
 ELSEWHERE = (Error.NOT_COORDINATOR, Error.COORDINATOR_LOAD_IN_PROGRESS)
-
-
-def fresh(kind: str) -> str:
-    return f"{kind}-{uuid.uuid4().hex[:8]}"
-
-
-def string(text: str) -> bytes:
-    """A string field, as in the consumer protocol and the internal topics."""
-    return struct.pack(">h", len(text.encode())) + text.encode()
 
 
 def subscription(topic: str) -> bytes:

@@ -1,4 +1,4 @@
-"""A consumer in a group, run as `group_member.py CLIENT BOOTSTRAP GROUP TOPIC [NAME=VALUE...]`.
+"""A consumer in a group. Its arguments are CLIENT BOOTSTRAP GROUP TOPIC [NAME=VALUE...].
 
 It prints `read VALUE` for each record, and leaves the group on SIGTERM.
 """

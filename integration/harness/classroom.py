@@ -13,7 +13,8 @@ from urllib.parse import urlencode
 
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
-from harness import PATIENCE, ZURAU, Process, run
+from .process import ZURAU, Process, run
+from .waiting import PATIENCE
 
 LESSONS = [
     "controller-failover",

@@ -1,4 +1,4 @@
-"""A consume-transform-produce loop on librdkafka: `pipeline.py BOOTSTRAP NAME SOURCE SINK`.
+"""A consume-transform-produce loop on librdkafka. Its arguments are BOOTSTRAP NAME SOURCE SINK.
 
 It copies each record. Every third transaction writes poison instead, claims offsets far ahead, and
 aborts. It prints `committed` after each commit.

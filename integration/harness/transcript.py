@@ -18,7 +18,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness import ZURAU, Cluster
+from .cluster import Cluster
+from .process import ZURAU
 
 Normalise = Callable[[str], object]
 
