@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 use zurau::client::admin::Admin;
-use zurau_zk::{Entries, Entry, Operation, PatternType, Permission, ResourcePattern, ResourceType};
+use zurau_zk::{
+    AclEntries, AclEntry, AclOperation, PatternType, Permission, ResourcePattern, ResourceType,
+};
 
 use super::ROUNDS;
 use crate::Scale;
@@ -40,8 +42,8 @@ pub async fn measure(scale: Scale) -> Result<()> {
 }
 
 /// A third each: names and prefixes close to the topics', and other users under the topics' prefix.
-fn acls() -> Result<BTreeMap<ResourcePattern, Entries>> {
-    let mut acls = BTreeMap::<_, Entries>::new();
+fn acls() -> Result<BTreeMap<ResourcePattern, AclEntries>> {
+    let mut acls = BTreeMap::<_, AclEntries>::new();
     for number in 0..ACLS {
         let (pattern_type, name) = match number % 3 {
             0 => (PatternType::Prefixed, "topic-".to_owned()),
@@ -50,10 +52,10 @@ fn acls() -> Result<BTreeMap<ResourcePattern, Entries>> {
         };
         let user = if number == 0 { "ANONYMOUS".to_owned() } else { format!("user-{number}") };
         let pattern = ResourcePattern::new(ResourceType::Topic, pattern_type, &name)?;
-        acls.entry(pattern).or_default().insert(Entry {
+        acls.entry(pattern).or_default().insert(AclEntry {
             permission: Permission::Allow,
             principal: format!("User:{user}").parse()?,
-            operation: Operation::All,
+            operation: AclOperation::All,
             host: ResourcePattern::WILDCARD.to_owned(),
         });
     }
