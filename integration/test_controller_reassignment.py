@@ -113,3 +113,43 @@ def test_a_move_under_load_survives_the_death_of_the_controller(new_cluster, thr
     wait_until(lambda: all(holders(cluster, topic, each) == {2, 4} for each in targets))
     cluster.assert_replicas_identical(topic)
     assert not cluster.zk.exists(PLAN)
+
+
+def test_replicas_replaced_by_hand_keep_the_only_copy_until_it_is_copied(cluster):
+    topic = cluster.create_topic(assignment=[[2]])
+    cluster.write(topic, [b"only copy"])
+
+    cluster.zk.set(f"/brokers/topics/{topic}", b'{"version":1,"partitions":{"0":[3]}}')
+
+    wait_until(lambda: holders(cluster, topic) == {3}, "the old replica to be deleted")
+    cluster.wait_for_isr(topic, [3])
+    assert cluster.values(topic) == [b"only copy"]
+
+
+def test_a_log_moved_off_an_absent_broker_does_not_enter_a_new_topic_of_its_name(new_cluster):
+    cluster = new_cluster(size=2, controller=1)
+    topic = cluster.create_topic(assignment=[[1, 2]])
+    cluster.write(topic, [b"of the old topic"])
+    cluster[2].stop()
+    assert alter(cluster[1], topic, {0: [1]}) == [Error.NONE, Error.NONE]
+    cluster.tool("topics", "--delete", "--topic", topic)
+    wait_until(lambda: not cluster.zk.exists(f"/brokers/topics/{topic}"), "the topic to go")
+    cluster.zk.create(f"/brokers/topics/{topic}", b'{"version":1,"partitions":{"0":[2]}}')
+    cluster[1].restart()
+
+    cluster[2].start()
+
+    assert (cluster.leader(topic).id, cluster.values(topic)) == (2, [])
+    assert cluster.zk.get_children("/zurau/orphans/2") == []
+
+
+def test_a_note_to_delete_a_log_that_is_in_sync_again_is_void(new_cluster):
+    cluster = new_cluster(size=1)
+    topic = cluster.create_topic()
+    cluster.write(topic, [b"kept"])
+    cluster.zk.create(f"/zurau/orphans/1/{topic}-0", makepath=True)
+
+    cluster[1].restart()
+
+    assert cluster.values(topic) == [b"kept"]
+    assert cluster.zk.get_children("/zurau/orphans/1") == []

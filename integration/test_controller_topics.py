@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from harness import Error, batch, wait_until
+from harness import SHORT_SESSION, Error, batch, wait_until
 
 TIMEOUT = 30_000
 
@@ -246,3 +246,49 @@ def test_malformed_znodes_are_reported_and_never_stop_the_controller(new_cluster
     assert cluster.leader("garbled").id == 1
     cluster[1].restart()
     assert cluster.leader(cluster.create_topic()).id == 1
+
+
+def test_a_broker_that_was_away_forgets_the_topics_deleted_meanwhile(new_cluster):
+    cluster = new_cluster(size=2, start=False)
+    cluster[2].settings |= SHORT_SESSION
+    cluster.start(controller=1)
+    gone, shrunk = (cluster.create_topic(assignment=[[1], [1]]) for _ in range(2))
+    cluster[2].freeze()
+    wait_until(lambda: cluster.registered() == {1}, "the session to expire")
+    with cluster[1].wire() as wire:
+        assert [delete(wire, gone), delete(wire, shrunk)] == [Error.NONE] * 2
+        wait_until(lambda: not cluster.zk.get_children("/brokers/topics"), "the topics to go")
+        assert create(wire, topic(shrunk))[0].error_code == Error.NONE
+
+    cluster[2].thaw()
+
+    def listed():
+        topics = wire.call("Metadata", 1, topics=None).topics
+        return {each.name: len(each.partitions) for each in topics}
+
+    with cluster[2].wire() as wire:
+        wait_until(lambda: listed() == {shrunk: 1}, "broker 2 to list only what exists")
+
+
+def test_folders_of_requests_and_notifications_come_back_when_needed(new_cluster):
+    cluster = new_cluster(size=2, controller=1)
+    name = cluster.create_topic(assignment=[[1, 2]])
+    cluster[2].stop()
+    for folder in ("/config/changes", "/admin"):
+        cluster.zk.delete(folder, recursive=True)
+
+    entity = ("--entity-type=topics", "--entity-name", name)
+    cluster.zookeeper_tool("configs", "--alter", *entity, "--add-config", "retention.ms=60000")
+    cluster[1].wait_for_log('now sets [retention.ms="60000"]')
+
+    with cluster[1].wire() as wire:
+        doomed = cluster.create_topic(assignment=[[1]])
+        assert delete(wire, doomed) == Error.NONE
+
+        # A start makes the folder too, so it goes again while the ISR cannot yet have changed.
+        cluster[1].freeze()
+        cluster[2].launch()
+        wait_until(lambda: cluster.registered() == {1, 2}, "broker 2 to register")
+        cluster.zk.delete("/isr_change_notification")
+        cluster[1].thaw()
+        wait_until(lambda: wire.topic_metadata(name).partitions[0].isr_nodes == [1, 2])

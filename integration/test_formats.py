@@ -17,6 +17,7 @@ from harness import (
     run,
     wait_until,
 )
+from harness.coordinators import started_producer
 
 RELEASES = {0: (0, 9), 1: (0, 10, 1), 2: (2, 4)}
 """For each format, a release whose clients write and fetch it."""
@@ -146,3 +147,20 @@ def test_conversion_keeps_to_the_fetchs_limit_and_can_be_switched_off(cluster):
     with cluster.leader(topic).wire() as wire:
         wire.produce(topic, batch(VALUES))
         assert wire.fetch(topic, version=3).error_code == Error.UNSUPPORTED_VERSION
+
+
+@pytest.mark.parametrize("config", [{"segment.bytes": 500}, {}], ids=["segment ends", "limit"])
+def test_an_old_consumer_gets_past_a_marker_that_is_all_a_read_finds(cluster, config):
+    topic, producer = cluster.create_topic(config=config), started_producer(cluster)
+    assert producer.add(topic) == [Error.NONE]
+    assert producer.produce(topic, b"before") == Error.NONE
+    producer.finish(commit=True)
+    after = b"x" * 400
+    with cluster.leader(topic).wire() as wire:
+        assert wire.fetch(topic, 1, version=3).records == b""
+        cluster.write(topic, [after])
+
+        limit = {} if config else {"partition_max_bytes": 500}
+        fetched = records_in(wire.fetch(topic, 1, version=3, **limit).records)
+
+    assert [(each.offset, each.value) for each in fetched] == [(2, after)]

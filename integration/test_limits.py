@@ -168,14 +168,15 @@ def test_a_client_that_never_reads_holds_no_records_in_memory(new_cluster):
         assert peak_memory(cluster[1]) - before < 30 * MEGABYTE
 
 
+def is_served(wire):
+    with contextlib.suppress(ConnectionError):
+        return wire.call("ApiVersions", 0).error_code == Error.NONE
+    return False
+
+
 @pytest.mark.parametrize("setting", ["max.connections", "max.connections.per.ip"])
 def test_a_connection_past_the_limit_is_closed(new_cluster, setting):
     broker = new_cluster(size=1, settings={setting: 10})[1]
-
-    def is_served(wire):
-        with contextlib.suppress(ConnectionError):
-            return wire.call("ApiVersions", 0).error_code == Error.NONE
-        return False
 
     with contextlib.ExitStack() as stack:
         served = [is_served(stack.enter_context(broker.wire())) for _ in range(12)]
@@ -183,6 +184,22 @@ def test_a_connection_past_the_limit_is_closed(new_cluster, setting):
         broker.wait_for_log(f"{setting} is reached")
     with contextlib.ExitStack() as stack:
         wait_until(lambda: is_served(stack.enter_context(broker.wire())), "a place to be free")
+
+
+def test_the_limit_of_one_address_changes_live_and_outlasts_a_restart(new_cluster):
+    cluster = new_cluster(size=1)
+
+    def is_limited():
+        with contextlib.ExitStack() as stack:
+            served = [is_served(stack.enter_context(cluster[1].wire())) for _ in range(12)]
+        return 0 < sum(served) <= 10
+
+    assert not is_limited()
+    setting = "max.connections.per.ip.overrides=127.0.0.1:10"
+    cluster.tool("configs", "--alter", "--entity-type=brokers", "--entity-default", "--add-config", setting)
+    wait_until(is_limited, "the limit to hold")
+    cluster[1].restart()
+    wait_until(is_limited, "the limit to hold again")
 
 
 def test_an_idle_connection_is_closed(new_cluster):

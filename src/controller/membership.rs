@@ -32,6 +32,8 @@ pub enum StartError {
 /// stays taken for longer belongs to another broker. A server ends sessions at its next tick,
 /// which can add half a timeout.
 pub async fn join(shared: &Shared) -> Result<(), StartError> {
+    // Not under the deadline, which is for the old session alone.
+    shared.replicas.delete_orphans().await?;
     let longest = shared.zookeeper.session_timeout().await?.mul_f32(1.5) + RETRY_PAUSE;
     let registered = timeout(longest, register(shared, &shared.zookeeper)).await;
     Ok(registered.map_err(|_| StartError::DuplicateId(shared.broker.id))??)
@@ -51,6 +53,7 @@ pub async fn stay(shared: &Shared) {
 }
 
 async fn take_part(shared: &Shared, session: &Zookeeper) -> Result<Infallible, Error> {
+    shared.replicas.delete_orphans().await?;
     register(shared, session).await?;
     let broker = shared.broker.id;
     loop {

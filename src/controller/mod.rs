@@ -30,6 +30,7 @@ use self::reign::Command;
 pub use self::reign::Outcomes;
 use crate::config::LiveSettings;
 use crate::ids::{Address, BrokerEpoch, BrokerId, BrokerInfo, TopicPartition};
+use crate::replica::Replicas;
 use crate::security::Peers;
 
 /// How long an answer waits for a slow broker to hear of the change that it reports.
@@ -49,6 +50,7 @@ struct Shared {
     http: Option<Address>,
     settings: Arc<LiveSettings>,
     peers: Peers,
+    replicas: Arc<Replicas>,
     broker_epoch: AtomicI64,
     registered: AtomicBool,
     /// Into the latest reign, and closed once that has ended.
@@ -63,6 +65,7 @@ pub async fn start(
     broker: BrokerInfo,
     settings: Arc<LiveSettings>,
     peers: Peers,
+    replicas: Arc<Replicas>,
     http: Option<Address>,
 ) -> Result<Handle, StartError> {
     let shared = Arc::new(Shared {
@@ -71,6 +74,7 @@ pub async fn start(
         http,
         settings,
         peers,
+        replicas,
         broker_epoch: AtomicI64::new(BrokerEpoch::NONE.0),
         registered: AtomicBool::new(false),
         commands: Mutex::new(None),

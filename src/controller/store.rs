@@ -150,6 +150,10 @@ impl Store {
             Request::UnmarkForDeletion(topics) => {
                 zookeeper.unmark_for_deletion(&topics).await.map(|()| Answer::Done)
             }
+            Request::StoreOrphans { noted, forgotten } => {
+                zookeeper.note_orphans(&noted).await?;
+                zookeeper.forget_orphans(&forgotten).await.map(|()| Answer::Done)
+            }
             Request::TrimPlan(Versioned { value, version }) => {
                 zookeeper.trim_reassignment_plan(&value, Some(version)).await.map(|()| Answer::Done)
             }

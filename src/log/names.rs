@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use uuid::Uuid;
 
-use crate::ids::{Offset, TopicName, TopicPartition};
+use crate::ids::{Offset, TopicPartition};
 
 pub const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
 
@@ -102,10 +102,11 @@ pub enum Folder {
 
 impl Folder {
     pub fn parse(name: &str) -> Option<Self> {
-        let tagged = |tag| partition_named(name.strip_suffix(tag)?.rsplit_once('.')?.0);
+        let tagged =
+            |tag| name.strip_suffix(tag)?.rsplit_once('.')?.0.parse::<TopicPartition>().ok();
         (tagged("-delete").map(|_| Self::Doomed))
             .or_else(|| tagged("-future").map(Self::Future))
-            .or_else(|| partition_named(name).map(Self::Current))
+            .or_else(|| name.parse().ok().map(Self::Current))
     }
 
     pub fn future_name(partition: &TopicPartition) -> String {
@@ -117,13 +118,6 @@ impl Folder {
         let room = partition.topic.len().min(LONGEST_NAME - suffix.len());
         format!("{}{suffix}", &partition.topic[..room])
     }
-}
-
-fn partition_named(name: &str) -> Option<TopicPartition> {
-    let (topic, number) = name.rsplit_once('-')?;
-    let partition = TopicName::new(topic).ok()?.partition(number.parse().ok()?);
-    // `backup-2026-01` is somebody's folder, not partition 1.
-    (partition.to_string() == name).then_some(partition)
 }
 
 #[cfg(test)]

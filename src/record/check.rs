@@ -98,14 +98,14 @@ pub fn check(records: Bytes, rules: &Rules, now_ms: i64) -> Result<Checked, Inva
     if compression == Compression::Zstd && rules.magic < Magic::V2 {
         return Err(InvalidBatch::Zstd);
     }
-    let mut walk = Walk { rules, now_ms, count: 0, max_timestamp: NO_TIMESTAMP, index_of_max: 0 };
+    let mut walk = Walk { rules, now_ms, count: 0, max_timestamp: NO_TIMESTAMP };
     let (header, stored) =
         if (first.magic, rules.magic, first.compression) == (Magic::V2, Magic::V2, compression) {
             walk.in_place(&first, &records)?
         } else {
             walk.rebuild(&first, &records, compression)?
         };
-    let checked = Checked::new(header, stored, walk.index_of_max, first.marker()?);
+    let checked = Checked::new(header, stored, first.marker()?);
 
     let (size, limit) = (checked.header().size, rules.segment_bytes);
     if rules.magic == Magic::V2 || compression != Compression::None {
@@ -167,7 +167,6 @@ struct Walk<'a> {
     now_ms: i64,
     count: i32,
     max_timestamp: i64,
-    index_of_max: i32,
 }
 
 impl Walk<'_> {
@@ -187,9 +186,7 @@ impl Walk<'_> {
         {
             return Err(InvalidBatch::Timestamp { index, timestamp, now_ms, limit_ms });
         }
-        if timestamp > self.max_timestamp {
-            (self.max_timestamp, self.index_of_max) = (timestamp, index);
-        }
+        self.max_timestamp = self.max_timestamp.max(timestamp);
         self.count += 1;
         Ok(())
     }

@@ -9,8 +9,6 @@ use crate::ids::{LeaderEpoch, Offset};
 #[derive(Clone, Debug)]
 pub struct Checked {
     header: BatchHeader,
-    /// From the base offset to the offset under which the time index lists the maximum timestamp.
-    max_timestamp_delta: i64,
     marker: Option<Marker>,
     stored: Stored,
 }
@@ -42,19 +40,8 @@ impl Stored {
 }
 
 impl Checked {
-    pub(super) fn new(
-        header: BatchHeader,
-        stored: Stored,
-        index_of_max_timestamp: i32,
-        marker: Option<Marker>,
-    ) -> Self {
-        // The time index can point into a batch only where a reader can skip to a record.
-        let max_timestamp_delta = match (header.compression, header.timestamp_type, header.magic) {
-            (Compression::None, TimestampType::CreateTime, _) => index_of_max_timestamp.into(),
-            (Compression::None, TimestampType::LogAppendTime, Magic::V0 | Magic::V1) => 0,
-            _ => header.last_offset - header.base_offset,
-        };
-        let mut checked = Self { header, max_timestamp_delta, marker, stored };
+    pub(super) fn new(header: BatchHeader, stored: Stored, marker: Option<Marker>) -> Self {
+        let mut checked = Self { header, marker, stored };
         checked.measure();
         checked
     }
@@ -63,10 +50,6 @@ impl Checked {
     /// and last offset, size, count, maximum timestamp and producer.
     pub fn header(&self) -> &BatchHeader {
         &self.header
-    }
-
-    pub fn offset_of_max_timestamp(&self) -> Offset {
-        self.header.base_offset + self.max_timestamp_delta
     }
 
     /// The time that a Produce answer reports, if the topic stamps records itself.

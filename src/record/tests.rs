@@ -105,7 +105,6 @@ fn an_unset_max_timestamp_is_recomputed_and_any_leader_epoch_overwritten() {
     assert_eq!(batch.verify(), Ok(()));
     assert_eq!(batch.header(), checked.header());
     assert_eq!((batch.max_timestamp, batch.leader_epoch), (NOW + 9, LeaderEpoch(4)));
-    assert_eq!(checked.offset_of_max_timestamp(), Offset(11));
 }
 
 #[test]

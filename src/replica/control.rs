@@ -10,7 +10,7 @@ use zurau_zk::ConfigEntity;
 
 use super::decision::Event;
 use super::fetcher::Fetchers;
-use super::{Leadership, MetadataUpdate, Partition, Replicas};
+use super::{Leadership, Partition, Replicas};
 use crate::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
 use crate::protocol::ErrorCode;
 
@@ -156,20 +156,6 @@ impl Replicas {
         Ok(ids.iter().map(outcome).collect())
     }
 
-    /// The partitions that this broker was appointed to and that an update assigns to others. The
-    /// order to delete them was lost with a controller that died. A log that was merely found on
-    /// disk is not among them: it may be somebody's only copy.
-    pub fn strays(&self, update: &MetadataUpdate) -> Vec<TopicPartition> {
-        let elsewhere = update.partitions.iter().filter(|(_, metadata)| {
-            metadata.as_ref().is_some_and(|it| !it.replicas.contains(&self.context.me))
-        });
-        let partitions = self.partitions.read();
-        let is_held = |id: &&TopicPartition| {
-            partitions.get(&id.topic).is_some_and(|topic| topic.contains_key(&id.partition))
-        };
-        elsewhere.map(|(id, _)| id).filter(is_held).cloned().collect()
-    }
-
     async fn still_assigned<'a>(
         &self,
         ids: &'a [TopicPartition],
@@ -189,7 +175,7 @@ impl Replicas {
     }
 
     /// Returns those that could not be deleted.
-    fn delete_logs(&self, ids: &[TopicPartition]) -> BTreeSet<TopicPartition> {
+    pub(super) fn delete_logs(&self, ids: &[TopicPartition]) -> BTreeSet<TopicPartition> {
         let mut fetchers = self.fetchers.lock();
         for id in ids {
             self.halt(id, &mut fetchers);

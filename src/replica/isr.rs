@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until};
-use zurau_zk::{StateOutcome, Zookeeper};
+use tokio::time::{Instant, sleep_until};
+use zurau_zk::{StateOutcome, Zookeeper, persevere};
 
 use super::Partition;
 use super::leader::Proposal;
@@ -13,7 +13,6 @@ use crate::ids::TopicPartition;
 
 /// How many times within `replica.lag.time.max.ms` the followers that are behind are checked.
 const CHECKS_PER_LAG: u32 = 8;
-const RETRY: Duration = Duration::from_millis(200);
 
 pub(super) enum Work {
     Store(Arc<Partition>, Proposal),
@@ -68,7 +67,9 @@ async fn store(
     stored: &mpsc::UnboundedSender<TopicPartition>,
 ) -> Option<()> {
     let writes: Vec<_> = proposals.iter().map(|(one, proposal)| one.write_of(proposal)).collect();
-    let outcomes = until_known(|| zookeeper.write_partition_states(&writes)).await?;
+    // A proposal holds the high watermark back until its outcome is known, so it is never dropped.
+    let outcomes =
+        persevere("store ISR changes", || zookeeper.write_partition_states(&writes)).await?;
     for ((partition, proposal), outcome) in proposals.into_iter().zip(outcomes) {
         // A conflict may be with a write of our own, whose answer was lost.
         if !matches!(outcome, StateOutcome::Gone) {
@@ -83,22 +84,7 @@ async fn store(
 async fn announce(zookeeper: Zookeeper, mut stored: mpsc::UnboundedReceiver<TopicPartition>) {
     let mut changed = Vec::new();
     while stored.recv_many(&mut changed, usize::MAX).await > 0 {
-        until_known(|| zookeeper.announce_isr_changes(&changed)).await;
+        persevere("announce ISR changes", || zookeeper.announce_isr_changes(&changed)).await;
         changed.clear();
-    }
-}
-
-/// A proposal holds the high watermark back until its outcome is known, so it is never dropped.
-async fn until_known<T, F>(attempt: impl Fn() -> F) -> Option<T>
-where
-    F: Future<Output = zurau_zk::Result<T>>,
-{
-    loop {
-        match attempt().await {
-            Ok(outcome) => return Some(outcome),
-            Err(zurau_zk::Error::Closed) => return None,
-            Err(error) => tracing::warn!("cannot store ISR changes yet: {error}"),
-        }
-        sleep(RETRY).await;
     }
 }

@@ -11,6 +11,7 @@ mod fetcher;
 mod interest;
 mod isr;
 mod leader;
+mod leftovers;
 mod metadata;
 mod partition;
 

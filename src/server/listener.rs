@@ -1,18 +1,16 @@
 //! Binds the listeners, and accepts connections within the limits.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+use super::limits::ConnectionLimits;
 use super::{Broker, connection};
 use crate::config::{Settings, keys};
 use crate::ids::{Address, Endpoint};
@@ -22,9 +20,6 @@ use crate::security::Acceptor;
 const BACKLOG: i32 = 4096;
 /// Accepting fails for lack of file descriptors, which only time can mend.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-
-/// For ZooKeeper, connections to other brokers, checkpoints and the runtime.
-const RESERVED_FILES: usize = 32;
 
 pub struct Listener {
     /// With the port that was really bound.
@@ -129,86 +124,4 @@ pub fn bind(address: &Address, settings: &Settings) -> io::Result<TcpListener> {
     socket.bind(&at.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
-}
-
-/// Counts open connections, in all and for each address.
-pub struct ConnectionLimits {
-    overrides: HashMap<IpAddr, usize>,
-    /// Listeners on which `max.connections` must not keep the cluster's own brokers out.
-    protected: Vec<String>,
-    /// The logs need the other file descriptors: running out would take their directory offline.
-    most_sockets: usize,
-    open: Mutex<Open>,
-}
-
-#[derive(Default)]
-struct Open {
-    total: usize,
-    by_address: HashMap<IpAddr, usize>,
-}
-
-/// One connection's place within the limits.
-struct Seat(Arc<ConnectionLimits>, IpAddr);
-
-impl ConnectionLimits {
-    pub fn new(settings: &Settings) -> anyhow::Result<Arc<Self>> {
-        let mut overrides = HashMap::new();
-        for (host, limit) in settings.max_connections_overrides() {
-            let addresses = (host.as_str(), 0).to_socket_addrs().with_context(|| {
-                format!("Cannot resolve {host:?} in max.connections.per.ip.overrides")
-            })?;
-            overrides.extend(addresses.map(|address| (address.ip(), limit)));
-        }
-        let between_brokers =
-            (settings.listeners().len() > 1).then(|| settings.inter_broker_listener());
-        let protected = between_brokers.into_iter().chain(settings.control_plane_listener());
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
-        let most_sockets = (files / 2).saturating_sub(RESERVED_FILES);
-        Ok(Arc::new(Self {
-            overrides,
-            most_sockets,
-            protected: protected.collect(),
-            open: Mutex::default(),
-        }))
-    }
-
-    pub fn open(&self) -> usize {
-        self.open.lock().total
-    }
-
-    /// A refusal names the setting.
-    fn admit(
-        self: &Arc<Self>,
-        address: IpAddr,
-        listener: &String,
-        settings: &Settings,
-    ) -> Result<Seat, &'static str> {
-        let per_address = settings.get(keys::MAX_CONNECTIONS_PER_IP) as usize;
-        let per_address = self.overrides.get(&address).copied().unwrap_or(per_address);
-        let mut open = self.open.lock();
-        if open.by_address.get(&address).copied().unwrap_or(0) >= per_address {
-            return Err("max.connections.per.ip");
-        }
-        if open.total >= self.most_sockets {
-            return Err("half of the limit on open files");
-        }
-        let is_full = open.total >= settings.get(keys::MAX_CONNECTIONS) as usize;
-        if is_full && !self.protected.contains(listener) {
-            return Err("max.connections");
-        }
-        open.total += 1;
-        *open.by_address.entry(address).or_default() += 1;
-        Ok(Seat(self.clone(), address))
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let mut open = self.0.open.lock();
-        open.total -= 1;
-        match open.by_address.get_mut(&self.1) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(open.by_address.remove(&self.1)),
-        }
-    }
 }

@@ -7,6 +7,7 @@ mod connection;
 mod handlers;
 mod http;
 mod identity;
+mod limits;
 mod listener;
 mod logging;
 mod outgoing;
@@ -16,7 +17,6 @@ mod start;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::anyhow;
 use broker::{Broker, Call};
@@ -24,7 +24,7 @@ use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
-use zurau_zk::Zookeeper;
+use zurau_zk::{Zookeeper, persevere};
 
 use crate::config::Settings;
 use crate::ids::Endpoint;
@@ -111,10 +111,8 @@ async fn survive_dir_failures(
             return anyhow!("No log directory is left to serve from: {}", failure.cause);
         }
         block_in_place(|| broker.replicas.drop_offline());
-        while let Err(error) = broker.zookeeper.announce_log_dir_failure(broker.id).await {
-            tracing::warn!("cannot tell the controller of a failed log directory yet: {error}");
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
+        let announce = || broker.zookeeper.announce_log_dir_failure(broker.id);
+        persevere("tell the controller of a failed log directory", announce).await;
     }
     std::future::pending().await
 }

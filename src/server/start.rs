@@ -9,7 +9,8 @@ use tokio::task::{JoinSet, block_in_place};
 use zurau_zk::Zookeeper;
 
 use super::budget::Budget;
-use super::listener::{self, ConnectionLimits, Listener};
+use super::limits::ConnectionLimits;
+use super::listener::{self, Listener};
 use super::logging::Loggers;
 use super::{Broker, Running, http, identity, reconfigure};
 use crate::config::{LiveSettings, Settings, TopicConfigs, keys};
@@ -51,7 +52,7 @@ impl Claimed {
 
     pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
         let Self { settings, peers, policy, mut dirs, listeners, http, .. } = self;
-        let limits = ConnectionLimits::new(&settings)?;
+        let limits = ConnectionLimits::new(&settings).await?;
         let endpoints = listener::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
         dirs.write_identity(id, &cluster_id)?;
@@ -72,11 +73,22 @@ impl Claimed {
         let changes =
             reconfigure::load(id, &zookeeper, &settings, &topic_configs, &quotas, &credentials)
                 .await?;
+        tasks.spawn(limits.clone().follow(settings.clone()));
         let (failed, dir_failures) = mpsc::unbounded_channel();
         let on_failure = move |failure| drop(failed.send(failure));
         let logs = block_in_place(|| {
             LogManager::open(dirs, settings.clone(), |topic| topic_configs.get(topic), on_failure)
         })?;
+        let metadata = Arc::new(MetadataCache::default());
+        let replicas = Replicas::start(
+            id,
+            settings.clone(),
+            topic_configs.clone(),
+            metadata.clone(),
+            logs.clone(),
+            zookeeper.clone(),
+            peers.as_broker.clone(),
+        );
 
         // The controller's first orders wait in the listeners' backlog until all is in place.
         let current = settings.current();
@@ -88,20 +100,11 @@ impl Claimed {
             info,
             settings.clone(),
             peers.clone(),
+            replicas.clone(),
             http_address,
         )
         .await
         .inspect_err(|_| block_in_place(|| logs.shutdown()))?;
-        let metadata = Arc::new(MetadataCache::default());
-        let replicas = Replicas::start(
-            id,
-            settings.clone(),
-            topic_configs.clone(),
-            metadata.clone(),
-            logs.clone(),
-            zookeeper.clone(),
-            peers.as_broker.clone(),
-        );
         let groups = Groups::start(&current, replicas.clone(), metadata.clone());
         let transactions = Transactions::start(
             id,

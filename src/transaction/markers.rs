@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Markers;
 use crate::client::{ClientError, Connection, ConnectionOptions};
-use crate::ids::{Address, BrokerId, CoordinatorEpoch, TopicName, TopicPartition};
+use crate::ids::{Address, BrokerId, CoordinatorEpoch, ProducerId, TopicName, TopicPartition};
 use crate::protocol::{ErrorCode, Wire, by_topic, outcome};
 use crate::record::Outcome;
 use crate::replica::MetadataCache;
@@ -104,7 +104,7 @@ impl Route {
             let response = self.deliver(broker, &mut connection, &request).await;
             let mut answers = response.map(results_by_producer).unwrap_or_default();
             for Parcel { marker, results } in parcels.drain(..) {
-                if let Some(answer) = answers.remove(&marker.producer_id.0) {
+                if let Some(answer) = answers.remove(&ProducerId(marker.producer_id.0)) {
                     let _ = results.send(answer);
                 }
             }
@@ -161,14 +161,14 @@ fn marker(
         .with_topics(topics.collect())
 }
 
-fn results_by_producer(response: WriteTxnMarkersResponse) -> HashMap<i64, Results> {
+fn results_by_producer(response: WriteTxnMarkersResponse) -> HashMap<ProducerId, Results> {
     let mut results = HashMap::<_, Results>::new();
     for marker in response.markers {
         for topic in marker.topics {
             let Ok(name) = TopicName::new(&topic.name) else { continue };
             let partitions = (topic.partitions.iter())
                 .map(|one| (name.partition(one.partition_index), outcome(one.error_code)));
-            results.entry(marker.producer_id.0).or_default().extend(partitions);
+            results.entry(ProducerId(marker.producer_id.0)).or_default().extend(partitions);
         }
     }
     results

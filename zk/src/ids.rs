@@ -188,6 +188,22 @@ impl fmt::Display for TopicPartition {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not of the form TOPIC-PARTITION")]
+pub struct InvalidPartition(String);
+
+impl FromStr for TopicPartition {
+    type Err = InvalidPartition;
+
+    /// Takes only what a partition prints as: `backup-2026-01` is not partition 1.
+    fn from_str(name: &str) -> Result<Self, InvalidPartition> {
+        let parsed = name.rsplit_once('-').and_then(|(topic, number)| {
+            Some(TopicName::new(topic).ok()?.partition(number.parse().ok()?))
+        });
+        parsed.filter(|id| id.to_string() == name).ok_or_else(|| InvalidPartition(name.to_owned()))
+    }
+}
+
 /// A host and port. The name is resolved anew at every connect.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Address {

@@ -21,8 +21,21 @@ pub const LITERAL_ACLS: &str = "/kafka-acl";
 pub const LITERAL_ACL_CHANGES: &str = "/kafka-acl-changes";
 pub const PREFIXED_ACLS: &str = "/kafka-acl-extended/prefixed";
 pub const PREFIXED_ACL_CHANGES: &str = "/kafka-acl-extended-changes";
-/// The one subtree that Kafka does not have.
+// `/zurau` is the one subtree that Kafka does not have.
 pub const HTTP_ADDRESSES: &str = "/zurau/http";
+const ORPHANS: &str = "/zurau/orphans";
+
+/// The folders of requests and notifications. They hold no state, so operators do remove them to
+/// clear a backlog, and whoever next writes to one makes it again.
+pub const MAILBOXES: [&str; 7] = [
+    "/admin",
+    DELETIONS,
+    CONFIG_CHANGES,
+    ISR_CHANGES,
+    LOG_DIR_EVENTS,
+    LITERAL_ACL_CHANGES,
+    PREFIXED_ACL_CHANGES,
+];
 
 /// With their ancestors, the znodes that a broker makes sure of when it starts.
 pub const LAYOUT: [&str; 13] = [
@@ -47,6 +60,10 @@ pub fn broker(id: BrokerId) -> String {
 
 pub fn http_address(id: BrokerId) -> String {
     format!("{HTTP_ADDRESSES}/{id}")
+}
+
+pub fn orphans(id: BrokerId) -> String {
+    format!("{ORPHANS}/{id}")
 }
 
 pub fn topic(topic: &TopicName) -> String {

@@ -85,7 +85,23 @@ impl From<Conflict> for Error {
 impl Zookeeper {
     /// Applies all of the operations or none.
     pub(crate) async fn transact(&self, operations: &[Operation]) -> Result<Verdict> {
-        Ok(self.transact_apart(&[operations.iter().collect()]).await?.remove(0))
+        let transaction = [operations.iter().collect()];
+        match self.transact_apart(&transaction).await?.remove(0) {
+            Err(conflict) if self.restore_mailbox(&conflict).await? => {
+                Ok(self.transact_apart(&transaction).await?.remove(0))
+            }
+            verdict => Ok(verdict),
+        }
+    }
+
+    /// Says whether the conflict may have come from a missing mailbox, which now exists.
+    pub(crate) async fn restore_mailbox(&self, conflict: &Conflict) -> Result<bool> {
+        let folder = paths::parent(&conflict.path);
+        let may_lack = conflict.cause == ClientError::NoNode && paths::MAILBOXES.contains(&folder);
+        if may_lack {
+            self.ensure(&[folder]).await?;
+        }
+        Ok(may_lack)
     }
 
     /// Applies many transactions in order, hundreds to a request, and gives the verdict of each.

@@ -81,6 +81,7 @@ impl Controller {
     fn broker_left(&mut self, broker: BrokerId) {
         self.outbox.record(Decision::BrokerLeft { broker });
         self.outbox.disconnect(broker);
+        self.orphans.broker_left(broker);
         for id in self.partitions_on(broker) {
             self.outbox.publish(&id);
             self.revisit(id, |pending| pending.distrust_cache = true);

@@ -74,6 +74,11 @@ pub enum Request {
     ReadUncleanSettings(Vec<TopicName>),
     RemoveTopics(Vec<TopicName>),
     UnmarkForDeletion(Vec<TopicName>),
+    /// Notes the logs that absent brokers are to delete, and removes the notes that are settled.
+    StoreOrphans {
+        noted: Vec<(BrokerId, TopicPartition)>,
+        forgotten: Vec<(BrokerId, TopicPartition)>,
+    },
     /// Leaves only this much of the plan that has this version.
     TrimPlan(Versioned<ReassignmentPlan>),
 }

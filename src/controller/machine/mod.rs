@@ -13,6 +13,7 @@
 mod brokers;
 mod elections;
 mod interface;
+mod orphans;
 mod outbox;
 mod reassignment;
 mod review;
@@ -27,6 +28,7 @@ use zurau_zk::{PartitionState, ReassignmentPlan, ReplicaAssignment, Versioned};
 
 use self::brokers::Brokers;
 pub use self::interface::*;
+use self::orphans::Orphans;
 use self::outbox::Outbox;
 use self::review::Pending;
 use self::topics::Deletion;
@@ -43,8 +45,7 @@ pub struct Controller {
     /// The partitions without a leader.
     offline: BTreeSet<TopicPartition>,
     deletions: BTreeMap<TopicName, Deletion>,
-    /// Replicas that were reassigned away while their broker was down, to delete when it is back.
-    orphans: BTreeMap<BrokerId, BTreeSet<TopicPartition>>,
+    orphans: Orphans,
     /// What `/admin/reassign_partitions` holds.
     plan: Option<Versioned<ReassignmentPlan>>,
     plan_may_have_progressed: bool,
@@ -94,7 +95,7 @@ impl Controller {
             partitions: BTreeMap::new(),
             offline: BTreeSet::new(),
             deletions: BTreeMap::new(),
-            orphans: BTreeMap::new(),
+            orphans: Orphans::default(),
             plan: None,
             plan_may_have_progressed: false,
             to_review: BTreeSet::new(),
@@ -148,7 +149,8 @@ impl Controller {
         if self.requests.is_empty() {
             self.review();
         }
-        self.requests.pop_front().or_else(|| self.trim_plan())
+        let request = self.requests.pop_front().or_else(|| self.orphans.take_request());
+        request.or_else(|| self.trim_plan())
     }
 
     pub fn answered(&mut self, answer: Answer) {

@@ -115,7 +115,7 @@ impl Controller {
         for (topic, deletion) in &self.deletions {
             letter.delete.extend(deletion.remaining_on(broker).map(|it| topic.partition(it)));
         }
-        let orphans = self.orphans.get(&broker).into_iter().flatten();
+        let orphans = self.orphans.on(broker);
         letter.delete.extend(orphans.filter(|id| !letter.roles.contains_key(id)).cloned());
     }
 

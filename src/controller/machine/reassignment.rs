@@ -165,7 +165,7 @@ impl Controller {
         partition.pending.wishes.new_epoch = Some(Cause::Reassignment);
         partition.pending.target.take_if(|target| *target == assignment.target());
         for broker in &assignment.replicas {
-            self.orphans.entry(*broker).or_default().remove(&id);
+            self.orphans.remove(*broker, &id);
         }
         partition.assignment = assignment;
         self.plan_may_have_progressed = true;
@@ -179,7 +179,7 @@ impl Controller {
         partition.dropped.retain(|broker| !unneeded.contains(broker));
         for broker in unneeded {
             self.forget_failure(broker, id);
-            self.orphans.entry(broker).or_default().insert(id.clone());
+            self.orphans.add(broker, id, self.brokers.get(broker).is_none());
             self.outbox.delete(broker, id);
         }
     }

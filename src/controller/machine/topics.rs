@@ -118,9 +118,7 @@ impl Controller {
                 deletion.remaining.remove(&(broker, id.partition));
                 topics.insert(id.topic.clone());
             }
-            if let Some(orphans) = self.orphans.get_mut(&broker) {
-                orphans.remove(id);
-            }
+            self.orphans.remove(broker, id);
         }
         self.finish_deletions(topics);
     }

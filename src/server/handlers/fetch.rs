@@ -9,14 +9,15 @@ use kafka_protocol::messages::fetch_response::{
 use kafka_protocol::messages::{self, FetchRequest, FetchResponse};
 use kafka_protocol::protocol::Encodable;
 use tokio::task::block_in_place;
+use tokio::time::sleep_until;
 
 use super::offsets::reader_of;
 use crate::config::CompressionType;
 use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicName};
-use crate::log::FileSlice;
+use crate::log::{FileSlice, UpTo};
 use crate::protocol::{self, ErrorCode, Wire, by_topic};
 use crate::quota::Resource;
-use crate::record::{self, Magic};
+use crate::record::{self, Batches, Magic};
 use crate::replica::{Answer, Fetch, Fetched, Position, Reader, SessionRequest};
 use crate::security::acl::{self, Operation};
 use crate::server::connection::Hangup;
@@ -27,6 +28,11 @@ use crate::server::{Broker, Call, routes};
 const LARGEST_ANSWER: usize = 1 << 30;
 /// The most that is converted for one fetcher of an old format, beyond the first batch.
 const LARGEST_CONVERSION: usize = 4 << 20;
+/// How much is read at a time in search of a record to convert.
+const READ_ON: usize = 64 << 10;
+/// A fetcher of an old format that stands before a log's last marker finds that marker at once,
+/// gets nothing, and asks again. This keeps the two of them from spinning.
+const PAUSE_AT_MARKER: Duration = Duration::from_millis(50);
 
 pub struct Served {
     /// The follower that fetched, if it was let in as one.
@@ -62,6 +68,7 @@ pub async fn serve(
     let (reader, access) = admit(broker, call, &request);
     let may_read = |topic: &str| access.check(broker, call, topic);
     let (fetch, misnamed) = translate(broker, call, reader.clone(), may_read, request);
+    let deadline = Instant::now() + fetch.max_wait;
     let (fetched, busy) = routes::timed(broker.replicas.fetch(fetch, may_read, interruption)).await;
     let mut head = FetchResponse::default().with_error_code(protocol::code(&fetched));
     let Fetched { session_id, mut answers } = fetched.unwrap_or_default();
@@ -85,7 +92,11 @@ pub async fn serve(
         let index = answer.partition.partition;
         (&answer.partition, entry.unwrap_or_else(|code| refusal(index, code, call.version)))
     });
-    let topics = by_topic(entries).chain(misnamed).collect();
+    let topics: Vec<(_, Vec<Entry>)> = by_topic(entries).chain(misnamed).collect();
+    let mut found = topics.iter().flat_map(|(_, entries)| entries).flat_map(|(_, records)| records);
+    if bytes > 0 && found.all(|it| matches!(it, Records::Converted(it) if it.is_empty())) {
+        sleep_until(deadline.min(Instant::now() + PAUSE_AT_MARKER).into()).await;
+    }
     write(outgoing, call.version, correlation_id, &head, topics)?;
     let follower = if let Reader::Follower(id) = reader { Some(id) } else { None };
     Ok(Served { follower, session_id, throttle })
@@ -207,16 +218,35 @@ fn entry(
             if !config.message_downconversion_enable {
                 return Err(ErrorCode::UnsupportedVersion);
             }
-            Some(Records::Converted(block_in_place(|| convert(&slice, magic, answer.from))?))
+            Some(Records::Converted(block_in_place(|| convert(broker, answer, slice, magic))?))
         }
         other => other.map(Records::Stored),
     };
     Ok((data, records))
 }
 
-fn convert(slice: &FileSlice, magic: Magic, from: Offset) -> Result<Bytes, ErrorCode> {
-    let stored = slice.read_bytes().map_err(|_| ErrorCode::KafkaStorageError)?;
-    record::down_convert(&stored, magic, from, slice.len).map_err(|cannot| cannot.code())
+/// The old formats cannot tell of offsets without records. So a slice that holds only markers, or
+/// batches that the cleaner emptied, is passed over here, or its reader would ask for it for ever.
+fn convert(
+    broker: &Broker,
+    answer: &Answer,
+    mut slice: FileSlice,
+    magic: Magic,
+) -> Result<Bytes, ErrorCode> {
+    let limit = slice.len;
+    loop {
+        let stored = slice.read_bytes().map_err(|_| ErrorCode::KafkaStorageError)?;
+        let converted =
+            record::down_convert(&stored, magic, answer.from, limit).map_err(|it| it.code())?;
+        let passed = converted.is_empty().then(|| Batches::new(&stored).flatten().last());
+        let Some(passed) = passed.flatten() else { return Ok(converted) };
+        let log = broker.replicas.log(&answer.partition).ok_or(ErrorCode::NotLeaderOrFollower)?;
+        let further = log.read(passed.next_offset(), READ_ON, UpTo::HighWatermark, true, true);
+        match further.map_err(|error| error.code())?.slice {
+            Some(further) => slice = further,
+            None => return Ok(converted),
+        }
+    }
 }
 
 fn refusal(index: i32, code: ErrorCode, version: i16) -> Entry {

@@ -1,7 +1,5 @@
 //! The controller's orders to a broker: LeaderAndIsr, StopReplica and UpdateMetadata.
 
-use std::time::Duration;
-
 use kafka_protocol::messages::leader_and_isr_request::LeaderAndIsrPartitionState;
 use kafka_protocol::messages::leader_and_isr_response::LeaderAndIsrPartitionError;
 use kafka_protocol::messages::stop_replica_response::StopReplicaPartitionError;
@@ -13,6 +11,7 @@ use kafka_protocol::messages::{
     UpdateMetadataRequest, UpdateMetadataResponse,
 };
 use tokio::sync::{Mutex, MutexGuard};
+use zurau_zk::persevere;
 
 use crate::ids::{
     Address, BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, LeaderEpoch,
@@ -32,11 +31,18 @@ pub const ROUTES: &[Route] = &[
 
 /// The leader that UpdateMetadata gives for a partition of a topic that is being deleted.
 const BEING_DELETED: i32 = -2;
-const ZOOKEEPER_RETRY: Duration = Duration::from_millis(200);
 
 /// Lets orders through one at a time, and none from a controller older than the newest seen.
 #[derive(Default)]
-pub struct Gate(Mutex<ControllerEpoch>);
+pub struct Gate(Mutex<Heard>);
+
+#[derive(Default)]
+struct Heard {
+    newest: ControllerEpoch,
+    /// Who sent the last UpdateMetadata, and to which life of this broker. Under any other pair,
+    /// updates may have been missed.
+    informed: Option<(ControllerEpoch, Option<BrokerEpoch>)>,
+}
 
 impl Gate {
     /// Keeps orders waiting, for a change that must not fall into the middle of one.
@@ -49,21 +55,22 @@ async fn admit(
     broker: &Broker,
     controller_epoch: ControllerEpoch,
     broker_epoch: Option<BrokerEpoch>,
-) -> Result<MutexGuard<'_, ControllerEpoch>, ErrorCode> {
+) -> Result<MutexGuard<'_, Heard>, ErrorCode> {
     // A newer epoch than ours is fine: the controller may see our registration before we do.
     if broker_epoch.is_some_and(|meant| meant < broker.controller.broker_epoch()) {
         return Err(ErrorCode::StaleBrokerEpoch);
     }
-    let mut newest = broker.orders.0.lock().await;
-    if controller_epoch < *newest {
+    let mut heard = broker.orders.0.lock().await;
+    let newest = heard.newest;
+    if controller_epoch < newest {
         tracing::warn!(
             "ignored an order from controller epoch {controller_epoch}, because epoch {newest} \
              has begun"
         );
         return Err(ErrorCode::StaleControllerEpoch);
     }
-    *newest = controller_epoch;
-    Ok(newest)
+    heard.newest = controller_epoch;
+    Ok(heard)
 }
 
 /// A controller gives each order once, so one that needs ZooKeeper waits for it.
@@ -71,14 +78,7 @@ async fn patiently<T, F>(attempt: impl Fn() -> F) -> Result<T, ErrorCode>
 where
     F: Future<Output = zurau_zk::Result<T>>,
 {
-    loop {
-        match attempt().await {
-            Ok(outcome) => return Ok(outcome),
-            Err(zurau_zk::Error::Closed) => return Err(ErrorCode::BrokerNotAvailable),
-            Err(error) => tracing::warn!("an order of the controller has to wait: {error}"),
-        }
-        tokio::time::sleep(ZOOKEEPER_RETRY).await;
-    }
+    persevere("obey the controller", attempt).await.ok_or(ErrorCode::BrokerNotAvailable)
 }
 
 fn partition_id(topic: &str, index: i32) -> Result<TopicPartition, ErrorCode> {
@@ -204,13 +204,18 @@ async fn update(
     let partitions = ungrouped.chain(grouped).map(|(topic, state)| {
         Ok((partition_id(topic, state.partition_index)?, partition_metadata(state)))
     });
-    let update = MetadataUpdate {
+    let mut update = MetadataUpdate {
         controller: BrokerId::known(request.controller_id.0),
         brokers: request.live_brokers.iter().map(broker_info).collect(),
         partitions: partitions.collect::<Result<_, _>>()?,
     };
-    let epoch = ControllerEpoch(request.controller_epoch);
-    let _turn = admit(broker, epoch, BrokerEpoch::known(request.broker_epoch)).await?;
+    let epochs =
+        (ControllerEpoch(request.controller_epoch), BrokerEpoch::known(request.broker_epoch));
+    let mut turn = admit(broker, epochs.0, epochs.1).await?;
+    if turn.informed.replace(epochs) != Some(epochs) {
+        let vanished = patiently(|| broker.replicas.vanished(&update)).await?;
+        update.partitions.extend(vanished.into_iter().map(|id| (id, None)));
+    }
     let strays = broker.replicas.strays(&update);
     broker.metadata.update(update);
     if !strays.is_empty() {

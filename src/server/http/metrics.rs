@@ -14,7 +14,7 @@ use prometheus_client::registry::Registry;
 use crate::protocol::Api;
 use crate::replica::Standing;
 use crate::server::Broker;
-use crate::server::listener::ConnectionLimits;
+use crate::server::limits::ConnectionLimits;
 use crate::server::outgoing::SENT_FROM_FILES;
 
 /// What has to be counted as requests pass.

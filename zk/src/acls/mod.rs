@@ -116,7 +116,10 @@ impl Zookeeper {
                 match verdict {
                     Ok(()) => {}
                     Err(conflict) if attempt == ATTEMPTS => return Err(conflict.into()),
-                    Err(_) => patterns.push(pattern),
+                    Err(conflict) => {
+                        self.restore_mailbox(&conflict).await?;
+                        patterns.push(pattern);
+                    }
                 }
             }
         }

@@ -81,7 +81,7 @@ impl Zookeeper {
             }
             let version = znode.map(|(_, stat)| ZkVersion(stat.version));
             if version.is_none() {
-                self.ensure(&[paths::parent(&path), paths::CONFIG_CHANGES]).await?;
+                self.ensure(&[paths::parent(&path)]).await?;
             }
             let operations = [
                 Operation::replace(&path, encode_config(&config), version),

@@ -41,6 +41,7 @@ struct Znodes {
     states: BTreeMap<TopicPartition, (Versioned<PartitionState>, Zxid)>,
     marks: BTreeSet<TopicName>,
     unclean: BTreeSet<TopicName>,
+    orphans: BTreeSet<(BrokerId, TopicPartition)>,
     plan: Option<Versioned<ReassignmentPlan>>,
     requests: usize,
 }
@@ -108,6 +109,10 @@ impl Znodes {
                 self.marks.retain(|topic| !topics.contains(topic));
             }
             Request::UnmarkForDeletion(topics) => self.marks.retain(|it| !topics.contains(it)),
+            Request::StoreOrphans { noted, forgotten } => {
+                self.orphans.extend(noted);
+                self.orphans.retain(|replica| !forgotten.contains(replica));
+            }
             Request::TrimPlan(Versioned { value, version }) => {
                 assert_eq!(self.plan.as_ref().unwrap().version, version);
                 let trimmed = Versioned { value, version: version.next() };

@@ -88,6 +88,20 @@ fn a_new_controller_finishes_a_move_whose_last_assignment_was_just_written() {
 }
 
 #[test]
+fn an_old_replica_is_noted_in_zookeeper_only_while_its_broker_is_away() {
+    let mut stage = moving();
+    stage.leader_announces("t-0", &[3, 1, 2]);
+    assert!(stage.znodes.orphans.is_empty());
+
+    stage.kill(3);
+    assert_eq!(stage.znodes.orphans, [(BrokerId(3), id("t-0"))].into());
+
+    stage.start(3);
+    stage.confirm_deletion(3, "t-0");
+    assert!(stage.znodes.orphans.is_empty());
+}
+
+#[test]
 fn a_replica_that_is_valid_again_is_not_deleted_late() {
     let mut stage = moving();
     stage.kill(3);
@@ -97,6 +111,7 @@ fn a_replica_that_is_valid_again_is_not_deleted_late() {
     stage.start(3);
 
     assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0", "LeaderAndIsr t-0 on [1,3,2]"]);
+    assert!(stage.znodes.orphans.is_empty());
 }
 
 #[test]

@@ -1,0 +1,55 @@
+//! Logs of former replicas that their brokers have yet to delete.
+//!
+//! A live broker is simply told. For one that is away they are also noted in ZooKeeper, because
+//! this controller, and the topic too, may be gone by the time it returns.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use super::Request;
+use crate::ids::{BrokerId, TopicPartition};
+
+#[derive(Default)]
+pub struct Orphans {
+    /// Each with whether ZooKeeper is to hold a note of it.
+    by_broker: BTreeMap<BrokerId, BTreeMap<TopicPartition, bool>>,
+    /// The notes to write (true) and to remove (false).
+    unstored: BTreeMap<(BrokerId, TopicPartition), bool>,
+}
+
+impl Orphans {
+    pub fn on(&self, broker: BrokerId) -> impl Iterator<Item = &TopicPartition> {
+        self.by_broker.get(&broker).into_iter().flat_map(BTreeMap::keys)
+    }
+
+    pub fn add(&mut self, broker: BrokerId, id: &TopicPartition, is_away: bool) {
+        *self.by_broker.entry(broker).or_default().entry(id.clone()).or_default() |= is_away;
+        if is_away {
+            self.unstored.insert((broker, id.clone()), true);
+        }
+    }
+
+    /// The log is deleted, or is a replica again.
+    pub fn remove(&mut self, broker: BrokerId, id: &TopicPartition) {
+        if self.by_broker.get_mut(&broker).and_then(|orphans| orphans.remove(id)) == Some(true) {
+            self.unstored.insert((broker, id.clone()), false);
+        }
+    }
+
+    pub fn broker_left(&mut self, broker: BrokerId) {
+        for (id, is_noted) in self.by_broker.get_mut(&broker).into_iter().flatten() {
+            if !std::mem::replace(is_noted, true) {
+                self.unstored.insert((broker, id.clone()), true);
+            }
+        }
+    }
+
+    pub fn take_request(&mut self) -> Option<Request> {
+        let (mut noted, mut forgotten) = (Vec::new(), Vec::new());
+        for (replica, is_noted) in take(&mut self.unstored) {
+            if is_noted { noted.push(replica) } else { forgotten.push(replica) }
+        }
+        let has_changed = !(noted.is_empty() && forgotten.is_empty());
+        has_changed.then_some(Request::StoreOrphans { noted, forgotten })
+    }
+}
