@@ -100,3 +100,15 @@ def test_a_start_after_a_kill_checks_only_what_was_not_flushed(new_cluster):
     broker.wait_for_log(f"checked {unflushed} bytes, without a clean-shutdown marker")
     produce(cluster, topic, batch([b"next"]))
     assert [record.value for record in cluster.read(topic)[20:]] == [b"whole", b"next"]
+
+
+def test_a_leader_that_is_left_alone_in_the_isr_flushes_at_once(new_cluster):
+    cluster = new_cluster(2, {"zurau.flush.dirty.expire.ms": NEVER}, controller=1)
+    topic = cluster.create_topic(assignment=[[1, 2]])
+    size = produce(cluster, topic, batch([b"only in the page cache"]))
+    assert syncs(cluster[1]) == []
+
+    cluster[2].crash()
+
+    wait_until(lambda: syncs(cluster[1]), "a sync")
+    assert syncs(cluster[1]) == [(topic, size, "the replica asked for it")]

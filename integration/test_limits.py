@@ -196,7 +196,9 @@ def test_the_limit_of_one_address_changes_live_and_outlasts_a_restart(new_cluste
 
     assert not is_limited()
     setting = "max.connections.per.ip.overrides=127.0.0.1:10"
-    cluster.tool("configs", "--alter", "--entity-type=brokers", "--entity-default", "--add-config", setting)
+    cluster.tool(
+        "configs", "--alter", "--entity-type=brokers", "--entity-default", "--add-config", setting
+    )
     wait_until(is_limited, "the limit to hold")
     cluster[1].restart()
     wait_until(is_limited, "the limit to hold again")

@@ -1,6 +1,7 @@
 """Clients read on, and a new follower catches up, while a log is trimmed and compacted."""
 
 import contextlib
+import json
 import shutil
 
 import confluent_kafka
@@ -8,6 +9,7 @@ import kafka
 import pytest
 
 from harness import EARLIEST, PATIENCE, Error, Record, batch, batches_in, run, wait_until
+from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, home, started_producer
 
 SMALL_SEGMENTS = {"segment.bytes": 2000, "file.delete.delay.ms": 0}
 COMPACTED = {"cleanup.policy": "compact", "min.cleanable.dirty.ratio": 0.01, **SMALL_SEGMENTS}
@@ -206,3 +208,49 @@ def test_a_retried_batch_is_stored_once_across_restarts_and_leaders(cluster):
         broker.start()
         cluster.wait_for_isr(topic, [1, 2])
     assert [len(batches_in(each.stored_bytes(topic))) for each in cluster.running()] == [5, 5]
+
+
+@pytest.mark.parametrize("retention", ["for ever", -1], ids=["bad value", "malformed znode"])
+def test_nothing_is_deleted_by_default_while_a_topics_own_retention_cannot_be_read(
+    new_cluster, retention
+):
+    cluster = new_cluster(1, {"log.retention.ms": 1, "log.retention.check.interval.ms": 50})
+    kept = cluster.create_topic(config={"retention.ms": -1})
+    write(cluster, kept, range(10))
+    spoilt = json.dumps({"version": 1, "config": {"retention.ms": retention}})
+    cluster.zk.set(f"/config/topics/{kept}", spoilt.encode())
+
+    cluster[1].restart()
+
+    cluster[1].wait_for_log(f"no record of {kept} is deleted")
+    witness = cluster.create_topic()
+    for end in (10, 20):
+        write(cluster, witness, range(end - 10, end))
+        wait_until(lambda end=end: log_start(cluster, witness) == end, "a retention check")
+    assert log_start(cluster, kept) == 0
+
+    with cluster[1].wire() as wire:
+        resource = {"resource_type": 2, "resource_name": kept, "configs": []}
+        assert not wire.call("AlterConfigs", 1, resources=[resource]).responses[0].error_code
+    wait_until(lambda: log_start(cluster, kept) == 10, "retention to resume")
+
+
+def test_both_internal_topics_are_compacted_and_still_load(new_cluster):
+    small = {"offsets.topic.segment.bytes": 500, "transaction.state.log.segment.bytes": 500}
+    cluster = new_cluster(1, {"log.cleaner.backoff.ms": 50, **small})
+    topic, group, producer = cluster.create_topic(), Group(cluster), started_producer(cluster)
+    for offset in range(30):
+        assert producer.add_group(group) == Error.NONE
+        assert producer.commit_offset(group, topic, offset) == Error.NONE
+        assert producer.end(commit=offset != 29) == Error.NONE
+
+    def left(internal, name):
+        return [each for each in cluster.read(internal, home(name)) if name.encode() in each.key]
+
+    wait_until(lambda: len(left(OFFSETS_TOPIC, group.id)) < 15, "the offsets to be compacted")
+    wait_until(lambda: len(left(STATE_TOPIC, producer.name)) < 15, "the states to be compacted")
+    cluster[1].restart()
+
+    assert group.offsets() == {(topic, 0): 28}
+    assert producer.end(commit=False) == Error.NONE
+    assert producer.end(commit=True) == Error.INVALID_TXN_STATE

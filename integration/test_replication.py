@@ -115,3 +115,37 @@ def test_followers_copy_a_batch_that_exceeds_a_lowered_size_limit(new_cluster):
     with cluster[1].wire() as wire:
         assert wire.produce(topic, batch([b"a" * 50_000])).error_code == Error.NONE
     cluster.assert_replicas_identical(topic)
+
+
+def test_the_isr_still_changes_after_a_version_conflict(new_cluster):
+    cluster = new_cluster(2, QUICK_TO_DROP, controller=1)
+    topic = cluster.create_topic(assignment=[[1, 2]])
+    path = f"/brokers/topics/{topic}/partitions/0/state"
+    cluster.zk.set(path, cluster.zk.get(path)[0])
+    cluster[2].freeze()
+
+    cluster.write(topic, [b"committed without broker 2"])
+
+    assert (cluster.state(topic).isr, cluster.state(topic).leader_epoch) == ([1], 0)
+
+
+def test_a_slow_isr_write_holds_back_the_watermark_and_nothing_else(new_cluster, zookeeper):
+    cluster = new_cluster(2, QUICK_TO_DROP, start=False)
+    with Relay(zookeeper.port) as relay:
+        cluster[1].settings["zookeeper.connect"] = relay.address + cluster.chroot
+        cluster.start(controller=2)
+        topic = cluster.create_topic(assignment=[[1, 2]])
+        cluster.write(topic, [b"committed"])
+        cluster.wait_for_isr(topic, [1, 2])
+        cluster[2].freeze()
+        relay.hold(answers=False)
+        with cluster[1].wire() as waiting, cluster[1].wire() as wire:
+            waiting.send_produce(topic, batch([b"waits"]))
+            wait_until(lambda: b'"isr":[1]' in relay.held, "the leader's write")
+
+            assert wire.produce(topic, batch([b"appended"]), acks=1).base_offset == 2
+            fetched = wire.fetch(topic)
+            assert [each.value for each in records_in(fetched.records)] == [b"committed"]
+
+            relay.heal()
+            assert waiting.receive_produce().error_code == Error.NONE

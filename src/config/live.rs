@@ -76,6 +76,14 @@ impl TopicConfigs {
         config
     }
 
+    /// The topic's overrides cannot be read. Those that were known stay, and so does every record.
+    pub fn set_unreadable(&self, topic: &TopicName) -> Arc<TopicConfig> {
+        let known = self.resolved.read().overridden.get(topic).map(|(known, _)| known.clone());
+        let mut overrides = known.unwrap_or_default();
+        overrides.insert("cleanup.policy".to_owned(), String::new());
+        self.set_overrides(topic, overrides)
+    }
+
     /// Resolves every topic again, after the broker's settings changed.
     pub fn refresh(&self) {
         let mut resolved = self.resolved.write();

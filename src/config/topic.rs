@@ -7,6 +7,15 @@ use super::value::{FromValue, Value};
 use super::{ConfigError, MessageFormat, Properties, Setting, Settings};
 use crate::ids::BrokerId;
 
+/// The settings that say which records must stay.
+const PROTECTIVE: [&str; 5] = [
+    "cleanup.policy",
+    "delete.retention.ms",
+    "min.compaction.lag.ms",
+    "retention.bytes",
+    "retention.ms",
+];
+
 /// Each field is named after its setting. Times are milliseconds, as are record timestamps; those
 /// that are off by default hold `i64::MAX`, so add to them with saturation.
 #[derive(Clone, Debug, PartialEq)]
@@ -97,10 +106,12 @@ impl ThrottledReplicas {
 
 impl TopicConfig {
     /// An override that is not valid is passed over, since any tool can write one to ZooKeeper.
+    /// If it was to protect records, the default is no substitute, and all cleanup is off.
     pub fn resolve(settings: &Settings, overrides: &Properties) -> Self {
         let topic = Resolver { settings, overrides };
         let policies: Vec<String> = topic.get("cleanup.policy");
-        let has_policy = |name| policies.iter().any(|policy| policy == name);
+        let may_clean = !PROTECTIVE.iter().any(|name| topic.is_invalid(name));
+        let has_policy = |name| may_clean && policies.iter().any(|policy| policy == name);
         Self {
             cleanup_policy: CleanupPolicy {
                 delete: has_policy("delete"),
@@ -192,6 +203,11 @@ impl Resolver<'_> {
         let setting = table::topic_setting(name).expect("the name is in the table");
         let own = self.overrides.get(name).and_then(|text| setting.parse(text).ok());
         own.or_else(|| self.settings.inherited(setting)).unwrap_or_else(|| setting.default_value())
+    }
+
+    fn is_invalid(&self, name: &str) -> bool {
+        let own = self.overrides.get(name).zip(table::topic_setting(name));
+        own.is_some_and(|(text, setting)| setting.parse(text).is_err())
     }
 
     fn get<T: FromValue>(&self, name: &str) -> T {

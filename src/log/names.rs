@@ -123,6 +123,7 @@ impl Folder {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ids::TopicName;
 
     #[test]
     fn every_file_name_parses_back() {

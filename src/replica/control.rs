@@ -73,9 +73,14 @@ impl Replicas {
         }
         let entities: Vec<_> = topics.iter().map(|&t| ConfigEntity::Topic(t.clone())).collect();
         self.zookeeper.catch_up().await?;
-        let mut settings = self.zookeeper.configs(&entities).await?;
+        let mut settings = self.zookeeper.configs_if_readable(&entities).await?;
         for (topic, entity) in topics.into_iter().zip(&entities) {
-            self.topic_configs.set_overrides(topic, settings.remove(entity).unwrap_or_default());
+            match settings.remove(entity) {
+                Some(None) => self.topic_configs.set_unreadable(topic),
+                found => {
+                    self.topic_configs.set_overrides(topic, found.flatten().unwrap_or_default())
+                }
+            };
         }
         Ok(())
     }

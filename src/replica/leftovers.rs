@@ -41,8 +41,9 @@ impl Replicas {
         }
         // Under Kafka's controller, which knows no notes, one may have become a replica again.
         let states = self.zookeeper.partition_states(&noted).await?;
-        let in_sync = |id| states.get(id).is_some_and(|state| state.value.isr.contains(&me));
-        let is_held = |id| self.logs.get(id).is_some() || self.logs.is_offline(id);
+        let in_sync =
+            |id: &TopicPartition| states.get(id).is_some_and(|state| state.value.isr.contains(&me));
+        let is_held = |id: &TopicPartition| self.logs.get(id).is_some() || self.logs.is_offline(id);
         let doomed = noted.iter().filter(|id| is_held(id) && !in_sync(id)).cloned().collect_vec();
 
         let (replicas, ids) = (self.clone(), doomed.clone());

@@ -1,19 +1,18 @@
 //! Takes up the settings under `/config`: all of them at the start, and then each change.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::Serialize;
-use zurau_zk::{ConfigEntity, ConfigWatcher, QuotaName, Zookeeper};
+use zurau_zk::{ConfigChanges, ConfigEntity, ConfigWatcher, QuotaName, Zookeeper};
 
 use super::Broker;
 use crate::config::{
     self, ConfigError, Layer, LiveSettings, Properties, TopicConfig, TopicConfigs,
 };
 use crate::decision::{self, Decision};
-use crate::ids::BrokerId;
+use crate::ids::{BrokerId, TopicName};
 use crate::quota::Quotas;
 use crate::security::sasl::Credentials;
 
@@ -33,6 +32,7 @@ pub enum LoadError {
 enum Reconfiguration {
     SettingsChanged { entity: String, settings: Properties },
     SettingIgnored { entity: String, reason: String },
+    CleanupSuspended { topic: TopicName },
 }
 
 pub struct Follower(ConfigWatcher);
@@ -81,7 +81,7 @@ impl Follower {
     }
 }
 
-fn apply(broker: &Broker, mut changes: BTreeMap<ConfigEntity, Properties>) {
+fn apply(broker: &Broker, mut changes: ConfigChanges) {
     let Broker { id, settings, topic_configs: topics, quotas, credentials, .. } = broker;
     let holders = Holders { id: *id, settings, topics, quotas, credentials };
     changes.retain(|entity, _| holders.concerns(entity));
@@ -97,7 +97,8 @@ fn apply(broker: &Broker, mut changes: BTreeMap<ConfigEntity, Properties>) {
         Ok(Some(ConfigEntity::Topic(topic))) => broker.replicas.reconfigure(Some(topic)),
         _ => broker.replicas.reconfigure(None),
     }
-    for (entity, mut settings) in changes {
+    for (entity, settings) in changes {
+        let Some(mut settings) = settings else { continue };
         // Credentials and passwords are not for the log, and a name that is not known may be one.
         settings.retain(|name, _| config::is_public(name));
         decision::record(&Reconfiguration::SettingsChanged {
@@ -112,20 +113,29 @@ impl Holders<'_> {
         !matches!(*entity, ConfigEntity::Broker(Some(other)) if other != self.id)
     }
 
-    /// Gives what had to be left out.
-    fn take_up(&self, entity: &ConfigEntity, properties: Properties) -> Vec<ConfigError> {
-        match entity {
-            ConfigEntity::Topic(topic) => {
-                let errors = Vec::from_iter(TopicConfig::validate(&properties).err());
-                self.topics.set_overrides(topic, properties);
-                errors
+    /// Gives what had to be left out. Without `properties` the znode is malformed.
+    fn take_up(&self, entity: &ConfigEntity, properties: Option<Properties>) -> Vec<ConfigError> {
+        match (entity, properties) {
+            (ConfigEntity::Topic(topic), None) => {
+                self.topics.set_unreadable(topic);
+                decision::record(&Reconfiguration::CleanupSuspended { topic: topic.clone() });
+                Vec::new()
             }
-            &ConfigEntity::Broker(id) => {
+            (ConfigEntity::Topic(topic), Some(properties)) => {
+                let error = TopicConfig::validate(&properties).err();
+                let policy = self.topics.set_overrides(topic, properties).cleanup_policy;
+                if error.is_some() && !policy.delete && !policy.compact {
+                    decision::record(&Reconfiguration::CleanupSuspended { topic: topic.clone() });
+                }
+                Vec::from_iter(error)
+            }
+            (_, None) => Vec::new(),
+            (&ConfigEntity::Broker(id), Some(properties)) => {
                 let errors = self.settings.set_layer(Layer::of(id), properties);
                 self.topics.refresh();
                 errors
             }
-            quota_holder => {
+            (quota_holder, Some(properties)) => {
                 if let ConfigEntity::User(QuotaName::Named(user)) = quota_holder {
                     self.credentials.set(user, &properties);
                 }
@@ -151,12 +161,17 @@ impl fmt::Display for Reconfiguration {
             Self::SettingIgnored { entity, reason } => {
                 write!(f, "ignoring a setting in /config/{entity}: {reason}")
             }
+            Self::CleanupSuspended { topic } => write!(
+                f,
+                "no record of {topic} is deleted or compacted until /config/topics/{topic} is \
+                 corrected"
+            ),
         }
     }
 }
 
 impl Decision for Reconfiguration {
     fn is_warning(&self) -> bool {
-        matches!(self, Self::SettingIgnored { .. })
+        !matches!(self, Self::SettingsChanged { .. })
     }
 }

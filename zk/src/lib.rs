@@ -33,7 +33,7 @@ pub use acls::{
 };
 pub use admin::ReassignmentPlan;
 pub use brokers::Registration;
-pub use configs::{ConfigEntity, ConfigWatcher, EntityConfig, QuotaName};
+pub use configs::{ConfigChanges, ConfigEntity, ConfigWatcher, EntityConfig, QuotaName};
 pub use election::{Claim, Controller};
 pub use error::{Error, Result};
 pub use ids::*;

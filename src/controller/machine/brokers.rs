@@ -82,6 +82,7 @@ impl Controller {
         self.outbox.record(Decision::BrokerLeft { broker });
         self.outbox.disconnect(broker);
         self.orphans.broker_left(broker);
+        self.finish_deletions(Vec::from_iter(self.deletions.keys().cloned()));
         for id in self.partitions_on(broker) {
             self.outbox.publish(&id);
             self.revisit(id, |pending| pending.distrust_cache = true);
@@ -94,6 +95,8 @@ impl Controller {
         self.brokers.0.insert(id, broker);
         self.outbox.start_afresh(id);
         for partition in self.partitions_on(id) {
+            // The broker has deleted what was noted, and this is a later topic of the same name.
+            self.orphans.remove(id, &partition);
             self.outbox.publish(&partition);
             self.to_review.insert(partition);
         }

@@ -149,7 +149,8 @@ impl Controller {
         if self.requests.is_empty() {
             self.review();
         }
-        let request = self.requests.pop_front().or_else(|| self.orphans.take_request());
+        // Orphans are noted before their topic is removed.
+        let request = self.orphans.take_request().or_else(|| self.requests.pop_front());
         request.or_else(|| self.trim_plan())
     }
 

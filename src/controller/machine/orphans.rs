@@ -1,13 +1,14 @@
 //! Logs of former replicas that their brokers have yet to delete.
 //!
-//! A live broker is simply told. For one that is away they are also noted in ZooKeeper, because
-//! this controller, and the topic too, may be gone by the time it returns.
+//! No such log may pass for a replica of a later topic of its name. So a topic's deletion waits for
+//! a broker that can obey. For one that is away, or whose disk has failed, the log is noted in
+//! ZooKeeper instead: this controller, and the topic too, may be gone by the time it returns.
 
 use std::collections::BTreeMap;
 use std::mem::take;
 
 use super::Request;
-use crate::ids::{BrokerId, TopicPartition};
+use crate::ids::{BrokerId, TopicName, TopicPartition};
 
 #[derive(Default)]
 pub struct Orphans {
@@ -22,9 +23,16 @@ impl Orphans {
         self.by_broker.get(&broker).into_iter().flat_map(BTreeMap::keys)
     }
 
-    pub fn add(&mut self, broker: BrokerId, id: &TopicPartition, is_away: bool) {
-        *self.by_broker.entry(broker).or_default().entry(id.clone()).or_default() |= is_away;
-        if is_away {
+    /// Whether a broker has yet to confirm a deletion of which ZooKeeper holds no note.
+    pub fn hold_up(&self, topic: &TopicName) -> bool {
+        let partitions = || topic.partition(0)..=topic.partition(i32::MAX);
+        let mut logs = self.by_broker.values().flat_map(|orphans| orphans.range(partitions()));
+        logs.any(|(_, is_noted)| !is_noted)
+    }
+
+    pub fn add(&mut self, broker: BrokerId, id: &TopicPartition, is_offline: bool) {
+        *self.by_broker.entry(broker).or_default().entry(id.clone()).or_default() |= is_offline;
+        if is_offline {
             self.unstored.insert((broker, id.clone()), true);
         }
     }

@@ -178,8 +178,9 @@ impl Controller {
         let unneeded = without(&partition.dropped, partition.isr());
         partition.dropped.retain(|broker| !unneeded.contains(broker));
         for broker in unneeded {
+            let health = self.brokers.health(broker, id, &self.partitions[id]);
+            self.orphans.add(broker, id, !health.is_online());
             self.forget_failure(broker, id);
-            self.orphans.add(broker, id, self.brokers.get(broker).is_none());
             self.outbox.delete(broker, id);
         }
     }

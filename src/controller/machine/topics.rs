@@ -123,8 +123,10 @@ impl Controller {
         self.finish_deletions(topics);
     }
 
-    fn finish_deletions(&mut self, topics: impl IntoIterator<Item = TopicName>) {
-        let done = |topic: &TopicName| self.deletions[topic].remaining.is_empty();
+    pub(super) fn finish_deletions(&mut self, topics: impl IntoIterator<Item = TopicName>) {
+        let done = |topic: &TopicName| {
+            self.deletions[topic].remaining.is_empty() && !self.orphans.hold_up(topic)
+        };
         let finished = topics.into_iter().filter(done).collect_vec();
         for topic in &finished {
             self.deletions.remove(topic);

@@ -1,5 +1,7 @@
 //! The cleaner. Each batch gets a segment of its own, until the cleaner joins them.
 
+use std::time::{Duration, Instant};
+
 use super::*;
 
 const DAY: i64 = 86_400_000;
@@ -34,6 +36,21 @@ fn the_latest_value_of_each_key_stays_and_segments_are_joined() {
     store.write("a=0 b=0 c=0 d=0");
     clean(&store, NOW);
     assert_eq!(store.segments(), [0, 16]);
+}
+
+#[test]
+fn a_pass_keeps_to_its_rate() {
+    let store = compacted(&[]);
+    store.write(&format!("a={0} b={0} c=1", "x".repeat(50_000)));
+    store.commit();
+    let rate = properties(&[("log.cleaner.io.max.bytes.per.second", "1000000")]);
+    let limits = cleaner::Limits::new(&Settings::new(rate).unwrap());
+    let started = Instant::now();
+
+    assert!(cleaner::clean(&store.manager.all(), limits, || NOW));
+
+    // The two large records are read twice and written once.
+    assert!(started.elapsed() >= Duration::from_millis(300));
 }
 
 #[test]

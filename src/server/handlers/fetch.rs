@@ -92,9 +92,8 @@ pub async fn serve(
         let index = answer.partition.partition;
         (&answer.partition, entry.unwrap_or_else(|code| refusal(index, code, call.version)))
     });
-    let topics: Vec<(_, Vec<Entry>)> = by_topic(entries).chain(misnamed).collect();
-    let mut found = topics.iter().flat_map(|(_, entries)| entries).flat_map(|(_, records)| records);
-    if bytes > 0 && found.all(|it| matches!(it, Records::Converted(it) if it.is_empty())) {
+    let topics: Vec<_> = by_topic(entries).chain(misnamed).collect();
+    if found_only_markers(&topics) {
         sleep_until(deadline.min(Instant::now() + PAUSE_AT_MARKER).into()).await;
     }
     write(outgoing, call.version, correlation_id, &head, topics)?;
@@ -247,6 +246,12 @@ fn convert(
             None => return Ok(converted),
         }
     }
+}
+
+fn found_only_markers(topics: &[(messages::TopicName, Vec<Entry>)]) -> bool {
+    let entries = topics.iter().flat_map(|(_, entries)| entries);
+    let mut found = entries.filter_map(|(_, records)| records.as_ref()).peekable();
+    found.peek().is_some() && found.all(|it| matches!(it, Records::Converted(it) if it.is_empty()))
 }
 
 fn refusal(index: i32, code: ErrorCode, version: i16) -> Entry {

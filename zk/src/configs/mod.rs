@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 pub use self::entity::{ConfigEntity, QuotaName};
-pub use self::watcher::ConfigWatcher;
+pub use self::watcher::{ConfigChanges, ConfigWatcher};
 use crate::error::skip_malformed;
 use crate::notifications::notification;
 use crate::read::parse_json;
@@ -38,6 +38,15 @@ impl Zookeeper {
         entities: &[ConfigEntity],
     ) -> Result<BTreeMap<ConfigEntity, EntityConfig>> {
         self.get_each(entities, ConfigEntity::path, |path, data, _| decode(path, data)).await
+    }
+
+    /// As [`Self::configs`], but with `None` for an entity whose znode is malformed.
+    pub async fn configs_if_readable(
+        &self,
+        entities: &[ConfigEntity],
+    ) -> Result<BTreeMap<ConfigEntity, Option<EntityConfig>>> {
+        let decode = |path: &str, data: &[u8], _: &_| Ok(skip_malformed(decode(path, data)));
+        self.get_each(entities, ConfigEntity::path, decode).await
     }
 
     /// Every entity that has a znode, of any type.

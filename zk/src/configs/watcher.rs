@@ -18,6 +18,9 @@ enum ChangeJson {
     Version1 { entity_type: String, entity_name: String },
 }
 
+/// Each entity's settings, or `None` if its znode is malformed.
+pub type ConfigChanges = BTreeMap<ConfigEntity, Option<EntityConfig>>;
+
 /// Yields the current settings of entities as they change.
 pub struct ConfigWatcher {
     zookeeper: Zookeeper,
@@ -32,7 +35,7 @@ impl ConfigWatcher {
 
     /// Waits for changes. The first call, and the first after a lost session or a cancelled call,
     /// gives every entity at once. `None` once the connection is closed.
-    pub async fn changes(&mut self) -> Option<BTreeMap<ConfigEntity, EntityConfig>> {
+    pub async fn changes(&mut self) -> Option<ConfigChanges> {
         loop {
             match self.read().await {
                 Ok(changes) => return Some(changes),
@@ -46,7 +49,7 @@ impl ConfigWatcher {
         }
     }
 
-    async fn read(&mut self) -> Result<BTreeMap<ConfigEntity, EntityConfig>> {
+    async fn read(&mut self) -> Result<ConfigChanges> {
         let (entities, feed) = match self.feed.take() {
             Some(mut feed) => (feed.next(decode).await?, feed),
             None => {
@@ -54,7 +57,7 @@ impl ConfigWatcher {
                 (feed.session.config_entities().await?, feed)
             }
         };
-        let changes = feed.session.configs(&entities).await?;
+        let changes = feed.session.configs_if_readable(&entities).await?;
         self.feed = Some(feed);
         Ok(changes)
     }

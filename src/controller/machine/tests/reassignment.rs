@@ -102,6 +102,35 @@ fn an_old_replica_is_noted_in_zookeeper_only_while_its_broker_is_away() {
 }
 
 #[test]
+fn an_old_replica_in_a_failed_log_directory_is_noted_too() {
+    let mut stage = moving();
+    let (broker, partitions) = (BrokerId(3), vec![id("t-0")]);
+    let epoch = stage.znodes.brokers[&broker].epoch;
+    stage.handle(Event::ReplicasFailed { broker, epoch, partitions });
+
+    stage.leader_announces("t-0", &[1, 2]);
+
+    assert_eq!(stage.znodes.orphans, [(broker, id("t-0"))].into());
+}
+
+#[test]
+fn a_topic_is_not_removed_until_its_old_replica_is_deleted_or_noted() {
+    let endings: [fn(&mut Stage); 2] = [|it| it.confirm_deletion(3, "t-0"), |it| it.kill(3)];
+    for end in endings {
+        let mut stage = moving();
+        stage.leader_announces("t-0", &[3, 1, 2]);
+        stage.mark("t");
+        stage.confirm_deletion(1, "t-0");
+        stage.confirm_deletion(2, "t-0");
+        assert!(stage.znodes.assignments.contains_key("t"));
+
+        end(&mut stage);
+
+        assert!(stage.znodes.assignments.is_empty());
+    }
+}
+
+#[test]
 fn a_replica_that_is_valid_again_is_not_deleted_late() {
     let mut stage = moving();
     stage.kill(3);

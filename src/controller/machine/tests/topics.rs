@@ -3,7 +3,7 @@
 use super::*;
 
 impl Stage {
-    fn mark(&mut self, topic: &str) {
+    pub(super) fn mark(&mut self, topic: &str) {
         self.znodes.marks.insert(name(topic));
         self.handle(Event::DeletionsListed(self.znodes.marks.iter().cloned().collect()));
     }
