@@ -3,6 +3,7 @@
 # make test-compose   the Compose cluster, built and tried for real
 # make test-foreign   sarama and an old kafka-python
 # make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
+# make simulate       100,000 runs of the simulator; SEEDS=n for another number, SEED=n to see one
 # make interop        beside and against Apache Kafka 2.4.1, which KAFKA_HOME names
 # make bench          the benchmark; ARGS name its subjects
 # make lint           formatters, linters and type checks
@@ -12,7 +13,7 @@ WORKERS ?= 2
 # The formatter and linter of the console's page.
 BIOME := $(or $(shell command -v biome),target/biome/bin/biome)
 
-.PHONY: demo test test-compose test-foreign chaos interop bench lint
+.PHONY: demo test test-compose test-foreign chaos simulate interop bench lint
 
 demo:
 	@$(call need,$(TO_RUN))
@@ -37,6 +38,12 @@ chaos: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN))
 	cargo build --locked
 	CHAOS_SECONDS=$(or $(CHAOS_SECONDS),300) $(VENV)/bin/pytest integration/test_chaos.py -s
+
+# Only this crate is optimised, so the dependencies of `make test` serve and its assertions stay on.
+simulate:
+	@$(call need,build-essential)
+	ZURAU_SEEDS=$(or $(SEEDS),100000) ZURAU_SEED=$(SEED) CARGO_INCREMENTAL=0 cargo test --locked \
+	    --workspace --lib --config profile.dev.package.zurau.opt-level=2 -- --nocapture every_seed
 
 interop: $(VENV)/requirements.txt
 	@test -n "$(KAFKA_HOME)" || { echo "Set KAFKA_HOME to an unpacked Kafka 2.4.1." >&2; exit 1; }

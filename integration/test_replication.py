@@ -1,5 +1,7 @@
 """The ISR, the high watermark, `min.insync.replicas`, and followers that have diverged."""
 
+import signal
+
 from harness import Error, Relay, batch, records_in, wait_until
 
 QUICK_TO_DROP = {"replica.lag.time.max.ms": 1000, "replica.fetch.wait.max.ms": 100}
@@ -22,6 +24,18 @@ def test_a_stalled_follower_leaves_the_isr_and_returns(new_cluster):
         wait_until(lambda: announced() == {1, 2, 3}, "Metadata to show the full ISR")
     assert cluster.state(topic).leader_epoch == 0
     cluster.assert_replicas_identical(topic)
+
+
+def test_a_stopping_broker_ends_its_fetchers_before_it_asks_the_controller(new_cluster):
+    cluster = new_cluster(3, QUICK_TO_DROP, controller=1)
+    topic = cluster.create_topic(assignment=[[2, 3]])
+    cluster[1].freeze()
+    cluster[3].signal(signal.SIGTERM)
+    with cluster[2].wire() as wire:
+        wait_until(lambda: wire.produce(topic, batch([b"a"])) and cluster.state(topic).isr == [2])
+    assert 3 in cluster.registered(), "it is still waiting for the controller"
+    cluster[1].thaw()
+    assert cluster[3].wait() == 0
 
 
 def test_min_insync_replicas_refuses_acks_all_until_the_follower_is_back(new_cluster):

@@ -5,26 +5,28 @@ import contextlib
 import pytest
 from kazoo.exceptions import NoAuthError
 
-from harness import ZooKeeper, zurau
+from harness import RestartableZooKeeper, ZooKeeper, wait_until, zurau
 from harness.access import AUTHORIZER
 
 DIGEST = "org.apache.zookeeper.server.auth.DigestLoginModule required"
 OWNER, READERS, EVERYBODY = ("sasl", "kafka", 31), ("world", "anyone", 1), ("world", "anyone", 31)
 
 
-@pytest.fixture(scope="module")
-def secured_zookeeper(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("zookeeper")
-    users = directory / "server.jaas"
-    users.write_text(f'Server {{ {DIGEST} user_kafka="zk-secret"; }};')
+def start_secured(server, password="zk-secret"):
+    users = server.log_file.with_name("server.jaas")
+    users.write_text(f'Server {{ {DIGEST} user_kafka="{password}"; }};')
     provider = (
         "zookeeper.authProvider.1=org.apache.zookeeper.server.auth.SASLAuthenticationProvider"
     )
-    with contextlib.closing(ZooKeeper(directory)) as server:
-        with pytest.MonkeyPatch.context() as patch:
-            options = f"-Djava.security.auth.login.config={users} -D{provider}"
-            patch.setenv("JAVA_TOOL_OPTIONS", options)
-            server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAVA_TOOL_OPTIONS", f"-Djava.security.auth.login.config={users} -D{provider}")
+        server.start()
+
+
+@pytest.fixture(scope="module")
+def secured_zookeeper(tmp_path_factory):
+    with contextlib.closing(ZooKeeper(tmp_path_factory.mktemp("zookeeper"))) as server:
+        start_secured(server)
         yield server
 
 
@@ -95,6 +97,25 @@ def test_a_login_alone_leaves_the_znodes_open(new_cluster, secured_zookeeper, lo
     target = ["--zookeeper", cluster.zookeeper_connect, "--topic", "by-a-tool"]
     zurau("topics", *target, "--create", "--partitions", 1, "--replication-factor", 1)
     assert access_list(cluster, "/brokers/topics/by-a-tool") == {OWNER, READERS}
+
+
+def test_a_login_that_is_refused_for_a_while_is_not_final(new_cluster, tmp_path, log_in):
+    log_in()
+    with contextlib.closing(RestartableZooKeeper(tmp_path)) as server:
+        start_secured(server)
+        cluster = new_cluster(1, {"zookeeper.session.timeout.ms": 4000}, zookeeper=server)
+        life = cluster[1].epoch
+        server.kill()
+        start_secured(server, "another-secret")
+        cluster[1].wait_for_log("refused the login")
+        server.kill()
+        start_secured(server)
+
+        def epoch():
+            return getattr(cluster.zk.retry(cluster.zk.exists, "/brokers/ids/1"), "czxid", 0)
+
+        wait_until(lambda: epoch() > life, "the broker to register again")
+        assert cluster.leader(cluster.create_topic()) is cluster[1]
 
 
 @pytest.mark.parametrize(

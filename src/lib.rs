@@ -17,6 +17,8 @@ mod replica;
 mod security;
 mod server;
 mod signals;
+#[cfg(test)]
+mod simulation;
 mod transaction;
 
 pub mod client;

@@ -99,6 +99,8 @@ impl Courier {
                 if matches!(error, StaleControllerEpoch | StaleBrokerEpoch) {
                     break;
                 }
+                // The broker takes orders only from the connection that it accepted last.
+                self.line = None;
                 tokio::time::sleep(REFUSAL_PAUSE).await;
             }
             self.reporter.send_modify(|progress| progress.delivered += 1);

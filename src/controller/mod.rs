@@ -7,7 +7,7 @@
 mod channel;
 mod decision;
 mod frames;
-mod machine;
+pub mod machine;
 mod membership;
 pub mod placement;
 mod reign;

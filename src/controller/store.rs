@@ -72,8 +72,15 @@ impl Store {
         let partitions = assignments.iter().flat_map(|(topic, assignment)| {
             assignment.value.keys().map(|&partition| topic.partition(partition))
         });
-        let states = self.zookeeper.dated_partition_states(&partitions.collect_vec()).await?;
-        Ok(Snapshot { brokers, assignments, states, deletions })
+        let (zookeeper, partitions) = (&self.zookeeper, partitions.collect_vec());
+        let (states, orphans) = tokio::try_join!(
+            zookeeper.dated_partition_states(&partitions),
+            try_join_all(brokers.iter().map(|broker| zookeeper.orphans(broker.info.id))),
+        )?;
+        let orphans = (brokers.iter().zip(orphans))
+            .flat_map(|(broker, ids)| ids.into_iter().map(|id| (broker.info.id, id)))
+            .collect();
+        Ok(Snapshot { brokers, assignments, states, deletions, orphans })
     }
 
     pub async fn brokers(&mut self) -> Result<Vec<Registration>> {

@@ -12,7 +12,7 @@ mod decisions;
 mod directory;
 mod disk;
 mod entries;
-mod epochs;
+pub mod epochs;
 mod error;
 mod handle;
 mod index;
@@ -21,7 +21,7 @@ mod lock;
 mod manager;
 mod names;
 mod partition;
-mod producers;
+pub mod producers;
 mod scanner;
 mod segment;
 #[cfg(test)]

@@ -9,6 +9,7 @@ use tokio::task::block_in_place;
 use zurau_zk::ConfigEntity;
 
 use super::decision::Event;
+use super::fence::is_wanted;
 use super::fetcher::Fetchers;
 use super::{Leadership, Partition, Replicas};
 use crate::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
@@ -171,12 +172,7 @@ impl Replicas {
             topics.remove(&marked);
         }
         let assignments = self.zookeeper.assignments(&Vec::from_iter(topics)).await?;
-        let is_ours = |id: &&TopicPartition| {
-            let topic = assignments.get(&id.topic);
-            let assignment = topic.and_then(|topic| topic.value.get(&id.partition));
-            assignment.is_some_and(|assignment| assignment.target().contains(&self.context.me))
-        };
-        Ok(ids.iter().filter(is_ours).collect())
+        Ok(ids.iter().filter(|id| is_wanted(&assignments, id, self.context.me)).collect())
     }
 
     /// Returns those that could not be deleted.

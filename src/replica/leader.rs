@@ -6,8 +6,9 @@
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use zurau_zk::{PartitionState, StateOutcome, StateWrite};
 
-use crate::ids::{BrokerId, ControllerEpoch, LeaderEpoch, Offset, ZkVersion};
+use crate::ids::{BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicPartition, ZkVersion};
 
 /// A partition's leader and ISR, as the controller announced them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,6 +28,30 @@ pub struct Proposal {
     pub controller_epoch: ControllerEpoch,
     pub isr: Vec<BrokerId>,
     pub version: ZkVersion,
+}
+
+impl Proposal {
+    pub fn write(&self, partition: TopicPartition, leader: BrokerId) -> StateWrite {
+        let state = PartitionState {
+            controller_epoch: self.controller_epoch,
+            leader: Some(leader),
+            leader_epoch: self.epoch,
+            isr: self.isr.clone(),
+        };
+        StateWrite { partition, state, expected: Some(self.version) }
+    }
+}
+
+/// What the end of a [`Proposal`] means for the leader.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Aftermath {
+    /// It was made in an earlier epoch.
+    Obsolete,
+    /// [`Leader::isr`] is again what ZooKeeper holds.
+    Stored,
+    /// The controller has moved on, and this broker must stop leading. It must also refuse any
+    /// order from before this epoch: a late one would have it lead again with an outdated ISR.
+    Deposed(LeaderEpoch),
 }
 
 /// What a follower's fetch says about its log.
@@ -107,6 +132,11 @@ impl Leader {
 
     pub fn isr(&self) -> &[BrokerId] {
         &self.isr
+    }
+
+    /// With no other replica in sync, the page cache holds the only copy of what is committed.
+    pub fn is_alone(&self) -> bool {
+        self.isr.len() == 1 && !self.followers.is_empty()
     }
 
     pub fn replica_count(&self) -> usize {
@@ -190,8 +220,25 @@ impl Leader {
         self.counted(now).any(|follower| follower.log_end() != Some(log_end))
     }
 
+    pub fn proposal_ended(&mut self, me: BrokerId, ours: Proposal, end: StateOutcome) -> Aftermath {
+        match end {
+            _ if ours.epoch != self.epoch => return Aftermath::Obsolete,
+            StateOutcome::Written(version) => self.stored(ours.isr, version),
+            StateOutcome::Conflict(found)
+                if found.value.leader == Some(me) && found.value.leader_epoch == self.epoch =>
+            {
+                self.stored(found.value.isr, found.version);
+            }
+            StateOutcome::Conflict(found) => {
+                return Aftermath::Deposed(found.value.leader_epoch.max(self.epoch));
+            }
+            StateOutcome::Gone => return Aftermath::Deposed(self.epoch),
+        }
+        Aftermath::Stored
+    }
+
     /// ZooKeeper holds this ISR under our epoch: the proposed one, or one that we had missed.
-    pub fn stored(&mut self, isr: Vec<BrokerId>, version: ZkVersion) {
+    fn stored(&mut self, isr: Vec<BrokerId>, version: ZkVersion) {
         for follower in &mut self.followers {
             if self.isr.contains(&follower.id) && !isr.contains(&follower.id) {
                 *follower = Follower::new(follower.id, None);

@@ -3,7 +3,6 @@
 //! A controller gives each order once, and only to registered brokers. Whatever is dropped here
 //! is first confirmed in ZooKeeper.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -11,7 +10,7 @@ use tokio::task::spawn_blocking;
 use zurau_zk::Error;
 
 use super::decision::Event;
-use super::{MetadataUpdate, PartitionMetadata, Replicas};
+use super::{MetadataUpdate, Replicas};
 use crate::ids::TopicPartition;
 
 impl Replicas {
@@ -19,16 +18,11 @@ impl Replicas {
     /// log that was merely found on disk is not among them, nor one that the ISR still counts on:
     /// either may be the only copy.
     pub fn strays(&self, update: &MetadataUpdate) -> Vec<TopicPartition> {
-        let me = &self.context.me;
-        let is_elsewhere =
-            |it: &PartitionMetadata| !it.replicas.contains(me) && !it.isr.contains(me);
-        let elsewhere =
-            update.partitions.iter().filter(|(_, it)| it.as_ref().is_some_and(is_elsewhere));
         let partitions = self.partitions.read();
         let is_held = |id: &&TopicPartition| {
             partitions.get(&id.topic).is_some_and(|topic| topic.contains_key(&id.partition))
         };
-        elsewhere.map(|(id, _)| id).filter(is_held).cloned().collect()
+        update.assigned_elsewhere(self.context.me).filter(is_held).cloned().collect()
     }
 
     /// Deletes the logs that were moved off this broker while it was away. That must come before
@@ -59,7 +53,7 @@ impl Replicas {
 
     /// The partitions in the metadata that an update does not name, and that no longer exist.
     pub async fn vanished(&self, update: &MetadataUpdate) -> Result<Vec<TopicPartition>, Error> {
-        let mut unnamed = self.unnamed_by(update);
+        let mut unnamed = self.context.metadata.view().unnamed_by(update);
         if unnamed.is_empty() {
             return Ok(unnamed);
         }
@@ -73,13 +67,5 @@ impl Replicas {
             None => existing.binary_search(&id.topic).is_err(),
         });
         Ok(unnamed)
-    }
-
-    fn unnamed_by(&self, update: &MetadataUpdate) -> Vec<TopicPartition> {
-        let named: HashSet<_> = update.partitions.iter().map(|(id, _)| id).collect();
-        let view = self.context.metadata.view();
-        let known = (view.topics.iter())
-            .flat_map(|(topic, partitions)| partitions.keys().map(|&index| topic.partition(index)));
-        known.filter(|id| !named.contains(id)).collect()
     }
 }

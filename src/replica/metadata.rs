@@ -1,6 +1,6 @@
 //! What the controller has told this broker about the whole cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{mpsc, watch};
@@ -48,6 +48,34 @@ impl ClusterView {
         let leader = self.partition(&partition.topic, partition.partition)?.leader?;
         Some((leader, self.address(leader, listener)?))
     }
+
+    /// The partitions here of which an update says nothing.
+    pub fn unnamed_by(&self, update: &MetadataUpdate) -> Vec<TopicPartition> {
+        let named: HashSet<_> = update.partitions.iter().map(|(id, _)| id).collect();
+        let known = (self.topics.iter())
+            .flat_map(|(topic, partitions)| partitions.keys().map(|&index| topic.partition(index)));
+        known.filter(|id| !named.contains(id)).collect()
+    }
+
+    /// Takes in an update, and returns the partitions that it deletes.
+    pub fn apply(&mut self, update: MetadataUpdate) -> Vec<TopicPartition> {
+        let mut deleted = Vec::new();
+        self.controller = update.controller;
+        self.brokers = update.brokers.into_iter().map(|broker| (broker.id, broker)).collect();
+        for (id, metadata) in update.partitions {
+            let topic = self.topics.entry(id.topic.clone()).or_default();
+            if let Some(metadata) = metadata {
+                topic.insert(id.partition, metadata);
+                continue;
+            }
+            topic.remove(&id.partition);
+            if topic.is_empty() {
+                self.topics.remove(&id.topic);
+            }
+            deleted.push(id);
+        }
+        deleted
+    }
 }
 
 /// The content of one UpdateMetadata request.
@@ -56,6 +84,17 @@ pub struct MetadataUpdate {
     pub brokers: Vec<BrokerInfo>,
     /// A partition without metadata is being deleted.
     pub partitions: Vec<(TopicPartition, Option<PartitionMetadata>)>,
+}
+
+impl MetadataUpdate {
+    /// The partitions that exist, and have the broker neither as a replica nor in their ISR.
+    pub fn assigned_elsewhere(&self, broker: BrokerId) -> impl Iterator<Item = &TopicPartition> {
+        let is_elsewhere = move |it: &PartitionMetadata| {
+            !it.replicas.contains(&broker) && !it.isr.contains(&broker)
+        };
+        let partitions = self.partitions.iter();
+        partitions.filter(move |(_, it)| it.as_ref().is_some_and(is_elsewhere)).map(|(id, _)| id)
+    }
 }
 
 #[derive(Default)]
@@ -90,23 +129,7 @@ impl MetadataCache {
     }
 
     pub fn update(&self, update: MetadataUpdate) {
-        let mut deleted = Vec::new();
-        let mut view = self.view.write();
-        view.controller = update.controller;
-        view.brokers = update.brokers.into_iter().map(|broker| (broker.id, broker)).collect();
-        for (id, metadata) in update.partitions {
-            let topic = view.topics.entry(id.topic.clone()).or_default();
-            if let Some(metadata) = metadata {
-                topic.insert(id.partition, metadata);
-                continue;
-            }
-            topic.remove(&id.partition);
-            if topic.is_empty() {
-                view.topics.remove(&id.topic);
-            }
-            deleted.push(id);
-        }
-        drop(view);
+        let deleted = self.view.write().apply(update);
         if !deleted.is_empty() {
             self.deletion_watchers.lock().retain(|watcher| watcher.send(deleted.clone()).is_ok());
         }

@@ -1,16 +1,17 @@
 //! This broker's replicas: leadership, the ISR, the high watermark, and fetching.
 //!
-//! [`leader`] and `fetcher::truncation` hold the rules. [`partition`] applies them to one log
-//! under one lock, [`control`] follows the controller's orders, [`isr`] writes to ZooKeeper,
-//! [`fetch`] serves readers and [`fetcher`] copies from leaders.
+//! [`leader`], [`fence`] and `fetcher::truncation` hold the rules. [`partition`] applies them to
+//! one log under one lock, [`control`] follows the controller's orders, [`isr`] writes to
+//! ZooKeeper, [`fetch`] serves readers and [`fetcher`] copies from leaders.
 
 mod control;
 mod decision;
+pub mod fence;
 mod fetch;
-mod fetcher;
+pub mod fetcher;
 mod interest;
 mod isr;
-mod leader;
+pub mod leader;
 mod leftovers;
 mod metadata;
 mod partition;

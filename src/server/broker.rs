@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use zurau_zk::Zookeeper;
 
@@ -46,6 +47,7 @@ pub struct Call {
     pub version: i16,
     pub client_id: String,
     pub peer: SocketAddr,
+    pub connected_at: Instant,
     /// The name of the listener that accepted the connection.
     pub listener: String,
     pub user: String,

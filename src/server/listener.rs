@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use socket2::{Domain, Socket, Type};
@@ -61,7 +61,14 @@ impl Listener {
             match limits.admit(peer.ip(), &name, &broker.settings.current()) {
                 Ok(seat) => {
                     let (broker, acceptor) = (broker.clone(), self.acceptor.clone());
-                    let served = connection::serve(broker, acceptor, stream, peer, name.clone());
+                    let served = connection::serve(
+                        broker,
+                        acceptor,
+                        stream,
+                        peer,
+                        name.clone(),
+                        Instant::now(),
+                    );
                     connections.spawn(async move {
                         served.await;
                         drop(seat);

@@ -149,11 +149,11 @@ impl TransactionCoordinator {
         &mut self,
         id: &TransactionalId,
         reply: Reply<()>,
-        rule: impl FnOnce(&Transaction) -> Result<Option<TransactionRecord>, ErrorCode>,
+        rule: impl FnOnce(&Transaction) -> Result<TransactionRecord, ErrorCode>,
     ) {
         match self.transactions.get(id).ok_or(ErrorCode::InvalidProducerIdMapping).and_then(rule) {
-            Ok(Some(next)) => self.store(id, next, Sequel::Answer(reply)),
-            unchanged => reply.send(unchanged.map(drop)),
+            Ok(next) => self.store(id, next, Sequel::Answer(reply)),
+            Err(error) => reply.send(Err(error)),
         }
     }
 

@@ -16,12 +16,12 @@ use crate::client::{ClientError, Connection, ConnectionOptions};
 use crate::ids::{Address, BrokerId, CoordinatorEpoch, ProducerId, TopicName, TopicPartition};
 use crate::protocol::{ErrorCode, Wire, by_topic, outcome};
 use crate::record::Outcome;
-use crate::replica::MetadataCache;
+use crate::replica::{ClusterView, MetadataCache};
 
 /// The most transactions in one request.
 const MOST_MARKERS: usize = 500;
 
-type Results = Vec<(TopicPartition, Result<(), ErrorCode>)>;
+pub type Results = Vec<(TopicPartition, Result<(), ErrorCode>)>;
 
 pub struct MarkerSender {
     route: Arc<Route>,
@@ -49,7 +49,8 @@ impl MarkerSender {
 
     /// Tries each partition once.
     pub async fn send(&self, markers: &Markers, epoch: CoordinatorEpoch) -> Results {
-        let (mut results, by_leader) = self.find_leaders(&markers.partitions);
+        let (mut results, by_leader) =
+            find_leaders(&self.route.metadata.view(), &markers.partitions);
         let deliveries = by_leader.into_iter().map(|(leader, partitions)| async move {
             let answer = self.post(leader, marker(markers, epoch, &partitions)).await;
             let unreachable = |partition| (partition, Err(ErrorCode::BrokerNotAvailable));
@@ -57,25 +58,6 @@ impl MarkerSender {
         });
         results.extend(join_all(deliveries).await.into_iter().flatten());
         results
-    }
-
-    /// The results of the partitions that have no leader, and the others by theirs.
-    fn find_leaders(
-        &self,
-        partitions: &[TopicPartition],
-    ) -> (Results, BTreeMap<BrokerId, Vec<TopicPartition>>) {
-        let view = self.route.metadata.view();
-        // Just after a start the view is empty, which must not pass for every topic being deleted.
-        let is_informed = view.topics.contains_key(TopicName::TRANSACTION_STATE);
-        let (mut results, mut by_leader) = (Results::new(), BTreeMap::<_, Vec<_>>::new());
-        for id in partitions.iter().cloned() {
-            match view.partition(&id.topic, id.partition).map(|partition| partition.leader) {
-                Some(Some(leader)) => by_leader.entry(leader).or_default().push(id),
-                None if is_informed => results.push((id, Ok(()))),
-                _ => results.push((id, Err(ErrorCode::LeaderNotAvailable))),
-            }
-        }
-        (results, by_leader)
     }
 
     fn post(&self, broker: BrokerId, marker: WritableTxnMarker) -> oneshot::Receiver<Results> {
@@ -143,6 +125,24 @@ impl Route {
         let response = connection.call(request).await?;
         Ok((connection, response))
     }
+}
+
+/// The results of the partitions that have no leader, and the others by theirs.
+pub fn find_leaders(
+    view: &ClusterView,
+    partitions: &[TopicPartition],
+) -> (Results, BTreeMap<BrokerId, Vec<TopicPartition>>) {
+    // Just after a start the view is empty, which must not pass for every topic being deleted.
+    let is_informed = view.topics.contains_key(TopicName::TRANSACTION_STATE);
+    let (mut results, mut by_leader) = (Results::new(), BTreeMap::<_, Vec<_>>::new());
+    for id in partitions.iter().cloned() {
+        match view.partition(&id.topic, id.partition).map(|partition| partition.leader) {
+            Some(Some(leader)) => by_leader.entry(leader).or_default().push(id),
+            None if is_informed => results.push((id, Ok(()))),
+            _ => results.push((id, Err(ErrorCode::LeaderNotAvailable))),
+        }
+    }
+    (results, by_leader)
 }
 
 fn marker(

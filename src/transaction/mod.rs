@@ -5,7 +5,7 @@
 
 mod decision;
 mod machine;
-mod markers;
+pub mod markers;
 mod producer_ids;
 mod record;
 mod rules;

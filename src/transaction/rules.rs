@@ -5,7 +5,9 @@
 //!                     +--end, or fence--> PrepareAbort --markers--> CompleteAbort --add--^
 //! ```
 //!
-//! A rule gives the record to store, and the state changes only once that is committed.
+//! A rule gives the record to store, and the state changes only once that is committed. Even a
+//! repeated request stores one: a coordinator that has been replaced, and has not heard so, would
+//! take a request of the producer's next transaction for a repetition. Only a write shows it up.
 
 use std::collections::BTreeSet;
 
@@ -63,38 +65,29 @@ impl Transaction {
         Ok(Init::Store(TransactionRecord::empty(producer, timeout_ms, now)))
     }
 
-    /// `None` if the transaction has these partitions already.
     pub fn add(
         &self,
         producer: Producer,
         mut partitions: BTreeSet<TopicPartition>,
         now: i64,
-    ) -> Result<Option<TransactionRecord>, ErrorCode> {
+    ) -> Result<TransactionRecord, ErrorCode> {
         self.check_producer(producer, producer.epoch == self.stored.producer_epoch)?;
         self.check_settled()?;
         let started_at = match self.stored.state {
-            State::Ongoing if partitions.is_subset(&self.stored.partitions) => return Ok(None),
             State::Ongoing => self.stored.started_at,
             _ => now,
         };
         partitions.extend(self.stored.partitions.iter().cloned());
         let state = State::Ongoing;
-        Ok(Some(TransactionRecord {
-            state,
-            partitions,
-            started_at,
-            updated_at: now,
-            ..self.stored
-        }))
+        Ok(TransactionRecord { state, partitions, started_at, updated_at: now, ..self.stored })
     }
 
-    /// `None` if the transaction has ended this way already.
     pub fn end(
         &self,
         producer: Producer,
         outcome: Outcome,
         now: i64,
-    ) -> Result<Option<TransactionRecord>, ErrorCode> {
+    ) -> Result<TransactionRecord, ErrorCode> {
         let is_current = match self.stored.state {
             State::Ongoing => producer.epoch == self.stored.producer_epoch,
             _ => producer.epoch >= self.stored.producer_epoch,
@@ -102,9 +95,9 @@ impl Transaction {
         self.check_producer(producer, is_current)?;
         self.check_settled()?;
         match (self.stored.state, outcome) {
-            (State::Ongoing, _) => Ok(Some(self.prepare(outcome, now))),
+            (State::Ongoing, _) => Ok(self.prepare(outcome, now)),
             (State::CompleteCommit, Outcome::Commit) | (State::CompleteAbort, Outcome::Abort) => {
-                Ok(None)
+                Ok(self.stored.clone())
             }
             _ => Err(ErrorCode::InvalidTxnState),
         }

@@ -132,8 +132,22 @@ fn a_wrong_producer_or_epoch_changes_nothing() {
         assert_eq!(story.add(producer, &[2]).get(), Err(error));
         assert_eq!(story.end(producer, Commit).get(), Err(error));
     }
-    assert_eq!(story.add(producer(0), &[1]).get(), Ok(()));
     assert_eq!(story.history(), [(State::Empty, 0), (State::Ongoing, 0)]);
+}
+
+#[test]
+fn a_replaced_coordinator_does_not_take_the_next_transaction_for_a_repetition() {
+    let mut adding = Story::ongoing();
+    let mut ending = Story::ongoing();
+    ending.end(producer(0), Commit).get().unwrap();
+    ending.answer_markers(&[Ok(()), Ok(())]);
+    (adding.stalled, ending.stalled) = (true, true);
+
+    let answers = [adding.add(producer(0), &[1]), ending.end(producer(0), Commit)];
+    adding.finish_write(Err(NotLeaderOrFollower));
+    ending.finish_write(Err(NotLeaderOrFollower));
+
+    assert_eq!(answers.map(|answer| answer.get()), [Err(NotCoordinator); 2]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Replicas that were moved off a broker while it was away, noted under `/zurau/orphans`.
+//! Replicas that were moved off a broker and are yet to be deleted, noted under `/zurau/orphans`.
 //!
 //! A topic has only its name. Without these notes, a log that outlives its topic would pass for a
 //! replica of the next topic of that name.

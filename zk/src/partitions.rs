@@ -84,23 +84,32 @@ impl Zookeeper {
         let refused: Vec<_> = refused.map(|(write, _)| write.partition.clone()).collect();
         let mut current = self.partition_states(&refused).await?;
 
-        let outcomes = writes.iter().zip(verdicts).map(|(write, verdict)| {
-            let version = write.expected.map_or(ZkVersion(0), ZkVersion::next);
-            match (verdict, current.remove(&write.partition)) {
-                (Ok(()), _) => StateOutcome::Written(version),
-                // The conflict is with this same write, whose first answer was lost.
-                (_, Some(found)) if found.version == version && found.value == write.state => {
-                    StateOutcome::Written(version)
-                }
-                (_, Some(found)) => StateOutcome::Conflict(found),
-                (_, None) => StateOutcome::Gone,
-            }
+        let outcomes = writes.iter().zip(verdicts).map(|(write, verdict)| match verdict {
+            Ok(()) => StateOutcome::Written(write.version()),
+            Err(_) => write.after_refusal(current.remove(&write.partition)),
         });
         Ok(outcomes.collect())
     }
 }
 
 impl StateWrite {
+    /// The version that this write gives the znode.
+    pub fn version(&self) -> ZkVersion {
+        self.expected.map_or(ZkVersion(0), ZkVersion::next)
+    }
+
+    /// The outcome of a write that was refused, given what the znode was then found to hold.
+    pub fn after_refusal(&self, found: Option<Versioned<PartitionState>>) -> StateOutcome {
+        match found {
+            // The conflict is with this same write, whose first answer was lost.
+            Some(found) if found.version == self.version() && found.value == self.state => {
+                StateOutcome::Written(found.version)
+            }
+            Some(found) => StateOutcome::Conflict(found),
+            None => StateOutcome::Gone,
+        }
+    }
+
     fn operation(&self) -> Operation {
         let data = to_json(&StateJson {
             controller_epoch: self.state.controller_epoch,

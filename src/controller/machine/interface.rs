@@ -27,6 +27,8 @@ pub struct Snapshot {
     /// Each state, and when it was last written.
     pub states: Vec<(TopicPartition, (Versioned<PartitionState>, Zxid))>,
     pub deletions: Vec<TopicName>,
+    /// The logs that registered brokers have yet to delete.
+    pub orphans: Vec<(BrokerId, TopicPartition)>,
 }
 
 #[derive(Debug)]
@@ -74,7 +76,7 @@ pub enum Request {
     ReadUncleanSettings(Vec<TopicName>),
     RemoveTopics(Vec<TopicName>),
     UnmarkForDeletion(Vec<TopicName>),
-    /// Notes the logs that absent brokers are to delete, and removes the notes that are settled.
+    /// Notes the logs that brokers are to delete, and removes the notes that are settled.
     StoreOrphans {
         noted: Vec<(BrokerId, TopicPartition)>,
         forgotten: Vec<(BrokerId, TopicPartition)>,

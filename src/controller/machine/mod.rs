@@ -120,6 +120,11 @@ impl Controller {
             partition.dropped = isr.iter().copied().filter(|id| !replicas.contains(id)).collect();
             partition.state = Some(state);
         }
+        for (broker, id) in snapshot.orphans {
+            if !controller.partitions.get(&id).is_some_and(|partition| partition.is_on(broker)) {
+                controller.orphans.add(broker, &id, false);
+            }
+        }
         controller.deletions_listed(snapshot.deletions);
         controller
     }
@@ -149,7 +154,7 @@ impl Controller {
         if self.requests.is_empty() {
             self.review();
         }
-        // Orphans are noted before their topic is removed.
+        // Orphans are noted before their assignment or their topic is gone.
         let request = self.orphans.take_request().or_else(|| self.requests.pop_front());
         request.or_else(|| self.trim_plan())
     }

@@ -1,8 +1,8 @@
 //! Logs of former replicas that their brokers have yet to delete.
 //!
-//! No such log may pass for a replica of a later topic of its name. So a topic's deletion waits for
-//! a broker that can obey. For one that is away, or whose disk has failed, the log is noted in
-//! ZooKeeper instead: this controller, and the topic too, may be gone by the time it returns.
+//! No such log may pass for a replica of a later topic of its name. Each is noted in ZooKeeper before
+//! the assignment forgets it, because this controller may be gone before the broker has obeyed. A
+//! topic's deletion waits for a broker that can obey; any other reads its notes when it returns.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -12,7 +12,7 @@ use crate::ids::{BrokerId, TopicName, TopicPartition};
 
 #[derive(Default)]
 pub struct Orphans {
-    /// Each with whether ZooKeeper is to hold a note of it.
+    /// Each with whether it is offline, so that its broker cannot delete it now.
     by_broker: BTreeMap<BrokerId, BTreeMap<TopicPartition, bool>>,
     /// The notes to write (true) and to remove (false).
     unstored: BTreeMap<(BrokerId, TopicPartition), bool>,
@@ -23,33 +23,32 @@ impl Orphans {
         self.by_broker.get(&broker).into_iter().flat_map(BTreeMap::keys)
     }
 
-    /// Whether a broker has yet to confirm a deletion of which ZooKeeper holds no note.
+    /// Whether a broker that can delete a log of the topic has yet to confirm that.
     pub fn hold_up(&self, topic: &TopicName) -> bool {
         let partitions = || topic.partition(0)..=topic.partition(i32::MAX);
         let mut logs = self.by_broker.values().flat_map(|orphans| orphans.range(partitions()));
-        logs.any(|(_, is_noted)| !is_noted)
+        logs.any(|(_, is_offline)| !is_offline)
     }
 
     pub fn add(&mut self, broker: BrokerId, id: &TopicPartition, is_offline: bool) {
         *self.by_broker.entry(broker).or_default().entry(id.clone()).or_default() |= is_offline;
-        if is_offline {
-            self.unstored.insert((broker, id.clone()), true);
-        }
+        self.note(broker, id);
+    }
+
+    pub fn note(&mut self, broker: BrokerId, id: &TopicPartition) {
+        self.unstored.insert((broker, id.clone()), true);
     }
 
     /// The log is deleted, or is a replica again.
     pub fn remove(&mut self, broker: BrokerId, id: &TopicPartition) {
-        if self.by_broker.get_mut(&broker).and_then(|orphans| orphans.remove(id)) == Some(true) {
+        if self.by_broker.get_mut(&broker).and_then(|orphans| orphans.remove(id)).is_some() {
             self.unstored.insert((broker, id.clone()), false);
         }
     }
 
     pub fn broker_left(&mut self, broker: BrokerId) {
-        for (id, is_noted) in self.by_broker.get_mut(&broker).into_iter().flatten() {
-            if !std::mem::replace(is_noted, true) {
-                self.unstored.insert((broker, id.clone()), true);
-            }
-        }
+        let orphans = self.by_broker.get_mut(&broker).into_iter().flatten();
+        orphans.for_each(|(_, is_offline)| *is_offline = true);
     }
 
     pub fn take_request(&mut self) -> Option<Request> {

@@ -120,6 +120,9 @@ impl Controller {
     ) -> Assignments {
         let mut assignments = Assignments::new();
         for (id, assignment) in moves {
+            for broker in without(&self.partitions[&id].assignment.replicas, &assignment.replicas) {
+                self.orphans.note(broker, &id);
+            }
             let topic = assignments.entry(id.topic.clone()).or_insert_with(|| {
                 let rows = self.partitions_of(&id.topic);
                 let value = rows.map(|(id, it)| (id.partition, it.assignment.clone())).collect();
@@ -164,7 +167,8 @@ impl Controller {
         partition.pending.added.extend(without(&assignment.replicas, &holders));
         partition.pending.wishes.new_epoch = Some(Cause::Reassignment);
         partition.pending.target.take_if(|target| *target == assignment.target());
-        for broker in &assignment.replicas {
+        // The log on a broker that is away may be of an earlier topic, so its note stays.
+        for broker in assignment.replicas.iter().filter(|&&it| self.brokers.get(it).is_some()) {
             self.orphans.remove(*broker, &id);
         }
         partition.assignment = assignment;

@@ -3,7 +3,7 @@
 mod align;
 mod session;
 mod task;
-mod truncation;
+pub mod truncation;
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

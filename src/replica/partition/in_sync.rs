@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use zurau_zk::{PartitionState, StateOutcome, StateWrite};
+use zurau_zk::{StateOutcome, StateWrite};
 
 use super::{Partition, Role, State};
 use crate::ids::BrokerId;
@@ -11,7 +11,7 @@ use crate::protocol::ErrorCode;
 use crate::replica::decision::Event;
 use crate::replica::interest::Change;
 use crate::replica::isr::Work;
-use crate::replica::leader::{Extent, Leader, Local, Proposal};
+use crate::replica::leader::{Aftermath, Extent, Leader, Local, Proposal};
 
 impl Partition {
     /// Raises the high watermark as far as the rules allow, and tells those who wait for it.
@@ -70,34 +70,23 @@ impl Partition {
     }
 
     pub(in crate::replica) fn write_of(&self, proposal: &Proposal) -> StateWrite {
-        let state = PartitionState {
-            controller_epoch: proposal.controller_epoch,
-            leader: Some(self.context.me),
-            leader_epoch: proposal.epoch,
-            isr: proposal.isr.clone(),
-        };
-        StateWrite { partition: self.id().clone(), state, expected: Some(proposal.version) }
+        proposal.write(self.id().clone(), self.context.me)
     }
 
     pub(in crate::replica) fn proposal_ended(self: &Arc<Self>, ours: Proposal, end: StateOutcome) {
         let mut state = self.state.lock();
-        let (true, Ok(rules)) = (state.epoch == ours.epoch, state.leader_mut()) else { return };
-        let (isr, version) = match end {
-            StateOutcome::Written(version) => (ours.isr, version),
-            StateOutcome::Conflict(found)
-                if found.value.leader == Some(self.context.me)
-                    && found.value.leader_epoch == ours.epoch =>
-            {
-                (found.value.isr, found.version)
-            }
-            StateOutcome::Conflict(_) | StateOutcome::Gone => {
+        let Ok(rules) = state.leader_mut() else { return };
+        let (epoch, before) = (ours.epoch, rules.isr().to_vec());
+        let isr = match rules.proposal_ended(self.context.me, ours, end) {
+            Aftermath::Obsolete => return,
+            Aftermath::Stored => rules.isr().to_vec(),
+            Aftermath::Deposed(newest) => {
+                state.epoch = newest;
                 self.step_down(&mut state, Role::Idle);
                 drop(state);
-                return Event::Deposed { epoch: ours.epoch }.record(self.id());
+                return Event::Deposed { epoch }.record(self.id());
             }
         };
-        let before = rules.isr().to_vec();
-        rules.stored(isr.clone(), version);
         self.flush_if_alone(rules);
         self.advance(&mut state, Instant::now());
         // A follower that was dropped is admitted again only by a fetch that is looked at.
@@ -106,9 +95,8 @@ impl Partition {
         self.report_isr_change(&before, isr);
     }
 
-    /// With no other replica in sync, the page cache holds the only copy of what is committed.
     pub(super) fn flush_if_alone(&self, rules: &Leader) {
-        if rules.isr().len() == 1 && rules.replica_count() > 1 {
+        if rules.is_alone() {
             self.log.request_flush();
         }
     }

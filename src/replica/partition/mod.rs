@@ -20,6 +20,7 @@ use tokio::sync::Notify;
 
 use super::Context;
 use super::decision::Event;
+use super::fence::{check_appointment, check_leader_epoch};
 use super::interest::Subscribers;
 use super::leader::{Leader, Leadership};
 use crate::ids::{BrokerId, LeaderEpoch, TopicPartition};
@@ -61,13 +62,8 @@ enum Role {
 }
 
 impl State {
-    /// Turns away a request that was made under another leader epoch than ours.
     fn check_epoch(&self, theirs: Option<LeaderEpoch>) -> Result<(), ErrorCode> {
-        match theirs {
-            Some(theirs) if theirs < self.epoch => Err(ErrorCode::FencedLeaderEpoch),
-            Some(theirs) if theirs > self.epoch => Err(ErrorCode::UnknownLeaderEpoch),
-            _ => Ok(()),
-        }
+        check_leader_epoch(self.epoch, theirs)
     }
 
     fn leader(&self) -> Result<&Leader, ErrorCode> {
@@ -115,9 +111,7 @@ impl Partition {
         let _transition = self.transition.lock();
         let mut state = self.state.lock();
         let epoch = leadership.epoch;
-        if epoch < state.epoch || (epoch == state.epoch && !matches!(state.role, Role::Idle)) {
-            return Err(ErrorCode::StaleControllerEpoch);
-        }
+        check_appointment(state.epoch, matches!(state.role, Role::Idle), epoch)?;
         let event = if leadership.leader == Some(self.context.me) {
             self.lead(&mut state, leadership)
         } else if let Some(leader) = live_leader {

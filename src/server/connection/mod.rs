@@ -98,10 +98,12 @@ pub async fn serve(
     socket: TcpStream,
     peer: SocketAddr,
     listener: String,
+    connected_at: std::time::Instant,
 ) {
     let opening = async {
         let (stream, user) = acceptor.accept(socket).await?;
-        let call = Call { version: 0, client_id: String::new(), peer, listener, user };
+        let call =
+            Call { version: 0, client_id: String::new(), peer, connected_at, listener, user };
         Connection::open(broker, acceptor, stream, call).await
     };
     let Err(hangup) = match timeout(HANDSHAKE_TIMEOUT, opening).await {

@@ -18,6 +18,7 @@ use crate::ids::{
     SecurityProtocol, TopicName, TopicPartition, ZkVersion,
 };
 use crate::protocol::{ErrorCode, Wire, broker_ids, code};
+use crate::replica::fence::{OrderFence, Provenance};
 use crate::replica::{Appointment, Leadership, MetadataUpdate, PartitionMetadata};
 use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
@@ -34,15 +35,7 @@ const BEING_DELETED: i32 = -2;
 
 /// Lets orders through one at a time, and none from a controller older than the newest seen.
 #[derive(Default)]
-pub struct Gate(Mutex<Heard>);
-
-#[derive(Default)]
-struct Heard {
-    newest: ControllerEpoch,
-    /// Who sent the last UpdateMetadata, and to which life of this broker. Under any other pair,
-    /// updates may have been missed.
-    informed: Option<(ControllerEpoch, Option<BrokerEpoch>)>,
-}
+pub struct Gate(Mutex<OrderFence>);
 
 impl Gate {
     /// Keeps orders waiting, for a change that must not fall into the middle of one.
@@ -51,26 +44,25 @@ impl Gate {
     }
 }
 
+fn provenance(call: &Call, controller_epoch: i32, broker_epoch: i64) -> Provenance {
+    let broker_epoch = BrokerEpoch::known(broker_epoch);
+    Provenance {
+        controller_epoch: ControllerEpoch(controller_epoch),
+        broker_epoch,
+        connected_at: call.connected_at,
+    }
+}
+
 async fn admit(
     broker: &Broker,
-    controller_epoch: ControllerEpoch,
-    broker_epoch: Option<BrokerEpoch>,
-) -> Result<MutexGuard<'_, Heard>, ErrorCode> {
-    // A newer epoch than ours is fine: the controller may see our registration before we do.
-    if broker_epoch.is_some_and(|meant| meant < broker.controller.broker_epoch()) {
-        return Err(ErrorCode::StaleBrokerEpoch);
-    }
-    let mut heard = broker.orders.0.lock().await;
-    let newest = heard.newest;
-    if controller_epoch < newest {
-        tracing::warn!(
-            "ignored an order from controller epoch {controller_epoch}, because epoch {newest} \
-             has begun"
-        );
-        return Err(ErrorCode::StaleControllerEpoch);
-    }
-    heard.newest = controller_epoch;
-    Ok(heard)
+    order: Provenance,
+) -> Result<MutexGuard<'_, OrderFence>, ErrorCode> {
+    let mut fence = broker.orders.0.lock().await;
+    fence.admit(order, broker.controller.broker_epoch()).inspect_err(|error| {
+        let epoch = order.controller_epoch;
+        tracing::warn!("ignored an order from controller epoch {epoch}: {error}");
+    })?;
+    Ok(fence)
 }
 
 /// A controller gives each order once, so one that needs ZooKeeper waits for it.
@@ -116,8 +108,8 @@ async fn appoint(
         .filter_map(|it| Some((BrokerId(it.broker_id.0), address(&it.host_name, it.port)?)))
         .collect();
 
-    let epoch = ControllerEpoch(request.controller_epoch);
-    let _turn = admit(broker, epoch, BrokerEpoch::known(request.broker_epoch)).await?;
+    let order = provenance(call, request.controller_epoch, request.broker_epoch);
+    let _turn = admit(broker, order).await?;
     let outcomes = patiently(|| broker.replicas.appoint(&appointments, &leaders)).await?;
     let errors =
         appointments.iter().zip(outcomes).map(|(Appointment { partition, .. }, outcome)| {
@@ -166,8 +158,8 @@ async fn stop(
     let ids = ungrouped.chain(grouped).map(|(topic, index)| partition_id(topic, index));
     let ids = ids.collect::<Result<Vec<_>, _>>()?;
 
-    let epoch = ControllerEpoch(request.controller_epoch);
-    let _turn = admit(broker, epoch, BrokerEpoch::known(request.broker_epoch)).await?;
+    let order = provenance(call, request.controller_epoch, request.broker_epoch);
+    let _turn = admit(broker, order).await?;
     let outcomes = if request.delete_partitions {
         patiently(|| broker.replicas.delete(&ids)).await?
     } else {
@@ -209,10 +201,9 @@ async fn update(
         brokers: request.live_brokers.iter().map(broker_info).collect(),
         partitions: partitions.collect::<Result<_, _>>()?,
     };
-    let epochs =
-        (ControllerEpoch(request.controller_epoch), BrokerEpoch::known(request.broker_epoch));
-    let mut turn = admit(broker, epochs.0, epochs.1).await?;
-    if turn.informed.replace(epochs) != Some(epochs) {
+    let order = provenance(call, request.controller_epoch, request.broker_epoch);
+    let mut turn = admit(broker, order).await?;
+    if turn.may_have_missed_updates(order) {
         let vanished = patiently(|| broker.replicas.vanished(&update)).await?;
         update.partitions.extend(vanished.into_iter().map(|id| (id, None)));
     }

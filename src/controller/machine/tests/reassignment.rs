@@ -88,11 +88,13 @@ fn a_new_controller_finishes_a_move_whose_last_assignment_was_just_written() {
 }
 
 #[test]
-fn an_old_replica_is_noted_in_zookeeper_only_while_its_broker_is_away() {
+fn an_old_replica_is_noted_in_zookeeper_until_it_is_deleted() {
     let mut stage = moving();
     stage.leader_announces("t-0", &[3, 1, 2]);
-    assert!(stage.znodes.orphans.is_empty());
+    assert_eq!(stage.znodes.orphans, [(BrokerId(3), id("t-0"))].into());
 
+    stage.fail_over();
+    assert_eq!(stage.told(3).last().unwrap(), "Delete t-0");
     stage.kill(3);
     assert_eq!(stage.znodes.orphans, [(BrokerId(3), id("t-0"))].into());
 

@@ -1,0 +1,84 @@
+//! The rules by which a broker turns away what comes from the past.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use zurau_zk::{TopicAssignment, Versioned};
+
+use crate::ids::{BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, TopicName, TopicPartition};
+use crate::protocol::ErrorCode;
+
+/// Turns away a request that was made under another leader epoch than ours.
+pub fn check_leader_epoch(ours: LeaderEpoch, theirs: Option<LeaderEpoch>) -> Result<(), ErrorCode> {
+    match theirs {
+        Some(theirs) if theirs < ours => Err(ErrorCode::FencedLeaderEpoch),
+        Some(theirs) if theirs > ours => Err(ErrorCode::UnknownLeaderEpoch),
+        _ => Ok(()),
+    }
+}
+
+/// A role needs a newer leader epoch. Only a replica without one may be given the same again.
+pub fn check_appointment(
+    ours: LeaderEpoch,
+    is_idle: bool,
+    given: LeaderEpoch,
+) -> Result<(), ErrorCode> {
+    let is_news = given > ours || (given == ours && is_idle);
+    if is_news { Ok(()) } else { Err(ErrorCode::StaleControllerEpoch) }
+}
+
+/// Whether a replica must be kept against an order to delete it, given the assignments of the
+/// topics that are not marked for deletion. A Java controller asks while the replica is listed
+/// among those being removed.
+pub fn is_wanted(
+    assignments: &BTreeMap<TopicName, Versioned<TopicAssignment>>,
+    id: &TopicPartition,
+    broker: BrokerId,
+) -> bool {
+    let assignment = assignments.get(&id.topic).and_then(|topic| topic.value.get(&id.partition));
+    assignment.is_some_and(|assignment| assignment.target().contains(&broker))
+}
+
+/// Where an order of a controller comes from, and for which life of the broker it is meant.
+#[derive(Clone, Copy, Debug)]
+pub struct Provenance {
+    pub controller_epoch: ControllerEpoch,
+    pub broker_epoch: Option<BrokerEpoch>,
+    /// When the broker accepted the connection that brought it.
+    pub connected_at: Instant,
+}
+
+/// Lets no order through that is older than one already carried out.
+#[derive(Default)]
+pub struct OrderFence {
+    controller_epoch: ControllerEpoch,
+    connected_at: Option<Instant>,
+    /// Who sent the last UpdateMetadata, and to which life of this broker.
+    informed: Option<(ControllerEpoch, Option<BrokerEpoch>)>,
+}
+
+impl OrderFence {
+    pub fn admit(&mut self, order: Provenance, own_epoch: BrokerEpoch) -> Result<(), ErrorCode> {
+        // A newer epoch than ours is fine: the controller may see our registration before we do.
+        if order.broker_epoch.is_some_and(|meant| meant < own_epoch) {
+            return Err(ErrorCode::StaleBrokerEpoch);
+        }
+        if order.controller_epoch < self.controller_epoch {
+            return Err(ErrorCode::StaleControllerEpoch);
+        }
+        // A controller that gets no answer sends the order again on a new connection, and goes on.
+        // The first copy may still arrive, and must not undo what has followed it.
+        let channel = (order.controller_epoch, Some(order.connected_at));
+        if channel < (self.controller_epoch, self.connected_at) {
+            return Err(ErrorCode::BrokerNotAvailable);
+        }
+        (self.controller_epoch, self.connected_at) = channel;
+        Ok(())
+    }
+
+    /// Takes note of an UpdateMetadata, and tells whether it is the first on its channel.
+    pub fn may_have_missed_updates(&mut self, update: Provenance) -> bool {
+        let channel = (update.controller_epoch, update.broker_epoch);
+        self.informed.replace(channel) != Some(channel)
+    }
+}

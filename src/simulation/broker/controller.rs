@@ -1,0 +1,301 @@
+//! Drives the real controller through one reign, as `controller::{reign, store, channel}` do.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use itertools::Itertools;
+use tokio::sync::{mpsc, oneshot};
+use zurau_zk::{Registration, Versioned, Zxid};
+
+use super::{Broker, Ending};
+use crate::controller::machine::{
+    Answer, Controller, Effect, Event, Message, Policy, Request, Snapshot,
+};
+use crate::ids::{BrokerId, ControllerEpoch};
+use crate::protocol::ErrorCode;
+use crate::replica::fence::Provenance;
+use crate::simulation::Rule;
+use crate::simulation::network::{Node, Straggling};
+use crate::simulation::scheduler::{Task, instant, shuffle, sleep};
+use crate::simulation::zookeeper::{Subject, Znodes};
+
+const POLICY: Policy =
+    Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };
+
+pub type Command = Box<dyn FnOnce(&mut Controller)>;
+
+impl Broker {
+    /// What the command starts is stored and announced before the next one runs.
+    pub async fn command<T: 'static>(
+        &self,
+        command: impl FnOnce(&mut Controller) -> T + 'static,
+    ) -> Result<T, ErrorCode> {
+        let (sender, answer) = oneshot::channel();
+        let command: Command = Box::new(|controller| drop(sender.send(command(controller))));
+        drop(self.commands.borrow().as_ref().ok_or(ErrorCode::NotController)?.send(command));
+        answer.await.map_err(|_| ErrorCode::NotController)
+    }
+
+    pub fn is_controller(&self) -> bool {
+        self.commands.borrow().as_ref().is_some_and(|commands| !commands.is_closed())
+    }
+}
+
+/// The controller's side of ZooKeeper.
+struct Store<'a> {
+    broker: &'a Rc<Broker>,
+    epoch: ControllerEpoch,
+    /// How each subject stood when it was last watched.
+    watched: [Zxid; Subject::ALL.len()],
+}
+
+struct Reign<'a> {
+    store: Store<'a>,
+    controller: Controller,
+    channels: BTreeMap<BrokerId, (mpsc::UnboundedSender<Message>, Task)>,
+    commands: mpsc::UnboundedSender<Command>,
+}
+
+pub(super) async fn reign(
+    broker: &Rc<Broker>,
+    epoch: ControllerEpoch,
+) -> Result<Infallible, Ending> {
+    let (commands, mut inbox) = mpsc::unbounded_channel();
+    broker.commands.replace(Some(commands.clone()));
+    let store = Store { broker, epoch, watched: broker.world.zookeeper.read().changed };
+    let controller = Controller::take_over(epoch, POLICY, store.snapshot().await?);
+    let mut reign = Reign { store, controller, channels: BTreeMap::new(), commands };
+    reign.settle().await?;
+    for subject in [Subject::Controller, Subject::Brokers, Subject::Plan] {
+        reign.look_at(subject).await?;
+    }
+    loop {
+        tokio::select! {
+            biased;
+            Some(command) = inbox.recv() => {
+                command(&mut reign.controller);
+                reign.settle().await?;
+            }
+            subjects = reign.store.changes() => {
+                for subject in subjects {
+                    reign.look_at(subject).await?;
+                }
+            }
+        }
+    }
+}
+
+impl Reign<'_> {
+    async fn look_at(&mut self, subject: Subject) -> Result<(), Ending> {
+        self.store.watch(subject);
+        let (broker, epoch) = (self.store.broker, self.store.epoch);
+        let event = match subject {
+            Subject::Controller => {
+                let title =
+                    |it: &mut Znodes| it.controller.is_some() && it.controller_epoch == epoch;
+                return broker.in_session(title).await?.then_some(()).ok_or(Ending::Deposed);
+            }
+            Subject::Brokers => {
+                Event::BrokersListed(broker.in_session(|it| it.registrations()).await?)
+            }
+            Subject::Topics => return self.look_at_topics().await,
+            Subject::Deletions => Event::DeletionsListed(
+                broker.in_session(|it| it.deletions.iter().cloned().collect()).await?,
+            ),
+            Subject::Plan => Event::PlanRead(broker.in_session(|it| it.plan.clone()).await?),
+            Subject::IsrChanges => self.store.take_isr_changes().await?,
+        };
+        if let Event::DeletionsListed(_) | Event::PlanRead(Some(_)) = event {
+            self.look_at_topics().await?;
+        }
+        self.controller.handle(event);
+        self.settle().await
+    }
+
+    async fn look_at_topics(&mut self) -> Result<(), Ending> {
+        let changed = self.store.broker.in_session(|it| it.assignments.clone()).await?;
+        let all = changed.keys().cloned().collect();
+        self.controller.handle(Event::TopicsListed { all, changed });
+        self.settle().await
+    }
+
+    async fn settle(&mut self) -> Result<(), Ending> {
+        while let Some(request) = self.controller.next_request() {
+            self.controller.answered(self.store.perform(request).await?);
+        }
+        let broker = self.store.broker;
+        for effect in self.controller.effects() {
+            match effect {
+                Effect::Connect(to) => {
+                    let (id, (queue, messages)) = (to.info.id, mpsc::unbounded_channel());
+                    let (epoch, commands) = (self.store.epoch, self.commands.clone());
+                    let courier = courier(broker.clone(), epoch, to, messages, commands);
+                    self.channels.insert(id, (queue, broker.process.start(courier)));
+                }
+                Effect::Disconnect(id) => drop(self.channels.remove(&id)),
+                Effect::Send(id, message) => {
+                    self.channels[&id].0.send(message).expect("the courier lives as its channel");
+                }
+                Effect::Record(decision) => {
+                    broker.world.trace(format_args!("controller {}: {decision}", broker.id));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Delivers one broker's messages in order, repeating each until it is answered.
+async fn courier(
+    broker: Rc<Broker>,
+    controller_epoch: ControllerEpoch,
+    to: Registration,
+    mut messages: mpsc::UnboundedReceiver<Message>,
+    commands: mpsc::UnboundedSender<Command>,
+) {
+    let (world, from, id) = (&broker.world, broker.id, to.info.id);
+    let mut connected_at = instant();
+    while let Some(message) = messages.recv().await.map(Rc::new) {
+        let answer = loop {
+            let message = message.clone();
+            let order = Provenance { controller_epoch, broker_epoch: Some(to.epoch), connected_at };
+            let obey = async move |to: Rc<Broker>| to.obey(from, order, &message).await;
+            match world.call(broker.node(), id, Straggling::Possible, obey).await {
+                Err(ErrorCode::NetworkException | ErrorCode::BrokerNotAvailable) => {
+                    sleep(50).await;
+                    connected_at = instant();
+                }
+                answer => break answer,
+            }
+        };
+        if let Some(partitions) = answer.ok().filter(|deleted| !deleted.is_empty()) {
+            let event = Event::ReplicasDeleted { broker: id, partitions };
+            drop(commands.send(Box::new(|controller| controller.handle(event))));
+        }
+    }
+}
+
+impl Store<'_> {
+    fn watch(&mut self, subject: Subject) {
+        let index = subject as usize;
+        self.watched[index] = self.broker.world.zookeeper.read().changed[index];
+    }
+
+    async fn changes(&self) -> Vec<Subject> {
+        let (world, zookeeper) = (&self.broker.world, &self.broker.world.zookeeper);
+        zookeeper.watches.until(|| zookeeper.read().changed != self.watched).await;
+        let changed = zookeeper.read().changed;
+        world.network.cross(Node::Zookeeper, self.broker.node()).await;
+        let has_fired = |&it: &Subject| changed[it as usize] != self.watched[it as usize];
+        let mut fired = Subject::ALL.into_iter().filter(has_fired).collect_vec();
+        shuffle(&mut fired);
+        fired
+    }
+
+    /// Read piece by piece, so it need not be a state that ZooKeeper was ever in.
+    async fn snapshot(&self) -> Result<Snapshot, Ending> {
+        let lists = |it: &mut Znodes| (it.registrations(), it.deletions.iter().cloned().collect());
+        let (brokers, deletions): (Vec<Registration>, _) = self.broker.in_session(lists).await?;
+        self.take_isr_changes().await?;
+        let assignments = self.broker.in_session(|it| it.assignments.clone()).await?;
+        let states = self.broker.in_session(|it| it.states.clone().into_iter().collect()).await?;
+        let mut orphans = Vec::from_iter(self.broker.in_session(|it| it.orphans.clone()).await?);
+        orphans.retain(|(holder, _)| brokers.iter().any(|broker| broker.info.id == *holder));
+        Ok(Snapshot { brokers, assignments, states, deletions, orphans })
+    }
+
+    async fn take_isr_changes(&self) -> Result<Event, Ending> {
+        let changes = self.broker.in_session(|it| it.isr_changes.clone()).await?;
+        if !changes.is_empty() {
+            self.write(|it| it.isr_changes.retain(|key, _| !changes.contains_key(key))).await?;
+        }
+        Ok(Event::IsrsChanged(changes.into_values().collect()))
+    }
+
+    async fn write<T>(&self, write: impl Fn(&mut Znodes) -> T) -> Result<T, Ending> {
+        let world = &self.broker.world;
+        let fenced = |znodes: &mut Znodes| {
+            if znodes.controller_epoch == self.epoch || world.breaks(Rule::ControllerEpochFence) {
+                return Ok(write(znodes));
+            }
+            world.note("write fenced", format_args!("of epoch {}", self.epoch));
+            Err(Ending::Deposed)
+        };
+        self.broker.in_session(fenced).await?
+    }
+
+    async fn perform(&self, request: Request) -> Result<Answer, Ending> {
+        match request {
+            Request::ReadStates(ids) => {
+                let read = |znodes: &mut Znodes| {
+                    ids.iter()
+                        .filter_map(|id| Some((id.clone(), znodes.state(id)?.clone())))
+                        .collect()
+                };
+                return self.broker.in_session(read).await.map(Answer::States);
+            }
+            Request::WriteStates(writes) => {
+                let write =
+                    |it: &mut Znodes| writes.iter().map(|w| it.write_state(w)).collect_vec();
+                let written = self.write(write).await?;
+                let read_back = |znodes: &mut Znodes| {
+                    let outcomes = writes.iter().zip(&written);
+                    outcomes
+                        .map(|(write, &ok)| (write.clone(), znodes.outcome(write, ok)))
+                        .collect()
+                };
+                return self.broker.in_session(read_back).await.map(Answer::Outcomes);
+            }
+            Request::WriteAssignments(assignments) => {
+                let write = |znodes: &mut Znodes| {
+                    let writes = assignments.iter();
+                    writes.map(|(it, new)| (it.clone(), znodes.set_assignment(it, new))).collect()
+                };
+                return self.write(write).await.map(Answer::Assignments);
+            }
+            Request::ReadUncleanSettings(topics) => {
+                return Ok(Answer::UncleanSettings(
+                    topics.into_iter().map(|it| (it, false)).collect(),
+                ));
+            }
+            Request::RemoveTopics(topics) => {
+                self.write(|it| it.states.retain(|id, _| !topics.contains(&id.topic))).await?;
+                self.write(|znodes| {
+                    for topic in topics.iter().filter(|&it| znodes.deletions.remove(it)) {
+                        self.broker.world.note("topic deleted", format_args!("{topic}"));
+                        znodes.assignments.remove(topic);
+                    }
+                    znodes.touch(Subject::Topics);
+                    znodes.touch(Subject::Deletions);
+                })
+                .await?;
+            }
+            Request::UnmarkForDeletion(topics) => {
+                self.write(|znodes| {
+                    znodes.deletions.retain(|topic| !topics.contains(topic));
+                    znodes.touch(Subject::Deletions);
+                })
+                .await?;
+            }
+            Request::StoreOrphans { noted, forgotten } => {
+                self.write(|znodes| {
+                    znodes.orphans.extend(noted.iter().cloned());
+                    znodes.orphans.retain(|orphan| !forgotten.contains(orphan));
+                })
+                .await?;
+            }
+            Request::TrimPlan(Versioned { value, version }) => {
+                self.write(|znodes| {
+                    if znodes.plan.take_if(|plan| plan.version == version).is_some() {
+                        let trimmed = Versioned { value: value.clone(), version: version.next() };
+                        znodes.plan = Some(trimmed).filter(|plan| !plan.value.is_empty());
+                        znodes.touch(Subject::Plan);
+                    }
+                })
+                .await?;
+            }
+        }
+        Ok(Answer::Done)
+    }
+}

@@ -1,0 +1,222 @@
+//! Drives the two real coordinators, as `coordinator::driver` does, and carries their markers.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::{LocalBoxFuture, join_all};
+use futures_util::stream::{FuturesOrdered, FuturesUnordered};
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Broker, Replica};
+use crate::coordinator::{Coordinator, Effect, Entry, InternalRecord, Now, Producer, Reply};
+use crate::group::{GroupCoordinator, GroupSettings};
+use crate::ids::{CoordinatorEpoch, TopicPartition};
+use crate::protocol::ErrorCode;
+use crate::record::Marker;
+use crate::simulation::disk::{Batch, Content};
+use crate::simulation::network::Straggling;
+use crate::simulation::scheduler::{Task, instant, now, sleep};
+use crate::transaction::markers::find_leaders;
+use crate::transaction::{Markers, TransactionCoordinator, TransactionSettings};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+type Job<C> = Box<dyn FnOnce(&mut C, Now)>;
+
+/// What differs between the two coordinators.
+trait Seated: Coordinator {
+    const RESUMES_WHEN_COMMITTED: bool;
+
+    fn settings() -> Self::Settings;
+
+    fn seat(broker: &Broker) -> &Seat<Self>;
+
+    fn run(
+        broker: Rc<Broker>,
+        errand: Self::Errand,
+        epoch: CoordinatorEpoch,
+    ) -> LocalBoxFuture<'static, Job<Self>>;
+}
+
+/// The way to a coordinator that has loaded, closed once it has resigned.
+pub struct Seat<C>(RefCell<Option<mpsc::UnboundedSender<Job<C>>>>);
+
+impl<C> Default for Seat<C> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
+
+impl<C> Seat<C> {
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(&mut C, Now, Reply<T>) + 'static,
+    ) -> Result<T, ErrorCode> {
+        let (sender, answer) = oneshot::channel();
+        let reply = Reply::new(|answer| drop(sender.send(answer)));
+        let job: Job<C> = Box::new(|coordinator, now| request(coordinator, now, reply));
+        drop(self.0.borrow().as_ref().ok_or(ErrorCode::NotCoordinator)?.send(job));
+        answer.await.unwrap_or(Err(ErrorCode::NotCoordinator))
+    }
+}
+
+impl Broker {
+    pub(super) fn start_coordinator(self: &Rc<Self>, replica: &Rc<Replica>) -> Option<Task> {
+        let (topics, broker, replica) = (&self.world.topics, self.clone(), replica.clone());
+        if replica.id == topics.offsets {
+            Some(self.process.start(drive::<GroupCoordinator>(broker, replica)))
+        } else if replica.id == topics.transactions {
+            Some(self.process.start(drive::<TransactionCoordinator>(broker, replica)))
+        } else {
+            None
+        }
+    }
+
+    async fn mark(
+        &self,
+        id: &TopicPartition,
+        by: Producer,
+        marker: Marker,
+    ) -> Result<(), ErrorCode> {
+        if *id == self.world.topics.offsets {
+            return self
+                .groups
+                .ask(move |it, _, reply| it.end_transaction(by, marker, reply))
+                .await;
+        }
+        let batch = encode::<crate::group::OffsetsRecord>(&Entry::Marker(by, marker));
+        self.replica(id)?.append(self, batch).await.map(drop)
+    }
+}
+
+fn clock() -> Now {
+    Now { instant: instant(), timestamp: now() as i64 }
+}
+
+async fn drive<C: Seated>(broker: Rc<Broker>, replica: Rc<Replica>) {
+    let mut stored = C::Stored::default();
+    replica.log.borrow().batches.iter().for_each(|batch| C::replay(&mut stored, &decode(batch)));
+    let last = replica.log.borrow().end() - 1;
+    if C::RESUMES_WHEN_COMMITTED && replica.committed(&broker, last).await.is_err() {
+        return;
+    }
+    broker.world.note("coordinator loaded", format_args!("{} on {}", replica.id, broker.id));
+    let mut coordinator = C::resume(stored, C::settings(), clock());
+    let (sender, mut jobs) = mpsc::unbounded_channel();
+    C::seat(&broker).0.replace(Some(sender));
+
+    let (mut writes, mut errands) = (FuturesOrdered::new(), FuturesUnordered::new());
+    loop {
+        for effect in coordinator.take_effects() {
+            match effect {
+                Effect::Write(entry) => writes.push_back(replica.append(&broker, encode(&entry))),
+                Effect::Decide(it) => broker.world.trace(format_args!("{}: {it}", broker.id)),
+                Effect::Run(errand) => {
+                    let epoch = CoordinatorEpoch(replica.epoch.get().0);
+                    errands.push(C::run(broker.clone(), errand, epoch));
+                }
+            }
+        }
+        let until_due = coordinator.deadline().saturating_duration_since(instant());
+        tokio::select! {
+            biased;
+            Some(job) = jobs.recv() => job(&mut coordinator, clock()),
+            Some(result) = writes.next() => coordinator.written(result.map(drop), clock()),
+            Some(report) = errands.next() => report(&mut coordinator, clock()),
+            () = sleep(until_due.as_millis() as u64) => coordinator.tick(clock()),
+        }
+    }
+}
+
+fn encode<R: InternalRecord>(entry: &Entry<R>) -> Batch {
+    let records =
+        || Content::Records(entry.records().iter().map(|it| (it.key(), it.value())).collect());
+    match *entry {
+        Entry::Records(_) => Batch::new(records()),
+        Entry::Transactional(producer, _) => Batch::new(records()).by(producer, 0).transactional(),
+        Entry::Marker(producer, marker) => {
+            Batch::new(Content::Marker(marker)).by(producer, -1).transactional()
+        }
+    }
+}
+
+fn decode<R: InternalRecord>(batch: &Batch) -> Entry<R> {
+    let records = match &batch.content {
+        Content::Records(records) => records.iter(),
+        Content::Marker(marker) => return Entry::Marker(batch.producer(), *marker),
+        Content::Value(_) => unreachable!("no client writes to an internal topic"),
+    };
+    let decode = |(key, value): &(Vec<u8>, Option<Vec<u8>>)| R::decode(key, value.as_deref());
+    let records = records.map(decode).collect::<Result<_, _>>().expect("a coordinator wrote them");
+    if batch.header.is_transactional {
+        Entry::Transactional(batch.producer(), records)
+    } else {
+        Entry::Records(records)
+    }
+}
+
+impl Seated for GroupCoordinator {
+    const RESUMES_WHEN_COMMITTED: bool = false;
+
+    fn settings() -> GroupSettings {
+        GroupSettings {
+            session_timeouts_ms: 1..=60_000,
+            initial_rebalance_delay: Duration::from_millis(30),
+            max_size: 100,
+            max_metadata_length: 0,
+            retention_ms: HOUR.as_millis() as i64,
+            retention_check_interval: Duration::from_secs(1),
+        }
+    }
+
+    fn seat(broker: &Broker) -> &Seat<Self> {
+        &broker.groups
+    }
+
+    fn run(
+        _: Rc<Broker>,
+        never: Self::Errand,
+        _: CoordinatorEpoch,
+    ) -> LocalBoxFuture<'static, Job<Self>> {
+        match never {}
+    }
+}
+
+impl Seated for TransactionCoordinator {
+    const RESUMES_WHEN_COMMITTED: bool = true;
+
+    fn settings() -> TransactionSettings {
+        TransactionSettings {
+            timeout_check_interval: Duration::from_millis(200),
+            id_expiration_ms: HOUR.as_millis() as i64,
+            expiration_check_interval: HOUR,
+        }
+    }
+
+    fn seat(broker: &Broker) -> &Seat<Self> {
+        &broker.transactions
+    }
+
+    fn run(
+        broker: Rc<Broker>,
+        markers: Markers,
+        coordinator_epoch: CoordinatorEpoch,
+    ) -> LocalBoxFuture<'static, Job<Self>> {
+        let Markers { id, producer, outcome, partitions } = markers;
+        let marker = Marker { outcome, coordinator_epoch };
+        let (mut results, by_leader) = find_leaders(&broker.view.borrow(), &partitions);
+        let send = async move {
+            let routes = by_leader.iter().flat_map(|(to, ids)| ids.iter().map(move |id| (*to, id)));
+            let deliveries = routes.map(async |(to, partition)| {
+                let (id, from) = (partition.clone(), broker.node());
+                let mark = async move |to: Rc<Broker>| to.mark(&id, producer, marker).await;
+                (partition.clone(), broker.world.call(from, to, Straggling::Excluded, mark).await)
+            });
+            results.extend(join_all(deliveries).await);
+            Box::new(move |it: &mut Self, now| it.markers_answered(&id, results, now)) as Job<Self>
+        };
+        send.boxed_local()
+    }
+}

@@ -1,0 +1,90 @@
+//! What a healed cluster must come to.
+
+use std::collections::BTreeSet;
+
+use zurau_zk::ReplicaAssignment;
+
+use super::{Anomaly, holds_all_committed};
+use crate::ids::TopicPartition;
+use crate::simulation::scheduler::{Millis, now, sleep};
+use crate::simulation::world::World;
+
+macro_rules! require {
+    ($condition:expr, $($complaint:tt)*) => {
+        if !$condition {
+            return Err(format!($($complaint)*));
+        }
+    };
+}
+
+pub async fn comes_to_rest(world: &World, patience: Millis) {
+    let deadline = now() + patience;
+    while let Err(complaint) = unrest(world) {
+        if now() > deadline {
+            return world.fail(Anomaly::Stuck, complaint);
+        }
+        sleep(100).await;
+    }
+}
+
+/// The first thing found that is not yet as it should be.
+pub fn unrest(world: &World) -> Result<(), String> {
+    let znodes = world.zookeeper.read();
+    let controllers = world.brokers().filter(|broker| broker.is_controller()).count();
+    require!(controllers == 1, "{controllers} controllers act");
+    require!(znodes.deletions.is_empty(), "a deletion does not end");
+    require!(znodes.plan.is_none(), "a plan does not end");
+    let mut partitions = BTreeSet::new();
+    for &id in world.hosts.keys() {
+        let is_back = world.broker(id).is_some_and(|broker| broker.is_in_good_standing(&znodes));
+        require!(is_back, "broker {id} is not back");
+    }
+    for (topic, assignment) in &znodes.assignments {
+        for (&index, assignment) in &assignment.value {
+            partition_at_rest(world, &topic.partition(index), assignment)?;
+            partitions.insert(topic.partition(index));
+        }
+    }
+    for broker in world.brokers() {
+        let known: usize = broker.view.borrow().topics.values().map(|topic| topic.len()).sum();
+        require!(known == partitions.len(), "broker {} names a deleted partition", broker.id);
+        for (id, replica) in broker.replicas.borrow().iter() {
+            let is_member = znodes.state(id).is_some_and(|it| it.value.isr.contains(&broker.id));
+            require!(is_member || replica.is_idle(), "broker {} still serves {id}", broker.id);
+        }
+    }
+    Ok(())
+}
+
+fn partition_at_rest(
+    world: &World,
+    id: &TopicPartition,
+    assignment: &ReplicaAssignment,
+) -> Result<(), String> {
+    let znodes = world.zookeeper.read();
+    let state = &znodes.state(id).ok_or_else(|| format!("{id} has no state"))?.value;
+    let is_full = BTreeSet::from_iter(&state.isr) == BTreeSet::from_iter(&assignment.replicas);
+    require!(is_full && !assignment.is_moving(), "{id} has {assignment:?} and {state:?}");
+    require!(state.leader.is_some(), "{id} has no leader");
+    for broker in world.brokers() {
+        let (me, view) = (broker.id, broker.view.borrow());
+        let told = view.partition(&id.topic, id.partition);
+        let is_current = told.is_some_and(|it| {
+            (it.leader, &it.isr, &it.replicas) == (state.leader, &state.isr, &assignment.replicas)
+        });
+        require!(is_current, "broker {me} has {told:?} for {id}, which is {state:?}");
+        if !state.isr.contains(&me) {
+            continue;
+        }
+        let replica = broker.replica(id).map_err(|_| format!("broker {me} lacks {id}"))?;
+        let has_role = replica.epoch.get() == state.leader_epoch
+            && !replica.is_idle()
+            && replica.leads() == (state.leader == Some(me));
+        require!(has_role, "broker {me} has not taken its role in {id}, which is {state:?}");
+        let log = replica.log.borrow();
+        let is_level = log.high_watermark == log.end() && holds_all_committed(world, me, id);
+        require!(is_level, "{id} on broker {me} is not level with the others");
+        require!(log.producers.first_unstable().is_none(), "a transaction hangs in {id}");
+    }
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! What goes wrong, and the budget within which nothing committed may be lost.
+
+use std::rc::Rc;
+
+use super::checks::holds_all_committed;
+use super::disk::Loss;
+use super::network::Node;
+use super::scheduler::{Millis, chance, now, pick, random, sleep};
+use super::world::World;
+use super::zookeeper::{SESSION_TIMEOUT, Subject};
+use crate::ids::BrokerId;
+
+/// How long faults go on.
+const STORM: Millis = 3000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Kill,
+    PowerCut,
+    Wipe,
+    Shutdown,
+    Freeze,
+    ExpireSession,
+    CutFromZookeeper,
+    /// Its writes take effect, and it does not hear so.
+    DeafToZookeeper,
+    Isolate,
+    /// One direction between two brokers.
+    CutLink,
+    /// `/controller` is deleted by hand, so the deposed controller keeps its session.
+    DeposeController,
+}
+
+impl Fault {
+    pub const ALL: [(Self, &str); 11] = [
+        (Self::Kill, "kill"),
+        (Self::PowerCut, "power cut"),
+        (Self::Wipe, "wipe"),
+        (Self::Shutdown, "controlled shutdown"),
+        (Self::Freeze, "freeze"),
+        (Self::ExpireSession, "sudden expiry"),
+        (Self::CutFromZookeeper, "cut from ZooKeeper"),
+        (Self::DeafToZookeeper, "deaf to ZooKeeper"),
+        (Self::Isolate, "isolation"),
+        (Self::CutLink, "cut link"),
+        (Self::DeposeController, "controller deposed"),
+    ];
+
+    fn loss(self) -> Loss {
+        match self {
+            Self::PowerCut => Loss::Unsynced,
+            Self::Wipe => Loss::Everything,
+            _ => Loss::Nothing,
+        }
+    }
+
+    /// While one broker lacks records that it had, no other is taken out of service.
+    fn is_within_budget(self, world: &World, victim: BrokerId) -> bool {
+        match self {
+            Self::CutLink | Self::DeposeController => true,
+            _ if world.amnesiac.get().is_some_and(|it| it != victim) => false,
+            Self::PowerCut | Self::Wipe => others_hold_everything(world, victim),
+            _ => true,
+        }
+    }
+}
+
+/// Each run has its own few kinds of fault and its own pace, which reaches corners that an even
+/// mixture seldom does.
+pub async fn strike(world: &Rc<World>) {
+    let kinds = Vec::from_iter((0..random(2..=8)).map(|_| pick(&Fault::ALL)));
+    let longest_lull = pick(&[120, 300, 700]);
+    while now() < STORM {
+        sleep(random(1..=longest_lull)).await;
+        if world.amnesiac.get().is_some_and(|it| has_recovered(world, it)) {
+            world.amnesiac.set(None);
+        }
+        let controller = world.zookeeper.read().controller.filter(|_| chance(30));
+        let victim = controller.map_or_else(|| world.any_host(), |(broker, _)| broker);
+        let ((fault, name), span) = (pick(&kinds), random(1..=pick(&[1, 3]) * SESSION_TIMEOUT));
+        if world.broker(victim).is_some() && fault.is_within_budget(world, victim) {
+            world.note(name, format_args!("broker {victim} for {span} ms"));
+            inflict(world, fault, victim, span);
+        }
+    }
+}
+
+pub fn heal(world: &Rc<World>) {
+    world.note("healed", format_args!("all"));
+    world.is_healed.set(true);
+    world.network.heal();
+}
+
+fn inflict(world: &Rc<World>, fault: Fault, victim: BrokerId, span: Millis) {
+    let (broker, node) = (world.broker(victim).expect("it runs"), Node::Broker(victim));
+    let sever = |other| {
+        world.network.cut(node, other, span);
+        world.network.cut(other, node, span);
+    };
+    match fault {
+        Fault::Kill | Fault::PowerCut | Fault::Wipe => {
+            if fault.loss() != Loss::Nothing {
+                world.amnesiac.set(Some(victim));
+            }
+            world.kill(victim, fault.loss());
+            // Without power, nothing tells the peers that the connections are gone.
+            world.outside.spawn(restart(world.clone(), victim, span, fault == Fault::Kill));
+        }
+        Fault::Shutdown => broker.process.clone().spawn(async move {
+            broker.shut_down().await;
+            let world = &broker.world;
+            world.outside.spawn(restart(world.clone(), victim, span, true));
+            world.kill(victim, Loss::Nothing);
+        }),
+        Fault::Freeze => broker.process.freeze(span),
+        Fault::ExpireSession => world.zookeeper.change(|it| it.end_session(broker.session.get())),
+        Fault::CutFromZookeeper => sever(Node::Zookeeper),
+        Fault::DeafToZookeeper => world.network.cut(Node::Zookeeper, node, span),
+        Fault::Isolate => {
+            let peers = world.hosts.keys().filter(|&&id| id != victim).map(|&id| Node::Broker(id));
+            peers.chain([Node::Zookeeper]).for_each(sever);
+        }
+        Fault::CutLink => world.network.cut(node, Node::Broker(world.any_host()), span),
+        Fault::DeposeController => world.zookeeper.change(|znodes| {
+            znodes.controller = None;
+            znodes.touch(Subject::Controller);
+        }),
+    }
+}
+
+async fn restart(world: Rc<World>, id: BrokerId, span: Millis, closes_connections: bool) {
+    for peer in world.brokers().filter(|_| closes_connections) {
+        peer.process.clone().spawn(async move {
+            peer.world.network.cross(Node::Broker(id), Node::Broker(peer.id)).await;
+            peer.forget_follower(id);
+        });
+    }
+    sleep(span).await;
+    world.start(id);
+}
+
+/// Whether every other broker is in good standing, and each ISR has one of them.
+fn others_hold_everything(world: &World, victim: BrokerId) -> bool {
+    let znodes = world.zookeeper.read();
+    let is_sound = |&id: &BrokerId| {
+        znodes.hears_from(id)
+            && !world.network.is_cut(Node::Broker(id), Node::Zookeeper)
+            && world.broker(id).is_some_and(|broker| broker.is_in_good_standing(&znodes))
+    };
+    world.hosts.keys().filter(|&&id| id != victim).all(is_sound)
+        && znodes.states.values().all(|(state, _)| state.value.isr != [victim])
+}
+
+fn has_recovered(world: &World, id: BrokerId) -> bool {
+    let znodes = world.zookeeper.read();
+    world.broker(id).is_some_and(|broker| broker.is_in_good_standing(&znodes))
+        && znodes.states.iter().all(|(partition, (state, _))| {
+            !state.value.isr.contains(&id) || holds_all_committed(world, id, partition)
+        })
+}

@@ -1,0 +1,112 @@
+//! A whole cluster on one thread, where a seed decides every delay and every fault.
+//!
+//! The decisions are made by the broker's own state machines and rules. Around them stand models of
+//! [`zookeeper`], the [`network`] and the [`disk`], and a [`broker`] whose drivers mirror the real
+//! ones. [`clients`] keep it busy, [`faults`] strike, and [`checks`] judge every step.
+
+mod broker;
+mod checks;
+mod clients;
+mod disk;
+mod faults;
+mod network;
+mod scheduler;
+mod tests;
+mod world;
+mod zookeeper;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use tokio::sync::oneshot;
+
+use self::checks::{Anomaly, Violation};
+use self::disk::Loss;
+use self::scheduler::{Millis, Run, timeout};
+use self::world::World;
+
+/// How long the healed cluster has to serve every client, and then again to come to rest.
+const PATIENCE: Millis = 10_000;
+/// Far more than any run takes, unless a task spins without letting time pass.
+const MOST_STEPS: u64 = 2_000_000;
+
+/// A rule that the simulated broker can be made to disregard, to show that the checks notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Rule {
+    /// ZooKeeper takes the writes of a controller whose epoch is over.
+    ControllerEpochFence,
+    /// A leader serves followers that fetch under another leader epoch.
+    LeaderEpochFence,
+    /// A new follower cuts its log at its high watermark.
+    TruncationByEpoch,
+    /// A leader commits what it holds itself.
+    HighWatermark,
+    /// A follower joins the ISR without having reached the high watermark.
+    IsrAdmission,
+    /// A leader appends whatever sequence number a batch has.
+    SequenceCheck,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Scenario {
+    seed: u64,
+    broken: Option<Rule>,
+    is_traced: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct Report {
+    violation: Option<Violation>,
+    steps: u64,
+    /// How often each kind of event happened.
+    tally: BTreeMap<&'static str, u64>,
+    /// Empty unless the run was traced.
+    journal: String,
+}
+
+impl Scenario {
+    fn run(self) -> Report {
+        let run = Run::new(self.seed);
+        let world = World::new(self);
+        let (ended, mut has_ended) = oneshot::channel();
+        world.outside.spawn(world.clone().expire_sessions());
+        world.outside.spawn(story(world.clone(), ended));
+
+        let mut steps = 0;
+        while world.violation.borrow().is_none() && has_ended.try_recv().is_err() {
+            run.step();
+            checks::after_step(&world);
+            steps += 1;
+            if steps == MOST_STEPS {
+                world.fail(Anomaly::Stuck, "a task spins".to_owned());
+            }
+        }
+        world.hosts.keys().for_each(|&id| world.kill(id, Loss::Everything));
+        let (tally, journal) = (world.tally.take(), world.journal.take());
+        Report { violation: world.violation.take(), steps, tally, journal }
+    }
+}
+
+async fn story(world: Rc<World>, ended: oneshot::Sender<()>) {
+    clients::create_topics(&world);
+    world.hosts.keys().for_each(|&id| world.start(id));
+    let clients = clients::start(&world);
+
+    faults::strike(&world).await;
+    faults::heal(&world);
+
+    for (name, served) in join_all(
+        clients.into_iter().map(async |(name, served)| (name, timeout(PATIENCE, served).await)),
+    )
+    .await
+    {
+        if served.is_none() {
+            let unrest = checks::unrest(&world).err().unwrap_or_default();
+            return world.fail(Anomaly::Stuck, format!("the {name} is not served; {unrest}"));
+        }
+    }
+    checks::comes_to_rest(&world, PATIENCE).await;
+    checks::history(&world).await;
+    ended.send(()).expect("the run waits for its end");
+}

@@ -1,0 +1,238 @@
+//! ZooKeeper: the znodes as a few maps, sessions that expire, and answers that get lost.
+
+use std::cell::{Ref, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use zurau_zk::{
+    PartitionState, ReassignmentPlan, Registration, StateOutcome, StateWrite, TopicAssignment,
+    Versioned, Zxid,
+};
+
+use super::network::Node;
+use super::scheduler::{Millis, Process, Signal, now, sleep};
+use super::world::World;
+use crate::controller::machine::Assignments;
+use crate::ids::{
+    BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, TopicName, TopicPartition, ZkVersion,
+};
+
+pub const SESSION_TIMEOUT: Millis = 300;
+const TICK: Millis = 50;
+
+/// What can be watched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Controller,
+    Brokers,
+    Topics,
+    Deletions,
+    Plan,
+    IsrChanges,
+}
+
+impl Subject {
+    pub const ALL: [Self; 6] = {
+        use Subject::*;
+        [Controller, Brokers, Topics, Deletions, Plan, IsrChanges]
+    };
+}
+
+/// A session is named after the write that opened it.
+pub type SessionId = Zxid;
+
+struct Session {
+    broker: BrokerId,
+    process: Rc<Process>,
+    last_heard: Millis,
+}
+
+#[derive(Default)]
+pub struct Znodes {
+    zxid: Zxid,
+    /// When each subject last changed.
+    pub changed: [Zxid; Subject::ALL.len()],
+    sessions: BTreeMap<SessionId, Session>,
+    pub brokers: BTreeMap<BrokerId, (Registration, SessionId)>,
+    pub controller: Option<(BrokerId, SessionId)>,
+    pub controller_epoch: ControllerEpoch,
+    pub assignments: Assignments,
+    /// When each topic was last created, which tells it from earlier ones of its name.
+    pub births: BTreeMap<TopicName, Zxid>,
+    pub states: BTreeMap<TopicPartition, (Versioned<PartitionState>, Zxid)>,
+    pub deletions: BTreeSet<TopicName>,
+    pub plan: Option<Versioned<ReassignmentPlan>>,
+    pub isr_changes: BTreeMap<Zxid, TopicPartition>,
+    pub orphans: BTreeSet<(BrokerId, TopicPartition)>,
+    /// The state writes that the checks have yet to look at.
+    pub unchecked: Vec<(TopicPartition, PartitionState)>,
+}
+
+impl Znodes {
+    pub fn touch(&mut self, subject: Subject) -> Zxid {
+        self.zxid = self.zxid.next();
+        self.changed[subject as usize] = self.zxid;
+        self.zxid
+    }
+
+    pub fn open_session(&mut self, broker: BrokerId, process: Rc<Process>) -> SessionId {
+        self.zxid = self.zxid.next();
+        self.sessions.insert(self.zxid, Session { broker, process, last_heard: now() });
+        self.zxid
+    }
+
+    pub fn is_open(&self, session: SessionId) -> bool {
+        self.sessions.contains_key(&session)
+    }
+
+    /// Whether the broker is registered, and its session is in no danger.
+    pub fn hears_from(&self, broker: BrokerId) -> bool {
+        let session = self.brokers.get(&broker).map(|(_, session)| &self.sessions[session]);
+        session.is_some_and(|it| it.process.is_running() && now() - it.last_heard <= TICK)
+    }
+
+    pub fn end_session(&mut self, session: SessionId) {
+        self.sessions.remove(&session);
+        if self.brokers.extract_if(.., |_, (_, owner)| *owner == session).count() > 0 {
+            self.touch(Subject::Brokers);
+        }
+        if self.controller.take_if(|(_, owner)| *owner == session).is_some() {
+            self.touch(Subject::Controller);
+        }
+    }
+
+    /// `None` while another session holds the id.
+    pub fn register(&mut self, id: BrokerId, session: SessionId) -> Option<BrokerEpoch> {
+        if !self.brokers.contains_key(&id) {
+            let info = BrokerInfo { id, endpoints: Vec::new(), rack: None };
+            let epoch = BrokerEpoch(self.touch(Subject::Brokers).0);
+            self.brokers.insert(id, (Registration { info, epoch }, session));
+        }
+        let (registration, owner) = &self.brokers[&id];
+        (*owner == session).then_some(registration.epoch)
+    }
+
+    pub fn registrations(&self) -> Vec<Registration> {
+        self.brokers.values().map(|(registration, _)| registration.clone()).collect()
+    }
+
+    /// `None` while another broker is the controller.
+    pub fn claim(&mut self, broker: BrokerId, session: SessionId) -> Option<ControllerEpoch> {
+        self.controller.is_none_or(|(holder, _)| holder == broker).then(|| {
+            self.controller = Some((broker, session));
+            self.controller_epoch = self.controller_epoch.next();
+            self.touch(Subject::Controller);
+            self.controller_epoch
+        })
+    }
+
+    pub fn create_topic(&mut self, topic: &TopicName, value: TopicAssignment) {
+        self.assignments.insert(topic.clone(), Versioned { value, version: ZkVersion(0) });
+        let birth = self.touch(Subject::Topics);
+        self.births.insert(topic.clone(), birth);
+    }
+
+    /// Writes under the version, and gives what the znode then holds.
+    pub fn set_assignment(
+        &mut self,
+        topic: &TopicName,
+        new: &Versioned<TopicAssignment>,
+    ) -> Option<Versioned<TopicAssignment>> {
+        let stored = self.assignments.get_mut(topic)?;
+        if stored.version == new.version {
+            *stored = Versioned { value: new.value.clone(), version: new.version.next() };
+            self.touch(Subject::Topics);
+        }
+        self.assignments.get(topic).cloned()
+    }
+
+    /// The assignments of the topics that are not marked for deletion.
+    pub fn lasting_assignments(&self) -> Assignments {
+        let lasting = self.assignments.iter().filter(|(topic, _)| !self.deletions.contains(*topic));
+        lasting.map(|(topic, assignment)| (topic.clone(), assignment.clone())).collect()
+    }
+
+    pub fn state(&self, id: &TopicPartition) -> Option<&Versioned<PartitionState>> {
+        self.states.get(id).map(|(state, _)| state)
+    }
+
+    /// Whether the znode had the expected version, and so was written.
+    pub fn write_state(&mut self, write: &StateWrite) -> bool {
+        let id = &write.partition;
+        let is_expected = self.assignments.contains_key(&id.topic)
+            && self.state(id).map(|state| state.version) == write.expected;
+        if is_expected {
+            self.zxid = self.zxid.next();
+            let state = Versioned { value: write.state.clone(), version: write.version() };
+            self.states.insert(id.clone(), (state, self.zxid));
+            self.unchecked.push((id.clone(), write.state.clone()));
+        }
+        is_expected
+    }
+
+    /// What a write came to, as read back after it.
+    pub fn outcome(&self, write: &StateWrite, was_written: bool) -> StateOutcome {
+        if was_written {
+            StateOutcome::Written(write.version())
+        } else {
+            write.after_refusal(self.state(&write.partition).cloned())
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Zookeeper {
+    znodes: RefCell<Znodes>,
+    pub watches: Signal,
+}
+
+impl Zookeeper {
+    pub fn read(&self) -> Ref<'_, Znodes> {
+        self.znodes.borrow()
+    }
+
+    /// Acts at once, as the server itself or an operator beside it does.
+    pub fn change<T>(&self, change: impl FnOnce(&mut Znodes) -> T) -> T {
+        let znodes = &mut *self.znodes.borrow_mut();
+        let (before, result) = (znodes.changed, change(znodes));
+        if znodes.changed != before {
+            self.watches.notify();
+        }
+        result
+    }
+}
+
+impl World {
+    /// Repeats a request until it is answered, so one whose answer was lost runs twice.
+    pub async fn ask_zookeeper<T>(&self, from: BrokerId, request: impl Fn(&mut Znodes) -> T) -> T {
+        loop {
+            if self.network.cross(Node::Broker(from), Node::Zookeeper).await {
+                let answer = self.zookeeper.change(&request);
+                if self.network.cross(Node::Zookeeper, Node::Broker(from)).await {
+                    return answer;
+                }
+                self.note("answer of ZooKeeper lost", format_args!("to {from}"));
+            }
+        }
+    }
+
+    /// Ends the sessions of brokers that have been dead, frozen or cut off for too long.
+    pub async fn expire_sessions(self: Rc<Self>) {
+        loop {
+            sleep(TICK).await;
+            self.zookeeper.change(|znodes| {
+                let mut silent = Vec::new();
+                for (&id, session) in &mut znodes.sessions {
+                    let is_cut = self.network.is_cut(Node::Broker(session.broker), Node::Zookeeper);
+                    if session.process.is_running() && !is_cut {
+                        session.last_heard = now();
+                    } else if now() - session.last_heard > SESSION_TIMEOUT {
+                        self.note("session expired", format_args!("of {}", session.broker));
+                        silent.push(id);
+                    }
+                }
+                silent.into_iter().for_each(|id| znodes.end_session(id));
+            });
+        }
+    }
+}
