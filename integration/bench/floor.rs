@@ -8,7 +8,8 @@ use std::thread;
 
 use anyhow::Result;
 
-use crate::replay::{self, Script, Tally, Until};
+use crate::frames::Script;
+use crate::replay::{self, Tally, Until};
 
 /// About the size of an answer to Produce, and free of errors wherever one looks.
 const ANSWER: [u8; 64] = {

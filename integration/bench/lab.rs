@@ -1,6 +1,5 @@
 //! A cluster to measure, in a directory that is removed with it.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::path::Path;
@@ -11,26 +10,29 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use tempfile::TempDir;
 use zurau::client::ConnectionOptions;
-use zurau::client::admin::{Admin, Isolation, Layout, Position};
-use zurau::client::cluster::{Cluster, Topics};
-use zurau::demo::{Child, LocalCluster, Plan};
+use zurau::client::admin::{Admin, Layout};
+use zurau::client::cluster::Cluster;
+use zurau::demo::{Child, LocalBroker, LocalCluster, Plan};
 use zurau::ids::{Address, BrokerId, TopicName, TopicPartition};
+use zurau::record::Compression;
 
-use crate::replay::{self, Acks, FULL_BATCH, Script, Tally, Until};
+use crate::contender::{Contender, built};
+use crate::frames::{self, Acks, FULL_BATCH, Script};
+use crate::replay::{self, Tally, Until};
 use crate::report::MB;
-use crate::usage;
+use crate::{serving, usage};
 
 /// The usual load has this many connections, each with a partition of its own.
 pub const CONNECTIONS: u64 = 3;
 pub const CLIENT: &str = "bench";
 
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 /// What differs from Kafka's defaults in every subject.
 const SETTINGS: &str = "\
     socket.send.buffer.bytes=-1\n\
     socket.receive.buffer.bytes=-1\n\
     replica.socket.receive.buffer.bytes=-1\n\
-    log.segment.delete.delay.ms=0\n";
+    log.segment.delete.delay.ms=200\n";
 /// For subjects that wait for a killed broker's session to end.
 pub const SHORT_SESSION: &str = "zookeeper.session.timeout.ms=2000\n";
 
@@ -41,10 +43,10 @@ pub struct Lab {
 }
 
 impl Lab {
-    pub async fn start(brokers: u16, settings: &str) -> Result<Self> {
+    pub async fn start(contender: Contender, brokers: u16, settings: &str) -> Result<Self> {
         let directory = TempDir::with_prefix_in("bench-", built()?)?;
         let plan = Plan {
-            program: built()?.join("zurau"),
+            program: contender.program(directory.path())?,
             directory: directory.path().to_owned(),
             brokers,
             first_port: 0,
@@ -74,6 +76,11 @@ impl Lab {
         self.cluster.brokers[0].process.pid().context("the broker is not running")
     }
 
+    pub fn broker(&mut self, id: BrokerId) -> Result<&mut LocalBroker> {
+        let broker = self.cluster.brokers.iter_mut().find(|broker| broker.id == id);
+        broker.with_context(|| format!("broker {id} is not one of ours"))
+    }
+
     /// Of all brokers together.
     pub fn cpu_seconds(&self) -> Result<f64> {
         let pids = self.cluster.brokers.iter().filter_map(|broker| broker.process.pid());
@@ -86,23 +93,25 @@ impl Lab {
 
     /// Runs `zurau` with arguments that hold no spaces.
     pub fn tool(&self, arguments: &str) -> Result<()> {
-        let output =
-            Command::new(built()?.join("zurau")).args(arguments.split_whitespace()).output()?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        Ok(())
+        run(Command::new(built()?.join("zurau")).args(arguments.split_whitespace())).map(drop)
     }
 
     /// A topic with a replica on every broker. Partition 0 is led by broker 1, and so on.
     pub async fn new_topic(&mut self, partitions: u64) -> Result<Vec<TopicPartition>> {
+        let partitions = self.create_topic(partitions).await?;
+        serving::until_led(self.client(), &partitions).await?;
+        Ok(partitions)
+    }
+
+    /// As [`Self::new_topic`], but the partitions may not be served yet.
+    pub async fn create_topic(&mut self, partitions: u64) -> Result<Vec<TopicPartition>> {
         self.topics_made += 1;
         let topic = TopicName::new(&format!("topic-{}", self.topics_made))?;
         let ids = self.cluster.brokers.iter().map(|broker| broker.id).collect_vec();
         let rotated = |by| ids.iter().copied().cycle().skip(by).take(ids.len()).collect();
         let layout = Layout::Assigned((0..partitions as usize).map(rotated).collect());
         Admin::new(self.client()).create_topic(&topic, &layout, &Default::default()).await?;
-        let partitions = (0..partitions as i32).map(|index| topic.partition(index)).collect_vec();
-        self.until_served(&partitions).await?;
-        Ok(partitions)
+        Ok((0..partitions as i32).map(|index| topic.partition(index)).collect())
     }
 
     /// Returns once the topic's files are gone, and so its pages are free.
@@ -126,8 +135,9 @@ impl Lab {
         records: u64,
         acks: Acks,
     ) -> Vec<Script> {
+        let batch = frames::random_batch(records, Compression::None);
         let script = |(partition, leader): (_, Address)| {
-            Script::produce(&leader, CLIENT, partition, [replay::random_batch(records)], acks)
+            Script::produce(&leader, CLIENT, partition, [batch.clone()], acks)
         };
         partitions.iter().zip(self.cluster.bootstrap().into_iter().cycle()).map(script).collect()
     }
@@ -139,7 +149,7 @@ impl Lab {
         bytes: u64,
         acks: Acks,
     ) -> Result<Tally> {
-        let until = Until::Sent(bytes / partitions.len() as u64);
+        let until = Until::sent(bytes / partitions.len() as u64);
         replay::play(self.producers(partitions, FULL_BATCH, acks), until).await
     }
 
@@ -154,8 +164,17 @@ impl Lab {
     pub async fn time_start(&mut self, partitions: &[TopicPartition]) -> Result<Duration> {
         let started = Instant::now();
         self.process().spawn()?;
-        self.until_served(partitions).await?;
+        serving::until_led(self.client(), partitions).await?;
         Ok(started.elapsed())
+    }
+
+    /// Fails unless the broker ended by itself, with everything on disk.
+    pub async fn stop_cleanly(&mut self, id: BrokerId) -> Result<()> {
+        let broker = self.broker(id)?;
+        broker.process.stop().await;
+        let marker = broker.log_dir().join(".kafka_cleanshutdown");
+        ensure!(marker.exists(), "the broker did not stop cleanly");
+        Ok(())
     }
 
     pub async fn until_unregistered(&self, id: BrokerId) -> Result<()> {
@@ -168,20 +187,13 @@ impl Lab {
             watch.fired().await;
         }
     }
+}
 
-    async fn until_served(&self, partitions: &[TopicPartition]) -> Result<()> {
-        let admin = Admin::new(self.client());
-        let latest: BTreeMap<_, _> =
-            partitions.iter().map(|partition| (partition.clone(), Position::Latest)).collect();
-        // Metadata is asked first, because a failed ListOffsets backs off for too long.
-        eventually("leaders", async || {
-            let metadata = admin.cluster().metadata(Topics::All).await;
-            Ok(metadata.is_ok_and(|known| partitions.iter().all(|each| known.leader(each).is_ok())))
-        })
-        .await?;
-        let offsets = admin.list_offsets(&latest, Isolation::ReadUncommitted).await?;
-        Ok(offsets.into_values().try_for_each(|offset| offset.map(drop))?)
-    }
+/// Runs a program to its end, and returns what it printed.
+pub fn run(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Asks every millisecond until the answer is yes.
@@ -192,11 +204,4 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     Ok(())
-}
-
-/// Cargo's folder for this profile, which holds the broker and, under `examples`, this program.
-fn built() -> Result<std::path::PathBuf> {
-    let mut path = std::env::current_exe()?;
-    anyhow::ensure!(path.pop() && path.pop(), "the benchmark runs from Cargo's target folder");
-    Ok(path)
 }

@@ -5,71 +5,42 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use bytes::{Bytes, BytesMut};
 use futures_util::future::try_join_all;
-use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
-use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use kafka_protocol::messages::{FetchRequest, ProduceRequest};
-use zurau::clock::now_ms;
-use zurau::ids::{Address, TopicPartition};
-use zurau::protocol::{self, Request, Wire};
-use zurau::record::{BatchBuilder, Compression};
+use itertools::Itertools;
+use zurau::protocol;
 
+use crate::frames::{Script, TIMEOUT};
 use crate::report::MB;
 
-pub const VALUE_BYTES: usize = 100;
-/// As many records as fit in 16 KiB.
-pub const FULL_BATCH: u64 = 148;
+/// More connections than this take turns.
+const THREADS: usize = 3;
 
-const PRODUCE_VERSION: i16 = 8;
-const FETCH_VERSION: i16 = 11;
-/// Where the first partition's error code lies in an answer, not counting the topic's name.
-const PRODUCE_ERROR_AT: usize = 18;
-const FETCH_ERROR_AT: usize = 28;
-const TIMEOUT: Duration = Duration::from_secs(60);
-
+/// A connection stops sending at the first of these that it reaches.
 #[derive(Clone, Copy)]
-pub enum Acks {
-    Leader = 1,
-    All = -1,
+pub struct Until {
+    requests: u64,
+    sent: u64,
+    elapsed: Option<Duration>,
 }
 
-pub fn random_batch(records: u64) -> Bytes {
-    let mut builder = BatchBuilder::new(Compression::None);
-    let (mut value, now) = ([0; VALUE_BYTES], now_ms());
-    for _ in 0..records {
-        fastrand::fill(&mut value);
-        builder.push(now, None, Some(&value));
+impl Until {
+    const NEVER: Self = Self { requests: u64::MAX, sent: u64::MAX, elapsed: None };
+
+    pub fn requests(requests: u64) -> Self {
+        Self { requests, ..Self::NEVER }
     }
-    builder.finish()
-}
 
-pub fn produce_request(partition: &TopicPartition, batch: Bytes, acks: Acks) -> ProduceRequest {
-    let data = PartitionProduceData::default().with_index(partition.partition);
-    let topic = TopicProduceData::default()
-        .with_name(partition.topic.wire())
-        .with_partition_data(vec![data.with_records(Some(batch))]);
-    ProduceRequest::default()
-        .with_acks(acks as i16)
-        .with_timeout_ms(TIMEOUT.as_millis() as i32)
-        .with_topic_data(vec![topic])
-}
+    pub fn sent(bytes: u64) -> Self {
+        Self { sent: bytes, ..Self::NEVER }
+    }
 
-/// What one connection sends, over and over.
-#[derive(Clone)]
-pub struct Script {
-    pub address: Address,
-    pub in_flight: u64,
-    frames: Vec<Bytes>,
-    error_at: usize,
-}
+    pub fn elapsed(time: Duration) -> Self {
+        Self::NEVER.or_elapsed(time)
+    }
 
-#[derive(Clone, Copy)]
-pub enum Until {
-    Requests(u64),
-    /// This many bytes have been sent.
-    Sent(u64),
-    Elapsed(Duration),
+    pub fn or_elapsed(self, time: Duration) -> Self {
+        Self { elapsed: Some(time), ..self }
+    }
 }
 
 #[derive(Default)]
@@ -94,127 +65,111 @@ impl Tally {
     }
 }
 
-impl Script {
-    pub fn produce(
-        address: &Address,
-        client: &str,
-        partition: &TopicPartition,
-        batches: impl IntoIterator<Item = Bytes>,
-        acks: Acks,
-    ) -> Self {
-        let requests = batches.into_iter().map(|batch| produce_request(partition, batch, acks));
-        Self {
-            address: address.clone(),
-            in_flight: 5,
-            frames: requests.map(|request| frame(PRODUCE_VERSION, client, &request)).collect(),
-            error_at: PRODUCE_ERROR_AT + partition.topic.len(),
-        }
-    }
-
-    pub fn fetch(
-        address: &Address,
-        client: &str,
-        partition: &TopicPartition,
-        offsets: impl IntoIterator<Item = u64>,
-        max_bytes: i32,
-    ) -> Self {
-        let requests = offsets.into_iter().map(|offset| {
-            let wanted = FetchPartition::default()
-                .with_partition(partition.partition)
-                .with_fetch_offset(offset.cast_signed())
-                .with_partition_max_bytes(max_bytes);
-            let topic = FetchTopic::default().with_topic(partition.topic.wire());
-            FetchRequest::default().with_topics(vec![topic.with_partitions(vec![wanted])])
-        });
-        Self {
-            address: address.clone(),
-            in_flight: 1,
-            frames: requests.map(|request| frame(FETCH_VERSION, client, &request)).collect(),
-            error_at: FETCH_ERROR_AT + partition.topic.len(),
-        }
-    }
-
-    pub fn connect(self) -> Result<Player> {
-        let stream = TcpStream::connect(self.address.to_string())?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        Ok(Player { script: self, stream: BufReader::with_capacity(256 << 10, stream) })
-    }
-}
-
-fn frame<R: Request>(version: i16, client: &str, request: &R) -> Bytes {
-    let mut frame = BytesMut::new();
-    protocol::encode_request(&mut frame, version, 0, &protocol::text(client), request)
-        .expect("the request sets only fields that its version has");
-    frame.freeze()
-}
-
-/// Plays the scripts at once, each on a thread of its own, and adds up what they moved.
+/// Plays the scripts at once, and adds up what they moved.
 pub async fn play(scripts: impl IntoIterator<Item = Script>, until: Until) -> Result<Tally> {
-    let players: Vec<_> = scripts.into_iter().map(Script::connect).collect::<Result<_>>()?;
+    let players: Vec<_> = scripts.into_iter().map(Player::connect).try_collect()?;
+    let teams = (0..THREADS).cycle().zip(players).into_group_map().into_values();
     let started = Instant::now();
-    let threads = players.into_iter().map(|mut player| async move {
-        tokio::task::spawn_blocking(move || player.play(until)).await?
+    let threads = teams.map(|mut team| async move {
+        tokio::task::spawn_blocking(move || take_turns(&mut team, until).map(|()| team)).await?
     });
-    let tallies = try_join_all(threads).await?;
+    let teams = try_join_all(threads).await?;
+    let sum = |count: fn(&Tally) -> u64| teams.iter().flatten().map(|it| count(&it.tally)).sum();
     Ok(Tally {
-        requests: tallies.iter().map(|each| each.requests).sum(),
-        sent: tallies.iter().map(|each| each.sent).sum(),
-        received: tallies.iter().map(|each| each.received).sum(),
+        requests: sum(|each| each.requests),
+        sent: sum(|each| each.sent),
+        received: sum(|each| each.received),
         elapsed: started.elapsed(),
     })
 }
 
-pub struct Player {
-    script: Script,
-    stream: BufReader<TcpStream>,
-}
-
-impl Player {
-    /// Returns once every request that it sent has been answered.
-    pub fn play(&mut self, until: Until) -> Result<Tally> {
-        let Self { script, stream } = self;
-        let (started, mut tally, mut answered) = (Instant::now(), Tally::default(), 0);
-        let wants_more = |tally: &Tally| match until {
-            Until::Requests(requests) => tally.requests < requests,
-            Until::Sent(bytes) => tally.sent < bytes,
-            Until::Elapsed(time) => started.elapsed() < time,
-        };
-        let mut frames = script.frames.iter().cycle();
-        let mut due = Vec::new();
-        loop {
-            while tally.requests - answered < script.in_flight && wants_more(&tally) {
-                let frame = frames.next().expect("a script has frames");
-                due.push(IoSlice::new(frame));
-                tally.requests += 1;
-                tally.sent += frame.len() as u64;
+/// Returns once every request that was sent has been answered.
+fn take_turns(team: &mut [Player], until: Until) -> Result<()> {
+    let started = Instant::now();
+    loop {
+        let in_time = until.elapsed.is_none_or(|time| started.elapsed() < time);
+        for player in &mut *team {
+            player.receive()?;
+            if in_time {
+                player.send(until)?;
             }
-            write_all(stream.get_mut(), &mut due)?;
-            due.clear();
-            if answered == tally.requests {
-                return Ok(Tally { elapsed: started.elapsed(), ..tally });
-            }
-            loop {
-                tally.received += check_answer(stream, script.error_at)?;
-                answered += 1;
-                if stream.buffer().is_empty() {
-                    break;
-                }
-            }
+        }
+        if team.iter().all(|player| player.awaited == 0) {
+            return Ok(());
         }
     }
 }
 
-fn write_all(stream: &mut TcpStream, mut pieces: &mut [IoSlice]) -> Result<()> {
+trait Stream: Read + Write + Send {}
+impl<S: Read + Write + Send> Stream for S {}
+
+pub struct Player {
+    script: Script,
+    stream: BufReader<Box<dyn Stream>>,
+    tally: Tally,
+    awaited: u64,
+}
+
+impl Player {
+    pub fn connect(script: Script) -> Result<Self> {
+        let socket = TcpStream::connect(script.address.to_string())?;
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        let stream: Box<dyn Stream> = match &script.tls {
+            Some(trust) => Box::new(trust.secure(socket)?),
+            None => Box::new(socket),
+        };
+        let stream = BufReader::with_capacity(256 << 10, stream);
+        Ok(Self { script, stream, tally: Tally::default(), awaited: 0 })
+    }
+
+    /// Sends one request, and returns the time until its answer.
+    pub fn ask(&mut self) -> Result<Duration> {
+        let started = Instant::now();
+        self.send(Until::requests(self.tally.requests + 1))?;
+        self.receive()?;
+        Ok(started.elapsed())
+    }
+
+    fn send(&mut self, until: Until) -> Result<()> {
+        let Self { script, stream, tally, awaited } = self;
+        let mut due = Vec::with_capacity(script.in_flight as usize);
+        while *awaited < script.in_flight
+            && tally.requests < until.requests
+            && tally.sent < until.sent
+        {
+            let frame = &script.frames[tally.requests as usize % script.frames.len()];
+            due.push(IoSlice::new(frame));
+            tally.requests += 1;
+            tally.sent += frame.len() as u64;
+            *awaited += 1;
+        }
+        write_all(stream.get_mut(), &mut due)
+    }
+
+    /// Waits for one answer if any is due, and takes those that came with it.
+    fn receive(&mut self) -> Result<()> {
+        while self.awaited > 0 {
+            self.tally.received += check_answer(&mut self.stream, self.script.error_at)?;
+            self.awaited -= 1;
+            if self.stream.buffer().is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn write_all(stream: &mut impl Write, mut pieces: &mut [IoSlice]) -> Result<()> {
     while !pieces.is_empty() {
         let written = stream.write_vectored(pieces)?;
         IoSlice::advance_slices(&mut pieces, written);
     }
-    Ok(())
+    Ok(stream.flush()?)
 }
 
 /// Reads one answer, and returns its size. That to a throttled fetch names no partition.
-fn check_answer(stream: &mut BufReader<TcpStream>, error_at: usize) -> Result<u64> {
+fn check_answer(stream: &mut impl BufRead, error_at: usize) -> Result<u64> {
     let mut size = [0; 4];
     stream.read_exact(&mut size)?;
     let size = u32::from_be_bytes(size) as usize;

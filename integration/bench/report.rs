@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 pub const MB: u64 = 1_000_000;
 pub const GB: u64 = 1000 * MB;
 
@@ -28,6 +30,25 @@ impl Samples {
     }
 }
 
+impl FromIterator<f64> for Samples {
+    fn from_iter<I: IntoIterator<Item = f64>>(samples: I) -> Self {
+        Self(samples.into_iter().sorted_by(f64::total_cmp).collect())
+    }
+}
+
+/// The median, and the least and the most.
+impl fmt::Display for Samples {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let median = self.median();
+        let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| median < bound).count();
+        let spread = match self.0[..] {
+            [least, .., most] => format!("({least:.decimals$} to {most:.decimals$})"),
+            _ => String::new(),
+        };
+        write!(f, "{median:>8.decimals$} {spread:<17}")
+    }
+}
+
 impl From<f64> for Samples {
     fn from(only: f64) -> Self {
         Self(vec![only])
@@ -42,12 +63,13 @@ pub enum Goal {
 }
 
 impl Goal {
-    fn is_met_by(self, figure: f64) -> bool {
-        match self {
+    fn verdict(self, figure: f64) -> String {
+        let is_met = match self {
             Self::Under(limit) => figure < limit,
             Self::AtLeast(least) => figure >= least,
             Self::Between(least, most) => (least..=most).contains(&figure),
-        }
+        };
+        format!("goal {self}: {}", if is_met { "met" } else { "MISSED" })
     }
 }
 
@@ -61,23 +83,46 @@ impl fmt::Display for Goal {
     }
 }
 
-/// Prints a figure that has no goal of its own.
-pub fn show(what: &str, samples: impl Into<Samples>, unit: &str) {
-    println!("{}", line(what, &samples.into(), unit).trim_end());
+pub struct Row {
+    what: String,
+    samples: Samples,
+    /// Of a unit per second more is better, and of any other less.
+    unit: &'static str,
+    goal: Option<Goal>,
+    times_better: Option<f64>,
 }
 
-pub fn judge(what: &str, samples: impl Into<Samples>, unit: &str, goal: Goal) {
-    let samples = samples.into();
-    let verdict = if goal.is_met_by(samples.median()) { "met" } else { "MISSED" };
-    println!("{} goal {goal}: {verdict}", line(what, &samples, unit));
+impl Row {
+    pub fn new(what: &str, samples: Samples, unit: &'static str) -> Self {
+        Self { what: what.to_owned(), samples, unit, goal: None, times_better: None }
+    }
+
+    pub fn goal(&mut self, goal: Goal) -> &mut Self {
+        self.goal = Some(goal);
+        self
+    }
+
+    /// Sets the goal of being this many times better than Kafka.
+    pub fn beats(&mut self, times: f64) {
+        self.times_better = Some(times);
+    }
+
+    fn comparison(&self, kafka: &Samples) -> String {
+        let ratio = self.samples.median() / kafka.median();
+        let times = if self.unit.ends_with("/s") { ratio } else { ratio.recip() };
+        let verdict = self.times_better.map(|least| Goal::AtLeast(least).verdict(times));
+        format!("Kafka {kafka} {times:>5.1}x  {}", verdict.unwrap_or_default())
+    }
 }
 
-fn line(what: &str, samples: &Samples, unit: &str) -> String {
-    let median = samples.median();
-    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| median < bound).count();
-    let spread = match samples.0[..] {
-        [least, .., most] => format!("({least:.decimals$} to {most:.decimals$})"),
-        _ => String::new(),
-    };
-    format!("  {what:<46}{median:>9.decimals$} {unit:<7}{spread:<20}")
+/// A line for each of our rows, with Kafka's figure for the same where there is one.
+pub fn print(ours: &[Row], kafkas: &[Row]) {
+    for row in ours {
+        let Row { what, samples, unit, goal, .. } = row;
+        let kafka = kafkas.iter().find(|it| it.what == *what);
+        let comparison = kafka.map(|kafka| row.comparison(&kafka.samples));
+        let verdict = goal.map(|goal| goal.verdict(samples.median()));
+        let remarks = comparison.into_iter().chain(verdict).join("; alone, ");
+        println!("{}", format!("  {what:<50}{unit:>7}{samples} {remarks}").trim_end());
+    }
 }

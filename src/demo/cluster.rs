@@ -155,7 +155,7 @@ impl LocalBroker {
         &self.port.address
     }
 
-    fn settings_file(&self) -> PathBuf {
+    pub fn settings_file(&self) -> PathBuf {
         self.directory.join(SETTINGS_FILE)
     }
 

@@ -10,10 +10,10 @@ use zurau_zk::{
 };
 
 use super::ROUNDS;
-use crate::Scale;
-use crate::lab::{CONNECTIONS, Lab};
-use crate::replay::{self, Acks, FULL_BATCH, Until};
-use crate::report::{GB, Goal, MB, Samples, judge, show};
+use super::load::Load;
+use super::produce::SINGLES;
+use crate::report::{GB, Goal, Samples};
+use crate::trial::Trial;
 
 const ACLS: usize = 10_000;
 /// The client is no super user. The cluster itself has no ACL, which leaves it open to the broker.
@@ -21,22 +21,21 @@ const AUTHORIZER: &str = "\
     authorizer.class.name=kafka.security.authorizer.AclAuthorizer\n\
     allow.everyone.if.no.acl.found=true\n";
 
-pub async fn measure(scale: Scale) -> Result<()> {
-    let (mut open, mut guarded) = (Lab::start(1, "").await?, Lab::start(1, AUTHORIZER).await?);
+pub async fn measure(trial: &mut Trial) -> Result<()> {
+    let (mut open, mut guarded) = (trial.lab(1, "").await?, trial.lab(1, AUTHORIZER).await?);
     let (acls, started) = (acls()?, Instant::now());
     Admin::new(guarded.client()).add_acls(&acls).await?;
-    show("adding 10,000 ACLs", started.elapsed().as_secs_f64(), "s");
+    trial.show("adding 10,000 ACLs", started.elapsed().as_secs_f64(), "s");
 
-    for (load, records, in_flight, bytes) in
-        [("16 KB batches", FULL_BATCH, 5, GB / 2), ("single records", 1, 50, 100 * MB)]
-    {
+    let batches = Load { bytes: GB / 2, ..Load::USUAL };
+    for (what, load) in [("16 KB batches", batches), ("single records", SINGLES)] {
         let mut loss = Samples::default();
         for _ in 0..3 * ROUNDS {
-            let without = rate(&mut open, records, in_flight, scale.of(bytes)).await?;
-            let with = rate(&mut guarded, records, in_flight, scale.of(bytes)).await?;
+            let without = load.round(trial, &mut open).await?.broker.sent_mb_per_second();
+            let with = load.round(trial, &mut guarded).await?.broker.sent_mb_per_second();
             loss.push(100.0 * (1.0 - with / without));
         }
-        judge(&format!("throughput lost, {load}"), loss, "%", Goal::Under(5.0));
+        trial.show(&format!("throughput lost, {what}"), loss, "%").goal(Goal::Under(5.0));
     }
     Ok(())
 }
@@ -60,14 +59,4 @@ fn acls() -> Result<BTreeMap<ResourcePattern, AclEntries>> {
         });
     }
     Ok(acls)
-}
-
-async fn rate(lab: &mut Lab, records: u64, in_flight: u64, bytes: u64) -> Result<f64> {
-    let partitions = lab.new_topic(CONNECTIONS).await?;
-    let mut scripts = lab.producers(&partitions, records, Acks::Leader);
-    scripts.iter_mut().for_each(|script| script.in_flight = in_flight);
-    lab.warm_page_cache(bytes)?;
-    let tally = replay::play(scripts, Until::Sent(bytes / CONNECTIONS)).await?;
-    lab.delete_topic(&partitions[0].topic).await?;
-    Ok(tally.sent_mb_per_second())
 }

@@ -10,36 +10,38 @@ use zurau::ids::TopicPartition;
 use zurau::record::{BatchBuilder, Compression};
 
 use crate::lab::{CLIENT, Lab, eventually};
-use crate::replay::{self, Acks, Script, Until, VALUE_BYTES};
-use crate::report::{Goal, MB, Samples, judge, show};
-use crate::{Scale, usage};
+use crate::frames::{Acks, Script, VALUE_BYTES};
+use crate::replay::{self, Until};
+use crate::report::{Goal, MB, Samples};
+use crate::trial::Trial;
+use crate::usage;
 
 const RECORDS_PER_BATCH: u64 = 100;
 const VERSIONS_PER_KEY: u64 = 10;
 const KEY_MAP_MB: u64 = 40;
 const REPEATS: usize = 3;
 
-pub async fn measure(scale: Scale) -> Result<()> {
-    let (few, many) = (scale.of(1_000_000), scale.of(10_000_000));
+pub async fn measure(trial: &mut Trial) -> Result<()> {
+    let (few, many) = (trial.of(1_000_000), trial.of(10_000_000));
     let (mut short, mut long, mut most_mb) = (Samples::default(), Samples::default(), 0f64);
     for _ in 0..REPEATS {
         for (records, times) in [(few, &mut short), (many, &mut long)] {
-            most_mb = most_mb.max(compact(records, times).await?);
+            most_mb = most_mb.max(compact(trial, records, times).await?);
         }
     }
     let growth = long.median() / short.median();
-    show(&format!("compacting {few} records"), short, "ms");
-    show(&format!("compacting {many} records"), long, "ms");
-    judge("  ratio", growth, "times", Goal::Under(12.0));
-    judge("  anonymous memory taken meanwhile", most_mb, "MB", Goal::Under(KEY_MAP_MB as f64));
+    trial.show(&format!("compacting {few} records"), short, "ms");
+    trial.show(&format!("compacting {many} records"), long, "ms");
+    trial.show("  ratio", growth, "times").goal(Goal::Under(12.0));
+    trial.show("  anonymous memory taken meanwhile", most_mb, "MB").goal(Goal::Under(KEY_MAP_MB as f64));
     Ok(())
 }
 
 /// Adds the time taken to `times`, and returns by how many MB the broker grew at most.
-async fn compact(records: u64, times: &mut Samples) -> Result<f64> {
+async fn compact(trial: &Trial, records: u64, times: &mut Samples) -> Result<f64> {
     let key_map = KEY_MAP_MB * MB;
     let settings = format!("log.cleaner.backoff.ms=1\nlog.cleaner.dedupe.buffer.size={key_map}\n");
-    let mut lab = Lab::start(1, &settings).await?;
+    let mut lab = trial.lab(1, &settings).await?;
     let partition = lab.new_topic(1).await?.remove(0);
     let batches = records / RECORDS_PER_BATCH;
     let written = append(&lab, &partition, batches / VERSIONS_PER_KEY, batches).await?;
@@ -83,7 +85,7 @@ async fn compact(records: u64, times: &mut Samples) -> Result<f64> {
 async fn append(lab: &Lab, partition: &TopicPartition, distinct: u64, batches: u64) -> Result<u64> {
     let keyed = (0..distinct).map(keyed_batch);
     let script = Script::produce(lab.address(), CLIENT, partition, keyed, Acks::Leader);
-    Ok(replay::play([script], Until::Requests(batches)).await?.sent)
+    Ok(replay::play([script], Until::requests(batches)).await?.sent)
 }
 
 fn keyed_batch(number: u64) -> Bytes {

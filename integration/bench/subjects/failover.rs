@@ -9,28 +9,30 @@ use tokio::time::{sleep, timeout};
 use zurau::client::cluster::{Cluster, Topics};
 use zurau::ids::TopicPartition;
 use zurau::protocol;
+use zurau::record::Compression;
 
 use super::ROUNDS;
-use crate::lab::{Lab, SHORT_SESSION};
-use crate::replay::{self, Acks};
-use crate::report::{Goal, Samples, judge};
+use crate::lab::SHORT_SESSION;
+use crate::frames::{self, Acks};
+use crate::report::{Goal, Samples};
+use crate::trial::Trial;
 
 const PARTITIONS: u64 = 6;
 const BETWEEN_WRITES: Duration = Duration::from_millis(5);
 const LOAD_BEFORE_KILL: Duration = Duration::from_millis(300);
 const DEADLINE: Duration = Duration::from_secs(60);
 
-pub async fn measure() -> Result<()> {
+pub async fn measure(trial: &mut Trial) -> Result<()> {
     let mut times = Samples::default();
     for _ in 0..ROUNDS {
-        times.push_millis(fail_over().await?);
+        times.push_millis(fail_over(trial).await?);
     }
-    judge("session's end until acks=all writes succeed", times, "ms", Goal::Under(200.0));
+    trial.show("session's end until acks=all writes succeed", times, "ms").goal(Goal::Under(200.0));
     Ok(())
 }
 
-async fn fail_over() -> Result<Duration> {
-    let mut lab = Lab::start(3, SHORT_SESSION).await?;
+async fn fail_over(trial: &Trial) -> Result<Duration> {
+    let mut lab = trial.lab(3, SHORT_SESSION).await?;
     let partitions = lab.new_topic(PARTITIONS).await?;
     let controller = lab.client().controller().await?;
     let session_end = Cell::new(None);
@@ -38,8 +40,7 @@ async fn fail_over() -> Result<Duration> {
     let writers = timeout(DEADLINE, join_all(writers));
     let kill = async {
         sleep(LOAD_BEFORE_KILL).await;
-        let victim = lab.cluster.brokers.iter_mut().find(|broker| broker.id == controller);
-        victim.context("the controller is not one of ours")?.process.kill().await;
+        lab.broker(controller)?.process.kill().await;
         lab.until_unregistered(controller).await?;
         session_end.set(Some(Instant::now()));
         Ok(())
@@ -54,7 +55,7 @@ async fn write_past(
     client: Cluster,
     partition: &TopicPartition,
 ) -> Duration {
-    let request = replay::produce_request(partition, replay::random_batch(1), Acks::All);
+    let request = frames::produce_request(partition, frames::random_batch(1, Compression::None), Acks::All);
     let write = async || -> Result<()> {
         let leader = client.metadata(Topics::All).await?.leader(partition)?;
         let answer = client.call(leader, &request).await?;

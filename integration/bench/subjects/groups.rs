@@ -18,9 +18,9 @@ use zurau::client::cluster::{Cluster, Coordinated};
 use zurau::ids::{BrokerId, TopicPartition};
 use zurau::protocol::{Wire, outcome, text};
 
-use crate::Scale;
 use crate::lab::{Lab, eventually};
-use crate::report::{Goal, Samples, judge};
+use crate::report::{Goal, Samples};
+use crate::trial::Trial;
 
 const SETTINGS: &str = "offsets.topic.num.partitions=1\ngroup.initial.rebalance.delay.ms=1000\n";
 const COORDINATOR: BrokerId = BrokerId(1);
@@ -35,17 +35,17 @@ const HEARTBEATS: u32 = 4;
 /// The newest JoinGroup that admits a member in one step.
 const JOIN_VERSION: i16 = 3;
 
-pub async fn measure(scale: Scale) -> Result<()> {
-    let mut lab = Lab::start(1, SETTINGS).await?;
+pub async fn measure(trial: &mut Trial) -> Result<()> {
+    let mut lab = trial.lab(1, SETTINGS).await?;
     let client = lab.client();
     client.retry(|| client.coordinator(Coordinated::Group("any"))).await?;
     eventually("the coordinator", async || Ok(commits_of(&client, 0).await.is_ok())).await?;
 
-    let members = scale.of(1000);
+    let members = trial.of(1000);
     let share = idle_cpu_share(&lab, members).await?;
-    judge(&format!("CPU for {members} idle members"), 100.0 * share, "% core", Goal::Under(5.0));
+    trial.show(&format!("CPU for {members} idle members"), 100.0 * share, "% core").goal(Goal::Under(5.0));
 
-    let groups = scale.of(1_000_000) / PARTITIONS;
+    let groups = trial.of(1_000_000) / PARTITIONS;
     commit(&client, groups, &lab.new_topic(PARTITIONS).await?).await?;
     let mut loads = Samples::default();
     for _ in 0..RESTARTS {
@@ -59,7 +59,7 @@ pub async fn measure(scale: Scale) -> Result<()> {
         loads.push_millis(started.elapsed());
     }
     let what = format!("start until {} commits are loaded", groups * PARTITIONS);
-    judge(&what, loads, "ms", Goal::Under(2000.0));
+    trial.show(&what, loads, "ms").goal(Goal::Under(2000.0));
     Ok(())
 }
 

@@ -1,18 +1,23 @@
 //! What is measured: a file per subject, each with a cluster of its own.
 
 mod acls;
+mod clients;
 mod compaction;
 mod failover;
 mod fetch;
 mod groups;
+mod load;
+mod partitions;
 mod produce;
 mod quotas;
 mod recovery;
 mod replication;
 mod startup;
+mod tail;
 mod tools;
+mod variants;
 
-use crate::Scale;
+use crate::trial::Trial;
 
 /// How often a measurement is repeated for its median.
 const ROUNDS: usize = 5;
@@ -23,6 +28,11 @@ pub enum Subject {
     Produce,
     Fetch,
     Replication,
+    Variants,
+    Clients,
+    Tail,
+    Partitions,
+    Growth,
     Failover,
     Groups,
     Compaction,
@@ -34,19 +44,30 @@ pub enum Subject {
 }
 
 impl Subject {
-    pub async fn measure(self, scale: Scale) -> anyhow::Result<()> {
+    /// Whether Kafka is measured too.
+    pub fn is_compared(self) -> bool {
+        use Subject::*;
+        matches!(self, Startup | Produce | Fetch | Replication | Variants | Clients | Tail | Partitions)
+    }
+
+    pub async fn measure(self, trial: &mut Trial) -> anyhow::Result<()> {
         match self {
-            Self::Startup => startup::measure().await,
-            Self::Produce => produce::measure(scale).await,
-            Self::Fetch => fetch::measure(scale).await,
-            Self::Replication => replication::measure(scale).await,
-            Self::Failover => failover::measure().await,
-            Self::Groups => groups::measure(scale).await,
-            Self::Compaction => compaction::measure(scale).await,
-            Self::Quotas => quotas::measure(scale).await,
-            Self::Acls => acls::measure(scale).await,
-            Self::Tools => tools::measure().await,
-            Self::Recovery => recovery::measure(scale).await,
+            Self::Startup => startup::measure(trial).await,
+            Self::Produce => produce::measure(trial).await,
+            Self::Fetch => fetch::measure(trial).await,
+            Self::Replication => replication::measure(trial).await,
+Self::Variants => variants::measure(trial).await,
+Self::Clients => clients::measure(trial).await,
+Self::Tail => tail::measure(trial).await,
+Self::Partitions => partitions::measure(trial).await,
+Self::Growth => partitions::measure_growth(trial).await,
+            Self::Failover => failover::measure(trial).await,
+            Self::Groups => groups::measure(trial).await,
+            Self::Compaction => compaction::measure(trial).await,
+            Self::Quotas => quotas::measure(trial).await,
+            Self::Acls => acls::measure(trial).await,
+            Self::Tools => tools::measure(trial).await,
+            Self::Recovery => recovery::measure(trial).await,
         }
     }
 }

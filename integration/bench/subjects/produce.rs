@@ -3,77 +3,42 @@
 use anyhow::Result;
 
 use super::ROUNDS;
-use crate::lab::{CONNECTIONS, Lab};
-use crate::replay::{self, Acks, FULL_BATCH, Tally, Until};
-use crate::report::{GB, Goal, MB, Samples, judge, show};
-use crate::{Scale, floor, usage};
+use super::load::Load;
+use crate::contender::Contender;
+use crate::replay::Tally;
+use crate::report::{Goal, MB};
+use crate::trial::Trial;
 
-struct Load {
-    records_per_batch: u64,
-    in_flight: u64,
-    bytes: u64,
-}
+pub const SINGLES: Load =
+    Load { records_per_batch: 1, in_flight: 50, bytes: 200 * MB, tls: None, ..Load::USUAL };
 
-struct Round {
-    floor: Tally,
-    broker: Tally,
-    cpu_seconds: f64,
-    peak_mb: f64,
-}
+pub async fn measure(trial: &mut Trial) -> Result<()> {
+    let mut lab = trial.lab(1, "").await?;
+    let with_floor = trial.contender == Contender::Zurau;
+    SINGLES.warm_up(trial, &mut lab, trial.warm_up(12)).await?;
+    Load::USUAL.warm_up(trial, &mut lab, trial.warm_up(6)).await?;
 
-pub async fn measure(scale: Scale) -> Result<()> {
-    let mut lab = Lab::start(1, "").await?;
+    let batches = Load { with_floor, ..Load::USUAL }.rounds(trial, &mut lab, ROUNDS).await?;
+    trial.show("16 KB batches", batches.mb_per_second(), "MB/s").beats(5.0);
+    trial.show("  broker CPU", batches.cpu_per_gb(), "s/GB").beats(5.0);
+    if with_floor {
+        let rate = Tally::sent_mb_per_second;
+        trial.show("  the floor", batches.beside_floor(|floor, _| rate(floor)), "MB/s");
+        let share = batches.beside_floor(|floor, broker| 100.0 * rate(broker) / rate(floor));
+        trial.show("  share of the floor", share, "%").goal(Goal::AtLeast(70.0));
+    }
 
-    let load = Load { records_per_batch: FULL_BATCH, in_flight: 5, bytes: scale.of(GB) };
-    let batches = rounds(&mut lab, &load).await?;
-    show("16 KB batches", each(&batches, |round| round.broker.sent_mb_per_second()), "MB/s");
-    show("  bare copy", each(&batches, |round| round.floor.sent_mb_per_second()), "MB/s");
-    judge("  share of the bare copy", each(&batches, Round::share), "%", Goal::AtLeast(50.0));
-    let cpu_per_gb = |round: &Round| round.cpu_seconds * GB as f64 / round.broker.sent as f64;
-    show("  broker CPU", each(&batches, cpu_per_gb), "s/GB");
-
-    let load = Load { records_per_batch: 1, in_flight: 50, bytes: scale.of(100 * MB) };
-    let singles = rounds(&mut lab, &load).await?;
+    let singles = Load { with_floor, ..SINGLES }.rounds(trial, &mut lab, ROUNDS).await?;
     let thousands = |tally: &Tally| tally.per_second(tally.requests) / 1000.0;
-    show("one record per request", each(&singles, |round| thousands(&round.broker)), "k/s");
-    show("  bare copy", each(&singles, |round| thousands(&round.floor)), "k/s");
-    let cpu_per_request = |round: &Round| round.cpu_seconds * 1e6 / round.broker.requests as f64;
-    show("  broker CPU per request", each(&singles, cpu_per_request), "µs");
+    let rates = singles.each(|round| thousands(&round.broker));
+    trial.show("one record per request", rates, "k/s").beats(15.0);
+    let cpu = singles.each(|round| round.cpu_seconds * 1e6 / round.broker.requests as f64);
+    trial.show("  broker CPU per request", cpu, "µs");
+    if with_floor {
+        trial.show("  the floor", singles.beside_floor(|floor, _| thousands(floor)), "k/s");
+    }
 
-    let peak = batches.iter().chain(&singles).map(|round| round.peak_mb).fold(0.0, f64::max);
-    judge("anonymous memory, peak under load", peak, "MB", Goal::Under(100.0));
+    let [a, b] = [batches, singles].map(|it| it.each(|round| round.peak_mb).quantile(1.0));
+    trial.show("anonymous memory under load", a.max(b), "MB").goal(Goal::Under(100.0)).beats(20.0);
     Ok(())
-}
-
-impl Round {
-    fn share(&self) -> f64 {
-        100.0 * self.broker.sent_mb_per_second() / self.floor.sent_mb_per_second()
-    }
-}
-
-fn each(rounds: &[Round], figure: impl Fn(&Round) -> f64) -> Samples {
-    let mut samples = Samples::default();
-    rounds.iter().for_each(|round| samples.push(figure(round)));
-    samples
-}
-
-async fn rounds(lab: &mut Lab, load: &Load) -> Result<Vec<Round>> {
-    let until = Until::Sent(load.bytes / CONNECTIONS);
-    let mut rounds = Vec::new();
-    for _ in 0..ROUNDS {
-        let partitions = lab.new_topic(CONNECTIONS).await?;
-        let mut scripts = lab.producers(&partitions, load.records_per_batch, Acks::Leader);
-        scripts.iter_mut().for_each(|script| script.in_flight = load.in_flight);
-
-        lab.warm_page_cache(load.bytes)?;
-        let floor = floor::play(scripts.clone(), until, lab.directory()).await?;
-
-        lab.warm_page_cache(load.bytes)?;
-        let cpu_before = lab.cpu_seconds()?;
-        let (broker, peak_mb) =
-            usage::peak_mb_during(lab.pid()?, replay::play(scripts, until)).await?;
-        rounds.push(Round { floor, broker, cpu_seconds: lab.cpu_seconds()? - cpu_before, peak_mb });
-        lab.delete_topic(&partitions[0].topic).await?;
-    }
-    Ok(rounds)
 }

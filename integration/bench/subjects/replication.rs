@@ -3,40 +3,36 @@
 use anyhow::Result;
 
 use super::ROUNDS;
-use crate::Scale;
-use crate::lab::{CONNECTIONS, Lab};
-use crate::replay::{Acks, Until};
-use crate::report::{GB, MB, Samples, show};
+use super::load::Load;
+use crate::frames::Acks;
+use crate::replay::{self, Player, Until};
+use crate::report::{MB, Samples};
+use crate::trial::Trial;
 
-const REPLICAS: u16 = 3;
+pub async fn measure(trial: &mut Trial) -> Result<()> {
+    let mut lab = trial.lab(3, "min.insync.replicas=3\n").await?;
+    let partitions = lab.new_topic(3).await?;
+    let singles = lab.producers(&partitions, 1, Acks::All);
+    replay::play(singles.clone(), Until::elapsed(trial.warm_up(40))).await?;
 
-pub async fn measure(scale: Scale) -> Result<()> {
-    let mut lab = Lab::start(REPLICAS, &format!("min.insync.replicas={REPLICAS}\n")).await?;
-
-    let bytes = scale.of(300 * MB);
-    let (mut rates, mut cpu) = (Samples::default(), Samples::default());
+    let mut producer = Player::connect(singles[0].clone())?;
+    (0..100).try_for_each(|_| producer.ask().map(drop))?;
+    let (mut medians, mut tails) = (Samples::default(), Samples::default());
     for _ in 0..ROUNDS {
-        let partitions = lab.new_topic(CONNECTIONS).await?;
-        // Followers may still be finding their leaders.
-        lab.fill(&partitions, MB, Acks::All).await?;
-        lab.warm_page_cache(bytes * u64::from(REPLICAS))?;
-        let cpu_before = lab.cpu_seconds()?;
-        let tally = lab.fill(&partitions, bytes, Acks::All).await?;
-        rates.push(tally.sent_mb_per_second());
-        cpu.push((lab.cpu_seconds()? - cpu_before) * GB as f64 / tally.sent as f64);
-        lab.delete_topic(&partitions[0].topic).await?;
+        let mut latencies = Samples::default();
+        for _ in 0..trial.of(5000) {
+            latencies.push_millis(producer.ask()?);
+        }
+        medians.push(latencies.median());
+        tails.push(latencies.quantile(0.99));
     }
-    show("16 KB batches, acks=all, three replicas", rates, "MB/s");
-    show("  CPU of all brokers", cpu, "s/GB");
+    trial.show("latency of one acks=all record, p50", medians, "ms").beats(3.0);
+    trial.show("  p99", tails, "ms").beats(5.0);
 
-    let partitions = lab.new_topic(1).await?;
-    let mut producer = lab.producers(&partitions, 1, Acks::All).remove(0).connect()?;
-    producer.play(Until::Requests(100))?;
-    let mut latencies = Samples::default();
-    for _ in 0..scale.of(10_000) {
-        latencies.push_millis(producer.play(Until::Requests(1))?.elapsed);
-    }
-    show("latency of one acks=all record, p50", latencies.median(), "ms");
-    show("  p99", latencies.quantile(0.99), "ms");
+    let load = Load { acks: Acks::All, bytes: 400 * MB, ..Load::USUAL };
+    load.warm_up(trial, &mut lab, trial.warm_up(8)).await?;
+    let rounds = load.rounds(trial, &mut lab, ROUNDS).await?;
+    trial.show("16 KB batches, acks=all, three replicas", rounds.mb_per_second(), "MB/s").beats(6.0);
+    trial.show("  CPU of all brokers", rounds.cpu_per_gb(), "s/GB").beats(6.0);
     Ok(())
 }

@@ -5,23 +5,24 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::ROUNDS;
-use crate::lab::{CONNECTIONS, Lab};
-use crate::report::{Goal, Samples, judge};
+use crate::lab::CONNECTIONS;
+use crate::report::{Goal, Samples};
+use crate::trial::Trial;
 use crate::usage;
 
 const SETTLE: Duration = Duration::from_secs(1);
 
-pub async fn measure() -> Result<()> {
-    let mut lab = Lab::start(1, "").await?;
+pub async fn measure(trial: &mut Trial) -> Result<()> {
+    let mut lab = trial.lab(1, "").await?;
     let partitions = lab.new_topic(CONNECTIONS).await?;
     let mut starts = Samples::default();
     for _ in 0..ROUNDS {
         lab.process().stop().await;
         starts.push_millis(lab.time_start(&partitions).await?);
     }
-    judge("start until serving", starts, "ms", Goal::Under(300.0));
+    trial.show("start until serving", starts, "ms").goal(Goal::Under(300.0)).beats(20.0);
 
     tokio::time::sleep(SETTLE).await;
-    judge("anonymous memory, idle", usage::anonymous_mb(lab.pid()?)?, "MB", Goal::Under(20.0));
+    trial.show("anonymous memory, idle", usage::anonymous_mb(lab.pid()?)?, "MB").goal(Goal::Under(20.0)).beats(20.0);
     Ok(())
 }

@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::lab::Lab;
-use crate::report::{Goal, Samples, judge};
+use crate::report::{Goal, Samples};
+use crate::trial::Trial;
 
 const RUNS: usize = 21;
 const COMMANDS: [&str; 3] = ["topics --describe", "consumer-groups --list", "status"];
 
-pub async fn measure() -> Result<()> {
-    let mut lab = Lab::start(3, "").await?;
+pub async fn measure(trial: &mut Trial) -> Result<()> {
+    let mut lab = trial.lab(3, "").await?;
     lab.new_topic(6).await?;
     for command in COMMANDS {
         let arguments = format!("{command} --bootstrap-server {}", lab.address());
@@ -21,7 +21,7 @@ pub async fn measure() -> Result<()> {
             lab.tool(&arguments)?;
             times.push_millis(started.elapsed());
         }
-        judge(&format!("zurau {command}"), times, "ms", Goal::Under(50.0));
+        trial.show(&format!("zurau {command}"), times, "ms").goal(Goal::Under(50.0));
     }
     Ok(())
 }
