@@ -201,3 +201,9 @@ def test_sequence_numbers_keep_a_producers_batches_single_and_in_order(cluster, 
 def test_a_forgotten_producer_is_told_the_log_start(topic, wire):
     answer = wire.produce(topic, batch([b"v"], "none", producer_id=7, producer_epoch=0, sequence=5))
     assert (answer.error_code, answer.log_start_offset) == (Error.UNKNOWN_PRODUCER_ID, 0)
+
+
+def test_an_invalid_record_is_refused_with_the_log_start(cluster, wire):
+    topic = cluster.create_topic(assignment=[[1]], config={"cleanup.policy": "compact"})
+    answer = wire.produce(topic, batch([b"no key"]))
+    assert (answer.error_code, answer.log_start_offset) == (Error.INVALID_RECORD, 0)

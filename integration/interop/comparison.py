@@ -34,7 +34,7 @@ DELIBERATE: dict[str, dict[str, str]] = {
     },
     "sessions": {"open an empty one": "a session without partitions is not kept"},
     "offsets_without_members": {"OffsetCommit.*twice": "answered as often as it was named"},
-    "advertised_versions": {"API (38|39|40|41)$": "there are no delegation tokens"},
+    "impostors_in_each_state": {"AddPartitionsToTxn.*no partitions": "an empty topic is echoed"},
     "creating_topics": {
         "twice": "answered once",
         "no broker|a negative broker": "such a topic could never get a leader",
@@ -59,7 +59,7 @@ def faults(scenario: str, of_kafka: Sequence[Entry], of_zurau: Sequence[Entry]) 
     deliberate = DELIBERATE.get(scenario, {})
     unused = set(deliberate)
     for kafka, zurau in zip(of_kafka, of_zurau, strict=True):
-        assert kafka.question == zurau.question, "the scenario took another course"
+        assert kafka.question == zurau.question, f"Kafka's {kafka} met zurau's {zurau}"
         found = list(_differences(kafka.answer, zurau.answer))
         if not found or _refused_more_clearly(kafka.answer, zurau.answer):
             continue

@@ -33,7 +33,10 @@ def describing_the_cluster(side: Side) -> None:
     side.ask("operations", "Metadata", 8, **metadata(topic, "absent"), **operations)
     for name, version in [("ok", "1.0"), ("", ""), ("a b", "1")]:
         software = {"client_software_name": name, "client_software_version": version}
-        side.note(str(software), side.wire().call("ApiVersions", 3, **software).error_code)
+        # kafka-python takes any refusal to be in the layout of v0, and cannot decode this one.
+        with side.cluster[1].wire() as wire:
+            wire.send("ApiVersions", 3, **software)
+            side.note(str(software), wire.receive_frame()[:7])
     side.ask("on a plain listener", "SaslHandshake", 1, mechanism="PLAIN")
     side.ask("on a plain listener", "SaslAuthenticate", 1, auth_bytes=b"")
 

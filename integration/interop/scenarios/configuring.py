@@ -39,9 +39,12 @@ def describing(side: Side) -> None:
 
 
 def every_broker_setting(side: Side) -> None:
+    own_addresses = ["listeners", "zookeeper.connect"]
+    # Kafka reads these, but does not describe them.
+    of_the_authorizer = ["allow.everyone.if.no.acl.found", "authorizer.zookeeper.url", "super.users"]
     answer = side.wire().call("DescribeConfigs", 2, **_describing(BROKER, "1", None))
     for each in sorted(answer.results[0].configs, key=lambda each: each.name):
-        if each.name not in ("listeners", "zookeeper.connect") and "zurau." not in each.name:
+        if each.name not in own_addresses + of_the_authorizer and "zurau." not in each.name:
             side.note(each.name, each.to_dict())
 
 

@@ -122,7 +122,7 @@ impl<'a> Intake<'a> {
                     }
                     Ok(target) => match check(call, &target, records.unwrap_or_default(), now_ms) {
                         Ok(batch) => self.batches.push((target, batch)),
-                        Err(invalid) => explain(&mut answer, &invalid, call.version),
+                        Err(invalid) => explain(&mut answer, &target, &invalid, call.version),
                     },
                     Err(code) => refuse(&mut answer, code, call.version),
                 }
@@ -288,8 +288,12 @@ fn refuse(answer: &mut PartitionProduceResponse, code: ErrorCode, version: i16) 
     (answer.error_code, answer.base_offset) = (code.code(), -1);
 }
 
-fn explain(answer: &mut PartitionProduceResponse, invalid: &InvalidBatch, version: i16) {
+fn explain(answer: &mut PartitionProduceResponse, to: &Target, invalid: &InvalidBatch, version: i16) {
+    use ErrorCode::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
     refuse(answer, invalid.code(), version);
+    if !matches!(invalid.code(), CorruptMessage | MessageTooLarge | RecordListTooLarge) {
+        answer.log_start_offset = to.partition.log().offsets().log_start.0;
+    }
     answer.error_message = Some(text(invalid.to_string()));
     let culprit = |index| BatchIndexAndErrorMessage::default().with_batch_index(index);
     answer.record_errors.extend(invalid.record_index().map(culprit));
