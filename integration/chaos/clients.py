@@ -1,10 +1,12 @@
 """librdkafka clients that work at a modest pace and write down what happens to them."""
 
 import itertools
+import os
 import random
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from functools import partial
 from typing import Any
 
@@ -19,10 +21,11 @@ _EAGER = {
     "retry.backoff.max.ms": 300,
     "reconnect.backoff.max.ms": 300,
     "topic.metadata.refresh.interval.ms": 1000,
-    "log_level": 0,
 }
+_LOGGING = {"debug": topics} if (topics := os.environ.get("CHAOS_DEBUG")) else {"log_level": 0}
 _MOST_IN_FLIGHT = 2000
 _TRANSACTION_TIMEOUT_MS = 120_000
+_HUNG_AFTER_SECONDS = 20
 
 
 class Client(threading.Thread):
@@ -33,7 +36,7 @@ class Client(threading.Thread):
     def __init__(self, name: str, bootstrap: str, history: History) -> None:
         super().__init__(name=name, daemon=True)
         self.history = history
-        self.settings = {"bootstrap.servers": bootstrap, "client.id": name, **_EAGER}
+        self.settings = {"bootstrap.servers": bootstrap, "client.id": name, **_EAGER, **_LOGGING}
         self.progress = 0
         self.stopping = threading.Event()
 
@@ -131,6 +134,8 @@ class TransactionalWriter(_Writer):
             if self.producer is None:
                 self._begin_anew()
             self._transact()
+        except futures.TimeoutError:
+            self.producer = None
         except KafkaException as failure:
             # Without epoch bumps, which came after 2.4, only a new producer is sure to recover.
             self.producer = None
@@ -161,7 +166,7 @@ class TransactionalWriter(_Writer):
         offsets = [TopicPartition(*self._ledger, mark)]
         group = self._group.consumer_group_metadata()
         try:
-            _insist(partial(self.producer.send_offsets_to_transaction, offsets, group))
+            _insist_unless_hung(partial(self.producer.send_offsets_to_transaction, offsets, group))
             if self._random.random() < 0.25:
                 self.producer.flush(PATIENCE)
                 _insist(self.producer.abort_transaction)
@@ -193,6 +198,24 @@ def _insist(operation: Callable[[float], object]) -> None:
         except KafkaException as failure:
             if not failure.args[0].retriable():
                 raise
+
+
+def _insist_unless_hung(operation: Callable[[float], object]) -> None:
+    """Sending offsets ignores its timeout, and hangs if the group's coordinator has left Metadata.
+
+    See https://github.com/confluentinc/librdkafka/issues/5511.
+    """
+    outcome: futures.Future[None] = futures.Future()
+
+    def attempt() -> None:
+        try:
+            _insist(operation)
+            outcome.set_result(None)
+        except Exception as failure:
+            outcome.set_exception(failure)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    outcome.result(_HUNG_AFTER_SECONDS)
 
 
 class Reader(Client):

@@ -1,11 +1,13 @@
 """Rounds of faults and administrative changes, drawn from a seed."""
 
 import contextlib
+import json
 import random
+import re
 import time
 from typing import Any
 
-from harness import Broker, wait_until
+from harness import Broker, Error, wait_until
 
 from . import faults
 from .lab import Lab
@@ -15,6 +17,16 @@ _LONGEST_FAULT_SECONDS = 8
 """Twice the ZooKeeper session, so that about half of the faults outlast it."""
 _MOST_PARTITIONS = 8
 _PREFERRED = 0
+_POSSIBLE_ANSWERS = {
+    Error.NONE,
+    Error.NOT_CONTROLLER,
+    Error.REQUEST_TIMED_OUT,
+    Error.REASSIGNMENT_IN_PROGRESS,
+    Error.INVALID_REPLICATION_ASSIGNMENT,
+    Error.ELECTION_NOT_NEEDED,
+    Error.PREFERRED_LEADER_NOT_AVAILABLE,
+}
+"""To a change that is asked for while brokers may be missing and replicas moving."""
 
 
 class Nemesis:
@@ -108,7 +120,11 @@ class Nemesis:
     def _ask(self, api: str, version: int, **fields: Any) -> None:
         """Does not wait for the change to complete, so that the faults strike in its midst."""
         with self._cluster.controller().wire() as wire:
-            wire.call(api, version, timeout_ms=0, **fields)
+            answer = wire.call(api, version, timeout_ms=0, **fields)
+        codes = re.findall(r'"error_code": (-?\d+)', json.dumps(answer.to_dict()))
+        errors = {Error(int(code)) for code in codes}
+        self._note(f"  answered {', '.join(sorted(each.name for each in errors))}")
+        assert errors and errors <= _POSSIBLE_ANSWERS, answer
 
     def _note(self, event: str) -> None:
         clock = time.strftime("%H:%M:%S", time.gmtime())
