@@ -137,3 +137,19 @@ def test_each_listener_hands_out_its_own_advertised_address(new_cluster):
         with Wire(port) as wire:
             (told,) = wire.call("Metadata", 9, topics=[]).brokers
         assert (told.host, told.port, told.rack) == (host, port, "east")
+
+
+def test_a_broker_names_nothing_until_a_controller_has_spoken(new_cluster):
+    cluster = new_cluster(1)
+    topic = cluster.create_topic()
+    cluster[1].stop()
+    cluster.zk.create("/controller", b'{"version":1,"brokerid":9,"timestamp":"0"}')
+    cluster[1].launch()
+    cluster[1].wait_for_log("Registered in ZooKeeper")
+    with cluster[1].wire() as wire:
+        answer = wire.call("Metadata", 9, topics=[{"name": topic}])
+        assert (answer.brokers, answer.topics, answer.controller_id) == ([], [], -1)
+
+        cluster.zk.delete("/controller")
+        (told,) = wait_until(lambda: wire.call("Metadata", 9, topics=[{"name": topic}]).topics)
+        assert (told.error_code, len(told.partitions)) == (Error.NONE, 1)

@@ -244,3 +244,14 @@ def test_a_broker_does_not_start_without_protection_that_zookeeper_asks_for(new_
 def test_an_unknown_name_in_the_file_is_a_warning_with_the_nearest_match(new_cluster):
     cluster = new_cluster(size=1, settings={"log.retension.hours": 1})
     assert "log.retension.hours (did you mean log.retention.hours?)" in cluster[1].log()
+
+
+def test_a_setting_named_twice_takes_its_last_value_unless_changed_step_by_step(cluster: Cluster):
+    topic = cluster.create_topic()
+    configs = [{"name": "retention.ms", "value": value} for value in ("1000", "2000")]
+    resource = {"resource_type": TOPIC, "resource_name": topic, "configs": configs}
+    with cluster[1].wire() as wire:
+        assert wire.call("AlterConfigs", 1, resources=[resource]).responses[0].error_code == 0
+    steps = [(SET, "retention.ms", value) for value in ("3000", "4000")]
+    assert change(cluster[1], TOPIC, topic, *steps).error_code == Error.INVALID_REQUEST
+    assert stored(cluster, topic) == {"retention.ms": "2000"}

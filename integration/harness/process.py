@@ -124,7 +124,7 @@ class Process:
         """The end of the output of all starts."""
         return "\n".join(self.log_file.read_text(errors="replace").splitlines()[-lines:])
 
-    def wait_for_log(self, pattern: str) -> re.Match[str]:
+    def wait_for_log(self, pattern: str, timeout: float = PATIENCE) -> re.Match[str]:
         """Waits until the output since the latest start matches a regular expression."""
 
         def found() -> re.Match[str] | None:
@@ -133,4 +133,4 @@ class Process:
             assert match or running, f"ended without printing {pattern!r}:\n{self.tail()}"
             return match
 
-        return wait_until(found, f"{pattern!r} in {self.log_file}")
+        return wait_until(found, f"{pattern!r} in {self.log_file}", timeout)

@@ -11,7 +11,7 @@ from typing import Any, cast
 from kafka import errors
 from kafka.protocol import admin, consumer, metadata, producer, sasl
 
-from .waiting import PATIENCE
+from .waiting import PATIENCE, wait_until
 
 _CODES = {errors.for_code(code).message: code for code in [-1, *range(1, 88)]}
 Error = cast(Any, IntEnum("Error", {"NONE": 0} | _CODES))
@@ -172,6 +172,6 @@ class Wire:
         return answer.topics[0].partitions[0]
 
     def topic_metadata(self, topic: str) -> Any:
-        """Never creates the topic."""
-        topics = [{"name": topic}]
-        return self.call("Metadata", 9, topics=topics, allow_auto_topic_creation=False).topics[0]
+        """Never creates the topic. Waits until a controller has spoken to the broker."""
+        fields = {"topics": [{"name": topic}], "allow_auto_topic_creation": False}
+        return wait_until(lambda: self.call("Metadata", 9, **fields).topics, "any metadata")[0]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
 
-from harness import Broker, Cluster, Settings, ZooKeeper, run
+from harness import PATIENCE, Broker, Cluster, Settings, ZooKeeper, run
 
 _LIGHT_JVM = {
     "KAFKA_HEAP_OPTS": "-Xmx400m",
@@ -22,6 +22,7 @@ log4j.appender.out=org.apache.log4j.ConsoleAppender
 log4j.appender.out.layout=org.apache.log4j.PatternLayout
 log4j.appender.out.layout.ConversionPattern=%d %p %m%n
 """
+_JVM_PATIENCE = 3 * PATIENCE
 _ENDED_BY_SIGTERM = 128 + signal.SIGTERM
 
 
@@ -39,7 +40,7 @@ def script(name: str) -> list[object]:
 def kafka_tool(
     name: str, *arguments: object, stdin: str = "", check: bool = True
 ) -> subprocess.CompletedProcess[str]:
-    return run(*script(name), *arguments, stdin=stdin, check=check)
+    return run(*script(name), *arguments, stdin=stdin, check=check, timeout=_JVM_PATIENCE)
 
 
 class EitherBroker(Broker):
@@ -67,7 +68,7 @@ class EitherBroker(Broker):
     def wait_until_serving(self) -> None:
         if self.kind is Kind.ZURAU:
             return super().wait_until_serving()
-        self.wait_for_log(re.escape(f"[KafkaServer id={self.id}] started"))
+        self.wait_for_log(re.escape(f"[KafkaServer id={self.id}] started"), _JVM_PATIENCE)
         self.expected_to_run = True
 
     def stop(self) -> None:

@@ -40,7 +40,7 @@ def roles(cluster):
     return played
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 def test_six_swaps_lose_and_double_nothing(mixed_cluster):
     cluster = mixed_cluster([Kind.KAFKA] * 3)
     played_for_the_other_kind = set()
@@ -61,6 +61,8 @@ def test_six_swaps_lose_and_double_nothing(mixed_cluster):
                 if broker is not controller:
                     played_for_the_other_kind |= roles(cluster)
     workload.assert_sound()
+    for broker in cluster.running():
+        broker.kill()
     every_role = ["controller", "leader", "follower", "groups", "transactions"]
     assert played_for_the_other_kind == {(role, kind) for role in every_role for kind in Kind}
 

@@ -166,7 +166,14 @@ impl Cluster {
 
     /// Asks any broker, once.
     pub async fn metadata(&self, topics: Topics<'_>) -> Result<Metadata, ClusterError> {
-        let metadata = Metadata::from(self.call_any(&topics.request()).await?);
+        let mut metadata = Metadata::from(self.call_any(&topics.request()).await?);
+        if let Topics::Named(names) | Topics::CreatedIfMissing(names) = topics
+            && metadata.brokers.is_empty()
+        {
+            // No controller has spoken to the broker yet, so it cannot know what exists.
+            let untold = |name: &TopicName| (name.clone(), Err(ErrorCode::LeaderNotAvailable));
+            metadata.topics = names.iter().map(untold).collect();
+        }
         let addresses = metadata.brokers.iter().map(|(&id, broker)| (id, broker.address.clone()));
         self.0.brokers.lock().extend(addresses);
         Ok(metadata)

@@ -41,7 +41,11 @@ def describing(side: Side) -> None:
 def every_broker_setting(side: Side) -> None:
     own_addresses = ["listeners", "zookeeper.connect"]
     # Kafka reads these, but does not describe them.
-    of_the_authorizer = ["allow.everyone.if.no.acl.found", "authorizer.zookeeper.url", "super.users"]
+    of_the_authorizer = [
+        "allow.everyone.if.no.acl.found",
+        "authorizer.zookeeper.url",
+        "super.users",
+    ]
     answer = side.wire().call("DescribeConfigs", 2, **_describing(BROKER, "1", None))
     for each in sorted(answer.results[0].configs, key=lambda each: each.name):
         if each.name not in own_addresses + of_the_authorizer and "zurau." not in each.name:
@@ -69,6 +73,16 @@ def altering_a_topic(side: Side) -> None:
         side.ask(f"{key}={value!r}", "AlterConfigs", 1, validate_only=True, **fields)
     for kind, name in [(TOPIC, "absent"), (TOPIC, "a b"), (TOPIC, topic), (0, "x")]:
         side.ask(f"{kind} {name}", "AlterConfigs", 0, **_altering(kind, name, []))
+
+
+def naming_a_setting_twice(side: Side) -> None:
+    configs = [{"name": "retention.ms", "value": value} for value in ("1000", "2000")]
+    altered, created = side.topic(), f"{side.name}-new"
+    side.ask("twice", "AlterConfigs", 1, **_altering(TOPIC, altered, configs))
+    new = {"name": created, "num_partitions": 1, "replication_factor": 1, "configs": configs}
+    side.ask("twice", "CreateTopics", 4, topics=[new], timeout_ms=30000)
+    for topic in (altered, created):
+        side.note(topic, side.cluster.znode(f"/config/topics/{topic}"))
 
 
 def altering_step_by_step(side: Side) -> None:

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Duration;
 
 use bytes::BytesMut;
 use itertools::Itertools;
@@ -29,6 +30,8 @@ pub const ROUTES: &[Route] =
 const NOT_ASKED: i32 = i32::MIN;
 /// The most topics that one request creates. The client asks again for the others.
 const MOST_CREATIONS: usize = 1000;
+/// How long Metadata waits for a controller to tell a broker that has just started of the cluster.
+const FIRST_NEWS: Duration = Duration::from_secs(1);
 
 async fn api_versions(_: &Broker, call: &Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let is_valid = |name: &str| {
@@ -57,6 +60,12 @@ fn range_of(api: &Api) -> ApiVersion {
 }
 
 async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> MetadataResponse {
+    let told = broker.metadata.until(|view| !view.brokers.is_empty());
+    if tokio::time::timeout(FIRST_NEWS, told).await.is_err() {
+        // Clients ignore an answer that names nothing at all. Given a topic, librdkafka believes
+        // the empty list of brokers too, and forgets the cluster for good.
+        return MetadataResponse::default().with_cluster_id(Some(text(&broker.cluster_id)));
+    }
     let may_create = request.allow_auto_topic_creation
         && broker.settings.current().get(keys::AUTO_CREATE_TOPICS_ENABLE);
     let mut topics = Vec::new();
@@ -124,10 +133,6 @@ async fn look_up(
         let view = broker.metadata.view();
         if let Some((name, partitions)) = view.topics.get_key_value(name) {
             return Ok(describe(name, partitions, &view, call));
-        }
-        // Before a controller has spoken, "unknown" would make clients fail their records.
-        if view.brokers.is_empty() {
-            return Err(ErrorCode::LeaderNotAvailable);
         }
     }
     if may_create {

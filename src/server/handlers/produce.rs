@@ -288,7 +288,12 @@ fn refuse(answer: &mut PartitionProduceResponse, code: ErrorCode, version: i16) 
     (answer.error_code, answer.base_offset) = (code.code(), -1);
 }
 
-fn explain(answer: &mut PartitionProduceResponse, to: &Target, invalid: &InvalidBatch, version: i16) {
+fn explain(
+    answer: &mut PartitionProduceResponse,
+    to: &Target,
+    invalid: &InvalidBatch,
+    version: i16,
+) {
     use ErrorCode::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
     refuse(answer, invalid.code(), version);
     if !matches!(invalid.code(), CorruptMessage | MessageTooLarge | RecordListTooLarge) {

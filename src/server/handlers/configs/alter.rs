@@ -47,7 +47,9 @@ pub async fn alter_configs(
                 &asked.resource_name,
             )?;
             let set = |value: &str| ConfigChange::Set(value.to_owned());
-            let entries = asked.configs.iter().map(|it| (&*it.name, it.value.as_deref().map(set)));
+            // Of a setting that is named twice, the last value counts.
+            let latest = asked.configs.iter().rev().unique_by(|it| &it.name);
+            let entries = latest.map(|it| (&*it.name, it.value.as_deref().map(set)));
             let changes = changes(entries)?;
             let edit = Edit { changes, replaces: true, validate_only: request.validate_only };
             edit.apply(broker, asked.resource_type, &asked.resource_name).await
