@@ -22,7 +22,7 @@ demo:
 
 test: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN) kcat chromium)
-	cargo build --workspace --locked --bins --tests
+	cargo build --workspace --locked --bins --tests --example pipeline
 	cargo test --workspace --locked --lib $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
 	$(VENV)/bin/pytest integration -m 'not compose' -n $(WORKERS) --dist loadfile $(ARGS)
 

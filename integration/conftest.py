@@ -15,6 +15,20 @@ NewCluster = Callable[..., Cluster]
 
 _open_clusters: list[Cluster] = []
 
+# A worker takes a whole file at a time, so one of these at the end would leave the others idle.
+_LONG_FILES = [
+    "test_lessons.py",
+    "test_demo.py",
+    "test_groups_clients.py",
+    "test_controller_elections.py",
+    "test_failover.py",
+    "test_transactions_pipeline.py",
+    "test_chaos.py",
+    "test_console_page.py",
+    "test_controller_scale.py",
+    "test_limits.py",
+]
+
 
 @contextlib.contextmanager
 def _cluster_factory(shared: ZooKeeper, folders: pytest.TempPathFactory) -> Iterator[NewCluster]:
@@ -92,6 +106,10 @@ def kafka_fixtures() -> Path:
     if not folder:
         pytest.skip("needs ZURAU_KAFKA_FIXTURES")
     return Path(folder)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    items.sort(key=lambda item: item.path.name not in _LONG_FILES)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import confluent_kafka
 import kafka
@@ -21,6 +22,7 @@ from harness.access import (
     guarded_cluster,
     logged_in,
     login_address,
+    login_settings,
     set_acls,
 )
 from harness.transcript import Transcript
@@ -131,6 +133,17 @@ def test_librdkafka_creates_describes_and_deletes_acls(three):
         admin_of_bob = admin.AdminClient(librdkafka(three, "bob"))
         admin_of_bob.create_acls([binding])[binding].result()
     assert refusal.value.args[0].code() == KafkaError.CLUSTER_AUTHORIZATION_FAILED
+
+
+def test_kafka_python_creates_describes_and_deletes_acls(three):
+    api = kafka.admin
+    pattern = api.ResourcePattern(api.ResourceType.TOPIC, "ledger")
+    acl = api.ACL("User:dave", "*", api.ACLOperation.WRITE, api.ACLPermissionType.ALLOW, pattern)
+
+    with closing(kafka.KafkaAdminClient(bootstrap_servers=three[1].address)) as client:
+        assert client.create_acls([acl]) == {"succeeded": [acl], "failed": []}
+        wait_until(lambda: client.describe_acls(acl)[0] == [acl], "the ACL to show")
+        assert client.delete_acls([acl]) == [(acl, [acl], kafka.errors.NoError)]
 
 
 def test_acls_added_at_once_through_several_brokers_are_all_kept(three):
@@ -303,6 +316,19 @@ def test_the_tool_asks_before_removing_and_names_mistakes(lone):
         assert result.returncode == 1 and cause in result.stderr
     assert len(listed(lone)) == 1
     assert "0:0:0:0:0:0:0:1" in acls(*adding, "--cluster", "--allow-host", "::1").stderr
+
+
+def test_a_tool_tells_a_forbidden_topic_from_a_missing_one(lone, tmp_path):
+    topic, file = lone.cluster.create_topic(), tmp_path / "client.properties"
+    set_acls(lone)
+    file.write_text("".join(f"{name}={value}\n" for name, value in login_settings().items()))
+    for command in [
+        ["get-offsets", "--command-config", file, "--topic", topic],
+        ["console-consumer", "--consumer.config", file, "--topic", topic],
+        ["explain", "--command-config", file, topic],
+    ]:
+        done = zurau(*command, "--bootstrap-server", login_address(lone), check=False)
+        assert done.returncode == 1 and "this user needs an ACL" in done.stderr, command
 
 
 def test_kafka_acls_replays_and_leaves_kafkas_znodes(new_cluster, kafka_fixtures, tmp_path):

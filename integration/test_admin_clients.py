@@ -15,6 +15,7 @@ from kafka.errors import NoError
 from kafka.structs import OffsetAndMetadata
 
 from harness import PATIENCE, Cluster, Error, batch, wait_until
+from harness.coordinators import started_producer
 
 
 @pytest.fixture(scope="module")
@@ -186,6 +187,16 @@ class TestKafkaPython:
             cluster[3].thaw()
         wait_until(lambda: not admin.list_partition_reassignments(), "the cancellation")
         assert sorted(cluster.assignment(topic)[0]) == [1, 2]
+
+    def test_a_hanging_transaction_is_aborted(self, cluster: Cluster, admin, topic: str):
+        producer = started_producer(cluster)
+        assert producer.add(topic) == [producer.produce(topic, b"hanging")] == [Error.NONE]
+        identity = (producer.producer_id, producer.epoch)
+        admin.abort_transaction(
+            python_admin.AbortTransactionSpec(kafka.TopicPartition(topic, 0), *identity)
+        )
+        with cluster[1].wire() as wire:
+            assert wire.fetch(topic).last_stable_offset == 7
 
     def test_log_directories(self, cluster: Cluster, admin, topic: str):
         def homes() -> list[str]:

@@ -42,6 +42,11 @@ def test_an_address_where_nothing_listens_is_named():
     assert address in refusal(zurau("topics", "--bootstrap-server", address, "--list", check=False))
 
 
+def test_a_wrong_chroot_is_named(cluster: Cluster):
+    connect = f"{cluster.zookeeper.address}/elsewhere"
+    assert "/elsewhere" in refusal(zurau("topics", "--zookeeper", connect, "--list", check=False))
+
+
 def test_a_silent_address_is_given_up_on_or_passed_over(cluster: Cluster, tmp_path: Path):
     impatient = tmp_path / "client.properties"
     impatient.write_text("request.timeout.ms=200\n")

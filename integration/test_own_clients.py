@@ -11,6 +11,7 @@ from confluent_kafka import Consumer, Producer
 from kafka.partitioner.default import murmur2
 
 from harness import PATIENCE, ZURAU, Process, Relay, batches_in, wait_until
+from harness.access import Acl, guarded_cluster, logged_in, login_address, login_settings, set_acls
 
 
 def properties(kind, settings):
@@ -18,9 +19,9 @@ def properties(kind, settings):
 
 
 @contextmanager
-def typing_into(cluster, topic, settings):
+def typing_into(cluster, topic, settings, server=None):
     """A console producer whose input stays open."""
-    flags = ["--bootstrap-server", cluster.bootstrap, "--topic", topic, "--timeout=0"]
+    flags = ["--bootstrap-server", server or cluster.bootstrap, "--topic", topic, "--timeout=0"]
     with subprocess.Popen(
         [ZURAU, "console-producer", *flags, *properties("producer", settings)],
         stdin=subprocess.PIPE,
@@ -226,6 +227,35 @@ def test_an_idle_producer_notices_that_its_broker_restarted(new_cluster):
         wait_until(lambda: values(cluster, topic) == ["before"], "the first line")
         cluster[1].restart()
         cluster.leader(topic)
+        producer.stdin.write(b"after\n")
+        wait_until(lambda: values(cluster, topic) == ["before", "after"], "the second line")
+
+
+def test_a_producer_short_of_replicas_says_so_and_delivers_once_they_are_back(new_cluster):
+    cluster = new_cluster(size=2, controller=1)
+    topic = cluster.create_topic(assignment=[[1, 2]], config={"min.insync.replicas": 2})
+    cluster[2].stop()
+    with cluster[1].wire() as wire:
+        wait_until(lambda: wire.topic_metadata(topic).partitions[0].isr_nodes == [1], "the ISR")
+    with typing_into(cluster, topic, {"acks": "all"}) as producer:
+        producer.stdin.write(b"patient\n")
+        assert b"min.insync.replicas" in producer.stderr.readline()
+        cluster[2].start()
+        assert finish(producer) == (0, "")
+    assert values(cluster, topic) == ["patient"]
+
+
+def test_a_login_is_renewed_also_when_nothing_is_answered(new_cluster):
+    cluster = guarded_cluster(new_cluster, 1, **{"connections.max.reauth.ms": 2000})
+    cluster.start()
+    topic = cluster.create_topic()
+    set_acls(cluster[1], Acl("Write", "Topic", topic))
+    settings = login_settings() | {"acks": 0}
+    with typing_into(cluster, topic, settings, login_address(cluster[1])) as producer:
+        producer.stdin.write(b"before\n")
+        wait_until(lambda: values(cluster, topic) == ["before"], "the first line")
+        with logged_in(cluster[1]) as later, pytest.raises(ConnectionError):
+            wait_until(lambda: not later.call("Metadata", 1, topics=[]), "a later login to expire")
         producer.stdin.write(b"after\n")
         wait_until(lambda: values(cluster, topic) == ["before", "after"], "the second line")
 

@@ -3,7 +3,6 @@
 import json
 import re
 import struct
-import subprocess
 import time
 from contextlib import closing
 
@@ -11,6 +10,7 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 from harness import ZURAU, Record, free_port, wait_until, zurau
+from harness.process import zurau_unread
 from harness.transcript import Transcript
 
 
@@ -147,6 +147,13 @@ def test_a_refused_line_is_named_and_fails_the_producer(cluster):
         ("console-consumer --topic t --isolation-level dirty", "read_committed"),
         ("consumer-groups --reset-offsets --group g --to-latest", "--all-topics"),
         ("consumer-groups --reset-offsets --group g --to-latest --topic none", "does not exist"),
+        ("consumer-groups --reset-offsets --group g --to-latest --all-topics", "'g' does not"),
+        ("consumer-groups --reset-offsets --group g --all-topics --to-datetime noon", "such as"),
+        (
+            "producer-perf-test --topic t --num-records 1 --throughput -1 --record-size 1 "
+            "--producer-props transactional.id=a",
+            "needs --transaction-duration-ms",
+        ),
         ("consumer-perf-test --topic none --messages 1", "does not exist"),
     ],
 )
@@ -201,10 +208,7 @@ def test_a_record_that_cannot_be_printed_is_not_committed_unless_skipped(cluster
 def test_nothing_is_committed_that_a_closed_pipe_did_not_take(cluster):
     topic = topic_with(cluster, [b"unseen"])
     flags = ["--bootstrap-server", cluster.bootstrap, "--topic", topic, "--group", topic]
-    with subprocess.Popen(["true"], stdin=subprocess.PIPE) as reader:
-        reader.wait()
-        command = [ZURAU, "console-consumer", *flags, "--from-beginning"]
-        subprocess.run(command, stdout=reader.stdin, timeout=60, check=True)
+    zurau_unread("console-consumer", *flags, "--from-beginning")
     assert offsets_of(cluster, topic) == [0]
 
 

@@ -1,4 +1,4 @@
-"""Exactly-once, as an application on librdkafka relies on it."""
+"""Exactly-once, as an application relies on it: on librdkafka, and on our own clients."""
 
 import pytest
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
@@ -7,12 +7,18 @@ import applications.pipeline
 from applications.pipeline import PARTITIONS, new_consumer, new_producer
 from harness import PATIENCE, Load, Process, fresh, wait_until
 from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group
+from harness.process import ROOT
+
+PROGRAMS = {
+    "librdkafka": applications.command(applications.pipeline),
+    "ours": [ROOT / "target/debug/examples/pipeline"],
+}
 
 
 class Pipeline(Process):
-    def restart(self, *arguments):
+    def restart(self, client, *arguments):
         self.kill()
-        self.spawn(applications.command(applications.pipeline, *arguments))
+        self.spawn([*PROGRAMS[client], *arguments])
 
     def wait_for_commits(self):
         goal = self.log().count("committed") + 3
@@ -52,19 +58,20 @@ def read_all(cluster, topic, isolation):
     return values
 
 
-def test_each_record_is_copied_once_while_every_broker_is_killed_in_turn(cluster, pipeline):
+@pytest.mark.parametrize("client", PROGRAMS)
+def test_each_record_is_copied_once_while_every_broker_is_killed_in_turn(cluster, pipeline, client):
     source, sink = (cluster.create_topic(partitions=PARTITIONS) for _ in range(2))
     group = Group(cluster)
     with Load(cluster.bootstrap, source, PARTITIONS) as load:
         coordinator = group.coordinator()
-        pipeline.restart(cluster.bootstrap, group.id, source, sink)
+        pipeline.restart(client, cluster.bootstrap, group.id, source, sink)
         for broker in sorted(cluster.running(), key=lambda each: each is coordinator):
             pipeline.wait_for_commits()
             broker.crash()
             # librdkafka 2.16 does not look for the successor of a group's dead coordinator:
             # https://github.com/confluentinc/librdkafka/issues/5511
-            if broker is coordinator:
-                pipeline.restart(cluster.bootstrap, group.id, source, sink)
+            if broker is coordinator and client == "librdkafka":
+                pipeline.restart(client, cluster.bootstrap, group.id, source, sink)
             pipeline.wait_for_commits()
             broker.start()
             for topic in (source, sink, OFFSETS_TOPIC, STATE_TOPIC):

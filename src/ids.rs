@@ -24,6 +24,10 @@ number_type! {
     /// The leader epoch of the internal-topic partition under which a coordinator acts.
     CoordinatorEpoch(i32)
 }
+number_type! {
+    /// Rises with every rebalance of a group.
+    Generation(i32)
+}
 
 impl Add<i64> for Offset {
     type Output = Offset;

@@ -31,6 +31,7 @@ EVERY_ACL = {
     "permission_type": ANY,
 }
 
+_MODULE = "org.apache.kafka.common.security.plain.PlainLoginModule required"
 _LOGIN_PORTS: dict[Broker, int] = {}
 
 
@@ -58,8 +59,7 @@ class Acl(NamedTuple):
 def guarded_cluster(new_cluster: Callable[..., Cluster], size: int, **settings: object) -> Cluster:
     """Users log in at a second listener. At the first, the harness comes in as a super user."""
     users = " ".join(f'user_{user}="{user}-secret"' for user in USERS)
-    module = "org.apache.kafka.common.security.plain.PlainLoginModule required"
-    login = f'{module} username="broker" password="broker-secret" {users};'
+    login = f'{_MODULE} username="broker" password="broker-secret" {users};'
     common = {
         "authorizer.class.name": AUTHORIZER,
         "super.users": "User:ANONYMOUS",
@@ -77,6 +77,15 @@ def guarded_cluster(new_cluster: Callable[..., Cluster], size: int, **settings: 
 
 def login_address(broker: Broker) -> str:
     return f"127.0.0.1:{_LOGIN_PORTS[broker]}"
+
+
+def login_settings(user: str = "alice") -> dict[str, str]:
+    """What a tool needs at the login address."""
+    return {
+        "security.protocol": "SASL_PLAINTEXT",
+        "sasl.mechanism": "PLAIN",
+        "sasl.jaas.config": f'{_MODULE} username="{user}" password="{user}-secret";',
+    }
 
 
 def logged_in(broker: Broker, user: str = "alice") -> Wire:

@@ -58,6 +58,15 @@ def zurau(
     return run(ZURAU, *arguments, stdin=stdin, check=check)
 
 
+def zurau_unread(*arguments: object) -> None:
+    """Runs a tool whose reader has gone, as after `| head`. It must succeed."""
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    with open(writing_end, "wb") as pipe:
+        words = [*_DIE_WITH_PARENT, str(ZURAU), *map(str, arguments)]
+        subprocess.run(words, stdout=pipe, timeout=PATIENCE, check=True)
+
+
 class Process:
     """A background program whose output, both streams, is appended to a file."""
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use itertools::Itertools;
 
-use super::options::say;
+use super::output::say;
 use crate::console::{Access, Listener, Observer};
 use crate::signals::StopSignals;
 

@@ -8,7 +8,7 @@ use anyhow::Context;
 use itertools::Itertools;
 
 use super::console::{DEFAULT_PORT, Serving};
-use super::options::say;
+use super::output::say;
 use crate::console::{Classroom, Lane, Listener, Observer};
 use crate::demo::remote::{self, Remote};
 use crate::demo::{CLASSROOM, Fault, KAFKA_PORT, LocalCluster, Order, Plan};
@@ -172,8 +172,10 @@ async fn introduce(cluster: &LocalCluster, console: &str) -> anyhow::Result<Stri
 }
 
 fn tell(sentence: impl Display) -> anyhow::Result<()> {
-    say!("{}  {sentence}", jiff::ZonedDateTime::now().strftime("%H:%M:%S%.3f"));
-    Ok(())
+    use std::io::Write;
+    // Unlike `say!`, this ends the demo once nobody reads.
+    let now = jiff::ZonedDateTime::now();
+    Ok(writeln!(std::io::stdout(), "{}  {sentence}", now.strftime("%H:%M:%S%.3f"))?)
 }
 
 fn shell_word(path: &Path) -> String {

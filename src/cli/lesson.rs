@@ -5,7 +5,7 @@ use std::{env, fs};
 use anyhow::{Context, anyhow};
 use clap::builder::PossibleValuesParser;
 
-use super::options::say;
+use super::output::say;
 use crate::config::properties;
 use crate::console::lessons::{self, LESSONS, Lesson};
 use crate::console::{Classroom, Language};

@@ -1,18 +1,22 @@
 //! The command line: a file per tool.
 
-pub mod admin;
+mod admin;
+mod bootstrap;
 mod console;
 mod demo;
+mod input;
 mod lesson;
 mod links;
-pub mod options;
-pub mod records;
+mod output;
+mod records;
 mod server;
+mod topic_names;
+mod usage;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches};
+use clap::CommandFactory;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -43,14 +47,9 @@ enum Command {
 /// Runs the command that the process was called as.
 pub fn main() -> ExitCode {
     let arguments = links::as_zurau(std::env::args_os().collect());
-    let parsed = Command::command().try_get_matches_from(arguments);
-    let command = match parsed.and_then(|matches| Command::from_arg_matches(&matches)) {
+    let command = match usage::parse(arguments) {
         Ok(command) => command,
-        Err(usage) => {
-            // If even this cannot be printed, there is nobody left to tell.
-            let _ = usage.print();
-            return if usage.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
-        }
+        Err(exit_code) => return exit_code,
     };
     match run(command) {
         Ok(()) => ExitCode::SUCCESS,

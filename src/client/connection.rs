@@ -184,8 +184,8 @@ impl Connection {
         version: i16,
         request: &R,
     ) -> Result<Sent<R>, ClientError> {
-        let is_due = |(at, _): &mut (Instant, _)| self.unanswered == 0 && *at <= Instant::now();
-        if let Some((_, login)) = self.renewal.take_if(is_due) {
+        let renews = self.unanswered == 0 && self.login_is_due();
+        if let Some((_, login)) = self.renewal.take_if(|_| renews) {
             self.log_in(login).await?;
         }
         let correlation_id = self.correlation_id;
@@ -197,6 +197,16 @@ impl Connection {
         self.write().await?;
         self.unanswered += 1;
         Ok(Sent { version, correlation_id, request: PhantomData })
+    }
+
+    /// Says that the broker does not answer this request, as under `acks=0`.
+    pub fn expect_no_answer<R>(&mut self, _: Sent<R>) {
+        self.unanswered -= 1;
+    }
+
+    /// A login can be renewed only with no answer outstanding, so whoever pipelines must pause.
+    pub fn login_is_due(&self) -> bool {
+        self.renewal.as_ref().is_some_and(|(at, _)| *at <= Instant::now())
     }
 
     /// Waits for the answer to the oldest unanswered request. Cancel-safe.

@@ -10,3 +10,18 @@ pub mod producer;
 pub mod settings;
 
 pub use connection::{ClientError, Connection, ConnectionOptions, Failure, Sent};
+
+use crate::ids::{TopicName, TopicPartition};
+
+/// Undoes a response's nesting of partitions under topics. Entries under a name that no topic can
+/// have answer nothing that we asked, and are dropped.
+fn flatten<'a, Entry: 'a, T>(
+    topics: impl IntoIterator<Item = (&'a str, &'a Vec<Entry>)>,
+    read: impl Fn(&Entry) -> (i32, T) + Copy,
+) -> impl Iterator<Item = (TopicPartition, T)> {
+    let named =
+        topics.into_iter().filter_map(|(name, entries)| Some((name.parse().ok()?, entries)));
+    named.flat_map(move |(topic, entries): (TopicName, _)| {
+        entries.iter().map(read).map(move |(index, value)| (topic.partition(index), value))
+    })
+}

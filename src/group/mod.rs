@@ -27,6 +27,7 @@ pub use service::Groups;
 pub use settings::GroupSettings;
 
 use crate::coordinator::name_type;
+pub use crate::ids::Generation;
 
 name_type! {
     /// A `group.id`.
@@ -39,10 +40,6 @@ name_type! {
 name_type! {
     /// A `group.instance.id`: names a static member across its restarts.
     InstanceId
-}
-zurau_zk::number_type! {
-    /// Rises with every rebalance of a group.
-    Generation(i32)
 }
 
 /// The protocol type of consumers, the only members whose subscriptions the coordinator reads.

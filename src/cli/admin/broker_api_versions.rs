@@ -8,7 +8,8 @@ use itertools::Itertools;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use serde::Serialize;
 
-use crate::cli::options::{ClusterArgs, OutputArgs};
+use crate::cli::bootstrap::ClusterArgs;
+use crate::cli::output::OutputArgs;
 use crate::client::cluster::{LiveBroker, Topics};
 use crate::ids::BrokerId;
 use crate::protocol::Api;

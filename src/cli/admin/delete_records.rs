@@ -8,7 +8,8 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use super::partition_file;
-use crate::cli::options::{ClusterArgs, say};
+use crate::cli::bootstrap::ClusterArgs;
+use crate::cli::output::say;
 use crate::client::admin::Admin;
 use crate::ids::{Offset, TopicPartition};
 use crate::protocol::ErrorCode;

@@ -9,7 +9,8 @@ use zurau_zk::Zookeeper;
 
 use super::partition_file;
 use super::target::{Target, TargetArgs};
-use crate::cli::options::{ClusterArgs, say};
+use crate::cli::bootstrap::ClusterArgs;
+use crate::cli::output::say;
 use crate::client::admin::{Admin, Election};
 use crate::client::cluster::ClusterError;
 use crate::ids::{TopicName, TopicPartition};

@@ -1,28 +1,25 @@
 //! `kafka.tools.GetOffsetShell`: a topic's offsets at its start, its end or a point in time.
 
-use std::path::PathBuf;
-
 use anyhow::{bail, ensure};
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::cli::options::{Bootstrap, List, OutputArgs, no_such_topic};
+use crate::cli::bootstrap::ClusterArgs;
+use crate::cli::input::List;
+use crate::cli::output::OutputArgs;
+use crate::cli::topic_names::partition_count;
 use crate::client::admin::{Admin, Isolation, Position};
-use crate::client::cluster::Topics;
 use crate::ids::{Offset, TopicName, TopicPartition};
 use crate::protocol::ErrorCode;
 
 #[derive(clap::Args)]
+#[command(mut_arg("bootstrap_server", |flag| flag.visible_alias("broker-list")))]
 #[command(after_help = "Examples:
   zurau get-offsets --bootstrap-server localhost:9092 --topic orders
   zurau get-offsets --bootstrap-server localhost:9092 --topic orders --partitions 0,1 --time -2")]
 pub struct Args {
-    /// Brokers to ask first, with commas
-    #[arg(long, visible_alias = "broker-list", value_name = "HOST:PORT")]
-    bootstrap_server: Bootstrap,
-    /// Client settings: client.id and request.timeout.ms
-    #[arg(long, value_name = "FILE")]
-    command_config: Option<PathBuf>,
+    #[command(flatten)]
+    cluster: ClusterArgs,
     #[arg(long)]
     topic: TopicName,
     /// Partition numbers, with commas; by default, all
@@ -56,17 +53,9 @@ impl Args {
             ms @ 0.. => Position::Time(ms),
             other => bail!("--time {other} is not -1, -2 or milliseconds since 1970"),
         };
-        let cluster = self.bootstrap_server.admin_cluster(self.command_config.as_deref())?;
-        let admin = Admin::new(cluster);
-        let metadata = admin.metadata(Topics::Named(std::slice::from_ref(&self.topic))).await?;
-        let numbers = match metadata.partitions(&self.topic) {
-            Ok(_) if !self.partitions.0.is_empty() => self.partitions.0,
-            Ok(all) => all.iter().map(|partition| partition.partition).collect(),
-            Err(_) => {
-                let existing = admin.metadata(Topics::All).await?.topics;
-                return Err(no_such_topic(&self.topic, existing.keys()));
-            }
-        };
+        let admin = Admin::new(self.cluster.cluster()?);
+        let all = 0..partition_count(admin.cluster(), &self.topic).await??;
+        let numbers = if self.partitions.0.is_empty() { all.collect() } else { self.partitions.0 };
         let positions = numbers.into_iter().map(|n| (self.topic.partition(n), position)).collect();
         let results = admin.list_offsets(&positions, Isolation::ReadUncommitted).await?;
 

@@ -4,7 +4,9 @@ use futures_util::future::try_join_all;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::cli::options::{ClusterArgs, List, OutputArgs};
+use crate::cli::bootstrap::ClusterArgs;
+use crate::cli::input::List;
+use crate::cli::output::OutputArgs;
 use crate::client::admin::{Admin, LogDir};
 use crate::client::cluster::Topics;
 use crate::ids::BrokerId;

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::cli::options::read_json;
+use crate::cli::input::read_json;
 use crate::ids::TopicPartition;
 
 #[derive(Deserialize)]

@@ -1,14 +1,15 @@
 //! A cluster as a tool sees it: through its brokers, or through ZooKeeper.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use itertools::Itertools;
 use zurau_zk::{ConfigEntity, Zookeeper};
 
-use crate::cli::options::Bootstrap;
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::topic_names::check_absence;
 use crate::client::admin::Admin;
 use crate::client::cluster::{LiveBroker, PartitionMetadata, Patience, Topics};
 use crate::config::{Properties, Settings, Source, TopicConfig};
@@ -28,7 +29,7 @@ pub struct TargetArgs {
     /// Work on ZooKeeper instead: the brokers' zookeeper.connect
     #[arg(long, group = "target", value_name = "HOST:PORT[/CHROOT]")]
     zookeeper: Option<String>,
-    /// Client settings for --bootstrap-server, such as those of TLS and SASL
+    /// Settings for reaching the brokers, such as those of TLS and SASL
     #[arg(long, alias = "admin.config", value_name = "FILE")]
     command_config: Option<PathBuf>,
 }
@@ -80,6 +81,16 @@ impl TargetArgs {
         self.zookeeper.is_some()
     }
 
+    /// The brokers, also when the tool was pointed at ZooKeeper.
+    pub async fn brokers(&self, target: &Target) -> anyhow::Result<Option<Admin>> {
+        match target {
+            Target::Brokers(admin) => Ok(Some(admin.clone())),
+            Target::Zookeeper(zookeeper) => {
+                registered_brokers(zookeeper, self.command_config.as_deref()).await
+            }
+        }
+    }
+
     pub async fn with<T>(
         &self,
         work: impl AsyncFnOnce(&Target) -> anyhow::Result<T>,
@@ -108,12 +119,15 @@ pub async fn with_zookeeper<T>(
     outcome
 }
 
-/// A client of the brokers that are registered, at whichever of their addresses answers.
-pub async fn registered_brokers(zookeeper: &Zookeeper) -> anyhow::Result<Admin> {
+/// A client of the brokers that are registered, if any is, at whichever address answers.
+pub async fn registered_brokers(
+    zookeeper: &Zookeeper,
+    command_config: Option<&Path>,
+) -> anyhow::Result<Option<Admin>> {
     let endpoints = zookeeper.brokers().await?.into_iter().flat_map(|it| it.info.endpoints);
-    let addresses = endpoints.map(|endpoint| endpoint.address).collect_vec();
-    anyhow::ensure!(!addresses.is_empty(), "No broker is registered in ZooKeeper");
-    Ok(Admin::new(Bootstrap(addresses).admin_cluster(None)?))
+    let addresses = Bootstrap(endpoints.map(|endpoint| endpoint.address).collect());
+    let cluster = addresses.admin_cluster(command_config)?;
+    Ok((!addresses.0.is_empty()).then(|| Admin::new(cluster)))
 }
 
 impl Target {
@@ -183,6 +197,11 @@ pub async fn effective_configs(
 
 async fn survey_brokers(admin: &Admin, names: &[TopicName]) -> anyhow::Result<Survey> {
     let metadata = admin.metadata(Topics::Named(names)).await?;
+    for (topic, partitions) in &metadata.topics {
+        if let &Err(code) = partitions {
+            check_absence(topic, code)?;
+        }
+    }
     let mut configs = effective_configs(admin, names).await?;
     let topics = metadata.topics.into_iter().filter_map(|(name, partitions)| {
         let configs = configs.remove(&name).unwrap_or_default();

@@ -11,7 +11,8 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use zurau_zk::{Stat, Zookeeper};
 
 use super::target::with_zookeeper;
-use crate::cli::options::OutputArgs;
+use crate::cli::output::OutputArgs;
+use crate::cli::usage::mistake;
 
 #[derive(clap::Args)]
 #[command(disable_help_subcommand = true)]
@@ -94,7 +95,8 @@ impl Args {
                 "quit" | "exit" => return Ok(()),
                 line => match Line::try_parse_from(line.split_whitespace()) {
                     Ok(line) => self.answer(zookeeper, &line.query).await,
-                    Err(usage) => Err(anyhow!("{}", usage.to_string().trim_end())),
+                    Err(help) if !help.use_stderr() => Ok(help.print()?),
+                    Err(error) => Err(anyhow!("{}; `help` lists the commands", mistake(&error))),
                 },
             };
             match outcome {

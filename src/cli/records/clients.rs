@@ -4,13 +4,12 @@ use std::path::Path;
 
 use anyhow::Context;
 
-use crate::cli::options::{Bootstrap, no_such_topic, say};
-use crate::client::admin::Admin;
-use crate::client::cluster::{Cluster, Topics};
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::say;
+use crate::client::cluster::Cluster;
 use crate::client::consumer::ConsumerConfig;
 use crate::client::producer::ProducerConfig;
 use crate::config::{Properties, properties};
-use crate::ids::TopicName;
 use crate::security::Dialer;
 
 pub type Pair = (String, String);
@@ -91,20 +90,6 @@ pub fn warn_of_unknown(left_over: &Properties) {
     for name in left_over.keys() {
         eprintln!("Warning: the setting {name} is unknown here, and has no effect");
     }
-}
-
-/// How many partitions the topic has, or else an error that names the nearest match. The outer
-/// error is a failure to ask.
-pub async fn partition_count(
-    cluster: &Cluster,
-    topic: &TopicName,
-) -> anyhow::Result<anyhow::Result<i32>> {
-    let admin = Admin::new(cluster.clone());
-    let metadata = admin.metadata(Topics::Named(std::slice::from_ref(topic))).await?;
-    if let Ok(partitions) = metadata.partitions(topic) {
-        return Ok(Ok(partitions.len() as i32));
-    }
-    Ok(Err(no_such_topic(topic, admin.metadata(Topics::All).await?.topics.keys())))
 }
 
 /// Prints the table of `--print-metrics`.

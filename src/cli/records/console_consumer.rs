@@ -9,9 +9,11 @@ use anyhow::{Context, ensure};
 use itertools::Itertools;
 use tokio::time::{Instant, sleep_until};
 
-use super::clients::{ClientSettings, Pair, partition_count, verbatim_pair};
+use super::clients::{ClientSettings, Pair, verbatim_pair};
 use super::formatter::Formatter;
-use crate::cli::options::{Bootstrap, TopicPattern, say};
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::say;
+use crate::cli::topic_names::{TopicPattern, partition_count};
 use crate::client::admin::Position;
 use crate::client::cluster::{Cluster, Topics};
 use crate::client::consumer::{Consumer, ConsumerConfig, Event, Fetched, Start, Subscription};

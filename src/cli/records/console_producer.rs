@@ -1,22 +1,19 @@
 //! `kafka-console-producer.sh`: each line of standard input becomes a record.
 
 use std::collections::VecDeque;
-use std::io::{self, Write};
+use std::convert::Infallible;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
-use super::clients::{ClientSettings, Pair, verbatim_pair, warn_of_unknown};
-use crate::cli::options::Bootstrap;
+use super::clients::{ClientSettings, Pair, verbatim_pair};
+use super::lines::Lines;
+use crate::cli::bootstrap::Bootstrap;
 use crate::client::producer::{Delivery, Outgoing, Producer};
-use crate::client::settings::Settings;
-use crate::config::{Properties, properties};
+use crate::config::properties;
 use crate::ids::TopicName;
 use crate::record::{Compression, Outcome};
 use crate::signals::StopSignals;
-
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -100,12 +97,18 @@ impl Args {
         let mut stop = StopSignals::install()?;
         let mut sent = Sent::default();
         let pump = sent.pump(lines, &producer, &self.topic, self.sync);
+        let mut shortage = Box::pin(warn_of_shortage(&producer));
         let read = tokio::select! {
             read = pump => read.map(|()| Outcome::Commit),
             _ = stop.received() => Ok(Outcome::Abort),
+            never = &mut shortage => match never {},
         };
+        tokio::select! {
+            () = producer.flush() => {}
+            _ = stop.received() => bail!("Interrupted before every line was acknowledged"),
+            never = shortage => match never {},
+        }
         let finish = async {
-            producer.flush().await;
             sent.reap();
             let complete = matches!(read, Ok(Outcome::Commit)) && sent.failed == 0;
             if transactional {
@@ -119,7 +122,7 @@ impl Args {
         };
         tokio::select! {
             finished = finish => finished,
-            _ = stop.received() => bail!("Interrupted before every line was acknowledged"),
+            _ = stop.received() => bail!("Interrupted before the transaction had ended"),
         }
     }
 
@@ -141,6 +144,12 @@ impl Args {
             .default("linger.ms", 1000);
         Ok(settings)
     }
+}
+
+/// Says once why lines are held up, which would otherwise show only after `delivery.timeout.ms`.
+async fn warn_of_shortage(producer: &Producer) -> Infallible {
+    eprintln!("Warning: still trying. {}", producer.short_of_replicas().await);
+    std::future::pending().await
 }
 
 /// The records on their way, each with the number of its line.
@@ -196,77 +205,6 @@ impl Sent {
                 self.failed += 1;
             }
             self.pending.pop_front();
-        }
-    }
-}
-
-/// Standard input, a line at a time.
-struct Lines {
-    input: BufReader<tokio::io::Stdin>,
-    prompts: io::BufWriter<io::Stdout>,
-    line: Vec<u8>,
-    number: u64,
-    longest: usize,
-    /// Present if lines begin with a key.
-    separator: Option<Vec<u8>>,
-    key_is_optional: bool,
-}
-
-impl Lines {
-    fn new(mut properties: Properties, longest: usize) -> anyhow::Result<Self> {
-        let separator = properties.remove("key.separator").map_or(b"\t".into(), String::into_bytes);
-        ensure!(!separator.is_empty(), "key.separator is empty");
-        let mut settings = Settings(&mut properties);
-        let separator = settings.take("parse.key", false)?.then_some(separator);
-        let key_is_optional = settings.take("ignore.error", false)?;
-        warn_of_unknown(&properties);
-        let input = BufReader::with_capacity(256 << 10, tokio::io::stdin());
-        let prompts = io::BufWriter::new(io::stdout());
-        Ok(Self {
-            input,
-            prompts,
-            line: Vec::new(),
-            number: 0,
-            longest,
-            separator,
-            key_is_optional,
-        })
-    }
-
-    /// Begins the next line. That nobody reads the prompts is no reason to drop the input.
-    fn prompt(&mut self) {
-        self.line.clear();
-        self.number += 1;
-        let _ = self.prompts.write_all(b">");
-        if self.input.buffer().is_empty() {
-            let _ = self.prompts.flush();
-        }
-    }
-
-    /// False at the end of the input. Cancel-safe.
-    async fn read(&mut self) -> anyhow::Result<bool> {
-        let Self { input, line, number, longest, .. } = self;
-        let room = (*longest + 1).saturating_sub(line.len());
-        input.take(room as u64).read_until(b'\n', line).await.context("Cannot read the input")?;
-        ensure!(
-            line.len() <= *longest,
-            "Line {number} is longer than max.request.size ({longest})"
-        );
-        Ok(!line.is_empty())
-    }
-
-    /// The line's key and value.
-    fn split(&self) -> anyhow::Result<(Option<&[u8]>, &[u8])> {
-        let line = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
-        let line = line.strip_suffix(b"\r").unwrap_or(line);
-        let line = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| self.number == 1).unwrap_or(line);
-        let Some(separator) = &self.separator else { return Ok((None, line)) };
-        match line.windows(separator.len()).position(|window| window == separator) {
-            Some(at) => Ok((Some(&line[..at]), &line[at + separator.len()..])),
-            None if self.key_is_optional => Ok((None, line)),
-            None => {
-                bail!("No key found on line {}: {}", self.number, String::from_utf8_lossy(line))
-            }
         }
     }
 }

@@ -8,9 +8,11 @@ use itertools::Itertools;
 use jiff::ZonedDateTime;
 use tokio::time::{Instant, timeout_at};
 
-use super::clients::{ClientSettings, partition_count, print_metrics};
+use super::clients::{ClientSettings, print_metrics};
 use super::producer_perf::MEGABYTE;
-use crate::cli::options::{Bootstrap, say};
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::say;
+use crate::cli::topic_names::partition_count;
 use crate::client::consumer::{Consumer, Event, Subscription};
 use crate::ids::TopicName;
 

@@ -7,6 +7,7 @@ mod consumer_groups;
 mod consumer_perf;
 mod dump_log;
 mod formatter;
+mod lines;
 mod producer_perf;
 
 #[derive(clap::Subcommand)]

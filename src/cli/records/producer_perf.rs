@@ -10,7 +10,8 @@ use regex::Regex;
 use tokio::time::{Instant, sleep_until};
 
 use super::clients::{ClientSettings, Pair, print_metrics};
-use crate::cli::options::{Bootstrap, say};
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::say;
 use crate::client::producer::{Delivery, Outgoing, Producer, ProducerMetrics};
 use crate::config::properties;
 use crate::ids::TopicName;
@@ -72,6 +73,10 @@ impl Args {
         let transactional = self.transaction_duration_ms > 0;
         settings.flag("transactional.id", transactional.then_some(&self.transactional_id));
         let (cluster, config) = settings.producer(self.bootstrap_server.clone(), "producer-1")?;
+        ensure!(
+            transactional || config.transactional_id.is_none(),
+            "A transactional.id needs --transaction-duration-ms"
+        );
         let payloads = match (&self.payload_file, self.record_size.unwrap_or(0)) {
             (Some(path), _) => read_payloads(path, &self.payload_delimiter)?,
             (None, size) => {

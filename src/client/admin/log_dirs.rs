@@ -6,8 +6,9 @@ use kafka_protocol::messages::alter_replica_log_dirs_request::{
 };
 use kafka_protocol::messages::{AlterReplicaLogDirsRequest, DescribeLogDirsRequest};
 
-use super::{Admin, PerPartition, flatten};
+use super::{Admin, PerPartition};
 use crate::client::cluster::ClusterError;
+use crate::client::flatten;
 use crate::ids::{BrokerId, TopicPartition};
 use crate::protocol::{ErrorCode, by_topic, outcome, text};
 

@@ -18,7 +18,7 @@ pub use self::offsets::{Isolation, Position};
 pub use self::partitions::Election;
 pub use self::topics::Layout;
 use super::cluster::{Cluster, ClusterError, Metadata, Topics};
-use crate::ids::{BrokerId, TopicName, TopicPartition};
+use crate::ids::{BrokerId, TopicPartition};
 use crate::protocol::{ErrorCode, Request};
 
 /// What became of each partition in a call.
@@ -123,17 +123,4 @@ impl Admin {
             }
         }
     }
-}
-
-/// Undoes a response's nesting of partitions under topics. Entries under a name that no topic can
-/// have answer nothing that we asked, and are dropped.
-fn flatten<'a, Entry: 'a, T>(
-    topics: impl IntoIterator<Item = (&'a str, &'a Vec<Entry>)>,
-    read: impl Fn(&Entry) -> (i32, T) + Copy,
-) -> impl Iterator<Item = (TopicPartition, T)> {
-    let named =
-        topics.into_iter().filter_map(|(name, entries)| Some((name.parse().ok()?, entries)));
-    named.flat_map(move |(topic, entries): (TopicName, _)| {
-        entries.iter().map(read).map(move |(index, value)| (topic.partition(index), value))
-    })
 }

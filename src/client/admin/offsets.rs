@@ -8,8 +8,9 @@ use kafka_protocol::messages::delete_records_request::{
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{DeleteRecordsRequest, ListOffsetsRequest};
 
-use super::{Admin, PerPartition, flatten};
+use super::{Admin, PerPartition};
 use crate::client::cluster::ClusterError;
+use crate::client::flatten;
 use crate::ids::{BrokerId, Offset, TopicPartition};
 use crate::protocol::{Wire, by_topic, outcome};
 

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::{ElectLeadersRequest, ListPartitionReassignmentsRequest};
 
-use super::{Admin, flatten};
+use super::Admin;
 use crate::client::cluster::ClusterError;
+use crate::client::flatten;
 use crate::ids::{BrokerId, TopicPartition};
 use crate::protocol::{broker_ids, by_topic, outcome};
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use crate::client::settings::simple_name;
-use crate::ids::{TopicName, TopicPartition};
+use crate::ids::{Generation, TopicName, TopicPartition};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Assignor {
@@ -23,7 +23,7 @@ pub(super) struct Wish {
     pub topics: BTreeSet<TopicName>,
     /// What it had in `generation`. Only the sticky assignor's members tell.
     pub owned: Vec<TopicPartition>,
-    pub generation: i32,
+    pub generation: Generation,
 }
 
 /// How many partitions each topic has.
@@ -111,9 +111,9 @@ fn sticky(topics: &[Topic], wishes: &[Wish]) -> Vec<usize> {
     let mut claims = BTreeMap::new();
     for (member, wish) in wishes.iter().enumerate() {
         for id in wish.owned.iter().filter(|id| wish.topics.contains(&id.topic)) {
-            let claim =
-                claims.entry((&id.topic, id.partition)).or_insert((i32::MIN, Reverse(member)));
-            *claim = (wish.generation, Reverse(member)).max(*claim);
+            let claim = (wish.generation, Reverse(member));
+            let best = claims.entry((&id.topic, id.partition)).or_insert(claim);
+            *best = claim.max(*best);
         }
     }
     let mut loads = vec![0usize; wishes.len()];
@@ -192,7 +192,8 @@ mod tests {
     #[test]
     fn the_later_generation_wins_a_disputed_partition() {
         let owned = vec![TopicName::new("a").unwrap().partition(0)];
-        let claim = |generation| Wish { owned: owned.clone(), generation, ..wish("a") };
+        let claim =
+            |number| Wish { owned: owned.clone(), generation: Generation(number), ..wish("a") };
         assert_eq!(shown(Assignor::Sticky, &[claim(3), claim(4)], &[2]), ["a-1", "a-0"]);
     }
 

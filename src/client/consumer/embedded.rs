@@ -6,7 +6,7 @@ use bytes::{BufMut, Bytes};
 
 use super::Assignor;
 use super::assignor::Wish;
-use crate::ids::{TopicName, TopicPartition};
+use crate::ids::{Generation, TopicName, TopicPartition};
 use crate::protocol::by_topic;
 use crate::protocol::fields::{Reader, Unreadable, Writer};
 
@@ -21,7 +21,7 @@ pub fn write_wish(wish: &Wish, assignor: Assignor) -> Bytes {
     let mut user_data = Vec::new();
     if assignor == Assignor::Sticky && !wish.owned.is_empty() {
         write_partitions(&mut user_data, &wish.owned);
-        user_data.put_i32(wish.generation);
+        user_data.put_i32(wish.generation.0);
     }
     bytes.put_sized(&user_data);
     bytes.into()
@@ -36,7 +36,7 @@ pub fn read_wish(bytes: &[u8]) -> Result<Wish, Unreadable> {
     Ok(Wish {
         topics: names.into_iter().filter_map(|name| TopicName::new(name).ok()).collect(),
         owned: user_data.partitions().unwrap_or_default(),
-        generation: user_data.i32().unwrap_or(-1),
+        generation: user_data.i32().map_or(Generation::NONE, Generation),
     })
 }
 
@@ -75,7 +75,11 @@ mod tests {
     #[test]
     fn a_sticky_member_tells_its_partitions_and_generation_as_java_does() {
         let topic = TopicName::new("t").unwrap();
-        let wish = Wish { owned: vec![topic.partition(2)], topics: [topic].into(), generation: 9 };
+        let wish = Wish {
+            owned: vec![topic.partition(2)],
+            topics: [topic].into(),
+            generation: Generation(9),
+        };
         let bytes = write_wish(&wish, Assignor::Sticky);
         let user_data = b"\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x02\0\0\0\x09";
         assert_eq!(bytes, [&b"\0\0\0\0\0\x01\0\x01t\0\0\0\x13"[..], user_data].concat());

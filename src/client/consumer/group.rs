@@ -19,7 +19,8 @@ use super::embedded::{self, PROTOCOL_TYPE};
 use crate::client::admin::PerPartition;
 use crate::client::cluster::{Cluster, ClusterError, Topics};
 use crate::client::coordinator::{Coordinator, first_error};
-use crate::ids::{Address, BrokerId, Offset, TopicName, TopicPartition};
+use crate::client::flatten;
+use crate::ids::{Address, BrokerId, Generation, Offset, TopicPartition};
 use crate::protocol::{self, ErrorCode, StrBytes, by_topic};
 
 /// For each partition, the offset of the next record to read.
@@ -28,7 +29,7 @@ pub type Offsets = BTreeMap<TopicPartition, Offset>;
 /// A member's place in one generation of its group.
 #[derive(Clone, Debug)]
 pub(super) struct Seat {
-    pub generation: i32,
+    pub generation: Generation,
     pub member_id: StrBytes,
     pub instance_id: Option<StrBytes>,
 }
@@ -36,7 +37,7 @@ pub(super) struct Seat {
 impl Seat {
     /// Of somebody who is no member, and so may commit only while the group is empty.
     pub fn outside() -> Self {
-        Self { generation: -1, member_id: StrBytes::default(), instance_id: None }
+        Self { generation: Generation::NONE, member_id: StrBytes::default(), instance_id: None }
     }
 }
 
@@ -117,17 +118,10 @@ impl Group {
             let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
             first_error([response.error_code].into_iter().chain(partitions.map(|p| p.error_code)))
         });
-        let mut offsets = Offsets::new();
-        for topic in response.await?.topics {
-            let Ok(name) = TopicName::new(&topic.name) else { continue };
-            offsets.extend(topic.partitions.iter().filter_map(|entry| {
-                Some((
-                    name.partition(entry.partition_index),
-                    Offset::known(entry.committed_offset)?,
-                ))
-            }));
-        }
-        Ok(offsets)
+        let response = response.await?;
+        let topics = response.topics.iter().map(|topic| (topic.name.as_str(), &topic.partitions));
+        let offsets = flatten(topics, |entry| (entry.partition_index, entry.committed_offset));
+        Ok(offsets.filter_map(|(id, offset)| Some((id, Offset::known(offset)?))).collect())
     }
 
     /// Sets the offsets of a group that has no members.
@@ -152,7 +146,7 @@ impl Group {
         });
         let request = OffsetCommitRequest::default()
             .with_group_id(self.0.id())
-            .with_generation_id_or_member_epoch(seat.generation)
+            .with_generation_id_or_member_epoch(seat.generation.0)
             .with_member_id(seat.member_id)
             .with_group_instance_id(seat.instance_id)
             .with_topics(topics.collect());
@@ -183,13 +177,10 @@ impl Group {
         });
         let request =
             OffsetDeleteRequest::default().with_group_id(self.0.id()).with_topics(topics.collect());
-        let mut results = PerPartition::new();
-        for topic in self.0.call(&request, |response| response.error_code).await?.topics {
-            let Ok(name) = TopicName::new(&topic.name) else { continue };
-            results.extend(topic.partitions.iter().map(|entry| {
-                (name.partition(entry.partition_index), protocol::outcome(entry.error_code))
-            }));
-        }
-        Ok(results)
+        let response = self.0.call(&request, |response| response.error_code).await?;
+        let topics = response.topics.iter().map(|topic| (topic.name.as_str(), &topic.partitions));
+        let results =
+            flatten(topics, |entry| (entry.partition_index, protocol::outcome(entry.error_code)));
+        Ok(results.collect())
     }
 }

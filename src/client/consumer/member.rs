@@ -21,7 +21,7 @@ use super::group::Seat;
 use super::{Assignor, ConsumerConfig, ConsumerError, Receipt};
 use crate::client::cluster::{Cluster, ClusterError, Topics};
 use crate::client::coordinator::Coordinator;
-use crate::ids::{TopicName, TopicPartition};
+use crate::ids::{Generation, TopicName, TopicPartition};
 use crate::protocol::{self, ErrorCode, StrBytes};
 
 /// How long trouble with the coordinator lasts before the caller hears of it.
@@ -126,13 +126,13 @@ impl Member {
         self.wish.topics = self.subscribed().await?;
         self.coordinator.allow_hold(self.config.max_poll_interval);
         let joined = self.request_seat().await?;
-        self.seat.generation = joined.generation_id;
+        self.seat.generation = Generation(joined.generation_id);
         self.led = None;
         let is_leader = joined.leader == joined.member_id;
         let shares = if is_leader { self.lead(joined).await? } else { Vec::new() };
         let request = SyncGroupRequest::default()
             .with_group_id(self.coordinator.id())
-            .with_generation_id(self.seat.generation)
+            .with_generation_id(self.seat.generation.0)
             .with_member_id(self.seat.member_id.clone())
             .with_group_instance_id(self.seat.instance_id.clone())
             .with_assignments(shares);
@@ -234,7 +234,7 @@ impl Member {
         }
         let request = HeartbeatRequest::default()
             .with_group_id(self.coordinator.id())
-            .with_generation_id(self.seat.generation)
+            .with_generation_id(self.seat.generation.0)
             .with_member_id(self.seat.member_id.clone())
             .with_group_instance_id(self.seat.instance_id.clone());
         self.coordinator.allow_hold(Duration::ZERO);

@@ -2,6 +2,7 @@
 //!
 //! It has no socket and no clock. The caller's `send` fills it, and the tasks empty it.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
@@ -58,7 +59,7 @@ pub struct Buffer {
     pub transaction: Option<Transaction>,
     /// Set once, after which nothing more is taken or sent.
     pub fatal: Option<ProducerError>,
-    /// The latest failure to reach the cluster, to explain a time-out with.
+    /// The latest failure that may pass, to explain a wait or a time-out with.
     pub trouble: Option<ProducerError>,
     /// A leader is suspected to have moved.
     pub stale: bool,
@@ -73,7 +74,13 @@ impl Buffer {
         Self { config, first_stamp, transaction, fatal, trouble, stale, metrics, topics, bytes }
     }
 
-    pub fn push(&mut self, record: &Outgoing, timestamp: i64) -> Result<Pushed, ProducerError> {
+    /// `now` is asked only when a batch ends or begins.
+    pub fn push(
+        &mut self,
+        record: &Outgoing,
+        timestamp: i64,
+        now: impl FnOnce() -> Instant,
+    ) -> Result<Pushed, ProducerError> {
         let size = BatchBuilder::size_bound(record.key, record.value, record.headers);
         self.admit(size + BatchHeader::SIZE)?;
         let Some(topic) = self.topics.get_mut(record.topic) else {
@@ -92,7 +99,7 @@ impl Buffer {
         }
 
         let config = &mut self.config;
-        let now = std::cell::LazyCell::new(Instant::now);
+        let now = LazyCell::new(now);
         let chosen =
             record.partition.or_else(|| config.partitioner.partition(record, &topic.available));
         let partition = chosen.unwrap_or_else(|| {
@@ -211,7 +218,10 @@ impl Buffer {
     pub fn answer(&mut self, attempt: &Attempt, answer: Answer, now: Instant) {
         match &answer {
             Answer::Stored(_) => self.trouble = None,
-            Answer::Failed { error, .. } => self.stale |= error.is_retriable(),
+            Answer::Failed { error, .. } if error.is_retriable() => {
+                (self.stale, self.trouble) = (true, Some(error.clone()));
+            }
+            Answer::Failed { .. } => {}
         }
         let TopicPartition { topic, partition } = &attempt.partition;
         let queue = &mut self.topics[topic].queues[*partition as usize];

@@ -73,7 +73,8 @@ impl Link {
     async fn step(&mut self, connection: &mut Connection) -> Result<(), ClientError> {
         let shared = self.shared.clone();
         let changed = shared.changed.notified();
-        let has_room = self.in_flight.len() < self.max_in_flight;
+        let window = if connection.login_is_due() { 1 } else { self.max_in_flight };
+        let has_room = self.in_flight.len() < window;
         let due = has_room.then(|| shared.buffer.lock().next_for(self.broker)).flatten();
         let now = Instant::now();
         if due.is_some_and(|due| due <= now) {
@@ -109,10 +110,13 @@ impl Link {
             TopicProduceData::default().with_name(name).with_partition_data(data)
         });
         let request = self.template.clone().with_topic_data(topics.collect());
-        let (sent, _) = self.in_flight.push_back_mut((None, attempts));
-        *sent = Some(connection.send(&request).await?);
+        let (awaited, _) = self.in_flight.push_back_mut((None, attempts));
+        let sent = connection.send(&request).await?;
         if request.acks == Acks::None as i16 {
+            connection.expect_no_answer(sent);
             self.settle(None);
+        } else {
+            *awaited = Some(sent);
         }
         Ok(())
     }

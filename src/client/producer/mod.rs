@@ -31,6 +31,7 @@ pub use self::partitioner::Partitioner;
 use super::cluster::{Cluster, Topics};
 use crate::clock::now_ms;
 use crate::ids::TopicName;
+use crate::protocol::ErrorCode;
 use crate::record::Header;
 
 /// A record to be sent.
@@ -110,7 +111,7 @@ impl Producer {
     /// room in the buffer.
     pub async fn send(&self, record: Outgoing<'_>) -> Result<Delivery, ProducerError> {
         let timestamp = record.timestamp.unwrap_or_else(now_ms);
-        let pushed = self.shared.buffer.lock().push(&record, timestamp)?;
+        let pushed = self.shared.buffer.lock().push(&record, timestamp, Instant::now)?;
         match pushed {
             Pushed::Taken { delivery, opened_batch } => {
                 if opened_batch {
@@ -136,14 +137,15 @@ impl Producer {
             }
             buffer.config.max_block
         });
-        let taken = self.shared.until(|buffer| match buffer.push(&record, timestamp) {
-            Ok(Pushed::Taken { delivery, .. }) => Some(Ok(delivery)),
-            Ok(Pushed::Blocked(latest)) => {
-                obstacle = latest;
-                None
-            }
-            Err(error) => Some(Err(error)),
-        });
+        let taken =
+            self.shared.until(|buffer| match buffer.push(&record, timestamp, Instant::now) {
+                Ok(Pushed::Taken { delivery, .. }) => Some(Ok(delivery)),
+                Ok(Pushed::Blocked(latest)) => {
+                    obstacle = latest;
+                    None
+                }
+                Err(error) => Some(Err(error)),
+            });
         let taken = timeout(max_block, taken).await;
         self.shared.change(|buffer| match (taken, obstacle) {
             (Ok(outcome), _) => outcome,
@@ -163,6 +165,13 @@ impl Producer {
         for fate in fates {
             fate.wait().await;
         }
+    }
+
+    /// Waits until a batch is being retried because its partition has too few in-sync replicas,
+    /// which unlike a change of leader may not pass by itself.
+    pub async fn short_of_replicas(&self) -> ProducerError {
+        let is_short = |error: &ProducerError| error.code() == Some(ErrorCode::NotEnoughReplicas);
+        self.shared.until(|buffer| buffer.trouble.clone().filter(is_short)).await
     }
 
     pub fn metrics(&self) -> ProducerMetrics {

@@ -84,6 +84,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_the_default_partitioner_looks_at_the_key() {
+        let topic = TopicName::new("t").unwrap();
+        let keyed = Outgoing { key: Some(b"k"), ..Outgoing::new(&topic, b"") };
+        let chosen = |class| named(class).unwrap().partition(&keyed, &[true]);
+        assert_eq!(chosen("DefaultPartitioner"), Some(0));
+        assert_eq!(chosen("UniformStickyPartitioner"), None);
+    }
+
+    #[test]
     fn round_robin_passes_over_a_partition_without_a_leader() {
         let topic = TopicName::new("t").unwrap();
         let mut partitioner =

@@ -4,7 +4,6 @@ use super::queue::{Answer, Attempt, Stamp};
 use super::*;
 use crate::client::cluster::{ClusterError, Metadata, PartitionMetadata};
 use crate::ids::{BrokerId, Offset, ProducerEpoch, ProducerId};
-use crate::protocol::ErrorCode;
 
 const LEADER: BrokerId = BrokerId(1);
 
@@ -25,7 +24,7 @@ impl Bench {
             (config.idempotent.then_some(stamp), config.transactional_id.is_some());
         let (mut buffer, topic) = (Buffer::new(config, stamp), TopicName::new("t").unwrap());
         buffer.transaction = transactional.then(Default::default);
-        buffer.push(&Outgoing::new(&topic, b""), 0).unwrap();
+        buffer.push(&Outgoing::new(&topic, b""), 0, Instant::now).unwrap();
         let partition = |partition| {
             let (leader_epoch, replicas, isr, offline_replicas) = Default::default();
             let leader = Some(LEADER);
@@ -43,7 +42,11 @@ impl Bench {
 
     fn push(&mut self, partition: Option<i32>, size: usize) -> Result<Pushed, ProducerError> {
         let value = vec![0; size];
-        self.buffer.push(&Outgoing { partition, ..Outgoing::new(&self.topic, &value) }, 0)
+        self.buffer.push(
+            &Outgoing { partition, ..Outgoing::new(&self.topic, &value) },
+            0,
+            Instant::now,
+        )
     }
 
     fn send(&mut self) -> Delivery {

@@ -87,6 +87,18 @@ fn segments_roll_by_age_and_by_index_size() {
 }
 
 #[test]
+fn jitter_rolls_a_segment_early_and_never_late() {
+    let store = Store::new(&[("segment.ms", "1000"), ("segment.jitter.ms", "1000")]);
+    for tenths_of_a_second in 0..300 {
+        store.append(data(plain(), NOW + 100 * tenths_of_a_second, "k=v")).unwrap();
+    }
+    // Without jitter, each would hold eleven batches.
+    let lengths: Vec<_> = store.segments().windows(2).map(|pair| pair[1] - pair[0]).collect();
+    assert!(lengths.iter().all(|&length| length <= 11), "{lengths:?}");
+    assert!(lengths.iter().any(|&length| length < 10), "{lengths:?}");
+}
+
+#[test]
 fn preallocation_reserves_blocks_until_the_segment_is_finished() {
     let store =
         Store::new(&[("preallocate", "true"), ("segment.bytes", "1000000"), ("segment.ms", "5")]);

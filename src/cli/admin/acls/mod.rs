@@ -12,14 +12,16 @@ use selection::{Named, Selection};
 use serde_json::json;
 
 use super::target::{Target, with_zookeeper};
-use crate::cli::options::{Bootstrap, OutputArgs, say};
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::{OutputArgs, say};
 use crate::client::admin::Admin;
 use crate::config::{AUTHORIZERS, keys, properties};
 use crate::security::acl::{Acls, Entries, Entry, Filter, Principal, ResourcePattern, store};
 
 const EXAMPLES: &str = "\
 Examples:
-  zurau acls --bootstrap-server localhost:9092 --add --allow-principal User:ann --producer --topic orders
+  zurau acls --bootstrap-server localhost:9092 --add --allow-principal User:ann \\
+      --producer --topic orders
   zurau acls --authorizer-properties zookeeper.connect=localhost:2181 --list";
 
 #[derive(clap::Args)]
@@ -37,7 +39,8 @@ pub struct Args {
     #[arg(long, group = "target", value_name = "NAME=VALUE")]
     authorizer_properties: Vec<String>,
     /// Either of Kafka's authorizers, which keep the same znodes
-    #[arg(long, value_name = "CLASS", value_parser = AUTHORIZERS, conflicts_with = "bootstrap_server")]
+    #[arg(long, value_name = "CLASS", value_parser = AUTHORIZERS)]
+    #[arg(conflicts_with = "bootstrap_server")]
     authorizer: Option<String>,
 
     /// Show the ACLs of the resources named, or of all

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use self::entity::EntityArgs;
 use super::target::{Target, TargetArgs};
-use crate::cli::options::{OutputArgs, say};
+use crate::cli::output::{OutputArgs, say};
 use crate::client::admin::{Admin, ConfigChange, ConfigResource};
 use crate::config::{Described, Properties, Source, properties};
 

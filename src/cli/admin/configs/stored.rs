@@ -7,7 +7,8 @@ use zurau_zk::{ConfigEntity, Zookeeper};
 
 use super::entity::{EntityArgs, title};
 use super::{Change, scram};
-use crate::cli::options::{OutputArgs, no_such_topic, say};
+use crate::cli::output::{OutputArgs, say};
+use crate::cli::topic_names::no_such_topic;
 use crate::config::{self, Layer, TopicConfig};
 use crate::ids::{BrokerId, TopicName};
 use crate::security::sasl::Mechanism;

@@ -3,22 +3,24 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
+use axum::body::{Body, to_bytes};
 use futures_util::future::join_all;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 use super::trouble::{Standing, Trouble};
 use super::{Inspection, detail};
 use crate::cli::admin::target::{Target, TargetArgs, Topic};
-use crate::cli::options::{OutputArgs, no_such_topic};
+use crate::cli::output::OutputArgs;
+use crate::cli::topic_names::no_such_topic;
 use crate::client::admin::{Admin, Isolation, PerPartition, Position};
 use crate::client::cluster::PartitionMetadata;
 use crate::ids::{Address, BrokerId, LeaderEpoch, Offset, ProducerId, TopicName, TopicPartition};
 
-const LARGEST_HTTP_ANSWER: u64 = 16 << 20;
+const LARGEST_HTTP_ANSWER: usize = 16 << 20;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -93,7 +95,8 @@ impl Args {
     }
 
     async fn explain(&self, target: &Target) -> anyhow::Result<Vec<Explanation>> {
-        let inspection = Inspection::of(target, std::slice::from_ref(&self.topic)).await?;
+        let admin = self.target.brokers(target).await?;
+        let inspection = Inspection::of(target, admin, std::slice::from_ref(&self.topic)).await?;
         let Some(topic) = inspection.survey.topics.first() else {
             return Err(no_such_topic(&self.topic, &target.topic_names().await?));
         };
@@ -253,7 +256,7 @@ fn successor(topic: &Topic, standings: &[(BrokerId, Standing)]) -> Option<Succes
     })
 }
 
-/// Asks a leader's HTTP listener. An HTTP/1.0 answer is not chunked, and ends the connection.
+/// Asks a leader's HTTP listener.
 async fn open_transactions(
     listener: &Address,
     id: &TopicPartition,
@@ -263,11 +266,9 @@ async fn open_transactions(
         open_transactions: Vec<OpenTransaction>,
     }
 
-    let mut stream = TcpStream::connect((listener.host.as_str(), listener.port)).await?;
-    let request = format!("GET /partitions/{}/{} HTTP/1.0\r\n\r\n", id.topic, id.partition);
-    stream.write_all(request.as_bytes()).await?;
-    let mut answer = String::new();
-    stream.take(LARGEST_HTTP_ANSWER).read_to_string(&mut answer).await?;
-    let (_, body) = answer.split_once("\r\n\r\n").context("not HTTP")?;
-    Ok(serde_json::from_str::<Detail>(body)?.open_transactions)
+    let url = format!("http://{listener}/partitions/{}/{}", id.topic, id.partition);
+    let client = Client::builder(TokioExecutor::new()).build_http::<Body>();
+    let answer = Body::new(client.get(url.parse()?).await?.into_body());
+    let page = to_bytes(answer, LARGEST_HTTP_ANSWER).await?;
+    Ok(serde_json::from_slice::<Detail>(&page)?.open_transactions)
 }

@@ -7,13 +7,14 @@ mod trouble;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use zurau_zk::{Options, Zookeeper};
+use zurau_zk::Zookeeper;
 
-use super::target::{Survey, Target, effective_configs, registered_brokers};
+use super::target::{Survey, Target, effective_configs};
 use crate::client::admin::{Admin, ConfigResource};
 use crate::client::cluster::Topics;
 use crate::config::{Properties, keys};
 use crate::ids::{BrokerId, TopicName, TopicPartition};
+use crate::security::zookeeper::tool_options;
 
 /// These tools are run when something is broken, so they wait only this long for any one detail.
 const DETAIL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -34,12 +35,12 @@ async fn detail<T, E>(asking: impl Future<Output = Result<T, E>>) -> Option<T> {
 }
 
 impl Inspection {
-    async fn of(target: &Target, topics: &[TopicName]) -> anyhow::Result<Self> {
+    async fn of(
+        target: &Target,
+        admin: Option<Admin>,
+        topics: &[TopicName],
+    ) -> anyhow::Result<Self> {
         let survey = target.survey(topics).await?;
-        let admin = match target {
-            Target::Brokers(admin) => Some(admin.clone()),
-            Target::Zookeeper(zookeeper) => registered_brokers(zookeeper).await.ok(),
-        };
         let mut inspection =
             Self { survey, admin: None, moves: BTreeMap::new(), settings: Properties::new() };
         let Some(admin) = admin else { return Ok(inspection) };
@@ -74,7 +75,7 @@ impl Inspection {
         };
         let cluster_id = detail(admin.metadata(Topics::Named(&[]))).await?.cluster_id;
         let connect = self.settings.get(keys::ZOOKEEPER_CONNECT.name)?;
-        let zookeeper = detail(Zookeeper::connect(Options::for_tool(connect))).await?;
+        let zookeeper = detail(Zookeeper::connect(tool_options(connect).ok()?)).await?;
         let is_ours = detail(zookeeper.cluster_id()).await == Some(cluster_id);
         let found = if is_ours { detail(read(&zookeeper)).await } else { None };
         zookeeper.close().await;

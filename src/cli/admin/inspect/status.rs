@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::trouble::Trouble;
 use super::{Inspection, detail};
 use crate::cli::admin::target::{Target, TargetArgs};
-use crate::cli::options::OutputArgs;
+use crate::cli::output::OutputArgs;
 use crate::client::cluster::{LiveBroker, Topics};
 use crate::config::keys;
 use crate::ids::{BrokerId, ControllerEpoch, TopicName, TopicPartition};
@@ -76,7 +76,7 @@ impl Args {
             if self.watch {
                 return self.follow(target).await;
             }
-            let status = Status::of(target).await?;
+            let status = Status::of(&self.target, target).await?;
             self.output.print(&status, |out, status| status.write(out))?;
             ensure!(status.healthy, "The cluster is unhealthy");
             Ok(())
@@ -88,7 +88,8 @@ impl Args {
         let separator = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
         let mut shown = String::new();
         loop {
-            let status = Status::of(target).await.map_err(|error| format!("{error:#}"));
+            let status =
+                Status::of(&self.target, target).await.map_err(|error| format!("{error:#}"));
             let seen = serde_json::to_string(&status)?;
             match status {
                 _ if seen == shown => {}
@@ -105,8 +106,9 @@ impl Args {
 }
 
 impl Status {
-    async fn of(target: &Target) -> anyhow::Result<Self> {
-        let inspection = Inspection::of(target, &target.topic_names().await?).await?;
+    async fn of(flags: &TargetArgs, target: &Target) -> anyhow::Result<Self> {
+        let admin = flags.brokers(target).await?;
+        let inspection = Inspection::of(target, admin, &target.topic_names().await?).await?;
         let survey = &inspection.survey;
         let (brokers, elected) = tokio::join!(
             brokers(&inspection),

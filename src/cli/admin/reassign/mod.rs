@@ -19,7 +19,10 @@ use self::progress::Progress;
 use self::throttle::Throttle;
 use super::partition_file;
 use super::target::{registered_brokers, with_zookeeper};
-use crate::cli::options::{Bootstrap, List, OutputArgs, no_such_topic, read_json, say};
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::input::{List, read_json};
+use crate::cli::output::{OutputArgs, say};
+use crate::cli::topic_names::no_such_topic;
 use crate::client::admin::Admin;
 use crate::client::cluster::Patience;
 use crate::controller::placement::{Racks, Ring};
@@ -41,7 +44,7 @@ pub struct Args {
     /// Brokers to ask about log directories; by default, those in ZooKeeper
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: Option<Bootstrap>,
-    /// Client settings for --bootstrap-server: client.id and request.timeout.ms
+    /// Settings for reaching the brokers, such as those of TLS and SASL
     #[arg(long, value_name = "FILE")]
     command_config: Option<PathBuf>,
     /// Propose a plan, and change nothing
@@ -96,10 +99,12 @@ impl Args {
             if let Some(topics_file) = &self.topics_to_move_json_file {
                 return self.propose(zookeeper, topics_file).await;
             }
-            let plan = plan.expect("clap requires one file or the other");
+            let plan = plan.context("Name the plan with --reassignment-json-file")?;
+            let settings = self.command_config.as_deref();
             let admin = match &self.bootstrap_server {
-                Some(brokers) => Admin::new(brokers.admin_cluster(self.command_config.as_deref())?),
-                None => registered_brokers(zookeeper).await?,
+                Some(brokers) => Admin::new(brokers.admin_cluster(settings)?),
+                None => (registered_brokers(zookeeper, settings).await?)
+                    .context("No broker is registered in ZooKeeper")?,
             };
             if self.execute {
                 self.start(zookeeper, &admin, &plan).await?;

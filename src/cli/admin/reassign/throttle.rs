@@ -7,7 +7,7 @@ use itertools::Itertools;
 use zurau_zk::{ConfigEntity, ReassignmentPlan, Zookeeper};
 
 use super::plan::Plan;
-use crate::cli::options::say;
+use crate::cli::output::say;
 use crate::config::{self, keys};
 
 const LEADER_REPLICAS: &str = "leader.replication.throttled.replicas";

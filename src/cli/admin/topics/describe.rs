@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::cli::admin::target::{Survey, Target, Topic};
-use crate::cli::options::OutputArgs;
+use crate::cli::output::OutputArgs;
 use crate::client::cluster::PartitionMetadata;
 use crate::config::Properties;
 use crate::ids::TopicName;

@@ -9,7 +9,8 @@ use itertools::Itertools;
 use zurau_zk::{ConfigEntity, Zookeeper};
 
 use super::target::{Target, TargetArgs, Topic};
-use crate::cli::options::{OutputArgs, TopicPattern, no_such_topic, say};
+use crate::cli::output::{OutputArgs, say};
+use crate::cli::topic_names::{TopicPattern, no_such_topic};
 use crate::client::admin;
 use crate::config::{Properties, TopicConfig, properties};
 use crate::controller::placement::Racks;

@@ -6,7 +6,7 @@ use anyhow::{anyhow, bail};
 use itertools::Itertools;
 
 use super::{Selection, fail_with, select};
-use crate::cli::options::say;
+use crate::cli::output::say;
 use crate::client::cluster::{Cluster, ClusterError};
 use crate::client::consumer::Group;
 use crate::protocol::ErrorCode;

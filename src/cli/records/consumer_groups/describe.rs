@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::fail_with;
-use crate::cli::options::OutputArgs;
+use crate::cli::output::OutputArgs;
 use crate::client::admin::{Admin, Isolation, Position};
 use crate::client::cluster::Cluster;
 use crate::client::consumer::{Group, GroupDescription, MemberDescription};

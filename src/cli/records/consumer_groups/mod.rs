@@ -12,8 +12,10 @@ use std::str::FromStr;
 use anyhow::{Context, ensure};
 use clap::ArgGroup;
 
-use super::clients::{ClientSettings, partition_count};
-use crate::cli::options::{Bootstrap, OutputArgs};
+use super::clients::ClientSettings;
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::OutputArgs;
+use crate::cli::topic_names::partition_count;
 use crate::client::cluster::{Cluster, Topics};
 use crate::client::consumer::list_groups;
 use crate::ids::{TopicName, TopicPartition};

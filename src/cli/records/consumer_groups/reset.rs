@@ -10,7 +10,7 @@ use jiff::{Span, Timestamp};
 
 use super::plan_file::{self, Plan};
 use super::{Selection, fail_with, select};
-use crate::cli::options::say;
+use crate::cli::output::say;
 use crate::client::admin::{Admin, Isolation, Position};
 use crate::client::cluster::Cluster;
 use crate::client::consumer::{Group, Offsets};
@@ -59,8 +59,9 @@ pub struct Reset {
 }
 
 fn moment(text: &str) -> anyhow::Result<Timestamp> {
-    let in_utc = |_| Ok(text.parse::<DateTime>()?.to_zoned_datetime(TimeZone::UTC)?.timestamp());
-    text.parse().or_else(in_utc)
+    let in_utc =
+        |_| anyhow::Ok(text.parse::<DateTime>()?.to_zoned_datetime(TimeZone::UTC)?.timestamp());
+    text.parse().or_else(in_utc).context("expected a time such as 2020-03-09T08:00:00.000")
 }
 
 fn moment_ago(text: &str) -> anyhow::Result<Timestamp> {
@@ -98,6 +99,8 @@ impl Reset {
                     "Offsets can only be reset if the group '{id}' is inactive, but it is {state}; \
                      stop its members first"
                 ));
+            } else if state == "Dead" && self.all_topics {
+                problems.push(format!("Consumer group '{id}' does not exist"));
             } else if listed == Some(None) {
                 problems.push(format!("The file has no offsets for the group '{id}'"));
             } else {
@@ -140,7 +143,9 @@ impl Reset {
             None => Offsets::new(),
         };
         let mut offsets = Offsets::new();
-        for ((id, &start), &end) in starts.iter().zip(ends.values()) {
+        for id in &log.partitions {
+            let bounds = starts.get(id).zip(ends.get(id));
+            let (&start, &end) = bounds.with_context(|| format!("{id} has no known offsets"))?;
             let current = committed.get(id).copied();
             let shifted = self.shift_by.map(|shift| {
                 current

@@ -88,6 +88,9 @@ impl Args {
                 Some(_) => bail!(
                     "With --offset, --files names a partition's directory, such as data/orders-0"
                 ),
+                None if is_directory => {
+                    bail!("{} is a directory; name its files, or add --offset", path.display())
+                }
                 None => self.dump(&mut report, path)?,
             }
         }

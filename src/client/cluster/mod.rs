@@ -1,22 +1,25 @@
 //! A client's way into a cluster: who its brokers are, and connections to them.
 
+mod error;
+mod metadata;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use itertools::Itertools;
-use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::metadata_response::MetadataResponsePartition;
-use kafka_protocol::messages::{FindCoordinatorRequest, MetadataRequest, MetadataResponse};
+use kafka_protocol::messages::FindCoordinatorRequest;
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{ClientError, Connection, ConnectionOptions, Failure};
-use crate::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
-use crate::protocol::{self, ErrorCode, Request, StrBytes, Wire};
+pub use self::error::ClusterError;
+use self::metadata::address;
+pub use self::metadata::{LiveBroker, Metadata, PartitionMetadata, Topics};
+use super::{ClientError, Connection, ConnectionOptions};
+use crate::ids::{Address, BrokerId, TopicName};
+use crate::protocol::{self, ErrorCode, Request};
 
 /// How long a question that any broker can answer is left with one before the next is asked too.
 const HEAD_START: Duration = Duration::from_millis(300);
@@ -35,122 +38,11 @@ struct Shared {
     idle: Mutex<HashMap<Address, Connection>>,
 }
 
-/// One broker's view of the cluster.
-#[derive(Clone, Debug)]
-pub struct Metadata {
-    pub cluster_id: Option<String>,
-    pub controller: Option<BrokerId>,
-    pub brokers: BTreeMap<BrokerId, LiveBroker>,
-    /// A topic's partitions are in order.
-    pub topics: BTreeMap<TopicName, Result<Vec<PartitionMetadata>, ErrorCode>>,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct LiveBroker {
-    pub address: Address,
-    pub rack: Option<String>,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct PartitionMetadata {
-    pub partition: i32,
-    pub leader: Option<BrokerId>,
-    pub leader_epoch: Option<LeaderEpoch>,
-    pub replicas: Vec<BrokerId>,
-    pub isr: Vec<BrokerId>,
-    pub offline_replicas: Vec<BrokerId>,
-}
-
-/// Which topics to ask about.
-#[derive(Clone, Copy)]
-pub enum Topics<'a> {
-    All,
-    Named(&'a [TopicName]),
-    /// Those that do not exist are created, if the broker allows that.
-    CreatedIfMissing(&'a [TopicName]),
-}
-
-impl Topics<'_> {
-    pub(super) fn request(self) -> MetadataRequest {
-        let named = |name: &TopicName| MetadataRequestTopic::default().with_name(Some(name.wire()));
-        MetadataRequest::default()
-            .with_allow_auto_topic_creation(matches!(self, Self::CreatedIfMissing(_)))
-            .with_topics(match self {
-                Self::All => None,
-                Self::Named(names) | Self::CreatedIfMissing(names) => {
-                    Some(names.iter().map(named).collect())
-                }
-            })
-    }
-}
-
 /// What a coordinator is wanted for: a group, or a transactional id.
 #[derive(Clone, Copy)]
 pub enum Coordinated<'a> {
     Group(&'a str),
     Transaction(&'a str),
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum ClusterError {
-    #[error("No broker answers ({}); check the address, and that a broker runs there", list(.0))]
-    NoBroker(Vec<ClientError>),
-    #[error(
-        "Cannot reach broker {0} at the address that it advertises ({1}); check that it runs, and \
-         its advertised.listeners"
-    )]
-    Unreachable(BrokerId, ClientError),
-    /// The request may or may not have been applied.
-    #[error("A request to broker {0} failed ({1})")]
-    Failed(BrokerId, ClientError),
-    #[error("Broker {0} is not among the cluster's live brokers")]
-    UnknownBroker(BrokerId),
-    #[error("The cluster has no controller; check that its brokers can reach ZooKeeper")]
-    NoController,
-    #[error(
-        "No coordinator is available; {0} needs a live leader, and cannot be created with fewer \
-         brokers than {1}"
-    )]
-    NoCoordinator(&'static str, &'static str),
-    /// A broker's answer, with its own explanation if it gave one.
-    #[error("{}", .message.clone().unwrap_or_else(|| format!("The broker answered {code}")))]
-    Refused { code: ErrorCode, message: Option<String> },
-}
-
-fn list(errors: &[ClientError]) -> String {
-    errors.iter().unique_by(|error| &error.address).join("; ")
-}
-
-impl ClusterError {
-    /// The result that a response's `error_code` and `error_message` stand for.
-    pub fn check(code: i16, message: &Option<StrBytes>) -> Result<(), Self> {
-        let message = message.as_deref().filter(|text| !text.is_empty()).map(str::to_owned);
-        protocol::outcome(code).map_err(|code| Self::Refused { code, message })
-    }
-
-    pub fn code(&self) -> Option<ErrorCode> {
-        match *self {
-            Self::Refused { code, .. } => Some(code),
-            _ => None,
-        }
-    }
-
-    /// Whether the same request may succeed later, perhaps at another broker.
-    pub fn is_retriable(&self) -> bool {
-        match self {
-            Self::Failed(_, error) => {
-                matches!(error.failure, Failure::TimedOut(_) | Failure::Frame(_))
-            }
-            Self::Refused { code, .. } => code.is_retriable(),
-            _ => true,
-        }
-    }
-}
-
-impl From<ErrorCode> for ClusterError {
-    fn from(code: ErrorCode) -> Self {
-        Self::Refused { code, message: None }
-    }
 }
 
 impl Cluster {
@@ -281,7 +173,9 @@ impl Cluster {
     }
 
     async fn borrow(&self, address: &Address) -> Result<Connection, ClientError> {
-        let idle = self.0.idle.lock().remove(address);
+        let mut idle = self.0.idle.lock().remove(address);
+        // The broker may have restarted since, or have closed the connection for its idleness.
+        idle.take_if(|connection| connection.closed().now_or_never().is_some());
         match idle {
             Some(connection) => Ok(connection),
             None => Connection::open(address, &self.0.options).await,
@@ -320,60 +214,4 @@ impl Patience {
         self.backoff = LONGEST_BACKOFF.min(self.backoff * 2);
         true
     }
-}
-
-impl Metadata {
-    pub fn partitions(&self, topic: &TopicName) -> Result<&[PartitionMetadata], ErrorCode> {
-        let found = self.topics.get(topic).ok_or(ErrorCode::UnknownTopicOrPartition)?;
-        found.as_deref().map_err(|&code| code)
-    }
-
-    pub fn partition(&self, partition: &TopicPartition) -> Result<&PartitionMetadata, ErrorCode> {
-        let partitions = self.partitions(&partition.topic)?;
-        let found = partitions.binary_search_by_key(&partition.partition, |one| one.partition);
-        found.map(|index| &partitions[index]).map_err(|_| ErrorCode::UnknownTopicOrPartition)
-    }
-
-    pub fn leader(&self, partition: &TopicPartition) -> Result<BrokerId, ErrorCode> {
-        self.partition(partition)?.leader.ok_or(ErrorCode::LeaderNotAvailable)
-    }
-}
-
-impl From<MetadataResponse> for Metadata {
-    fn from(response: MetadataResponse) -> Self {
-        let brokers = response.brokers.iter().map(|broker| {
-            let rack = broker.rack.as_deref().map(str::to_owned);
-            let address = address(&broker.host, broker.port);
-            (BrokerId(broker.node_id.0), LiveBroker { address, rack })
-        });
-        let topics = response.topics.iter().filter_map(|topic| {
-            let partitions = topic.partitions.iter().map(PartitionMetadata::from);
-            let partitions = partitions.sorted_by_key(|one| one.partition).collect();
-            let name = TopicName::new(topic.name.as_ref()?).ok()?;
-            Some((name, protocol::outcome(topic.error_code).map(|()| partitions)))
-        });
-        Self {
-            cluster_id: response.cluster_id.as_deref().map(str::to_owned),
-            controller: BrokerId::known(response.controller_id.0),
-            brokers: brokers.collect(),
-            topics: topics.collect(),
-        }
-    }
-}
-
-impl From<&MetadataResponsePartition> for PartitionMetadata {
-    fn from(partition: &MetadataResponsePartition) -> Self {
-        Self {
-            partition: partition.partition_index,
-            leader: BrokerId::known(partition.leader_id.0),
-            leader_epoch: LeaderEpoch::known(partition.leader_epoch),
-            replicas: protocol::broker_ids(&partition.replica_nodes),
-            isr: protocol::broker_ids(&partition.isr_nodes),
-            offline_replicas: protocol::broker_ids(&partition.offline_replicas),
-        }
-    }
-}
-
-fn address(host: &str, port: i32) -> Address {
-    Address { host: host.to_owned(), port: port.try_into().unwrap_or(0) }
 }
