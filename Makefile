@@ -1,5 +1,7 @@
 # make demo           ZooKeeper and three brokers on this machine; ARGS go to `zurau demo`
 # make test           unit and integration tests; ARGS go to pytest
+# make dist           the release archive, in target/dist
+# make test-install   the archive, the packaged crates and a git URL, each installed and tried
 # make test-compose   the Compose cluster, built and tried for real
 # make test-foreign   sarama and an old kafka-python
 # make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
@@ -13,18 +15,52 @@ WORKERS ?= 2
 # The formatter and linter of the console's page.
 BIOME := $(or $(shell command -v biome),target/biome/bin/biome)
 
-.PHONY: demo test test-compose test-foreign chaos simulate interop bench lint
+# BINARY names a zurau to pack, instead of building one.
+DIST := target/dist
+VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+RELEASE = zurau-$(VERSION)-$(shell rustc --print host-tuple)
+FOLDER = $(DIST)/$(RELEASE)
+SCRIPTS := zookeeper-server-start zookeeper-server-stop zookeeper-shell $(addprefix kafka-, \
+    acls broker-api-versions configs console-consumer console-producer consumer-groups \
+    consumer-perf-test delete-records dump-log leader-election log-dirs \
+    preferred-replica-election producer-perf-test reassign-partitions run-class server-start \
+    server-stop topics)
+
+.PHONY: demo dist dist-folder test test-install test-compose test-foreign chaos simulate interop
+.PHONY: bench lint
 
 demo:
 	@$(call need,$(TO_RUN))
 	cargo build --release --locked
 	@exec target/release/zurau demo $(ARGS)
 
+dist: dist-folder
+	tar --create --gzip --owner 0 --group 0 --numeric-owner --file $(FOLDER).tar.gz \
+	    --directory $(DIST) $(RELEASE)
+
+dist-folder:
+ifndef BINARY
+	@$(call need,build-essential)
+	cargo build --release --locked
+endif
+	rm -rf $(FOLDER)
+	install -D $(or $(BINARY),target/release/zurau) $(FOLDER)/bin/zurau
+	cp -R config docs README.md LICENSE $(FOLDER)
+	for script in $(SCRIPTS); do ln -s zurau $(FOLDER)/bin/$$script.sh || exit; done
+	mkdir $(FOLDER)/completions
+	$(FOLDER)/bin/zurau completions bash > $(FOLDER)/completions/zurau.bash
+	$(FOLDER)/bin/zurau completions fish > $(FOLDER)/completions/zurau.fish
+	$(FOLDER)/bin/zurau completions zsh > $(FOLDER)/completions/_zurau
+
 test: $(VENV)/requirements.txt
-	@$(call need,$(TO_RUN) kcat chromium)
+	@$(call need,$(TO_RUN) kcat chromium openssl)
 	cargo build --workspace --locked --bins --tests --example pipeline
 	cargo test --workspace --locked --lib $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
-	$(VENV)/bin/pytest integration -m 'not compose' -n $(WORKERS) --dist loadfile $(ARGS)
+	$(VENV)/bin/pytest integration -m 'not apart' -n $(WORKERS) --dist loadfile $(ARGS)
+
+test-install: dist $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN) git)
+	ZURAU_ARCHIVE=$(FOLDER).tar.gz $(VENV)/bin/pytest integration/test_install.py $(ARGS)
 
 test-compose: $(VENV)/requirements.txt
 	$(VENV)/bin/pytest integration/test_compose.py $(ARGS)
@@ -88,6 +124,8 @@ has-golang-go = command -v go
 has-golang-github-shopify-sarama-dev = test -d /usr/share/gocode/src/github.com/Shopify/sarama
 has-python3-kafka = /usr/bin/python3 -c 'import kafka'
 has-kcat = command -v kcat
+has-openssl = command -v openssl
+has-git = command -v git
 has-chromium = command -v chromium
 has-python3-venv = python3 -c 'import ensurepip'
 has-shellcheck = command -v shellcheck

@@ -1,14 +1,19 @@
-# Three ZooKeepers and three brokers. Clients on the host use 127.0.0.1:9092, 9093 and 9094;
-# clients in this network use broker-1:19092 and so on. docs/demo.md has the rest.
+# Three ZooKeepers, three brokers and the console. Clients on the host use 127.0.0.1:9092, 9093 and
+# 9094; clients in this network use broker-1:19092 and so on. docs/containers.md has the rest.
 
 x-base-images: &base-images
   RUST_IMAGE: ${RUST_IMAGE:-rust:1.95-bookworm}
   BASE_IMAGE: ${BASE_IMAGE:-debian:bookworm-slim}
 
+x-service: &service
+  restart: unless-stopped
+  # They look up only each other. Docker would ask the host's resolver for one that is down.
+  dns: 127.0.0.1
+
 x-zookeeper: &zookeeper
+  <<: *service
   build: { context: ., target: zookeeper, args: *base-images }
   init: true
-  restart: unless-stopped
   command:
     - sh
     - -c
@@ -30,26 +35,24 @@ x-zookeeper: &zookeeper
       exec java -Xmx512m org.apache.zookeeper.server.quorum.QuorumPeerMain /data/zoo.cfg
 
 x-broker: &broker
-  build: { context: ., target: broker, args: *base-images }
-  restart: unless-stopped
+  <<: *service
+  build: &zurau { context: ., target: broker, args: *base-images }
   stop_grace_period: 1m
-  depends_on: [zookeeper-1, zookeeper-2, zookeeper-3]
-  entrypoint:
-    - sh
-    - -c
-    - >-
-      exec zurau server /etc/zurau/server.properties
-      --override broker.id=$$ID
-      --override log.dirs=/data
-      --override zookeeper.connect=zookeeper-1:2181,zookeeper-2:2181,zookeeper-3:2181
-      --override listeners=INTERNAL://:19092,HOST://:9092
-      --override advertised.listeners=INTERNAL://broker-$$ID:19092,HOST://127.0.0.1:$$PORT
-      --override listener.security.protocol.map=INTERNAL:PLAINTEXT,HOST:PLAINTEXT
-      --override inter.broker.listener.name=INTERNAL
-      --override default.replication.factor=3
-      --override offsets.topic.replication.factor=3
-      --override transaction.state.log.replication.factor=3
-      --override transaction.state.log.min.isr=2
+  depends_on:
+    zookeeper-1: { condition: service_healthy }
+    zookeeper-2: { condition: service_healthy }
+    zookeeper-3: { condition: service_healthy }
+
+x-settings: &settings
+  KAFKA_ZOOKEEPER_CONNECT: &ensemble zookeeper-1:2181,zookeeper-2:2181,zookeeper-3:2181
+  KAFKA_ZOOKEEPER_CONNECTION_TIMEOUT_MS: 300000
+  KAFKA_LISTENERS: INTERNAL://:19092,HOST://:9092
+  KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: INTERNAL:PLAINTEXT,HOST:PLAINTEXT
+  KAFKA_INTER_BROKER_LISTENER_NAME: INTERNAL
+  KAFKA_DEFAULT_REPLICATION_FACTOR: 3
+  KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
+  # The console reads each broker's decisions here.
+  KAFKA_ZURAU_HTTP_LISTENER: 0.0.0.0:9404
 
 services:
   zookeeper-1:
@@ -70,19 +73,47 @@ services:
 
   broker-1:
     <<: *broker
-    environment: { ID: 1, PORT: "${BROKER_1_PORT:-9092}" }
+    environment:
+      <<: *settings
+      KAFKA_BROKER_ID: 1
+      KAFKA_ADVERTISED_LISTENERS: INTERNAL://broker-1:19092,HOST://127.0.0.1:${BROKER_1_PORT:-9092}
     ports: ["127.0.0.1:${BROKER_1_PORT:-9092}:9092"]
     volumes: ["broker-1:/data"]
   broker-2:
     <<: *broker
-    environment: { ID: 2, PORT: "${BROKER_2_PORT:-9093}" }
+    environment:
+      <<: *settings
+      KAFKA_BROKER_ID: 2
+      KAFKA_ADVERTISED_LISTENERS: INTERNAL://broker-2:19092,HOST://127.0.0.1:${BROKER_2_PORT:-9093}
     ports: ["127.0.0.1:${BROKER_2_PORT:-9093}:9092"]
     volumes: ["broker-2:/data"]
   broker-3:
     <<: *broker
-    environment: { ID: 3, PORT: "${BROKER_3_PORT:-9094}" }
+    environment:
+      <<: *settings
+      KAFKA_BROKER_ID: 3
+      KAFKA_ADVERTISED_LISTENERS: INTERNAL://broker-3:19092,HOST://127.0.0.1:${BROKER_3_PORT:-9094}
     ports: ["127.0.0.1:${BROKER_3_PORT:-9094}:9092"]
     volumes: ["broker-3:/data"]
+
+  console:
+    <<: *service
+    build: *zurau
+    depends_on: [broker-1, broker-2, broker-3]
+    environment: { ZOOKEEPER: *ensemble, PASSWORD: "${CONSOLE_PASSWORD:-}" }
+    ports: ["127.0.0.1:${CONSOLE_PORT:-8048}:8048"]
+    # Other containers can reach it, so it has a password. Unless given one it prints its own.
+    entrypoint:
+      - sh
+      - -c
+      - |
+        umask 077
+        echo "$$PASSWORD" > /tmp/password
+        [ -n "$$PASSWORD" ] || echo "password=$$(tee /tmp/password < /proc/sys/kernel/random/uuid)"
+        exec zurau console --zookeeper "$$ZOOKEEPER" \
+          --listen 0.0.0.0:8048 --password-file /tmp/password
+    healthcheck:
+      test: [CMD, curl, --silent, --fail, "http://127.0.0.1:8048/api/session"]
 
 # The two kinds belong together: a broker refuses data that ZooKeeper knows nothing of.
 volumes:

@@ -33,6 +33,8 @@ class Console(Process):
     """A process that serves the console, with its log's folder as its temporary directory."""
 
     url: str
+    headers: Mapping[str, str] = {}
+    """Sent with every request."""
 
     def start(self, *arguments: object) -> None:
         self.spawn([ZURAU, *arguments], {"TMPDIR": str(self.log_file.parent)})
@@ -44,8 +46,8 @@ class Console(Process):
         """A GET, or with a body a POST."""
         connection = HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
-        all_headers = {"Content-Type": "application/json", "Connection": "close", **(headers or {})}
-        connection.request(method, path, content, all_headers)
+        usual = {"Content-Type": "application/json", "Connection": "close", **self.headers}
+        connection.request(method, path, content, {**usual, **(headers or {})})
         return connection.getresponse()
 
     def get(self, name: str, /, **query: object) -> Any:

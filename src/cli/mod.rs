@@ -3,6 +3,7 @@
 mod admin;
 mod bootstrap;
 mod console;
+mod daemon;
 mod demo;
 mod input;
 mod lesson;
@@ -12,6 +13,7 @@ mod records;
 mod server;
 mod topic_names;
 mod usage;
+mod zookeeper_server;
 
 use std::io;
 use std::process::ExitCode;
@@ -29,6 +31,12 @@ use tracing_subscriber::prelude::*;
 enum Command {
     /// Run a broker
     Server(server::Args),
+    /// Stop the brokers that run from this binary, and wait until they have ended
+    ServerStop,
+    /// Run the ZooKeeper that is installed on this machine
+    ZookeeperServer(zookeeper_server::Args),
+    /// Stop the ZooKeepers that zookeeper-server started from this binary
+    ZookeeperServerStop,
     /// Start ZooKeeper and a few brokers on this machine, and narrate what they do
     Demo(demo::Args),
     /// Give a lesson on a cluster of its own, or list the lessons
@@ -69,6 +77,9 @@ fn run(command: Command) -> anyhow::Result<()> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Server(args) => server::run(args).await,
+            Command::ServerStop => server::stop(),
+            Command::ZookeeperServer(args) => zookeeper_server::run(&args),
+            Command::ZookeeperServerStop => zookeeper_server::stop(),
             Command::Demo(args) => demo::run(args).await,
             Command::Lesson(args) => lesson::run(args).await,
             Command::Console(args) => console::run(args).await,

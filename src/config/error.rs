@@ -6,6 +6,8 @@ use std::path::PathBuf;
 pub enum ConfigError {
     #[error("Cannot read {}: {cause}", path.display())]
     File { path: PathBuf, cause: String },
+    #[error("The variable {0} is not UTF-8 text")]
+    Variable(String),
     #[error("{0:?} is not of the form NAME=VALUE")]
     NotAPair(String),
     #[error("Missing required configuration \"{0}\" which has no default value")]

@@ -1,6 +1,7 @@
 //! Broker and topic settings. Parsing, DescribeConfigs and the manual all come from `table.rs`.
 
 mod describe;
+pub mod environment;
 mod error;
 mod listeners;
 mod live;

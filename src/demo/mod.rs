@@ -13,6 +13,7 @@ pub use child::{Child, Exit};
 pub use cluster::{CLASSROOM, KAFKA_PORT, LocalBroker, LocalCluster, Plan};
 pub use faults::{Fault, Faults, Incident, Order};
 pub use relay::{Condition, Loss, Network, Process};
+pub use zookeeper::zookeeper_command;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -31,7 +32,7 @@ pub enum LaunchError {
     Port(u16, io::Error),
     #[error(
         "Found no ZooKeeper at {}; install the package zookeeper, set ZOOKEEPER_HOME to an \
-         unpacked release, or name a running one with --zookeeper",
+         unpacked release, or give the demo a running one with --zookeeper",
         .0.display()
     )]
     NoZookeeper(PathBuf),

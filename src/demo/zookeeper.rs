@@ -1,9 +1,9 @@
 //! A single ZooKeeper server, from the system's package or from `ZOOKEEPER_HOME`.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
-
-use tokio::process::Command;
 
 use super::port::Reservation;
 use super::{Child, LaunchError};
@@ -21,12 +21,9 @@ pub struct LocalZookeeper {
 
 impl LocalZookeeper {
     pub fn prepare(directory: &Path, port: Reservation) -> Result<Self, LaunchError> {
-        let mut java = Command::new("java");
-        java.args(["-Xmx256m", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-cp", &class_path()?])
-            .args(["org.apache.zookeeper.server.quorum.QuorumPeerMain", SETTINGS_FILE])
-            // Under another locale Java cannot name a directory that is not ASCII.
-            .env("LC_ALL", "C.UTF-8")
-            .current_dir(directory);
+        let options = ["-Xmx256m", "-XX:+UseSerialGC", "-XX:-UsePerfData"];
+        let mut java = zookeeper_command(options, Path::new(SETTINGS_FILE))?;
+        java.current_dir(directory);
 
         let settings = format!(
             "{SHIPPED_SETTINGS}\n\
@@ -40,9 +37,24 @@ impl LocalZookeeper {
         fs::create_dir_all(directory)
             .and_then(|()| fs::write(directory.join(SETTINGS_FILE), settings))
             .map_err(LaunchError::at(directory))?;
-        let process = Child::new("ZooKeeper".to_owned(), java, directory.join("zookeeper.log"));
+        let process =
+            Child::new("ZooKeeper".to_owned(), java.into(), directory.join("zookeeper.log"));
         Ok(Self { process, port })
     }
+}
+
+/// Java, with these options, as a ZooKeeper server.
+pub fn zookeeper_command(
+    options: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    settings: &Path,
+) -> Result<Command, LaunchError> {
+    let mut java = Command::new("java");
+    java.args(options)
+        .args(["-cp", &class_path()?, "org.apache.zookeeper.server.quorum.QuorumPeerMain"])
+        .arg(settings)
+        // Under another locale Java cannot name a directory that is not ASCII.
+        .env("LC_ALL", "C.UTF-8");
+    Ok(java)
 }
 
 fn class_path() -> Result<String, LaunchError> {
