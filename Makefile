@@ -6,6 +6,7 @@
 # make test-foreign   sarama and an old kafka-python
 # make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
 # make simulate       100,000 runs of the simulator; SEEDS=n for another number, SEED=n to see one
+# make fuzz           libFuzzer on every parser, for FUZZ_SECONDS each; ARGS name its targets
 # make interop        beside and against Apache Kafka 2.4.1, which KAFKA_HOME names
 # make bench          the benchmark; ARGS name its subjects
 # make lint           formatters, linters and type checks
@@ -27,7 +28,7 @@ SCRIPTS := zookeeper-server-start zookeeper-server-stop zookeeper-shell $(addpre
     server-stop topics)
 
 .PHONY: demo dist dist-folder test test-install test-compose test-foreign chaos simulate interop
-.PHONY: bench lint
+.PHONY: fuzz bench lint
 
 demo:
 	@$(call need,$(TO_RUN))
@@ -81,14 +82,18 @@ simulate:
 	ZURAU_SEEDS=$(or $(SEEDS),100000) ZURAU_SEED=$(SEED) CARGO_INCREMENTAL=0 cargo test --locked \
 	    --workspace --lib --config profile.dev.package.zurau.opt-level=2 -- --nocapture every_seed
 
+fuzz:
+	@$(call need,build-essential)
+	integration/fuzz/run $(ARGS)
+
 interop: $(VENV)/requirements.txt
 	@test -n "$(KAFKA_HOME)" || { echo "Set KAFKA_HOME to an unpacked Kafka 2.4.1." >&2; exit 1; }
 	@$(call need,$(TO_RUN))
 	cargo build --locked
 	$(VENV)/bin/pytest integration/interop $(ARGS)
 
-bench:
-	@$(call need,$(TO_RUN))
+bench: $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN) chromium openssl)
 	cargo build --release --locked --bins --examples
 	target/release/examples/bench $(ARGS)
 
@@ -99,7 +104,7 @@ lint: $(VENV)/requirements.txt $(BIOME)
 	$(VENV)/bin/ruff format --check integration
 	$(VENV)/bin/ruff check integration
 	cd integration && ../$(VENV)/bin/mypy --cache-dir ../target/mypy
-	shellcheck .ci/run
+	shellcheck .ci/run integration/fuzz/run integration/fuzz/instrument
 	$(BIOME) ci --error-on-warnings
 
 target/biome/bin/biome:

@@ -1,7 +1,4 @@
-"""Times the lessons, and measures the console on a large cluster. It needs a quiet machine.
-
-ZURAU_BIN=target/release/zurau target/venv/bin/python integration/measure_console.py [SUBJECT]
-"""
+"""Times the lessons, and measures the console on a large cluster. `make bench` runs it."""
 
 import re
 import statistics
@@ -31,7 +28,7 @@ NOTE_CHANGE = """() => {
 
 def judge(what: str, figure: float, unit: str, goal: float) -> None:
     verdict = "met" if figure < goal else "MISSED"
-    print(f"{what:58}{figure:8.1f} {unit:3} goal under {goal:g}: {verdict}", flush=True)
+    print(f"  {what:46}{figure:9.1f} {unit:27} goal under {goal:g}: {verdict}", flush=True)
 
 
 def lessons() -> None:
@@ -90,6 +87,4 @@ def console() -> None:
 
 
 if __name__ == "__main__":
-    subjects = {"lessons": lessons, "console": console}
-    for subject in sys.argv[1:] or subjects:
-        subjects[subject]()
+    {"lessons": lessons, "console": console}[sys.argv[1]]()

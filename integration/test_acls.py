@@ -25,6 +25,7 @@ from harness.access import (
     login_settings,
     set_acls,
 )
+from harness.classroom import Console
 from harness.transcript import Transcript
 
 REFUSED = Error.TOPIC_AUTHORIZATION_FAILED
@@ -116,6 +117,27 @@ def test_the_producer_and_consumer_roles_are_enough_for_real_clients(three):
     intruder.produce(topic, b"forged", on_delivery=lambda error, _: errors.append(error.code()))
     intruder.flush(PATIENCE)
     assert errors == [KafkaError.TOPIC_AUTHORIZATION_FAILED]
+
+
+def test_the_console_sees_and_does_only_what_its_user_may(three, tmp_path):
+    seen, hidden = three.create_topic(), three.create_topic()
+    for topic in (seen, hidden):
+        three.write(topic, [b"one"])
+    set_acls(three[1], Acl("Read", "Topic", seen))
+    login = 'x.PlainLoginModule required username="alice" password="alice-secret";'
+    file = tmp_path / "client.properties"
+    file.write_text(
+        f"security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN\nsasl.jaas.config={login}"
+    )
+    console, place = Console(tmp_path / "console.log"), ["--zookeeper", three.zookeeper_connect]
+    console.start("console", *place, "--listen", "127.0.0.1:0", "--command-config", file)
+    try:
+        wait_until(lambda: console.pushed("vitals")["records"] == {seen: 1}, "the console to look")
+        wait_until(lambda: console.get("messages", topic=seen)["messages"], "the message")
+        assert "authoriz" in console.request(f"/api/messages?topic={hidden}").read().decode().lower()
+        assert console.request("/api/topic/delete", {"topic": seen}).status == 422
+    finally:
+        console.kill()
 
 
 def test_librdkafka_creates_describes_and_deletes_acls(three):

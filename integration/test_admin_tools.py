@@ -178,6 +178,7 @@ def test_an_offset_file_saved_on_windows_works(cluster: Cluster, tmp_path: Path,
         ({"partition": 0, "replicas": [3]}, "-0 twice"),
         ({"partition": 1, "replicas": []}, "-1 no replicas"),
         ({"partition": 1, "replicas": [2], "log_dirs": []}, "log_dirs"),
+        ({"partition": 1, "replicas": [2], "Log_Dirs": ["/数据"]}, "-1 in /数据"),
         ({"partition": 1, "replicas": [2], "log_dirs": ["/nowhere"]}, "-1 in /nowhere"),
     ],
 )

@@ -1,19 +1,23 @@
 """Hostile clients hold a bounded amount of memory, and keep nobody else from being served."""
 
 import contextlib
+import os
 import random
 import re
 import resource
 import socket
 import struct
 import threading
+import uuid
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import zstandard
 
-from harness import Error, batch, reseal, wait_until
+from harness import ZURAU, Error, batch, free_port, reseal, run, wait_until
+from harness.wire import string
 
 MEGABYTE = 1 << 20
 
@@ -27,13 +31,21 @@ def connect(broker):
     return socket.create_connection(("127.0.0.1", broker.port))
 
 
-def bomb() -> bytes:
-    """A small zstd batch that holds a gigabyte."""
-    compressor = zstandard.ZstdCompressor(level=1).compressobj()
-    body = b"".join(compressor.compress(bytes(MEGABYTE)) for _ in range(1024)) + compressor.flush()
-    header = bytearray(batch([bytes(1000)], codec="zstd")[:61])
-    struct.pack_into(">i", header, 8, len(header) - 12 + len(body))
-    return reseal(bytes(header) + body)
+def bombs() -> list[bytes]:
+    """Small batches that hold 200 MB. The one in zstd also asks for the largest window."""
+    wide = zstandard.ZstdCompressionParameters.from_level(1, window_log=27)
+    compressors = {
+        "zstd": zstandard.ZstdCompressor(compression_params=wide).compressobj(),
+        "gzip": zlib.compressobj(level=1, wbits=31),
+    }
+    batches = []
+    for codec, compressor in compressors.items():
+        body = b"".join(compressor.compress(bytes(MEGABYTE)) for _ in range(200))
+        body += compressor.flush()
+        header = bytearray(batch([bytes(1000)], codec=codec)[:61])
+        struct.pack_into(">i", header, 8, len(header) - 12 + len(body))
+        batches.append(reseal(bytes(header) + body))
+    return batches
 
 
 def send_malformed_frames(broker):
@@ -54,42 +66,67 @@ def stall(broker, stack):
             hostile.send(start if number % 2 else start[:4], socket.MSG_DONTWAIT)
 
 
-def test_a_good_client_is_served_within_512_mb_whatever_others_send(new_cluster):
+def besiege(cluster):
+    """A good client writes small and large batches all the while, and each must be accepted."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    cluster = new_cluster(size=1, settings={"socket.receive.buffer.bytes": -1})
     broker, topic, target = cluster[1], cluster.create_topic(), cluster.create_topic()
-    outcomes, done = [], threading.Event()
+    batches, rounds, done = [batch([b"good"]), batch([bytes(900_000)])], [], threading.Event()
 
     def behave():
         with broker.wire() as wire:
-            while not done.wait(0.01):
-                outcomes.append(wire.produce(topic, batch([b"good" * 1000])).error_code)
+            while not done.wait(0.05):
+                rounds.append({wire.produce(topic, each).error_code for each in batches})
 
     def served_further():
-        so_far = len(outcomes)
-        wait_until(lambda: len(outcomes) > so_far, "the good client to be answered")
+        so_far = len(rounds)
+        wait_until(lambda: len(rounds) > so_far + 1 or good.done(), "the good client's answers")
 
-    good = threading.Thread(target=behave)
-    good.start()
-    with contextlib.ExitStack() as stack:
-        stack.callback(good.join)
+    with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stack:
+        good = thread.submit(behave)
         stack.callback(done.set)
+        explosives = bombs() * 4
         stall(broker, stack)
         served_further()
-        bombers, explosive = [stack.enter_context(broker.wire()) for _ in range(8)], bomb()
-        for wire in bombers:
+        bombers = [stack.enter_context(broker.wire()) for _ in explosives]
+        for wire, explosive in zip(bombers, explosives, strict=True):
             wire.send_produce(target, explosive)
-        assert all(wire.receive_produce().error_code != Error.NONE for wire in bombers)
+        answers = {wire.receive_produce().error_code for wire in bombers}
+        assert answers == {Error.MESSAGE_SIZE_TOO_LARGE}
         served_further()
         send_malformed_frames(broker)
         served_further()
-        with broker.wire() as wire:
-            assert wire.produce(topic, batch([bytes(900_000)])).error_code == Error.NONE
 
-    assert set(outcomes) == {Error.NONE}
+    good.result()
+    assert set().union(*rounds) == {Error.NONE}
     assert cluster.read(target) == []
-    assert peak_memory(broker) < 512 * MEGABYTE
+
+
+def test_a_good_client_is_served_within_512_mb_whatever_others_send(new_cluster):
+    cluster = new_cluster(size=1, settings={"socket.receive.buffer.bytes": -1})
+    besiege(cluster)
+    assert peak_memory(cluster[1]) < 512 * MEGABYTE
+
+
+@pytest.mark.compose
+def test_the_same_holds_in_a_container_that_is_killed_at_512_mb(new_cluster):
+    """The image is empty: the binary and its libraries are the host's."""
+    cluster = new_cluster(size=1, settings={"socket.receive.buffer.bytes": -1}, start=False)
+    broker, name = cluster[1], f"zurau-{uuid.uuid4().hex[:8]}"
+    shown = [it for it in ("/usr", "/lib", "/lib64", ZURAU) if Path(it).exists()]
+    mounts = [f"-v{it}:{it}:ro" for it in shown] + [f"-v{broker.directory}:{broker.directory}"]
+    cap = ["--memory=512m", "--memory-swap=512m"]
+    with contextlib.ExitStack() as stack:
+        run("docker", "import", "-", name, stdin="\0" * 1024)
+        stack.callback(run, "docker", "rmi", name)
+        stack.callback(broker.wait)
+        stack.callback(run, "docker", "rm", "--force", name)
+        own = [f"--name={name}", f"--user={os.getuid()}", "--network=host"]
+        broker.launch(wrapper=["docker", "run", *own, *cap, *mounts, name])
+        broker.wait_until_serving()
+        besiege(cluster)
+        form = "{{.HostConfig.Memory}} {{.State.Running}}"
+        assert run("docker", "inspect", "-f", form, name).stdout == f"{512 * MEGABYTE} true\n"
 
 
 def test_one_request_cannot_decompress_without_bound(new_cluster):
@@ -131,12 +168,12 @@ def test_a_long_client_id_that_is_not_text_can_be_stored_with_its_group(new_clus
 
 def test_a_stalled_request_gives_way_when_memory_is_short(new_cluster):
     cluster = new_cluster(size=1, settings={"queued.max.request.bytes": MEGABYTE})
-    topic = cluster.create_topic()
+    topic = cluster.create_topic(config={"max.message.bytes": 4 * MEGABYTE})
     with cluster[1].wire() as stalled:
         # More than the sockets hold, so the broker has taken the budget and the overdraft.
         stalled.socket.sendall(struct.pack(">i", 100 * MEGABYTE) + bytes(32 * MEGABYTE))
         with cluster[1].wire() as wire:
-            assert wire.produce(topic, batch([bytes(900_000)])).error_code == Error.NONE
+            assert wire.produce(topic, batch([bytes(3 * MEGABYTE)])).error_code == Error.NONE
         assert stalled.is_closed_by_peer()
     cluster[1].wait_for_log("queued.max.request.bytes")
 
@@ -172,6 +209,70 @@ def is_served(wire):
     with contextlib.suppress(ConnectionError):
         return wire.call("ApiVersions", 0).error_code == Error.NONE
     return False
+def test_unread_answers_share_a_bounded_amount_of_memory(new_cluster):
+    """Each answer repeats 12 MB of unknown names, so two fit and the third does not."""
+    broker = new_cluster(size=1, settings={"queued.max.request.bytes": 32 * MEGABYTE})[1]
+    names = [{"name": f"{number:030000}"} for number in range(400)]
+
+    def is_answered(wire):
+        with contextlib.suppress(ConnectionError):
+            return len(wire.receive().topics) == len(names)
+
+    with contextlib.ExitStack() as stack:
+        wires = [stack.enter_context(broker.wire()) for _ in range(3)]
+        for wire in wires:
+            wire.send("Metadata", 4, topics=names, allow_auto_topic_creation=False)
+        broker.wait_for_log("slow to read its answer")
+        assert len([wire for wire in wires if is_answered(wire)]) == 2
+
+
+def test_the_partitions_that_a_request_lists_are_limited(new_cluster):
+    cluster = new_cluster(size=1)
+    with cluster[1].wire() as wire:
+        topics = struct.pack(">i", 1) + string("t") + struct.pack(">i", 500_000) + bytes(2_000_000)
+        wire.send_frame(struct.pack(">hhih", 9, 1, 0, -1) + string("group") + topics)
+        assert wire.is_closed_by_peer()
+    cluster[1].wait_for_log("OffsetFetch .* more than 500000 elements")
+
+
+def test_a_broker_out_of_descriptors_serves_on_and_accepts_again(new_cluster):
+    broker = new_cluster(size=1)[1]
+    with broker.wire() as early:
+        early.call("ApiVersions", 0)
+        usual = resource.prlimit(broker.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(broker.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+        with broker.wire() as late:
+            late.send("ApiVersions", 0)
+            broker.wait_for_log("cannot accept a connection .* Too many open files")
+            assert early.call("ApiVersions", 0).error_code == Error.NONE
+            resource.prlimit(broker.pid, resource.RLIMIT_NOFILE, usual)
+            assert late.receive().error_code == Error.NONE
+
+
+def test_connections_cannot_take_the_descriptors_that_a_log_needs(new_cluster):
+    http_port, partitions = free_port(), 150
+    cluster = new_cluster(1, {"zurau.http.listener": f"127.0.0.1:{http_port}"}, start=False)
+    broker = cluster[1]
+    broker.launch(wrapper=["prlimit", "--nofile=160:160"])
+    broker.wait_until_serving()
+    topic = cluster.create_topic(partitions=partitions, config={"segment.bytes": 100_000})
+    wanted = [{"partition": it, "partition_max_bytes": MEGABYTE} for it in range(partitions)]
+
+    def write_to_all():
+        for partition in range(partitions):
+            assert wire.produce(topic, batch([bytes(60_000)]), partition).error_code == Error.NONE
+
+    with broker.wire() as wire, contextlib.ExitStack() as stack:
+        write_to_all()
+        # An answer that is not read keeps its files open.
+        for deaf in [stack.enter_context(broker.wire()) for _ in range(3)]:
+            deaf.send("Fetch", 11, topics=[{"topic": topic, "partitions": wanted}])
+            deaf.socket.recv(4)
+        for port in (http_port, broker.port) * 160:
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        broker.wait_for_log("open files is reached|cannot accept")
+        write_to_all()
+    assert len(cluster.read(topic)) == 2
 
 
 @pytest.mark.parametrize("setting", ["max.connections", "max.connections.per.ip"])

@@ -1,5 +1,6 @@
 """TLS and SASL with other people's clients, on a cluster whose own traffic is secured."""
 
+import re
 import ssl
 import uuid
 
@@ -9,6 +10,7 @@ import pytest
 
 from harness import PATIENCE, Cluster, Error, Wire, free_port, wait_until, zurau
 from harness.certificates import KEY_PASSWORD, STORE_PASSWORD, Authority
+from harness.classroom import Console
 
 PROTOCOLS = {
     "PLAINTEXT": "PLAINTEXT",
@@ -255,18 +257,71 @@ def test_a_login_is_renewed_by_the_same_user_or_else_expires(secured):
         assert wire.is_closed_by_peer()
 
 
-def test_the_tools_reach_a_secured_cluster_and_say_why_they_cannot(secured, authority, tmp_path):
-    def topics(**changes):
+@pytest.fixture
+def client_file(authority, tmp_path):
+    """Writes alice's settings for SASL_SSL, as an editor on Windows might."""
+
+    def write(**changes):
         settings = {
             "security.protocol": "SASL_SSL",
             "sasl.mechanism": "SCRAM-SHA-256",
-            "sasl.jaas.config": f'{SCRAM} username="alice" password="alice-secret";',
+            "sasl.jaas.config": f'{SCRAM} \\ \r\n  username="alice" password="alice-secret";',
             "ssl.truststore.type": "PEM",
             "ssl.truststore.location": authority.certificate,
         } | {name.replace("_", "."): value for name, value in changes.items()}
-        server = settings.pop("server", address(secured, "PEERS"))
         file = tmp_path / "client.properties"
         file.write_text("".join(f"{name}={value}\r\n" for name, value in settings.items()))
+        return file
+
+    return write
+
+
+def test_the_record_tools_work_over_sasl_ssl(secured, client_file):
+    topic, file = secured.create_topic(partitions=3), client_file()
+    server = address(secured, "PEERS")
+    writing = ["--topic", topic, "--producer.config", file]
+    zurau("console-producer", "--broker-list", server, *writing, stdin="one\ntwo\n")
+    reading = ["--topic", topic, "--consumer.config", file, "--group", topic, "--from-beginning"]
+    read = zurau("console-consumer", "--bootstrap-server", server, *reading, "--max-messages", 2)
+    assert sorted(read.stdout.split()) == ["one", "two"]
+    asking = ["--bootstrap-server", server, "--command-config", file, "--group", topic]
+    assert zurau("consumer-groups", *asking, "--describe").stdout.count(topic) >= 2
+
+    load = ["--num-records", 100, "--record-size", 10, "--throughput", -1]
+    brokers = ["--producer-props", f"bootstrap.servers={server}"]
+    assert "100 records sent" in zurau("producer-perf-test", *writing, *load, *brokers).stdout
+    counting = ["--topic", topic, "--consumer.config", file, "--messages", 102, "--timeout", 60000]
+    assert ", 102, " in zurau("consumer-perf-test", "--broker-list", server, *counting).stdout
+
+
+def test_the_console_works_over_sasl_ssl_and_shows_no_secret(secured, client_file, tmp_path):
+    topic = secured.create_topic()
+    console, place = Console(tmp_path / "console.log"), ["--zookeeper", secured.zookeeper_connect]
+    console.start("console", *place, "--listen", "127.0.0.1:0", "--command-config", client_file())
+
+    def tree(path):
+        znode = console.get("znode", path=path or "/")
+        return [znode, *(tree(f"{path}/{child}") for child in znode["children"])]
+
+    try:
+        wait_until(lambda: topic in console.pushed("vitals")["records"], "the console to look")
+        layout = console.pushed("layout")
+        assert layout["brokers"]["1"]["address"]["port"] == secured[1].ports["PEERS"]
+        console.post("messages", topic=topic, value="through TLS")
+        [(_, found)] = console.get("messages", topic=topic)["messages"]
+        assert found["value"]["text"] == "through TLS"
+
+        assert "stored_key" in str(secured.znode("/config/users/alice"))
+        told = str([tree(""), layout, console.get("session"), console.log()])
+        assert "alice" in told
+        assert not re.search("-secret|stored_key", told)
+    finally:
+        console.kill()
+
+
+def test_the_tools_reach_a_secured_cluster_and_say_why_they_cannot(secured, client_file, tmp_path):
+    def topics(server=None, **changes):
+        server, file = server or address(secured, "PEERS"), client_file(**changes)
         return zurau(
             "topics", "--bootstrap-server", server, "--command-config", file, "--list", check=False
         )
@@ -290,6 +345,7 @@ def test_secrets_are_not_described(secured):
         answer = wire.call("DescribeConfigs", 2, resources=[resource], include_synonyms=True)
     assert "ssl.key.password" in str(answer)
     assert "-secret" not in str(answer)
+    assert not any("-secret" in broker.log() for broker in secured.running())
 
 
 def test_a_secured_broker_hands_over_and_rejoins(secured):

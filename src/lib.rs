@@ -24,8 +24,12 @@ mod transaction;
 pub mod client;
 pub mod clock;
 pub mod demo;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod ids;
 pub mod protocol;
 pub mod record;
 
+// Leaving it out spares the instrumented build most of the code.
+#[cfg(not(fuzzing))]
 pub use cli::main;

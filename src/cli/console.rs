@@ -3,11 +3,13 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 
 use super::output::say;
-use crate::console::{Access, Listener, Observer};
+use crate::config::properties;
+use crate::console::{Access, Listener, Observer, Route};
+use crate::security::Dialer;
 use crate::signals::StopSignals;
 
 pub const DEFAULT_PORT: u16 = 8048;
@@ -18,6 +20,9 @@ pub struct Args {
     /// The cluster's ZooKeeper, as HOST:PORT[,HOST:PORT...][/CHROOT]
     #[arg(long, value_name = "CONNECT")]
     zookeeper: String,
+    /// Client settings for the brokers: those of TLS and SASL
+    #[arg(long, value_name = "FILE")]
+    command_config: Option<PathBuf>,
     #[command(flatten)]
     serving: Serving,
 }
@@ -40,8 +45,12 @@ pub struct Serving {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let listener = args.serving.bind(DEFAULT_PORT).await?;
-    let (observer, _observing) = Observer::start(&args.zookeeper).await?;
+    let Args { zookeeper, command_config, serving } = args;
+    let settings = command_config.as_deref().map(properties::read).transpose()?;
+    let dialer = Dialer::for_client(&settings.unwrap_or_default())?;
+    let listener = serving.bind(DEFAULT_PORT).await?;
+    let (observer, _observing) =
+        Observer::start(Route { zookeeper, dialer, command_config }).await?;
     say!("console={}", listener.url());
     let mut stop = StopSignals::install()?;
     tokio::select! {
@@ -60,10 +69,11 @@ impl Serving {
 }
 
 fn read_password(file: &Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(file);
-    let text = text.with_context(|| format!("Cannot read the password in {}", file.display()))?;
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-    match lines.filter(|line| !line.is_empty()).exactly_one() {
+    let bytes = std::fs::read(file);
+    let bytes = bytes.with_context(|| format!("Cannot read the password in {}", file.display()))?;
+    let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_garbled, "{} is not UTF-8 text", file.display());
+    match text.lines().map(str::trim).filter(|line| !line.is_empty()).exactly_one() {
         Ok(password) => Ok(password.to_owned()),
         Err(_) => bail!("{} must hold the password as its only line", file.display()),
     }

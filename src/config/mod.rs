@@ -3,6 +3,8 @@
 mod describe;
 pub mod environment;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod listeners;
 mod live;
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use encoding_rs::UTF_8;
+use itertools::Itertools;
 use java_properties::PropertiesIter;
 
 use super::ConfigError;
@@ -16,6 +17,8 @@ pub fn read(path: &Path) -> Result<Properties, ConfigError> {
     let bytes = std::fs::read(path).map_err(|error| failed(error.to_string()))?;
     // Comments may be in any encoding, so bad bytes are judged only where they end up.
     let (text, ..) = UTF_8.decode(&bytes);
+    // A space after the backslash at a line's end would cut the value short there.
+    let text = text.lines().map(str::trim_end).join("\n");
     let mut properties = Properties::new();
     PropertiesIter::new_with_encoding(text.as_bytes(), UTF_8)
         .read_into(|name, value| {

@@ -12,7 +12,7 @@ mod words;
 
 pub use api::{Access, Listener};
 pub use classroom::Classroom;
-pub use observer::{Lane, Observer};
+pub use observer::{Lane, Observer, Route};
 pub use words::{Language, Phrase};
 
 use std::time::Duration;

@@ -5,6 +5,8 @@
 //! for each partition that this broker leads.
 
 mod decision;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod machine;
 mod members;
 mod membership;

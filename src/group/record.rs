@@ -196,8 +196,6 @@ fn timestamp(field: i64) -> Option<i64> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     const OFFSET: &[u8] = b"\0\x01\0\x01g\0\x01t\0\0\0\x07";
@@ -274,20 +272,5 @@ mod tests {
         assert_eq!(decode(OFFSET, b"\0\x03\0"), Unreadable::Truncated);
         let countless = b"\0\0\0\0\0\0\0\0\xff\xff\xff\xff\x7f\xff\xff\xff";
         assert_eq!(decode(GROUP, countless), Unreadable::Truncated);
-    }
-
-    proptest! {
-        #[test]
-        fn whatever_can_be_read_survives_being_written(
-            key in prop::sample::select(vec![OFFSET, GROUP]),
-            version in 0u8..4,
-            rest in prop::collection::vec(prop::sample::select(vec![0, 0, 0, 0, 1, 255]), 0..80),
-        ) {
-            let value = [&[0, version][..], &rest].concat();
-            if let Ok(record) = OffsetsRecord::decode(key, Some(&value)) {
-                let again = OffsetsRecord::decode(&record.key(), record.value().as_deref());
-                prop_assert_eq!(again, Ok(record));
-            }
-        }
     }
 }

@@ -3,11 +3,13 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Weak};
 
 use memmap2::Mmap;
 use parking_lot::{Mutex, MutexGuard};
+use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::disk;
@@ -16,11 +18,17 @@ use super::error::{During, Result, StorageError};
 /// Every handle that holds a descriptor or a mapping. Like the limits, it is process-wide.
 static OPEN: Mutex<VecDeque<Weak<Handle>>> = Mutex::new(VecDeque::new());
 
+static DESCRIPTORS: LazyLock<u64> =
+    LazyLock::new(|| getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX));
+
 /// Half of the descriptors are left to sockets, and half of Linux's 65,530 mappings to malloc.
-static MOST_OPEN: LazyLock<usize> = LazyLock::new(|| {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (descriptors / 2).min(32_768) as usize
-});
+static MOST_OPEN: LazyLock<usize> = LazyLock::new(|| (*DESCRIPTORS / 2).min(32_768) as usize);
+
+/// Whether a reader may have this file, which a slow one keeps open for long. The kernel gives out
+/// the lowest free number, so the last eighth stays free for writes, which must not fail.
+fn may_be_lent(file: &File) -> bool {
+    (file.as_raw_fd() as u64) < *DESCRIPTORS / 8 * 7
+}
 
 /// One life of a file. Whoever renames, replaces or shortens the file retires its handle first,
 /// so a reader never meets other bytes than it expects under the same path.
@@ -64,12 +72,22 @@ impl Handle {
         Ok(file)
     }
 
-    /// The file, if that takes no system call and no waiting.
-    pub fn file_if_open(&self) -> Option<Arc<File>> {
+    /// The file, for a reader to keep.
+    pub fn lend(self: &Arc<Self>) -> Result<Arc<File>> {
+        if let Some(file) = Some(self.file()?).filter(|file| may_be_lent(file)) {
+            return Ok(file);
+        }
+        close_all();
+        let file = Some(self.file()?).filter(|file| may_be_lent(file));
+        file.ok_or(Errno::MFILE).during("lend", &self.path)
+    }
+
+    /// The same, if that takes no system call and no waiting.
+    pub fn lend_if_open(&self) -> Option<Arc<File>> {
         let mut slot = self.slot.try_lock()?;
         slot.used = true;
         match &slot.held {
-            Held::File(file) => Some(file.clone()),
+            Held::File(file) if may_be_lent(file) => Some(file.clone()),
             _ => None,
         }
     }

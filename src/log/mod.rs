@@ -14,6 +14,8 @@ mod disk;
 mod entries;
 pub mod epochs;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handle;
 mod index;
 pub mod inspect;

@@ -3,7 +3,9 @@
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{HeaderVersion, Request};
 
-use super::shape::{BOOL, BYTES, Field, I8, I16, I32, I32S, I64, STRING, STRINGS, structs};
+use super::shape::{
+    BOOL, BYTES, Field, I8, I16, I32, I32S, I64, PARTITIONS, STRING, STRINGS, structs,
+};
 
 /// One API. Its oldest version is always 0.
 pub struct Api {
@@ -13,8 +15,11 @@ pub struct Api {
     pub(super) header_version: fn(i16) -> i16,
     pub(super) fields: &'static [Field],
     /// Decodes a request with `kafka-protocol` and encodes it again.
-    #[cfg(test)]
-    pub(super) recode: fn(bytes::Bytes, i16) -> Vec<u8>,
+    #[cfg(any(test, fuzzing))]
+    pub(super) recode: fn(super::RequestFrame) -> Option<bytes::BytesMut>,
+    /// How many bytes of a body its decoder takes.
+    #[cfg(any(test, fuzzing))]
+    pub(super) measure: fn(&[u8], i16) -> usize,
 }
 
 impl Api {
@@ -40,8 +45,10 @@ macro_rules! apis {
             type_name: stringify!($request),
             header_version: $request::header_version,
             fields: &[$($field),*],
-            #[cfg(test)]
-            recode: super::shape::tests::recode::<$request>,
+            #[cfg(any(test, fuzzing))]
+            recode: super::fuzz::recode::<$request>,
+            #[cfg(any(test, fuzzing))]
+            measure: super::fuzz::measure::<$request>,
         }),*];
     };
 }
@@ -51,7 +58,7 @@ apis! {
     FetchRequest ..= 11: [
         I32, I32, I32, I32.since(3), I8.since(4), I32.since(7), I32.since(7), structs(&[STRING,
         structs(&[I32, I32.since(9), I64, I64.since(5), I32])]), structs(&[STRING.since(7),
-        I32S.since(7)]).since(7), STRING.since(11),
+        PARTITIONS.since(7)]).since(7), STRING.since(11),
     ];
     ListOffsetsRequest ..= 5: [
         I32, I8.since(2), structs(&[STRING, structs(&[I32, I32.since(4), I64, I32.until(0)])]),
@@ -65,7 +72,7 @@ apis! {
     ];
     StopReplicaRequest ..= 2: [
         I32, I32, I64.since(1), BOOL, structs(&[STRING.until(0), I32.until(0)]).until(0),
-        structs(&[STRING.since(1), I32S.since(1)]).since(1),
+        structs(&[STRING.since(1), PARTITIONS.since(1)]).since(1),
     ];
     UpdateMetadataRequest ..= 6: [
         I32, I32, I64.since(5), structs(&[STRING.until(4), I32, I32, I32, I32, I32S, I32, I32S,
@@ -79,7 +86,7 @@ apis! {
         STRING, I32.since(1), STRING.since(1), STRING.since(7), I64.since(2).until(4),
         structs(&[STRING, structs(&[I32, I64, I32.since(6), I64.since(1).until(1), STRING])]),
     ];
-    OffsetFetchRequest ..= 6: [STRING, structs(&[STRING, I32S])];
+    OffsetFetchRequest ..= 6: [STRING, structs(&[STRING, PARTITIONS])];
     FindCoordinatorRequest ..= 3: [STRING, I8.since(1)];
     JoinGroupRequest ..= 6: [
         STRING, I32, I32.since(1), STRING, STRING.since(5), STRING, structs(&[STRING, BYTES]),
@@ -103,10 +110,12 @@ apis! {
     OffsetForLeaderEpochRequest ..= 3: [
         I32.since(3), structs(&[STRING, structs(&[I32, I32.since(2), I32])]),
     ];
-    AddPartitionsToTxnRequest ..= 1: [STRING, I64, I16, structs(&[STRING, I32S])];
+    AddPartitionsToTxnRequest ..= 1: [STRING, I64, I16, structs(&[STRING, PARTITIONS])];
     AddOffsetsToTxnRequest ..= 1: [STRING, I64, I16, STRING];
     EndTxnRequest ..= 1: [STRING, I64, I16, BOOL];
-    WriteTxnMarkersRequest ..= 0: [structs(&[I64, I16, BOOL, structs(&[STRING, I32S]), I32])];
+    WriteTxnMarkersRequest ..= 0: [
+        structs(&[I64, I16, BOOL, structs(&[STRING, PARTITIONS]), I32]),
+    ];
     TxnOffsetCommitRequest ..= 2: [
         STRING, STRING, I64, I16, structs(&[STRING, structs(&[I32, I64, I32.since(2), STRING])]),
     ];
@@ -115,8 +124,8 @@ apis! {
     DeleteAclsRequest ..= 1: [structs(&[I8, STRING, I8.since(1), STRING, STRING, I8, I8])];
     DescribeConfigsRequest ..= 2: [structs(&[I8, STRING, STRINGS]), BOOL.since(1)];
     AlterConfigsRequest ..= 1: [structs(&[I8, STRING, structs(&[STRING, STRING])]), BOOL];
-    AlterReplicaLogDirsRequest ..= 1: [structs(&[STRING, structs(&[STRING, I32S])])];
-    DescribeLogDirsRequest ..= 1: [structs(&[STRING, I32S])];
+    AlterReplicaLogDirsRequest ..= 1: [structs(&[STRING, structs(&[STRING, PARTITIONS])])];
+    DescribeLogDirsRequest ..= 1: [structs(&[STRING, PARTITIONS])];
     SaslAuthenticateRequest ..= 1: [BYTES];
     CreatePartitionsRequest ..= 1: [structs(&[STRING, I32, structs(&[I32S])]), I32, BOOL];
     CreateDelegationTokenRequest ..= 2: [structs(&[STRING, STRING]), I64];
@@ -124,11 +133,11 @@ apis! {
     ExpireDelegationTokenRequest ..= 1: [BYTES, I64];
     DescribeDelegationTokenRequest ..= 1: [structs(&[STRING, STRING])];
     DeleteGroupsRequest ..= 2: [STRINGS];
-    ElectLeadersRequest ..= 2: [I8.since(1), structs(&[STRING, I32S]), I32];
+    ElectLeadersRequest ..= 2: [I8.since(1), structs(&[STRING, PARTITIONS]), I32];
     IncrementalAlterConfigsRequest ..= 1: [
         structs(&[I8, STRING, structs(&[STRING, I8, STRING])]), BOOL,
     ];
     AlterPartitionReassignmentsRequest ..= 0: [I32, structs(&[STRING, structs(&[I32, I32S])])];
-    ListPartitionReassignmentsRequest ..= 0: [I32, structs(&[STRING, I32S])];
+    ListPartitionReassignmentsRequest ..= 0: [I32, structs(&[STRING, PARTITIONS])];
     OffsetDeleteRequest ..= 0: [STRING, structs(&[STRING, structs(&[I32])])];
 }

@@ -59,7 +59,11 @@ impl FrameReader {
         match self.next_size()? {
             Some(size) if self.buffer.len() >= 4 + size => {
                 self.buffer.advance(4);
-                Ok(Some(self.buffer.split_to(size).freeze()))
+                let frame = self.buffer.split_to(size).freeze();
+                if size > LARGEST_SPARE {
+                    self.move_out();
+                }
+                Ok(Some(frame))
             }
             _ => Ok(None),
         }
@@ -94,7 +98,8 @@ impl FrameReader {
         poll_fn(|context| self.poll_fill(stream, context)).await
     }
 
-    fn next_size(&self) -> Result<Option<usize>, FrameError> {
+    /// The size that the peer has announced.
+    pub fn next_size(&self) -> Result<Option<usize>, FrameError> {
         let Some(&prefix) = self.buffer.first_chunk() else { return Ok(None) };
         let size = i32::from_be_bytes(prefix);
         let allowed = usize::try_from(size).ok().filter(|&size| size <= self.max_size);
@@ -108,13 +113,21 @@ impl FrameReader {
     ) -> Poll<Result<(), FrameError>> {
         self.make_room()?;
         let read = pin!(stream.read_buf(&mut self.buffer)).poll(context);
-        if read.is_pending() && self.buffer.is_empty() {
-            let buffer = std::mem::take(&mut self.buffer);
-            if std::mem::take(&mut self.allocated) <= LARGEST_SPARE {
-                SPARE.set(buffer);
-            }
+        let is_too_roomy = self.allocated > (16 * self.len()).max(2 * BUFFER);
+        if read.is_pending() && (self.is_empty() || is_too_roomy) {
+            self.move_out();
         }
         read.map(|read| if read? == 0 { Err(FrameError::Closed) } else { Ok(()) })
+    }
+
+    /// Gives the buffer up, so that a few bytes of a stalled frame cannot pin a large one.
+    fn move_out(&mut self) {
+        let rest = BytesMut::from(&self.buffer[..]);
+        let mut buffer = std::mem::replace(&mut self.buffer, rest);
+        if std::mem::replace(&mut self.allocated, self.buffer.len()) <= LARGEST_SPARE {
+            buffer.clear();
+            SPARE.set(buffer);
+        }
     }
 
     fn make_room(&mut self) -> Result<(), FrameError> {
@@ -160,6 +173,22 @@ mod tests {
         let mut stalled = &(100i32 << 20).to_be_bytes()[..];
         assert!(matches!(reader.read(&mut stalled).await, Err(FrameError::Closed)));
         assert!(reader.buffer.capacity() <= 2 * BUFFER);
+    }
+
+    #[tokio::test]
+    async fn a_stalled_frame_does_not_keep_the_room_of_the_one_before() {
+        for size in [LARGEST_SPARE / 2, LARGEST_SPARE * 2] {
+            let (mut client, mut server) = tokio::io::duplex(2 * size);
+            let frame = [&(size as i32).to_be_bytes()[..], &vec![0; size]].concat();
+            client.write_all(&[&frame[..], &frame[..9]].concat()).await.unwrap();
+            let mut reader = FrameReader::new(size);
+            assert_eq!(reader.read(&mut server).await.unwrap().len(), size);
+
+            assert!(futures_util::FutureExt::now_or_never(reader.read(&mut server)).is_none());
+            assert!(reader.len() == 9 && reader.buffer.capacity() <= 2 * BUFFER);
+            client.write_all(&frame[9..]).await.unwrap();
+            assert_eq!(reader.read(&mut server).await.unwrap(), frame[4..]);
+        }
     }
 
     #[tokio::test]

@@ -6,6 +6,8 @@ mod apis;
 mod envelope;
 pub mod fields;
 mod frames;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod shape;
 mod wire;
 

@@ -5,8 +5,8 @@
 
 use super::Api;
 
-/// The most structs, strings in arrays and tagged fields in one request. Each takes far more
-/// memory decoded than on the wire.
+/// The most structs, listed strings, listed partitions and tagged fields in one request. Each takes
+/// far more memory, decoded or answered, than on the wire.
 pub const MAX_ELEMENTS: usize = 500_000;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -25,6 +25,8 @@ enum Kind {
     String,
     Bytes,
     Int32s,
+    /// Int32s that each get an answer of their own.
+    Partitions,
     Strings,
     Structs(&'static [Field]),
 }
@@ -45,6 +47,7 @@ pub(super) const I64: Field = Field::new(Kind::Fixed(8));
 pub(super) const STRING: Field = Field::new(Kind::String);
 pub(super) const BYTES: Field = Field::new(Kind::Bytes);
 pub(super) const I32S: Field = Field::new(Kind::Int32s);
+pub(super) const PARTITIONS: Field = Field::new(Kind::Partitions);
 pub(super) const STRINGS: Field = Field::new(Kind::Strings);
 
 pub(super) const fn structs(fields: &'static [Field]) -> Field {
@@ -96,6 +99,7 @@ impl Walk<'_> {
                 Kind::String => self.string()?,
                 Kind::Bytes => self.length().and_then(|length| self.skip(length))?,
                 Kind::Int32s => self.length().and_then(|count| self.skip(count * 4))?,
+                Kind::Partitions => self.count().and_then(|count| self.skip(count * 4))?,
                 Kind::Strings => (0..self.count()?).try_for_each(|_| self.string())?,
                 Kind::Structs(inner) => (0..self.count()?).try_for_each(|_| self.fields(inner))?,
             }
@@ -179,25 +183,19 @@ fn nullable(length: i32) -> Result<usize, Misshapen> {
     }
 }
 
-#[cfg(test)]
-pub(super) mod tests {
-    use bytes::Bytes;
-    use kafka_protocol::messages::MetadataRequest;
-    use kafka_protocol::protocol::Request;
-    use proptest::prelude::*;
+#[cfg(any(test, fuzzing))]
+pub(super) mod author {
+    use super::{Api, Field, Kind};
 
-    use super::super::apis::APIS;
-    use super::*;
-
-    pub fn recode<R: Request>(mut bytes: Bytes, version: i16) -> Vec<u8> {
-        let request = R::decode(&mut bytes, version).unwrap();
-        assert!(bytes.is_empty(), "API {} v{version} leaves bytes undecoded", R::KEY);
-        let mut encoded = bytes::BytesMut::new();
-        request.encode(&mut encoded, version).unwrap();
-        encoded.to_vec()
+    /// What follows the client id in a random request of the shape that the table claims.
+    pub fn write(api: &Api, version: i16, seed: u64) -> Vec<u8> {
+        let flexible = (api.header_version)(version) == 2;
+        let (bytes, random) = (vec![0; flexible.into()], fastrand::Rng::with_seed(seed));
+        let mut author = Author { bytes, version, flexible, random };
+        author.fields(api.fields);
+        author.bytes
     }
 
-    /// Writes a random request of the shape that the table claims.
     struct Author {
         bytes: Vec<u8>,
         version: i16,
@@ -214,7 +212,9 @@ pub(super) mod tests {
                     Kind::Fixed(width) => self.letters(width),
                     Kind::String => self.string(),
                     Kind::Bytes => (0..self.length(4)).for_each(|_| self.letters(1)),
-                    Kind::Int32s => (0..self.length(4)).for_each(|_| self.letters(4)),
+                    Kind::Int32s | Kind::Partitions => {
+                        (0..self.length(4)).for_each(|_| self.letters(4))
+                    }
                     Kind::Strings => (0..self.length(4)).for_each(|_| self.string()),
                     Kind::Structs(inner) => (0..self.length(4)).for_each(|_| self.fields(inner)),
                 }
@@ -238,6 +238,16 @@ pub(super) mod tests {
             self.bytes.extend((0..count).map(|_| self.random.u8(b'a'..=b'z')));
         }
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::MetadataRequest;
+    use proptest::prelude::*;
+
+    use super::super::apis::APIS;
+    use super::super::{RequestFrame, fuzz};
+    use super::*;
 
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(32))]
@@ -247,19 +257,13 @@ pub(super) mod tests {
             for (key, api) in APIS.iter().enumerate() {
                 prop_assert_eq!(api.key as usize, key);
                 for version in 0..=api.max_version {
-                    let flexible = (api.header_version)(version) == 2;
-                    let header = usize::from(flexible);
-                    let random = fastrand::Rng::with_seed(seed);
-                    let mut author = Author { bytes: vec![0; header], version, flexible, random };
-                    author.fields(api.fields);
-                    let bytes = author.bytes;
+                    let bytes = author::write(api, version, seed);
+                    let frame = fuzz::frame(api, version, &bytes);
+                    prop_assert!(fuzz::requests(&frame).is_some());
 
-                    prop_assert_eq!(check(api, version, &bytes), Ok(header));
-                    let body = Bytes::copy_from_slice(&bytes[header..]);
-                    prop_assert_eq!((api.recode)(body, version), &bytes[header..]);
-                    if let Some((_, cut)) = bytes.split_last() {
-                        prop_assert_eq!(check(api, version, cut), Err(Misshapen::Truncated));
-                    }
+                    let encoded = (api.recode)(RequestFrame::parse(frame.into()).unwrap());
+                    let body = check(api, version, &bytes).unwrap();
+                    prop_assert_eq!(&encoded.unwrap()[..], &bytes[body..]);
                 }
             }
         }

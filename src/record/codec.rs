@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 
 use bytes::{Buf, BufMut};
 use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
+use parking_lot::Mutex;
 use twox_hash::XxHash32;
 use zstd::zstd_safe::{CCtx, DCtx, ResetDirective};
 
@@ -19,6 +20,9 @@ const HUGE_BYTES: usize = 8 << 20;
 const SNAPPY_HEADER: &[u8; 16] = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01";
 const SNAPPY_BLOCK_BYTES: usize = 32 << 10;
 const ZSTD_LEVEL: i32 = 3;
+
+/// Huge batches take turns, so that memory does not grow with the number of threads.
+static TURN: Mutex<()> = Mutex::new(());
 
 thread_local! {
     static DECOMPRESSED: Cell<usize> = const { Cell::new(0) };
@@ -47,7 +51,12 @@ pub fn decompress(
         Compression::Lz4 => read_lz4(magic, data, plain),
         Compression::Zstd => ZSTD_READER.with_borrow_mut(|context| {
             context.reset(ResetDirective::SessionOnly).map_err(|_| io::ErrorKind::Other)?;
-            read_bounded(zstd::Decoder::with_context(data, context), plain)
+            let outcome = read_bounded(zstd::Decoder::with_context(data, context), plain);
+            // It keeps the window that the frame asked for, which may have 128 MiB.
+            if context.sizeof() > HUGE_BYTES {
+                *context = DCtx::create();
+            }
+            outcome
         }),
     };
     let is_too_large = outcome.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::FileTooLarge);
@@ -64,8 +73,6 @@ fn within_bound(size: usize) -> io::Result<()> {
 }
 
 fn read_bounded(reader: impl Read, plain: &mut Vec<u8>) -> io::Result<()> {
-    // Huge batches take turns, so that memory does not grow with the number of threads.
-    static TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
     let mut reader = reader.take(HUGE_BYTES as u64);
     if reader.read_to_end(plain)? < HUGE_BYTES {
         return Ok(());
@@ -77,26 +84,29 @@ fn read_bounded(reader: impl Read, plain: &mut Vec<u8>) -> io::Result<()> {
 }
 
 fn read_snappy(data: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
+    let mut turn = None;
+    let mut read_block = |block: &[u8]| {
+        let (start, length) = (plain.len(), snap::raw::decompress_len(block)?);
+        within_bound(start + length)?;
+        // Snappy's densest element turns 3 bytes into 64, so a larger claim earns no memory.
+        if length > block.len() * 22 {
+            return Err(io::Error::other("a block claims more than it can hold"));
+        }
+        if start + length > HUGE_BYTES {
+            turn.get_or_insert_with(|| TURN.lock());
+        }
+        plain.resize(start + length, 0);
+        snap::raw::Decoder::new().decompress(block, &mut plain[start..])?;
+        Ok(())
+    };
     if !data.starts_with(&SNAPPY_HEADER[..8]) {
-        return read_snappy_block(data, plain);
+        return read_block(data);
     }
     let mut blocks = data.get(SNAPPY_HEADER.len()..).ok_or(io::ErrorKind::UnexpectedEof)?;
     while !blocks.is_empty() {
         let length = blocks.try_get_u32()? as usize;
-        read_snappy_block(blocks.split_off(..length).ok_or(io::ErrorKind::UnexpectedEof)?, plain)?;
+        read_block(blocks.split_off(..length).ok_or(io::ErrorKind::UnexpectedEof)?)?;
     }
-    Ok(())
-}
-
-fn read_snappy_block(block: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
-    let (start, length) = (plain.len(), snap::raw::decompress_len(block)?);
-    within_bound(start + length)?;
-    // Snappy's densest element turns 3 bytes into 64, so a larger claim earns no memory.
-    if length > block.len() * 22 {
-        return Err(io::Error::other("a block claims more than it can hold"));
-    }
-    plain.resize(start + length, 0);
-    snap::raw::Decoder::new().decompress(block, &mut plain[start..])?;
     Ok(())
 }
 

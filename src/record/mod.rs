@@ -11,6 +11,8 @@ mod codec;
 mod convert;
 mod corrupt;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod header;
 mod legacy;
 mod marker;

@@ -275,24 +275,4 @@ proptest! {
         prop_assert_eq!(bytes.len(), varint::size(value));
         prop_assert_eq!(varint::read(&mut &bytes[..]), Some(value));
     }
-
-    /// The checksum is mended after the damage, so that the damage reaches the parsers.
-    #[test]
-    fn whatever_passes_the_check_can_be_read(encoding in 0..13usize, at in 0..120usize, byte: u8) {
-        let (magic, compression) = encodings().nth(encoding).unwrap();
-        let mut bytes = three(magic, compression).into_vec();
-        let at = at % bytes.len();
-        bytes[at] = byte;
-        if let Ok(batch) = Batch::parse(&bytes) {
-            let crc = batch.checksum_of(batch.bytes()).to_be_bytes();
-            let position = if batch.magic == Magic::V2 { 17 } else { 12 };
-            bytes[position..position + 4].copy_from_slice(&crc);
-        }
-        let origin = Origin::Client { produce_version: if magic == Magic::V2 { 8 } else { 2 } };
-        if let Ok(mut checked) = check(bytes.into(), &Rules { origin, magic, ..rules() }, NOW) {
-            checked.assign(Offset(5), LeaderEpoch(0));
-            let offsets = contents(&checked.slices().concat()).into_iter().map(|record| record.0);
-            prop_assert!(offsets.eq(5..=checked.header().last_offset.0));
-        }
-    }
 }

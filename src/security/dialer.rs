@@ -39,6 +39,15 @@ impl Peers {
 }
 
 impl Dialer {
+    pub fn protocol(&self) -> SecurityProtocol {
+        match (&self.login, &self.tls) {
+            (None, None) => SecurityProtocol::Plaintext,
+            (None, Some(_)) => SecurityProtocol::Ssl,
+            (Some(_), None) => SecurityProtocol::SaslPlaintext,
+            (Some(_), Some(_)) => SecurityProtocol::SaslSsl,
+        }
+    }
+
     /// Whether a client setting is one that [`Self::for_client`] reads.
     pub fn reads(name: &str) -> bool {
         name == "security.protocol" || name.starts_with("ssl.") || name.starts_with("sasl.")

@@ -45,7 +45,8 @@ pub fn from_file(sections: &[&str]) -> Result<Vec<Module>, SetupError> {
     let Some(file) = java_option(FILE_OPTION) else { return Ok(Vec::new()) };
     let unusable =
         |reason: String| SetupError::File { setting: FILE_OPTION, file: (&file).into(), reason };
-    let text = std::fs::read_to_string(&file).map_err(|cause| unusable(cause.to_string()))?;
+    let bytes = std::fs::read(&file).map_err(|cause| unusable(cause.to_string()))?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let mut all = parse_file(&text).map_err(|cause| unusable(cause.to_string()))?;
     Ok(sections.iter().find_map(|section| all.remove(*section)).unwrap_or_default())
 }
@@ -79,7 +80,7 @@ pub fn parse_file(text: &str) -> Result<BTreeMap<String, Vec<Module>>, Malformed
 /// Skips blanks and comments, and captures a quoted string, a word or any other character.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     let token = r#""(?:\\.|[^"\\\n])*"|'[^'\n]*'|[\w.$*-]+|."#;
-    Regex::new(&format!(r"[\s\u{{feff}}]+|//.*|/\*(?s:.*?)(?:\*/|\z)|({token})")).unwrap()
+    Regex::new(&format!(r"\s+|//.*|/\*(?s:.*?)(?:\*/|\z)|({token})")).unwrap()
 });
 
 struct Parser<'a> {
@@ -114,6 +115,10 @@ impl<'a> Parser<'a> {
     fn word(&mut self, expected: &'static str) -> Result<String, Malformed> {
         static ESCAPE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\\(.)").unwrap());
         let is_word = |token: &str| token.len() > 1 || token.chars().all(char::is_alphanumeric);
+        let is_garbled = |token: &str| token.contains(char::REPLACEMENT_CHARACTER);
+        if self.tokens.peek().is_some_and(|token| is_garbled(token.as_str())) {
+            self.take(|_| false, "UTF-8 text")?;
+        }
         let token = self.take(is_word, expected)?;
         Ok(match token.as_bytes()[0] {
             b'"' | b'\'' => ESCAPE.replace_all(&token[1..token.len() - 1], "$1").into_owned(),
@@ -150,7 +155,7 @@ mod tests {
 
     #[test]
     fn a_file_is_read_as_people_save_it() {
-        let text = "\u{feff}// 用户\r\nKafkaServer {\r\n a.PlainLoginModule REQUIRED /* x; */\r\n \
+        let text = "// 用户\r\nKafkaServer {\r\n a.PlainLoginModule REQUIRED /* x; */\r\n \
                     username=admin  password=\"s;\\\"//密码\" \r\n user_bob='b';\r\n};\r\nClient {};";
         let sections = parse_file(text).unwrap();
         let [module] = &sections["KafkaServer"][..] else { panic!("one module") };
@@ -164,6 +169,8 @@ mod tests {
         let error = parse_file("A {\n m required\n password=\"secret\"\n};").err().unwrap();
         assert_eq!(error.to_string(), "expected an option or ';' on line 4");
         assert!(parse_setting("m required password=\"secret;").is_err());
+        let garbled = parse_file("// \u{fffd}\nA { m required a=\"\u{fffd}\"; };").err().unwrap();
+        assert_eq!(garbled.to_string(), "expected UTF-8 text on line 2");
         assert!(parse_setting("m required; }").is_err());
     }
 }

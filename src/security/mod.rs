@@ -3,6 +3,8 @@
 mod acceptor;
 pub mod acl;
 mod dialer;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod jaas;
 pub mod sasl;
 mod tls;

@@ -4,6 +4,8 @@
 //! `__transaction_state`. `service` runs one for each partition that this broker leads.
 
 mod decision;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod machine;
 pub mod markers;
 mod producer_ids;

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 use crate::cli::input::read_json;
 use crate::ids::TopicPartition;
@@ -13,7 +14,7 @@ use crate::ids::TopicPartition;
 #[derive(Deserialize)]
 struct File {
     version: Option<i32>,
-    partitions: Vec<serde_json::Value>,
+    partitions: Vec<Map<String, Value>>,
 }
 
 /// Each partition with the other fields of its entry. An error names the entry at fault.
@@ -22,7 +23,10 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<BTreeMap<TopicPa
     check_version(path, file.version)?;
     ensure!(!file.partitions.is_empty(), "{} lists no partitions", path.display());
     let mut entries = BTreeMap::new();
-    for (entry, number) in file.partitions.iter().zip(1..) {
+    for (entry, number) in file.partitions.into_iter().zip(1..) {
+        // An optional field in another case would be passed over in silence.
+        let entry: &Value =
+            &entry.into_iter().map(|(name, it)| (name.to_lowercase(), it)).collect();
         let which = || format!("Entry {number} of {} is not valid: {entry}", path.display());
         let partition = TopicPartition::deserialize(entry).with_context(which)?;
         let fields = T::deserialize(entry).with_context(which)?;

@@ -8,6 +8,8 @@ mod chunk;
 mod config;
 mod embedded;
 mod fetcher;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod group;
 mod member;
 

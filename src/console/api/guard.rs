@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use axum::Json;
@@ -131,10 +132,13 @@ pub async fn check_rights(console: State, request: Request, next: Next) -> Answe
 
 /// `null` until the browser has logged in.
 pub async fn session(console: State, headers: HeaderMap) -> Json<Value> {
+    let route = &console.observer.route;
     let session = json!({
         "read_only": console.guard.access.read_only,
         "demo": console.demo.is_some(),
-        "zookeeper": console.observer.zookeeper_connect,
+        "zookeeper": route.zookeeper,
+        "protocol": route.dialer.protocol(),
+        "command_config": route.command_config.as_deref().map(Path::to_string_lossy),
     });
     Json(if console.guard.admits(&headers) { session } else { Value::Null })
 }

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use self::reader::{Reader, ReaderScene};
 use self::traffic::{Tally, Traffic};
-use super::{Lane, Observer, patiently, until};
+use super::{Lane, Observer, Route, patiently, until};
 use crate::clock::now_ms;
 use crate::config::Properties;
 use crate::demo::{Faults, Incident, LocalCluster, Order};
@@ -47,7 +47,8 @@ impl Classroom {
     pub async fn open(
         cluster: &mut LocalCluster,
     ) -> anyhow::Result<(Arc<Self>, impl Future<Output = Infallible>)> {
-        let (observer, observing) = Observer::start(cluster.zookeeper_connect()).await?;
+        let route = Route { zookeeper: cluster.zookeeper_connect().to_owned(), ..Route::default() };
+        let (observer, observing) = Observer::start(route).await?;
         let seen = until(&observer.layout, |layout| layout.complete.then_some(()));
         patiently("a first look at ZooKeeper", seen).await?;
         let (faults, operator) = Faults::new(cluster);

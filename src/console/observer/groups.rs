@@ -8,7 +8,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::series::Series;
-use super::{Observer, ROUND, Vitals, glancing, rest};
+use super::{Observer, ROUND, Vitals, rest};
 use crate::client::cluster::{Cluster, ClusterError};
 use crate::client::consumer::{Group, GroupDescription, Offsets, list_groups};
 use crate::clock::now_ms;
@@ -43,12 +43,12 @@ pub struct Progress {
 }
 
 pub async fn follow(observer: Arc<Observer>) {
-    let (mut bootstrap, mut cluster) = (Vec::new(), glancing(Vec::new()));
+    let (mut bootstrap, mut cluster) = (Vec::new(), observer.glancing(Vec::new()));
     loop {
         let began = Instant::now();
         let registered = observer.layout().bootstrap();
         if registered != bootstrap {
-            (cluster, bootstrap) = (glancing(registered.clone()), registered);
+            (cluster, bootstrap) = (observer.glancing(registered.clone()), registered);
         }
         let listed = list_groups(&cluster).await;
         observer.groups.send_modify(|groups| {

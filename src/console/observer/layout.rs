@@ -34,7 +34,7 @@ pub struct Reign {
 pub struct Registered {
     pub epoch: BrokerEpoch,
     pub rack: Option<String>,
-    /// Of its first plaintext listener.
+    /// Of its first listener with the console's security protocol.
     pub address: Option<Address>,
     pub http: Option<Address>,
 }

@@ -14,6 +14,7 @@ mod timeline;
 mod znodes;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +37,7 @@ use crate::client::cluster::Cluster;
 use crate::clock::now_ms;
 use crate::decision::Decision;
 use crate::ids::{Address, BrokerId};
+use crate::security::Dialer;
 
 const CLIENT_ID: &str = "zurau-console";
 /// For a question that is asked again and again: a broker that takes longer counts as silent.
@@ -44,8 +46,18 @@ const GLANCE: Duration = Duration::from_secs(2);
 const ERRAND: Duration = Duration::from_secs(20);
 const ROUND: Duration = Duration::from_secs(1);
 
+/// How the cluster is reached.
+#[derive(Default)]
+pub struct Route {
+    pub zookeeper: String,
+    /// A broker is called at its first listener with this dialer's protocol.
+    pub dialer: Dialer,
+    /// The file that the dialer was made from, for the commands that the page offers.
+    pub command_config: Option<PathBuf>,
+}
+
 pub struct Observer {
-    pub zookeeper_connect: String,
+    pub route: Route,
     pub layout: watch::Sender<Arc<Layout>>,
     pub vitals: watch::Sender<Vitals>,
     pub groups: watch::Sender<Groups>,
@@ -56,16 +68,16 @@ pub struct Observer {
 }
 
 impl Observer {
-    /// Observes until the tasks are dropped. Only a malformed `connect` or login is an error: a
+    /// Observes until the tasks are dropped. Only a malformed address or login is an error: a
     /// ZooKeeper that is down is waited for.
-    pub async fn start(connect: &str) -> anyhow::Result<(Arc<Self>, JoinSet<()>)> {
-        let options = znodes::options(connect)?;
+    pub async fn start(route: Route) -> anyhow::Result<(Arc<Self>, JoinSet<()>)> {
+        let options = znodes::options(&route.zookeeper)?;
         let first_attempt = Zookeeper::connect(options.clone()).await;
         if let Err(error @ zurau_zk::Error::InvalidConnectString { .. }) = first_attempt {
             return Err(error.into());
         }
         let observer = Arc::new(Self {
-            zookeeper_connect: connect.to_owned(),
+            route,
             layout: watch::Sender::default(),
             vitals: watch::Sender::default(),
             groups: watch::Sender::default(),
@@ -91,12 +103,23 @@ impl Observer {
 
     pub fn contact(&self, broker: BrokerId) -> anyhow::Result<Contact> {
         let contact = self.contacts.lock().get(&broker).cloned();
-        contact.with_context(|| format!("Broker {broker} has not been seen with a plaintext port"))
+        let protocol = self.route.dialer.protocol().name();
+        contact
+            .with_context(|| format!("Broker {broker} has not been seen listening for {protocol}"))
     }
 
     /// A new client of the brokers that are registered.
     pub fn client(&self, client_id: &str) -> Cluster {
-        Cluster::new(self.layout().bootstrap(), ConnectionOptions::new(client_id, ERRAND))
+        self.dial(self.layout().bootstrap(), client_id, ERRAND)
+    }
+
+    fn glancing(&self, bootstrap: Vec<Address>) -> Cluster {
+        self.dial(bootstrap, CLIENT_ID, GLANCE)
+    }
+
+    fn dial(&self, bootstrap: Vec<Address>, client_id: &str, timeout: Duration) -> Cluster {
+        let options = ConnectionOptions::new(client_id, timeout);
+        Cluster::new(bootstrap, options.secured(self.route.dialer.clone()))
     }
 
     pub fn admin(&self) -> Admin {
@@ -107,10 +130,6 @@ impl Observer {
     pub fn note(&self, lane: Lane, time_ms: i64, what: &impl Decision) {
         self.timeline.send_modify(|timeline| timeline.push(lane, Event::at(time_ms, what)));
     }
-}
-
-fn glancing(bootstrap: Vec<Address>) -> Cluster {
-    Cluster::new(bootstrap, ConnectionOptions::new(CLIENT_ID, GLANCE))
 }
 
 /// The pause after a round of questions. It grows with the cluster, so that asking stays a small

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::series::Series;
-use super::{Observer, ROUND, decisions, glancing, rest};
+use super::{Observer, ROUND, decisions, rest};
 use crate::client::admin::{Admin, Isolation, PerPartition, Position};
 use crate::client::cluster::{ClusterError, Topics};
 use crate::clock::now_ms;
@@ -85,7 +85,7 @@ pub async fn follow_brokers(observer: Arc<Observer>) {
             if observer.contact(id).is_ok_and(unmoved) {
                 continue;
             }
-            let admin = Admin::new(glancing(vec![address.clone()]));
+            let admin = Admin::new(observer.glancing(vec![address.clone()]));
             let contact = Contact { id, address, admin, http: broker.http };
             observer.contacts.lock().insert(id, contact.clone());
             let (observer, mut probe) = (observer.clone(), JoinSet::new());

@@ -70,7 +70,7 @@ impl Follower {
             this.read_topics().await?;
             // Effects are read before their causes, so that none is told without its cause.
             this.read_partitions().await?;
-            this.read_brokers().await?;
+            this.read_brokers(observer.route.dialer.protocol()).await?;
             this.publish(observer, woken_ms);
             this.collect_fired().await;
         }
@@ -136,15 +136,14 @@ impl Follower {
         Ok(())
     }
 
-    async fn read_brokers(&mut self) -> Result<()> {
+    async fn read_brokers(&mut self, protocol: SecurityProtocol) -> Result<()> {
         self.watch([Subject::Controller, Subject::Brokers]).await?;
         let controller = self.session.controller().await?;
         let (brokers, mut http) =
             tokio::try_join!(self.session.brokers(), self.session.http_addresses())?;
         let brokers = brokers.into_iter().map(|Registration { info, epoch }| {
             let mut endpoints = info.endpoints.into_iter();
-            let plaintext = endpoints.find(|it| it.protocol == SecurityProtocol::Plaintext);
-            let address = plaintext.map(|endpoint| endpoint.address);
+            let address = endpoints.find(|it| it.protocol == protocol).map(|it| it.address);
             (info.id, Registered { epoch, rack: info.rack, address, http: http.remove(&info.id) })
         });
         self.layout.brokers = brokers.collect();

@@ -77,7 +77,9 @@ function banner() {
   const { trouble, brokers } = state.layout;
   if (state.disconnected) return h("p", h("b", t("frame.disconnected")));
   if (trouble) return h("p", h("b", t("frame.no_zookeeper")), ` (${trouble})`);
-  return !Object.keys(brokers).length && h("p", h("b", t("frame.no_brokers")));
+  if (!Object.keys(brokers).length) return h("p", h("b", t("frame.no_brokers")));
+  const isListening = Object.values(brokers).some((it) => it.address);
+  return !isListening && h("p", h("b", t("frame.no_listener", state.session)));
 }
 
 /** Lists that grow at their end stay scrolled to it, unless the reader has scrolled away. */

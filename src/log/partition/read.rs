@@ -149,7 +149,7 @@ impl Log {
         if range.is_empty() {
             return Ok(read);
         }
-        let file = segment.file.file()?;
+        let file = segment.file.lend()?;
         disk::warm(&file, segment.file.path(), range.clone())?;
         read.slice = Some(FileSlice::new(file, &range));
         read.ends_segment =
@@ -200,7 +200,7 @@ impl State {
             return Some(read);
         }
         let active = self.contents.active();
-        read.slice = Some(FileSlice::new(active.file.file_if_open()?, &range));
+        read.slice = Some(FileSlice::new(active.file.lend_if_open()?, &range));
         if wish.up_to == UpTo::LastStable {
             let aborts =
                 Some(&active.aborts).filter(|index| index.is_in_memory_from(wish.offset))?;

@@ -37,7 +37,7 @@ pub fn read_snapshot(path: &Path) -> Result<Vec<SnapshotEntry>> {
     Ok(decode(&disk::read(path)?).map_err(|reason| Damage::at(path, 0, reason))?)
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Result<Vec<SnapshotEntry>, &'static str> {
+pub fn decode(bytes: &[u8]) -> Result<Vec<SnapshotEntry>, &'static str> {
     let (mut header, entries) = bytes.split_at_checked(HEADER_SIZE).ok_or("it is cut short")?;
     let (version, checksum, count) = (header.get_i16(), header.get_u32(), header.get_u32());
     if version != VERSION {

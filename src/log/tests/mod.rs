@@ -18,6 +18,7 @@ use bytes::Bytes;
 use tempfile::TempDir;
 
 use super::cleaner;
+use super::fuzz::scratch;
 use super::lock::OpenError;
 use super::names::FileKind;
 use super::partition::flush_all;
@@ -39,11 +40,6 @@ fn properties(pairs: &[(&str, &str)]) -> Properties {
 
 fn orders(partition: i32) -> TopicPartition {
     TopicName::new("orders").unwrap().partition(partition)
-}
-
-/// Memory spares the tests thousands of real syncs.
-fn scratch() -> TempDir {
-    TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap()
 }
 
 /// A broker's storage: the log directories `a` and `b`, and the log of `orders-0`.

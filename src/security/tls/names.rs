@@ -84,7 +84,7 @@ impl NameRules {
         self.apply(rfc_2253(certificate.tbs_certificate().subject()))
     }
 
-    fn apply(&self, name: String) -> Result<String, Unnamed> {
+    pub fn apply(&self, name: String) -> Result<String, Unnamed> {
         let user = self.0.iter().find_map(|rule| match rule {
             Rule::WholeName => Some(name.clone()),
             Rule::Rewrite { whole, pattern, replacement, case } => {

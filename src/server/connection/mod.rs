@@ -66,6 +66,8 @@ pub enum Hangup {
     LoginExpired,
     #[error("its request was slow to arrive while queued.max.request.bytes was used up")]
     ShortOfMemory,
+    #[error("it was slow to read its answer while such answers filled queued.max.request.bytes")]
+    Deaf,
     #[error("it was idle for connections.max.idle.ms")]
     Idle,
     #[error("a produce with acks=0 failed with {0}, and there is no other way to say so")]
@@ -299,7 +301,13 @@ impl Connection {
         if self.outgoing.is_empty() {
             return Ok(());
         }
-        let flushed = timeout(self.max_idle, self.outgoing.flush(&mut self.stream)).await;
-        Ok(flushed.map_err(|_| Hangup::Idle)??)
+        let held = self.outgoing.buffer.len();
+        tokio::select! {
+            biased;
+            flushed = timeout(self.max_idle, self.outgoing.flush(&mut self.stream)) => {
+                Ok(flushed.map_err(|_| Hangup::Idle)??)
+            }
+            hangup = self.share.hold_answer(held) => Err(hangup),
+        }
     }
 }

@@ -41,7 +41,9 @@ export function tool(name, flags) {
     Object.values(state.layout.brokers).find((it) => it.address)?.address ?? {};
   if (!host) return null;
   const server = `${host.includes(":") ? `[${host}]` : host}:${port}`;
-  return command(name, { "bootstrap-server": server, ...flags });
+  const file = state.session.command_config;
+  const fileFlag = name === "console-consumer" ? "consumer.config" : "command-config";
+  return command(name, { "bootstrap-server": server, ...(file && { [fileFlag]: file }), ...flags });
 }
 
 export const znodeCommand = (path) =>
