@@ -134,7 +134,9 @@ def test_the_console_sees_and_does_only_what_its_user_may(three, tmp_path):
     try:
         wait_until(lambda: console.pushed("vitals")["records"] == {seen: 1}, "the console to look")
         wait_until(lambda: console.get("messages", topic=seen)["messages"], "the message")
-        assert "authoriz" in console.request(f"/api/messages?topic={hidden}").read().decode().lower()
+        assert (
+            "authoriz" in console.request(f"/api/messages?topic={hidden}").read().decode().lower()
+        )
         assert console.request("/api/topic/delete", {"topic": seen}).status == 422
     finally:
         console.kill()

@@ -209,6 +209,8 @@ def is_served(wire):
     with contextlib.suppress(ConnectionError):
         return wire.call("ApiVersions", 0).error_code == Error.NONE
     return False
+
+
 def test_unread_answers_share_a_bounded_amount_of_memory(new_cluster):
     """Each answer repeats 12 MB of unknown names, so two fit and the third does not."""
     broker = new_cluster(size=1, settings={"queued.max.request.bytes": 32 * MEGABYTE})[1]

@@ -75,7 +75,7 @@ impl Script {
         let requests = batches.into_iter().map(|batch| produce_request(partition, batch, acks));
         Self {
             address: address.clone(),
- tls: None,
+            tls: None,
             in_flight: 5,
             frames: requests.map(|request| frame(PRODUCE_VERSION, client, &request)).collect(),
             error_at: PRODUCE_ERROR_AT + partition.topic.len(),
@@ -99,7 +99,7 @@ impl Script {
         });
         Self {
             address: address.clone(),
- tls: None,
+            tls: None,
             in_flight: 1,
             frames: requests.map(|request| frame(FETCH_VERSION, client, &request)).collect(),
             error_at: FETCH_ERROR_AT + partition.topic.len(),
@@ -113,4 +113,3 @@ fn frame<R: Request>(version: i16, client: &str, request: &R) -> Bytes {
         .expect("the request sets only fields that its version has");
     frame.freeze()
 }
-

@@ -18,7 +18,8 @@ pub async fn until_led(client: Cluster, partitions: &[TopicPartition]) -> Result
         let Ok(known) = admin.cluster().metadata(Topics::All).await else { return };
         let led = left.iter().filter_map(|each| Some((known.leader(each).ok()?, each.clone())));
         for (leader, some) in led.into_group_map() {
-            let latest: BTreeMap<_, _> = some.into_iter().map(|it| (it, Position::Latest)).collect();
+            let latest: BTreeMap<_, _> =
+                some.into_iter().map(|it| (it, Position::Latest)).collect();
             let ends =
                 admin.list_offsets_at(leader, latest, Isolation::ReadUncommitted, BrokerId::NONE);
             for (partition, _) in ends.await.iter().flatten().filter(|(_, end)| end.is_ok()) {
@@ -30,7 +31,11 @@ pub async fn until_led(client: Cluster, partitions: &[TopicPartition]) -> Result
 }
 
 /// Until the broker holds a replica of each partition, as leader or follower.
-pub async fn until_held(client: Cluster, by: BrokerId, partitions: &[TopicPartition]) -> Result<()> {
+pub async fn until_held(
+    client: Cluster,
+    by: BrokerId,
+    partitions: &[TopicPartition],
+) -> Result<()> {
     let admin = Admin::new(client);
     until_none_left(partitions, async |left| {
         let ends = admin.log_ends(by, left.iter().cloned()).await;

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::options::say;
+use super::output::say;
 
 /// Leaves `server` running, with its output appended to a file named `log`.
 pub fn start(mut server: Command, log: &str) -> anyhow::Result<()> {

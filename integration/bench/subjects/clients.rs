@@ -39,7 +39,10 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     let (records, address) = (trial.of(3_000_000), lab.address().to_string());
     let lines = lab.directory().join("lines");
     let line = |_| frames::random_value().into_iter().chain([b'\n']);
-    fs::write(&lines, (0..1000).flat_map(line).collect::<Vec<_>>().repeat(records as usize / 1000))?;
+    fs::write(
+        &lines,
+        (0..1000).flat_map(line).collect::<Vec<_>>().repeat(records as usize / 1000),
+    )?;
     File::open(&lines)?.sync_all()?;
     for (what, setting) in LIBRDKAFKA {
         let kcat = |topic: &TopicName| {

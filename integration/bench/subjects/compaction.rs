@@ -9,8 +9,8 @@ use zurau::clock::now_ms;
 use zurau::ids::TopicPartition;
 use zurau::record::{BatchBuilder, Compression};
 
-use crate::lab::{CLIENT, Lab, eventually};
 use crate::frames::{Acks, Script, VALUE_BYTES};
+use crate::lab::{CLIENT, Lab, eventually};
 use crate::replay::{self, Until};
 use crate::report::{Goal, MB, Samples};
 use crate::trial::Trial;
@@ -33,7 +33,9 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     trial.show(&format!("compacting {few} records"), short, "ms");
     trial.show(&format!("compacting {many} records"), long, "ms");
     trial.show("  ratio", growth, "times").goal(Goal::Under(12.0));
-    trial.show("  anonymous memory taken meanwhile", most_mb, "MB").goal(Goal::Under(KEY_MAP_MB as f64));
+    trial
+        .show("  anonymous memory taken meanwhile", most_mb, "MB")
+        .goal(Goal::Under(KEY_MAP_MB as f64));
     Ok(())
 }
 

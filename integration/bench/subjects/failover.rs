@@ -12,8 +12,8 @@ use zurau::protocol;
 use zurau::record::Compression;
 
 use super::ROUNDS;
-use crate::lab::SHORT_SESSION;
 use crate::frames::{self, Acks};
+use crate::lab::SHORT_SESSION;
 use crate::report::{Goal, Samples};
 use crate::trial::Trial;
 
@@ -55,7 +55,8 @@ async fn write_past(
     client: Cluster,
     partition: &TopicPartition,
 ) -> Duration {
-    let request = frames::produce_request(partition, frames::random_batch(1, Compression::None), Acks::All);
+    let request =
+        frames::produce_request(partition, frames::random_batch(1, Compression::None), Acks::All);
     let write = async || -> Result<()> {
         let leader = client.metadata(Topics::All).await?.leader(partition)?;
         let answer = client.call(leader, &request).await?;

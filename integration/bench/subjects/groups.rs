@@ -43,7 +43,9 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
 
     let members = trial.of(1000);
     let share = idle_cpu_share(&lab, members).await?;
-    trial.show(&format!("CPU for {members} idle members"), 100.0 * share, "% core").goal(Goal::Under(5.0));
+    trial
+        .show(&format!("CPU for {members} idle members"), 100.0 * share, "% core")
+        .goal(Goal::Under(5.0));
 
     let groups = trial.of(1_000_000) / PARTITIONS;
     commit(&client, groups, &lab.new_topic(PARTITIONS).await?).await?;

@@ -47,7 +47,10 @@ impl Subject {
     /// Whether Kafka is measured too.
     pub fn is_compared(self) -> bool {
         use Subject::*;
-        matches!(self, Startup | Produce | Fetch | Replication | Variants | Clients | Tail | Partitions)
+        matches!(
+            self,
+            Startup | Produce | Fetch | Replication | Variants | Clients | Tail | Partitions
+        )
     }
 
     pub async fn measure(self, trial: &mut Trial) -> anyhow::Result<()> {
@@ -56,11 +59,11 @@ impl Subject {
             Self::Produce => produce::measure(trial).await,
             Self::Fetch => fetch::measure(trial).await,
             Self::Replication => replication::measure(trial).await,
-Self::Variants => variants::measure(trial).await,
-Self::Clients => clients::measure(trial).await,
-Self::Tail => tail::measure(trial).await,
-Self::Partitions => partitions::measure(trial).await,
-Self::Growth => partitions::measure_growth(trial).await,
+            Self::Variants => variants::measure(trial).await,
+            Self::Clients => clients::measure(trial).await,
+            Self::Tail => tail::measure(trial).await,
+            Self::Partitions => partitions::measure(trial).await,
+            Self::Growth => partitions::measure_growth(trial).await,
             Self::Failover => failover::measure(trial).await,
             Self::Groups => groups::measure(trial).await,
             Self::Compaction => compaction::measure(trial).await,

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use zurau::record::Compression;
 
-use crate::lab::CLIENT;
 use crate::frames::{self, Acks, FULL_BATCH, Script};
+use crate::lab::CLIENT;
 use crate::replay::{self, Until};
 use crate::report::{Goal, MB};
 use crate::trial::Trial;

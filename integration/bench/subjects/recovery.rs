@@ -3,8 +3,8 @@
 use anyhow::Result;
 use zurau::ids::{BrokerId, TopicPartition};
 
-use crate::lab::{CONNECTIONS, Lab, SHORT_SESSION};
 use crate::frames::Acks;
+use crate::lab::{CONNECTIONS, Lab, SHORT_SESSION};
 use crate::report::{GB, Goal, MB, Samples};
 use crate::trial::Trial;
 

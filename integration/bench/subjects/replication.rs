@@ -32,7 +32,9 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     let load = Load { acks: Acks::All, bytes: 400 * MB, ..Load::USUAL };
     load.warm_up(trial, &mut lab, trial.warm_up(8)).await?;
     let rounds = load.rounds(trial, &mut lab, ROUNDS).await?;
-    trial.show("16 KB batches, acks=all, three replicas", rounds.mb_per_second(), "MB/s").beats(6.0);
+    trial
+        .show("16 KB batches, acks=all, three replicas", rounds.mb_per_second(), "MB/s")
+        .beats(6.0);
     trial.show("  CPU of all brokers", rounds.cpu_per_gb(), "s/GB").beats(6.0);
     Ok(())
 }

@@ -23,6 +23,9 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     trial.show("start until serving", starts, "ms").goal(Goal::Under(300.0)).beats(20.0);
 
     tokio::time::sleep(SETTLE).await;
-    trial.show("anonymous memory, idle", usage::anonymous_mb(lab.pid()?)?, "MB").goal(Goal::Under(20.0)).beats(20.0);
+    trial
+        .show("anonymous memory, idle", usage::anonymous_mb(lab.pid()?)?, "MB")
+        .goal(Goal::Under(20.0))
+        .beats(20.0);
     Ok(())
 }

@@ -5,7 +5,7 @@ use itertools::sorted;
 use super::Assignor;
 use super::assignor::Wish;
 use super::embedded::{read_share, read_wish, write_share, write_wish};
-use crate::ids::TopicName;
+use crate::ids::{Generation, TopicName};
 
 /// What can be read as either names the same topics and partitions once written and read again.
 pub fn consumer_protocol(data: &[u8]) -> Option<()> {
@@ -24,6 +24,6 @@ pub fn consumer_protocol(data: &[u8]) -> Option<()> {
 pub fn consumer_protocol_seeds() -> Vec<Vec<u8>> {
     let [a, b] = ["a", "b"].map(|name| TopicName::new(name).unwrap());
     let owned = vec![a.partition(2), b.partition(0), a.partition(1)];
-    let wish = Wish { owned, topics: [a, b].into(), generation: 9 };
+    let wish = Wish { owned, topics: [a, b].into(), generation: Generation(9) };
     vec![write_share(&wish.owned).into(), write_wish(&wish, Assignor::Sticky).into()]
 }
