@@ -64,7 +64,8 @@ test-install: dist $(VENV)/requirements.txt
 	ZURAU_ARCHIVE=$(FOLDER).tar.gz $(VENV)/bin/pytest integration/test_install.py $(ARGS)
 
 test-compose: $(VENV)/requirements.txt
-	$(VENV)/bin/pytest integration/test_compose.py $(ARGS)
+	cargo build --locked
+	$(VENV)/bin/pytest integration/test_compose.py integration/test_limits.py -m apart $(ARGS)
 
 test-foreign: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN) golang-go golang-github-shopify-sarama-dev python3-kafka)
@@ -93,8 +94,8 @@ interop: $(VENV)/requirements.txt
 	$(VENV)/bin/pytest integration/interop $(ARGS)
 
 bench: $(VENV)/requirements.txt
-	@$(call need,$(TO_RUN) chromium openssl)
-	cargo build --release --locked --bins --examples
+	@$(call need,$(TO_RUN) kcat chromium openssl)
+	cargo build --release --locked --bins --example bench
 	target/release/examples/bench $(ARGS)
 
 lint: $(VENV)/requirements.txt $(BIOME)

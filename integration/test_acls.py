@@ -119,17 +119,18 @@ def test_the_producer_and_consumer_roles_are_enough_for_real_clients(three):
     assert errors == [KafkaError.TOPIC_AUTHORIZATION_FAILED]
 
 
-def test_the_console_sees_and_does_only_what_its_user_may(three, tmp_path):
-    seen, hidden = three.create_topic(), three.create_topic()
+def test_the_console_sees_and_does_only_what_its_user_may(lone, tmp_path):
+    cluster = lone.cluster
+    seen, hidden = cluster.create_topic(), cluster.create_topic()
     for topic in (seen, hidden):
-        three.write(topic, [b"one"])
-    set_acls(three[1], Acl("Read", "Topic", seen))
+        cluster.write(topic, [b"one"])
+    set_acls(lone, Acl("Read", "Topic", seen))
     login = 'x.PlainLoginModule required username="alice" password="alice-secret";'
     file = tmp_path / "client.properties"
     file.write_text(
         f"security.protocol=SASL_PLAINTEXT\nsasl.mechanism=PLAIN\nsasl.jaas.config={login}"
     )
-    console, place = Console(tmp_path / "console.log"), ["--zookeeper", three.zookeeper_connect]
+    console, place = Console(tmp_path / "console.log"), ["--zookeeper", cluster.zookeeper_connect]
     console.start("console", *place, "--listen", "127.0.0.1:0", "--command-config", file)
     try:
         wait_until(lambda: console.pushed("vitals")["records"] == {seen: 1}, "the console to look")

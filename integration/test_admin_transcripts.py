@@ -218,4 +218,4 @@ def test_every_flag_of_kafkas_is_known(kafka_fixtures: Path):
         tool = "get-offsets" if script == "GetOffsetShell" else script.removeprefix("kafka-")
         complaint = zurau(tool, flag, check=False).stderr
         assert "unexpected argument" not in complaint, (tool, complaint)
-        assert ("a value is required" in complaint) == (takes_value == "yes"), (tool, flag)
+        assert ("A value is required" in complaint) == (takes_value == "yes"), (tool, flag)

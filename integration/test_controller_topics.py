@@ -279,7 +279,7 @@ def test_folders_of_requests_and_notifications_come_back_when_needed(new_cluster
 
     entity = ("--entity-type=topics", "--entity-name", name)
     cluster.zookeeper_tool("configs", "--alter", *entity, "--add-config", "retention.ms=60000")
-    cluster[1].wait_for_log('now sets [retention.ms="60000"]')
+    cluster[1].wait_for_log(r'now sets \[retention.ms="60000"]')
 
     with cluster[1].wire() as wire:
         doomed = cluster.create_topic(assignment=[[1]])

@@ -108,7 +108,7 @@ def test_a_good_client_is_served_within_512_mb_whatever_others_send(new_cluster)
     assert peak_memory(cluster[1]) < 512 * MEGABYTE
 
 
-@pytest.mark.compose
+@pytest.mark.apart
 def test_the_same_holds_in_a_container_that_is_killed_at_512_mb(new_cluster):
     """The image is empty: the binary and its libraries are the host's."""
     cluster = new_cluster(size=1, settings={"socket.receive.buffer.bytes": -1}, start=False)

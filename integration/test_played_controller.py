@@ -79,7 +79,8 @@ class Controller:
 
 @pytest.fixture
 def controller(new_cluster):
-    played = Controller(new_cluster(1, {"replica.lag.time.max.ms": 300}, start=False))
+    settings = {"replica.lag.time.max.ms": 300, "replica.fetch.wait.max.ms": 100}
+    played = Controller(new_cluster(1, settings, start=False))
     with played.line:
         yield played
 

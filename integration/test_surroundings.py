@@ -70,6 +70,8 @@ def test_a_deletion_writes_the_checkpoints_once_and_not_for_each_partition(
     cluster = new_cluster(1, start=False)
     surroundings.start(cluster[1])
     topic = cluster.create_topic(assignment=[[1]] * 100)
+    checkpoint = cluster[1].log_dir / "recovery-point-offset-checkpoint"
+    wait_until(lambda: checkpoint.exists() and topic in checkpoint.read_text(), "a checkpoint")
     earlier = surroundings.syncs_of("recovery-point")
     with cluster[1].wire() as wire:
         wire.call("DeleteTopics", 3, topic_names=[topic], timeout_ms=60_000)

@@ -104,17 +104,15 @@ def test_a_login_that_is_refused_for_a_while_is_not_final(new_cluster, tmp_path,
     with contextlib.closing(RestartableZooKeeper(tmp_path)) as server:
         start_secured(server)
         cluster = new_cluster(1, {"zookeeper.session.timeout.ms": 4000}, zookeeper=server)
-        life = cluster[1].epoch
         server.kill()
         start_secured(server, "another-secret")
         cluster[1].wait_for_log("refused the login")
         server.kill()
         start_secured(server)
 
-        def epoch():
-            return getattr(cluster.zk.retry(cluster.zk.exists, "/brokers/ids/1"), "czxid", 0)
-
-        wait_until(lambda: epoch() > life, "the broker to register again")
+        # Its session may have outlasted the two restarts, or it may have had to register anew.
+        cluster[1].wait_for_log("(?s)refused the login.*is the controller of epoch.*is live")
+        cluster.zk.retry(cluster.zk.exists, "/controller")
         assert cluster.leader(cluster.create_topic()) is cluster[1]
 
 

@@ -32,10 +32,12 @@ enum Command {
     /// Run a broker
     Server(server::Args),
     /// Stop the brokers that run from this binary, and wait until they have ended
+    #[command(after_help = "Example:\n  zurau server-stop")]
     ServerStop,
     /// Run the ZooKeeper that is installed on this machine
     ZookeeperServer(zookeeper_server::Args),
     /// Stop the ZooKeepers that zookeeper-server started from this binary
+    #[command(after_help = "Example:\n  zurau zookeeper-server-stop")]
     ZookeeperServerStop,
     /// Start ZooKeeper and a few brokers on this machine, and narrate what they do
     Demo(demo::Args),

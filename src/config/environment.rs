@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{ConfigError, Properties, keys};
 
 /// What scripts and images use for themselves, besides every name that ends in `_OPTS`.
-const NO_SETTINGS: [&str; 4] = ["HOME", "VERSION", "DEBUG", "LOG"];
+const NO_SETTINGS: [&str; 5] = ["HOME", "VERSION", "DEBUG", "LOG", "OPTS"];
 /// The beginnings of more such names. Kubernetes sets the last two for a service named `kafka`.
 const NO_SETTINGS_UNDER: [&str; 5] = ["JMX_", "LOG4J_", "TOOLS_LOG4J_", "SERVICE_", "PORT_"];
 

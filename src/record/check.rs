@@ -88,7 +88,9 @@ pub fn check(records: Bytes, rules: &Rules, now_ms: i64) -> Result<Checked, Inva
     require(!records.is_empty(), "it is empty")?;
     let first = Batch::parse(&records)?;
     let stands_alone = first.magic == Magic::V2 || first.compression != Compression::None;
-    require(!stands_alone || first.size == records.len(), "more bytes follow it")?;
+    if stands_alone && first.size < records.len() {
+        return Err(InvalidBatch::Unsuited("more bytes follow the first batch"));
+    }
     check_header(&first, rules)?;
 
     let compression = match rules.compression {
@@ -123,9 +125,11 @@ fn require(holds: bool, otherwise: &'static str) -> Result<(), InvalidBatch> {
 
 fn check_header(batch: &Batch, rules: &Rules) -> Result<(), InvalidBatch> {
     if let Origin::Client { produce_version } = rules.origin {
-        require(produce_version < 3 || batch.magic == Magic::V2, "Produce v3 needs format 2")?;
+        if produce_version >= 3 && batch.magic < Magic::V2 {
+            return Err(InvalidBatch::Unsuited("from v3 on it needs format 2"));
+        }
         if produce_version < 7 && batch.compression == Compression::Zstd {
-            return Err(InvalidBatch::Zstd);
+            return Err(InvalidBatch::ZstdTooEarly);
         }
     }
     rules.allow_size(batch.size)?;

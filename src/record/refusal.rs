@@ -10,11 +10,15 @@ pub enum InvalidBatch {
     Corrupt(#[from] Corrupt),
     #[error("The batch is invalid: {0}.")]
     Malformed(&'static str),
+    #[error("The records do not suit this version of Produce: {0}.")]
+    Unsuited(&'static str),
     #[error("The batch has {size} bytes, and max.message.bytes allows {limit}.")]
     TooLarge { size: usize, limit: usize },
     #[error("The records have {size} bytes, and segment.bytes allows {limit}.")]
     LargerThanSegment { size: usize, limit: usize },
-    #[error("zstd needs Produce v7 and a message.format.version of 0.11.0 or later.")]
+    #[error("zstd needs Produce v7 or later.")]
+    ZstdTooEarly,
+    #[error("zstd needs a message.format.version of 0.11.0 or later.")]
     Zstd,
     #[error("Headers, idempotence and transactions need message.format.version 0.11.0 or later.")]
     NeedsFormat2,
@@ -42,13 +46,21 @@ impl InvalidBatch {
             }
             Self::Corrupt(_)
             | Self::Malformed(_)
+            | Self::Unsuited(_)
             | Self::OffsetDelta { .. }
             | Self::MissingKey { .. } => ResponseError::InvalidRecord,
             Self::LargerThanSegment { .. } => ResponseError::RecordListTooLarge,
-            Self::Zstd => ResponseError::UnsupportedCompressionType,
+            Self::Zstd | Self::ZstdTooEarly => ResponseError::UnsupportedCompressionType,
             Self::NeedsFormat2 => ResponseError::UnsupportedForMessageFormat,
             Self::Timestamp { .. } | Self::TimestampType => ResponseError::InvalidTimestamp,
         }
+    }
+
+    /// Whether Kafka gives the log start offset with this refusal.
+    pub fn tells_log_start(&self) -> bool {
+        use ResponseError::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
+        !matches!(self, Self::Unsuited(_) | Self::ZstdTooEarly)
+            && !matches!(self.code(), CorruptMessage | MessageTooLarge | RecordListTooLarge)
     }
 
     /// The first record at fault, for Produce v8's `record_errors`.

@@ -78,8 +78,11 @@ impl Zookeeper {
                 "block_start": (taken + 1).to_string(),
                 "block_end": end.to_string(),
             }));
-            let version = znode.map(|(_, stat)| ZkVersion(stat.version));
-            match self.transact(&[Operation::replace(path, data, version)]).await? {
+            // As with Kafka, the znode's version counts the blocks.
+            let creation = znode.is_none().then(|| Operation::create(path, vec![]));
+            let version = ZkVersion(znode.map_or(0, |(_, stat)| stat.version));
+            let update = Operation::set(path, data, Some(version));
+            match self.transact(&Vec::from_iter(creation.into_iter().chain([update]))).await? {
                 Ok(_) => return Ok(taken + 1..=end),
                 // If the conflict is with our own unanswered write, a block goes unused.
                 Err(conflict) => conflict.lost_race()?,

@@ -37,8 +37,9 @@ pub const MAILBOXES: [&str; 7] = [
     PREFIXED_ACL_CHANGES,
 ];
 
-/// With their ancestors, the znodes that a broker makes sure of when it starts.
-pub const LAYOUT: [&str; 13] = [
+/// With their ancestors, the znodes that a broker makes sure of when it starts. They are empty where
+/// Kafka's are null, so the block of producer ids, which Kafka parses, must not be among them.
+pub const LAYOUT: [&str; 12] = [
     BROKERS,
     BROKER_SEQUENCE,
     TOPICS,
@@ -50,7 +51,6 @@ pub const LAYOUT: [&str; 13] = [
     "/config/users",
     ISR_CHANGES,
     LOG_DIR_EVENTS,
-    PRODUCER_ID_BLOCK,
     CONSUMERS,
 ];
 

@@ -1,6 +1,7 @@
 //! What is measured: a file per subject, each with a cluster of its own.
 
 mod acls;
+mod classroom;
 mod clients;
 mod compaction;
 mod failover;
@@ -39,6 +40,8 @@ pub enum Subject {
     Quotas,
     Acls,
     Tools,
+    Lessons,
+    Console,
     // Last, because the disk may stay busy with its gigabytes for a while.
     Recovery,
 }
@@ -70,6 +73,8 @@ impl Subject {
             Self::Quotas => quotas::measure(trial).await,
             Self::Acls => acls::measure(trial).await,
             Self::Tools => tools::measure(trial).await,
+            Self::Lessons => classroom::measure("lessons"),
+            Self::Console => classroom::measure("console"),
             Self::Recovery => recovery::measure(trial).await,
         }
     }

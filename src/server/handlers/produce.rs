@@ -294,9 +294,8 @@ fn explain(
     invalid: &InvalidBatch,
     version: i16,
 ) {
-    use ErrorCode::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
     refuse(answer, invalid.code(), version);
-    if !matches!(invalid.code(), CorruptMessage | MessageTooLarge | RecordListTooLarge) {
+    if invalid.tells_log_start() {
         answer.log_start_offset = to.partition.log().offsets().log_start.0;
     }
     answer.error_message = Some(text(invalid.to_string()));
