@@ -100,6 +100,11 @@ impl Lab {
     pub async fn new_topic(&mut self, partitions: u64) -> Result<Vec<TopicPartition>> {
         let partitions = self.create_topic(partitions).await?;
         serving::until_led(self.client(), &partitions).await?;
+        // A Kafka that leads a partition refuses writes until its metadata lists it too.
+        for address in self.cluster.bootstrap() {
+            let alone = Cluster::new(vec![address], ConnectionOptions::new(CLIENT, PATIENCE));
+            serving::until_in_sync(alone, &partitions).await?;
+        }
         Ok(partitions)
     }
 

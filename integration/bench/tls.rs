@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokio_rustls::rustls::crypto::ring::default_provider;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
@@ -53,9 +53,14 @@ pub async fn add_listener(lab: &mut Lab) -> Result<(Address, Trust)> {
 
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(lab.directory().join("broker.pem"))?)?;
-    let config = ClientConfig::builder_with_provider(Arc::new(default_provider()))
+    let config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
     Ok((address, Trust(Arc::new(config))))
+}
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, as do both brokers")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
 }

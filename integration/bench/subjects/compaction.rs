@@ -42,7 +42,11 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
 /// Adds the time taken to `times`, and returns by how many MB the broker grew at most.
 async fn compact(trial: &Trial, records: u64, times: &mut Samples) -> Result<f64> {
     let key_map = KEY_MAP_MB * MB;
-    let settings = format!("log.cleaner.backoff.ms=1\nlog.cleaner.dedupe.buffer.size={key_map}\n");
+    // The end of a pass shows in the next checkpoint.
+    let settings = format!(
+        "log.cleaner.backoff.ms=1\nlog.cleaner.dedupe.buffer.size={key_map}\n\
+         replica.high.watermark.checkpoint.interval.ms=10\n"
+    );
     let mut lab = trial.lab(1, &settings).await?;
     let partition = lab.new_topic(1).await?.remove(0);
     let batches = records / RECORDS_PER_BATCH;
