@@ -20,14 +20,14 @@ struct Start {
 pub struct Epochs {
     /// Rising in both epoch and offset.
     starts: Vec<Start>,
-    /// The file lags. That is safe: a flush writes it before the recovery point rises, and
-    /// recovery reads the epochs past that point from the batches.
-    changed: bool,
+    /// What the file holds, if there is one. It lags. That is safe: a flush writes it before the
+    /// recovery point rises, and recovery reads the epochs past that point from the batches.
+    stored: Option<Vec<Start>>,
 }
 
 impl Epochs {
     pub fn new() -> Self {
-        Self { starts: Vec::new(), changed: true }
+        Self { starts: Vec::new(), stored: None }
     }
 
     /// `None` if the file is missing or damaged.
@@ -36,13 +36,23 @@ impl Epochs {
             let (epoch, offset) = line.split_whitespace().collect_tuple()?;
             Some(Start { epoch: epoch.parse().ok()?, offset: offset.parse().ok()? })
         })?;
-        Ok(starts.map(|starts| Self { starts, changed: false }))
+        Ok(starts.map(|starts| Self { stored: Some(starts.clone()), starts }))
     }
 
-    /// The text of the file, if it has changed since the last call.
-    pub fn take_text(&mut self) -> Option<String> {
-        let lines = self.starts.iter().map(|start| format!("{} {}", start.epoch, start.offset));
-        std::mem::take(&mut self.changed).then(|| checkpoint::format(lines))
+    /// The text of the file, if the file does not yet cover the records below `log_end`. An epoch
+    /// without records can wait, so an election costs an idle partition no write.
+    pub fn take_text(&mut self, log_end: Offset) -> Option<String> {
+        let needed = &self.starts[..self.starts.partition_point(|it| it.offset < log_end)];
+        let is_covered = match &self.stored {
+            Some(stored) => stored == needed || *stored == self.starts,
+            None => log_end == Offset(0),
+        };
+        (!is_covered).then(|| text(self.stored.insert(self.starts.clone())))
+    }
+
+    /// The text of a file that lists no epoch.
+    pub fn blank_text() -> String {
+        text(&[])
     }
 
     /// Takes in the next batch. One in an old format carries no epoch, so from it on no epoch's
@@ -60,7 +70,6 @@ impl Epochs {
         if epoch.0 >= 0 && !self.starts.last().is_some_and(known) {
             self.starts.retain(|start| start.epoch < epoch && start.offset < offset);
             self.starts.push(Start { epoch, offset });
-            self.changed = true;
         }
     }
 
@@ -88,7 +97,6 @@ impl Epochs {
     /// Forgets the epochs that start at `offset` or later.
     pub fn drop_from(&mut self, offset: Offset) {
         let kept = self.starts.partition_point(|start| start.offset < offset);
-        self.changed |= kept < self.starts.len();
         self.starts.truncate(kept);
     }
 
@@ -97,9 +105,12 @@ impl Epochs {
         if self.starts.first().is_some_and(|first| first.offset < log_start) {
             self.starts.drain(..self.starts.partition_point(|start| start.offset <= log_start) - 1);
             self.starts[0].offset = log_start;
-            self.changed = true;
         }
     }
+}
+
+fn text(starts: &[Start]) -> String {
+    checkpoint::format(starts.iter().map(|start| format!("{} {}", start.epoch, start.offset)))
 }
 
 #[cfg(test)]
@@ -124,11 +135,23 @@ mod tests {
     }
 
     #[test]
+    fn an_epoch_is_stored_once_it_has_records() {
+        let mut epochs = epochs(&[(0, 0)]);
+        assert_eq!(epochs.take_text(Offset(0)), None);
+        assert_eq!(epochs.take_text(Offset(5)).unwrap(), "0\n1\n0 0\n");
+        epochs.assign(LeaderEpoch(1), Offset(5));
+        assert_eq!(epochs.take_text(Offset(5)), None);
+        assert_eq!(epochs.take_text(Offset(6)).unwrap(), "0\n2\n0 0\n1 5\n");
+        epochs.drop_from(Offset(5));
+        assert_eq!(epochs.take_text(Offset(5)).unwrap(), "0\n1\n0 0\n");
+    }
+
+    #[test]
     fn the_first_epoch_follows_the_log_start() {
         let mut epochs = epochs(&[(0, 0), (1, 4), (3, 10)]);
         epochs.drop_before(Offset(6));
-        assert_eq!(epochs.take_text().unwrap(), "0\n2\n1 6\n3 10\n");
-        assert_eq!(epochs.take_text(), None);
+        assert_eq!(epochs.take_text(Offset(20)).unwrap(), "0\n2\n1 6\n3 10\n");
+        assert_eq!(epochs.take_text(Offset(20)), None);
         assert_eq!((epochs.at(Offset(5)), epochs.at(Offset(9))), (None, Some(LeaderEpoch(1))));
     }
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::checked::Stored;
 use super::{
     Batch, BatchBuilder, BatchHeader, Batches, Checked, Compression, Corrupt, InvalidBatch, Magic,
-    NO_TIMESTAMP, Record, Records, TimestampType, codec, legacy,
+    NO_TIMESTAMP, Record, TimestampType, codec, legacy, records,
 };
 use crate::config::{CompressionType, MessageFormat, TopicConfig};
 use crate::ids::Offset;
@@ -196,10 +196,7 @@ impl Walk<'_> {
     }
 
     fn visit_all(&mut self, header: &BatchHeader, plain: &[u8]) -> Result<(), InvalidBatch> {
-        for record in &Records::new(*header, plain)? {
-            self.visit(&record?, Magic::V2)?;
-        }
-        Ok(())
+        records::visit_each(header, plain, |record| self.visit(record, Magic::V2))
     }
 
     /// `header` with the timestamps that the topic is to store.

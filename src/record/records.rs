@@ -53,12 +53,38 @@ fn read_record<'a>(bytes: &mut &'a [u8], batch: &BatchHeader) -> Option<Record<'
     let offset = Offset(batch.base_offset.0.wrapping_add(varint::read(&mut fields)?));
     let key = varint::read_bytes(&mut fields)?;
     let value = varint::read_bytes(&mut fields)?;
-    let count = usize::try_from(varint::read(&mut fields)?).ok()?;
-    let headers = Headers { count, bytes: fields };
+    let headers = if fields == [0] { Headers::default() } else { read_headers(fields)? };
+    Some(Record { offset, timestamp, key, value, headers, crc: None })
+}
+
+#[inline(always)]
+fn read_headers(mut bytes: &[u8]) -> Option<Headers<'_>> {
+    let count = usize::try_from(varint::read(&mut bytes)?).ok()?;
+    let headers = Headers { count, bytes };
     for _ in 0..count {
-        read_header(&mut fields)?;
+        read_header(&mut bytes)?;
     }
-    fields.is_empty().then_some(Record { offset, timestamp, key, value, headers, crc: None })
+    bytes.is_empty().then_some(headers)
+}
+
+/// Does what [`Iter`] does for a batch of format 2, in a loop that stays in registers: every
+/// produced record passes through here.
+#[inline(always)]
+pub(super) fn visit_each<E: From<Corrupt>>(
+    batch: &BatchHeader,
+    mut plain: &[u8],
+    mut visit: impl FnMut(&Record) -> Result<(), E>,
+) -> Result<(), E> {
+    for _ in 0..batch.record_count {
+        if plain.is_empty() {
+            return Err(Corrupt::Count.into());
+        }
+        let Some(record) = read_record(&mut plain, batch) else {
+            return Err(Corrupt::Record.into());
+        };
+        visit(&record)?;
+    }
+    if plain.is_empty() { Ok(()) } else { Err(Corrupt::Count.into()) }
 }
 
 /// The uncompressed records of one batch, held in a `B`.

@@ -4,6 +4,12 @@ use bytes::BufMut;
 
 #[inline(always)]
 pub fn read(bytes: &mut &[u8]) -> Option<i64> {
+    let zigzag = read_zigzag(bytes)?;
+    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+#[inline(always)]
+fn read_zigzag(bytes: &mut &[u8]) -> Option<u64> {
     // Nearly every length and delta fits two bytes.
     let (zigzag, rest) = match **bytes {
         [low @ ..0x80, ref rest @ ..] => (u64::from(low), rest),
@@ -11,9 +17,10 @@ pub fn read(bytes: &mut &[u8]) -> Option<i64> {
         _ => read_long(bytes)?,
     };
     *bytes = rest;
-    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+    Some(zigzag)
 }
 
+#[cold]
 fn read_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
     let mut zigzag = 0;
     for (index, &byte) in bytes.iter().take(10).enumerate() {
@@ -28,10 +35,13 @@ fn read_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
 /// Reads a length and that many bytes. The inner `None` is a null, which any negative length means.
 #[inline(always)]
 pub fn read_bytes<'a>(bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
-    match usize::try_from(read(bytes)?) {
-        Ok(length) => bytes.split_off(..length).map(Some),
-        Err(_) => Some(None),
+    let zigzag = read_zigzag(bytes)?;
+    if zigzag & 1 == 1 {
+        return Some(None);
     }
+    let (string, rest) = bytes.split_at_checked(usize::try_from(zigzag >> 1).ok()?)?;
+    *bytes = rest;
+    Some(Some(string))
 }
 
 fn zigzag(value: i64) -> u64 {

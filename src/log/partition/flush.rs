@@ -192,7 +192,7 @@ impl<'a> Flush<'a> {
         let contents = &mut state.contents;
         let snapshot =
             (changed && contents.snapshots.insert(end)).then(|| contents.producers.snapshot());
-        let epochs = contents.epochs.take_text();
+        let epochs = contents.epochs.take_text(end);
         contents.names_unsynced |= changed || epochs.is_some();
         unsynced.folders.extend(state.take_unsynced_folders());
         drop(state);

@@ -13,6 +13,7 @@ use super::{Log, flush_all};
 use crate::ids::Offset;
 use crate::log::directory::Directory;
 use crate::log::disk;
+use crate::log::epochs::Epochs;
 use crate::log::error::{Result, if_present};
 use crate::log::handle::Handle;
 use crate::log::names::{EPOCHS_FILE, FileKind, FileName, Folder, Stage};
@@ -93,6 +94,9 @@ impl Relocation {
         let _maintenance = log.maintenance.lock();
         let old = log.open_state()?.contents.path.clone();
         self.drop_replaced()?;
+        if !old.join(EPOCHS_FILE).exists() {
+            disk::replace(&old.join(EPOCHS_FILE), Epochs::blank_text().as_bytes())?;
+        }
         let mut unsynced = mirror(&old, &self.future)?;
         unsynced.extend([self.future.clone(), self.to.path.clone()]);
         disk::sync_all(&self.to.path, &unsynced)?;

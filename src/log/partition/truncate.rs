@@ -7,6 +7,7 @@ use super::{Log, State};
 use crate::ids::Offset;
 use crate::log::directory::Marks;
 use crate::log::disk;
+use crate::log::epochs::Epochs;
 use crate::log::error::Result;
 use crate::log::names::{EPOCHS_FILE, Stage};
 use crate::log::producers::Producers;
@@ -121,7 +122,7 @@ impl Contents {
         }
         self.remove_sidecars_above(Offset::NONE)?;
         self.producers = Producers::default();
-        self.epochs.drop_from(Offset(0));
+        self.epochs = Epochs::new();
         // Old epochs below the new start would be believed after a crash.
         disk::remove(&self.path.join(EPOCHS_FILE))?;
         disk::sync(&self.path)?;
