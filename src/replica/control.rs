@@ -11,7 +11,7 @@ use zurau_zk::ConfigEntity;
 use super::decision::Event;
 use super::fence::is_wanted;
 use super::fetcher::Fetchers;
-use super::{Leadership, Partition, Replicas};
+use super::{Leadership, Partition, Replicas, isr};
 use crate::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
 use crate::protocol::ErrorCode;
 
@@ -148,6 +148,9 @@ impl Replicas {
         let wanted = self.still_assigned(ids).await?;
         let doomed: Vec<_> = ids.iter().filter(|id| !wanted.contains(id)).cloned().collect();
         let failed = block_in_place(|| self.delete_logs(&doomed));
+        // Once this is confirmed the name may be used again, and a late ISR write would fit the
+        // new topic's znode as well as it did the old one's.
+        isr::drain(&self.context.isr_work).await;
         let outcome = |id: &TopicPartition| {
             if wanted.contains(id) {
                 Event::DeletionRefused.record(id);

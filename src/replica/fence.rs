@@ -5,7 +5,10 @@ use std::time::Instant;
 
 use zurau_zk::{TopicAssignment, Versioned};
 
-use crate::ids::{BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, TopicName, TopicPartition};
+use super::Leadership;
+use crate::ids::{
+    BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, TopicName, TopicPartition, ZkVersion,
+};
 use crate::protocol::ErrorCode;
 
 /// Turns away a request that was made under another leader epoch than ours.
@@ -17,13 +20,15 @@ pub fn check_leader_epoch(ours: LeaderEpoch, theirs: Option<LeaderEpoch>) -> Res
     }
 }
 
-/// A role needs a newer leader epoch. Only a replica without one may be given the same again.
+/// A role needs a newer leader epoch. Only a replica without a role may be given the same again,
+/// and not with an ISR from before `idle_since`, the last version that it may have written itself.
 pub fn check_appointment(
     ours: LeaderEpoch,
-    is_idle: bool,
-    given: LeaderEpoch,
+    idle_since: Option<ZkVersion>,
+    given: &Leadership,
 ) -> Result<(), ErrorCode> {
-    let is_news = given > ours || (given == ours && is_idle);
+    let is_current = idle_since.is_some_and(|version| given.version >= version);
+    let is_news = given.epoch > ours || (given.epoch == ours && is_current);
     if is_news { Ok(()) } else { Err(ErrorCode::StaleControllerEpoch) }
 }
 
@@ -80,5 +85,27 @@ impl OrderFence {
     pub fn may_have_missed_updates(&mut self, update: Provenance) -> bool {
         let channel = (update.controller_epoch, update.broker_epoch);
         self.informed.replace(channel) != Some(channel)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_same_epoch_is_taken_again_only_when_idle_and_with_a_current_isr() {
+        let is_taken = |epoch, version, idle_since: Option<i32>| {
+            let given = Leadership {
+                leader: Some(BrokerId(1)),
+                epoch: LeaderEpoch(epoch),
+                controller_epoch: ControllerEpoch(1),
+                replicas: vec![BrokerId(1)],
+                isr: vec![BrokerId(1)],
+                version: ZkVersion(version),
+            };
+            check_appointment(LeaderEpoch(5), idle_since.map(ZkVersion), &given).is_ok()
+        };
+        assert!(is_taken(6, 0, None) && is_taken(5, 8, Some(8)));
+        assert!(!is_taken(5, 7, Some(8)) && !is_taken(5, 8, None) && !is_taken(4, 9, Some(8)));
     }
 }

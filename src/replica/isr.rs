@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 use zurau_zk::{StateOutcome, Zookeeper, persevere};
 
@@ -18,6 +18,8 @@ pub(super) enum Work {
     Store(Arc<Partition>, Proposal),
     /// The partition has followers that are behind. It asks again if it still has at the check.
     CheckLag(Arc<Partition>),
+    /// Is dropped once every earlier proposal has ended.
+    Barrier(oneshot::Sender<()>),
 }
 
 /// Starts the driver. Each partition has at most one piece of work of each kind in the queue.
@@ -27,6 +29,13 @@ pub(super) fn start(zookeeper: Zookeeper, max_lag: Duration) -> mpsc::UnboundedS
     tokio::spawn(announce(zookeeper.clone(), unannounced));
     tokio::spawn(drive(zookeeper, max_lag / CHECKS_PER_LAG, work, stored));
     sender
+}
+
+/// Waits until the proposals made so far have ended.
+pub(super) async fn drain(work: &mpsc::UnboundedSender<Work>) {
+    let (barrier, passed) = oneshot::channel();
+    drop(work.send(Work::Barrier(barrier)));
+    let _ = passed.await;
 }
 
 async fn drive(
@@ -47,11 +56,12 @@ async fn drive(
         if lagging.is_empty() {
             next_check = Instant::now() + interval;
         }
-        let mut proposals = Vec::new();
+        let (mut proposals, mut barriers) = (Vec::new(), Vec::new());
         for item in received.drain(..) {
             match item {
                 Work::Store(partition, proposal) => proposals.push((partition, proposal)),
                 Work::CheckLag(partition) => lagging.push(partition),
+                Work::Barrier(barrier) => barriers.push(barrier),
             }
         }
         if !proposals.is_empty() && store(&zookeeper, proposals, &stored).await.is_none() {

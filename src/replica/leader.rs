@@ -134,6 +134,11 @@ impl Leader {
         &self.isr
     }
 
+    /// The state znode's version once the write in flight, if any, has landed.
+    pub fn latest_version(&self) -> ZkVersion {
+        if self.proposed.is_some() { self.version.next() } else { self.version }
+    }
+
     /// With no other replica in sync, the page cache holds the only copy of what is committed.
     pub fn is_alone(&self) -> bool {
         self.isr.len() == 1 && !self.followers.is_empty()

@@ -1,8 +1,8 @@
-//! What goes wrong, and the budget within which nothing committed may be lost.
+//! What goes wrong, and when.
 
 use std::rc::Rc;
 
-use super::checks::holds_all_committed;
+use super::budget::{has_recovered, others_hold_everything};
 use super::disk::Loss;
 use super::network::Node;
 use super::scheduler::{Millis, chance, now, pick, random, sleep};
@@ -137,24 +137,4 @@ async fn restart(world: Rc<World>, id: BrokerId, span: Millis, closes_connection
     }
     sleep(span).await;
     world.start(id);
-}
-
-/// Whether every other broker is in good standing, and each ISR has one of them.
-fn others_hold_everything(world: &World, victim: BrokerId) -> bool {
-    let znodes = world.zookeeper.read();
-    let is_sound = |&id: &BrokerId| {
-        znodes.hears_from(id)
-            && !world.network.is_cut(Node::Broker(id), Node::Zookeeper)
-            && world.broker(id).is_some_and(|broker| broker.is_in_good_standing(&znodes))
-    };
-    world.hosts.keys().filter(|&&id| id != victim).all(is_sound)
-        && znodes.states.values().all(|(state, _)| state.value.isr != [victim])
-}
-
-fn has_recovered(world: &World, id: BrokerId) -> bool {
-    let znodes = world.zookeeper.read();
-    world.broker(id).is_some_and(|broker| broker.is_in_good_standing(&znodes))
-        && znodes.states.iter().all(|(partition, (state, _))| {
-            !state.value.isr.contains(&id) || holds_all_committed(world, id, partition)
-        })
 }

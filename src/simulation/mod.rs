@@ -5,6 +5,7 @@
 //! ones. [`clients`] keep it busy, [`faults`] strike, and [`checks`] judge every step.
 
 mod broker;
+mod budget;
 mod checks;
 mod clients;
 mod disk;
@@ -74,7 +75,10 @@ impl Scenario {
         world.outside.spawn(story(world.clone(), ended));
 
         let mut steps = 0;
-        while world.violation.borrow().is_none() && has_ended.try_recv().is_err() {
+        while world.violation.borrow().is_none()
+            && !world.is_void.get()
+            && has_ended.try_recv().is_err()
+        {
             run.step();
             checks::after_step(&world);
             steps += 1;

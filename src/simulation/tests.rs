@@ -7,6 +7,7 @@ use std::thread;
 
 use itertools::Itertools;
 
+use super::budget::VOID;
 use super::checks::Anomaly;
 use super::faults::Fault;
 use super::{Report, Rule, Scenario};
@@ -60,8 +61,11 @@ fn the_cluster_survives_every_seed() {
         return assert_eq!(report.violation, None);
     }
     let first = setting("ZURAU_FIRST_SEED").unwrap_or(0);
-    let tally = survey(first..first + setting("ZURAU_SEEDS").unwrap_or(200));
+    let seeds = setting("ZURAU_SEEDS").unwrap_or(200);
+    let tally = survey(first..first + seeds);
     tally.iter().for_each(|(kind, count)| println!("{count:12} {kind}"));
+
+    assert!(tally.get(VOID).unwrap_or(&0) * 50 <= seeds, "over 2 % of the runs have no verdict");
 
     // A run in which nothing happens passes too.
     let faults = Fault::ALL.map(|(_, name)| name);

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use std::fmt::{Arguments, Write};
 use std::rc::Rc;
 
+use zurau_zk::Zxid;
+
 use super::broker::Broker;
 use super::checks::{Anomaly, History, Ledgers, Violation};
 use super::disk::{Log, Loss};
 use super::network::Network;
 use super::scheduler::{Process, now, pick, random, shuffle};
-use super::zookeeper::Zookeeper;
+use super::zookeeper::{Znodes, Zookeeper};
 use super::{Rule, Scenario};
 use crate::ids::{BrokerId, ProducerId, TopicName, TopicPartition};
 
@@ -18,6 +20,8 @@ use crate::ids::{BrokerId, ProducerId, TopicName, TopicPartition};
 #[derive(Default)]
 pub struct Host {
     pub logs: RefCell<BTreeMap<TopicPartition, Rc<RefCell<Log>>>>,
+    /// When it last lost records, by ZooKeeper's clock.
+    pub lost_at: Cell<Zxid>,
     running: RefCell<Option<Rc<Broker>>>,
 }
 
@@ -42,6 +46,8 @@ pub struct World {
     pub is_healed: Cell<bool>,
     /// The broker that has lost records and has not yet copied them again.
     pub amnesiac: Cell<Option<BrokerId>>,
+    /// Set when the faults have gone past the budget, which ends the run without a verdict.
+    pub is_void: Cell<bool>,
     pub ledgers: Ledgers,
     pub history: RefCell<History>,
     last_number: Cell<u64>,
@@ -70,6 +76,7 @@ impl World {
             outside: Rc::default(),
             is_healed: Cell::default(),
             amnesiac: Cell::default(),
+            is_void: Cell::default(),
             ledgers: Ledgers::default(),
             history: RefCell::default(),
             last_number: Cell::default(),
@@ -114,6 +121,9 @@ impl World {
         let host = &self.hosts[&id];
         let Some(broker) = host.running.take() else { return };
         broker.process.kill();
+        if loss != Loss::Nothing {
+            host.lost_at.set(self.zookeeper.change(Znodes::tick));
+        }
         for log in host.logs.borrow().values() {
             log.borrow_mut().crash(loss == Loss::Unsynced);
         }
@@ -145,6 +155,8 @@ impl World {
 
     /// Ends the run after this step.
     pub fn fail(&self, anomaly: Anomaly, detail: String) {
-        self.violation.borrow_mut().get_or_insert(Violation { anomaly, detail, time: now() });
+        if !self.is_void.get() {
+            self.violation.borrow_mut().get_or_insert(Violation { anomaly, detail, time: now() });
+        }
     }
 }

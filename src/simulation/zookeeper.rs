@@ -69,9 +69,13 @@ pub struct Znodes {
 }
 
 impl Znodes {
-    pub fn touch(&mut self, subject: Subject) -> Zxid {
+    pub fn tick(&mut self) -> Zxid {
         self.zxid = self.zxid.next();
-        self.changed[subject as usize] = self.zxid;
+        self.zxid
+    }
+
+    pub fn touch(&mut self, subject: Subject) -> Zxid {
+        self.changed[subject as usize] = self.tick();
         self.zxid
     }
 

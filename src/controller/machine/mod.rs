@@ -121,8 +121,18 @@ impl Controller {
             partition.state = Some(state);
         }
         for (broker, id) in snapshot.orphans {
-            if !controller.partitions.get(&id).is_some_and(|partition| partition.is_on(broker)) {
-                controller.orphans.add(broker, &id, false);
+            match controller.partitions.get_mut(&id) {
+                Some(partition) if partition.assignment.replicas.contains(&broker) => {
+                    controller.orphans.retract(broker, &id);
+                }
+                Some(partition) if partition.is_on(broker) => {}
+                partition => {
+                    // Until its leader has heard, the dropped replica could be let into the ISR.
+                    if let Some(partition) = partition {
+                        partition.pending.wishes.new_epoch.get_or_insert(Cause::Reassignment);
+                    }
+                    controller.orphans.add(broker, &id, false);
+                }
             }
         }
         controller.deletions_listed(snapshot.deletions);

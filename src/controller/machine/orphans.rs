@@ -39,6 +39,11 @@ impl Orphans {
         self.unstored.insert((broker, id.clone()), true);
     }
 
+    /// Takes back a note whose replica has stayed, or its broker would delete a log in use.
+    pub fn retract(&mut self, broker: BrokerId, id: &TopicPartition) {
+        self.unstored.insert((broker, id.clone()), false);
+    }
+
     /// The log is deleted, or is a replica again.
     pub fn remove(&mut self, broker: BrokerId, id: &TopicPartition) {
         if self.by_broker.get_mut(&broker).and_then(|orphans| orphans.remove(id)).is_some() {

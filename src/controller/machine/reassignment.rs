@@ -162,6 +162,9 @@ impl Controller {
             let replicas = assignment.replicas.clone();
             Decision::ReassignmentEnded { partition: id.clone(), replicas }
         });
+        for &kept in partition.dropped.iter().filter(|it| assignment.replicas.contains(it)) {
+            self.orphans.retract(kept, &id);
+        }
         let holders = partition.holders().collect_vec();
         partition.dropped = without(&holders, &assignment.replicas);
         partition.pending.added.extend(without(&assignment.replicas, &holders));

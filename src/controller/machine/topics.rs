@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
-use zurau_zk::{TopicAssignment, Versioned};
+use zurau_zk::{PartitionState, TopicAssignment, Versioned};
 
 use super::{Assignments, Controller, Partition, PartitionMetadata, Request};
 use crate::controller::decision::Decision;
-use crate::ids::{BrokerId, TopicName, TopicPartition};
+use crate::ids::{BrokerId, LeaderEpoch, TopicName, TopicPartition, ZkVersion};
 
 /// A topic that no longer serves. Its znodes stay until every replica is known to be deleted, or a
 /// broker that was down would bring old records into a new topic of the same name.
@@ -97,7 +97,16 @@ impl Controller {
         self.topics.remove(topic);
         self.plan_may_have_progressed = true;
         let mut deletion = Deletion { farewell: Vec::new(), remaining: BTreeSet::new() };
+        let blank = PartitionState {
+            controller_epoch: self.epoch,
+            leader: None,
+            leader_epoch: LeaderEpoch(0),
+            isr: Vec::new(),
+        };
         for id in self.partitions_of(topic).map(|(id, _)| id.clone()).collect_vec() {
+            // Without a state too: a broker may still list it, from an earlier topic of this name.
+            let blank = Versioned { value: blank.clone(), version: ZkVersion(0) };
+            self.partitions.entry(id.clone()).or_default().state.get_or_insert(blank);
             let metadata = self.metadata_of(&id);
             deletion.farewell.extend(metadata.map(|it| PartitionMetadata { deleted: true, ..it }));
             self.offline.remove(&id);

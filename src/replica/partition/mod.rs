@@ -23,7 +23,7 @@ use super::decision::Event;
 use super::fence::{check_appointment, check_leader_epoch};
 use super::interest::Subscribers;
 use super::leader::{Leader, Leadership};
-use crate::ids::{BrokerId, LeaderEpoch, TopicPartition};
+use crate::ids::{BrokerId, LeaderEpoch, TopicPartition, ZkVersion};
 use crate::log::Log;
 use crate::protocol::ErrorCode;
 
@@ -44,6 +44,8 @@ struct State {
     /// The newest leader epoch that this replica has heard of.
     epoch: LeaderEpoch,
     role: Role,
+    /// The state znode's version as this replica left it when it last led.
+    last_written: ZkVersion,
     subscribers: Subscribers,
     /// Whether the ISR driver will call [`Partition::check_lag`].
     lag_check_due: bool,
@@ -86,6 +88,7 @@ impl Partition {
         let state = State {
             epoch: LeaderEpoch::NONE,
             role: Role::Idle,
+            last_written: ZkVersion(0),
             subscribers: Subscribers::default(),
             lag_check_due: false,
         };
@@ -111,7 +114,8 @@ impl Partition {
         let _transition = self.transition.lock();
         let mut state = self.state.lock();
         let epoch = leadership.epoch;
-        check_appointment(state.epoch, matches!(state.role, Role::Idle), epoch)?;
+        let idle_since = matches!(state.role, Role::Idle).then_some(state.last_written);
+        check_appointment(state.epoch, idle_since, leadership)?;
         let event = if leadership.leader == Some(self.context.me) {
             self.lead(&mut state, leadership)
         } else if let Some(leader) = live_leader {
@@ -152,7 +156,8 @@ impl Partition {
 
     /// Dropping a leader's role fails the produces that wait on it, before anything is truncated.
     fn step_down(&self, state: &mut State, role: Role) {
-        if let Role::Leader { .. } = std::mem::replace(&mut state.role, role) {
+        if let Role::Leader { rules, .. } = std::mem::replace(&mut state.role, role) {
+            state.last_written = rules.latest_version();
             self.context.roles.tell(self.id(), None);
         }
         self.role_changed(state);

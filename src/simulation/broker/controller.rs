@@ -15,10 +15,10 @@ use crate::controller::machine::{
 use crate::ids::{BrokerId, ControllerEpoch};
 use crate::protocol::ErrorCode;
 use crate::replica::fence::Provenance;
-use crate::simulation::Rule;
 use crate::simulation::network::{Node, Straggling};
 use crate::simulation::scheduler::{Task, instant, shuffle, sleep};
 use crate::simulation::zookeeper::{Subject, Znodes};
+use crate::simulation::{Rule, budget};
 
 const POLICY: Policy =
     Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };
@@ -199,7 +199,11 @@ impl Store<'_> {
         let (brokers, deletions): (Vec<Registration>, _) = self.broker.in_session(lists).await?;
         self.take_isr_changes().await?;
         let assignments = self.broker.in_session(|it| it.assignments.clone()).await?;
-        let states = self.broker.in_session(|it| it.states.clone().into_iter().collect()).await?;
+        let read_states = |znodes: &mut Znodes| {
+            budget::taken_over(&self.broker.world, znodes);
+            znodes.states.clone().into_iter().collect()
+        };
+        let states = self.broker.in_session(read_states).await?;
         let mut orphans = Vec::from_iter(self.broker.in_session(|it| it.orphans.clone()).await?);
         orphans.retain(|(holder, _)| brokers.iter().any(|broker| broker.info.id == *holder));
         Ok(Snapshot { brokers, assignments, states, deletions, orphans })

@@ -7,6 +7,7 @@ use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::replica::fetcher::truncation::{Cut, cut};
 use crate::simulation::Rule;
+use crate::simulation::budget::Evidence;
 use crate::simulation::disk::Batch;
 use crate::simulation::network::Straggling;
 use crate::simulation::scheduler::{Millis, pick, sleep, timeout};
@@ -70,7 +71,8 @@ impl Fetcher {
     }
 
     async fn copy(&self) -> Result<bool, ErrorCode> {
-        let (me, offset) = (self.broker.id, self.replica.log.borrow().end());
+        let me = Evidence::of(&self.broker.world, self.broker.id);
+        let offset = self.replica.log.borrow().end();
         let fetched =
             self.ask(async move |leader, replica| serve(leader, replica, me, offset).await);
         match fetched.await {
@@ -114,7 +116,7 @@ fn admitted(
 async fn serve(
     leader: Rc<Broker>,
     replica: Rc<Replica>,
-    follower: BrokerId,
+    follower: Evidence,
     offset: Offset,
 ) -> Result<(Vec<Rc<Batch>>, Offset), ErrorCode> {
     replica.fetched(&leader, follower, offset)?;

@@ -16,7 +16,7 @@ pub use self::coordinators::Seat;
 use self::replica::MAX_LAG;
 pub use self::replica::Replica;
 use super::network::{Node, Straggling};
-use super::scheduler::{Process, chance, sleep, timeout};
+use super::scheduler::{Process, Signal, chance, sleep, timeout};
 use super::world::World;
 use super::zookeeper::{SessionId, Znodes};
 use crate::group::GroupCoordinator;
@@ -39,6 +39,8 @@ pub struct Broker {
     informed_as: Cell<BrokerEpoch>,
     pub view: RefCell<ClusterView>,
     pub replicas: RefCell<BTreeMap<TopicPartition, Rc<Replica>>>,
+    open_proposals: Cell<usize>,
+    proposal_ended: Signal,
     /// Into the latest reign, and closed once that has ended.
     commands: RefCell<Option<tokio::sync::mpsc::UnboundedSender<Command>>>,
     pub groups: Seat<GroupCoordinator>,
@@ -65,6 +67,8 @@ impl Broker {
             informed_as: Cell::new(BrokerEpoch::NONE),
             view: RefCell::default(),
             replicas: RefCell::default(),
+            open_proposals: Cell::default(),
+            proposal_ended: Signal::default(),
             commands: RefCell::default(),
             groups: Seat::default(),
             transactions: Seat::default(),

@@ -96,7 +96,9 @@ impl Broker {
     async fn delete(&self, ids: &[TopicPartition]) -> Vec<TopicPartition> {
         let assignments = self.world.ask_zookeeper(self.id, |it| it.lasting_assignments()).await;
         let doomed = ids.iter().filter(|id| !is_wanted(&assignments, id, self.id));
-        doomed.inspect(|id| self.delete_log(id)).cloned().collect()
+        let deleted = doomed.inspect(|id| self.delete_log(id)).cloned().collect();
+        self.proposal_ended.until(|| self.open_proposals.get() == 0).await;
+        deleted
     }
 
     pub(super) async fn delete_orphans(&self) {

@@ -7,16 +7,17 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::{Broker, fetcher};
-use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicPartition};
+use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicPartition, ZkVersion};
 use crate::log::AppendError;
 use crate::protocol::ErrorCode;
 use crate::replica::Leadership;
 use crate::replica::fence::{check_appointment, check_leader_epoch};
 use crate::replica::leader::{Aftermath, Extent, Leader, Local, Proposal};
 use crate::simulation::Rule;
+use crate::simulation::budget::{self, Evidence};
 use crate::simulation::disk::{Batch, Log};
 use crate::simulation::scheduler::{Millis, Signal, Task, instant, timeout};
-use crate::simulation::zookeeper::Subject;
+use crate::simulation::zookeeper::{Subject, Znodes};
 
 /// `replica.lag.time.max.ms`.
 pub const MAX_LAG: Millis = 300;
@@ -29,6 +30,7 @@ pub struct Replica {
     pub log: Rc<RefCell<Log>>,
     pub epoch: Cell<LeaderEpoch>,
     role: RefCell<Role>,
+    last_written: Cell<ZkVersion>,
     /// Tells waiting fetches of an append or a new role.
     pub(super) changed: Signal,
 }
@@ -48,7 +50,15 @@ struct Tenure {
 impl Replica {
     pub(super) fn new(id: TopicPartition, log: &Rc<RefCell<Log>>) -> Rc<Self> {
         let (epoch, role) = (Cell::new(LeaderEpoch::NONE), RefCell::new(Role::Idle));
-        Rc::new(Self { id, log: log.clone(), epoch, role, changed: Signal::default() })
+        let last_written = Cell::new(ZkVersion(0));
+        Rc::new(Self {
+            id,
+            log: log.clone(),
+            epoch,
+            role,
+            last_written,
+            changed: Signal::default(),
+        })
     }
 
     pub fn leads(&self) -> bool {
@@ -65,7 +75,8 @@ impl Replica {
         given: &Leadership,
         live_leader: Option<BrokerId>,
     ) {
-        if check_appointment(self.epoch.get(), self.is_idle(), given.epoch).is_err() {
+        let idle_since = self.is_idle().then_some(self.last_written.get());
+        if check_appointment(self.epoch.get(), idle_since, given).is_err() {
             return;
         }
         let (me, id, Leadership { epoch, isr, .. }) = (broker.id, &self.id, given);
@@ -103,7 +114,9 @@ impl Replica {
     }
 
     pub(super) fn stop(&self) {
-        self.role.replace(Role::Idle);
+        if let Role::Leader { rules, .. } = self.role.replace(Role::Idle) {
+            self.last_written.set(rules.latest_version());
+        }
         self.changed.notify();
     }
 
@@ -196,9 +209,10 @@ impl Replica {
     pub(super) fn fetched(
         self: &Rc<Self>,
         broker: &Rc<Broker>,
-        id: BrokerId,
+        evidence: Evidence,
         at: Offset,
     ) -> Outcome {
+        let id = evidence.follower;
         let proposal = self.as_leader(|rules, _, log| {
             if rules.followers().all(|(follower, _)| follower != id) {
                 return Err(ErrorCode::NotLeaderOrFollower);
@@ -212,7 +226,7 @@ impl Replica {
             let extent = Extent { log_start: Offset(0), log_end: at };
             Ok(rules.fetched(id, extent, local, is_live, instant()))
         })??;
-        self.propose(broker, proposal);
+        self.propose(broker, proposal, Some(evidence));
         Ok(())
     }
 
@@ -224,23 +238,43 @@ impl Replica {
     pub(super) fn check_lag(self: &Rc<Self>, broker: &Rc<Broker>) {
         if let Ok(proposal) = self.as_leader(|rules, _, log| rules.check_lag(log.end(), instant()))
         {
-            self.propose(broker, proposal);
+            self.propose(broker, proposal, None);
         }
     }
 
-    fn propose(self: &Rc<Self>, broker: &Rc<Broker>, proposal: Option<Proposal>) {
+    fn propose(
+        self: &Rc<Self>,
+        broker: &Rc<Broker>,
+        proposal: Option<Proposal>,
+        evidence: Option<Evidence>,
+    ) {
         if let Some(proposal) = proposal {
-            broker.process.spawn(self.clone().store(broker.clone(), proposal));
+            broker.open_proposals.set(broker.open_proposals.get() + 1);
+            broker.process.spawn(self.clone().store(broker.clone(), proposal, evidence));
         }
         self.advance(broker);
     }
 
-    async fn store(self: Rc<Self>, broker: Rc<Broker>, proposal: Proposal) {
+    async fn store(
+        self: Rc<Self>,
+        broker: Rc<Broker>,
+        proposal: Proposal,
+        evidence: Option<Evidence>,
+    ) {
         let (world, me, id) = (&broker.world, broker.id, &self.id);
         world.note("ISR proposed", format_args!("by {me} for {id}: {proposal:?}"));
         let write = proposal.write(id.clone(), me);
-        let was_written = world.ask_zookeeper(me, |znodes| znodes.write_state(&write)).await;
+        let attempt = |znodes: &mut Znodes| {
+            let was_written = znodes.write_state(&write);
+            if let Some(evidence) = evidence.filter(|_| was_written) {
+                budget::admitted(world, id, evidence);
+            }
+            was_written
+        };
+        let was_written = world.ask_zookeeper(me, attempt).await;
         let outcome = world.ask_zookeeper(me, |znodes| znodes.outcome(&write, was_written)).await;
+        broker.open_proposals.set(broker.open_proposals.get() - 1);
+        broker.proposal_ended.notify();
         let aftermath = self.as_leader(|rules, _, log| {
             let aftermath = rules.proposal_ended(me, proposal, outcome);
             if rules.is_alone() {

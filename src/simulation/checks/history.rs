@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Anomaly;
-use crate::group::Generation;
+use crate::group::{Generation, MemberId};
 use crate::ids::TopicPartition;
 use crate::record::Outcome;
 use crate::simulation::clients::{GROUP, OFFSETS_GROUP, Transaction, committed_offset};
@@ -18,7 +18,7 @@ pub struct History {
     pub transactions: BTreeMap<u64, Transaction>,
     /// The last offsets that the group's members were told are stored.
     pub offsets: BTreeMap<TopicPartition, u64>,
-    pub plans: BTreeMap<Generation, Bytes>,
+    pub plans: BTreeMap<(Generation, MemberId), Bytes>,
 }
 
 pub async fn history(world: &World) {

@@ -8,6 +8,7 @@ use zurau_zk::{PartitionState, Zxid};
 
 use super::Anomaly;
 use crate::ids::{BrokerId, LeaderEpoch, ProducerEpoch, ProducerId, TopicPartition};
+use crate::simulation::budget;
 use crate::simulation::disk::{Batch, Content};
 use crate::simulation::world::World;
 use crate::simulation::zookeeper::Znodes;
@@ -63,7 +64,9 @@ fn judge(world: &World) -> Verdict {
     for (id, state) in writes {
         world.trace(format_args!("ZooKeeper holds {id}: {state:?}"));
         ledgers.touch(&id);
-        by_partition.entry(id.clone()).or_default().written(&znodes, &id, state)?;
+        let ledger = by_partition.entry(id.clone()).or_default();
+        budget::written(world, &state, |broker| holds(world, broker, &id, &ledger.committed));
+        ledger.written(&znodes, &id, state)?;
     }
     for id in ledgers.touched.take() {
         let ledger = by_partition.entry(id.clone()).or_default();

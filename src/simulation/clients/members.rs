@@ -113,7 +113,8 @@ impl Member<'_> {
 
     /// A leader gives every member the same new number, by which two plans can be told apart.
     async fn sync(&self, caller: Caller, joined: Joined) -> Result<(), ErrorCode> {
-        let (world, generation) = (self.world, joined.generation);
+        // A group that has expired counts its generations anew, but under another leader.
+        let (world, generation, leader) = (self.world, joined.generation, joined.leader);
         let plan = Bytes::from(world.unique().to_string());
         let shares =
             BTreeMap::from_iter(joined.members.into_iter().map(|it| (it.id, plan.clone())));
@@ -122,7 +123,8 @@ impl Member<'_> {
         let share = share.await?;
         world.note("share assigned", format_args!("{share:?} in generation {generation}"));
         let plans = &mut world.history.borrow_mut().plans;
-        if !share.is_empty() && *plans.entry(generation).or_insert(share.clone()) != share {
+        if !share.is_empty() && *plans.entry((generation, leader)).or_insert(share.clone()) != share
+        {
             world.fail(Anomaly::TwoAssignments, format!("in generation {generation}"));
         }
         Ok(())

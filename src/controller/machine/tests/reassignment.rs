@@ -212,3 +212,28 @@ fn bad_entries_of_a_plan_are_reported_and_the_rest_carried_out() {
     );
     assert_eq!(stage.reassign("t-0", Some(&[7])), Err(Refusal::ReplicaNotRunning(BrokerId(7))));
 }
+
+#[test]
+fn a_new_controller_takes_back_the_note_of_a_replica_that_was_never_dropped() {
+    let mut stage = moving();
+    stage.znodes.orphans.insert((BrokerId(3), id("t-0")));
+
+    stage.fail_over();
+
+    assert!(stage.znodes.orphans.is_empty());
+    assert!(!stage.told(3).contains(&"Delete t-0".to_owned()));
+}
+
+#[test]
+fn a_new_controller_tells_the_leader_of_a_dropped_replica_that_was_out_of_sync() {
+    let mut stage = Stage::with_brokers(3).topic("t", &[&[1, 2, 3]]);
+    stage.leader_announces("t-0", &[1, 2]);
+    stage.znodes.orphans.insert((BrokerId(3), id("t-0")));
+    stage.write_topic("t", &[&[1, 2]]);
+
+    stage.fail_over();
+
+    // A leader ignores an assignment that comes under the epoch that it has.
+    assert_eq!(stage.state("t-0"), "leader 1, epoch 1, isr [1,2]");
+    assert_eq!(stage.told(3).last().unwrap(), "Delete t-0");
+}

@@ -107,3 +107,10 @@ fn thirty_thousand_partitions_are_deleted_in_as_few_requests_as_one() {
     assert!(stage.znodes.states.is_empty());
     assert_eq!((stage.znodes.requests, stage.channels[&BrokerId(1)].len()), (1, 3));
 }
+
+#[test]
+fn a_partition_that_never_had_a_leader_is_also_announced_as_deleted() {
+    let mut stage = Stage::with_brokers(1).topic("t", &[&[2]]);
+    stage.mark("t");
+    assert_eq!(stage.told(1), ["UpdateMetadata [1], t-0 deleted"]);
+}
