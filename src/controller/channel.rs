@@ -124,7 +124,7 @@ impl Courier {
                 self.report(Event::ReplicasFailed { broker, epoch, partitions });
                 outcome(answer.error_code)
             }
-            Message::StopReplica { partitions, delete } => {
+            Message::StopReplica { partitions, delete, round } => {
                 let answer = self.call(&stamp.stop_replica(partitions, *delete)).await;
                 outcome(answer.error_code)?;
                 if *delete {
@@ -138,7 +138,8 @@ impl Courier {
                             partitions.len() - deleted.len()
                         );
                     }
-                    self.report(Event::ReplicasDeleted { broker, partitions: deleted });
+                    let round = *round;
+                    self.report(Event::ReplicasDeleted { broker, round, partitions: deleted });
                 }
                 Ok(())
             }

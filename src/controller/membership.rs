@@ -11,7 +11,7 @@ use super::Shared;
 use super::decision::Decision;
 use super::reign::{Ending, reign};
 use crate::decision::record;
-use crate::ids::BrokerId;
+use crate::ids::{BrokerEpoch, BrokerId};
 
 /// After an error that a new session does not cure, such as a znode's access list.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -45,6 +45,8 @@ pub async fn stay(shared: &Shared) {
         let Err(error) = take_part(shared, &session).await;
         if error == Error::SessionEnded {
             shared.registered.store(false, Relaxed);
+            let ended = BrokerEpoch(shared.broker_epoch.load(Relaxed));
+            shared.replicas.orders.lock().await.retire(ended);
         } else {
             tracing::warn!("Cannot take part in the cluster, and will try again: {error}");
             sleep(RETRY_PAUSE).await;

@@ -58,6 +58,8 @@ pub struct Provenance {
 pub struct OrderFence {
     controller_epoch: ControllerEpoch,
     connected_at: Option<Instant>,
+    /// The latest registration of this broker that is known to have ended.
+    retired: Option<BrokerEpoch>,
     /// Who sent the last UpdateMetadata, and to which life of this broker.
     informed: Option<(ControllerEpoch, Option<BrokerEpoch>)>,
 }
@@ -65,7 +67,8 @@ pub struct OrderFence {
 impl OrderFence {
     pub fn admit(&mut self, order: Provenance, own_epoch: BrokerEpoch) -> Result<(), ErrorCode> {
         // A newer epoch than ours is fine: the controller may see our registration before we do.
-        if order.broker_epoch.is_some_and(|meant| meant < own_epoch) {
+        if order.broker_epoch.is_some_and(|meant| meant < own_epoch || Some(meant) <= self.retired)
+        {
             return Err(ErrorCode::StaleBrokerEpoch);
         }
         if order.controller_epoch < self.controller_epoch {
@@ -81,6 +84,12 @@ impl OrderFence {
         Ok(())
     }
 
+    /// An order for a registration that has ended could bring back a log that the broker is about
+    /// to delete by its notes. The next registration is told everything anyway.
+    pub fn retire(&mut self, ended: BrokerEpoch) {
+        self.retired = Some(ended);
+    }
+
     /// Takes note of an UpdateMetadata, and tells whether it is the first on its channel.
     pub fn may_have_missed_updates(&mut self, update: Provenance) -> bool {
         let channel = (update.controller_epoch, update.broker_epoch);
@@ -91,6 +100,20 @@ impl OrderFence {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_order_for_a_registration_that_has_ended_is_refused() {
+        let order = |meant| Provenance {
+            controller_epoch: ControllerEpoch(1),
+            broker_epoch: Some(BrokerEpoch(meant)),
+            connected_at: Instant::now(),
+        };
+        let (mut fence, own) = (OrderFence::default(), BrokerEpoch(7));
+        assert_eq!(fence.admit(order(7), own), Ok(()));
+        fence.retire(own);
+        assert_eq!(fence.admit(order(7), own), Err(ErrorCode::StaleBrokerEpoch));
+        assert_eq!(fence.admit(order(8), own), Ok(()));
+    }
 
     #[test]
     fn the_same_epoch_is_taken_again_only_when_idle_and_with_a_current_isr() {

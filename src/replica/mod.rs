@@ -70,6 +70,8 @@ pub struct Replicas {
     /// Held throughout each change of roles, so that those happen one at a time.
     fetchers: Mutex<fetcher::Fetchers>,
     sessions: fetch::Sessions,
+    /// Held while an order of the controller is carried out, so that they take turns.
+    pub orders: tokio::sync::Mutex<fence::OrderFence>,
 }
 
 impl Replicas {
@@ -103,6 +105,7 @@ impl Replicas {
             fetchers: Mutex::new(fetcher::Fetchers::new(context.clone())),
             sessions: fetch::Sessions::new(slots as usize),
             partitions: RwLock::default(),
+            orders: Default::default(),
             context,
             logs,
             topic_configs,

@@ -39,7 +39,6 @@ pub struct Broker {
     /// Kept only if there is an HTTP listener to read them from.
     pub metrics: Option<Metrics>,
     pub(super) budget: Arc<Budget>,
-    pub(super) orders: super::handlers::orders::Gate,
 }
 
 /// The circumstances of one request.

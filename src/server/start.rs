@@ -117,7 +117,6 @@ impl Claimed {
         let broker = Arc::new(Broker {
             metrics: http.is_some().then(|| http::Metrics::new(limits.clone())),
             budget: Budget::new(&current),
-            orders: Default::default(),
             id,
             cluster_id,
             settings,

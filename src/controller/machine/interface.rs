@@ -57,6 +57,7 @@ pub enum Event {
     /// A broker answered StopReplica, and no longer has these partitions.
     ReplicasDeleted {
         broker: BrokerId,
+        round: Round,
         partitions: Vec<TopicPartition>,
     },
     /// So much is waiting to be sent to a broker that starting afresh is better.
@@ -109,8 +110,12 @@ pub enum Effect {
 pub enum Message {
     LeaderAndIsr { roles: Vec<Role>, leaders: Vec<BrokerInfo> },
     UpdateMetadata(Arc<Metadata>),
-    StopReplica { partitions: Vec<TopicPartition>, delete: bool },
+    StopReplica { partitions: Vec<TopicPartition>, delete: bool, round: Round },
 }
+
+/// Tells apart the orders of one reign, so that an answer counts only for its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Round(pub(super) u64);
 
 /// Tells a replica whether to lead, or whom to follow.
 #[derive(Debug)]

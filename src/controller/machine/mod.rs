@@ -29,7 +29,7 @@ use zurau_zk::{PartitionState, ReassignmentPlan, ReplicaAssignment, Versioned};
 use self::brokers::Brokers;
 pub use self::interface::*;
 use self::orphans::Orphans;
-use self::outbox::Outbox;
+use self::outbox::{Awaited, Outbox};
 use self::review::Pending;
 use self::topics::Deletion;
 use super::decision::{Cause, Decision};
@@ -52,6 +52,7 @@ pub struct Controller {
     to_review: BTreeSet<TopicPartition>,
     requests: VecDeque<Request>,
     outbox: Outbox,
+    awaited: Awaited,
 }
 
 #[derive(Default)]
@@ -101,6 +102,7 @@ impl Controller {
             to_review: BTreeSet::new(),
             requests: VecDeque::new(),
             outbox: Outbox::default(),
+            awaited: Awaited::default(),
         };
         controller.brokers_listed(snapshot.brokers);
         for (topic, assignment) in snapshot.assignments {
@@ -152,7 +154,8 @@ impl Controller {
             Event::ReplicasFailed { broker, epoch, partitions } => {
                 self.replicas_failed(broker, epoch, partitions);
             }
-            Event::ReplicasDeleted { broker, partitions } => {
+            Event::ReplicasDeleted { broker, round, mut partitions } => {
+                partitions.retain(|id| self.awaited.confirm(broker, id, round));
                 self.replicas_deleted(broker, &partitions);
             }
             Event::Backlogged(broker) => self.outbox.start_afresh(broker),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::sync::Arc;
 
-use super::{Controller, Effect, Message, Metadata, PartitionMetadata, Role};
+use super::{Controller, Effect, Message, Metadata, PartitionMetadata, Role, Round};
 use crate::controller::decision::Decision;
 use crate::ids::{BrokerId, TopicPartition};
 
@@ -27,6 +27,26 @@ struct Letter {
     roles: BTreeMap<TopicPartition, bool>,
     stop: BTreeSet<TopicPartition>,
     delete: BTreeSet<TopicPartition>,
+}
+
+/// The latest order to delete each log. The answer to an earlier one may still be on its way, and
+/// says nothing of a log that was created since.
+#[derive(Default)]
+pub struct Awaited {
+    round: Round,
+    deletions: BTreeMap<(BrokerId, TopicPartition), Round>,
+}
+
+impl Awaited {
+    /// Whether this is the answer that was waited for.
+    pub fn confirm(&mut self, broker: BrokerId, id: &TopicPartition, round: Round) -> bool {
+        let log = (broker, id.clone());
+        self.deletions.get(&log) == Some(&round) && self.deletions.remove(&log).is_some()
+    }
+
+    fn expect(&mut self, broker: BrokerId, letter: &Letter) {
+        self.deletions.extend(letter.delete.iter().map(|id| ((broker, id.clone()), self.round)));
+    }
 }
 
 impl Outbox {
@@ -73,6 +93,8 @@ impl Controller {
     pub fn effects(&mut self) -> Vec<Effect> {
         assert!(self.requests.is_empty() && self.to_review.is_empty(), "ZooKeeper comes first");
         let Outbox { mut letters, departed, changed, deleted, decisions } = take(&mut self.outbox);
+        self.awaited.round.0 += 1;
+        let round = self.awaited.round;
         let anyone_afresh = letters.values().any(|letter| letter.afresh);
         let everything = anyone_afresh.then(|| {
             let farewells = self.deletions.values().flat_map(|deletion| &deletion.farewell);
@@ -95,14 +117,18 @@ impl Controller {
             } else {
                 (live_brokers.clone(), news.clone())
             };
+            self.awaited.expect(broker, &letter);
             let messages = [
                 before.map(Message::UpdateMetadata),
                 self.leader_and_isr(broker, letter.roles),
                 after.map(Message::UpdateMetadata),
-                stop_replica(letter.stop, false),
-                stop_replica(letter.delete, true),
+                stop_replica(letter.stop, false, round),
+                stop_replica(letter.delete, true, round),
             ];
             effects.extend(messages.into_iter().flatten().map(|it| Effect::Send(broker, it)));
+        }
+        for (absent, letter) in letters {
+            self.awaited.expect(absent, &letter);
         }
         effects.extend(decisions.into_iter().map(Effect::Record));
         effects
@@ -167,7 +193,11 @@ impl Controller {
     }
 }
 
-fn stop_replica(partitions: BTreeSet<TopicPartition>, delete: bool) -> Option<Message> {
+fn stop_replica(
+    partitions: BTreeSet<TopicPartition>,
+    delete: bool,
+    round: Round,
+) -> Option<Message> {
     let partitions = Vec::from_iter(partitions);
-    (!partitions.is_empty()).then_some(Message::StopReplica { partitions, delete })
+    (!partitions.is_empty()).then_some(Message::StopReplica { partitions, delete, round })
 }

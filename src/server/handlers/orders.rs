@@ -10,7 +10,7 @@ use kafka_protocol::messages::{
     LeaderAndIsrRequest, LeaderAndIsrResponse, StopReplicaRequest, StopReplicaResponse,
     UpdateMetadataRequest, UpdateMetadataResponse,
 };
-use tokio::sync::{Mutex, MutexGuard};
+use tokio::sync::MutexGuard;
 use zurau_zk::persevere;
 
 use crate::ids::{
@@ -33,17 +33,6 @@ pub const ROUTES: &[Route] = &[
 /// The leader that UpdateMetadata gives for a partition of a topic that is being deleted.
 const BEING_DELETED: i32 = -2;
 
-/// Lets orders through one at a time, and none from a controller older than the newest seen.
-#[derive(Default)]
-pub struct Gate(Mutex<OrderFence>);
-
-impl Gate {
-    /// Keeps orders waiting, for a change that must not fall into the middle of one.
-    pub async fn turn(&self) -> impl Drop {
-        self.0.lock().await
-    }
-}
-
 fn provenance(call: &Call, controller_epoch: i32, broker_epoch: i64) -> Provenance {
     let broker_epoch = BrokerEpoch::known(broker_epoch);
     Provenance {
@@ -57,7 +46,7 @@ async fn admit(
     broker: &Broker,
     order: Provenance,
 ) -> Result<MutexGuard<'_, OrderFence>, ErrorCode> {
-    let mut fence = broker.orders.0.lock().await;
+    let mut fence = broker.replicas.orders.lock().await;
     fence.admit(order, broker.controller.broker_epoch()).inspect_err(|error| {
         let epoch = order.controller_epoch;
         tracing::warn!("ignored an order from controller epoch {epoch}: {error}");

@@ -169,8 +169,10 @@ async fn courier(
                 answer => break answer,
             }
         };
-        if let Some(partitions) = answer.ok().filter(|deleted| !deleted.is_empty()) {
-            let event = Event::ReplicasDeleted { broker: id, partitions };
+        if let (Ok(partitions), &Message::StopReplica { delete: true, round, .. }) =
+            (answer, &*message)
+        {
+            let event = Event::ReplicasDeleted { broker: id, round, partitions };
             drop(commands.send(Box::new(|controller| controller.handle(event))));
         }
     }

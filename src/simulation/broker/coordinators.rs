@@ -1,6 +1,6 @@
 //! Drives the two real coordinators, as `coordinator::driver` does, and carries their markers.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Broker, Replica};
 use crate::coordinator::{Coordinator, Effect, Entry, InternalRecord, Now, Producer, Reply};
 use crate::group::{GroupCoordinator, GroupSettings};
-use crate::ids::{CoordinatorEpoch, TopicPartition};
+use crate::ids::{CoordinatorEpoch, Offset, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::record::Marker;
 use crate::simulation::disk::{Batch, Content};
@@ -41,11 +41,15 @@ trait Seated: Coordinator {
 }
 
 /// The way to a coordinator that has loaded, closed once it has resigned.
-pub struct Seat<C>(RefCell<Option<mpsc::UnboundedSender<Job<C>>>>);
+pub struct Seat<C> {
+    jobs: RefCell<Option<mpsc::UnboundedSender<Job<C>>>>,
+    /// The log's end when it was loaded.
+    pub loaded: Cell<Offset>,
+}
 
 impl<C> Default for Seat<C> {
     fn default() -> Self {
-        Self(RefCell::default())
+        Self { jobs: RefCell::default(), loaded: Cell::default() }
     }
 }
 
@@ -57,7 +61,7 @@ impl<C> Seat<C> {
         let (sender, answer) = oneshot::channel();
         let reply = Reply::new(|answer| drop(sender.send(answer)));
         let job: Job<C> = Box::new(|coordinator, now| request(coordinator, now, reply));
-        drop(self.0.borrow().as_ref().ok_or(ErrorCode::NotCoordinator)?.send(job));
+        drop(self.jobs.borrow().as_ref().ok_or(ErrorCode::NotCoordinator)?.send(job));
         answer.await.unwrap_or(Err(ErrorCode::NotCoordinator))
     }
 }
@@ -105,7 +109,8 @@ async fn drive<C: Seated>(broker: Rc<Broker>, replica: Rc<Replica>) {
     broker.world.note("coordinator loaded", format_args!("{} on {}", replica.id, broker.id));
     let mut coordinator = C::resume(stored, C::settings(), clock());
     let (sender, mut jobs) = mpsc::unbounded_channel();
-    C::seat(&broker).0.replace(Some(sender));
+    C::seat(&broker).jobs.replace(Some(sender));
+    C::seat(&broker).loaded.set(last + 1);
 
     let (mut writes, mut errands) = (FuturesOrdered::new(), FuturesUnordered::new());
     loop {

@@ -101,6 +101,7 @@ impl Broker {
             let open = |znodes: &mut Znodes| znodes.open_session(self.id, self.process.clone());
             self.session.set(self.world.ask_zookeeper(self.id, open).await);
             let Err(_) = self.take_part().await;
+            self.fence.lock().await.retire(self.epoch.get());
         }
     }
 

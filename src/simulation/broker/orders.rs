@@ -36,10 +36,10 @@ impl Broker {
                     .await;
                 self.informed_as.set(order.broker_epoch.expect("every order has one"));
             }
-            Message::StopReplica { partitions, delete: true } => {
+            Message::StopReplica { partitions, delete: true, .. } => {
                 return Ok(self.delete(partitions).await);
             }
-            Message::StopReplica { partitions, delete: false } => {
+            Message::StopReplica { partitions, delete: false, .. } => {
                 for replica in partitions.iter().filter_map(|id| self.replica(id).ok()) {
                     self.world.trace(format_args!("{} stops {}", self.id, replica.id));
                     replica.stop();
@@ -110,6 +110,7 @@ impl Broker {
         for (id, is_in_sync) in self.world.ask_zookeeper(self.id, read).await {
             if !is_in_sync {
                 self.delete_log(&id);
+                self.world.ledgers.dropped(self.id, &id);
             }
             self.world.ask_zookeeper(self.id, |it| it.orphans.remove(&(self.id, id.clone()))).await;
         }

@@ -32,11 +32,18 @@ struct Ledger {
     /// Every batch that has been below any replica's high watermark.
     committed: Vec<Rc<Batch>>,
     next_sequences: BTreeMap<(ProducerId, ProducerEpoch), i32>,
+    /// Who has deleted its log by a note in this leader epoch. The leader has not heard of that
+    /// move and may admit it, but the next epoch must be without it.
+    dropped: BTreeSet<BrokerId>,
 }
 
 impl Ledgers {
     pub fn touch(&self, id: &TopicPartition) {
         self.touched.borrow_mut().insert(id.clone());
+    }
+
+    pub fn dropped(&self, broker: BrokerId, id: &TopicPartition) {
+        self.by_partition.borrow_mut().entry(id.clone()).or_default().dropped.insert(broker);
     }
 
     pub fn committed(&self, id: &TopicPartition) -> Ref<'_, [Rc<Batch>]> {
@@ -97,6 +104,9 @@ impl Ledger {
                 return Err((Anomaly::DeposedControllerWrote, change()));
             }
             _ => {}
+        }
+        if old.is_none_or(|old| old.leader_epoch != new.leader_epoch) {
+            self.dropped.clear();
         }
         self.leaders.extend(new.leader.map(|leader| (new.leader_epoch, leader)));
         Ok(())
@@ -163,7 +173,8 @@ impl Ledger {
             replica.is_some_and(|it| it.leads() && it.epoch.get() == state.leader_epoch)
         };
         for &member in &state.isr {
-            let is_excused = world.amnesiac.get() == Some(member) && !leads(member);
+            let has_lost = world.amnesiac.get() == Some(member) || self.dropped.contains(&member);
+            let is_excused = has_lost && !leads(member);
             if !is_excused && !holds(world, member, id, &self.committed) {
                 let count = self.committed.len();
                 let detail = format!("{member} lacks some of the {count} of {id} in {state:?}");

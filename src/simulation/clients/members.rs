@@ -118,12 +118,21 @@ impl Member<'_> {
         let plan = Bytes::from(world.unique().to_string());
         let shares =
             BTreeMap::from_iter(joined.members.into_iter().map(|it| (it.id, plan.clone())));
-        let share =
-            ask(world, move |it, now, reply| it.sync(&group(), &caller, shares, now, reply));
-        let share = share.await?;
+        let sync = async move |to: Rc<Broker>| {
+            // A new coordinator serves what it has loaded, before that is sure to last.
+            let log = to.replica(&to.world.topics.offsets)?.log.clone();
+            let lasts = log.borrow().high_watermark >= to.groups.loaded.get();
+            let share =
+                to.groups.ask(move |it, now, reply| it.sync(&group(), &caller, shares, now, reply));
+            Ok((share.await?, lasts))
+        };
+        let (share, lasts) =
+            world.insist(&world.topics.offsets, Straggling::Possible, sync).await?;
         world.note("share assigned", format_args!("{share:?} in generation {generation}"));
         let plans = &mut world.history.borrow_mut().plans;
-        if !share.is_empty() && *plans.entry((generation, leader)).or_insert(share.clone()) != share
+        if lasts
+            && !share.is_empty()
+            && *plans.entry((generation, leader)).or_insert(share.clone()) != share
         {
             world.fail(Anomaly::TwoAssignments, format!("in generation {generation}"));
         }

@@ -76,6 +76,13 @@ async fn transact(world: &World, producer: Producer, sequence: i32) -> Result<()
     for partitions in [&topics.orders[..], std::slice::from_ref(&topics.offsets)] {
         let partitions = BTreeSet::from_iter(partitions.iter().cloned());
         let add = async move |to: Rc<Broker>| {
+            // As the handler does. A marker for a partition that the broker does not know is dropped.
+            if partitions
+                .iter()
+                .any(|id| to.view.borrow().partition(&id.topic, id.partition).is_none())
+            {
+                return Err(ErrorCode::UnknownTopicOrPartition);
+            }
             let seat = &to.transactions;
             seat.ask(move |it, now, reply| {
                 it.add_partitions(&name(), producer, partitions, now, reply)

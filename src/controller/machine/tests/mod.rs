@@ -132,6 +132,8 @@ struct Stage {
     /// What is on each open channel.
     channels: BTreeMap<BrokerId, Vec<Message>>,
     decisions: Vec<Decision>,
+    /// When each broker was last told to delete each log.
+    delete_orders: BTreeMap<(BrokerId, TopicPartition), Round>,
 }
 
 impl Stage {
@@ -139,7 +141,8 @@ impl Stage {
         let mut znodes = Znodes::default();
         (1..=count).for_each(|broker| znodes.register(broker));
         let controller = Controller::take_over(ControllerEpoch(1), POLICY, znodes.snapshot());
-        let mut stage = Self { znodes, controller, channels: BTreeMap::new(), decisions: vec![] };
+        let (channels, decisions, delete_orders) = Default::default();
+        let mut stage = Self { znodes, controller, channels, decisions, delete_orders };
         stage.settle();
         stage
     }
@@ -176,6 +179,11 @@ impl Stage {
             self.controller.answered(self.znodes.perform(request));
         }
         for effect in self.controller.effects() {
+            if let Effect::Send(to, Message::StopReplica { partitions, delete: true, round }) =
+                &effect
+            {
+                self.delete_orders.extend(partitions.iter().map(|id| ((*to, id.clone()), *round)));
+            }
             match effect {
                 Effect::Connect(broker) => drop(self.channels.insert(broker.info.id, Vec::new())),
                 Effect::Disconnect(broker) => drop(self.channels.remove(&broker)),
@@ -271,7 +279,7 @@ fn summary(message: &Message) -> String {
             let brokers = metadata.brokers.iter().map(|broker| broker.id).collect_vec();
             format!("UpdateMetadata {}{}", list(&brokers), partitions.format(""))
         }
-        Message::StopReplica { partitions, delete } => {
+        Message::StopReplica { partitions, delete, .. } => {
             let verb = if *delete { "Delete" } else { "Stop" };
             format!("{verb} {}", partitions.iter().format(", "))
         }

@@ -237,3 +237,21 @@ fn a_new_controller_tells_the_leader_of_a_dropped_replica_that_was_out_of_sync()
     assert_eq!(stage.state("t-0"), "leader 1, epoch 1, isr [1,2]");
     assert_eq!(stage.told(3).last().unwrap(), "Delete t-0");
 }
+
+#[test]
+fn the_answer_to_an_earlier_deletion_does_not_count_for_a_later_one() {
+    let mut stage = moving();
+    stage.leader_announces("t-0", &[3, 1, 2]);
+    let (broker, partitions) = (BrokerId(3), vec![id("t-0")]);
+    let round = stage.delete_orders[&(broker, id("t-0"))];
+    stage.reassign("t-0", Some(&[1, 2, 3])).unwrap();
+    stage.mark("t");
+    stage.confirm_deletion(1, "t-0");
+    stage.confirm_deletion(2, "t-0");
+
+    stage.handle(Event::ReplicasDeleted { broker, round, partitions });
+    assert!(stage.znodes.assignments.contains_key("t"));
+
+    stage.confirm_deletion(3, "t-0");
+    assert!(stage.znodes.assignments.is_empty());
+}

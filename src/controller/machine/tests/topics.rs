@@ -10,7 +10,8 @@ impl Stage {
 
     pub(super) fn confirm_deletion(&mut self, broker: i32, partition: &str) {
         let (broker, partitions) = (BrokerId(broker), vec![id(partition)]);
-        self.handle(Event::ReplicasDeleted { broker, partitions });
+        let round = self.delete_orders[&(broker, id(partition))];
+        self.handle(Event::ReplicasDeleted { broker, round, partitions });
     }
 }
 
@@ -103,7 +104,8 @@ fn thirty_thousand_partitions_are_deleted_in_as_few_requests_as_one() {
     let mut stage = Stage::with_brokers(1).topic("t", &vec![&[1][..]; 30_000]);
     let partitions = stage.znodes.states.keys().cloned().collect();
     stage.mark("t");
-    stage.handle(Event::ReplicasDeleted { broker: BrokerId(1), partitions });
+    let round = stage.delete_orders[&(BrokerId(1), id("t-0"))];
+    stage.handle(Event::ReplicasDeleted { broker: BrokerId(1), round, partitions });
     assert!(stage.znodes.states.is_empty());
     assert_eq!((stage.znodes.requests, stage.channels[&BrokerId(1)].len()), (1, 3));
 }
