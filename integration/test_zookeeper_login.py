@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from kazoo.exceptions import NoAuthError
 
-from harness import RestartableZooKeeper, ZooKeeper, wait_until, zurau
+from harness import RestartableZooKeeper, ZooKeeper, zurau
 from harness.access import AUTHORIZER
 
 DIGEST = "org.apache.zookeeper.server.auth.DigestLoginModule required"
