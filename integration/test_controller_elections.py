@@ -204,6 +204,7 @@ def test_a_session_is_resumed_after_zookeeper_was_down_for_longer_than_its_timeo
     cluster[1].wait_for_log("is the controller of epoch 2")
     assert cluster.registered() == {1}
     assert cluster[1].epoch == life
+    assert cluster.leader(cluster.create_topic()) is cluster[1]
 
 
 def shutdown_request(version, broker, epoch=-1):

@@ -45,8 +45,6 @@ pub async fn stay(shared: &Shared) {
         let Err(error) = take_part(shared, &session).await;
         if error == Error::SessionEnded {
             shared.registered.store(false, Relaxed);
-            let ended = BrokerEpoch(shared.broker_epoch.load(Relaxed));
-            shared.replicas.orders.lock().await.retire(ended);
         } else {
             tracing::warn!("Cannot take part in the cluster, and will try again: {error}");
             sleep(RETRY_PAUSE).await;
@@ -55,6 +53,11 @@ pub async fn stay(shared: &Shared) {
 }
 
 async fn take_part(shared: &Shared, session: &Zookeeper) -> Result<Infallible, Error> {
+    // A session that was given up here may have been resumed, and its registration with it.
+    let last = BrokerEpoch(shared.broker_epoch.load(Relaxed));
+    if !session.brokers().await?.iter().any(|registration| registration.epoch == last) {
+        shared.replicas.orders.lock().await.retire(last);
+    }
     shared.replicas.delete_orphans().await?;
     register(shared, session).await?;
     let broker = shared.broker.id;

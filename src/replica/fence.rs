@@ -67,7 +67,7 @@ pub struct OrderFence {
 impl OrderFence {
     pub fn admit(&mut self, order: Provenance, own_epoch: BrokerEpoch) -> Result<(), ErrorCode> {
         // A newer epoch than ours is fine: the controller may see our registration before we do.
-        if order.broker_epoch.is_some_and(|meant| meant < own_epoch || Some(meant) <= self.retired)
+        if order.broker_epoch.is_some_and(|meant| meant < own_epoch || Some(meant) == self.retired)
         {
             return Err(ErrorCode::StaleBrokerEpoch);
         }
