@@ -70,6 +70,13 @@ def test_gaps_slow_readers_and_unanswered_sends_are_sound():
     assert not kinds(history(log=[*LOG, (9, UNANSWERED)]))
 
 
+def test_a_record_acknowledged_without_an_offset_must_be_there_once():
+    acknowledged = [(None, A0), *LOG[1:]]
+    assert not kinds(history(acknowledged=acknowledged))
+    assert kinds(history(log=without(LOG, A0), acknowledged=acknowledged)) == {"lost"}
+    assert "doubled" in kinds(history(log=[*LOG, (8, A0)], acknowledged=acknowledged))
+
+
 def test_an_aborted_record_read_on_the_way_is_dirty():
     assert kinds(history(read=LOG, read_committed=True)) == {"dirty read"}
 

@@ -40,7 +40,8 @@ def _final(history: History, read_committed: bool) -> Reading:
 
 def _places(history: History) -> Iterator[Anomaly]:
     """Writers and readers all agree on one value per offset, and one offset per value."""
-    pairs = {(place, value) for value, place in history.sends.items() if place}
+    sends = history.sends.items()
+    pairs = {(place, value) for value, place in sends if place and place.offset is not None}
     for reading in history.readings + history.final_readings:
         pairs.update(_sightings(reading))
     value_at: dict[Place, Value] = {}

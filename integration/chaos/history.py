@@ -36,7 +36,8 @@ class Value(NamedTuple):
 
 class Place(NamedTuple):
     partition: Partition
-    offset: int
+    offset: int | None
+    """librdkafka tells none for a batch that it knows to be stored only from a later answer."""
 
     def __str__(self) -> str:
         return f"{self.partition}@{self.offset}"

@@ -17,8 +17,9 @@ class Load:
     def __init__(self, bootstrap: str, topic: str, partitions: int = 1) -> None:
         self.bootstrap = bootstrap
         self.topic = topic
-        self.acknowledged: list[dict[int, int]] = [{} for _ in range(partitions)]
-        """For each partition, the offset that each value was given."""
+        self.acknowledged: list[dict[int, int | None]] = [{} for _ in range(partitions)]
+        """For each partition, the offset that each value was given. librdkafka tells none for a
+        batch that it knows to be stored only from the answer to a later one."""
         self.failures: list[str] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._produce, daemon=True)
@@ -61,8 +62,11 @@ class Load:
         assert not self.failures
         for partition, acknowledged in enumerate(self.acknowledged):
             assert acknowledged, f"partition {partition} acknowledged nothing"
-            expected = sorted(acknowledged.items())
-            assert self._read(partition, max(acknowledged.values())) == expected
+            last_offset = acknowledged[max(acknowledged)]
+            assert last_offset is not None
+            read = self._read(partition, last_offset)
+            assert [value for value, _ in read] == sorted(acknowledged)
+            assert not [each for each in read if acknowledged[each[0]] not in (each[1], None)]
 
     def _produce(self) -> None:
         try:
