@@ -207,6 +207,22 @@ def test_a_session_is_resumed_after_zookeeper_was_down_for_longer_than_its_timeo
     assert cluster.leader(cluster.create_topic()) is cluster[1]
 
 
+def test_a_controller_that_cannot_hear_zookeeper_lets_its_session_expire(new_cluster, zookeeper):
+    cluster = new_cluster(size=2, start=False, settings=SHORT_SESSION)
+    with Relay(zookeeper.port) as relay:
+        cluster[1].settings["zookeeper.connect"] = relay.address + cluster.chroot
+        cluster.start(controller=1)
+        topic = cluster.create_topic(assignment=[[1, 2]])
+
+        relay.hold(requests=False)
+
+        wait_for_states(cluster, topic, [(2, [2])])
+        assert cluster.controller() is cluster[2]
+        relay.cut()
+        relay.heal()
+        wait_for_states(cluster, topic, [(2, [1, 2])])
+
+
 def shutdown_request(version, broker, epoch=-1):
     header = struct.pack(">hhi", 7, version, 1) + (b"\0\1x" if version else b"")
     body = struct.pack(">i", broker) + (struct.pack(">q", epoch) if version >= 2 else b"")

@@ -223,7 +223,7 @@ impl Keeper {
             self.publisher.send_replace(None);
             tracing::warn!("Lost the session with ZooKeeper at {}", self.options.connect);
             client = loop {
-                match self.open(Some(previous.clone())).await {
+                match self.reopen(&previous).await {
                     Ok(client) => break client,
                     Err(error) => tracing::warn!("Cannot open a new session: {error}"),
                 }
@@ -242,39 +242,17 @@ impl Keeper {
             deadline.await;
         };
         tokio::select! {
-            client = self.open(None) => client,
+            client = self.open() => client,
             () = give_up => Err(self.options.unreachable(*limit)),
         }
     }
 
-    /// Tries the hosts until one answers.
-    ///
-    /// The library gives a session up after a long silence, but an ensemble that was down all that
-    /// time still honours it. Resuming it keeps the broker registered.
-    async fn open(&self, mut previous: Option<SessionInfo>) -> Result<Client> {
-        let (hosts, chroot) = self.options.hosts_and_chroot();
+    /// Tries the hosts until one grants a new session.
+    async fn open(&self) -> Result<Client> {
         loop {
-            let mut connector = Client::connector()
-                .with_session_timeout(self.options.session_timeout)
-                .with_fail_eagerly();
-            if let Some(session) = &previous {
-                connector = connector.with_session(session.clone());
-            }
-            if let Some(Login { user, password, .. }) = self.options.login.clone() {
-                connector = connector.with_sasl(SaslOptions::digest_md5(user, password));
-            }
-            let entered = match connector.connect(&hosts).await {
-                Ok(client) => self.enter(client, chroot).await,
-                Err(error) => Err(Error::Request(error)),
-            };
-            match entered {
+            match self.try_hosts(None).await {
                 Err(Error::Request(ClientError::BadArguments(reason))) => {
                     return Err(self.options.invalid(reason));
-                }
-                Err(Error::Request(ClientError::SessionExpired | ClientError::AuthFailed))
-                    if previous.is_some() =>
-                {
-                    previous = None;
                 }
                 Err(Error::Request(ClientError::AuthFailed)) => {
                     return Err(Error::LoginRefused(self.options.connect.clone()));
@@ -283,6 +261,39 @@ impl Keeper {
                 settled => return settled,
             }
         }
+    }
+
+    /// The library gives a session up after a long silence, but an ensemble that was down all that
+    /// time still honours it. Resuming it keeps the broker registered.
+    ///
+    /// Each attempt to resume renews the session, answered or not. So a new session first proves
+    /// that answers arrive, or a broker that hears none would hold `/controller` for ever.
+    async fn reopen(&self, previous: &SessionInfo) -> Result<Client> {
+        loop {
+            let fresh = self.open().await?;
+            match self.try_hosts(Some(previous)).await {
+                Err(Error::Request(ClientError::SessionExpired | ClientError::AuthFailed)) => {
+                    return Ok(fresh);
+                }
+                Err(Error::Request(_)) => sleep(RECONNECT_PAUSE).await,
+                settled => return settled,
+            }
+        }
+    }
+
+    async fn try_hosts(&self, resumed: Option<&SessionInfo>) -> Result<Client> {
+        let (hosts, chroot) = self.options.hosts_and_chroot();
+        let mut connector = Client::connector()
+            .with_session_timeout(self.options.session_timeout)
+            .with_fail_eagerly();
+        if let Some(session) = resumed {
+            connector = connector.with_session(session.clone());
+        }
+        if let Some(Login { user, password, .. }) = self.options.login.clone() {
+            connector = connector.with_sasl(SaslOptions::digest_md5(user, password));
+        }
+        let client = connector.connect(&hosts).await.map_err(Error::Request)?;
+        self.enter(client, chroot).await
     }
 
     async fn enter(&self, client: Client, chroot: &str) -> Result<Client> {
