@@ -12,7 +12,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
-from harness import PATIENCE
+from harness import PATIENCE, wait_until
 
 from .history import Commit, History, Lookup, Outcome, Partition, Place, Reading, Transaction, Value
 
@@ -145,7 +145,7 @@ class TransactionalWriter(_Writer):
     def finish(self) -> None:
         # A commit is answered before its markers are written; a new producer waits for them.
         self._begin_anew()
-        _look_up(self._group, self.name, [self._ledger], self.history)
+        _look_up_until_answered(self._group, self.name, [self._ledger], self.history)
         self._group.close()
 
     def _begin_anew(self) -> None:
@@ -303,7 +303,7 @@ class Member(Client):
         self._committed.update(reached)
 
     def finish(self) -> None:
-        _look_up(self._consumer, self.name, sorted(self._committed), self.history)
+        _look_up_until_answered(self._consumer, self.name, sorted(self._committed), self.history)
         self._consumer.close()
 
 
@@ -321,3 +321,23 @@ def _look_up(
             raise KafkaException(each.error)
         offset = each.offset if each.offset >= 0 else None
         history.offsets.append(Lookup(group, Partition(each.topic, each.partition), offset))
+
+
+def _look_up_until_answered(
+    consumer: Any, group: str, partitions: Sequence[Partition], history: History
+) -> None:
+    """An idle consumer may ask a former coordinator, and librdkafka does not ask again.
+
+    See https://github.com/confluentinc/librdkafka/issues/5586.
+    """
+
+    def answered() -> bool:
+        try:
+            _look_up(consumer, group, partitions, history)
+        except KafkaException as failure:
+            if failure.args[0].code() != KafkaError.NOT_COORDINATOR:
+                raise
+            return False
+        return True
+
+    wait_until(answered, f"the coordinator of {group} to give its offsets")
