@@ -80,7 +80,12 @@ class _Writer(Client):
 
 
 class IdempotentWriter(_Writer):
-    """Gives up on a request soon and retries for ever, so every record must arrive, once."""
+    """Gives up on a request soon and retries for ever, so every record must arrive, once.
+
+    It has one request in flight. With more, librdkafka answers a refusal of the first by taking a
+    new epoch, and under it sends again what other partitions may have stored.
+    See https://github.com/confluentinc/librdkafka/issues/4953.
+    """
 
     def __init__(self, name: str, bootstrap: str, history: History, topic: str, codec: str) -> None:
         super().__init__(name, bootstrap, history, topic)
@@ -88,6 +93,7 @@ class IdempotentWriter(_Writer):
             self.settings
             | {
                 "enable.idempotence": True,
+                "max.in.flight": 1,
                 "compression.type": codec,
                 "message.timeout.ms": 0,
                 "request.timeout.ms": 1500,
