@@ -143,6 +143,24 @@ def test_a_log_moved_off_an_absent_broker_does_not_enter_a_new_topic_of_its_name
     assert cluster.zk.get_children("/zurau/orphans/2") == []
 
 
+def test_a_new_controller_ends_a_move_off_a_broker_that_is_away(new_cluster):
+    cluster = new_cluster(size=3)
+    leader, away = [each for each in cluster.brokers.values() if each is not cluster.controller()]
+    topic = cluster.create_topic(assignment=[[leader.id, away.id]])
+    away.stop()
+    wait_until(lambda: away.id not in cluster.registered(), "the broker to leave")
+    before = cluster.state(topic)
+    assert before.isr == [leader.id]
+
+    # The controller dies when it has stored the new replicas, and before it has told the leader.
+    cluster.controller().kill()
+    cluster.zk.create(f"/zurau/orphans/{away.id}/{topic}-0", makepath=True)
+    cluster.zk.set(f"/brokers/topics/{topic}", b'{"version":1,"partitions":{"0":[%d]}}' % leader.id)
+
+    wait_until(lambda: cluster.state(topic).leader_epoch > before.leader_epoch, "a new epoch")
+    assert cluster.zk.get_children(f"/zurau/orphans/{away.id}") == [f"{topic}-0"]
+
+
 def test_a_note_to_delete_a_log_that_is_in_sync_again_is_void(new_cluster):
     cluster = new_cluster(size=1)
     topic = cluster.create_topic()

@@ -75,11 +75,8 @@ impl Store {
         let (zookeeper, partitions) = (&self.zookeeper, partitions.collect_vec());
         let (states, orphans) = tokio::try_join!(
             zookeeper.dated_partition_states(&partitions),
-            try_join_all(brokers.iter().map(|broker| zookeeper.orphans(broker.info.id))),
+            zookeeper.all_orphans(),
         )?;
-        let orphans = (brokers.iter().zip(orphans))
-            .flat_map(|(broker, ids)| ids.into_iter().map(|id| (broker.info.id, id)))
-            .collect();
         Ok(Snapshot { brokers, assignments, states, deletions, orphans })
     }
 

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::future::try_join_all;
+
 use crate::{BrokerId, Result, TopicPartition, Zookeeper, paths};
 
 impl Zookeeper {
@@ -21,6 +23,16 @@ impl Zookeeper {
     /// The partitions whose logs a broker has yet to delete.
     pub async fn orphans(&self, broker: BrokerId) -> Result<Vec<TopicPartition>> {
         self.list_as(&paths::orphans(broker)).await
+    }
+
+    /// The notes of every broker, registered or not.
+    pub async fn all_orphans(&self) -> Result<Vec<(BrokerId, TopicPartition)>> {
+        let brokers: Vec<BrokerId> = self.list_as(paths::ORPHANS).await?;
+        let noted = try_join_all(brokers.iter().map(|&broker| self.orphans(broker))).await?;
+        let by_broker = brokers.into_iter().zip(noted);
+        Ok(by_broker
+            .flat_map(|(broker, ids)| ids.into_iter().map(move |id| (broker, id)))
+            .collect())
     }
 }
 

@@ -23,7 +23,7 @@ pub const PREFIXED_ACLS: &str = "/kafka-acl-extended/prefixed";
 pub const PREFIXED_ACL_CHANGES: &str = "/kafka-acl-extended-changes";
 // `/zurau` is the one subtree that Kafka does not have.
 pub const HTTP_ADDRESSES: &str = "/zurau/http";
-const ORPHANS: &str = "/zurau/orphans";
+pub const ORPHANS: &str = "/zurau/orphans";
 
 /// The folders of requests and notifications. They hold no state, so operators do remove them to
 /// clear a backlog, and whoever next writes to one makes it again.

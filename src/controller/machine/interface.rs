@@ -27,7 +27,7 @@ pub struct Snapshot {
     /// Each state, and when it was last written.
     pub states: Vec<(TopicPartition, (Versioned<PartitionState>, Zxid))>,
     pub deletions: Vec<TopicName>,
-    /// The logs that registered brokers have yet to delete.
+    /// The logs that brokers, registered or not, have yet to delete.
     pub orphans: Vec<(BrokerId, TopicPartition)>,
 }
 

@@ -123,19 +123,7 @@ impl Controller {
             partition.state = Some(state);
         }
         for (broker, id) in snapshot.orphans {
-            match controller.partitions.get_mut(&id) {
-                Some(partition) if partition.assignment.replicas.contains(&broker) => {
-                    controller.orphans.retract(broker, &id);
-                }
-                Some(partition) if partition.is_on(broker) => {}
-                partition => {
-                    // Until its leader has heard, the dropped replica could be let into the ISR.
-                    if let Some(partition) = partition {
-                        partition.pending.wishes.new_epoch.get_or_insert(Cause::Reassignment);
-                    }
-                    controller.orphans.add(broker, &id, false);
-                }
-            }
+            controller.adopt_orphan(broker, &id);
         }
         controller.deletions_listed(snapshot.deletions);
         controller

@@ -179,6 +179,26 @@ impl Controller {
         self.to_review.insert(id);
     }
 
+    /// Takes in a note that an earlier controller left.
+    pub(super) fn adopt_orphan(&mut self, broker: BrokerId, id: &TopicPartition) {
+        // A broker that is away acts on its notes when it returns.
+        let is_registered = self.brokers.get(broker).is_some();
+        if let Some(partition) = self.partitions.get_mut(id) {
+            if is_registered && partition.assignment.replicas.contains(&broker) {
+                self.orphans.retract(broker, id);
+            }
+            if partition.is_on(broker) {
+                return;
+            }
+            // Until its leader has heard, the dropped replica could be let into the ISR. It
+            // fetches whether or not its broker is registered.
+            partition.pending.wishes.new_epoch.get_or_insert(Cause::Reassignment);
+        }
+        if is_registered {
+            self.orphans.add(broker, id, false);
+        }
+    }
+
     /// Deletes the logs of former replicas, but never while the ISR still counts on one.
     pub(super) fn delete_dropped_replicas(&mut self, id: &TopicPartition) {
         let Some(partition) = self.partitions.get_mut(id) else { return };

@@ -206,8 +206,7 @@ impl Store<'_> {
             znodes.states.clone().into_iter().collect()
         };
         let states = self.broker.in_session(read_states).await?;
-        let mut orphans = Vec::from_iter(self.broker.in_session(|it| it.orphans.clone()).await?);
-        orphans.retain(|(holder, _)| brokers.iter().any(|broker| broker.info.id == *holder));
+        let orphans = Vec::from_iter(self.broker.in_session(|it| it.orphans.clone()).await?);
         Ok(Snapshot { brokers, assignments, states, deletions, orphans })
     }
 

@@ -59,9 +59,7 @@ impl Znodes {
             assignments: self.assignments.clone(),
             states: self.states.clone().into_iter().collect(),
             deletions: self.marks.iter().cloned().collect(),
-            orphans: (self.orphans.iter().filter(|(broker, _)| self.brokers.contains_key(broker)))
-                .cloned()
-                .collect(),
+            orphans: self.orphans.iter().cloned().collect(),
         }
     }
 
