@@ -274,6 +274,12 @@ def test_connections_cannot_take_the_descriptors_that_a_log_needs(new_cluster):
             stack.enter_context(socket.create_connection(("127.0.0.1", port)))
         broker.wait_for_log("open files is reached|cannot accept")
         write_to_all()
+
+    def has_room():
+        with broker.wire() as late:
+            return is_served(late)
+
+    wait_until(has_room, "the broker to see that the connections are closed")
     assert len(cluster.read(topic)) == 2
 
 
