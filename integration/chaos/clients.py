@@ -275,7 +275,7 @@ class Member(Client):
 
     def __init__(self, name: str, bootstrap: str, history: History, topic: str) -> None:
         super().__init__(name, bootstrap, history)
-        self._committed: set[Partition] = set()
+        self._committed: dict[Partition, int] = {}
         self._consumer: Any = Consumer(
             self.settings
             | {
@@ -286,7 +286,16 @@ class Member(Client):
                 "heartbeat.interval.ms": 500,
             }
         )
-        self._consumer.subscribe([topic])
+        self._consumer.subscribe([topic], on_assign=self._resume)
+
+    def _resume(self, consumer: Any, assigned: list[Any]) -> None:
+        """Left to look its offsets up, librdkafka stops for good if the coordinator has moved.
+
+        See https://github.com/confluentinc/librdkafka/issues/5586.
+        """
+        for each in assigned:
+            each.offset = self._committed.get(Partition(each.topic, each.partition), 0)
+        consumer.assign(assigned)
 
     def step(self) -> None:
         messages = [each for each in self._consumer.consume(100_000, 0) if not each.error()]
