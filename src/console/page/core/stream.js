@@ -53,6 +53,9 @@ function losses(before, after) {
 
 export function focusOn(focus) {
   if (focus?.topic === state.focus?.topic && focus?.partition === state.focus?.partition) return;
+  // Until the next frame subscribes anew, the stream would still tell of the former partition.
+  source?.close();
+  subscription = null;
   set({ focus, replicas: {} });
 }
 
