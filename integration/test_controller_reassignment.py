@@ -153,9 +153,11 @@ def test_a_new_controller_ends_a_move_off_a_broker_that_is_away(new_cluster):
     assert before.isr == [leader.id]
 
     # The controller dies when it has stored the new replicas, and before it has told the leader.
-    cluster.controller().kill()
+    controller = cluster.controller()
+    controller.kill()
     cluster.zk.create(f"/zurau/orphans/{away.id}/{topic}-0", makepath=True)
     cluster.zk.set(f"/brokers/topics/{topic}", b'{"version":1,"partitions":{"0":[%d]}}' % leader.id)
+    controller.crash()
 
     wait_until(lambda: cluster.state(topic).leader_epoch > before.leader_epoch, "a new epoch")
     assert cluster.zk.get_children(f"/zurau/orphans/{away.id}") == [f"{topic}-0"]
