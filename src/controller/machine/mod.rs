@@ -122,10 +122,11 @@ impl Controller {
             partition.dropped = isr.iter().copied().filter(|id| !replicas.contains(id)).collect();
             partition.state = Some(state);
         }
+        // Deletions come first, so that none waits for the orphan of a broker that is away.
+        controller.deletions_listed(snapshot.deletions);
         for (broker, id) in snapshot.orphans {
             controller.adopt_orphan(broker, &id);
         }
-        controller.deletions_listed(snapshot.deletions);
         controller
     }
 

@@ -183,19 +183,18 @@ impl Controller {
     pub(super) fn adopt_orphan(&mut self, broker: BrokerId, id: &TopicPartition) {
         // A broker that is away acts on its notes when it returns.
         let is_registered = self.brokers.get(broker).is_some();
-        if let Some(partition) = self.partitions.get_mut(id) {
-            if is_registered && partition.assignment.replicas.contains(&broker) {
+        match self.partitions.get_mut(id) {
+            Some(partition) if !partition.is_on(broker) => {
+                // Until its leader has heard, the dropped replica could be let into the ISR. It
+                // fetches whether or not its broker is registered.
+                partition.pending.wishes.new_epoch.get_or_insert(Cause::Reassignment);
+                partition.dropped.push(broker);
+            }
+            Some(partition) if is_registered && partition.assignment.replicas.contains(&broker) => {
                 self.orphans.retract(broker, id);
             }
-            if partition.is_on(broker) {
-                return;
-            }
-            // Until its leader has heard, the dropped replica could be let into the ISR. It
-            // fetches whether or not its broker is registered.
-            partition.pending.wishes.new_epoch.get_or_insert(Cause::Reassignment);
-        }
-        if is_registered {
-            self.orphans.add(broker, id, false);
+            None if is_registered => self.orphans.add(broker, id, false),
+            _ => {}
         }
     }
 

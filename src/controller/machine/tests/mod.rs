@@ -193,8 +193,12 @@ impl Stage {
 
     /// A new controller takes over, knowing only what ZooKeeper holds.
     fn fail_over(&mut self) {
+        self.take_over_from(self.znodes.snapshot());
+    }
+
+    fn take_over_from(&mut self, snapshot: Snapshot) {
         let epoch = self.controller.epoch.next();
-        self.controller = Controller::take_over(epoch, POLICY, self.znodes.snapshot());
+        self.controller = Controller::take_over(epoch, POLICY, snapshot);
         self.channels.clear();
         self.settle();
         self.handle(Event::PlanRead(self.znodes.plan.clone()));

@@ -239,6 +239,35 @@ fn a_new_controller_tells_the_leader_of_a_dropped_replica_that_was_out_of_sync()
 }
 
 #[test]
+fn a_dropped_replica_that_enters_the_isr_during_a_failover_is_kept_if_it_must_lead() {
+    let mut stage = Stage::with_brokers(3).topic("t", &[&[1, 2, 3]]);
+    stage.leader_announces("t-0", &[1]);
+    stage.znodes.orphans.insert((BrokerId(3), id("t-0")));
+    stage.write_topic("t", &[&[1, 2]]);
+    stage.znodes.brokers.remove(&BrokerId(1));
+    let snapshot = stage.znodes.snapshot();
+    stage.leader_writes("t-0", &[1, 3]);
+
+    stage.take_over_from(snapshot);
+
+    assert_eq!(stage.state("t-0"), "leader 3, epoch 1, isr [3]");
+    assert!(!stage.told(3).contains(&"Delete t-0".to_owned()));
+}
+
+#[test]
+fn an_inherited_deletion_does_not_wait_for_the_orphan_of_a_broker_that_is_away() {
+    let mut stage = Stage::with_brokers(1).topic("t", &[&[1]]);
+    stage.znodes.orphans.insert((BrokerId(2), id("t-0")));
+    stage.znodes.marks.insert(id("t-0").topic);
+
+    stage.fail_over();
+    stage.confirm_deletion(1, "t-0");
+
+    assert!(stage.znodes.assignments.is_empty());
+    assert_eq!(stage.znodes.orphans.len(), 1);
+}
+
+#[test]
 fn the_answer_to_an_earlier_deletion_does_not_count_for_a_later_one() {
     let mut stage = moving();
     stage.leader_announces("t-0", &[3, 1, 2]);
