@@ -48,6 +48,8 @@ def kafka_python(settings: dict[str, Any], topic: str) -> None:
     from kafka import KafkaConsumer
 
     consumer = KafkaConsumer(topic, fetch_max_wait_ms=100, **keywords(settings))
+    # Otherwise it joins again on learning of the topic, and hangs if a poll ends in that join.
+    consumer.partitions_for_topic(topic)
     while not stopping.is_set():
         for records in consumer.poll(50).values():
             for record in records:
