@@ -23,7 +23,7 @@ _EAGER = {
     "topic.metadata.refresh.interval.ms": 1000,
 }
 _LOGGING = {"debug": topics} if (topics := os.environ.get("CHAOS_DEBUG")) else {"log_level": 0}
-_MOST_IN_FLIGHT = 2000
+_BATCHES_PER_KEY = 20
 _TRANSACTION_TIMEOUT_MS = 120_000
 _HUNG_AFTER_SECONDS = 20
 
@@ -66,11 +66,12 @@ class _Writer(Client):
         self.topic = topic
         self._serials = itertools.count()
 
-    def send(self) -> Value:
+    def send(self, key: str = "") -> Value:
         value = Value(self.name, next(self._serials))
         self.history.sends[value] = None
         # The key spreads the values, also over partitions that are added later.
-        self.producer.produce(self.topic, str(value), key=str(value), on_delivery=self.delivered)
+        key = key or str(value)
+        self.producer.produce(self.topic, str(value), key=key, on_delivery=self.delivered)
         return value
 
     def delivered(self, error: Any, message: Any) -> None:
@@ -82,18 +83,21 @@ class _Writer(Client):
 class IdempotentWriter(_Writer):
     """Gives up on a request soon and retries for ever, so every record must arrive, once.
 
-    It has one request in flight. With more, librdkafka answers a refusal of the first by taking a
-    new epoch, and under it sends again what other partitions may have stored.
+    It has one batch unanswered at most. If a second follows a refused one, librdkafka takes a new
+    epoch, and under it sends again what may be stored. `max.in.flight` does not prevent that.
     See https://github.com/confluentinc/librdkafka/issues/4953.
     """
 
+    pause = 0.1
+
     def __init__(self, name: str, bootstrap: str, history: History, topic: str, codec: str) -> None:
         super().__init__(name, bootstrap, history, topic)
+        self._batches = itertools.count()
         self.producer = Producer(
             self.settings
             | {
                 "enable.idempotence": True,
-                "max.in.flight": 1,
+                "linger.ms": 60_000,  # Only a flush ends a batch.
                 "compression.type": codec,
                 "message.timeout.ms": 0,
                 "request.timeout.ms": 1500,
@@ -102,10 +106,12 @@ class IdempotentWriter(_Writer):
         )
 
     def step(self) -> None:
-        if len(self.producer) < _MOST_IN_FLIGHT:
+        if len(self.producer) == 0:
+            # It stays on a partition for a while, so that a stuck one holds up only some writers.
+            key = f"{self.name}:{next(self._batches) // _BATCHES_PER_KEY}"
             for _ in range(3):
-                self.send()
-        self.producer.poll(0)
+                self.send(key)
+        self.producer.flush(1)
 
     def delivered(self, error: Any, message: Any) -> None:
         super().delivered(error, message)

@@ -23,8 +23,10 @@ class Workload:
             cluster.create_topic(topic, partitions=3, replicas=3, config=config)
         shared = (cluster.bootstrap, self.history)
         self._clients: list[Client] = [
-            IdempotentWriter("idempotent-a", *shared, PLAIN, "none"),
-            IdempotentWriter("idempotent-b", *shared, PLAIN, "lz4"),
+            *(
+                IdempotentWriter(f"idempotent-{letter}", *shared, PLAIN, codec)
+                for letter, codec in zip("abcdef", ["none", "lz4"] * 3)
+            ),
             TransactionalWriter("transactional-a", *shared, TRANSACTIONAL),
             TransactionalWriter("transactional-b", *shared, TRANSACTIONAL),
             *self._readers("reader", self.history.readings),
