@@ -211,6 +211,11 @@ def is_served(wire):
     return False
 
 
+def wait_for_a_free_place(broker):
+    with contextlib.ExitStack() as stack:
+        wait_until(lambda: is_served(stack.enter_context(broker.wire())), "a place to be free")
+
+
 def test_unread_answers_share_a_bounded_amount_of_memory(new_cluster):
     """Each answer repeats 12 MB of unknown names, so two fit and the third does not."""
     broker = new_cluster(size=1, settings={"queued.max.request.bytes": 32 * MEGABYTE})[1]
@@ -274,12 +279,7 @@ def test_connections_cannot_take_the_descriptors_that_a_log_needs(new_cluster):
             stack.enter_context(socket.create_connection(("127.0.0.1", port)))
         broker.wait_for_log("open files is reached|cannot accept")
         write_to_all()
-
-    def has_room():
-        with broker.wire() as late:
-            return is_served(late)
-
-    wait_until(has_room, "the broker to see that the connections are closed")
+    wait_for_a_free_place(broker)
     assert len(cluster.read(topic)) == 2
 
 
@@ -291,8 +291,7 @@ def test_a_connection_past_the_limit_is_closed(new_cluster, setting):
         served = [is_served(stack.enter_context(broker.wire())) for _ in range(12)]
         assert 5 < sum(served) <= 10
         broker.wait_for_log(f"{setting} is reached")
-    with contextlib.ExitStack() as stack:
-        wait_until(lambda: is_served(stack.enter_context(broker.wire())), "a place to be free")
+    wait_for_a_free_place(broker)
 
 
 def test_the_limit_of_one_address_changes_live_and_outlasts_a_restart(new_cluster):
