@@ -10,6 +10,7 @@ use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use smallvec::SmallVec;
 use tokio::task::block_in_place;
 
 use crate::clock;
@@ -30,6 +31,10 @@ const LARGE_REQUEST: usize = 2 << 20;
 /// The places of a topic in a response, and of a partition in that topic.
 type Place = (usize, usize);
 
+/// The answers to one request, by topic. Those for a single partition are kept off the heap: many
+/// small blocks that are held at once overflow the allocator's fast lists.
+type Answers = SmallVec<[(StrBytes, SmallVec<[PartitionProduceResponse; 1]>); 1]>;
+
 /// A Produce whose batches have been appended or refused.
 pub struct Pending {
     version: i16,
@@ -37,7 +42,8 @@ pub struct Pending {
     wants_answer: bool,
     arrived: Instant,
     timeout: Duration,
-    response: ProduceResponse,
+    throttle: Duration,
+    answers: Answers,
     unsettled: Vec<(Place, Commit)>,
 }
 
@@ -56,13 +62,29 @@ pub struct Intake<'a> {
     now: Option<(Instant, i64)>,
     requests: Vec<Pending>,
     batches: Vec<(Target, Checked)>,
-    /// The topic last found to be allowed. Produces that arrive together mostly name the same one.
-    allowed_topic: Option<StrBytes>,
+    /// Produces that arrive together mostly name the same topic.
+    last_topic: Option<Topic>,
+}
+
+struct Topic {
+    /// A copy, because the frame must not be kept while the answer waits.
+    name: StrBytes,
+    is_known_allowed: bool,
+}
+
+impl Topic {
+    fn authorize(&mut self, broker: &Broker, call: &Call) -> Result<(), ErrorCode> {
+        if !self.is_known_allowed {
+            broker.authorize(call, Operation::Write, acl::Resource::Topic(&self.name))?;
+            self.is_known_allowed = true;
+        }
+        Ok(())
+    }
 }
 
 impl<'a> Intake<'a> {
     pub fn new(broker: &'a Broker) -> Self {
-        Self { broker, now: None, requests: Vec::new(), batches: Vec::new(), allowed_topic: None }
+        Self { broker, now: None, requests: Vec::new(), batches: Vec::new(), last_topic: None }
     }
 
     pub fn len(&self) -> usize {
@@ -77,7 +99,7 @@ impl<'a> Intake<'a> {
         let started = quotas.limits(Resource::RequestTime).then(Instant::now);
         let request: ProduceRequest = frame.decode()?;
         let (wants_answer, timeout_ms) = (request.acks != 0, request.timeout_ms.max(0));
-        let mut response = if size < LARGE_REQUEST {
+        let answers = if size < LARGE_REQUEST {
             self.check_all(call, request, now_ms)
         } else {
             block_in_place(|| self.check_all(call, request, now_ms))
@@ -89,7 +111,6 @@ impl<'a> Intake<'a> {
                     routes::spend_time(self.broker, call, at.elapsed())
                 }),
             );
-        response.throttle_time_ms = routes::millis(throttle);
         if let Some(metrics) = &self.broker.metrics {
             metrics.produced_bytes.inc_by(size as u64);
         }
@@ -100,18 +121,21 @@ impl<'a> Intake<'a> {
             correlation_id,
             wants_answer,
             arrived,
-            response,
+            throttle,
+            answers,
         });
         Ok(throttle)
     }
 
-    fn check_all(&mut self, call: &Call, request: ProduceRequest, now_ms: i64) -> ProduceResponse {
+    fn check_all(&mut self, call: &Call, request: ProduceRequest, now_ms: i64) -> Answers {
         let producer_allowed = self.authorize_producer(call, &request);
         let most_decompressed = record::decompressed_by_thread() + MAX_DECOMPRESSED_BYTES;
-        let mut topics = Vec::with_capacity(request.topic_data.len());
+        let mut topics = Answers::with_capacity(request.topic_data.len());
         for topic in request.topic_data {
-            let allowed = producer_allowed.and_then(|()| self.authorize_topic(call, &topic.name));
-            let mut answers = Vec::with_capacity(topic.partition_data.len());
+            let (broker, known) = (self.broker, self.topic(&topic.name));
+            let allowed = producer_allowed.and_then(|()| known.authorize(broker, call));
+            let name = known.name.clone();
+            let mut answers = SmallVec::with_capacity(topic.partition_data.len());
             for data in topic.partition_data {
                 let mut answer = PartitionProduceResponse::default().with_index(data.index);
                 let (place, records) = ((topics.len(), answers.len()), data.records);
@@ -128,13 +152,9 @@ impl<'a> Intake<'a> {
                 }
                 answers.push(answer);
             }
-            // The name is a slice of the frame, which must not be kept while the answer waits.
-            let name = text(topic.name.as_str()).into();
-            topics.push(
-                TopicProduceResponse::default().with_name(name).with_partition_responses(answers),
-            );
+            topics.push((name, answers));
         }
-        ProduceResponse::default().with_responses(topics)
+        topics
     }
 
     /// The batches decide which kind of producer this is, not the request's transactional id.
@@ -161,12 +181,9 @@ impl<'a> Intake<'a> {
         }
     }
 
-    fn authorize_topic(&mut self, call: &Call, topic: &StrBytes) -> Result<(), ErrorCode> {
-        if self.broker.authorizer.is_some() && self.allowed_topic.as_ref() != Some(topic) {
-            self.broker.authorize(call, Operation::Write, acl::Resource::Topic(topic))?;
-            self.allowed_topic = Some(topic.clone());
-        }
-        Ok(())
+    fn topic(&mut self, name: &str) -> &mut Topic {
+        self.last_topic.take_if(|last| last.name.as_str() != name);
+        self.last_topic.get_or_insert_with(|| Topic { name: text(name), is_known_allowed: false })
     }
 
     fn target(
@@ -210,7 +227,7 @@ impl<'a> Intake<'a> {
                 waiting.push_back(request);
                 continue;
             }
-            for answer in request.response.responses.iter().flat_map(|it| &it.partition_responses) {
+            for answer in request.answers.iter().flat_map(|(_, answers)| answers) {
                 protocol::outcome(answer.error_code).map_err(Hangup::Unacknowledged)?;
             }
         }
@@ -220,7 +237,7 @@ impl<'a> Intake<'a> {
 
 impl Pending {
     fn appended(&mut self, place: Place, outcome: Result<Commit, ErrorCode>, log_start: Offset) {
-        let answer = answer_at(&mut self.response, place);
+        let answer = answer_at(&mut self.answers, place);
         // With a refusal, too: by it a producer tells that retention made the broker forget it.
         if !matches!(outcome, Err(ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError)) {
             answer.log_start_offset = log_start.0;
@@ -242,7 +259,7 @@ impl Pending {
         self.unsettled.retain_mut(|(place, commit)| {
             let outcome = tokio::task::unconstrained(commit).now_or_never();
             if let Some(Err(code)) = outcome {
-                refuse(answer_at(&mut self.response, *place), code, self.version);
+                refuse(answer_at(&mut self.answers, *place), code, self.version);
             }
             outcome.is_none()
         });
@@ -255,7 +272,7 @@ impl Pending {
         while let Some((place, commit)) = self.unsettled.last_mut() {
             let outcome = tokio::time::timeout_at(deadline, commit).await;
             if let Err(code) = outcome.unwrap_or(Err(ErrorCode::RequestTimedOut)) {
-                refuse(answer_at(&mut self.response, *place), code, self.version);
+                refuse(answer_at(&mut self.answers, *place), code, self.version);
             }
             self.unsettled.pop();
         }
@@ -265,7 +282,13 @@ impl Pending {
         if let Some(metrics) = &broker.metrics {
             metrics.answered(Api::of::<ProduceRequest>(), self.arrived);
         }
-        let Self { version, correlation_id, response, .. } = self;
+        let Self { version, correlation_id, throttle, answers, .. } = self;
+        let topics = answers.into_iter().map(|(name, answers)| {
+            (TopicProduceResponse::default().with_name(name.into()))
+                .with_partition_responses(answers.into_vec())
+        });
+        let response = (ProduceResponse::default().with_responses(topics.collect()))
+            .with_throttle_time_ms(routes::millis(throttle));
         protocol::encode_response::<ProduceRequest>(buffer, version, correlation_id, &response)
             .map_err(|cause| Hangup::Unencodable("Produce", cause))
     }
@@ -276,8 +299,8 @@ fn check(call: &Call, to: &Target, records: Bytes, now_ms: i64) -> Result<Checke
     record::check(records, &Rules::new(&to.partition.log().config(), origin), now_ms)
 }
 
-fn answer_at(response: &mut ProduceResponse, place: Place) -> &mut PartitionProduceResponse {
-    &mut response.responses[place.0].partition_responses[place.1]
+fn answer_at(answers: &mut Answers, (topic, partition): Place) -> &mut PartitionProduceResponse {
+    &mut answers[topic].1[partition]
 }
 
 fn refuse(answer: &mut PartitionProduceResponse, code: ErrorCode, version: i16) {
