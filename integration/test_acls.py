@@ -1,6 +1,7 @@
 """ACLs on a cluster whose brokers are bound by them too: clients, sessions, znodes and the tool."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -227,9 +228,18 @@ def test_pipelined_produces_are_each_judged_by_their_own_topic(lone):
         Acl("Write", "Topic", theirs, host="10.0.0.1"),
     )
     with logged_in(lone) as wire:
+        wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
         for topic in [mine, theirs, theirs] * 20:
             wire.send_produce(topic, batch([b"x"]))
+        wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
         assert [wire.receive_produce().error_code for _ in range(60)] == [0, REFUSED, REFUSED] * 20
+
+        data = [{"index": 0, "records": batch([b"x"])}]
+        both = [{"name": name, "partition_data": data} for name in (mine, theirs)]
+        answers = wire.call("Produce", 8, acks=1, topic_data=both).responses
+    errors = {each.name: each.partition_responses[0].error_code for each in answers}
+    assert errors == {mine: Error.NONE, theirs: REFUSED}
+    assert (len(lone.cluster.read(mine)), lone.cluster.read(theirs)) == (21, [])
 
 
 def test_metadata_creates_a_topic_only_for_a_user_who_may(lone):

@@ -8,6 +8,7 @@ import resource
 import socket
 import struct
 import threading
+import time
 import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -203,6 +204,39 @@ def test_a_client_that_never_reads_holds_no_records_in_memory(new_cluster):
             deaf.socket.recv(4)
         assert wire.fetch(topic).error_code == Error.NONE
         assert peak_memory(cluster[1]) - before < 30 * MEGABYTE
+
+
+def test_a_waiting_fetch_does_not_keep_its_frame(new_cluster):
+    cluster = new_cluster(size=1)
+    topic, before = cluster.create_topic(), peak_memory(cluster[1])
+    from_the_start = struct.pack(">iiqi", 1, 0, 0, MEGABYTE)
+    topics = struct.pack(">i", 2) + string(topic) + from_the_start + string("a b") + from_the_start
+    fetch = struct.pack(">hhihiii", 1, 0, 0, -1, -1, 600_000, 1) + topics
+    with contextlib.ExitStack() as stack:
+        wires = [stack.enter_context(cluster[1].wire()) for _ in range(12)]
+        for wire in wires:
+            wire.send_frame(fetch + bytes(40 * MEGABYTE))
+        cluster.write(topic, [b"awaited"])
+        assert all(b"awaited" in wire.receive_frame() for wire in wires)
+    assert peak_memory(cluster[1]) - before < 320 * MEGABYTE
+
+
+def test_answers_that_queue_behind_a_waiting_produce_are_bounded(new_cluster):
+    cluster = new_cluster(2, {"replica.lag.time.max.ms": 600_000}, controller=1)
+    stuck = cluster.create_topic(assignment=[[1, 2]])
+    free = cluster.create_topic(
+        assignment=[[1]], config={"message.timestamp.type": "LogAppendTime"}
+    )
+    unknown = [{"name": f"{number:030000}", "partition_data": []} for number in range(150)]
+    cluster[2].freeze()
+    first_answer_due_ms = int(time.time() * 1000) + 2000
+    with cluster[1].wire() as wire:
+        wire.send_produce(stuck, batch([b"x"]), timeout_ms=2000)
+        wire.send("Produce", 8, acks=1, topic_data=unknown)
+        wire.send_produce(free, batch([b"x"]))
+        assert wire.receive_produce().error_code == Error.REQUEST_TIMED_OUT
+        assert len(wire.receive().responses) == len(unknown)
+        assert wire.receive_produce().log_append_time_ms >= first_answer_due_ms
 
 
 def is_served(wire):

@@ -2,13 +2,15 @@
 
 import re
 import ssl
+import struct
 import uuid
 
 import confluent_kafka
 import kafka
 import pytest
 
-from harness import PATIENCE, Cluster, Error, Wire, free_port, wait_until, zurau
+from harness import PATIENCE, Cluster, Error, Wire, batch, free_port, wait_until, zurau
+from harness.access import AUTHORIZER, Acl, set_acls
 from harness.certificates import KEY_PASSWORD, STORE_PASSWORD, Authority
 from harness.classroom import Console
 
@@ -19,6 +21,7 @@ PROTOCOLS = {
     "MUTUAL": "SSL",
     "LOGIN": "SASL_PLAINTEXT",
     "BRIEF": "SASL_PLAINTEXT",
+    "PATIENT": "SASL_PLAINTEXT",
 }
 PLAIN = "org.apache.kafka.common.security.plain.PlainLoginModule required"
 SCRAM = "org.apache.kafka.common.security.scram.ScramLoginModule required"
@@ -58,10 +61,11 @@ def secured(new_module_cluster, authority) -> Cluster:
             ),
             **{
                 f"listener.name.{name}.plain.sasl.jaas.config": USERS
-                for name in ("peers", "login", "brief")
+                for name in ("peers", "login", "brief", "patient")
             },
             "listener.name.mutual.ssl.client.auth": "required",
             "listener.name.brief.connections.max.reauth.ms": 2000,
+            "listener.name.patient.connections.max.reauth.ms": 600_000,
             "ssl.keystore.password": STORE_PASSWORD,
             "ssl.truststore.password": STORE_PASSWORD,
         },
@@ -186,14 +190,18 @@ def test_a_wrong_password_is_refused_and_not_logged(secured, authority, alice, m
     assert "secret" not in secured[1].log()
 
 
-def is_served_with(cluster, authority, holder) -> bool:
+def secure(wire, authority, holder):
     context = ssl.create_default_context(cafile=authority.certificate)
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if holder:
         context.load_cert_chain(holder.certificate, holder.key)
+    wire.socket = context.wrap_socket(wire.socket, server_hostname="127.0.0.1")
+
+
+def is_served_with(cluster, authority, holder) -> bool:
     with Wire(cluster[1].ports["MUTUAL"]) as wire:
         try:
-            wire.socket = context.wrap_socket(wire.socket, server_hostname="127.0.0.1")
+            secure(wire, authority, holder)
             return len(wire.call("Metadata", 1, topics=[]).brokers) == 3
         except (ssl.SSLError, ConnectionError):
             return False
@@ -204,6 +212,37 @@ def test_a_missing_foreign_or_expired_certificate_is_refused(secured, authority,
     assert not is_served_with(secured, authority, None)
     assert not is_served_with(secured, authority, Authority(tmp_path).issue("alice"))
     assert not is_served_with(secured, authority, authority.issue("late", days=-1))
+
+
+def test_a_certificate_has_the_rights_of_the_user_that_the_rules_name(
+    new_cluster, authority, alice
+):
+    broker, port = new_cluster(size=1, start=False)[1], free_port()
+    broker.settings |= {
+        "listeners": f"PLAINTEXT://{broker.address},SSL://127.0.0.1:{port}",
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": authority.issue("lone").pem(),
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": authority.certificate,
+        "ssl.client.auth": "required",
+        "ssl.principal.mapping.rules": "RULE:CN=(.*),O=zurau/$1/U",
+        "authorizer.class.name": AUTHORIZER,
+        "super.users": "User:ANONYMOUS",
+    }
+    broker.cluster.start()
+    topic = broker.cluster.create_topic()
+    set_acls(broker, Acl("Write", "Topic", topic, user="ALICE"))
+    bob = authority.issue("bob")
+    for holder, error in [(alice, Error.NONE), (bob, Error.TOPIC_AUTHORIZATION_FAILED)]:
+        with Wire(port) as wire:
+            secure(wire, authority, holder)
+            assert wire.produce(topic, batch([b"x"])).error_code == error
+
+
+def test_a_silent_peer_is_closed_before_its_handshake_or_login(secured):
+    with Wire(secured[1].ports["TLS"]) as first, Wire(secured[1].ports["LOGIN"]) as second:
+        assert (first.is_closed_by_peer(), second.is_closed_by_peer()) == (True, True)
+    secured[1].wait_for_log("did not complete its handshake and login")
 
 
 def log_in(wire, user="alice"):
@@ -224,6 +263,13 @@ def test_before_login_only_api_versions_is_answered(secured):
         wire.socket.sendall((1 << 20).to_bytes(4, "big"))
         assert wire.is_closed_by_peer()
     secured[1].wait_for_log("a frame of 1048576 bytes, and the limit is 16384")
+
+
+def test_a_too_new_api_versions_keeps_the_connection_before_login_too(secured):
+    with Wire(secured[1].ports["LOGIN"]) as wire:
+        wire.send_frame(struct.pack(">hhih", 18, 99, 7, -1) + b"not parsed")
+        assert struct.unpack_from(">ih", wire.receive_frame()) == (7, Error.UNSUPPORTED_VERSION)
+        assert log_in(wire).error_code == Error.NONE
 
 
 def test_an_unknown_mechanism_is_answered_with_those_on_offer(secured):
@@ -255,6 +301,20 @@ def test_a_login_is_renewed_by_the_same_user_or_else_expires(secured):
         log_in(wire)
         assert log_in(wire, "bob").error_code == 58
         assert wire.is_closed_by_peer()
+
+
+def test_a_renewal_is_as_small_as_a_login_and_later_requests_are_not(secured):
+    with Wire(secured[1].ports["PATIENT"]) as wire:
+        log_in(wire)
+        log_in(wire)
+        names = [{"name": "x" * 30_000}]
+        assert wire.call("Metadata", 4, topics=names, allow_auto_topic_creation=False).topics
+    with Wire(secured[1].ports["PATIENT"]) as wire:
+        log_in(wire)
+        wire.call("SaslHandshake", 1, mechanism="PLAIN")
+        wire.socket.sendall((2 << 20).to_bytes(4, "big"))
+        assert wire.is_closed_by_peer()
+    secured[1].wait_for_log("a frame of 2097152 bytes, and the limit is 16384")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use itertools::Itertools;
 use subtle::ConstantTimeEq;
 
 use super::scram::{bytes_field, field, nonce};
@@ -95,9 +96,8 @@ impl Exchange {
 }
 
 fn plain(token: &str, offer: &Offer) -> Result<Progress, Rejected> {
-    let [acting_as, user, password] = token.split('\0').collect::<Vec<_>>()[..] else {
-        return Err(Rejected::Malformed);
-    };
+    let (acting_as, user, password) =
+        token.split('\0').collect_tuple().ok_or(Rejected::Malformed)?;
     let expected = offer.passwords.get(user).filter(|_| !password.is_empty());
     if !expected.is_some_and(|expected| expected.as_bytes().ct_eq(password.as_bytes()).into()) {
         return Err(Rejected::Credentials);

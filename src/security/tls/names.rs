@@ -61,7 +61,7 @@ impl NameRules {
                 continue;
             };
             let compile = |text: &str| {
-                Regex::new(text).map_err(|_| {
+                Regex::new(&with_ascii_classes(text)).map_err(|_| {
                     invalid(format!("{pattern:?} is not a regular expression without look-around"))
                 })
             };
@@ -93,6 +93,27 @@ impl NameRules {
         });
         user.ok_or(Unnamed::NoRule(name))
     }
+}
+
+/// In Java `\w`, `\d`, `\s` and the POSIX classes match only ASCII.
+fn with_ascii_classes(java: &str) -> String {
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+        let posix = "Alnum|Alpha|Blank|Cntrl|Digit|Graph|Lower|Print|Punct|Space|Upper|XDigit";
+        Regex::new(&format!(r"\\(?:[pP]\{{({posix})\}}|.)")).unwrap()
+    });
+    let rewritten = ESCAPE.replace_all(java, |found: &regex::Captures| {
+        let escaped = &found[0][1..];
+        let class = match (found.get(1), escaped) {
+            (Some(posix), _) => &posix.as_str().to_lowercase(),
+            (None, "w" | "W") => "word",
+            (None, "d" | "D") => "digit",
+            (None, "s" | "S") => "space",
+            (None, _) => return found[0].to_owned(),
+        };
+        let not = if escaped.starts_with(char::is_uppercase) { "^" } else { "" };
+        format!("[[:{not}{class}:]]")
+    });
+    rewritten.into_owned()
 }
 
 /// Java reads `$1x` as a group and a letter, and escapes with a backslash.
@@ -153,6 +174,25 @@ mod tests {
         assert_eq!(user(rules, "CN=bob,O=a/b").unwrap(), "bob/x");
         assert_eq!(user(rules, "CN=bob,O=a/b,C=CN").unwrap(), "CN=bob,O=a/b,C=CN");
         assert_eq!(user("RULE:CN=x/y/", "CN=eve"), None);
+    }
+
+    #[test]
+    fn classes_of_characters_match_what_they_match_in_java() {
+        let matches = |pattern, name| user(&format!("RULE:{pattern}/x/"), name).is_some();
+        for (pattern, inside, outside) in [
+            (r"\w+", "ops_1", "北京"),
+            (r"[\d.]+", "1.2", "１.２"),
+            (r"\s", " ", "\u{3000}"),
+            (r"\W+", "北京", "ops"),
+            (r"[^\w]+", "北京", "ops"),
+            (r"\p{Lower}+", "abc", "é"),
+            (r"\P{Alpha}+", "é", "e"),
+            (r"\p{L}+", "北京", "1"),
+            (r"\\w", r"\w", r"\a"),
+        ] {
+            assert!(matches(pattern, inside), "{pattern} and {inside}");
+            assert!(!matches(pattern, outside), "{pattern} and {outside}");
+        }
     }
 
     #[test]

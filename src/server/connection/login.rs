@@ -9,7 +9,7 @@ use kafka_protocol::messages::{
 };
 use tokio::time::{sleep, timeout};
 
-use super::{Connection, HANDSHAKE_TIMEOUT, Hangup};
+use super::{Connection, HANDSHAKE_TIMEOUT, Hangup, LARGEST_BEFORE_LOGIN};
 use crate::protocol::{self, Api, ErrorCode, Request, RequestFrame, code, text};
 use crate::security::sasl::{Exchange, Mechanism, Offer, Progress, Rejected};
 
@@ -50,8 +50,11 @@ impl Connection {
     pub(super) async fn log_in_again(&mut self, handshake: RequestFrame) -> Result<(), Hangup> {
         let acceptor = self.acceptor.clone();
         let offer = acceptor.sasl.as_ref().expect("only a login begins a session");
+        self.reader.set_max_size(LARGEST_BEFORE_LOGIN);
         let renewal = timeout(HANDSHAKE_TIMEOUT, self.authenticate(offer, handshake));
-        renewal.await.map_err(|_| Hangup::SlowHandshake)?
+        renewal.await.map_err(|_| Hangup::SlowHandshake)??;
+        self.allow_large_requests();
+        Ok(())
     }
 
     async fn authenticate(&mut self, offer: &Offer, handshake: RequestFrame) -> Result<(), Hangup> {

@@ -5,7 +5,6 @@
 
 mod login;
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
@@ -24,7 +23,7 @@ use tokio::time::{sleep, timeout};
 use super::budget::Share;
 use super::handlers::fetch::{self, Served};
 use super::handlers::metadata;
-use super::handlers::produce::{Intake, Pending};
+use super::handlers::produce::{Intake, Pending, Waiting};
 use super::outgoing::Outgoing;
 use super::{Broker, Call, routes};
 use crate::config::keys;
@@ -32,9 +31,6 @@ use crate::ids::BrokerId;
 use crate::protocol::{BadRequest, ErrorCode, FrameError, FrameReader, Request, RequestFrame};
 use crate::security::sasl::Rejected;
 use crate::security::{Acceptor, HandshakeError, Stream};
-
-/// The most produces of one connection that wait for their answers. They hold no records.
-const MOST_WAITING: usize = 1024;
 
 /// After checking batches for this long, a connection lets the others of its thread have a turn.
 const LONGEST_RUN: Duration = Duration::from_millis(2);
@@ -85,7 +81,7 @@ struct Connection {
     call: Call,
     reader: FrameReader,
     outgoing: Outgoing,
-    waiting: VecDeque<Pending>,
+    waiting: Waiting,
     /// How long a quota demands that nothing more be read.
     throttle: Duration,
     max_idle: Duration,
@@ -135,7 +131,7 @@ impl Connection {
             share: Share::new(broker.budget.clone()),
             max_idle: Duration::from_millis(max_idle.unwrap_or(u64::MAX).min(u32::MAX.into())),
             outgoing: Outgoing::default(),
-            waiting: VecDeque::new(),
+            waiting: Waiting::default(),
             throttle: Duration::ZERO,
             follower: None,
             session: None,
@@ -147,8 +143,13 @@ impl Connection {
         if let Some(offer) = &acceptor.sasl {
             connection.log_in(offer).await?;
         }
-        connection.reader.set_max_size(settings.get(keys::SOCKET_REQUEST_MAX_BYTES) as usize);
+        connection.allow_large_requests();
         Ok(connection)
+    }
+
+    fn allow_large_requests(&mut self) {
+        let largest = self.broker.settings.current().get(keys::SOCKET_REQUEST_MAX_BYTES);
+        self.reader.set_max_size(largest as usize);
     }
 
     async fn serve(mut self) -> Result<Infallible, Hangup> {
@@ -176,12 +177,12 @@ impl Connection {
             } else if self.throttle.is_zero() {
                 self.answer_finished_produces().await?;
                 idle.as_mut().reset((Instant::now() + self.max_idle).into());
-                let may_start = self.waiting.len() < MOST_WAITING;
+                let may_start = self.waiting.has_room();
                 if may_start && self.reader.has_frame() {
                     tokio::task::yield_now().await;
                     continue;
                 }
-                let oldest = self.waiting.front_mut();
+                let oldest = self.waiting.oldest();
                 let is_idle = oldest.is_none();
                 tokio::select! {
                     biased;
@@ -207,8 +208,8 @@ impl Connection {
 
     fn take_produces(&mut self, intake: &mut Intake) -> Result<Option<RequestFrame>, Hangup> {
         let started = Instant::now();
-        while self.throttle.is_zero() && self.waiting.len() + intake.len() < MOST_WAITING {
-            if intake.len() > 0 && started.elapsed() > LONGEST_RUN {
+        while self.throttle.is_zero() && intake.leaves_room_in(&self.waiting) {
+            if !intake.is_empty() && started.elapsed() > LONGEST_RUN {
                 break;
             }
             let Some(frame) = self.reader.buffered()? else { break };
@@ -243,7 +244,7 @@ impl Connection {
     }
 
     async fn answer_finished_produces(&mut self) -> Result<(), Hangup> {
-        while let Some(produce) = self.waiting.pop_front_if(Pending::is_finished) {
+        while let Some(produce) = self.waiting.pop_finished() {
             produce.answer(&self.broker, &mut self.outgoing.buffer)?;
         }
         self.flush().await
@@ -251,7 +252,7 @@ impl Connection {
 
     async fn finish_produces(&mut self) -> Result<(), Hangup> {
         self.answer_finished_produces().await?;
-        while let Some(oldest) = self.waiting.front_mut() {
+        while let Some(oldest) = self.waiting.oldest() {
             oldest.finish().await;
             self.answer_finished_produces().await?;
         }

@@ -15,7 +15,7 @@ use super::offsets::reader_of;
 use crate::config::CompressionType;
 use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicName};
 use crate::log::{FileSlice, UpTo};
-use crate::protocol::{self, ErrorCode, Wire, by_topic};
+use crate::protocol::{self, ErrorCode, Wire, by_topic, text};
 use crate::quota::Resource;
 use crate::record::{self, Batches, Magic};
 use crate::replica::{Answer, Fetch, Fetched, Position, Reader, SessionRequest};
@@ -144,7 +144,8 @@ fn translate(
             let code = may_read(&topic.topic).err().unwrap_or(ErrorCode::UnknownTopicOrPartition);
             let entries =
                 topic.partitions.iter().map(|wanted| refusal(wanted.partition, code, call.version));
-            misnamed.push((topic.topic, entries.collect()));
+            // The name is a slice of the frame, which must not be kept while the fetch waits.
+            misnamed.push((text(topic.topic.as_str()).into(), entries.collect()));
             continue;
         };
         partitions.extend(topic.partitions.iter().map(|wanted| {

@@ -28,12 +28,18 @@ use crate::server::{Broker, Call, routes};
 /// Checking more than this at once could hold up the other connections of the thread.
 const LARGE_REQUEST: usize = 2 << 20;
 
+/// The most produces of one connection that wait for their answers. They hold no records.
+const MOST_WAITING: usize = 1024;
+/// The memory for their answers, which the last one to start may exceed.
+const MOST_WAITING_BYTES: usize = 4 << 20;
+
 /// The places of a topic in a response, and of a partition in that topic.
 type Place = (usize, usize);
 
 /// The answers to one request, by topic. Those for a single partition are kept off the heap: many
 /// small blocks that are held at once overflow the allocator's fast lists.
-type Answers = SmallVec<[(StrBytes, SmallVec<[PartitionProduceResponse; 1]>); 1]>;
+type Answers = SmallVec<[TopicAnswers; 1]>;
+type TopicAnswers = (StrBytes, SmallVec<[PartitionProduceResponse; 1]>);
 
 /// A Produce whose batches have been appended or refused.
 pub struct Pending {
@@ -44,7 +50,39 @@ pub struct Pending {
     timeout: Duration,
     throttle: Duration,
     answers: Answers,
+    /// About how much memory the answers hold.
+    bytes: usize,
     unsettled: Vec<(Place, Commit)>,
+}
+
+/// The produces of one connection that have not been answered, oldest first.
+#[derive(Default)]
+pub struct Waiting {
+    requests: VecDeque<Pending>,
+    bytes: usize,
+}
+
+impl Waiting {
+    pub fn has_room(&self) -> bool {
+        self.has_room_after(0, 0)
+    }
+
+    fn has_room_after(&self, requests: usize, bytes: usize) -> bool {
+        self.requests.len() + requests < MOST_WAITING && self.bytes + bytes < MOST_WAITING_BYTES
+    }
+
+    fn push(&mut self, request: Pending) {
+        self.bytes += request.bytes;
+        self.requests.push_back(request);
+    }
+
+    pub fn oldest(&mut self) -> Option<&mut Pending> {
+        self.requests.front_mut()
+    }
+
+    pub fn pop_finished(&mut self) -> Option<Pending> {
+        self.requests.pop_front_if(Pending::is_finished).inspect(|it| self.bytes -= it.bytes)
+    }
 }
 
 /// Where a checked batch goes, and where its outcome belongs.
@@ -61,6 +99,7 @@ pub struct Intake<'a> {
     /// When the first of them arrived, by both clocks.
     now: Option<(Instant, i64)>,
     requests: Vec<Pending>,
+    bytes: usize,
     batches: Vec<(Target, Checked)>,
     /// Produces that arrive together mostly name the same topic.
     last_topic: Option<Topic>,
@@ -84,11 +123,16 @@ impl Topic {
 
 impl<'a> Intake<'a> {
     pub fn new(broker: &'a Broker) -> Self {
-        Self { broker, now: None, requests: Vec::new(), batches: Vec::new(), last_topic: None }
+        let (requests, batches) = (Vec::new(), Vec::new());
+        Self { broker, now: None, requests, bytes: 0, batches, last_topic: None }
     }
 
-    pub fn len(&self) -> usize {
-        self.requests.len()
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    pub fn leaves_room_in(&self, waiting: &Waiting) -> bool {
+        waiting.has_room_after(self.requests.len(), self.bytes)
     }
 
     /// Checks one request's batches, and gives the time for which its client is throttled.
@@ -114,6 +158,8 @@ impl<'a> Intake<'a> {
         if let Some(metrics) = &self.broker.metrics {
             metrics.produced_bytes.inc_by(size as u64);
         }
+        let bytes = answers.iter().map(memory_of).sum();
+        self.bytes += bytes;
         self.requests.push(Pending {
             version: call.version,
             timeout: Duration::from_millis(timeout_ms as u64),
@@ -123,6 +169,7 @@ impl<'a> Intake<'a> {
             arrived,
             throttle,
             answers,
+            bytes,
         });
         Ok(throttle)
     }
@@ -207,7 +254,7 @@ impl<'a> Intake<'a> {
     }
 
     /// Appends every batch, and queues the requests that are to be answered.
-    pub fn append(mut self, waiting: &mut VecDeque<Pending>) -> Result<(), Hangup> {
+    pub fn append(mut self, waiting: &mut Waiting) -> Result<(), Hangup> {
         // The sort is stable, so each partition's batches stay in order.
         self.batches.sort_by_key(|(target, _)| Arc::as_ptr(&target.partition));
         let (targets, mut batches): (Vec<Target>, Vec<Checked>) = self.batches.into_iter().unzip();
@@ -224,7 +271,7 @@ impl<'a> Intake<'a> {
         }
         for request in self.requests {
             if request.wants_answer {
-                waiting.push_back(request);
+                waiting.push(request);
                 continue;
             }
             for answer in request.answers.iter().flat_map(|(_, answers)| answers) {
@@ -255,7 +302,7 @@ impl Pending {
     }
 
     /// Takes note of the outcomes that are known, and says whether all are.
-    pub fn is_finished(&mut self) -> bool {
+    fn is_finished(&mut self) -> bool {
         self.unsettled.retain_mut(|(place, commit)| {
             let outcome = tokio::task::unconstrained(commit).now_or_never();
             if let Some(Err(code)) = outcome {
@@ -297,6 +344,10 @@ impl Pending {
 fn check(call: &Call, to: &Target, records: Bytes, now_ms: i64) -> Result<Checked, InvalidBatch> {
     let origin = Origin::Client { produce_version: call.version };
     record::check(records, &Rules::new(&to.partition.log().config(), origin), now_ms)
+}
+
+fn memory_of((name, answers): &TopicAnswers) -> usize {
+    size_of::<TopicAnswers>() + name.len() + size_of_val(&answers[..])
 }
 
 fn answer_at(answers: &mut Answers, (topic, partition): Place) -> &mut PartitionProduceResponse {
