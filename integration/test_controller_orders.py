@@ -1,8 +1,10 @@
 """A broker is given a controller's orders late, or orders that it cannot wholly carry out."""
 
+import itertools
 import struct
 
-from harness import Error, batch
+from harness import Error, batch, wait_until
+from harness.coordinators import OFFSETS_TOPIC, Group, partition_errors
 from harness.wire import string
 
 LEADER_AND_ISR, STOP_REPLICA = 4, 5
@@ -46,6 +48,46 @@ def test_a_late_order_to_delete_spares_a_replica_that_is_assigned(new_cluster):
     assert order(cluster[1], STOP_REPLICA, body) == [Error.STALE_CONTROLLER_EPOCH]
 
     assert cluster.values(topic) == [b"kept"]
+
+
+def test_a_load_of_offsets_that_orders_overtake_leaves_nothing_behind(new_cluster):
+    cluster = new_cluster(2, {"replica.lag.time.max.ms": 600_000})
+    topic, group, epochs = cluster.create_topic(), Group(cluster), itertools.count(1)
+    one, two = cluster[1], cluster[2]
+
+    def lead(leader, *told):
+        epoch, replicas = next(epochs), [leader.id, 3 - leader.id]
+        for broker in told:
+            errors = appoint(broker, OFFSETS_TOPIC, epoch, [replicas] * 3, [leader])
+            assert errors == [Error.NONE] * 3
+
+    def commit(broker, offsets):
+        with broker.wire() as wire:
+            for offset in offsets:
+                partitions = [{"partition_index": 0, "committed_offset": offset}]
+                topics = [{"name": topic, "partitions": partitions}]
+                answer = wire.call("OffsetCommit", 8, group_id=group.id, topics=topics)
+                assert partition_errors(answer) == [Error.NONE]
+
+    def stored(broker):
+        with broker.wire() as wire:
+            return wire.call("OffsetFetch", 6, group_id=group.id, topics=None)
+
+    def loaded(broker):
+        return wait_until(lambda: stored(broker).topics)[0].partitions[0].committed_offset
+
+    commit(group.coordinator(), range(1000))
+    for leader in [one, two] * 10:
+        lead(leader, one)
+    lead(two, one, two)
+    assert loaded(two) == 999
+    commit(two, [1000])
+    assert stored(one).error_code == Error.NOT_COORDINATOR
+
+    for leader in [one, two] * 10:
+        lead(leader, one)
+    lead(one, one, two)
+    assert loaded(one) == 1000
 
 
 def test_a_change_of_role_is_all_or_nothing_and_can_be_repeated(new_cluster):

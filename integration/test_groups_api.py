@@ -283,5 +283,7 @@ def test_an_old_clients_own_retention_time_is_kept(new_cluster):
     cluster = new_cluster(1, {"offsets.retention.check.interval.ms": 50})
     group, brief, lasting = Group(cluster), cluster.create_topic(), cluster.create_topic()
     assert group.commit(lasting, 5, 1, {"commit_timestamp": -1}) == Error.NONE
+    ancient = cluster.create_topic()
+    assert group.commit(ancient, 7, 1, {"commit_timestamp": 1}) == Error.NONE
     assert group.commit(brief, 6, 2, retention_time_ms=1) == Error.NONE
-    wait_until(lambda: group.offsets() == {(lasting, 0): 5}, "only the brief offset to expire")
+    wait_until(lambda: group.offsets() == {(lasting, 0): 5}, "the other two offsets to expire")

@@ -95,7 +95,9 @@ def test_a_consumer_is_sent_to_the_replica_in_its_rack(new_cluster, rack, prefer
     topic = cluster.create_topic(assignment=[[1, 2]])
     with cluster[1].wire() as wire:
         wire.produce(topic, batch([b"near"]))
-        assert wire.fetch(topic, rack_id=rack).preferred_read_replica == preferred
+        answer = wire.fetch(topic, rack_id=rack)
+    assert (answer.preferred_read_replica, bool(answer.records)) == (preferred, preferred == -1)
     with cluster[max(preferred, 1)].wire() as wire:
         answer = wire.fetch(topic, rack_id=rack, min_bytes=1, max_wait_ms=int(PATIENCE * 1000))
     assert [each.value for each in records_in(answer.records)] == [b"near"]
+    assert answer.preferred_read_replica == -1

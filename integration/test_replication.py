@@ -26,6 +26,30 @@ def test_a_stalled_follower_leaves_the_isr_and_returns(new_cluster):
     cluster.assert_replicas_identical(topic)
 
 
+def test_a_follower_whose_connection_closes_is_forgotten_and_its_drops_are_batched(new_cluster):
+    """Nothing is written, so a follower whose progress still counted would never fall behind."""
+    cluster = new_cluster(2, QUICK_TO_DROP, controller=1)
+    topic = cluster.create_topic(assignment=[[1, 2]] * 50)
+
+    def announced():
+        return {len(each.isr_nodes) for each in wire.topic_metadata(topic).partitions}
+
+    def notifications():
+        parent = cluster.zk.exists("/isr_change_notification")
+        return (parent.cversion + parent.numChildren) // 2
+
+    with cluster[1].wire() as wire:
+        for partition in range(50):
+            assert wire.produce(topic, batch([b"a"]), partition).error_code == Error.NONE
+        wait_until(lambda: announced() == {2}, "every ISR to be full")
+        before = notifications()
+        cluster[2].kill()
+        wait_until(lambda: announced() == {1}, "Metadata to show the smaller ISRs")
+
+    assert (cluster.registered(), cluster.state(topic).leader_epoch) == ({1, 2}, 0)
+    assert 0 < notifications() - before < 25
+
+
 def test_a_stopping_broker_ends_its_fetchers_before_it_asks_the_controller(new_cluster):
     cluster = new_cluster(3, QUICK_TO_DROP, controller=1)
     topic = cluster.create_topic(assignment=[[2, 3]])

@@ -116,6 +116,7 @@ def test_another_clusters_data_is_refused_naming_both_ids_and_is_not_touched(bro
 
     assert broker.cluster.znode("/cluster/id")["id"] in sentence
     assert other.znode("/cluster/id")["id"] in sentence
+    assert all(way in sentence for way in ("zookeeper.connect", "restore", "empty log.dirs"))
     assert contents(broker.log_dir) == before
     broker.settings["zookeeper.connect"] = broker.cluster.zookeeper_connect
     broker.start()

@@ -100,6 +100,15 @@ fn the_shipped_files_hold_only_valid_settings() {
 }
 
 #[test]
+fn the_shipped_files_wait_a_minute_or_more_for_zookeeper() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("config");
+    for name in ["server.properties", "classroom.properties"] {
+        let file = properties::read(&folder.join(name)).unwrap();
+        assert!(file["zookeeper.connection.timeout.ms"].parse::<u32>().unwrap() >= 60_000);
+    }
+}
+
+#[test]
 fn a_bad_setting_is_named_in_the_error() {
     for (file, expected) in [
         ("num.partitions=many", "many for configuration num.partitions: Not a number of type INT"),

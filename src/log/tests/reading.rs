@@ -268,3 +268,27 @@ fn readers_never_fail_while_the_log_is_compacted_and_moved() {
         reader.join().unwrap();
     });
 }
+
+#[test]
+fn a_read_ends_at_the_watermark_that_it_reports_while_that_moves() {
+    const END: Offset = Offset(5000);
+    let store = Store::new(&[]);
+    let log = store.log.clone();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut from = Offset(0);
+            while from < END {
+                let read = log.read(from, usize::MAX, UpTo::HighWatermark, true, true).unwrap();
+                if let Some(slice) = read.slice {
+                    let bytes = slice.read_bytes().unwrap();
+                    from = Batches::new(&bytes).last().unwrap().unwrap().next_offset();
+                }
+                assert_eq!(from, read.offsets.high_watermark);
+            }
+        });
+        for committed in 0..=END.0 {
+            store.append(data(plain(), NOW, "a=1")).unwrap();
+            log.set_high_watermark(Offset(committed));
+        }
+    });
+}
