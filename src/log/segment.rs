@@ -13,7 +13,7 @@ use super::index::Index;
 use super::names::{FileKind, FileName, Stage};
 use super::scanner::Scanner;
 use crate::ids::Offset;
-use crate::record::BatchHeader;
+use crate::record::{BatchHeader, Magic};
 
 /// A clone is a consistent view that can be read without the log's lock, until its file is retired.
 #[derive(Clone)]
@@ -196,10 +196,16 @@ impl Segment {
     fn follow(&self, entry: OffsetEntry) -> Result<Option<(Scanner, BatchHeader)>> {
         let mut scanner = self.scan_at(entry.position.into())?;
         let batch = split_damage(scanner.next())?.ok().flatten();
-        Ok(batch.filter(|batch| batch.last_offset <= entry.offset).map(|batch| {
-            scanner.step_back(&batch);
-            (scanner, batch)
-        }))
+        let Some(batch) = batch.filter(|batch| batch.last_offset <= entry.offset) else {
+            return Ok(None);
+        };
+        // Bytes in the middle of a batch can pass for a header, and zeros for one of an old format.
+        let is_evident = batch.magic == Magic::V2 && batch.last_offset == entry.offset;
+        if !is_evident && split_damage(scanner.inspect(|_| Ok(())))?.is_err() {
+            return Ok(None);
+        }
+        scanner.step_back(&batch);
+        Ok(Some((scanner, batch)))
     }
 
     /// Forgets the batches that reach `end`, and cuts the indexes but not the `.log` file. Only

@@ -130,6 +130,16 @@ fn an_index_that_misleads_is_not_followed_and_is_mended() {
 }
 
 #[test]
+fn an_index_entry_that_points_into_a_batch_hides_no_record() {
+    let sound = crate::log::fuzz::index_seeds().remove(0);
+    let (choice, last_entry) = (&sound[..1], &sound[sound.len() - 8..]);
+    for position in 0..200_u32 {
+        let entry = [1_u32.to_be_bytes(), position.to_be_bytes()].concat();
+        assert!(crate::log::fuzz::indexes(&[choice, &entry, last_entry].concat()).is_some());
+    }
+}
+
+#[test]
 fn damage_below_the_recovery_point_is_reported_and_deletes_nothing() {
     let store = Store::new(&SMALL);
     store.fill(19);
