@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::FallocateFlags;
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 
 use super::error::{During, Result, if_present};
 use super::handle;
@@ -153,7 +153,8 @@ pub fn warm(file: &File, path: &Path, Range { mut start, end }: Range<u64>) -> R
     let Ok(sink) = File::options().write(true).open("/dev/null") else { return Ok(()) };
     while start < end {
         let wanted = (end - start) as usize;
-        if rustix::fs::sendfile(&sink, file, Some(&mut start), wanted).during("read", path)? == 0 {
+        let send = || rustix::fs::sendfile(&sink, file, Some(&mut start), wanted);
+        if retry_on_intr(send).during("read", path)? == 0 {
             break;
         }
     }

@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::BytesMut;
+use rustix::io::retry_on_intr;
 use rustix::net::SendFlags;
 use tokio::io::{AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
@@ -97,8 +98,8 @@ async fn send_file(stream: &TcpStream, mut before: &[u8], slice: &FileSlice) -> 
     let (mut position, end) = (slice.position, slice.position + slice.len as u64);
     while position < end {
         let left = (end - position) as usize;
-        let send = || Ok(rustix::fs::sendfile(stream, &*slice.file, Some(&mut position), left)?);
-        if stream.async_io(Interest::WRITABLE, send).await? == 0 {
+        let mut send = || rustix::fs::sendfile(stream, &*slice.file, Some(&mut position), left);
+        if stream.async_io(Interest::WRITABLE, || Ok(retry_on_intr(&mut send)?)).await? == 0 {
             return Err(io::Error::other("a segment was truncated while it was being sent"));
         }
     }
