@@ -299,6 +299,9 @@ def test_connections_cannot_take_the_descriptors_that_a_log_needs(new_cluster):
     topic = cluster.create_topic(partitions=partitions, config={"segment.bytes": 100_000})
     wanted = [{"partition": it, "partition_max_bytes": MEGABYTE} for it in range(partitions)]
 
+    def is_socket(descriptor):
+        return Path(f"/proc/{broker.pid}/fd/{descriptor}").is_socket()
+
     def write_to_all():
         for partition in range(partitions):
             assert wire.produce(topic, batch([bytes(60_000)]), partition).error_code == Error.NONE
@@ -311,7 +314,8 @@ def test_connections_cannot_take_the_descriptors_that_a_log_needs(new_cluster):
             deaf.socket.recv(4)
         for port in (http_port, broker.port) * 160:
             stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-        broker.wait_for_log("open files is reached|cannot accept")
+        broker.wait_for_log("open files is reached")
+        wait_until(lambda: not any(map(is_socket, range(150, 160))), "ten descriptors to be spared")
         write_to_all()
     wait_for_a_free_place(broker)
     assert len(cluster.read(topic)) == 2

@@ -25,9 +25,14 @@ static DESCRIPTORS: LazyLock<u64> =
 static MOST_OPEN: LazyLock<usize> = LazyLock::new(|| (*DESCRIPTORS / 2).min(32_768) as usize);
 
 /// Whether a reader may have this file, which a slow one keeps open for long. The kernel gives out
-/// the lowest free number, so the last eighth stays free for writes, which must not fail.
+/// the lowest free number, so the last eighth stays free for new connections and for writes.
 fn may_be_lent(file: &File) -> bool {
     (file.as_raw_fd() as u64) < *DESCRIPTORS / 8 * 7
+}
+
+/// The last sixteenth is for writes alone, which must not fail.
+pub fn is_needed_for_writes(descriptor: &impl AsRawFd) -> bool {
+    descriptor.as_raw_fd() as u64 >= *DESCRIPTORS / 16 * 15
 }
 
 /// One life of a file. Whoever renames, replaces or shortens the file retires its handle first,

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use anyhow::Context;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
-use tokio::net::lookup_host;
+use tokio::net::{TcpStream, lookup_host};
 
 use crate::config::{LiveSettings, Settings, keys};
+use crate::log;
 
 /// For ZooKeeper, connections to other brokers, checkpoints and the runtime.
 const RESERVED_FILES: usize = 32;
@@ -98,6 +99,16 @@ impl Drop for Seat {
             _ => drop(open.by_address.remove(&self.1)),
         }
     }
+}
+
+/// Gives a new connection a descriptor that the logs can spare, or else closes it.
+pub fn on_spare_descriptor(stream: TcpStream) -> Option<TcpStream> {
+    if !log::is_needed_for_writes(&stream) {
+        return Some(stream);
+    }
+    log::close_unused_files();
+    let lowest = stream.into_std().ok()?.try_clone().ok()?;
+    TcpStream::from_std(lowest).ok().filter(|stream| !log::is_needed_for_writes(stream))
 }
 
 async fn resolve_overrides(settings: &Settings) -> anyhow::Result<HashMap<IpAddr, usize>> {

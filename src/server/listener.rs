@@ -10,15 +10,16 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::limits::ConnectionLimits;
+use super::limits::{ConnectionLimits, on_spare_descriptor};
 use super::{Broker, connection};
 use crate::config::{Settings, keys};
 use crate::ids::{Address, Endpoint};
+use crate::log;
 use crate::security::Acceptor;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
-/// Accepting fails for lack of file descriptors, which only time can mend.
+/// Accepting fails for lack of file descriptors, which may take time to mend.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub struct Listener {
@@ -53,13 +54,18 @@ impl Listener {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     tracing::warn!("cannot accept a connection on {name}: {error}");
+                    log::close_unused_files();
                     tokio::time::sleep(ACCEPT_RETRY).await;
                     continue;
                 }
             };
             peer.set_ip(peer.ip().to_canonical());
-            match limits.admit(peer.ip(), &name, &broker.settings.current()) {
-                Ok(seat) => {
+            let admitted = limits.admit(peer.ip(), &name, &broker.settings.current());
+            let admitted = admitted.and_then(|seat| {
+                Ok((seat, on_spare_descriptor(stream).ok_or("the limit on open files")?))
+            });
+            match admitted {
+                Ok((seat, stream)) => {
                     let (broker, acceptor) = (broker.clone(), self.acceptor.clone());
                     let served = connection::serve(
                         broker,

@@ -9,6 +9,8 @@ use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::server::limits::on_spare_descriptor;
+
 const MOST_SEATS: u64 = 1024;
 
 /// Connections past the limit wait in the kernel's backlog.
@@ -36,7 +38,11 @@ impl Listener for Door {
 
     async fn accept(&mut self) -> (TcpStream, Seat) {
         let seat = Seat { _permit: self.seats.clone().acquire_owned().await.ok().map(Arc::new) };
-        (Listener::accept(&mut self.socket).await.0, seat)
+        loop {
+            if let Some(stream) = on_spare_descriptor(Listener::accept(&mut self.socket).await.0) {
+                return (stream, seat);
+            }
+        }
     }
 
     fn local_addr(&self) -> io::Result<Seat> {
