@@ -118,10 +118,33 @@ def test_a_lesson_is_given_in_the_page_and_shows_what_was_truncated(page):
         expect(page.locator(".progress")).to_have_text(f"Step {step} of 4")
         page.locator(".choice").first.press("Enter")
         expect(page.locator(".choice").first).to_have_class(f"choice {verdict}")
+        if step == 1:  # The page can show as truncated only what it has shown as held.
+            expect(page.locator("button.cell", has_text="9")).to_be_visible()
         if step < 4:
             press(page, "Next step")
     expect(page.locator(".lesson")).to_contain_text("Every claim was observed.")
     expect(page.locator("button.discarded")).to_have_text(["6", "7", "8", "9"])
+
+
+@pytest.mark.parametrize(
+    "midway",
+    [[], [("000000000", 9)], [("00000", 5)], [("00000", 9)], [("000001", 9)], [("0000011", 9)]],
+)
+def test_a_truncation_is_shown_whole_whenever_the_replica_is_looked_at(page, midway):
+    """A look is each record's epoch and the log's end, which is asked for before the records."""
+    views = [
+        {
+            "log_end": log_end,
+            "read_until": len(epochs),
+            "records": [{"offset": at, "epoch": int(epoch)} for at, epoch in enumerate(epochs)],
+        }
+        for epochs, log_end in [("000000000", 9), *midway, ("0000011", 7)]
+    ]
+    follow = """async (views) => {
+        const { losses } = await import("./core/losses.js");
+        return views.reduce((known, view) => ({ ...view, ...losses(known, view) }), undefined);
+    }"""
+    assert page.evaluate(follow, views)["discarded"] == views[0]["records"][5:]
 
 
 def test_every_view_is_drawn_in_chinese(browser, demo):

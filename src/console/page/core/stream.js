@@ -2,6 +2,7 @@
 
 import { get } from "./api.js";
 import { partitionOf, topicNames } from "./cluster.js";
+import { losses } from "./losses.js";
 import { query, redraw, route, set, state } from "./state.js";
 
 const KEPT_EVENTS = 1500;
@@ -35,21 +36,6 @@ const handlers = {
       : (known ?? { log_end, records: [], discarded: [] });
   },
 };
-
-/**
- * The records that a replica has been seen to hold, and has since cut off its log. Those that the
- * new view has not read as far as are `unjudged` until a later one does.
- */
-function losses(before, after) {
-  const seen = [...(before?.records ?? []), ...(before?.unjudged ?? [])];
-  const isCut = ({ offset, epoch }) =>
-    offset >= after.log_end ||
-    after.records.some((it) => it.offset === offset && it.epoch !== epoch);
-  const cut = seen.filter(isCut);
-  const unjudged = seen.filter((it) => it.offset >= after.read_until && !isCut(it));
-  const earlier = before?.discarded.filter((it) => !(it.offset <= cut.at(-1)?.offset)) ?? [];
-  return { discarded: [...cut, ...earlier], unjudged };
-}
 
 export function focusOn(focus) {
   if (focus?.topic === state.focus?.topic && focus?.partition === state.focus?.partition) return;
