@@ -41,7 +41,7 @@ fn step(result: Result<(), impl Into<io::Error>>, action: &'static str, path: &P
 fn open_with(options: &OpenOptions, action: &'static str, path: &Path) -> Result<File> {
     match options.open(path).during(action, path) {
         Err(error) if error.is(Errno::MFILE) => {
-            handle::close_all();
+            handle::close_unused_files();
             options.open(path).during(action, path)
         }
         opened => opened,

@@ -18,7 +18,8 @@ use super::error::{During, Result, StorageError};
 /// Every handle that holds a descriptor or a mapping. Like the limits, it is process-wide.
 static OPEN: Mutex<VecDeque<Weak<Handle>>> = Mutex::new(VecDeque::new());
 
-static DESCRIPTORS: LazyLock<u64> =
+/// The limit on open files, which logs and connections share.
+pub static DESCRIPTORS: LazyLock<u64> =
     LazyLock::new(|| getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX));
 
 /// Half of the descriptors are left to sockets, and half of Linux's 65,530 mappings to malloc.
@@ -82,7 +83,7 @@ impl Handle {
         if let Some(file) = Some(self.file()?).filter(|file| may_be_lent(file)) {
             return Ok(file);
         }
-        close_all();
+        close_unused_files();
         let file = Some(self.file()?).filter(|file| may_be_lent(file));
         file.ok_or(Errno::MFILE).during("lend", &self.path)
     }
@@ -178,7 +179,7 @@ pub fn close_idle() {
 }
 
 /// Gives back every descriptor that is not in use this instant.
-pub fn close_all() {
+pub fn close_unused_files() {
     close_idle();
     close_idle();
 }

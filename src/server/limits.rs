@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpStream, lookup_host};
 
 use crate::config::{LiveSettings, Settings, keys};
@@ -38,8 +37,7 @@ impl ConnectionLimits {
         let between_brokers =
             (settings.listeners().len() > 1).then(|| settings.inter_broker_listener());
         let protected = between_brokers.into_iter().chain(settings.control_plane_listener());
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
-        let most_sockets = (files / 2).saturating_sub(RESERVED_FILES);
+        let most_sockets = (*log::DESCRIPTORS as usize / 2).saturating_sub(RESERVED_FILES);
         Ok(Arc::new(Self {
             overrides: Mutex::new(resolve_overrides(settings).await?),
             most_sockets,

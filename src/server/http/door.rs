@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use axum::extract::connect_info::Connected;
 use axum::serve::{IncomingStream, Listener};
-use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::log;
 use crate::server::limits::on_spare_descriptor;
 
 const MOST_SEATS: u64 = 1024;
@@ -27,8 +27,8 @@ pub struct Seat {
 
 impl Door {
     pub fn new(socket: TcpListener) -> Self {
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        Self { socket, seats: Arc::new(Semaphore::new((files / 16).min(MOST_SEATS) as usize)) }
+        let seats = (*log::DESCRIPTORS / 16).min(MOST_SEATS);
+        Self { socket, seats: Arc::new(Semaphore::new(seats as usize)) }
     }
 }
 
