@@ -1,6 +1,7 @@
 //! A broker process: start-up, serving, and shutdown.
 
 mod access;
+mod addresses;
 mod broker;
 mod budget;
 mod connection;

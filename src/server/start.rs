@@ -10,9 +10,9 @@ use zurau_zk::Zookeeper;
 
 use super::budget::Budget;
 use super::limits::ConnectionLimits;
-use super::listener::{self, Listener};
+use super::listener::Listener;
 use super::logging::Loggers;
-use super::{Broker, Running, http, identity, reconfigure};
+use super::{Broker, Running, addresses, http, identity, reconfigure};
 use crate::config::{LiveSettings, Settings, TopicConfigs, keys};
 use crate::controller;
 use crate::group::Groups;
@@ -53,7 +53,7 @@ impl Claimed {
     pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
         let Self { settings, peers, policy, mut dirs, listeners, http, .. } = self;
         let limits = ConnectionLimits::new(&settings).await?;
-        let endpoints = listener::advertised(&settings, &listeners);
+        let endpoints = addresses::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
         dirs.write_identity(id, &cluster_id)?;
 
@@ -148,13 +148,13 @@ impl Claimed {
 /// Also gives the address to publish. For a listener on every interface that is the host which
 /// the broker advertises to its peers.
 fn bind_http(mut at: Address, settings: &Settings) -> anyhow::Result<(TcpListener, Address)> {
-    let socket = listener::bind(&at, settings)
+    let socket = addresses::bind(&at, settings)
         .with_context(|| format!("Cannot listen on {at} (setting: zurau.http.listener)"))?;
     let bound = socket.local_addr()?;
     at.port = bound.port();
     if bound.ip().is_unspecified() {
         let (advertised, name) =
-            (listener::advertised(settings, &[]), settings.inter_broker_listener());
+            (addresses::advertised(settings, &[]), settings.inter_broker_listener());
         let peers_use = advertised.into_iter().find(|endpoint| endpoint.listener == name);
         at.host = peers_use.map_or(at.host, |endpoint| endpoint.address.host);
     }
