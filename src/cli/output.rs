@@ -1,21 +1,36 @@
-//! A tool's standard output, as text or as JSON.
+//! A tool's two output streams, and the choice between text and JSON.
+//!
+//! A reader that has gone, such as `head`, must neither leave a change half made nor alter the
+//! exit code. Only a tool that would otherwise print for ever ends because of it.
 
 use std::io::{self, Write};
 
 use serde::Serialize;
 
-/// `println!` for a tool that has work left to do. A reader that has gone, such as `head`, must
-/// not leave a change half made, so that alone is no error.
+/// `println!` that goes on when the reader has gone.
 macro_rules! say {
     ($($line:tt)*) => {{
         use std::io::Write as _;
-        match writeln!(std::io::stdout(), $($line)*) {
-            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
-            written => written?,
-        }
+        let written = writeln!(std::io::stdout(), $($line)*);
+        $crate::cli::output::ignore_closed_pipe(written.map_err(Into::into))?
     }};
 }
 pub(crate) use say;
+
+/// `eprintln!` that does not panic. If standard error fails, there is nowhere to report that.
+macro_rules! say_error {
+    ($($line:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stderr(), $($line)*);
+    }};
+}
+pub(crate) use say_error;
+
+/// Turns the failure to write to a reader that has gone into success.
+pub fn ignore_closed_pipe(outcome: anyhow::Result<()>) -> anyhow::Result<()> {
+    let kind = outcome.as_ref().err().and_then(|error| error.downcast_ref()).map(io::Error::kind);
+    if kind == Some(io::ErrorKind::BrokenPipe) { Ok(()) } else { outcome }
+}
 
 #[derive(clap::Args)]
 pub struct OutputArgs {
@@ -37,6 +52,15 @@ impl OutputArgs {
 
     /// Prints `value` as one line of JSON, or lets `text` print it.
     pub fn print<T: Serialize + ?Sized>(
+        &self,
+        value: &T,
+        text: impl FnOnce(&mut dyn Write, &T) -> io::Result<()>,
+    ) -> anyhow::Result<()> {
+        ignore_closed_pipe(self.print_update(value, text))
+    }
+
+    /// [`Self::print`] for a tool that prints again and again. It fails when the reader has gone.
+    pub fn print_update<T: Serialize + ?Sized>(
         &self,
         value: &T,
         text: impl FnOnce(&mut dyn Write, &T) -> io::Result<()>,

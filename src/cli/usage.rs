@@ -6,6 +6,8 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use itertools::Itertools;
 
+use super::output::say_error;
+
 /// After help, the version or a mistake has been printed, gives the code to exit with.
 pub fn parse<T: clap::Parser>(mut arguments: Vec<OsString>) -> Result<T, ExitCode> {
     let command = T::command();
@@ -18,7 +20,7 @@ pub fn parse<T: clap::Parser>(mut arguments: Vec<OsString>) -> Result<T, ExitCod
     parsed.and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
         if error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
         {
-            eprintln!("{}; see `{name} --help`", mistake(&error));
+            say_error!("{}; see `{name} --help`", mistake(&error));
         } else {
             // If even this cannot be printed, there is nobody left to tell.
             let _ = error.print();

@@ -84,8 +84,9 @@ pub async fn send(order: Order, directory: Option<&Path>) -> anyhow::Result<()> 
             several.iter().map(|(directory, _)| directory.display()).join(", ")
         ),
     };
-    demo.write_all(&serde_json::to_vec(&order)?).await?;
-    demo.shutdown().await?;
+    // Passed on as it is, a broken pipe would be taken for that of standard output, and ignored.
+    let sent = demo.write_all(&serde_json::to_vec(&order)?).await.and(demo.shutdown().await);
+    sent.map_err(|error| anyhow!("The demo cannot be reached: {error}"))?;
     let outcome: Result<(), String> = serde_json::from_str(&read(demo).await?)
         .ok()
         .context("The demo ended before it answered")?;

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 use super::clients::{ClientSettings, print_metrics};
 use super::producer_perf::MEGABYTE;
 use crate::cli::bootstrap::Bootstrap;
-use crate::cli::output::say;
+use crate::cli::output::{say, say_error};
 use crate::cli::topic_names::partition_count;
 use crate::client::consumer::{Consumer, Event, Subscription};
 use crate::ids::TopicName;
@@ -138,7 +138,7 @@ impl Args {
                 None => break,
                 Some(Event::Revoked(_)) => join_start = progress.at,
                 Some(Event::Assigned(_)) => progress.joining += progress.at - join_start,
-                Some(Event::Delayed(error)) => eprintln!("Warning: {error}"),
+                Some(Event::Delayed(error)) => say_error!("Warning: {error}"),
                 Some(Event::Records(batch)) => {
                     last_record = progress.at;
                     for record in batch.records() {

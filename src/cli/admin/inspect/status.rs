@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::trouble::Trouble;
 use super::{Inspection, detail};
 use crate::cli::admin::target::{Target, TargetArgs};
-use crate::cli::output::OutputArgs;
+use crate::cli::output::{OutputArgs, say_error};
 use crate::client::cluster::{LiveBroker, Topics};
 use crate::config::keys;
 use crate::ids::{BrokerId, ControllerEpoch, TopicName, TopicPartition};
@@ -93,11 +93,11 @@ impl Args {
             let seen = serde_json::to_string(&status)?;
             match status {
                 _ if seen == shown => {}
-                Ok(status) => self.output.print(&status, |out, status| {
+                Ok(status) => self.output.print_update(&status, |out, status| {
                     writeln!(out, "{separator}{}", jiff::ZonedDateTime::now().strftime("%F %T"))?;
                     status.write(out)
                 })?,
-                Err(error) => eprintln!("{error}"),
+                Err(error) => say_error!("{error}"),
             }
             shown = seen;
             tokio::time::sleep(WATCH_INTERVAL).await;

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::fail_with;
-use crate::cli::output::OutputArgs;
+use crate::cli::output::{OutputArgs, say_error};
 use crate::client::admin::{Admin, Isolation, Position};
 use crate::client::cluster::Cluster;
 use crate::client::consumer::{Group, GroupDescription, MemberDescription};
@@ -69,8 +69,8 @@ impl View {
                     continue;
                 }
                 "Stable" => {}
-                "Empty" => eprintln!("\nConsumer group '{id}' has no active members."),
-                _ => eprintln!("\nWarning: Consumer group '{id}' is rebalancing."),
+                "Empty" => say_error!("\nConsumer group '{id}' has no active members."),
+                _ => say_error!("\nWarning: Consumer group '{id}' is rebalancing."),
             }
             let mut offsets = None;
             if !self.members && !self.state {

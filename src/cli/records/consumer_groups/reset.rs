@@ -10,7 +10,7 @@ use jiff::{Span, Timestamp};
 
 use super::plan_file::{self, Plan};
 use super::{Selection, fail_with, select};
-use crate::cli::output::say;
+use crate::cli::output::{say, say_error};
 use crate::client::admin::{Admin, Isolation, Position};
 use crate::client::cluster::Cluster;
 use crate::client::consumer::{Group, Offsets};
@@ -120,7 +120,7 @@ impl Reset {
                     .with_context(|| format!("The offsets of the group '{id}' were not reset"))?;
             }
         } else if !self.dry_run {
-            eprintln!("WARN: No action will be performed as the --execute option is missing.");
+            say_error!("WARN: No action will be performed as the --execute option is missing.");
         }
         if self.export {
             plan_file::print(&plan, one_group)?
@@ -192,7 +192,7 @@ fn within(partition: &TopicPartition, wanted: Offset, start: Offset, end: Offset
     let offset = wanted.max(start).min(end);
     if offset != wanted {
         let bound = if wanted > offset { "higher than latest" } else { "lower than earliest" };
-        eprintln!(
+        say_error!(
             "WARN New offset ({wanted}) is {bound} offset for topic partition {partition}. Value \
              will be set to {offset}"
         );

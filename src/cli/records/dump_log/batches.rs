@@ -8,6 +8,7 @@ use itertools::Itertools;
 
 use super::Report;
 use super::segment::Segment;
+use crate::cli::output::say_error;
 use crate::coordinator::InternalRecord;
 use crate::group::OffsetsRecord;
 use crate::log::inspect::base_offset;
@@ -54,8 +55,8 @@ pub fn dump(report: &mut Report, path: &Path, detail: Detail) -> anyhow::Result<
     // Compaction leaves gaps, so they are no fault.
     if !gaps.is_empty() {
         report.out.flush()?;
-        eprintln!("Non-consecutive offsets in {}", path.display());
-        gaps.iter().for_each(|(before, after)| eprintln!("  {before} is followed by {after}"));
+        say_error!("Non-consecutive offsets in {}", path.display());
+        gaps.iter().for_each(|(before, after)| say_error!("  {before} is followed by {after}"));
     }
     Ok(())
 }

@@ -13,6 +13,7 @@ use anyhow::{Context, bail, ensure};
 
 use self::batches::Detail;
 use self::indexes::Depth;
+use crate::cli::output::{ignore_closed_pipe, say_error};
 use crate::ids::Offset;
 
 const STRING_DECODER: &str = "kafka.serializer.StringDecoder";
@@ -67,15 +68,21 @@ struct Report {
 impl Report {
     fn fault(&mut self, path: &Path, what: impl std::fmt::Display) -> io::Result<()> {
         self.faults += 1;
-        self.out.flush()?;
-        eprintln!("{}: {what}", path.display());
-        Ok(())
+        let flushed = self.out.flush();
+        say_error!("{}: {what}", path.display());
+        flushed
     }
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<()> {
         let mut report = Report { out: io::BufWriter::new(io::stdout().lock()), faults: 0 };
+        ignore_closed_pipe(self.dump_all(&mut report))?;
+        ensure!(report.faults == 0, "Faults found: {}", report.faults);
+        Ok(())
+    }
+
+    fn dump_all(&self, report: &mut Report) -> anyhow::Result<()> {
         for path in &self.files {
             let is_directory = path
                 .metadata()
@@ -83,7 +90,7 @@ impl Args {
                 .is_dir();
             match self.offset {
                 Some(offset) if is_directory => {
-                    lookup::explain(&mut report, path, offset, self.detail())?
+                    lookup::explain(report, path, offset, self.detail())?
                 }
                 Some(_) => bail!(
                     "With --offset, --files names a partition's directory, such as data/orders-0"
@@ -91,12 +98,10 @@ impl Args {
                 None if is_directory => {
                     bail!("{} is a directory; name its files, or add --offset", path.display())
                 }
-                None => self.dump(&mut report, path)?,
+                None => self.dump(report, path)?,
             }
         }
-        report.out.flush()?;
-        ensure!(report.faults == 0, "Faults found: {}", report.faults);
-        Ok(())
+        Ok(report.out.flush()?)
     }
 
     fn dump(&self, report: &mut Report, path: &Path) -> anyhow::Result<()> {
@@ -114,7 +119,7 @@ impl Args {
             Some("snapshot") => indexes::dump_producers(report, path),
             _ => {
                 report.out.flush()?;
-                eprintln!("Ignoring unknown file {}", path.display());
+                say_error!("Ignoring unknown file {}", path.display());
                 Ok(())
             }
         }
