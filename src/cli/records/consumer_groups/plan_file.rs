@@ -1,47 +1,158 @@
 //! The CSV of `--export` and `--from-file`: topic, partition and offset, with the group in front
-//! unless the command names exactly one.
+//! unless the command names exactly one. People edit it in a spreadsheet between the two.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::Path;
+use std::str::FromStr;
+use std::sync::LazyLock;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
+use regex::Regex;
 
+use crate::cli::output::say;
 use crate::client::consumer::Offsets;
 use crate::ids::TopicName;
+
+/// A spreadsheet separates cells with one of these, depending on its locale and the chosen format.
+const DELIMITERS: [u8; 4] = *b",;\t|";
 
 /// The offsets of each group.
 pub type Plan = BTreeMap<String, Offsets>;
 
+struct Row {
+    line: u64,
+    cells: Vec<String>,
+}
+
+/// Which cell of a row holds what.
+struct Columns {
+    group: Option<usize>,
+    topic: usize,
+    partition: usize,
+    offset: usize,
+    /// The cells from this one on must be empty.
+    end: usize,
+}
+
 pub fn read(path: &Path, only_group: Option<&str>) -> anyhow::Result<Plan> {
-    let mut reader = csv::ReaderBuilder::new();
-    let reader = reader.has_headers(false).flexible(true).trim(csv::Trim::All).from_path(path);
+    let bytes = std::fs::read(path).with_context(|| format!("Cannot read {}", path.display()))?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let rows = rows(&text)?;
+    let (columns, entries) = find_entries(&rows);
     let mut plan = Plan::new();
-    for row in reader.with_context(|| format!("Cannot read {}", path.display()))?.records() {
-        let row = row.with_context(|| format!("Cannot read {}", path.display()))?;
-        let fields = row.iter().collect_vec();
-        add(&mut plan, &fields, only_group).with_context(|| {
-            format!("The entry {:?} of {} is not valid", fields.join(","), path.display())
-        })?;
+    for row in entries {
+        columns
+            .add(row, only_group, &mut plan)
+            .with_context(|| format!("Line {} of {} is not valid", row.line, path.display()))?;
     }
     Ok(plan)
 }
 
-fn add(plan: &mut Plan, fields: &[&str], only_group: Option<&str>) -> anyhow::Result<()> {
-    let (group, topic, partition, offset) = match (fields, only_group) {
-        ([""], _) => return Ok(()),
-        (&[group, topic, partition, offset], _) | (&[topic, partition, offset], Some(group)) => {
-            (group, topic, partition, offset)
-        }
-        (_, Some(_)) => bail!("expected TOPIC,PARTITION,OFFSET"),
-        (_, None) => bail!("expected GROUP,TOPIC,PARTITION,OFFSET"),
+/// The rows that are not empty, split at the delimiter that gives most of them enough cells.
+fn rows(text: &str) -> csv::Result<Vec<Row>> {
+    // The reader counts only LF as the end of a line when it numbers them.
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let tables: Vec<Vec<Row>> = DELIMITERS.iter().map(|&it| split(&text, it)).try_collect()?;
+    let short_rows = |rows: &Vec<Row>| rows.iter().filter(|row| row.cells.len() < 3).count();
+    Ok(tables.into_iter().min_by_key(short_rows).unwrap_or_default())
+}
+
+fn split(text: &str, delimiter: u8) -> csv::Result<Vec<Row>> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true);
+    let rows = builder.from_reader(text.as_bytes()).into_records().map_ok(|record| {
+        let start = record.position().map_or(0, |position| position.byte() as usize);
+        // A record's position lies before the blank lines that the reader skipped.
+        let blank_lines = text[start..].bytes().take_while(|&byte| byte == b'\n').count() as u64;
+        let line = record.position().map_or(1, csv::Position::line) + blank_lines;
+        let mut cells = record.iter().map(|cell| cell.trim().to_owned()).collect_vec();
+        while cells.pop_if(|cell| cell.is_empty()).is_some() {}
+        Row { line, cells }
+    });
+    rows.filter_ok(|row| !row.cells.is_empty()).collect()
+}
+
+/// The entries begin at the first row with a number in it. A title or a header may come before.
+fn find_entries(rows: &[Row]) -> (Columns, &[Row]) {
+    let has_number = |row: &Row| {
+        // An entry with another delimiter than the rest must not pass for a title.
+        let mut parts = row.cells.iter().flat_map(|cell| cell.split(DELIMITERS.map(char::from)));
+        parts.any(|part| part.trim().parse::<f64>().is_ok())
     };
-    let partition = TopicName::new(topic)?.partition(partition.parse().context("its partition")?);
-    plan.entry(group.to_owned())
-        .or_default()
-        .insert(partition, offset.parse().context("its offset")?);
-    Ok(())
+    let (heading, entries) = rows.split_at(rows.iter().position(has_number).unwrap_or(0));
+    let named = heading.iter().rev().find_map(Columns::named_in);
+    (named.unwrap_or_else(|| Columns::as_exported(entries)), entries)
+}
+
+impl Columns {
+    /// A header may put the columns in any order, and add others.
+    fn named_in(header: &Row) -> Option<Self> {
+        let find = |names: &[&str]| {
+            let letters =
+                |cell: &str| cell.to_lowercase().replace(|c: char| !c.is_alphabetic(), "");
+            header.cells.iter().position(|cell| names.contains(&letters(cell).as_str()))
+        };
+        Some(Self {
+            group: find(&["group", "groupid", "consumergroup"]),
+            topic: find(&["topic", "topicname"])?,
+            partition: find(&["partition", "partitionid"])?,
+            offset: find(&["newoffset"]).or_else(|| find(&["offset"]))?,
+            end: header.cells.len(),
+        })
+    }
+
+    /// The order of `--export`. The first entry shows where the table starts, and if it has groups.
+    fn as_exported(entries: &[Row]) -> Self {
+        let cells = entries.first().map_or(&[][..], |row| &row.cells);
+        let start = cells.iter().take_while(|cell| cell.is_empty()).count();
+        let group = (cells.len() > start + 3).then_some(start);
+        let topic = start + usize::from(group.is_some());
+        Self { group, topic, partition: topic + 1, offset: topic + 2, end: topic + 3 }
+    }
+
+    fn add(&self, row: &Row, only_group: Option<&str>, plan: &mut Plan) -> anyhow::Result<()> {
+        ensure!(row.cells.len() <= self.end, "it has more than {} cells", self.end);
+        let cell = |index: usize, name: &str| {
+            let cell = row.cells.get(index).map(String::as_str).filter(|cell| !cell.is_empty());
+            cell.with_context(|| {
+                format!("it has no {name}; expected [GROUP,]TOPIC,PARTITION,OFFSET")
+            })
+        };
+        let group = match self.group {
+            Some(index) => cell(index, "group")?,
+            None => only_group.context("it has no group; expected GROUP,TOPIC,PARTITION,OFFSET")?,
+        };
+        let number = whole_number(cell(self.partition, "partition")?, "partition")?;
+        let offset = whole_number(cell(self.offset, "offset")?, "offset")?;
+        let partition = TopicName::new(cell(self.topic, "topic")?)?.partition(number);
+        match plan.entry(group.to_owned()).or_default().insert(partition.clone(), offset) {
+            Some(earlier) if earlier != offset => {
+                bail!("an earlier line gives {partition} the offset {earlier}")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Also takes what a spreadsheet's number formats make of an integer, where no digit is lost.
+fn whole_number<T: FromStr>(cell: &str, name: &str) -> anyhow::Result<T> {
+    static FORMATTED: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^([0-9]+|[1-9][0-9]{0,2}(?:[,.'’\s][0-9]{3})+)(?:[.,]00?)?$").expect("a regex")
+    });
+    ensure!(
+        !(cell.contains(['e', 'E']) && cell.replace(',', ".").parse::<f64>().is_ok()),
+        "its {name} {cell} has an exponent, as a spreadsheet writes a large number after \
+         rounding it; format the column as a number without decimals, and save again"
+    );
+    ensure!(
+        !(cell.len() <= 7 && (cell.ends_with(".000") || cell.ends_with(",000"))),
+        "its {name} {cell} may be thousands or have three decimals; write only its digits"
+    );
+    let integer =
+        FORMATTED.captures(cell).map(|it| it[1].replace(|c: char| !c.is_ascii_digit(), ""));
+    let number = integer.as_deref().unwrap_or(cell).parse().ok();
+    number.with_context(|| format!("its {name} {cell:?} is not a whole number"))
 }
 
 pub fn print(plan: &Plan, one_group: bool) -> anyhow::Result<()> {
@@ -52,5 +163,6 @@ pub fn print(plan: &Plan, one_group: bool) -> anyhow::Result<()> {
             writer.write_record(&fields[usize::from(one_group)..])?;
         }
     }
-    Ok(std::io::stdout().write_all(&[writer.into_inner()?, b"\n".into()].concat())?)
+    say!("{}", String::from_utf8(writer.into_inner()?)?);
+    Ok(())
 }
