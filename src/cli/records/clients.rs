@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Context;
 
 use crate::cli::bootstrap::Bootstrap;
-use crate::cli::output::say;
+use crate::cli::output::{say, say_error};
 use crate::client::cluster::Cluster;
 use crate::client::consumer::ConsumerConfig;
 use crate::client::producer::ProducerConfig;
@@ -81,14 +81,10 @@ impl ClientSettings {
         };
         let cluster = bootstrap.cluster(client_id, &self.0)?;
         self.0.retain(|name, _| !SETTLED.contains(&name.as_str()) && !Dialer::reads(name));
-        warn_of_unknown(&self.0);
+        for name in self.0.keys() {
+            say_error!("Warning: the setting {name} is unknown here, and has no effect");
+        }
         Ok(cluster)
-    }
-}
-
-pub fn warn_of_unknown(left_over: &Properties) {
-    for name in left_over.keys() {
-        eprintln!("Warning: the setting {name} is unknown here, and has no effect");
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 use super::clients::{ClientSettings, Pair, verbatim_pair};
 use super::formatter::Formatter;
 use crate::cli::bootstrap::Bootstrap;
-use crate::cli::output::say;
+use crate::cli::output::{ignore_closed_pipe, say, say_error};
 use crate::cli::topic_names::{TopicPattern, partition_count};
 use crate::client::admin::Position;
 use crate::client::cluster::{Cluster, Topics};
@@ -64,7 +64,9 @@ pub struct Args {
     /// GroupMetadataMessageFormatter and TransactionLogMessageFormatter
     #[arg(long, default_value = "DefaultMessageFormatter", value_name = "CLASS")]
     formatter: String,
-    /// print.timestamp, print.key, print.value, key.separator or line.separator
+    /// What is printed: print.timestamp, print.partition, print.offset, print.headers, print.key
+    /// and print.value (true or false); key.separator, line.separator, headers.separator,
+    /// null.literal and headers.deserializer
     #[arg(long, value_parser = verbatim_pair, value_name = "NAME=VALUE")]
     property: Vec<Pair>,
     /// How keys are printed, such as LongDeserializer [default: their bytes]
@@ -126,14 +128,14 @@ impl Args {
             closed = consumer.close() => closed.context("The offsets were not committed"),
             _ = stop.received() => Ok(()),
         };
-        eprintln!("Processed a total of {} messages", printer.count);
+        say_error!("Processed a total of {} messages", printer.count);
         if self.enable_systest_events {
             say!("shutdown_complete");
         }
         if let Some(topic) = awaited.filter(|_| printer.count == 0) {
             partition_count(&cluster, topic).await??;
         }
-        printed.and(closed)
+        ignore_closed_pipe(printed).and(closed)
     }
 
     fn formatter_properties(&self) -> Properties {
@@ -189,7 +191,7 @@ impl Args {
         };
         let Err(missing) = partition_count(cluster, topic).await? else { return Ok(None) };
         let plan = if config.allow_auto_create_topics { "Creating" } else { "Waiting for" };
-        eprintln!("{missing}\n{plan} '{topic}'.");
+        say_error!("{missing}\n{plan} '{topic}'.");
         Ok(Some(topic))
     }
 
@@ -240,7 +242,7 @@ impl Printer {
                 biased;
                 event = consumer.poll() => event?,
                 () = sleep_until(deadline), if timeout.is_some() => {
-                    eprintln!("No record came within --timeout-ms");
+                    say_error!("No record came within --timeout-ms");
                     break;
                 }
             };
@@ -251,7 +253,7 @@ impl Printer {
                 }
                 Event::Delayed(error) if error.to_string() != last_complaint => {
                     last_complaint = error.to_string();
-                    eprintln!("Warning: {last_complaint}");
+                    say_error!("Warning: {last_complaint}");
                 }
                 Event::Delayed(_) | Event::Assigned(_) | Event::Revoked(_) => {}
             }
@@ -286,11 +288,11 @@ impl Printer {
             let place = |offset| format!("Cannot print offset {offset} of {}", batch.partition);
             let (record, start) = (record.with_context(|| place(*next))?, self.text.len());
             self.count += 1;
-            if let Err(error) = self.formatter.write(batch.header(), &record, &mut self.text) {
+            if let Err(error) = self.formatter.write(batch, &record, &mut self.text) {
                 self.text.truncate(start);
                 let error = error.context(place(record.offset));
                 ensure!(self.skips_errors, "{error:#}; --skip-message-on-error goes on");
-                eprintln!("{error:#}");
+                say_error!("{error:#}");
             }
             *next = record.offset.next();
         }

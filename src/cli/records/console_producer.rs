@@ -2,13 +2,16 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 
 use super::clients::{ClientSettings, Pair, verbatim_pair};
+use super::line_format::{Fields, LineFormat};
 use super::lines::Lines;
 use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::say_error;
 use crate::client::producer::{Delivery, Outgoing, Producer};
 use crate::config::properties;
 use crate::ids::TopicName;
@@ -28,7 +31,9 @@ pub struct Args {
     bootstrap_server: Bootstrap,
     #[arg(long)]
     topic: TopicName,
-    /// How lines are read: parse.key=true, key.separator=TEXT (a tab), ignore.error=true
+    /// How lines are read: parse.key, parse.headers and ignore.error (true or false);
+    /// key.separator (a tab), headers.delimiter (a tab), headers.separator (,),
+    /// headers.key.separator (:) and null.marker
     #[arg(long, value_parser = verbatim_pair, value_name = "NAME=VALUE")]
     property: Vec<Pair>,
     /// A producer setting; it beats the file's
@@ -43,7 +48,7 @@ pub struct Args {
     /// none, gzip (if none is named), snappy, lz4 or zstd
     #[arg(long, num_args = 0..=1, default_missing_value = "gzip", value_name = "CODEC")]
     compression_codec: Option<Compression>,
-    /// acks: 0, 1 or all [default: 1]
+    /// acks: 0, 1 or all [default: all]
     #[arg(long, allow_negative_numbers = true, value_name = "ACKS")]
     request_required_acks: Option<String>,
     /// linger.ms: how long a record waits for others [default: 1000]
@@ -85,9 +90,14 @@ pub struct Args {
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
         let settings = self.settings()?;
-        let (cluster, config) =
+        let idempotence_is_chosen = settings.0.contains_key("enable.idempotence");
+        let (cluster, mut config) =
             settings.producer(Some(self.bootstrap_server), "console-producer")?;
-        let lines = Lines::new(self.property.into_iter().collect(), config.max_request_size)?;
+        if !idempotence_is_chosen {
+            config.prefer_idempotence();
+        }
+        let format = LineFormat::new(self.property.into_iter().collect())?;
+        let lines = Lines::new(config.max_request_size);
         let transactional = config.transactional_id.is_some();
         let mut producer = Producer::connect(cluster, config).await?;
         if transactional {
@@ -96,7 +106,7 @@ impl Args {
 
         let mut stop = StopSignals::install()?;
         let mut sent = Sent::default();
-        let pump = sent.pump(lines, &producer, &self.topic, self.sync);
+        let pump = sent.pump(lines, &format, &producer, &self.topic, self.sync);
         let mut shortage = Box::pin(warn_of_shortage(&producer));
         let read = tokio::select! {
             read = pump => read.map(|()| Outcome::Commit),
@@ -118,6 +128,13 @@ impl Args {
             read?;
             ensure!(sent.failed == 0, "{} of the lines could not be sent", sent.failed);
             ensure!(complete || !transactional, "Interrupted; the transaction was aborted");
+            // At a terminal, Ctrl-C is the usual way to end the input.
+            let was_typed = io::stdin().is_terminal() && !sent.holds_line;
+            ensure!(
+                complete || was_typed,
+                "Interrupted before the end of the input; {} of its lines were sent",
+                sent.delivered
+            );
             Ok(())
         };
         tokio::select! {
@@ -141,6 +158,7 @@ impl Args {
             .flag("buffer.memory", self.max_memory_bytes)
             .flag("batch.size", self.max_partition_memory_bytes)
             .flag("send.buffer.bytes", self.socket_buffer_size)
+            .default("acks", "all")
             .default("linger.ms", 1000);
         Ok(settings)
     }
@@ -148,7 +166,7 @@ impl Args {
 
 /// Says once why lines are held up, which would otherwise show only after `delivery.timeout.ms`.
 async fn warn_of_shortage(producer: &Producer) -> Infallible {
-    eprintln!("Warning: still trying. {}", producer.short_of_replicas().await);
+    say_error!("Warning: still trying. {}", producer.short_of_replicas().await);
     std::future::pending().await
 }
 
@@ -156,13 +174,17 @@ async fn warn_of_shortage(producer: &Producer) -> Infallible {
 #[derive(Default)]
 struct Sent {
     pending: VecDeque<(u64, Delivery)>,
+    delivered: u64,
     failed: u64,
+    /// Whether a line has been read that the producer has not taken yet.
+    holds_line: bool,
 }
 
 impl Sent {
     async fn pump(
         &mut self,
         mut lines: Lines,
+        format: &LineFormat,
         producer: &Producer,
         topic: &TopicName,
         sync: bool,
@@ -183,15 +205,17 @@ impl Sent {
                 return Ok(());
             }
             let number = lines.number;
-            let (key, value) = lines.split()?;
-            let delivery = producer.send(Outgoing { key, ..Outgoing::new(topic, value) }).await;
-            let failed = || format!("Line {number} was not sent");
-            let delivery = delivery.with_context(failed)?;
+            let Fields { headers, key, value } = format.split(lines.current(), number)?;
+            let record = Outgoing { key, value, headers: &headers, ..Outgoing::new(topic, b"") };
+            self.holds_line = true;
+            let delivery = producer.send(record).await;
+            self.holds_line = false;
+            let delivery = delivery.with_context(|| format!("Line {number} was not sent"))?;
+            self.pending.push_back((number, delivery));
             if sync {
                 producer.flush().await;
-                delivery.wait().await.with_context(failed)?;
-            } else {
-                self.pending.push_back((number, delivery));
+                self.reap();
+                ensure!(self.failed == 0, "Because of --sync, no line after it was read");
             }
         }
     }
@@ -200,9 +224,12 @@ impl Sent {
         while let Some((line, delivery)) = self.pending.front()
             && let Some(outcome) = delivery.outcome()
         {
-            if let Err(error) = outcome {
-                eprintln!("Line {line} was not sent: {error}");
-                self.failed += 1;
+            match outcome {
+                Ok(_) => self.delivered += 1,
+                Err(error) => {
+                    say_error!("Line {line} was not sent: {error}");
+                    self.failed += 1;
+                }
             }
             self.pending.pop_front();
         }

@@ -5,12 +5,13 @@ use std::str::FromStr;
 
 use anyhow::{Context, bail};
 
-use super::clients::warn_of_unknown;
-use crate::client::settings::{Settings, simple_name};
+use super::tool_properties::ToolProperties;
+use crate::client::consumer::Fetched;
+use crate::client::settings::simple_name;
 use crate::config::Properties;
 use crate::coordinator::InternalRecord;
 use crate::group::OffsetsRecord;
-use crate::record::{BatchHeader, Magic, Record};
+use crate::record::{Magic, Record};
 use crate::transaction::StateRecord;
 
 pub enum Formatter {
@@ -23,14 +24,20 @@ pub enum Formatter {
 
 pub struct Columns {
     timestamp: bool,
+    partition: bool,
+    offset: bool,
+    headers: Option<Deserializer>,
     key: Option<Deserializer>,
     value: Option<Deserializer>,
     separator: String,
     terminator: String,
+    headers_separator: String,
+    null_literal: String,
 }
 
 impl Formatter {
-    pub fn new(class: &str, mut properties: Properties) -> anyhow::Result<Self> {
+    pub fn new(class: &str, properties: Properties) -> anyhow::Result<Self> {
+        let mut properties = ToolProperties::new(properties);
         let formatter = match simple_name(class) {
             "DefaultMessageFormatter" | "LoggingMessageFormatter" => {
                 Self::Columns(Columns::take_from(&mut properties)?)
@@ -45,17 +52,12 @@ impl Formatter {
                  TransactionLogMessageFormatter (a name with $ in it needs single quotes)"
             ),
         };
-        warn_of_unknown(&properties);
+        properties.refuse_others("--consumer-property")?;
         Ok(formatter)
     }
 
     /// Appends the record's text. After an error, `out` may hold a part of it.
-    pub fn write(
-        &self,
-        batch: &BatchHeader,
-        record: &Record,
-        out: &mut Vec<u8>,
-    ) -> anyhow::Result<()> {
+    pub fn write(&self, batch: &Fetched, record: &Record, out: &mut Vec<u8>) -> anyhow::Result<()> {
         let line = match (self, record.key) {
             (Self::Columns(columns), _) => return columns.write(batch, record, out),
             (Self::Nothing, _) | (_, None) => return Ok(()),
@@ -73,42 +75,92 @@ impl Formatter {
 }
 
 impl Columns {
-    fn take_from(properties: &mut Properties) -> anyhow::Result<Self> {
-        let separator = properties.remove("key.separator").unwrap_or("\t".into());
-        let terminator = properties.remove("line.separator").unwrap_or("\n".into());
-        let mut settings = Settings(properties);
-        let key = settings.take_with("key.deserializer", str::parse)?.unwrap_or_default();
-        let value = settings.take_with("value.deserializer", str::parse)?.unwrap_or_default();
+    fn take_from(properties: &mut ToolProperties) -> anyhow::Result<Self> {
+        let mut column = |switch, default, deserializer| {
+            let deserializer = properties.take(deserializer)?.unwrap_or_default();
+            anyhow::Ok(properties.flag(switch, default)?.then_some(deserializer))
+        };
         Ok(Self {
-            timestamp: settings.take("print.timestamp", false)?,
-            key: settings.take("print.key", false)?.then_some(key),
-            value: settings.take("print.value", true)?.then_some(value),
-            separator,
-            terminator,
+            headers: column("print.headers", false, "headers.deserializer")?,
+            key: column("print.key", false, "key.deserializer")?,
+            value: column("print.value", true, "value.deserializer")?,
+            timestamp: properties.flag("print.timestamp", false)?,
+            partition: properties.flag("print.partition", false)?,
+            offset: properties.flag("print.offset", false)?,
+            separator: properties.text("key.separator", "\t")?,
+            terminator: properties.text("line.separator", "\n")?,
+            headers_separator: properties.text("headers.separator", ",")?,
+            null_literal: properties.text("null.literal", "null")?,
         })
     }
 
-    fn write(&self, batch: &BatchHeader, record: &Record, out: &mut Vec<u8>) -> anyhow::Result<()> {
-        let end_column = |out: &mut Vec<u8>, more: bool| {
-            out.extend_from_slice(if more { &self.separator } else { &self.terminator }.as_bytes());
+    fn write(&self, batch: &Fetched, record: &Record, out: &mut Vec<u8>) -> anyhow::Result<()> {
+        let mut has_columns = false;
+        let mut begin_column = |out: &mut Vec<u8>| {
+            if std::mem::replace(&mut has_columns, true) {
+                out.extend_from_slice(self.separator.as_bytes());
+            }
         };
         if self.timestamp {
-            match batch.magic {
+            begin_column(out);
+            match batch.header().magic {
                 Magic::V0 => write!(out, "NO_TIMESTAMP")?,
-                _ => write!(out, "{:?}:{}", batch.timestamp_type, record.timestamp)?,
+                _ => write!(out, "{:?}:{}", batch.header().timestamp_type, record.timestamp)?,
             }
-            end_column(out, self.key.is_some() || self.value.is_some());
+        }
+        if self.partition {
+            begin_column(out);
+            write!(out, "Partition:{}", batch.partition.partition)?;
+        }
+        if self.offset {
+            begin_column(out);
+            write!(out, "Offset:{}", record.offset)?;
+        }
+        if let Some(deserializer) = self.headers {
+            begin_column(out);
+            self.write_headers(deserializer, record, out)?;
         }
         if let Some(deserializer) = self.key {
-            deserializer.write(record.key, out).context("its key does not fit the deserializer")?;
-            end_column(out, self.value.is_some());
+            begin_column(out);
+            self.write_field("key", deserializer, record.key, out)?;
         }
         if let Some(deserializer) = self.value {
-            let written = deserializer.write(record.value, out);
-            written.context("its value does not fit the deserializer")?;
-            end_column(out, false);
+            begin_column(out);
+            self.write_field("value", deserializer, record.value, out)?;
+        }
+        if has_columns {
+            out.extend_from_slice(self.terminator.as_bytes());
         }
         Ok(())
+    }
+
+    fn write_headers(
+        &self,
+        deserializer: Deserializer,
+        record: &Record,
+        out: &mut Vec<u8>,
+    ) -> anyhow::Result<()> {
+        if record.headers.iter().next().is_none() {
+            write!(out, "NO_HEADERS")?;
+        }
+        for (index, header) in record.headers.iter().enumerate() {
+            let separator = if index == 0 { "" } else { &self.headers_separator };
+            write!(out, "{separator}{}:", String::from_utf8_lossy(header.key))?;
+            self.write_field("header", deserializer, header.value, out)?;
+        }
+        Ok(())
+    }
+
+    fn write_field(
+        &self,
+        what: &str,
+        deserializer: Deserializer,
+        bytes: Option<&[u8]>,
+        out: &mut Vec<u8>,
+    ) -> anyhow::Result<()> {
+        let Some(bytes) = bytes else { return Ok(out.write_all(self.null_literal.as_bytes())?) };
+        let written = deserializer.write(bytes, out);
+        written.with_context(|| format!("its {what} does not fit the deserializer"))
     }
 }
 
@@ -145,8 +197,7 @@ impl FromStr for Deserializer {
 }
 
 impl Deserializer {
-    fn write(self, bytes: Option<&[u8]>, out: &mut Vec<u8>) -> anyhow::Result<()> {
-        let Some(bytes) = bytes else { return Ok(out.write_all(b"null")?) };
+    fn write(self, bytes: &[u8], out: &mut Vec<u8>) -> anyhow::Result<()> {
         Ok(match self {
             Self::Raw => out.write_all(bytes),
             Self::Text => out.write_all(String::from_utf8_lossy(bytes).as_bytes()),

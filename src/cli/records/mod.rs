@@ -7,8 +7,10 @@ mod consumer_groups;
 mod consumer_perf;
 mod dump_log;
 mod formatter;
+mod line_format;
 mod lines;
 mod producer_perf;
+mod tool_properties;
 
 #[derive(clap::Subcommand)]
 pub enum Tool {

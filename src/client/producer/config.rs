@@ -35,6 +35,8 @@ pub struct ProducerConfig {
     pub metadata_max_age: Duration,
     pub send_buffer: Option<usize>,
     pub idempotent: bool,
+    /// Whether to go on without idempotence where the cluster or a topic does not allow it.
+    pub idempotence_is_optional: bool,
     pub transactional_id: Option<String>,
     pub transaction_timeout_ms: i32,
     pub partitioner: Box<dyn Partitioner>,
@@ -70,11 +72,22 @@ impl ProducerConfig {
             metadata_max_age: settings.millis("metadata.max.age.ms", 300_000)?,
             send_buffer: settings.buffer_size("send.buffer.bytes")?,
             idempotent,
+            idempotence_is_optional: false,
             transactional_id,
             transaction_timeout_ms: settings.count("transaction.timeout.ms", 60_000)?,
             partitioner: partitioner.unwrap_or_else(|| Box::new(ByKey)),
         };
         config.conflict().map_or(Ok(config), |conflict| Err(InvalidSetting::Conflict(conflict)))
+    }
+
+    /// Turns idempotence on as far as the other settings, the user's ACLs and each topic's message
+    /// format allow it.
+    pub fn prefer_idempotence(&mut self) {
+        if !self.idempotent {
+            self.idempotent = true;
+            self.idempotent = self.conflict().is_none();
+            self.idempotence_is_optional = true;
+        }
     }
 
     fn conflict(&self) -> Option<&'static str> {

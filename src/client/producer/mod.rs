@@ -94,10 +94,27 @@ impl Shared {
 }
 
 impl Producer {
-    pub async fn connect(cluster: Cluster, config: ProducerConfig) -> Result<Self, ProducerError> {
+    pub async fn connect(
+        cluster: Cluster,
+        mut config: ProducerConfig,
+    ) -> Result<Self, ProducerError> {
         // A wrong address fails here at once, rather than after max.block.ms.
         cluster.retry(|| cluster.metadata(Topics::Named(&[]))).await?;
-        let (stamp, session) = transaction::identify(&cluster, &config).await?;
+        let (stamp, session) = match transaction::identify(&cluster, &config).await {
+            Err(error)
+                if config.idempotence_is_optional
+                    && error.code() == Some(ErrorCode::ClusterAuthorizationFailed) =>
+            {
+                tracing::warn!(
+                    "This user lacks IdempotentWrite on the cluster, so a record that has to be \
+                     sent again may be stored twice"
+                );
+                // Without sequence numbers, only this keeps a retried batch in its place.
+                config.max_in_flight = 1;
+                (None, None)
+            }
+            identity => identity?,
+        };
         let buffer = Mutex::new(Buffer::new(config, stamp));
         let shared = Arc::new(Shared { cluster, buffer, changed: Notify::new(), session });
         let mut tasks = JoinSet::new();

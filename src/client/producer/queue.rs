@@ -210,6 +210,15 @@ impl Queue {
             && (index > 0
                 || self.batches[index].stamp != attempt.stamp
                 || self.restart_sequence(forgotten, log_start, config));
+        // Message formats 0 and 1 have no room for a stamp, so the batches go again without one.
+        let needs_no_stamp = error.code() == Some(ErrorCode::UnsupportedForMessageFormat)
+            && config.idempotence_is_optional
+            && attempt.stamp.is_some();
+        if needs_no_stamp {
+            self.next_stamp = None;
+            self.batches.iter_mut().for_each(|batch| batch.stamp = None);
+        }
+        let excused = excused || needs_no_stamp;
         let batch = &mut self.batches[index];
         if !excused {
             if !error.is_retriable() {

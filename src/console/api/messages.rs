@@ -165,7 +165,8 @@ fn holds(record: &Record, filter: &Regex) -> bool {
 pub async fn send(console: State, Json(message): Json<Message>) -> Answer {
     partitions_of(&console.observer, &message.topic, message.partition)?;
     let settings = [("acks", "all"), ("delivery.timeout.ms", "10000"), ("max.block.ms", "10000")];
-    let config = ProducerConfig::take_from(&mut properties(&settings))?;
+    let mut config = ProducerConfig::take_from(&mut properties(&settings))?;
+    config.prefer_idempotence();
     let producer = Producer::connect(console.observer.admin().cluster().clone(), config).await?;
     let headers = (message.headers.iter())
         .map(|(key, value)| Header { key: key.as_bytes(), value: Some(value.as_bytes()) })
