@@ -350,7 +350,6 @@ def test_the_tool_asks_before_removing_and_names_mistakes(lone):
         result = acls(*arguments)
         assert result.returncode == 1 and cause in result.stderr
     assert len(listed(lone)) == 1
-    assert "0:0:0:0:0:0:0:1" in acls(*adding, "--cluster", "--allow-host", "::1").stderr
 
 
 def test_a_tool_tells_a_forbidden_topic_from_a_missing_one(lone, tmp_path):

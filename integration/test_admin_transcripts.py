@@ -106,8 +106,10 @@ def test_configs(new_cluster, transcript_of: Open):
     transcript = transcript_of("kafka-configs", cluster)
 
     transcript.replay_until("--describe --entity-type users")
-    random_salt = r"(salt|_key)=[^,]+"
-    transcript.replay(normalise=lambda text: unordered(re.sub(random_salt, r"\1=", text)))
+    # Kafka prints the credentials themselves.
+    step = transcript.steps[0]
+    step.stdout = re.sub(r"(salt|stored_key|server_key)=[^,]+,", "", step.stdout)
+    transcript.replay(normalise=unordered)
     transcript.assert_finished()
 
     bob = cluster.znode("/config/users/CN%3Dbob%2CO%3Dx%20y/clients/<default>")

@@ -62,7 +62,7 @@ def test_only_brokers_and_tools_with_the_login_write_and_read_secrets(
     target = ["--zookeeper", cluster.zookeeper_connect]
     alice = ["configs", *target, "--entity-type", "users", "--entity-name", "alice"]
     zurau(*alice, "--alter", "--add-config", "SCRAM-SHA-256=[password=x]")
-    assert "stored_key" in zurau(*alice, "--describe").stdout
+    assert "SCRAM-SHA-256=iterations=4096" in zurau(*alice, "--describe").stdout
 
     def walk(path):
         yield path or "/"

@@ -1,5 +1,8 @@
 //! The command line: a file per tool.
 
+// These macros panic on a closed pipe. The module `output` has the ones to use.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod admin;
 mod bootstrap;
 mod console;
@@ -22,6 +25,8 @@ use clap::CommandFactory;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use self::output::{ignore_closed_pipe, say_error};
 
 /// A message broker that is Apache Kafka 2.4.1 in ZooKeeper mode, with Kafka's tools.
 ///
@@ -61,11 +66,10 @@ pub fn main() -> ExitCode {
         Ok(command) => command,
         Err(exit_code) => return exit_code,
     };
-    match run(command) {
+    match ignore_closed_pipe(run(command)) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{error:#}");
+            say_error!("{error:#}");
             ExitCode::FAILURE
         }
     }
@@ -103,11 +107,6 @@ fn warn_on_standard_error() {
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).without_time();
     let ours = Targets::new().with_target("zurau", Level::WARN);
     tracing_subscriber::registry().with(lines.with_target(false)).with(ours).init();
-}
-
-/// A reader such as `head` that has seen enough is no failure of ours.
-fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 #[cfg(test)]

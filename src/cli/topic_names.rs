@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::anyhow;
+use itertools::Itertools;
 use regex::Regex;
 
 use crate::client::admin::Admin;
@@ -11,7 +12,10 @@ use crate::config;
 use crate::ids::TopicName;
 use crate::protocol::ErrorCode;
 
-/// A regular expression for whole topic names, in which a comma also means "or".
+/// Topic names and regular expressions for whole names, separated by `,` or `|`.
+///
+/// An entry that is a legal topic name stands for that topic alone. Read as a regular expression,
+/// `prod.orders` would also match `prod-orders`.
 #[derive(Clone, Debug)]
 pub struct TopicPattern {
     pub text: String,
@@ -22,8 +26,12 @@ impl FromStr for TopicPattern {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let pattern = text.replace(',', "|").replace(' ', "");
-        let pattern = pattern.trim_matches(['"', '\'']);
+        let list = text.trim().trim_matches(['"', '\'']).split([',', '|']).map(str::trim).join("|");
+        let entries = split_outside_groups(&list).map(|entry| match TopicName::new(entry) {
+            Ok(name) => regex::escape(&name),
+            Err(_) => entry.to_owned(),
+        });
+        let pattern = &entries.format("|").to_string();
         // Checked alone first, or a stray parenthesis could undo the anchors.
         let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
         let regex = regex.map_err(|error| {
@@ -33,6 +41,15 @@ impl FromStr for TopicPattern {
         })?;
         Ok(Self { text: text.to_owned(), regex })
     }
+}
+
+/// Splits at each `|` that is in no parentheses or brackets.
+fn split_outside_groups(pattern: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0;
+    pattern.split(move |character| {
+        depth += i32::from("([".contains(character)) - i32::from(")]".contains(character));
+        character == '|' && depth == 0
+    })
 }
 
 impl TopicPattern {

@@ -10,6 +10,7 @@ mod inspect;
 mod log_dirs;
 mod partition_file;
 mod reassign;
+mod secrets;
 mod target;
 mod topics;
 mod zookeeper_shell;

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use itertools::Itertools;
-use zurau_zk::{ConfigEntity, Zookeeper};
+use zurau_zk::{ConfigEntity, Options, Zookeeper};
 
 use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::say_error;
 use crate::cli::topic_names::check_absence;
 use crate::client::admin::Admin;
 use crate::client::cluster::{LiveBroker, PartitionMetadata, Patience, Topics};
@@ -81,6 +82,11 @@ impl TargetArgs {
         self.zookeeper.is_some()
     }
 
+    /// The value of `--zookeeper`.
+    pub fn zookeeper(&self) -> Option<&str> {
+        self.zookeeper.as_deref()
+    }
+
     /// The brokers, also when the tool was pointed at ZooKeeper.
     pub async fn brokers(&self, target: &Target) -> anyhow::Result<Option<Admin>> {
         match target {
@@ -117,6 +123,20 @@ pub async fn with_zookeeper<T>(
     let outcome = work(&zookeeper).await;
     zookeeper.close().await;
     outcome
+}
+
+/// Creates the chroot if it is missing, for a change that may have to precede the first broker's
+/// start, such as adding the brokers' own user. It says so, because the path may be mistyped.
+pub async fn ensure_chroot(connect: &str) -> anyhow::Result<()> {
+    let options = tool_options(connect)?;
+    match Zookeeper::connect(options.clone()).await {
+        Err(zurau_zk::Error::NoChroot(path)) => {
+            Zookeeper::connect(Options { create_chroot: true, ..options }).await?.close().await;
+            say_error!("Created the chroot {path}, which no broker has used yet.");
+        }
+        connected => connected?.close().await,
+    }
+    Ok(())
 }
 
 /// A client of the brokers that are registered, if any is, at whichever address answers.

@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use zurau_zk::{Stat, Zookeeper};
 
+use super::secrets;
 use super::target::with_zookeeper;
-use crate::cli::output::OutputArgs;
+use crate::cli::output::{OutputArgs, say_error};
 use crate::cli::usage::mistake;
 
 #[derive(clap::Args)]
@@ -87,7 +88,7 @@ impl Args {
         let mut lines = BufReader::new(tokio::io::stdin()).lines();
         loop {
             if interactive {
-                eprint!("zk> ");
+                write!(io::stderr(), "zk> ")?;
             }
             let Some(line) = lines.next_line().await? else { return Ok(()) };
             let outcome = match line.trim_start_matches('\u{feff}').trim() {
@@ -100,7 +101,7 @@ impl Args {
                 },
             };
             match outcome {
-                Err(error) if interactive => eprintln!("{error:#}"),
+                Err(error) if interactive => say_error!("{error:#}"),
                 outcome => outcome?,
             }
         }
@@ -114,7 +115,7 @@ impl Args {
         ensure!(path.starts_with('/'), "A path must start with /, and {path:?} does not");
         let missing = || format!("Node does not exist: {path}");
         let (data, stat) = zookeeper.get(path).await?.with_context(missing)?;
-        let data = String::from_utf8_lossy(&data);
+        let data = secrets::printable(&data);
         match *query {
             Query::Ls { recursive: false, .. } => {
                 let children = zookeeper.list(path).await?.with_context(missing)?;
@@ -154,7 +155,7 @@ async fn walk(zookeeper: &Zookeeper, root: &str) -> anyhow::Result<Vec<Visited>>
             let child = format!("{}/{child}", path.trim_end_matches('/'));
             waiting.push((child, [&siblings_follow[..], &[from_end > 0]].concat()));
         }
-        let data = String::from_utf8_lossy(&data).into_owned();
+        let data = secrets::printable(&data);
         visited.push(Visited { path, siblings_follow, data, ephemeral: stat.ephemeral_owner != 0 });
     }
     Ok(visited)

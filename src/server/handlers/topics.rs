@@ -277,10 +277,21 @@ async fn grow_topic(
     broker.authorize(call, Operation::Alter, Resource::Topic(&asked.name))?;
     let topic = TopicName::new(&asked.name);
     let topic = topic.map_err(|error| Failure::new(ErrorCode::UnknownTopicOrPartition, error))?;
+    refuse_internal(&topic)?;
     let given = asked.assignments.as_ref();
     let given = given.map(|rows| rows.iter().map(|row| broker_ids(&row.broker_ids)).collect_vec());
     editor.grow(&topic, asked.count, given.as_deref()).await?;
     Ok(Expectation { topic, partitions: Some(asked.count as usize) })
+}
+
+/// Deleting an internal topic would lose every group's offsets, or every transaction's state. So
+/// would growing it, because an id is found by its hash over the number of partitions.
+fn refuse_internal(topic: &TopicName) -> Result<(), Failure> {
+    if topic.is_internal() {
+        let message = format!("{topic} is internal, so it can be neither grown nor deleted.");
+        return Err(Failure::new(ErrorCode::InvalidTopicException, message));
+    }
+    Ok(())
 }
 
 async fn delete_topics(
@@ -320,6 +331,7 @@ async fn mark_for_deletion(
     broker.authorize(call, Operation::Delete, Resource::Topic(name))?;
     let known = broker.metadata.view().topics.get_key_value(name).map(|(topic, _)| topic.clone());
     let topic = known.ok_or(ErrorCode::UnknownTopicOrPartition)?;
+    refuse_internal(&topic)?;
     broker.zookeeper.mark_for_deletion(&topic).await.map_err(TopicError::from)?;
     Ok(Expectation { topic, partitions: None })
 }

@@ -8,15 +8,17 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
-use selection::{Named, Selection};
+use selection::{Named, Selection, with_matchable_host};
 use serde_json::json;
 
-use super::target::{Target, with_zookeeper};
+use super::target::{Target, ensure_chroot, with_zookeeper};
 use crate::cli::bootstrap::Bootstrap;
 use crate::cli::output::{OutputArgs, say};
 use crate::client::admin::Admin;
 use crate::config::{AUTHORIZERS, keys, properties};
-use crate::security::acl::{Acls, Entries, Entry, Filter, Principal, ResourcePattern, store};
+use crate::security::acl::{
+    Acls, Entries, Entry, Filter, Permission, Principal, ResourcePattern, store,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -79,6 +81,11 @@ impl Args {
             }
         }
         let connect = connect.unwrap_or_default();
+        // A denial that went to a mistyped chroot would leave the real cluster open.
+        let allows = |entry: &Entry| entry.permission == Permission::Allow;
+        if self.add && self.additions()?.values().flatten().all(allows) {
+            ensure_chroot(&connect).await?;
+        }
         with_zookeeper(&connect, async |zk| self.act(&Target::Zookeeper(zk.clone())).await).await
     }
 
@@ -91,16 +98,20 @@ impl Args {
         self.list(target).await
     }
 
-    async fn add(&self, target: &Target) -> anyhow::Result<()> {
+    fn additions(&self) -> anyhow::Result<Acls> {
         let mut acls = Acls::new();
         for (named, entries) in self.selection.entries()? {
             ensure!(!entries.is_empty(), "--add needs --allow-principal or --deny-principal");
             let pattern_type = (named.matching.pattern_type())
                 .context("--add needs a --resource-pattern-type of literal or prefixed")?;
             let pattern = ResourcePattern::new(named.resource_type, pattern_type, &named.name)?;
-            acls.insert(pattern, entries);
+            acls.insert(pattern, entries.into_iter().map(with_matchable_host).try_collect()?);
         }
-        self.selection.warn_of_hosts();
+        Ok(acls)
+    }
+
+    async fn add(&self, target: &Target) -> anyhow::Result<()> {
+        let acls = self.additions()?;
         for (pattern, entries) in acls.iter().filter(|_| !self.output.is_json()) {
             let (pattern, entries) = (pattern_text(pattern), lines(entries, entry_text));
             say!("Adding ACLs for resource `{pattern}`: {entries}");
@@ -120,6 +131,10 @@ impl Args {
         for (named, entries) in self.selection.entries()? {
             if self.force || confirm_removal(&named, &entries)? {
                 filters.extend(entries.iter().map(|entry| named.filter().with_entry(entry)));
+                // Other tools store a host as it was typed, and this one as brokers spell it.
+                let respelt = entries.iter().cloned().flat_map(with_matchable_host);
+                let respelt = respelt.filter(|entry| !entries.contains(entry));
+                filters.extend(respelt.map(|entry| named.filter().with_entry(&entry)));
                 filters.extend(entries.is_empty().then(|| named.filter()));
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use itertools::{Itertools, iproduct};
 
 use crate::security::acl::{
@@ -126,21 +126,6 @@ impl Selection {
         Ok(all)
     }
 
-    /// Kafka stores any text as a host, and so do we, but some can never match a client.
-    pub fn warn_of_hosts(&self) {
-        for host in self.allow_host.iter().chain(&self.deny_host).map(|host| host.trim()) {
-            match host.parse::<IpAddr>().map(acl::host_name) {
-                Ok(spelling) if spelling != host => {
-                    eprintln!("Warning: the host {host} matches no client; write it as {spelling}");
-                }
-                Err(_) if host != ResourcePattern::WILDCARD => {
-                    eprintln!("Warning: the host {host} matches no client; give one IP address");
-                }
-                _ => {}
-            }
-        }
-    }
-
     fn operations(&self, resource_type: ResourceType) -> Vec<Operation> {
         use Operation::*;
         if !self.producer && !self.consumer {
@@ -177,4 +162,16 @@ impl Selection {
         }
         Ok(entries)
     }
+}
+
+/// Brokers compare an entry's host with a client's address as text. A host name, a range or another
+/// spelling of the address would match nobody, and so a denial with it would deny nothing.
+pub fn with_matchable_host(entry: Entry) -> anyhow::Result<Entry> {
+    if entry.host == ResourcePattern::WILDCARD {
+        return Ok(entry);
+    }
+    let address = entry.host.parse::<IpAddr>().ok().with_context(|| {
+        format!("The host {} would match no client; give one IP address, or *", entry.host)
+    })?;
+    Ok(Entry { host: acl::host_name(address.to_canonical()), ..entry })
 }

@@ -9,9 +9,10 @@ use std::collections::BTreeMap;
 use anyhow::ensure;
 use itertools::Itertools;
 use serde_json::json;
+use zurau_zk::ConfigEntity;
 
 use self::entity::EntityArgs;
-use super::target::{Target, TargetArgs};
+use super::target::{Target, TargetArgs, ensure_chroot};
 use crate::cli::output::{OutputArgs, say};
 use crate::client::admin::{Admin, ConfigChange, ConfigResource};
 use crate::config::{Described, Properties, Source, properties};
@@ -67,7 +68,14 @@ impl Args {
             (name, bare.unwrap_or(&value).trim().to_owned())
         });
         let deleted = self.delete_config.iter().map(|name| name.trim().to_owned()).collect();
-        let change = Change { added: added.try_collect()?, deleted };
+        let mut change = Change { added: added.try_collect()?, deleted };
+        if let Some(connect) = self.target.zookeeper().filter(|_| self.alter) {
+            let entity = self.entity.one()?;
+            stored::prepare(&entity, &mut change)?;
+            if change.deleted.is_empty() && !matches!(entity, ConfigEntity::Topic(_)) {
+                ensure_chroot(connect).await?;
+            }
+        }
 
         let run = async |target: &Target| match target {
             Target::Zookeeper(zookeeper) if self.alter => {

@@ -16,6 +16,9 @@ pub fn credential(hash: Hash, text: &str) -> anyhow::Result<String> {
         None => (least, text),
     };
     let password = rest.strip_prefix("password=").context(malformed)?;
+    // An unset shell variable, or the two parts in the wrong order, would become the password.
+    ensure!(!password.is_empty(), "The SCRAM password is empty");
+    ensure!(!password.contains(",iterations="), "{malformed}, in this order");
     ensure!(
         (least..=most).contains(&iterations),
         "SCRAM iterations must be from {least} to {most}"

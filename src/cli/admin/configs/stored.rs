@@ -7,6 +7,7 @@ use zurau_zk::{ConfigEntity, Zookeeper};
 
 use super::entity::{EntityArgs, title};
 use super::{Change, scram};
+use crate::cli::admin::secrets;
 use crate::cli::output::{OutputArgs, say};
 use crate::cli::topic_names::no_such_topic;
 use crate::config::{self, Layer, TopicConfig};
@@ -19,7 +20,7 @@ pub async fn describe(
     output: &OutputArgs,
 ) -> anyhow::Result<()> {
     let selection = wanted.selection()?;
-    let configs = match selection.one()? {
+    let mut configs = match selection.one()? {
         Some(entity) => {
             if let ConfigEntity::Topic(topic) = &entity {
                 check_exists(zookeeper, topic).await?;
@@ -36,6 +37,7 @@ pub async fn describe(
             configs
         }
     };
+    configs.values_mut().flatten().for_each(|(name, value)| secrets::hide(name, value));
     let described = (configs.iter())
         .map(|(entity, config)| json!({"entity": entity.to_string(), "configs": config}));
     output.print(&described.collect_vec(), |out, _| {
@@ -46,26 +48,32 @@ pub async fn describe(
     })
 }
 
+/// Makes the checks that need no ZooKeeper, and replaces each SCRAM password with its credential.
+pub fn prepare(entity: &ConfigEntity, change: &mut Change) -> anyhow::Result<()> {
+    for (name, value) in &mut change.added {
+        match (entity, Mechanism::named(name)) {
+            // A topic's settings are checked together with those that it has already.
+            (ConfigEntity::Topic(_), _) => {}
+            (&ConfigEntity::Broker(id), _) => Layer::of(id).check(name, value)?,
+            (ConfigEntity::User(_), Some(Mechanism::Scram(hash))) => {
+                *value = scram::credential(hash, value)?;
+            }
+            _ => config::check_quota(name, value)?,
+        }
+    }
+    Ok(())
+}
+
+/// Stores a change that [`prepare`] has accepted.
 pub async fn alter(
     zookeeper: &Zookeeper,
     entity: ConfigEntity,
-    mut change: Change,
+    change: Change,
 ) -> anyhow::Result<()> {
     match &entity {
         ConfigEntity::Topic(topic) => check_exists(zookeeper, topic).await?,
         &ConfigEntity::Broker(id) => check_broker_change(zookeeper, id, &change).await?,
-        quota_holder => {
-            for (name, value) in &mut change.added {
-                match Mechanism::named(name) {
-                    Some(Mechanism::Scram(hash))
-                        if matches!(quota_holder, ConfigEntity::User(_)) =>
-                    {
-                        *value = scram::credential(hash, value)?;
-                    }
-                    _ => config::check_quota(name, value)?,
-                }
-            }
-        }
+        _ => {}
     }
     let edit = zookeeper.edit_config(&entity, |config| {
         change.check_deleted(|name| config.contains_key(name))?;
@@ -95,7 +103,6 @@ async fn check_broker_change(
     broker: Option<BrokerId>,
     change: &Change,
 ) -> anyhow::Result<()> {
-    change.added.iter().try_for_each(|(name, value)| Layer::of(broker).check(name, value))?;
     let names = change.added.keys().filter(|name| !config::is_throttle(name)).join(", ");
     let running = zookeeper.brokers().await?;
     let concerned = running.iter().any(|it| broker.is_none_or(|id| id == it.info.id));

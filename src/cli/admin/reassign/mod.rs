@@ -100,6 +100,7 @@ impl Args {
                 return self.propose(zookeeper, topics_file).await;
             }
             let plan = plan.context("Name the plan with --reassignment-json-file")?;
+            let current = plan.current(zookeeper).await?;
             let settings = self.command_config.as_deref();
             let admin = match &self.bootstrap_server {
                 Some(brokers) => Admin::new(brokers.admin_cluster(settings)?),
@@ -107,7 +108,7 @@ impl Args {
                     .context("No broker is registered in ZooKeeper")?,
             };
             if self.execute {
-                self.start(zookeeper, &admin, &plan).await?;
+                self.start(zookeeper, &admin, &plan, &current).await?;
             }
             if self.wait {
                 progress::follow(zookeeper, &admin, &plan).await?;
@@ -124,6 +125,7 @@ impl Args {
         let file: TopicsFile = read_json(topics_file)?;
         partition_file::check_version(topics_file, file.version)?;
         let topics = file.topics.into_iter().map(|entry| entry.topic).collect_vec();
+        ensure!(!topics.is_empty(), "{} lists no topics", topics_file.display());
         if let Some(topic) = topics.iter().duplicates().next() {
             bail!("{} lists the topic {topic} twice", topics_file.display());
         }
@@ -160,9 +162,14 @@ impl Args {
         })
     }
 
-    async fn start(&self, zookeeper: &Zookeeper, admin: &Admin, plan: &Plan) -> anyhow::Result<()> {
-        let current = current_replicas(zookeeper, &plan.topics()).await?;
-        plan.check(zookeeper, admin, &current).await?;
+    async fn start(
+        &self,
+        zookeeper: &Zookeeper,
+        admin: &Admin,
+        plan: &Plan,
+        current: &ReassignmentPlan,
+    ) -> anyhow::Result<()> {
+        plan.check(zookeeper, admin).await?;
         if let Some(running) = zookeeper.reassignment_plan().await? {
             say!("There is an existing assignment running.");
             let is_this_plan =
@@ -171,10 +178,10 @@ impl Args {
                 is_this_plan && (self.throttle.is_set() || self.wait),
                 "Nothing was started; wait until --verify says that the running plan is complete"
             );
-            return self.throttle.set_rates(zookeeper, plan, &current).await;
+            return self.throttle.set_rates(zookeeper, plan, current).await;
         }
 
-        say!("Current partition replica assignment\n\n{}\n", to_json(&current));
+        say!("Current partition replica assignment\n\n{}\n", to_json(current));
         say!("Save this to use as the --reassignment-json-file option during rollback");
         if self.throttle.is_set() && !self.wait {
             say!(
@@ -183,8 +190,8 @@ impl Args {
                  Execute command passing a new value."
             );
         }
-        self.throttle.mark_replicas(zookeeper, plan, &current).await?;
-        self.throttle.set_rates(zookeeper, plan, &current).await?;
+        self.throttle.mark_replicas(zookeeper, plan, current).await?;
+        self.throttle.set_rates(zookeeper, plan, current).await?;
         // A broker that is told the directory first creates its new replica right there.
         let mut log_dirs = plan.log_dirs.clone();
         request_log_dirs(admin, &mut log_dirs).await?;

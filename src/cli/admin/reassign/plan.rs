@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use zurau_zk::{ReassignmentPlan, Zookeeper};
 
 use crate::cli::admin::partition_file;
+use crate::cli::topic_names::no_such_topic;
 use crate::client::admin::Admin;
 use crate::ids::{BrokerId, TopicName, TopicPartition};
 
@@ -56,19 +57,22 @@ impl Plan {
         self.replicas.keys().map(|partition| partition.topic.clone()).dedup().collect()
     }
 
-    /// Refuses a plan that names a partition, broker or directory that is not there.
-    pub async fn check(
-        &self,
-        zookeeper: &Zookeeper,
-        admin: &Admin,
-        current: &ReassignmentPlan,
-    ) -> anyhow::Result<()> {
+    /// The replicas that the plan's topics have now. Fails if it names a missing partition.
+    pub async fn current(&self, zookeeper: &Zookeeper) -> anyhow::Result<ReassignmentPlan> {
+        let current = current_replicas(zookeeper, &self.topics()).await?;
+        match self.replicas.keys().find(|partition| !current.contains_key(partition)) {
+            None => Ok(current),
+            Some(partition) if current.contains_key(&partition.topic.partition(0)) => {
+                bail!("The plan names {partition}, which does not exist")
+            }
+            Some(partition) => Err(no_such_topic(&partition.topic, &zookeeper.topics().await?)),
+        }
+    }
+
+    /// Refuses a plan that names a broker or a directory that is not there.
+    pub async fn check(&self, zookeeper: &Zookeeper, admin: &Admin) -> anyhow::Result<()> {
         let live = zookeeper.brokers().await?.into_iter().map(|it| it.info.id).collect_vec();
         for (partition, replicas) in &self.replicas {
-            ensure!(
-                current.contains_key(partition),
-                "The plan names {partition}, which does not exist"
-            );
             if let Some(id) = replicas.iter().find(|id| !live.contains(id)) {
                 bail!("The plan puts {partition} on broker {id}, which is not running");
             }

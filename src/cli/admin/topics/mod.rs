@@ -42,7 +42,7 @@ pub struct Args {
     /// Delete topics
     #[arg(long, group = "action", requires = "topic")]
     delete: bool,
-    /// A name; except for --create, a regular expression for whole names
+    /// A name; except for --create, also several with commas, or a regular expression
     #[arg(long)]
     topic: Option<String>,
     /// How many partitions the topic has in all
@@ -280,10 +280,10 @@ impl Args {
 }
 
 async fn delete(target: &Target, topics: &[TopicName]) -> anyhow::Result<()> {
+    refuse_internal(topics, "it cannot be marked for deletion")?;
     match target {
         Target::Brokers(brokers) => brokers.delete_topics(topics).await?,
         Target::Zookeeper(zookeeper) => {
-            refuse_internal(topics, "it cannot be marked for deletion")?;
             for topic in topics {
                 if zookeeper.mark_for_deletion(topic).await? {
                     say!("Topic {topic} is marked for deletion.");
