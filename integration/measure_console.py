@@ -58,7 +58,7 @@ def look_around(page: Page, url: str) -> None:
 
 def observe(cluster: Cluster, process: Console) -> None:
     process.start("console", "--zookeeper", cluster.zookeeper_connect, "--listen", "127.0.0.1:0")
-    with chromium() as browser, visit(browser, process.url) as page:
+    with chromium() as browser, visit(browser, process.link) as page:
         for name, partitions in [("small", 3), ("large", PARTITIONS)]:
             cluster.create_topic(name, partitions)
             page.get_by_label("Topic", exact=True).select_option(name)

@@ -1,5 +1,7 @@
 """The console's server: who may ask what, and what it makes of a cluster."""
 
+import re
+
 import pytest
 
 from harness import Record, batch, wait_until, zurau
@@ -50,6 +52,8 @@ def test_nothing_is_told_or_changed_without_the_password(start, cluster, tmp_pat
     (file := tmp_path / "password").write_bytes("\ufeff 口令 one \r\n\r\n".encode())
     console = start(cluster, "--password-file", file)
     assert console.get("session") is None
+    assert "token" not in console.log()
+    assert console.request("/api/session", {"token": ""}).status == 401
     for path in ("/api/stream", "/api/znode?path=/controller", "/api/messages?topic=t"):
         assert console.request(path).status == 401
     assert console.request("/api/topic/delete", {"topic": "t"}).status == 401
@@ -62,6 +66,22 @@ def test_nothing_is_told_or_changed_without_the_password(start, cluster, tmp_pat
     assert console.request("/api/stream", headers={"Cookie": token + "0"}).status == 401
     guesses = [console.request("/api/session", {"password": "no"}).status for _ in range(6)]
     assert guesses == [401] * 5 + [429]
+
+
+def test_without_a_password_only_a_printed_link_lets_anybody_in_and_only_once(console, cluster):
+    topic, console.headers = cluster.create_topic(), {}
+    assert console.request("/api/topic/delete", {"topic": topic}).status == 401
+    assert console.request("/api/stream").status == 401
+    assert console.get("session") is None
+    assert cluster.znode(f"/brokers/topics/{topic}")
+
+    used, token = re.findall(r"token=(\w{32})$", console.log(), re.MULTILINE)
+    # More wrong ones than passwords may be wrong, which must not lock the right one out.
+    for wrong in [{"token": used}, {"token": ""}, {"password": ""}, {"password": token}] * 3:
+        assert console.request("/api/session", wrong).status == 401
+    cookie = console.request("/api/session", {"token": token}).getheader("Set-Cookie")
+    assert console.request("/api/stream", headers={"Cookie": cookie.split(";")[0]}).status == 200
+    assert console.request("/api/session", {"token": token}).status == 401
 
 
 def test_other_hosts_and_origins_are_refused(start, cluster):

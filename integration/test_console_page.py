@@ -6,6 +6,7 @@ import shlex
 import pytest
 from playwright.sync_api import expect
 
+from harness import wait_until
 from harness.classroom import Console, Demo, chromium, visit
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> '$(id)"
@@ -157,6 +158,30 @@ def test_every_view_is_drawn_in_chinese(browser, demo):
             expect(main).to_contain_text(re.compile("([\u4e00-\u9fff][^\u4e00-\u9fff]*){12}"))
         press(page, "EN")
         expect(main).to_contain_text("Its sparse index")
+
+
+def test_the_printed_link_logs_one_browser_in(browser, demo, tmp_path):
+    connect = demo.wait_for_log(r"^zookeeper\.connect=(.+)")[1]
+    console = Console(tmp_path / "console.log")
+    console.start("console", "--zookeeper", connect, "--listen", "127.0.0.1:0")
+    link = console.link
+    try:
+        with visit(browser, link) as first:
+            expect(first.locator(".broker")).to_have_count(3)
+            assert "token" not in first.url
+            first.reload()
+            expect(first.locator(".broker")).to_have_count(3)
+
+        with visit(browser, link) as second:
+            expect(second.locator("main")).to_contain_text("This link has been used")
+            expect(second.locator(".broker")).to_have_count(0)
+            press(second, "中文")
+            expect(second.locator("main")).to_contain_text("每个链接只能使用一次")
+            # Pasted into the open tab, the next link does not load the page again.
+            second.goto(wait_until(lambda: console.link != link and console.link, "the next link"))
+            expect(second.locator(".broker")).to_have_count(3)
+    finally:
+        console.kill()
 
 
 def test_logging_in_to_a_read_only_console(browser, demo, tmp_path):

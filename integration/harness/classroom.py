@@ -38,7 +38,16 @@ class Console(Process):
 
     def start(self, *arguments: object) -> None:
         self.spawn([ZURAU, *arguments], {"TMPDIR": str(self.log_file.parent)})
-        self.url = self.wait_for_log(r"^console=(http://.+)")[1]
+        self.url, token = self.wait_for_log(r"^console=(http://[^/\s]+)(?:.*token=(.+))?").groups()
+        if token:
+            cookie = self.request("/api/session", {"token": token}).headers["Set-Cookie"]
+            self.headers = {"Cookie": cookie.split(";")[0]}
+            self.wait_for_log(r"for the next:\nconsole=")
+
+    @property
+    def link(self) -> str:
+        """The address that lets the next browser in."""
+        return str(re.findall(r"^console=(.+)", self.log(), re.MULTILINE)[-1])
 
     def request(
         self, path: str, body: object = None, headers: Mapping[str, str] | None = None
@@ -105,7 +114,8 @@ def visit(browser: Browser, url: str, locale: str = "en-US") -> Iterator[Page]:
     page = context.new_page()
     mishaps: list[str] = []
     page.on("pageerror", lambda error: mishaps.append(error.stack or error.message))
-    page.on("request", lambda it: None if it.url.startswith(url) else mishaps.append(it.url))
+    server = url.partition("#")[0]
+    page.on("request", lambda it: None if it.url.startswith(server) else mishaps.append(it.url))
     try:
         page.goto(url)
         yield page

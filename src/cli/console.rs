@@ -5,17 +5,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
+use tokio::sync::watch;
 
 use super::output::say;
 use crate::config::properties;
-use crate::console::{Access, Listener, Observer, Route};
+use crate::console::{Access, Listener, Login, Observer, Route};
 use crate::security::Dialer;
 use crate::signals::StopSignals;
 
 pub const DEFAULT_PORT: u16 = 8048;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  zurau console --zookeeper localhost:2181")]
+#[command(after_help = "Without --password-file, it prints a link that logs one browser in.\n\n\
+                        Example:\n  zurau console --zookeeper localhost:2181")]
 pub struct Args {
     /// The cluster's ZooKeeper, as HOST:PORT[,HOST:PORT...][/CHROOT]
     #[arg(long, value_name = "CONNECT")]
@@ -48,21 +50,41 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let Args { zookeeper, command_config, serving } = args;
     let settings = command_config.as_deref().map(properties::read).transpose()?;
     let dialer = Dialer::for_client(&settings.unwrap_or_default())?;
-    let listener = serving.bind(DEFAULT_PORT).await?;
+    let listener = serving.bind(DEFAULT_PORT, Login::by_link()).await?;
     let (observer, _observing) =
         Observer::start(Route { zookeeper, dialer, command_config }).await?;
-    say!("console={}", listener.url());
     let mut stop = StopSignals::install()?;
     tokio::select! {
+        failure = print_links(listener.url(), listener.tokens()) => failure,
         failure = listener.serve(observer, None) => failure,
         _ = stop.received() => Ok(()),
     }
 }
 
+/// Prints where the console is. A link with a token works once, so each use prints the next one.
+async fn print_links(url: String, tokens: Option<watch::Receiver<String>>) -> anyhow::Result<()> {
+    let Some(mut tokens) = tokens else {
+        say!("console={url}");
+        return std::future::pending().await;
+    };
+    loop {
+        // A browser sends the part after # to no server, so nothing on the way can log the token.
+        let link = format!("{url}/#login?token={}", *tokens.borrow_and_update());
+        say!("console={link}");
+        tokens.changed().await?;
+        say!("A browser has logged in with that link. This one is for the next:");
+    }
+}
+
 impl Serving {
-    pub async fn bind(&self, default_port: u16) -> anyhow::Result<Listener> {
+    pub async fn bind(
+        &self,
+        default_port: u16,
+        without_password: Login,
+    ) -> anyhow::Result<Listener> {
         let password = self.password_file.as_deref().map(read_password).transpose()?;
-        let access = Access { password, read_only: self.read_only, hosts: self.allow_host.clone() };
+        let login = password.map_or(without_password, Login::Password);
+        let access = Access { login, read_only: self.read_only, hosts: self.allow_host.clone() };
         let address = self.listen.unwrap_or((Ipv4Addr::LOCALHOST, default_port).into());
         Listener::bind(address, access).await
     }

@@ -8,8 +8,8 @@ use anyhow::Context;
 use itertools::Itertools;
 
 use super::console::{DEFAULT_PORT, Serving};
-use super::output::say;
-use crate::console::{Classroom, Lane, Listener, Observer};
+use super::output::{ignore_closed_pipe, say};
+use crate::console::{Classroom, Lane, Listener, Login, Observer};
 use crate::demo::remote::{self, Remote};
 use crate::demo::{CLASSROOM, Fault, KAFKA_PORT, LocalCluster, Order, Plan};
 use crate::ids::BrokerId;
@@ -49,8 +49,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         say!("{order}");
         return Ok(());
     }
-    let listener = match args.serving.bind(if args.port == 0 { 0 } else { DEFAULT_PORT }).await {
-        Err(_) if args.serving.listen.is_none() => args.serving.bind(0).await?,
+    let bind = |port| args.serving.bind(port, Login::Open);
+    let listener = match bind(if args.port == 0 { 0 } else { DEFAULT_PORT }).await {
+        Err(_) if args.serving.listen.is_none() => bind(0).await?,
         bound => bound?,
     };
     let temporary = args.dir.is_none();
@@ -63,7 +64,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         relays: true,
         settings: CLASSROOM.to_owned(),
     };
-    let outcome = show(&plan, listener).await;
+    let outcome = ignore_closed_pipe(show(&plan, listener).await);
     if temporary && outcome.is_ok() {
         let directory = &plan.directory;
         fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
@@ -163,7 +164,7 @@ async fn introduce(cluster: &LocalCluster, console: &str) -> anyhow::Result<Stri
     lines.extend([
         "\nOpen the console in a browser, or try these in another terminal:".to_owned(),
         format!("  {zurau} topics {place} --create --partitions 3 --replication-factor {copies}"),
-        format!("  seq 5 | {zurau} console-producer {place} --request-required-acks all"),
+        format!("  seq 5 | {zurau} console-producer {place}"),
     ]);
     let consume = format!("console-consumer {place} --from-beginning --max-messages 5");
     let commands = [fault("kill"), Some(consume), fault("start")].into_iter().flatten();

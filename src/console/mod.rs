@@ -10,7 +10,7 @@ pub mod lessons;
 mod observer;
 mod words;
 
-pub use api::{Access, Listener};
+pub use api::{Access, Listener, Login};
 pub use classroom::Classroom;
 pub use observer::{Lane, Observer, Route};
 pub use words::{Language, Phrase};

@@ -1,4 +1,4 @@
-//! Who may ask what: the Host and Origin checks, the password, and the read-only mode.
+//! Who may ask what: the Host and Origin checks, the login, and the read-only mode.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use tokio::sync::watch;
 
 use super::{Answer, Refusal, State};
 
@@ -24,9 +25,23 @@ const GUESSING_WINDOW: Duration = Duration::from_secs(10);
 const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; \
                       frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-#[derive(Clone, Default)]
+/// What a browser must show before it is told anything.
+pub enum Login {
+    /// Nothing. This is for the demo, whose brokers are open to every local user anyway.
+    Open,
+    Password(String),
+    /// The token of the link that was printed last. Using it replaces it with a new one.
+    Link(watch::Sender<String>),
+}
+
+impl Login {
+    pub fn by_link() -> Self {
+        Self::Link(watch::Sender::new(random_token()))
+    }
+}
+
 pub struct Access {
-    pub password: Option<String>,
+    pub login: Login,
     pub read_only: bool,
     /// The names, besides `localhost`, by which browsers may call the console.
     pub hosts: Vec<String>,
@@ -44,8 +59,15 @@ pub struct Guard {
 }
 
 #[derive(Deserialize)]
-pub struct Login {
-    password: String,
+#[serde(rename_all = "snake_case")]
+pub enum Credential {
+    Password(String),
+    Token(String),
+}
+
+/// 122 random bits from the operating system.
+fn random_token() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
 }
 
 fn secret(text: &str) -> Secret {
@@ -70,11 +92,26 @@ impl Guard {
         let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|it| it.to_str().ok());
         let cookies = lines.flat_map(|line| line.split(';'));
         let mut tokens = cookies.filter_map(|cookie| cookie.trim().strip_prefix(&self.cookie));
-        self.access.password.is_none()
+        matches!(self.access.login, Login::Open)
             || tokens.any(|token| self.sessions.lock().contains(&secret(token)))
     }
 
-    fn open_session(&self, guess: &str) -> Answer<String> {
+    fn open_session(&self, credential: &Credential) -> Answer<String> {
+        match (&self.access.login, credential) {
+            (Login::Password(password), Credential::Password(guess)) => {
+                self.check_password(password, guess)?;
+            }
+            (Login::Link(current), Credential::Token(given)) => redeem(current, given)?,
+            _ => return refuse(StatusCode::UNAUTHORIZED, "This console has no such login"),
+        }
+        let token = random_token();
+        let mut sessions = self.sessions.lock();
+        sessions.truncate(SESSIONS_KEPT - 1);
+        sessions.push_front(secret(&token));
+        Ok(token)
+    }
+
+    fn check_password(&self, password: &str, guess: &str) -> Answer<()> {
         let mut wrong_guesses = self.wrong_guesses.lock();
         wrong_guesses.retain(|made| made.elapsed() < GUESSING_WINDOW);
         if wrong_guesses.len() >= WRONG_GUESSES_ALLOWED {
@@ -83,16 +120,28 @@ impl Guard {
                 "Too many wrong passwords; wait a little",
             );
         }
-        if self.access.password.as_deref().map(secret) != Some(secret(guess.trim())) {
+        if secret(password) != secret(guess.trim()) {
             wrong_guesses.push(Instant::now());
             return refuse(StatusCode::UNAUTHORIZED, "That is not the password");
         }
-        let token = uuid::Uuid::new_v4().simple().to_string();
-        let mut sessions = self.sessions.lock();
-        sessions.truncate(SESSIONS_KEPT - 1);
-        sessions.push_front(secret(&token));
-        Ok(token)
+        Ok(())
     }
+}
+
+/// Wrong tokens are not counted: one cannot be guessed, and a limit would let any local user lock
+/// the owner out.
+fn redeem(current: &watch::Sender<String>, given: &str) -> Answer<()> {
+    let redeemed = current.send_if_modified(|token| {
+        let is_right = secret(token) == secret(given);
+        if is_right {
+            *token = random_token();
+        }
+        is_right
+    });
+    if !redeemed {
+        return refuse(StatusCode::UNAUTHORIZED, "This link is not the one that was printed last");
+    }
+    Ok(())
 }
 
 fn refuse<T>(status: StatusCode, reason: &str) -> Answer<T> {
@@ -143,8 +192,16 @@ pub async fn session(console: State, headers: HeaderMap) -> Json<Value> {
     Json(if console.guard.admits(&headers) { session } else { Value::Null })
 }
 
-pub async fn log_in(console: State, Json(login): Json<Login>) -> Answer<impl IntoResponse> {
-    let token = console.guard.open_session(&login.password)?;
+/// Tells the page whether to ask for a password, or for the link.
+pub async fn login_method(console: State) -> Json<Value> {
+    Json(json!({"password": matches!(console.guard.access.login, Login::Password(_))}))
+}
+
+pub async fn log_in(
+    console: State,
+    Json(credential): Json<Credential>,
+) -> Answer<impl IntoResponse> {
+    let token = console.guard.open_session(&credential)?;
     let cookie = format!("{}{token}; Path=/; HttpOnly; SameSite=Strict", console.guard.cookie);
     Ok([(header::SET_COOKIE, cookie)])
 }

@@ -22,10 +22,11 @@ use axum::serve::ListenerExt;
 use axum::{Json, Router, middleware};
 use serde_json::Value;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
 use self::demo::Demo;
-pub use self::guard::Access;
 use self::guard::Guard;
+pub use self::guard::{Access, Login};
 use super::{Classroom, Observer};
 
 /// A port that is held, but not yet served.
@@ -62,7 +63,7 @@ impl IntoResponse for Refusal {
 impl Listener {
     pub async fn bind(address: SocketAddr, access: Access) -> anyhow::Result<Self> {
         ensure!(
-            address.ip().is_loopback() || access.password.is_some(),
+            address.ip().is_loopback() || matches!(access.login, Login::Password(_)),
             "A console on {address} can be reached from other machines, so it needs a password; \
              give one with --password-file"
         );
@@ -74,6 +75,14 @@ impl Listener {
 
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
+    }
+
+    /// The token that lets the next browser in, if that is how browsers log in.
+    pub fn tokens(&self) -> Option<watch::Receiver<String>> {
+        match &self.access.login {
+            Login::Link(token) => Some(token.subscribe()),
+            Login::Open | Login::Password(_) => None,
+        }
     }
 
     /// Only with a classroom are there faults and lessons.
@@ -102,6 +111,7 @@ impl Listener {
         let routes = cluster
             .route_layer(middleware::from_fn_with_state(console.clone(), guard::check_rights))
             .route("/api/session", get(guard::session).post(guard::log_in))
+            .route("/api/login", get(guard::login_method))
             .route("/api/words", get(page::words))
             .fallback(page::file)
             .layer(middleware::from_fn_with_state(console.clone(), guard::check_origin));
