@@ -35,7 +35,7 @@ COPY --from=build /zurau /usr/local/bin/zurau
 USER 999
 VOLUME /data
 EXPOSE 9092
-ENV KAFKA_LOG_DIRS=/data KAFKA_ZURAU_HTTP_LISTENER=127.0.0.1:9404
+ENV ZURAU_DEFAULT_LOG_DIRS=/data KAFKA_ZURAU_HTTP_LISTENER=127.0.0.1:9404
 HEALTHCHECK --interval=5s --start-period=5m \
     CMD curl --silent --fail-with-body "http://127.0.0.1:${KAFKA_ZURAU_HTTP_LISTENER##*:}/ready"
 ENTRYPOINT ["zurau"]

@@ -26,7 +26,9 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut overrides = Vec::new();
     if args.from_environment {
-        let settings = environment::settings(env::vars_os(), &properties::read(&args.file)?)?;
+        let mut given = properties::read(&args.file)?;
+        given.extend(args.overrides.iter().filter_map(|text| properties::pair(text).ok()));
+        let settings = environment::settings(env::vars_os(), &given)?;
         overrides.extend(settings.iter().map(|(name, value)| format!("{name}={value}")));
     }
     overrides.extend_from_slice(&args.overrides);

@@ -11,14 +11,21 @@ const NO_SETTINGS: [&str; 5] = ["HOME", "VERSION", "DEBUG", "LOG", "OPTS"];
 /// The beginnings of more such names. Kubernetes sets the last two for a service named `kafka`.
 const NO_SETTINGS_UNDER: [&str; 5] = ["JMX_", "LOG4J_", "TOOLS_LOG4J_", "SERVICE_", "PORT_"];
 
-/// The settings that `variables` lay over `file`.
+/// Where the data goes if nothing else says. The image sets it to its volume.
+const DEFAULT_LOG_DIRS: &str = "ZURAU_DEFAULT_LOG_DIRS";
+
+/// The settings that `variables` lay over `file`, which includes the command line's overrides.
 pub fn settings(
     variables: impl IntoIterator<Item = (OsString, OsString)>,
     file: &Properties,
 ) -> Result<Properties, ConfigError> {
     let (mut settings, mut preferred) = (Properties::new(), Properties::new());
+    let mut default_log_dirs = None;
     for (variable, value) in variables {
         let variable = variable.to_string_lossy();
+        if variable == DEFAULT_LOG_DIRS {
+            default_log_dirs = value.to_str().map(str::to_owned);
+        }
         let Some(name) = variable.strip_prefix("KAFKA_").filter(|name| is_setting(name)) else {
             continue;
         };
@@ -38,6 +45,10 @@ pub fn settings(
     {
         let listeners = advertised.split(',').map(on_every_interface).join(",");
         settings.entry(keys::LISTENERS.name.to_owned()).or_insert(listeners);
+    }
+    let is_set = |name| settings.contains_key(name) || file.contains_key(name);
+    if !is_set(keys::LOG_DIRS.name) && !is_set(keys::LOG_DIR.name) {
+        settings.extend(default_log_dirs.map(|dirs| (keys::LOG_DIRS.name.to_owned(), dirs)));
     }
     Ok(settings)
 }
@@ -97,6 +108,15 @@ mod tests {
         assert!(over("", advertised).ends_with(" listeners=A://:1,B://:2"));
         assert!(!over("listeners=A://:3", advertised).contains(" listeners"));
         assert!(over("", &format!("{advertised} KAFKA_LISTENERS=A://:3")).ends_with("=A://:3"));
+    }
+
+    #[test]
+    fn the_default_log_dirs_yield_to_any_other() {
+        let default = "ZURAU_DEFAULT_LOG_DIRS=/data";
+        assert_eq!(over("", default), "log.dirs=/data");
+        assert_eq!(over("log.dirs=/a", default), "");
+        assert_eq!(over("log.dir=/a", default), "");
+        assert_eq!(over("", &format!("{default} KAFKA_LOG_DIR=/a")), "log.dir=/a");
     }
 
     #[test]
