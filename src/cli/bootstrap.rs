@@ -47,7 +47,7 @@ impl Bootstrap {
 
     /// The cluster as an administrator reaches it, with the settings of `--command-config`.
     pub fn admin_cluster(&self, command_config: Option<&Path>) -> anyhow::Result<Cluster> {
-        let settings = command_config.map(properties::read).transpose()?;
+        let settings = command_config.map(properties::read_resolved).transpose()?;
         self.cluster("zurau-admin", &settings.unwrap_or_default())
     }
 }

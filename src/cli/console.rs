@@ -8,7 +8,7 @@ use itertools::Itertools;
 use tokio::sync::watch;
 
 use super::output::say;
-use crate::config::properties;
+use crate::config::{properties, text};
 use crate::console::{Access, Listener, Login, Observer, Route};
 use crate::security::Dialer;
 use crate::signals::StopSignals;
@@ -48,7 +48,7 @@ pub struct Serving {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let Args { zookeeper, command_config, serving } = args;
-    let settings = command_config.as_deref().map(properties::read).transpose()?;
+    let settings = command_config.as_deref().map(properties::read_resolved).transpose()?;
     let dialer = Dialer::for_client(&settings.unwrap_or_default())?;
     let listener = serving.bind(DEFAULT_PORT, Login::by_link()).await?;
     let (observer, _observing) =
@@ -91,10 +91,9 @@ impl Serving {
 }
 
 fn read_password(file: &Path) -> anyhow::Result<String> {
-    let bytes = std::fs::read(file);
-    let bytes = bytes.with_context(|| format!("Cannot read the password in {}", file.display()))?;
-    let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_garbled, "{} is not UTF-8 text", file.display());
+    let text = text::read(file);
+    let text = text.with_context(|| format!("Cannot read the password in {}", file.display()))?;
+    ensure!(!text.contains(char::REPLACEMENT_CHARACTER), "{} is not UTF-8 text", file.display());
     match text.lines().map(str::trim).filter(|line| !line.is_empty()).exactly_one() {
         Ok(password) => Ok(password.to_owned()),
         Err(_) => bail!("{} must hold the password as its only line", file.display()),

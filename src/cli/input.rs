@@ -6,6 +6,8 @@ use std::str::FromStr;
 use anyhow::Context;
 use serde::de::DeserializeOwned;
 
+use crate::config::text;
+
 /// A flag's value with commas in it. Spaces and empty entries do not count.
 #[derive(Clone, Debug)]
 pub struct List<T>(pub Vec<T>);
@@ -21,7 +23,6 @@ impl<T: FromStr> FromStr for List<T> {
 
 /// Reads a JSON file, with or without a byte order mark.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    let bytes = std::fs::read(path).with_context(|| format!("Cannot read {}", path.display()))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let text = text::read(path).with_context(|| format!("Cannot read {}", path.display()))?;
     serde_json::from_str(&text).with_context(|| format!("{} is not valid", path.display()))
 }

@@ -9,13 +9,13 @@ use std::path::{self, PathBuf};
 use anyhow::Context;
 
 use super::daemon;
-use crate::config::properties;
+use crate::config::{java, properties};
 use crate::demo::zookeeper_command;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  zurau zookeeper-server config/zookeeper.properties")]
 pub struct Args {
-    /// ZooKeeper's settings. Java takes its options from KAFKA_HEAP_OPTS and KAFKA_OPTS
+    /// ZooKeeper's settings. Java takes its options from KAFKA_OPTS and the like
     file: PathBuf,
     /// Run in the background, and log to zookeeper.log in LOG_DIR or in the installation's logs/
     #[arg(long)]
@@ -24,9 +24,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     properties::read(&args.file)?;
-    let heap = env::var("KAFKA_HEAP_OPTS").unwrap_or_else(|_| "-Xmx512m".to_owned());
-    let given = format!("{heap} {}", env::var("KAFKA_OPTS").unwrap_or_default());
-    let options = given.split_whitespace().map(OsString::from).chain([mark()?]);
+    let default_heap = env::var_os("KAFKA_HEAP_OPTS").is_none().then(|| "-Xmx512m".to_owned());
+    let given = default_heap.into_iter().chain(java::script_options());
+    let options = given.map(OsString::from).chain([mark()?]);
     let mut java = zookeeper_command(options, &path::absolute(&args.file)?)?;
     if args.daemon {
         return daemon::start(java, "zookeeper.log");

@@ -10,6 +10,8 @@ pub enum ConfigError {
     Variable(String),
     #[error("{0:?} is not of the form NAME=VALUE")]
     NotAPair(String),
+    #[error("Cannot resolve {placeholder} in {place}: {cause}")]
+    Unresolved { placeholder: String, place: String, cause: String },
     #[error("Missing required configuration \"{0}\" which has no default value")]
     Missing(&'static str),
     #[error("Invalid value {value} for configuration {name}: {reason}")]

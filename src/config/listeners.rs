@@ -1,6 +1,7 @@
 //! Where a broker listens and what it advertises, worked out from a dozen settings.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
 use itertools::Itertools;
 
@@ -50,15 +51,18 @@ impl Settings {
         let inter_broker = self.inter_broker_listener();
         let control_plane = self.control_plane_listener();
         let ports = bound.iter().map(|endpoint| endpoint.address.port).filter(|&port| port != 0);
+        let wildcard = (advertised.iter())
+            .find_map(|endpoint| endpoint.address.host.parse().ok().filter(IpAddr::is_unspecified));
 
         let conflict = if let Some(port) = ports.duplicates().next() {
             format!("listeners has port {port} twice")
         } else if let Some(stray) = advertised.iter().find(|one| !has(&bound, &one.listener)) {
             format!("advertised.listeners has {}, which is not in listeners", stray.listener)
-        } else if advertised.iter().any(|endpoint| endpoint.address.host == "0.0.0.0") {
-            "0.0.0.0 cannot be advertised; set advertised.listeners to an address that clients \
-             can reach"
-                .to_owned()
+        } else if let Some(wildcard) = wildcard {
+            format!(
+                "{wildcard} cannot be advertised; set advertised.listeners to an address that \
+                 clients can reach"
+            )
         } else if self.get(keys::INTER_BROKER_LISTENER_NAME).is_some()
             && self.file.contains_key(keys::SECURITY_INTER_BROKER_PROTOCOL.name)
         {

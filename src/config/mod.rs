@@ -5,10 +5,12 @@ pub mod environment;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+pub mod java;
 mod listeners;
 mod live;
 #[cfg(test)]
 mod manual;
+pub mod placeholders;
 pub mod properties;
 mod release;
 mod security;
@@ -17,6 +19,7 @@ mod settings;
 mod table;
 #[cfg(test)]
 mod tests;
+pub mod text;
 mod topic;
 mod value;
 

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::table::BUILT_IN_CLASSES;
 use super::value::{Type, Value};
 use super::{ConfigError, MessageFormat, ThrottledReplicas};
 
@@ -118,6 +119,7 @@ impl Setting {
         let value = self.kind.parse(text).map_err(invalid)?;
         self.range.check(&value).map_err(invalid)?;
         match self.support {
+            Support::Refused(_) if BUILT_IN_CLASSES.contains(&text) => Ok(value),
             Support::Refused(lack) if value != self.default_value() && !text.is_empty() => {
                 Err(ConfigError::Refused { name: self.name.to_owned(), lack })
             }

@@ -11,7 +11,9 @@ use super::security::without_listener;
 use super::setting::{Support, Update};
 use super::table::{self, AUTHORIZERS, NO_JAVA, RACK_AWARE_SELECTOR};
 use super::value::{FromValue, Value};
-use super::{ConfigError, Key, Properties, Setting, keys, nearest, properties, release};
+use super::{
+    ConfigError, Key, Properties, Setting, keys, nearest, placeholders, properties, release,
+};
 use crate::ids::BrokerId;
 
 /// The dynamic settings of brokers, kept under `/config/brokers`.
@@ -34,13 +36,17 @@ impl Settings {
     /// Reads `server.properties` with `name=value` overrides, and logs the names that it ignores.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self, ConfigError> {
         let mut file = properties::read(path)?;
-        for text in overrides {
-            file.extend([properties::pair(text)?]);
-        }
-        for name in file.keys() {
+        let overrides = overrides.iter().map(|text| properties::pair(text)).try_collect()?;
+        check_overrides(&file, &overrides)?;
+        file.extend(overrides);
+        let file = placeholders::resolve(file, |name| find(name).is_ok())?;
+        for (name, text) in &file {
             match find(name) {
                 Ok(setting) if setting.update == Update::DynamicOnly => {
                     tracing::warn!("Ignoring {name}, which can be set only with `zurau configs`");
+                }
+                Ok(setting) if setting.name.ends_with(".reporters") && !text.is_empty() => {
+                    tracing::warn!("Ignoring {name}; zurau.http.listener serves the metrics");
                 }
                 Err(unknown @ ConfigError::UnknownBrokerSetting { .. }) => {
                     tracing::warn!("{unknown}; it is ignored");
@@ -139,8 +145,7 @@ impl Settings {
     }
 
     pub fn log_dirs(&self) -> Vec<PathBuf> {
-        let list = self.get(keys::LOG_DIRS).unwrap_or_else(|| self.get(keys::LOG_DIR));
-        list.split(',').map(str::trim).filter(|path| !path.is_empty()).map_into().collect()
+        paths(&self.get(keys::LOG_DIRS).unwrap_or_else(|| self.get(keys::LOG_DIR)))
     }
 
     /// How long to wait for ZooKeeper at the start.
@@ -165,6 +170,14 @@ impl Settings {
         if !authorizer.is_empty() && !AUTHORIZERS.contains(&&*authorizer) {
             let name = format!("authorizer.class.name other than {}", AUTHORIZERS.join(" or "));
             return Err(ConfigError::Refused { name, lack: NO_JAVA });
+        }
+        if let Some(dir) = self.file.get(keys::LOG_DIR.name).filter(|dir| !dir.is_empty())
+            && let Some(dirs) = self.get(keys::LOG_DIRS)
+            && !paths(dir).iter().sorted().eq(paths(&dirs).iter().sorted())
+        {
+            return Err(ConfigError::Conflict(format!(
+                "log.dir is {dir}, but log.dirs is {dirs}; set only log.dirs"
+            )));
         }
         let id = self.get(keys::BROKER_ID);
         let fetch_wait = self.millis(keys::REPLICA_FETCH_WAIT_MAX_MS);
@@ -228,6 +241,35 @@ impl Layer {
             (_, Support::WorksAtStart) => Err(ConfigError::NeedsRestart(name.to_owned())),
             _ => setting.parse(text).map(drop),
         }
+    }
+}
+
+fn paths(list: &str) -> Vec<PathBuf> {
+    list.split(',').map(str::trim).filter(|path| !path.is_empty()).map_into().collect()
+}
+
+/// Refuses an override that would have no effect, because the file sets the same thing under a
+/// name that takes precedence.
+fn check_overrides(file: &Properties, overrides: &Properties) -> Result<(), ConfigError> {
+    let units = table::TOPIC_SETTINGS
+        .iter()
+        .flat_map(|setting| setting.inherits.iter().map(|&(name, _)| name).array_combinations());
+    let addresses = [
+        [keys::LISTENERS.name, keys::HOST_NAME.name],
+        [keys::LISTENERS.name, keys::PORT.name],
+        [keys::ADVERTISED_LISTENERS.name, keys::ADVERTISED_HOST_NAME.name],
+        [keys::ADVERTISED_LISTENERS.name, keys::ADVERTISED_PORT.name],
+    ];
+    let ignored = units.chain(addresses).find(|&[winner, loser]| {
+        overrides.get(loser).is_some_and(|text| file.get(loser) != Some(text))
+            && !overrides.contains_key(winner)
+            && file.get(winner).is_some_and(|text| !text.is_empty())
+    });
+    match ignored {
+        Some([winner, loser]) => Err(ConfigError::Conflict(format!(
+            "Overriding {loser} has no effect, because the file sets {winner}; override that instead"
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -21,6 +21,12 @@ pub const AUTHORIZERS: [&str; 2] =
     ["kafka.security.authorizer.AclAuthorizer", "kafka.security.auth.SimpleAclAuthorizer"];
 pub const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const SELECTORS: Range = OneOf(&[RACK_AWARE_SELECTOR]);
+/// The classes that Kafka uses when none is named, and whose work zurau does itself.
+pub const BUILT_IN_CLASSES: [&str; 3] = [
+    "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder",
+    "org.apache.kafka.common.security.plain.internals.PlainServerCallbackHandler",
+    "org.apache.kafka.common.security.scram.internals.ScramServerCallbackHandler",
+];
 const CODECS: Range = OneOf(&["uncompressed", "zstd", "lz4", "snappy", "gzip", "producer"]);
 const CODEC_IDS: Range = Between(0, 4);
 const POLICIES: Range = OneOf(&["compact", "delete"]);
@@ -323,6 +329,8 @@ not_working! {
     }
     NoMeaning(NO_JMX) => {
         Int "kafka.metrics.polling.interval.secs".or("10");
+        List "kafka.metrics.reporters".or("");
+        List "metric.reporters".or("").cluster_wide();
         Int "metrics.num.samples".or("2");
         String "metrics.recording.level".or("INFO");
         Long "metrics.sample.window.ms".or("30000");
@@ -354,13 +362,17 @@ not_working! {
         String "ssl.secure.random.implementation".per_broker();
         String "ssl.trustmanager.algorithm".or("PKIX").per_broker();
     }
-    Refused(NO_TOKENS) => {
+    // Without a master key there are no tokens for these to govern.
+    NoMeaning(NO_TOKENS) => {
         Long "delegation.token.expiry.check.interval.ms".or("3600000");
         Long "delegation.token.expiry.time.ms".or("86400000");
-        Password "delegation.token.master.key";
         Long "delegation.token.max.lifetime.ms".or("604800000");
     }
-    Refused(NO_KERBEROS) => {
+    Refused(NO_TOKENS) => {
+        Password "delegation.token.master.key";
+    }
+    // A listener or a client that would use Kerberos or OAuth is refused for its mechanism.
+    NoMeaning(NO_KERBEROS) => {
         String "sasl.kerberos.kinit.cmd".or("/usr/bin/kinit").per_broker();
         Long "sasl.kerberos.min.time.before.relogin".or("60000").per_broker();
         List "sasl.kerberos.principal.to.local.rules".or("DEFAULT").per_broker();
@@ -379,8 +391,6 @@ not_working! {
         Class "alter.config.policy.class.name";
         Class "client.quota.callback.class";
         Class "create.topic.policy.class.name";
-        List "kafka.metrics.reporters".or("");
-        List "metric.reporters".or("").cluster_wide();
         Class "principal.builder.class".per_broker();
         Class "sasl.client.callback.handler.class";
         Class "sasl.login.callback.handler.class";

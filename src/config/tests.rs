@@ -78,9 +78,23 @@ fn a_file_saved_on_windows_reads_like_a_clean_one() {
 }
 
 #[test]
-fn a_value_in_another_encoding_is_refused_rather_than_garbled() {
-    let error = load(b"zookeeper.connect=z:1\nlog.dirs=/\xca\xfd\xbe\xdd\n", &[]).unwrap_err();
-    assert!(error.to_string().ends_with("the line of \"log.dirs\" is not UTF-8 text"), "{error}");
+fn a_file_in_latin_1_is_read_as_kafka_reads_it() {
+    let settings = load(b"zookeeper.connect=z:1\nssl.key.password=gr\xfc\xdfe \xe9\xa7\n", &[]);
+    assert_eq!(settings.unwrap().get(keys::SSL_KEY_PASSWORD).unwrap().0, "grüße é§");
+}
+
+#[test]
+fn no_line_is_lost_to_its_ending_or_to_a_comment() {
+    let file = b"# C:\\users\rzookeeper.connect=z:1,\\ \r  y:2\rnum.partitions=4\\";
+    let settings = load(file, &[]).unwrap();
+    assert_eq!(settings.get(keys::ZOOKEEPER_CONNECT), "z:1,y:2");
+    assert_eq!(settings.get(keys::NUM_PARTITIONS), 4);
+}
+
+#[test]
+fn a_file_in_utf_16_is_refused_rather_than_garbled() {
+    let error = load(b"\xff\xfea\0=\0b\0", &[]).unwrap_err();
+    assert!(error.to_string().ends_with("it is not text in UTF-8 or Latin-1"), "{error}");
 }
 
 #[test]
@@ -125,6 +139,7 @@ fn a_bad_setting_is_named_in_the_error() {
         ("listeners=INSIDE://:1", "not in listener.security.protocol.map"),
         ("listeners=PLAINTEXT://:1,PLAINTEXT://:2", "a name of its own"),
         ("listeners=PLAINTEXT://0.0.0.0:1", "set advertised.listeners"),
+        ("listeners=PLAINTEXT://[::]:1", "set advertised.listeners"),
         ("listeners=A://:1 listener.security.protocol.map=A:PLAINTEXT", "one of: A"),
         ("control.plane.listener.name=PLAINTEXT", "other than the inter-broker one"),
         ("zurau.http.listener=9404", "zurau.http.listener: Expected HOST:PORT"),
@@ -138,7 +153,8 @@ fn a_bad_setting_is_named_in_the_error() {
 #[test]
 fn protection_that_cannot_be_given_stops_the_start() {
     for file in [
-        "sasl.kerberos.service.name=kafka",
+        "delegation.token.master.key=secret",
+        "principal.builder.class=my.Builder",
         "listener.name.outside.plain.sasl.server.callback.handler.class=a.B",
         "authorizer.class.name=my.Authorizer",
         "authorizer.zookeeper.url=elsewhere:2181",

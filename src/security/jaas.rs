@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::sync::LazyLock;
 
-use regex::Regex;
+use regex::{Captures, Regex};
 
 use super::SetupError;
-use crate::config::{Settings, keys};
+use crate::config::{Settings, java, keys, placeholders, text};
 
-/// The Java option that names the JAAS file, looked for in `KAFKA_OPTS` as Kafka's scripts do.
+/// The Java option that names the JAAS file.
 pub(super) const FILE_OPTION: &str = "-Djava.security.auth.login.config";
 
 /// `CLASS required name="value" ...;`. It holds passwords, and so cannot be printed.
@@ -40,22 +40,27 @@ pub fn of_listener(
     Ok((modules, setting))
 }
 
-/// The first of these sections that the JAAS file has. Empty without one, or without a file.
+/// The first of these sections that the JAAS file has, with each `${NAME}` in its values resolved.
+/// Empty without such a section, or without a file.
 pub fn from_file(sections: &[&str]) -> Result<Vec<Module>, SetupError> {
-    let Some(file) = java_option(FILE_OPTION) else { return Ok(Vec::new()) };
+    let Some(location) = java_option(FILE_OPTION) else { return Ok(Vec::new()) };
+    // Java also takes a URL, and a second `=` that tells it to read no other file.
+    let file = location.trim_start_matches('=').trim_start_matches("file:");
     let unusable =
-        |reason: String| SetupError::File { setting: FILE_OPTION, file: (&file).into(), reason };
-    let bytes = std::fs::read(&file).map_err(|cause| unusable(cause.to_string()))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        |reason: String| SetupError::File { setting: FILE_OPTION, file: file.into(), reason };
+    let text = text::read(file.as_ref()).map_err(|cause| unusable(cause.to_string()))?;
     let mut all = parse_file(&text).map_err(|cause| unusable(cause.to_string()))?;
-    Ok(sections.iter().find_map(|section| all.remove(*section)).unwrap_or_default())
+    let mut modules = sections.iter().find_map(|section| all.remove(*section)).unwrap_or_default();
+    for (name, value) in modules.iter_mut().flat_map(|module| &mut module.options) {
+        let place = format!("the option {name} of {file}");
+        *value = placeholders::resolve_system_properties(value, &place)?;
+    }
+    Ok(modules)
 }
 
-/// The value that `KAFKA_OPTS` gives an option such as `-Dname`.
-pub(super) fn java_option(name: &str) -> Option<String> {
-    let options = std::env::var("KAFKA_OPTS").ok()?;
-    let value = |option: &str| Some(option.strip_prefix(name)?.strip_prefix('=')?.to_owned());
-    options.split_whitespace().rev().find_map(value)
+/// The value of an option such as `-Dname`, from `KAFKA_OPTS` or another of Java's variables.
+pub(super) fn java_option(option: &str) -> Option<String> {
+    java::system_property(option.strip_prefix("-D")?)
 }
 
 pub fn parse_setting(text: &str) -> Result<Vec<Module>, SetupError> {
@@ -79,8 +84,8 @@ pub fn parse_file(text: &str) -> Result<BTreeMap<String, Vec<Module>>, Malformed
 
 /// Skips blanks and comments, and captures a quoted string, a word or any other character.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    let token = r#""(?:\\.|[^"\\\n])*"|'[^'\n]*'|[\w.$*-]+|."#;
-    Regex::new(&format!(r"\s+|//.*|/\*(?s:.*?)(?:\*/|\z)|({token})")).unwrap()
+    let token = r#""(?:\\.|[^"\\\r\n])*"|'(?:\\.|[^'\\\r\n])*'|[\w.$*-]+|."#;
+    Regex::new(&format!(r"\s+|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\z)|({token})")).unwrap()
 });
 
 struct Parser<'a> {
@@ -113,7 +118,6 @@ impl<'a> Parser<'a> {
     }
 
     fn word(&mut self, expected: &'static str) -> Result<String, Malformed> {
-        static ESCAPE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\\(.)").unwrap());
         let is_word = |token: &str| token.len() > 1 || token.chars().all(char::is_alphanumeric);
         let is_garbled = |token: &str| token.contains(char::REPLACEMENT_CHARACTER);
         if self.tokens.peek().is_some_and(|token| is_garbled(token.as_str())) {
@@ -121,7 +125,7 @@ impl<'a> Parser<'a> {
         }
         let token = self.take(is_word, expected)?;
         Ok(match token.as_bytes()[0] {
-            b'"' | b'\'' => ESCAPE.replace_all(&token[1..token.len() - 1], "$1").into_owned(),
+            b'"' | b'\'' => unescape(&token[1..token.len() - 1]),
             _ => token.to_owned(),
         })
     }
@@ -143,10 +147,28 @@ impl<'a> Parser<'a> {
             Some(token) if fits(token.as_str()) => Ok(token.as_str()),
             other => {
                 let at = other.map_or(self.text.trim_end().len(), |token| token.start());
-                Err(Malformed { expected, line: 1 + self.text[..at].matches('\n').count() })
+                let line = self.text[..at].replace("\r\n", "\n").split(['\r', '\n']).count();
+                Err(Malformed { expected, line })
             }
         }
     }
+}
+
+/// The escapes of Java's `StreamTokenizer`, so that both kinds of broker read the same password.
+fn unescape(quoted: &str) -> String {
+    static ESCAPE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\\([0-3][0-7]{2}|[0-7]{1,2}|.)").unwrap());
+    let meaning = |found: &Captures| match &found[1] {
+        "a" => "\x07".to_owned(),
+        "b" => "\x08".to_owned(),
+        "f" => "\x0c".to_owned(),
+        "n" => "\n".to_owned(),
+        "r" => "\r".to_owned(),
+        "t" => "\t".to_owned(),
+        "v" => "\x0b".to_owned(),
+        other => u8::from_str_radix(other, 8).map_or(other.into(), |code| char::from(code).into()),
+    };
+    ESCAPE.replace_all(quoted, meaning).into_owned()
 }
 
 #[cfg(test)]
@@ -162,6 +184,19 @@ mod tests {
         assert_eq!(module.class, "a.PlainLoginModule");
         assert_eq!(Vec::from_iter(module.options.values()), ["s;\"//密码", "b", "admin"]);
         assert!(sections["Client"].is_empty());
+    }
+
+    #[test]
+    fn a_carriage_return_ends_a_comment_and_a_line() {
+        let sections = parse_file("// users\rA {\r m required a=\"b\"; // one\r};\r").unwrap();
+        assert_eq!(sections["A"][0].options["a"], "b");
+        assert_eq!(parse_file("A {\r m required\r a=;").err().unwrap().line, 3);
+    }
+
+    #[test]
+    fn escapes_mean_what_they_mean_to_java() {
+        let modules = parse_setting(r#"m required a="\t\101\\n\q\8" b='it\'s';"#).unwrap();
+        assert_eq!(Vec::from_iter(modules[0].options.values()), ["\tA\\nq8", "it's"]);
     }
 
     #[test]

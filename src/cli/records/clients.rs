@@ -9,7 +9,7 @@ use crate::cli::output::{say, say_error};
 use crate::client::cluster::Cluster;
 use crate::client::consumer::ConsumerConfig;
 use crate::client::producer::ProducerConfig;
-use crate::config::{Properties, properties};
+use crate::config::{Properties, placeholders, properties};
 use crate::security::Dialer;
 
 pub type Pair = (String, String);
@@ -38,7 +38,7 @@ impl ClientSettings {
     pub fn gather(file: Option<&Path>, pairs: &[Pair]) -> anyhow::Result<Self> {
         let mut settings = file.map(properties::read).transpose()?.unwrap_or_default();
         settings.extend(pairs.iter().cloned());
-        Ok(Self(settings))
+        Ok(Self(placeholders::resolve(settings, |_| true)?))
     }
 
     /// A flag that was given beats both.
