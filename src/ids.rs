@@ -5,7 +5,7 @@ use std::ops::{Add, Sub};
 use zurau_zk::number_type;
 pub use zurau_zk::{
     Address, BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, LeaderEpoch,
-    SecurityProtocol, TopicName, TopicPartition, ZkVersion,
+    SecurityProtocol, TopicIncarnation, TopicName, TopicPartition, ZkVersion,
 };
 
 number_type! {

@@ -16,7 +16,7 @@ use super::channel::Channel;
 use super::decision::Decision;
 use super::frames::Stamp;
 use super::machine::{Controller, Effect, Election, Event, Policy, Refusal};
-use super::store::Store;
+use super::store::{Store, Topics};
 use crate::config::keys;
 use crate::decision::record;
 use crate::ids::{BrokerEpoch, BrokerId, ControllerEpoch, TopicPartition};
@@ -188,7 +188,11 @@ impl Reign<'_> {
     }
 
     async fn look_at_topics(&mut self) -> Result<(), Ending> {
-        let (all, changed) = self.store.topics().await?;
+        let Topics { all, changed, replaced } = self.store.topics().await?;
+        if !replaced.is_empty() {
+            let all = all.iter().filter(|topic| !replaced.contains(topic)).cloned().collect();
+            self.handle(Event::TopicsListed { all, changed: Default::default() }).await?;
+        }
         self.handle(Event::TopicsListed { all, changed }).await
     }
 

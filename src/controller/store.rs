@@ -1,6 +1,6 @@
 //! The controller's side of ZooKeeper: its watches, and its reads and fenced writes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use futures_util::future::{LocalBoxFuture, try_join_all};
 use futures_util::stream::FuturesUnordered;
@@ -15,18 +15,30 @@ use super::decision::Decision;
 use super::machine::{Answer, Assignments, Request, Snapshot};
 use crate::config::{Properties, Settings, TopicConfig};
 use crate::decision::record;
-use crate::ids::{TopicName, TopicPartition};
+use crate::ids::{TopicIncarnation, TopicName, TopicPartition};
 
 pub struct Store {
     /// Tied to one session, and fenced by one controller epoch.
     pub zookeeper: Zookeeper,
+    /// Each topic as it was last read. A write to its assignment is fenced by this.
+    incarnations: HashMap<TopicName, TopicIncarnation>,
     watched: HashSet<Subject>,
     watches: FuturesUnordered<LocalBoxFuture<'static, Subject>>,
 }
 
+pub struct Topics {
+    /// Sorted.
+    pub all: Vec<TopicName>,
+    /// The assignments that are new or have changed since they were last read.
+    pub changed: Assignments,
+    /// Those that were removed by hand and created again since they were last read.
+    pub replaced: Vec<TopicName>,
+}
+
 impl Store {
     pub fn new(zookeeper: Zookeeper) -> Self {
-        Self { zookeeper, watched: HashSet::new(), watches: FuturesUnordered::new() }
+        let (incarnations, watched, watches) = Default::default();
+        Self { zookeeper, incarnations, watched, watches }
     }
 
     /// Watches those of the subjects that are not being watched, and says whether there were any.
@@ -68,7 +80,7 @@ impl Store {
             zookeeper.take_isr_changes(),
             zookeeper.take_log_dir_failures(),
         )?;
-        let (_, assignments) = self.topics().await?;
+        let assignments = self.topics().await?.changed;
         let partitions = assignments.iter().flat_map(|(topic, assignment)| {
             assignment.value.keys().map(|&partition| topic.partition(partition))
         });
@@ -89,14 +101,27 @@ impl Store {
         }
     }
 
-    /// Every topic, and the assignments that are new or have changed since they were last read.
-    pub async fn topics(&mut self) -> Result<(Vec<TopicName>, Assignments)> {
+    pub async fn topics(&mut self) -> Result<Topics> {
         let all = self.zookeeper.topics().await?;
         let unwatched =
             |topic: &TopicName| !self.watched.contains(&Subject::Assignment(topic.clone()));
         let stale = all.iter().filter(|topic| unwatched(topic)).cloned().collect_vec();
         self.watch(stale.iter().cloned().map(Subject::Assignment)).await?;
-        Ok((all, self.zookeeper.assignments(&stale).await?))
+        let known = self.incarnations.len();
+        self.incarnations.retain(|topic, _| all.binary_search(topic).is_ok());
+        let has_vanished = self.incarnations.len() < known;
+        let (mut changed, mut replaced) = (Assignments::new(), Vec::new());
+        for (topic, stored) in self.zookeeper.stored_topics(&stale).await? {
+            let earlier = self.incarnations.insert(topic.clone(), stored.incarnation);
+            if earlier.is_some_and(|earlier| earlier.differs_from(stored.incarnation)) {
+                replaced.push(topic.clone());
+            }
+            changed.extend(stored.assignment.map(|assignment| (topic, assignment)));
+        }
+        if has_vanished || !replaced.is_empty() {
+            self.zookeeper.note_topic_removal().await?;
+        }
+        Ok(Topics { all, changed, replaced })
     }
 
     /// A plan that cannot be read is removed, or no tool could ever submit another.
@@ -121,7 +146,7 @@ impl Store {
         }
     }
 
-    pub async fn perform(&self, request: Request, settings: &Settings) -> Result<Answer> {
+    pub async fn perform(&mut self, request: Request, settings: &Settings) -> Result<Answer> {
         let zookeeper = &self.zookeeper;
         match request {
             Request::ReadStates(partitions) => {
@@ -149,6 +174,7 @@ impl Store {
                 Ok(Answer::UncleanSettings(topics.into_iter().zip(enabled).collect()))
             }
             Request::RemoveTopics(topics) => {
+                topics.iter().for_each(|topic| _ = self.incarnations.remove(topic));
                 zookeeper.remove_topics(&topics).await.map(|()| Answer::Done)
             }
             Request::UnmarkForDeletion(topics) => {
@@ -169,13 +195,17 @@ impl Store {
         topic: &TopicName,
         Versioned { value, version }: Versioned<TopicAssignment>,
     ) -> Result<Option<Versioned<TopicAssignment>>> {
-        let stored = match self.zookeeper.set_assignment(topic, &value, version).await {
+        let Some(&incarnation) = self.incarnations.get(topic) else { return Ok(None) };
+        let fenced = self.zookeeper.for_topics(vec![(topic.clone(), incarnation)]);
+        let stored = match fenced.set_assignment(topic, &value, version).await {
             Ok(true) => Ok(Some(Versioned { value, version: version.next() })),
             Ok(false) => self.zookeeper.assignment(topic).await,
             Err(error) => Err(error),
         };
         match stored {
-            Err(error @ (Error::Malformed { .. } | Error::TooLarge { .. })) => {
+            Err(
+                error @ (Error::Malformed { .. } | Error::TooLarge { .. } | Error::TopicDeleted(_)),
+            ) => {
                 skip("a change of replicas", &error);
                 Ok(None)
             }

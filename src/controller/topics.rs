@@ -139,6 +139,8 @@ impl<'a> TopicEditor<'a> {
         if self.zookeeper.is_marked_for_deletion(topic).await? {
             return Err(TopicError::BeingDeleted);
         }
+        let fenced = self.zookeeper.for_topic(topic).await?;
+        let fenced = fenced.ok_or_else(|| TopicError::Unknown(topic.clone()))?;
         loop {
             let stored = self.zookeeper.assignment(topic).await?;
             let Versioned { value: mut assignment, version } =
@@ -149,9 +151,7 @@ impl<'a> TopicEditor<'a> {
             let mut added = self.further_partitions(&assignment, total, given)?;
             let count = added.len();
             assignment.append(&mut added);
-            if self.validate_only
-                || self.zookeeper.set_assignment(topic, &assignment, version).await?
-            {
+            if self.validate_only || fenced.set_assignment(topic, &assignment, version).await? {
                 self.partitions_left -= count;
                 return Ok(());
             }

@@ -63,7 +63,8 @@ pub struct Znodes {
     pub deletions: BTreeSet<TopicName>,
     pub plan: Option<Versioned<ReassignmentPlan>>,
     pub isr_changes: BTreeMap<Zxid, TopicPartition>,
-    pub orphans: BTreeSet<(BrokerId, TopicPartition)>,
+    /// Each with whether it is stopped.
+    pub orphans: BTreeMap<(BrokerId, TopicPartition), bool>,
     /// The state writes that the checks have yet to look at.
     pub unchecked: Vec<(TopicPartition, PartitionState)>,
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::json::keep_unknown_fields;
 use crate::write::{Operation, to_json};
 use crate::{BrokerId, Result, TopicName, TopicPartition, Versioned, ZkVersion, Zookeeper, paths};
 
@@ -49,7 +50,9 @@ impl Zookeeper {
         let operation = if remaining.is_empty() {
             Operation::delete(paths::REASSIGNMENTS, version)
         } else {
-            Operation::set(paths::REASSIGNMENTS, encode_plan(remaining), version)
+            let (stored, _) = self.get(paths::REASSIGNMENTS).await?.unzip();
+            let data = keep_unknown_fields(&stored.unwrap_or_default(), encode_plan(remaining));
+            Operation::set(paths::REASSIGNMENTS, data, version)
         };
         self.transact(&[operation]).await.map(drop)
     }

@@ -1,6 +1,7 @@
 //! The ephemeral registrations in `/brokers/ids`, and the HTTP addresses beside them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Deserialize;
@@ -32,6 +33,19 @@ struct RegistrationJson {
 impl Zookeeper {
     /// Registers a broker for as long as the session lasts. `None` if another session has its id.
     pub async fn register(
+        &self,
+        broker: &BrokerInfo,
+        http: Option<&Address>,
+    ) -> Result<Option<BrokerEpoch>> {
+        let session = if self.tied_to.is_some() { self.clone() } else { self.session().await? };
+        let epoch = session.unfenced().create_registration(broker, http).await?;
+        if let (Some(_), Some(number)) = (epoch, session.tied_to) {
+            self.shared.registered_in.store(number, SeqCst);
+        }
+        Ok(epoch)
+    }
+
+    async fn create_registration(
         &self,
         broker: &BrokerInfo,
         http: Option<&Address>,

@@ -7,15 +7,30 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::json::keep_unknown_fields;
 use crate::read::{parse_json, parse_text};
 use crate::write::{Operation, to_json};
 use crate::{BrokerId, Error, Result, ZkVersion, Zookeeper, paths};
 
 const PRODUCER_IDS_PER_BLOCK: i64 = 1000;
+/// The status of `/feature` in a cluster at level 2.7 or above.
+const FEATURES_ENABLED: i32 = 1;
+/// Brokers at level 2.7 or above register with a later version.
+const REGISTRATION_VERSION: i32 = 4;
 
 #[derive(Deserialize)]
-struct ClusterId {
-    id: String,
+pub(crate) struct ClusterId {
+    pub id: String,
+}
+
+#[derive(Deserialize)]
+struct Feature {
+    status: i32,
+}
+
+#[derive(Deserialize)]
+struct Registration {
+    version: i32,
 }
 
 #[derive(Deserialize)]
@@ -27,6 +42,24 @@ impl Zookeeper {
     /// Creates the persistent znodes of an empty cluster, where they are missing.
     pub async fn create_layout(&self) -> Result<()> {
         self.ensure(&paths::LAYOUT).await
+    }
+
+    /// Fails if the cluster's `inter.broker.protocol.version` shows in ZooKeeper as above 2.4.
+    pub async fn check_level(&self) -> Result<()> {
+        let feature = self.get_json::<Feature>(paths::FEATURE).await?;
+        if feature.is_some_and(|it| it.value.status == FEATURES_ENABLED) {
+            return Err(Error::LevelTooHigh(format!("{} is enabled", paths::FEATURE)));
+        }
+        let ids: Vec<BrokerId> = self.list_as(paths::BROKERS).await?;
+        let registrations: Vec<(BrokerId, Registration)> = self
+            .get_each(&ids, |&id| paths::broker(id), |path, it, _| parse_json(path, it))
+            .await?;
+        match registrations.iter().find(|(_, it)| it.version > REGISTRATION_VERSION) {
+            Some((id, Registration { version })) => {
+                Err(Error::LevelTooHigh(format!("broker {id} has registered in version {version}")))
+            }
+            None => Ok(()),
+        }
     }
 
     pub async fn cluster_id(&self) -> Result<Option<String>> {
@@ -78,6 +111,7 @@ impl Zookeeper {
                 "block_start": (taken + 1).to_string(),
                 "block_end": end.to_string(),
             }));
+            let data = keep_unknown_fields(znode.as_ref().map_or(&[], |(old, _)| old), data);
             // As with Kafka, the znode's version counts the blocks.
             let creation = znode.is_none().then(|| Operation::create(path, vec![]));
             let version = ZkVersion(znode.map_or(0, |(_, stat)| stat.version));

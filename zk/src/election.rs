@@ -69,7 +69,7 @@ impl Zookeeper {
             ]);
             if self.transact(&operations).await?.is_ok() {
                 let mut fenced = self.clone();
-                fenced.fence = Some(version.next());
+                fenced.fence.controller_epoch = Some(version.next());
                 return Ok(Claim::Won { epoch, fenced });
             }
         }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::{Mismatch, TopicName};
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +37,17 @@ pub enum Error {
     Closed,
     #[error("another controller has been elected")]
     Fenced,
+    #[error("this broker is not registered in ZooKeeper at the moment")]
+    NotRegistered,
+    #[error("topic {0} has been deleted meanwhile")]
+    TopicDeleted(TopicName),
+    #[error(transparent)]
+    Mismatch(Mismatch),
+    #[error(
+        "this cluster runs at an inter.broker.protocol.version above 2.4, which is the only level \
+         that zurau serves ({0}); keep this broker on Kafka"
+    )]
+    LevelTooHigh(String),
     #[error("the znode {path} is malformed: {reason}")]
     Malformed { path: String, reason: String },
     #[error("{0:?} cannot be part of a znode's path")]

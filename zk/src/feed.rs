@@ -33,6 +33,10 @@ impl Feed {
         let fired: Vec<_> = self.watches.drain(..).map(|watch| Box::pin(watch.fired())).collect();
         select_all(fired).await;
         let news = self.read().await?;
+        // The broker is about to act on these changes, so it must notice if they are ever lost.
+        if !news.is_empty() {
+            self.session.checkpoint().await?;
+        }
         let named = news.iter().filter_map(|(path, data)| skip_malformed(decode(path, data)));
         Ok(named.collect::<BTreeSet<T>>().into_iter().collect())
     }
@@ -60,6 +64,6 @@ impl Feed {
         let now_ms = self.seen.values().copied().max().unwrap_or_default();
         let old = self.seen.iter().filter(|&(_, created_ms)| now_ms - created_ms > KEPT_MS);
         let old = old.map(|(path, _)| path.clone()).collect();
-        self.session.delete_each(old).await
+        self.session.unfenced().delete_each(old).await
     }
 }

@@ -1,14 +1,15 @@
 //! Each partition's leader and ISR, which the controller and the leader both write.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::read::parse_json;
 use crate::write::{Operation, to_json};
 use crate::{
-    BrokerId, ControllerEpoch, LeaderEpoch, Result, TopicPartition, Versioned, ZkVersion,
-    Zookeeper, Zxid, paths,
+    BrokerId, ControllerEpoch, Error, LeaderEpoch, Result, TopicIncarnation, TopicPartition,
+    Versioned, ZkVersion, Zookeeper, Zxid, paths,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,6 +46,8 @@ struct StateJson {
     version: i32,
     leader_epoch: LeaderEpoch,
     isr: Vec<BrokerId>,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
 impl Zookeeper {
@@ -54,7 +57,7 @@ impl Zookeeper {
         partitions: &[TopicPartition],
     ) -> Result<HashMap<TopicPartition, Versioned<PartitionState>>> {
         self.get_each(partitions, paths::partition_state, |path, data, stat| {
-            Ok(Versioned::at(stat, decode(path, data)?))
+            Ok(Versioned::at(stat, self.decode_state(path, data)?))
         })
         .await
     }
@@ -65,7 +68,7 @@ impl Zookeeper {
         partitions: &[TopicPartition],
     ) -> Result<Vec<(TopicPartition, (Versioned<PartitionState>, Zxid))>> {
         self.get_each(partitions, paths::partition_state, |path, data, stat| {
-            Ok((Versioned::at(stat, decode(path, data)?), Zxid(stat.mzxid)))
+            Ok((Versioned::at(stat, self.decode_state(path, data)?), Zxid(stat.mzxid)))
         })
         .await
     }
@@ -78,7 +81,7 @@ impl Zookeeper {
         let parents: Vec<_> = topics.into_iter().chain(new().map(paths::partition)).collect();
         self.create_missing(parents).await?;
 
-        let transactions: Vec<_> = writes.iter().map(|write| vec![write.operation()]).collect();
+        let transactions: Vec<_> = writes.iter().map(|write| vec![self.operation(write)]).collect();
         let verdicts = self.transact_each(&transactions).await?;
         let refused = writes.iter().zip(&verdicts).filter(|(_, verdict)| verdict.is_err());
         let refused: Vec<_> = refused.map(|(write, _)| write.partition.clone()).collect();
@@ -89,6 +92,77 @@ impl Zookeeper {
             Err(_) => write.after_refusal(current.remove(&write.partition)),
         });
         Ok(outcomes.collect())
+    }
+
+    /// As [`Self::write_partition_states`], for a leader. A write is made only if its topic is still
+    /// the one that the leader was chosen for, and the znode still names the leader and its epoch.
+    pub async fn write_isr_changes(
+        &self,
+        changes: &[(StateWrite, TopicIncarnation)],
+    ) -> Result<Vec<StateOutcome>> {
+        let partitions: Vec<_> = changes.iter().map(|(it, _)| it.partition.clone()).collect();
+        let names =
+            Vec::from_iter(BTreeSet::from_iter(partitions.iter().map(|it| it.topic.clone())));
+        loop {
+            // A server that lags could show a state from before this leader was chosen.
+            self.catch_up().await?;
+            let states = self.partition_states(&partitions).await?;
+            let topics = self.stored_topics(&names).await?;
+            let (mut writes, mut fenced_by) = (Vec::new(), BTreeMap::new());
+            let refusals = changes.iter().map(|(write, incarnation)| {
+                let topic = &write.partition.topic;
+                if topics.get(topic).is_none_or(|it| it.incarnation.differs_from(*incarnation)) {
+                    return Some(StateOutcome::Gone);
+                }
+                let found = states.get(&write.partition);
+                if !found.is_some_and(|found| write.only_changes_isr_of(found)) {
+                    return Some(write.after_refusal(found.cloned()));
+                }
+                fenced_by.insert(topic.clone(), *incarnation);
+                writes.push(write.clone());
+                None
+            });
+            let refusals: Vec<_> = refusals.collect();
+            let fenced = self.for_topics(Vec::from_iter(fenced_by));
+            let mut written = match fenced.write_partition_states(&writes).await {
+                Err(Error::TopicDeleted(_)) => continue,
+                written => written?.into_iter(),
+            };
+            return Ok(refusals
+                .into_iter()
+                .filter_map(|it| it.or_else(|| written.next()))
+                .collect());
+        }
+    }
+
+    fn operation(&self, StateWrite { partition, state, expected }: &StateWrite) -> Operation {
+        let mut data = to_json(&StateJson {
+            controller_epoch: state.controller_epoch,
+            leader: state.leader.unwrap_or(BrokerId::NONE),
+            version: 1,
+            leader_epoch: state.leader_epoch,
+            isr: state.isr.clone(),
+            unknown: Map::new(),
+        });
+        let path = paths::partition_state(partition);
+        match expected {
+            Some(_) => data = self.shared.unknown_state_fields.keep(&path, data),
+            None => self.shared.unknown_state_fields.note(&path, None),
+        }
+        Operation::replace(path, data, *expected)
+    }
+
+    fn decode_state(&self, path: &str, data: &[u8]) -> Result<PartitionState> {
+        let StateJson { controller_epoch, leader, version, leader_epoch, isr, unknown } =
+            parse_json(path, data)?;
+        let is_plain = unknown.is_empty() && version <= 1;
+        self.shared.unknown_state_fields.note(path, (!is_plain).then_some(data));
+        Ok(PartitionState {
+            controller_epoch,
+            leader: BrokerId::known(leader.0),
+            leader_epoch,
+            isr,
+        })
     }
 }
 
@@ -110,19 +184,10 @@ impl StateWrite {
         }
     }
 
-    fn operation(&self) -> Operation {
-        let data = to_json(&StateJson {
-            controller_epoch: self.state.controller_epoch,
-            leader: self.state.leader.unwrap_or(BrokerId::NONE),
-            version: 1,
-            leader_epoch: self.state.leader_epoch,
-            isr: self.state.isr.clone(),
-        });
-        Operation::replace(paths::partition_state(&self.partition), data, self.expected)
+    /// Whether the znode is at the expected version, and names this write's leader and epoch.
+    pub fn only_changes_isr_of(&self, found: &Versioned<PartitionState>) -> bool {
+        let (ours, theirs) = (&self.state, &found.value);
+        Some(found.version) == self.expected
+            && (ours.leader, ours.leader_epoch) == (theirs.leader, theirs.leader_epoch)
     }
-}
-
-fn decode(path: &str, data: &[u8]) -> Result<PartitionState> {
-    let StateJson { controller_epoch, leader, leader_epoch, isr, .. } = parse_json(path, data)?;
-    Ok(PartitionState { controller_epoch, leader: BrokerId::known(leader.0), leader_epoch, isr })
 }

@@ -21,9 +21,13 @@ pub const LITERAL_ACLS: &str = "/kafka-acl";
 pub const LITERAL_ACL_CHANGES: &str = "/kafka-acl-changes";
 pub const PREFIXED_ACLS: &str = "/kafka-acl-extended/prefixed";
 pub const PREFIXED_ACL_CHANGES: &str = "/kafka-acl-extended-changes";
+pub const FEATURE: &str = "/feature";
 // `/zurau` is the one subtree that Kafka does not have.
 pub const HTTP_ADDRESSES: &str = "/zurau/http";
 pub const ORPHANS: &str = "/zurau/orphans";
+pub const CHECKPOINTS: &str = "/zurau/checkpoints";
+pub const MISMATCHES: &str = "/zurau/mismatches";
+pub const ROLLBACK_ACCEPTED: &str = "/zurau/rollback_accepted";
 
 /// The folders of requests and notifications. They hold no state, so operators do remove them to
 /// clear a backlog, and whoever next writes to one makes it again.
@@ -60,6 +64,14 @@ pub fn broker(id: BrokerId) -> String {
 
 pub fn http_address(id: BrokerId) -> String {
     format!("{HTTP_ADDRESSES}/{id}")
+}
+
+pub fn checkpoint(id: BrokerId) -> String {
+    format!("{CHECKPOINTS}/{id}")
+}
+
+pub fn mismatch(id: BrokerId) -> String {
+    format!("{MISMATCHES}/{id}")
 }
 
 pub fn orphans(id: BrokerId) -> String {

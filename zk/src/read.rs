@@ -83,10 +83,19 @@ impl Zookeeper {
     /// A full pipeline is several times faster as one multi-read, which came with ZooKeeper 3.6.
     /// An older server drops the connection at it, so it is not tried again after a failure.
     async fn get_many(&self, paths: &[String]) -> Result<Vec<Option<(Vec<u8>, Stat)>>> {
-        if paths.len() == PIPELINE && !self.lacks_multi_read.load(Relaxed) {
-            match multi_read(&self.client().await?, paths).await {
-                Ok(znodes) => return Ok(znodes),
-                Err(_) => self.lacks_multi_read.store(true, Relaxed),
+        if paths.len() == PIPELINE && !self.shared.lacks_multi_read.load(Relaxed) {
+            let mut attempts = 0;
+            let once =
+                self.request(|client| {
+                    attempts += 1;
+                    let is_first = attempts == 1;
+                    async move {
+                        Ok(if is_first { multi_read(&client, paths).await.ok() } else { None })
+                    }
+                });
+            match once.await? {
+                Some(znodes) => return Ok(znodes),
+                None => self.shared.lacks_multi_read.store(true, Relaxed),
             }
         }
         self.request(|client| async move {

@@ -1,19 +1,26 @@
 //! The session: opened on a thread of its own, so that load cannot expire it, and kept open.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
-use zookeeper_client::{Client, CreateMode, Error as ClientError, SaslOptions, SessionInfo};
+use zookeeper_client::{
+    Client, CreateMode, Error as ClientError, SaslOptions, SessionInfo, SessionState,
+};
 
+use crate::fence::Fence;
+use crate::history::History;
+use crate::json::UnknownStateFields;
 use crate::protection::access_list;
-use crate::{Error, Login, Result, ZkVersion};
+use crate::{Error, Login, Result};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// How long a first connect may take before the log says what is being waited for.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// How often a ZooKeeper that holds the wrong data is looked at again.
+const MISMATCH_PAUSE: Duration = Duration::from_millis(500);
 const CLOSE_DEADLINE: Duration = Duration::from_secs(2);
 /// Some requests break the connection themselves, so none is repeated for ever.
 const ATTEMPTS: usize = 8;
@@ -53,10 +60,20 @@ pub struct Zookeeper {
     current: watch::Receiver<Option<Session>>,
     closing: watch::Sender<bool>,
     /// The only session that this handle may use.
-    tied_to: Option<u64>,
-    /// The version of `/controller_epoch` that every write of this handle checks.
-    pub(crate) fence: Option<ZkVersion>,
-    pub(crate) lacks_multi_read: Arc<AtomicBool>,
+    pub(crate) tied_to: Option<u64>,
+    /// What must still be true for a write of this handle to take effect.
+    pub(crate) fence: Fence,
+    pub(crate) shared: Arc<Shared>,
+}
+
+/// What all handles of one connection know.
+#[derive(Debug, Default)]
+pub(crate) struct Shared {
+    pub lacks_multi_read: AtomicBool,
+    /// The number of the session in which the broker last registered, or 0.
+    pub registered_in: AtomicU64,
+    pub history: History,
+    pub unknown_state_fields: UnknownStateFields,
 }
 
 #[derive(Debug)]
@@ -64,6 +81,9 @@ struct Session {
     /// Rises whenever watches are lost.
     number: u64,
     client: Client,
+    /// Numbers the TCP connections of all sessions. `None` from a disconnect until the server that
+    /// the library reconnects to has been checked against the broker's [`History`].
+    connection: Option<u64>,
 }
 
 impl Session {
@@ -78,7 +98,8 @@ impl Zookeeper {
         let (publisher, current) = watch::channel(None);
         let (closing, close_requested) = watch::channel(false);
         let (connected, first_outcome) = oneshot::channel();
-        let keeper = Keeper { options: options.clone(), publisher };
+        let shared = Arc::<Shared>::default();
+        let keeper = Keeper { options: options.clone(), shared: shared.clone(), publisher };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
         let runtime = runtime.expect("a runtime without I/O needs no resources");
         std::thread::Builder::new()
@@ -86,14 +107,7 @@ impl Zookeeper {
             .spawn(move || runtime.block_on(keeper.run(connected, close_requested)))
             .expect("the system can start a thread");
         first_outcome.await.map_err(|_| Error::Closed)??;
-        Ok(Self {
-            options,
-            current,
-            closing,
-            tied_to: None,
-            fence: None,
-            lacks_multi_read: Arc::default(),
-        })
+        Ok(Self { options, current, closing, tied_to: None, fence: Fence::default(), shared })
     }
 
     /// Ends the session, so that its ephemeral znodes go at once. Gives up after two seconds.
@@ -119,20 +133,37 @@ impl Zookeeper {
     }
 
     pub(crate) async fn client(&self) -> Result<Client> {
-        let usable = |session: &Session| {
-            session.is_alive() && self.tied_to.is_none_or(|number| number == session.number)
-        };
-        if let Some(session) = self.current.borrow().as_ref().filter(|it| usable(it)) {
-            return Ok(session.client.clone());
-        }
-        if self.tied_to.is_some() {
-            return Err(Error::SessionEnded);
-        }
-        let waited = self.options.session_timeout;
+        Ok(self.connection().await?.0)
+    }
+
+    /// The client and the number of its connection, once that connection has been checked.
+    async fn connection(&self) -> Result<(Client, u64)> {
         let mut current = self.current.clone();
-        let session = timeout(waited, current.wait_for(|now| now.as_ref().is_some_and(usable)));
-        let session = session.await.map_err(|_| self.options.unreachable(waited))?;
-        session.ok().and_then(|now| Some(now.as_ref()?.client.clone())).ok_or(Error::Closed)
+        loop {
+            let has_session = match &*current.borrow_and_update() {
+                Some(session)
+                    if session.is_alive() && self.tied_to.is_none_or(|it| it == session.number) =>
+                {
+                    if let Some(connection) = session.connection {
+                        return Ok((session.client.clone(), connection));
+                    }
+                    true
+                }
+                _ if self.tied_to.is_some() => return Err(Error::SessionEnded),
+                _ => false,
+            };
+            // A session that cannot reconnect ends by itself, so that wait needs no deadline.
+            let waited = self.options.session_timeout;
+            let changed = timeout(waited, current.changed()).await;
+            match changed {
+                Ok(changed) => changed.map_err(|_| Error::Closed)?,
+                Err(_) if has_session => {}
+                Err(_) => {
+                    let mismatch = self.mismatch().map(Error::Mismatch);
+                    return Err(mismatch.unwrap_or_else(|| self.options.unreachable(waited)));
+                }
+            }
+        }
     }
 
     /// Runs a request that is safe to repeat until ZooKeeper has answered it.
@@ -142,7 +173,15 @@ impl Zookeeper {
     {
         let mut attempt = 1;
         loop {
-            match send(self.client().await?).await {
+            let (client, connection) = self.connection().await?;
+            let mut answer = send(client).await;
+            // The library keeps a request queued across a reconnect, so the answer may come from a
+            // server that has not been checked.
+            let current = self.current.borrow().as_ref().and_then(|session| session.connection);
+            if current != Some(connection) {
+                answer = Err(ClientError::ConnectionLoss);
+            }
+            match answer {
                 Err(error) if went_unanswered(&error) && attempt < ATTEMPTS => attempt += 1,
                 answer => return Ok(answer?),
             }
@@ -185,6 +224,7 @@ impl Options {
 /// The session's thread.
 struct Keeper {
     options: Arc<Options>,
+    shared: Arc<Shared>,
     publisher: watch::Sender<Option<Session>>,
 }
 
@@ -213,23 +253,59 @@ impl Keeper {
         // Nobody listens if the caller gave up, and then `run` ends too.
         let _ = connected.send(outcome);
         let Ok(mut client) = first else { return };
-        for number in 0.. {
-            let mut states = client.state_watcher();
+        let mut connections = 0;
+        for number in 1.. {
             let previous = client.session().clone();
-            self.publisher.send_replace(Some(Session { number, client }));
-            while !states.state().is_terminated() {
-                states.changed().await;
-            }
+            self.publish(number, client, &mut connections).await;
             self.publisher.send_replace(None);
             tracing::warn!("Lost the session with ZooKeeper at {}", self.options.connect);
             client = loop {
                 match self.reopen(&previous).await {
-                    Ok(client) => break client,
-                    Err(error) => tracing::warn!("Cannot open a new session: {error}"),
+                    Ok(client) => match self.shared.history.check(&client, &self.options).await {
+                        Ok(()) => break client,
+                        // Dropping the client closes its session, and any registration with it.
+                        Err(Error::Mismatch(_)) => drop(client),
+                        Err(error) => tracing::warn!("Cannot check the new session: {error}"),
+                    },
+                    Err(error) => {
+                        tracing::warn!("Cannot open a new session: {error}");
+                        sleep(self.options.session_timeout).await;
+                    }
                 }
-                sleep(self.options.session_timeout).await;
+                sleep(MISMATCH_PAUSE).await;
             };
             tracing::info!("Connected to ZooKeeper at {} again", self.options.connect);
+        }
+    }
+
+    /// Lets the handles use a session until it ends, or reconnects to a server with other data.
+    async fn publish(&self, number: u64, client: Client, connections: &mut u64) {
+        let mut states = client.state_watcher();
+        let publish = |connection| {
+            self.publisher.send_replace(Some(Session {
+                number,
+                client: client.clone(),
+                connection,
+            }))
+        };
+        while !states.state().is_terminated() {
+            if states.state() != SessionState::Disconnected {
+                *connections += 1;
+                publish(Some(*connections));
+                states.changed().await;
+            }
+            publish(None);
+            while states.state() == SessionState::Disconnected {
+                states.changed().await;
+            }
+            loop {
+                match self.shared.history.check(&client, &self.options).await {
+                    Ok(()) => break,
+                    Err(Error::Request(error))
+                        if went_unanswered(&error) && !states.state().is_terminated() => {}
+                    Err(_) => return,
+                }
+            }
         }
     }
 

@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::configs::encode_config;
+use crate::error::skip_malformed;
+use crate::json::keep_unknown_fields;
 use crate::read::parse_json;
 use crate::write::{Operation, to_json};
 use crate::{
-    BrokerId, ConfigEntity, EntityConfig, Error, Result, TopicName, Versioned, ZkVersion,
-    Zookeeper, paths,
+    BrokerId, ConfigEntity, EntityConfig, Error, Result, TopicIncarnation, TopicName, Versioned,
+    ZkVersion, Zookeeper, paths,
 };
 
 /// Of one partition. Far more than is of any use, and few enough to be searched as a list.
@@ -54,6 +56,14 @@ impl ReplicaAssignment {
     }
 }
 
+/// A topic that exists.
+#[derive(Clone, Debug)]
+pub struct StoredTopic {
+    pub incarnation: TopicIncarnation,
+    /// `None` if the topic's znode is malformed.
+    pub assignment: Option<Versioned<TopicAssignment>>,
+}
+
 #[derive(Serialize, Deserialize)]
 struct TopicJson {
     #[serde(default)]
@@ -91,6 +101,23 @@ impl Zookeeper {
         .await
     }
 
+    /// Those of the topics that exist.
+    pub async fn stored_topics(
+        &self,
+        topics: &[TopicName],
+    ) -> Result<BTreeMap<TopicName, StoredTopic>> {
+        let read = self.get_each(topics, paths::topic, |path, data, stat| {
+            Ok((*stat, skip_malformed(decode(path, data)).map(|it| Versioned::at(stat, it))))
+        });
+        let (cluster, found): (_, Vec<_>) = tokio::try_join!(self.get(paths::CLUSTER_ID), read)?;
+        let cluster_time_ms = cluster.map_or(0, |(_, stat)| stat.ctime);
+        let stored = found.into_iter().map(|(topic, (stat, assignment))| {
+            let incarnation = TopicIncarnation::of(&stat, cluster_time_ms);
+            (topic, StoredTopic { incarnation, assignment })
+        });
+        Ok(stored.collect())
+    }
+
     /// Writes a new topic's settings and assignment at once. False if the topic exists.
     pub async fn create_topic(
         &self,
@@ -121,8 +148,10 @@ impl Zookeeper {
         assignment: &TopicAssignment,
         version: ZkVersion,
     ) -> Result<bool> {
-        let set = Operation::set(paths::topic(topic), encode(assignment), Some(version));
-        match self.transact(&[set]).await? {
+        let path = paths::topic(topic);
+        let Some((stored, _)) = self.get(&path).await? else { return Ok(false) };
+        let data = keep_unknown_fields(&stored, encode(assignment));
+        match self.transact(&[Operation::set(path, data, Some(version))]).await? {
             Ok(_) => Ok(true),
             Err(conflict) => Ok(conflict.after_retry && self.holds(topic, assignment).await?),
         }
@@ -143,7 +172,9 @@ impl Zookeeper {
 
     /// Asks the controller to delete a topic. False if that was asked already.
     pub async fn mark_for_deletion(&self, topic: &TopicName) -> Result<bool> {
-        self.create_request(&paths::deletion(topic), vec![]).await
+        let fenced =
+            self.for_topic(topic).await?.ok_or_else(|| Error::TopicDeleted(topic.clone()))?;
+        fenced.create_request(&paths::deletion(topic), vec![]).await
     }
 
     pub async fn unmark_for_deletion(&self, topics: &[TopicName]) -> Result<()> {
@@ -163,9 +194,14 @@ impl Zookeeper {
         // deleted by the old mark.
         for roots in topics.iter().map(roots_of) {
             let roots = roots.into_iter().filter(|root| present.contains(root));
-            transactions.push(roots.map(delete).collect());
+            transactions.push(roots.map(delete).chain([count_removal()]).collect());
         }
         self.transact_each(&transactions).await.map(drop)
+    }
+
+    /// Fences the writes that were meant for a topic whose znodes somebody else has removed.
+    pub async fn note_topic_removal(&self) -> Result<()> {
+        self.transact(&[count_removal()]).await.map(drop)
     }
 
     /// The roots that exist, then their children, and so on, a level at a time.
@@ -184,6 +220,11 @@ impl Zookeeper {
         }
         Ok(levels)
     }
+}
+
+/// The version of `/brokers/topics`, which Kafka never reads, is what `fence.rs` checks.
+fn count_removal() -> Operation {
+    Operation::set(paths::TOPICS, Vec::new(), None)
 }
 
 fn encode(assignment: &TopicAssignment) -> Vec<u8> {

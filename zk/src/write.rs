@@ -1,4 +1,4 @@
-//! Writing znodes. Every write is a multi, so that a controller's can check its epoch first.
+//! Writing znodes. Every write is a multi, so that the checks of its handle's fence come first.
 
 use std::collections::BTreeSet;
 
@@ -7,6 +7,7 @@ use zookeeper_client::{
     Client, CreateMode, Error as ClientError, MultiWriteError, MultiWriteResult, Stat,
 };
 
+use crate::fence::Check;
 use crate::protection::access_list;
 use crate::{Error, Login, Result, ZkVersion, Zookeeper, paths};
 
@@ -159,62 +160,85 @@ impl Zookeeper {
                 return Err(Error::TooLarge { path, bytes });
             }
         }
-        let (fence, login, mut attempts) = (self.fence, self.options.login.as_ref(), 0);
-        let answers = self.request(|client| {
-            attempts += 1;
-            async move {
-                let mut sent = Vec::with_capacity(transactions.len());
-                for operations in transactions {
-                    sent.push(send_multi(&client, fence, login, operations)?);
-                }
-                let mut answers = Vec::with_capacity(sent.len());
-                for multi in sent {
-                    answers.push(match multi.await {
-                        Ok(results) => Ok(results),
-                        Err(MultiWriteError::OperationFailed { index, source }) => {
-                            Err((index, source))
-                        }
-                        Err(MultiWriteError::RequestFailed { source }) => return Err(source),
-                    });
-                }
-                Ok(answers)
+        let mut verdicts: Vec<Option<Verdict>> = vec![None; transactions.len()];
+        let (login, mut after_retry) = (self.options.login.as_ref(), false);
+        loop {
+            let open: Vec<usize> = (0..verdicts.len()).filter(|&i| verdicts[i].is_none()).collect();
+            if open.is_empty() {
+                return Ok(verdicts.into_iter().flatten().collect());
             }
-        });
-        let answers = answers.await?.into_iter().zip(transactions);
-        answers.map(|(answer, operations)| self.judge(answer, operations, attempts > 1)).collect()
+            let ((handle, checks), mut attempts) = (self.checks().await?, 0);
+            let (open, checks) = (&open, &checks);
+            let answers = handle.request(|client| {
+                attempts += 1;
+                async move {
+                    let mut sent = Vec::with_capacity(open.len());
+                    for &index in open {
+                        sent.push(send_multi(&client, checks, login, &transactions[index])?);
+                    }
+                    let mut answers = Vec::with_capacity(sent.len());
+                    for multi in sent {
+                        answers.push(match multi.await {
+                            Ok(results) => Ok(results),
+                            Err(MultiWriteError::OperationFailed { index, source }) => {
+                                Err((index, source))
+                            }
+                            Err(MultiWriteError::RequestFailed { source }) => return Err(source),
+                        });
+                    }
+                    Ok(answers)
+                }
+            });
+            let answers = answers.await.map_err(|error| match error {
+                // It is the fence that tied the write to the session of the registration.
+                Error::SessionEnded if self.tied_to.is_none() => Error::NotRegistered,
+                error => error,
+            })?;
+            self.wrote();
+            after_retry |= attempts > 1;
+            for (answer, &index) in answers.into_iter().zip(open) {
+                verdicts[index] = judge(answer, checks, &transactions[index], after_retry)?;
+            }
+        }
     }
+}
 
-    fn judge(
-        &self,
-        answer: Result<Vec<MultiWriteResult>, (usize, ClientError)>,
-        operations: &[&Operation],
-        after_retry: bool,
-    ) -> Result<Verdict> {
-        use ClientError::{BadVersion, NoNode, NodeExists, NotEmpty};
-        let (index, cause) = match answer {
-            Ok(results) => {
-                return Ok(Ok(results.into_iter().rev().find_map(|result| match result {
-                    MultiWriteResult::SetData { stat } => Some(stat),
-                    _ => None,
-                })));
+/// `None` if the transaction has to be sent again with new checks.
+fn judge(
+    answer: Result<Vec<MultiWriteResult>, (usize, ClientError)>,
+    checks: &[Check],
+    operations: &[&Operation],
+    after_retry: bool,
+) -> Result<Option<Verdict>> {
+    use ClientError::{BadVersion, NoNode, NodeExists, NotEmpty};
+    let (index, cause) = match answer {
+        Ok(results) => {
+            return Ok(Some(Ok(results.into_iter().rev().find_map(|result| match result {
+                MultiWriteResult::SetData { stat } => Some(stat),
+                _ => None,
+            }))));
+        }
+        Err(failure) => failure,
+    };
+    let is_conflict = matches!(cause, BadVersion | NoNode | NodeExists | NotEmpty);
+    match checks.get(index) {
+        Some(check) if is_conflict => check.failure.clone().map_or(Ok(None), Err),
+        Some(check) => Err(Error::refused(&check.path, cause)),
+        None => {
+            let failed = operations.get(index - checks.len());
+            let path = failed.map(|it| it.path.clone()).unwrap_or_default();
+            if is_conflict {
+                Ok(Some(Err(Conflict { path, cause, after_retry })))
+            } else {
+                Err(Error::refused(path, cause))
             }
-            Err(failure) => failure,
-        };
-        // The check of the epoch comes before the operations.
-        let index = index.checked_sub(usize::from(self.fence.is_some())).ok_or(Error::Fenced)?;
-        let path = operations.get(index).map(|failed| failed.path.clone()).unwrap_or_default();
-        match cause {
-            BadVersion | NoNode | NodeExists | NotEmpty => {
-                Ok(Err(Conflict { path, cause, after_retry }))
-            }
-            _ => Err(Error::refused(path, cause)),
         }
     }
 }
 
 fn send_multi<'a>(
     client: &'a Client,
-    fence: Option<ZkVersion>,
+    checks: &[Check],
     login: Option<&Login>,
     operations: &[&Operation],
 ) -> Result<
@@ -222,8 +246,8 @@ fn send_multi<'a>(
     ClientError,
 > {
     let mut multi = client.new_multi_writer();
-    if let Some(version) = fence {
-        multi.add_check_version(paths::CONTROLLER_EPOCH, version.0)?;
+    for Check { path, version, .. } in checks {
+        multi.add_check_version(path, version.unwrap_or(ZkVersion::NONE).0)?;
     }
     for Operation { path, data, action } in operations {
         match *action {

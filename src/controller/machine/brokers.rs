@@ -41,9 +41,9 @@ impl Brokers {
         match self.0.get(&replica) {
             None => Health::Gone,
             Some(broker) if broker.failed_logs.contains(id) => Health::LogFailed,
+            Some(_) if !partition.assignment.replicas.contains(&replica) => Health::Unassigned,
             Some(_) if partition.pending.restarted.contains(&replica) => Health::Restarted,
             Some(broker) if broker.stopping => Health::Stopping,
-            Some(_) if !partition.assignment.replicas.contains(&replica) => Health::Unassigned,
             Some(_) => Health::Serving,
         }
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use zurau_zk::{
-    MAX_REPLICAS, PartitionState, ReassignmentPlan, Registration, ReplicaAssignment, StateOutcome,
-    StateWrite, TopicAssignment, Versioned, Zxid,
+    MAX_REPLICAS, Orphan, PartitionState, ReassignmentPlan, Registration, ReplicaAssignment,
+    StateOutcome, StateWrite, TopicAssignment, Versioned, Zxid,
 };
 
 use crate::controller::decision::Decision;
@@ -28,7 +28,7 @@ pub struct Snapshot {
     pub states: Vec<(TopicPartition, (Versioned<PartitionState>, Zxid))>,
     pub deletions: Vec<TopicName>,
     /// The logs that brokers, registered or not, have yet to delete.
-    pub orphans: Vec<(BrokerId, TopicPartition)>,
+    pub orphans: Vec<Orphan>,
 }
 
 #[derive(Debug)]
@@ -79,7 +79,7 @@ pub enum Request {
     UnmarkForDeletion(Vec<TopicName>),
     /// Notes the logs that brokers are to delete, and removes the notes that are settled.
     StoreOrphans {
-        noted: Vec<(BrokerId, TopicPartition)>,
+        noted: Vec<Orphan>,
         forgotten: Vec<(BrokerId, TopicPartition)>,
     },
     /// Leaves only this much of the plan that has this version.

@@ -119,13 +119,12 @@ impl Controller {
                 Some(leader) if replicas.len() > 1 => Some(Cause::Restarted(leader)),
                 _ => partition.assignment.is_moving().then_some(Cause::Reassignment),
             };
-            partition.dropped = isr.iter().copied().filter(|id| !replicas.contains(id)).collect();
             partition.state = Some(state);
         }
         // Deletions come first, so that none waits for the orphan of a broker that is away.
         controller.deletions_listed(snapshot.deletions);
-        for (broker, id) in snapshot.orphans {
-            controller.adopt_orphan(broker, &id);
+        for orphan in snapshot.orphans {
+            controller.adopt_orphan(orphan);
         }
         controller
     }

@@ -7,6 +7,8 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
+use zurau_zk::Orphan;
+
 use super::Request;
 use crate::ids::{BrokerId, TopicName, TopicPartition};
 
@@ -14,8 +16,17 @@ use crate::ids::{BrokerId, TopicName, TopicPartition};
 pub struct Orphans {
     /// Each with whether it is offline, so that its broker cannot delete it now.
     by_broker: BTreeMap<BrokerId, BTreeMap<TopicPartition, bool>>,
-    /// The notes to write (true) and to remove (false).
-    unstored: BTreeMap<(BrokerId, TopicPartition), bool>,
+    unstored: BTreeMap<(BrokerId, TopicPartition), Note>,
+}
+
+/// What ZooKeeper is to say of a former replica.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Note {
+    /// The assignment is about to drop it.
+    Dropped,
+    /// It is out of the ISR, under a leader epoch that began after it was dropped.
+    Stopped,
+    None,
 }
 
 impl Orphans {
@@ -32,22 +43,22 @@ impl Orphans {
 
     pub fn add(&mut self, broker: BrokerId, id: &TopicPartition, is_offline: bool) {
         *self.by_broker.entry(broker).or_default().entry(id.clone()).or_default() |= is_offline;
-        self.note(broker, id);
+        self.unstored.insert((broker, id.clone()), Note::Stopped);
     }
 
     pub fn note(&mut self, broker: BrokerId, id: &TopicPartition) {
-        self.unstored.insert((broker, id.clone()), true);
+        self.unstored.insert((broker, id.clone()), Note::Dropped);
     }
 
     /// Takes back a note whose replica has stayed, or its broker would delete a log in use.
     pub fn retract(&mut self, broker: BrokerId, id: &TopicPartition) {
-        self.unstored.insert((broker, id.clone()), false);
+        self.unstored.insert((broker, id.clone()), Note::None);
     }
 
     /// The log is deleted, or is a replica again.
     pub fn remove(&mut self, broker: BrokerId, id: &TopicPartition) {
         if self.by_broker.get_mut(&broker).and_then(|orphans| orphans.remove(id)).is_some() {
-            self.unstored.insert((broker, id.clone()), false);
+            self.unstored.insert((broker, id.clone()), Note::None);
         }
     }
 
@@ -58,8 +69,11 @@ impl Orphans {
 
     pub fn take_request(&mut self) -> Option<Request> {
         let (mut noted, mut forgotten) = (Vec::new(), Vec::new());
-        for (replica, is_noted) in take(&mut self.unstored) {
-            if is_noted { noted.push(replica) } else { forgotten.push(replica) }
+        for ((broker, partition), note) in take(&mut self.unstored) {
+            match note {
+                Note::None => forgotten.push((broker, partition)),
+                _ => noted.push(Orphan { broker, partition, is_stopped: note == Note::Stopped }),
+            }
         }
         let has_changed = !(noted.is_empty() && forgotten.is_empty());
         has_changed.then_some(Request::StoreOrphans { noted, forgotten })

@@ -153,7 +153,7 @@ impl Controller {
         let role = |(partition, is_new)| {
             let known = self.partitions.get(&partition)?;
             let (state, mut assignment) = (known.state.clone()?, known.assignment.clone());
-            // A dropped replica that is all there is of the ISR serves until others catch up.
+            // A dropped replica that led must hear that it no longer does.
             assignment.replicas.extend(&known.dropped);
             assignment.removing.extend(&known.dropped);
             let is_replica = assignment.replicas.contains(&broker);

@@ -5,7 +5,9 @@
 //! Each step follows from the znodes alone, so a new controller carries on where the last stopped.
 
 use itertools::Itertools;
-use zurau_zk::{ReassignmentPlan, ReplicaAssignment, TopicAssignment, Versioned, are_replicas};
+use zurau_zk::{
+    Orphan, ReassignmentPlan, ReplicaAssignment, TopicAssignment, Versioned, are_replicas,
+};
 
 use super::rules::Health;
 use super::{Assignments, Controller, Partition, Refusal, Request};
@@ -25,6 +27,25 @@ fn towards(current: &ReplicaAssignment, target: &[BrokerId]) -> ReplicaAssignmen
 }
 
 impl Partition {
+    /// An assignment that takes dropped replicas back as ones being removed, if the ISR cannot do
+    /// without them. Only an assigned replica may lead, and these may hold the only copy: after an
+    /// edit of the znode by hand, or if the new replicas fail just as a move ends.
+    pub(super) fn assignment_with_last_copy(
+        &self,
+        health: impl Fn(BrokerId) -> Health,
+    ) -> Option<ReplicaAssignment> {
+        let needed =
+            self.dropped.iter().copied().filter(|id| self.isr().contains(id)).collect_vec();
+        if needed.is_empty() || self.isr().iter().any(|&id| health(id) == Health::Serving) {
+            return None;
+        }
+        let mut assignment = self.assignment.clone();
+        assignment.adding = without(&assignment.target(), self.isr());
+        assignment.replicas.extend(&needed);
+        assignment.removing.extend(&needed);
+        Some(assignment)
+    }
+
     /// The assignment that should be stored next, if a move is to start or to end.
     pub(super) fn next_assignment(
         &self,
@@ -165,6 +186,10 @@ impl Controller {
         for &kept in partition.dropped.iter().filter(|it| assignment.replicas.contains(it)) {
             self.orphans.retract(kept, &id);
         }
+        // After an edit by hand nothing has been noted yet.
+        for broker in without(&partition.assignment.replicas, &assignment.replicas) {
+            self.orphans.note(broker, &id);
+        }
         let holders = partition.holders().collect_vec();
         partition.dropped = without(&holders, &assignment.replicas);
         partition.pending.added.extend(without(&assignment.replicas, &holders));
@@ -180,10 +205,14 @@ impl Controller {
     }
 
     /// Takes in a note that an earlier controller left.
-    pub(super) fn adopt_orphan(&mut self, broker: BrokerId, id: &TopicPartition) {
+    pub(super) fn adopt_orphan(&mut self, Orphan { broker, partition, is_stopped }: Orphan) {
+        let id = &partition;
         // A broker that is away acts on its notes when it returns.
         let is_registered = self.brokers.get(broker).is_some();
         match self.partitions.get_mut(id) {
+            Some(partition) if is_stopped && !partition.is_on(broker) => {
+                self.orphans.add(broker, id, !is_registered);
+            }
             Some(partition) if !partition.is_on(broker) => {
                 // Until its leader has heard, the dropped replica could be let into the ISR. It
                 // fetches whether or not its broker is registered.

@@ -54,6 +54,10 @@ impl Controller {
         for id in take(&mut self.to_review) {
             let Some(partition) = self.partitions.get_mut(&id) else { continue };
             let health = |replica| self.brokers.health(replica, &id, partition);
+            if let Some(assignment) = partition.assignment_with_last_copy(health) {
+                moves.push((id, assignment));
+                continue;
+            }
             let state = partition.state.as_ref().map(|state| &state.value);
             let replicas = &partition.assignment.replicas;
             match rules::decide(replicas, state, partition.pending.wishes, health) {

@@ -11,7 +11,7 @@ pub enum Health {
     Serving,
     /// Its broker has asked for a controlled shutdown.
     Stopping,
-    /// A reassignment has dropped it.
+    /// The assignment does not name it, so it is no replica, whatever the ISR says.
     Unassigned,
     /// Its broker has been away since it was last known to be in sync, and may have lost whatever
     /// it had not flushed.
@@ -25,14 +25,14 @@ impl Health {
     fn rank(self) -> Option<u8> {
         match self {
             Self::Serving => Some(0),
-            Self::Stopping | Self::Unassigned => Some(1),
+            Self::Stopping => Some(1),
             Self::Restarted => Some(2),
-            Self::LogFailed | Self::Gone => None,
+            Self::Unassigned | Self::LogFailed | Self::Gone => None,
         }
     }
 
     pub fn is_online(self) -> bool {
-        self.rank().is_some()
+        !matches!(self, Self::LogFailed | Self::Gone)
     }
 
     fn complaint(self, broker: BrokerId) -> Option<Cause> {
@@ -81,7 +81,7 @@ pub fn decide(
     let Some(state) = state else { return first_leader(replicas, health) };
     let isr = fittest(&state.isr, &health);
     // The first replica in assignment order, not in ISR order, that holds every committed record.
-    let Some(successor) = replicas.iter().chain(&isr).copied().find(|id| isr.contains(id)) else {
+    let Some(successor) = replicas.iter().copied().find(|id| isr.contains(id)) else {
         return without_isr(replicas, state, wishes, health);
     };
     let complaint = |broker| health(broker).complaint(broker);

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use itertools::Itertools;
 use tokio::sync::{mpsc, oneshot};
-use zurau_zk::{Registration, Versioned, Zxid};
+use zurau_zk::{Orphan, Registration, Versioned, Zxid};
 
 use super::{Broker, Ending};
 use crate::controller::machine::{
@@ -206,7 +206,9 @@ impl Store<'_> {
             znodes.states.clone().into_iter().collect()
         };
         let states = self.broker.in_session(read_states).await?;
-        let orphans = Vec::from_iter(self.broker.in_session(|it| it.orphans.clone()).await?);
+        let notes = self.broker.in_session(|it| it.orphans.clone()).await?.into_iter();
+        let orphan = |((broker, partition), is_stopped)| Orphan { broker, partition, is_stopped };
+        let orphans = notes.map(orphan).collect();
         Ok(Snapshot { brokers, assignments, states, deletions, orphans })
     }
 
@@ -285,8 +287,9 @@ impl Store<'_> {
             }
             Request::StoreOrphans { noted, forgotten } => {
                 self.write(|znodes| {
-                    znodes.orphans.extend(noted.iter().cloned());
-                    znodes.orphans.retain(|orphan| !forgotten.contains(orphan));
+                    let note = |it: &Orphan| ((it.broker, it.partition.clone()), it.is_stopped);
+                    znodes.orphans.extend(noted.iter().map(note));
+                    znodes.orphans.retain(|orphan, _| !forgotten.contains(orphan));
                 })
                 .await?;
             }

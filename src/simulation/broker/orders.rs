@@ -103,7 +103,7 @@ impl Broker {
 
     pub(super) async fn delete_orphans(&self) {
         let read = |znodes: &mut Znodes| {
-            let noted = znodes.orphans.iter().filter(|(broker, _)| *broker == self.id);
+            let noted = znodes.orphans.keys().filter(|(broker, _)| *broker == self.id);
             let in_sync = |id| znodes.state(id).is_some_and(|it| it.value.isr.contains(&self.id));
             BTreeSet::from_iter(noted.map(|(_, id)| (id.clone(), in_sync(id))))
         };

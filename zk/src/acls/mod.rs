@@ -10,9 +10,10 @@ use zookeeper_client::CreateMode::PersistentSequential;
 
 pub use self::model::*;
 use crate::feed::Feed;
+use crate::json::keep_unknown_fields;
 use crate::read::parse_json;
 use crate::write::{Operation, to_json};
-use crate::{Error, Result, Versioned, ZkVersion, Zookeeper, paths};
+use crate::{Error, Result, Versioned, Zookeeper, paths};
 
 const CHANGES: &[&str] = &[paths::LITERAL_ACL_CHANGES, paths::PREFIXED_ACL_CHANGES];
 /// How often an edit may lose the race against other writers.
@@ -98,16 +99,18 @@ impl Zookeeper {
         let (mut before, mut attempt) = (BTreeMap::new(), 0);
         while !patterns.is_empty() {
             attempt += 1;
-            let mut stored = self.acls(&patterns).await?;
+            let mut stored: BTreeMap<_, _> = self
+                .get_each(&patterns, path, |_, data, stat| Ok(Versioned::at(stat, data.to_vec())))
+                .await?;
             let (mut changing, mut writes) = (Vec::new(), Vec::new());
             for pattern in patterns.drain(..) {
-                let znode = stored.remove(&pattern).transpose()?;
-                let version = znode.as_ref().map(|znode| znode.version);
-                let entries = znode.map(|znode| znode.value).unwrap_or_default();
+                let znode = stored.remove(&pattern);
+                let data = znode.as_ref().map_or(&[][..], |znode| &znode.value);
+                let entries = decode(&path(&pattern), data)?;
                 let mut edited = entries.clone();
                 edit(&pattern, &mut edited);
                 if edited != entries {
-                    writes.push(vec![store(&pattern, &edited, version), announce(&pattern)]);
+                    writes.push(vec![store(&pattern, &edited, znode), announce(&pattern)]);
                     changing.push(pattern.clone());
                 }
                 before.insert(pattern, entries);
@@ -143,7 +146,12 @@ fn path(pattern: &ResourcePattern) -> String {
     format!("{}/{}", folder(pattern.resource_type, pattern.pattern_type), pattern.name)
 }
 
-fn store(pattern: &ResourcePattern, entries: &AclEntries, version: Option<ZkVersion>) -> Operation {
+fn store(
+    pattern: &ResourcePattern,
+    entries: &AclEntries,
+    stored: Option<Versioned<Vec<u8>>>,
+) -> Operation {
+    let (stored, version) = stored.map(|znode| (znode.value, znode.version)).unzip();
     if entries.is_empty() {
         return Operation::delete(path(pattern), version);
     }
@@ -156,7 +164,8 @@ fn store(pattern: &ResourcePattern, entries: &AclEntries, version: Option<ZkVers
         })
     });
     let content = json!({"version": 1, "acls": acls.collect::<Vec<_>>()});
-    Operation::replace(path(pattern), to_json(&content), version)
+    let data = keep_unknown_fields(&stored.unwrap_or_default(), to_json(&content));
+    Operation::replace(path(pattern), data, version)
 }
 
 fn announce(ResourcePattern { resource_type, pattern_type, name }: &ResourcePattern) -> Operation {

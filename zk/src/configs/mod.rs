@@ -11,6 +11,7 @@ use serde_json::json;
 pub use self::entity::{ConfigEntity, QuotaName};
 pub use self::watcher::{ConfigChanges, ConfigWatcher};
 use crate::error::skip_malformed;
+use crate::json::keep_unknown_fields;
 use crate::notifications::notification;
 use crate::read::parse_json;
 use crate::write::{Operation, to_json};
@@ -81,6 +82,11 @@ impl Zookeeper {
     ) -> Result<Result<(), Refusal>> {
         let path = entity.checked_path()?;
         let change = json!({"version": 2, "entity_path": entity.to_string()});
+        let fenced = match entity {
+            ConfigEntity::Topic(topic) => self.for_topic(topic).await?,
+            _ => None,
+        };
+        let fenced = fenced.as_ref().unwrap_or(self);
         loop {
             let znode = self.get(&path).await?;
             let stored = znode.as_ref().and_then(|(data, _)| skip_malformed(decode(&path, data)));
@@ -88,15 +94,16 @@ impl Zookeeper {
             if let Err(refusal) = edit(&mut config) {
                 return Ok(Err(refusal));
             }
-            let version = znode.map(|(_, stat)| ZkVersion(stat.version));
+            let (stored, version) = znode.map(|(data, it)| (data, ZkVersion(it.version))).unzip();
+            let data = keep_unknown_fields(&stored.unwrap_or_default(), encode_config(&config));
             if version.is_none() {
                 self.ensure(&[paths::parent(&path)]).await?;
             }
             let operations = [
-                Operation::replace(&path, encode_config(&config), version),
+                Operation::replace(&path, data, version),
                 notification(paths::CONFIG_CHANGES, "config_change_", &change),
             ];
-            match self.transact(&operations).await? {
+            match fenced.transact(&operations).await? {
                 Ok(_) => return Ok(Ok(())),
                 Err(conflict) if conflict.after_retry && self.config(entity).await? == config => {
                     return Ok(Ok(()));

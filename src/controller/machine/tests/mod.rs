@@ -42,6 +42,7 @@ struct Znodes {
     marks: BTreeSet<TopicName>,
     unclean: BTreeSet<TopicName>,
     orphans: BTreeSet<(BrokerId, TopicPartition)>,
+    stopped_orphans: BTreeSet<(BrokerId, TopicPartition)>,
     plan: Option<Versioned<ReassignmentPlan>>,
     requests: usize,
 }
@@ -59,7 +60,11 @@ impl Znodes {
             assignments: self.assignments.clone(),
             states: self.states.clone().into_iter().collect(),
             deletions: self.marks.iter().cloned().collect(),
-            orphans: self.orphans.iter().cloned().collect(),
+            orphans: Vec::from_iter(self.orphans.iter().map(|note| zurau_zk::Orphan {
+                broker: note.0,
+                partition: note.1.clone(),
+                is_stopped: self.stopped_orphans.contains(note),
+            })),
         }
     }
 
@@ -111,7 +116,12 @@ impl Znodes {
             }
             Request::UnmarkForDeletion(topics) => self.marks.retain(|it| !topics.contains(it)),
             Request::StoreOrphans { noted, forgotten } => {
-                self.orphans.extend(noted);
+                for zurau_zk::Orphan { broker, partition, is_stopped } in noted {
+                    let note = (broker, partition);
+                    self.stopped_orphans.remove(&note);
+                    self.stopped_orphans.extend(is_stopped.then(|| note.clone()));
+                    self.orphans.insert(note);
+                }
                 self.orphans.retain(|replica| !forgotten.contains(replica));
             }
             Request::TrimPlan(Versioned { value, version }) => {

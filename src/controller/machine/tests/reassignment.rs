@@ -75,9 +75,21 @@ fn a_new_controller_finishes_the_move_and_deletes_the_old_replica_when_it_return
 }
 
 #[test]
+fn a_broker_in_the_isr_that_never_was_a_replica_neither_leads_nor_is_told_to_delete() {
+    let mut stage = Stage::with_brokers(3).topic("t", &[&[1, 2]]);
+    stage.leader_writes("t-0", &[3]);
+
+    stage.fail_over();
+
+    assert_eq!(stage.znodes.states[&id("t-0")].0.value.leader, None);
+    assert!(stage.told(3).iter().all(|message| message.starts_with("UpdateMetadata")));
+}
+
+#[test]
 fn a_new_controller_finishes_a_move_whose_last_assignment_was_just_written() {
     let mut stage = moving();
     stage.leader_writes("t-0", &[3, 1, 2]);
+    stage.znodes.orphans.insert((BrokerId(3), id("t-0")));
     stage.write_topic("t", &[&[1, 2]]);
 
     stage.fail_over();
