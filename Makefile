@@ -41,7 +41,7 @@ dist: dist-folder
 
 dist-folder:
 ifndef BINARY
-	@$(call need,build-essential)
+	@$(call need,$(TO_BUILD))
 	cargo build --release --locked
 endif
 	rm -rf $(FOLDER)
@@ -79,12 +79,12 @@ chaos: $(VENV)/requirements.txt
 
 # Only this crate is optimised, so the dependencies of `make test` serve and its assertions stay on.
 simulate:
-	@$(call need,build-essential)
+	@$(call need,$(TO_BUILD))
 	ZURAU_SEEDS=$(or $(SEEDS),100000) ZURAU_SEED=$(SEED) CARGO_INCREMENTAL=0 cargo test --locked \
 	    --workspace --lib --config profile.dev.package.zurau.opt-level=2 -- --nocapture every_seed
 
 fuzz:
-	@$(call need,build-essential)
+	@$(call need,$(TO_BUILD))
 	integration/fuzz/run $(ARGS)
 
 interop: $(VENV)/requirements.txt
@@ -99,7 +99,7 @@ bench: $(VENV)/requirements.txt
 	target/release/examples/bench $(ARGS)
 
 lint: $(VENV)/requirements.txt $(BIOME)
-	@$(call need,build-essential shellcheck)
+	@$(call need,$(TO_BUILD) shellcheck)
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	$(VENV)/bin/ruff format --check integration
@@ -121,9 +121,12 @@ $(VENV)/requirements.txt: integration/requirements.txt
 
 # System packages, by their names in Debian and Ubuntu, and how to tell that one is there.
 
-TO_RUN := build-essential default-jre-headless zookeeper
+TO_BUILD := build-essential pkg-config libssl-dev
+TO_RUN := $(TO_BUILD) default-jre-headless zookeeper
 
 has-build-essential = command -v cc
+has-pkg-config = command -v pkg-config
+has-libssl-dev = pkg-config --atleast-version 3 openssl
 has-default-jre-headless = command -v java
 has-zookeeper = test -n "$(ZOOKEEPER_HOME)" || test -e /usr/share/java/zookeeper.jar
 has-golang-go = command -v go

@@ -186,8 +186,20 @@ def test_a_wrong_password_is_refused_and_not_logged(secured, authority, alice, m
     producer.produce("anything", b"x")
     wait_until(refused, "librdkafka to report the refusal")
     producer.purge()
-    secured[1].wait_for_log("Invalid username or password")
+    secured[1].wait_for_log('login as "alice" was refused.*Invalid username or password')
     assert "secret" not in secured[1].log()
+
+
+@pytest.mark.parametrize(
+    ("broker", "mechanism", "token"),
+    [(2, "PLAIN", "\0{}\0not-the-secret"), (3, "SCRAM-SHA-256", "n,,n={},r=nonce")],
+)
+def test_the_name_in_a_failed_login_stays_text(secured, broker, mechanism, token):
+    with Wire(secured[broker].ports["LOGIN"]) as wire:
+        wire.call("SaslHandshake", 1, mechanism=mechanism)
+        name = 'eve"\nINFO \x1b[2J' + "x" * 5000
+        assert wire.call("SaslAuthenticate", 1, auth_bytes=token.format(name).encode()).error_code
+    secured[broker].wait_for_log(re.escape(r'as "eve\"\nINFO \u{1b}[2J') + 'x{1,200}" was refused')
 
 
 def secure(wire, authority, holder):
@@ -393,7 +405,7 @@ def test_the_tools_reach_a_secured_cluster_and_say_why_they_cannot(secured, clie
     foreign = Authority(tmp_path).certificate
     assert "TLS handshake failed" in topics(ssl_truststore_location=foreign).stderr
     by_name = f"localhost:{secured[1].ports['PEERS']}"
-    assert "not valid for name" in topics(server=by_name).stderr
+    assert "not valid for localhost" in topics(server=by_name).stderr
     unchecked = {"server": by_name, "ssl_endpoint_identification_algorithm": ""}
     assert topic in topics(**unchecked).stdout
     assert "TLS handshake failed" in topics(**unchecked, ssl_truststore_location=foreign).stderr

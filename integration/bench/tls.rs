@@ -2,15 +2,11 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
-use std::sync::Arc;
 
 use anyhow::Result;
-use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
-use tokio_rustls::rustls::pki_types::CertificateDer;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use openssl::ssl::{SslConnector, SslMethod, SslStream};
 use zurau::ids::Address;
 
 use crate::lab::{Lab, run};
@@ -23,12 +19,11 @@ const OPENSSL: [&str; 2] = [
 
 /// Trust in the broker's certificate.
 #[derive(Clone)]
-pub struct Trust(Arc<ClientConfig>);
+pub struct Trust(SslConnector);
 
 impl Trust {
-    pub fn secure(&self, socket: TcpStream) -> Result<StreamOwned<ClientConnection, TcpStream>> {
-        let session = ClientConnection::new(self.0.clone(), Ipv4Addr::LOCALHOST.into())?;
-        Ok(StreamOwned::new(session, socket))
+    pub fn secure(&self, socket: TcpStream) -> Result<SslStream<TcpStream>> {
+        Ok(self.0.connect("127.0.0.1", socket)?)
     }
 }
 
@@ -51,16 +46,8 @@ pub async fn add_listener(lab: &mut Lab) -> Result<(Address, Trust)> {
     lab.process().stop().await;
     lab.time_start(&partitions).await?;
 
-    let mut roots = RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_file(lab.directory().join("broker.pem"))?)?;
-    let config = ClientConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    Ok((address, Trust(Arc::new(config))))
-}
-
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, as do both brokers")]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(ring::default_provider())
+    let mut connector = SslConnector::builder(SslMethod::tls_client())?;
+    connector.set_ca_file(lab.directory().join("broker.pem"))?;
+    connector.set_read_ahead(true);
+    Ok((address, Trust(connector.build())))
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .process import run
+from .waiting import PATIENCE
 
 STORE_PASSWORD = "store-secret"
 KEY_PASSWORD = "key-secret"
@@ -88,3 +89,43 @@ class Authority:
         store = ("-keystore", file, "-storetype", kind, "-storepass", STORE_PASSWORD)
         run(*_KEYTOOL, "-importcert", "-file", self.certificate, *store)
         return file
+
+
+class Workshop:
+    """A folder in which keys and stores are made by the commands that guides give."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def __truediv__(self, name: str) -> Path:
+        return self.directory / name
+
+    def run(self, *commands: str) -> None:
+        """Runs shell commands in the folder. `$P` is the password, which keytool is given."""
+        keytool = f'keytool() {{ command {" ".join(_KEYTOOL)} -storepass $P "$@"; }}'
+        lines = ['cd "$1"', f"P={STORE_PASSWORD}", keytool, *commands]
+        run("sh", "-ec", "\n".join(lines), "sh", self.directory, timeout=PATIENCE * len(commands))
+
+    def authority(self, name: str = "ca", options: str = "-newkey rsa:2048") -> None:
+        """Makes `NAME.key` and the self-signed `NAME.crt`."""
+        files = f"-keyout {name}.key -out {name}.crt"
+        self.run(f"openssl req -x509 -nodes {options} -subj /CN={name} {files}")
+
+    def issue(
+        self,
+        name: str,
+        subject: str = "/CN=localhost",
+        extensions: str = "",
+        key: str = "ec -pkeyopt ec_paramgen_curve:P-256",
+        by: str = "ca",
+        options: str = "",
+    ) -> None:
+        """Makes `NAME.key`, `NAME.crt`, and `NAME.pem` with both. Extensions are separated by
+        spaces; without any, OpenSSL before 3.2 makes a certificate of version 1."""
+        (self / "extensions").write_text("\n".join(extensions.split()))
+        options += " -extfile extensions" if extensions else ""
+        self.run(
+            f"openssl req -newkey {key} -nodes -subj '{subject}' -keyout {name}.key -out request",
+            f"openssl x509 -req -in request -CA {by}.crt -CAkey {by}.key {options} -out {name}.crt",
+            f"cat {name}.key {name}.crt > {name}.pem",
+        )

@@ -3,10 +3,9 @@
 use std::io;
 
 use tokio::net::TcpStream;
-use tokio_rustls::TlsAcceptor;
 
-use super::sasl::Offer;
-use super::tls::{self, NameRules, Unnamed};
+use super::sasl::{Offer, Rejected};
+use super::tls::{NameRules, TlsServer, Unnamed};
 use super::{ANONYMOUS, SetupError, Stream};
 use crate::config::{Settings, keys};
 use crate::ids::Endpoint;
@@ -17,10 +16,13 @@ pub enum HandshakeError {
     Tls(#[from] io::Error),
     #[error(transparent)]
     Unnamed(#[from] Unnamed),
+    /// The peer has chosen the name, so the log shows it escaped and in quotes.
+    #[error("its login as {user:?} was refused ({rejected})")]
+    Login { user: String, rejected: Rejected },
 }
 
 pub struct Acceptor {
-    tls: Option<(TlsAcceptor, NameRules)>,
+    tls: Option<(TlsServer, NameRules)>,
     /// Present if a peer must log in before anything else.
     pub sasl: Option<Offer>,
 }
@@ -30,9 +32,9 @@ impl Acceptor {
         let (own, protocol) = (settings.for_listener(&endpoint.listener)?, endpoint.protocol);
         let tls = protocol.has_tls().then(|| {
             // As in Kafka 2.4, a listener with SASL asks for no certificate.
-            let config = tls::server_config(&own, !protocol.has_sasl())?;
+            let server = TlsServer::new(&own, !protocol.has_sasl())?;
             let rules = NameRules::parse(&own.get(keys::SSL_PRINCIPAL_MAPPING_RULES))?;
-            Ok::<_, SetupError>((TlsAcceptor::from(config), rules))
+            Ok::<_, SetupError>((server, rules))
         });
         let sasl = protocol.has_sasl().then(|| Offer::new(settings, &endpoint.listener));
         Ok(Self { tls: tls.transpose()?, sasl: sasl.transpose()? })
@@ -40,14 +42,14 @@ impl Acceptor {
 
     /// Does the TLS handshake if there is to be one, and gives the user that it shows.
     pub async fn accept(&self, socket: TcpStream) -> Result<(Stream, String), HandshakeError> {
-        let Some((acceptor, rules)) = &self.tls else {
+        let Some((server, rules)) = &self.tls else {
             return Ok((Stream::Left(socket), ANONYMOUS.to_owned()));
         };
-        let stream = acceptor.accept(socket).await?;
-        let user = match stream.get_ref().1.peer_certificates().and_then(<[_]>::first) {
-            Some(certificate) => rules.user_of(certificate)?,
+        let (stream, certificate) = server.accept(socket).await?;
+        let user = match certificate {
+            Some(certificate) => rules.user_of(&certificate)?,
             None => ANONYMOUS.to_owned(),
         };
-        Ok((Stream::Right(Box::new(stream.into())), user))
+        Ok((Stream::Right(stream), user))
     }
 }

@@ -4,18 +4,17 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::pki_types::ServerName;
 
 use super::sasl::{Login, Mechanism};
-use super::{SetupError, Stream, jaas, tls};
+use super::tls::TlsClient;
+use super::{SetupError, Stream, jaas};
 use crate::config::{Properties, Settings, keys};
 use crate::ids::SecurityProtocol;
 
 /// The default is plain text, without a login. Cheap to clone.
 #[derive(Clone, Default)]
 pub struct Dialer {
-    tls: Option<TlsConnector>,
+    tls: Option<TlsClient>,
     pub login: Option<Arc<Login>>,
 }
 
@@ -61,8 +60,11 @@ impl Dialer {
             SetupError::invalid("security.protocol", known)
         })?;
         let shared_with_brokers = properties.iter().filter(|(name, _)| Self::reads(name));
-        let settings =
-            Settings::new(shared_with_brokers.map(|(k, v)| (k.clone(), v.clone())).collect())?;
+        let mut file: Properties =
+            shared_with_brokers.map(|(k, v)| (k.clone(), v.clone())).collect();
+        // This is the default of Java's clients since Kafka 2.6.
+        file.entry(keys::SSL_ENABLED_PROTOCOLS.name.into()).or_insert("TLSv1.2,TLSv1.3".into());
+        let settings = Settings::new(file)?;
         Self::new(protocol, &settings, || {
             let named = properties.get("sasl.mechanism").map_or("GSSAPI", String::as_str);
             let mechanism = Mechanism::required("sasl.mechanism", named)?;
@@ -94,16 +96,15 @@ impl Dialer {
         settings: &Settings,
         login: impl FnOnce() -> Result<Login, SetupError>,
     ) -> Result<Self, SetupError> {
-        let tls = protocol.has_tls().then(|| tls::client_config(settings)).transpose()?;
+        let tls = protocol.has_tls().then(|| TlsClient::new(settings)).transpose()?;
         let login = protocol.has_sasl().then(login).transpose()?;
-        Ok(Self { tls: tls.map(TlsConnector::from), login: login.map(Arc::new) })
+        Ok(Self { tls, login: login.map(Arc::new) })
     }
 
     /// Does the TLS handshake, if there is to be one.
     pub async fn secure(&self, socket: TcpStream, host: &str) -> io::Result<Stream> {
-        let Some(connector) = &self.tls else { return Ok(Stream::Left(socket)) };
-        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        Ok(Stream::Right(Box::new(connector.connect(name, socket).await?.into())))
+        let Some(tls) = &self.tls else { return Ok(Stream::Left(socket)) };
+        Ok(Stream::Right(tls.connect(socket, host, |hosts| hosts.include(host)).await?))
     }
 }
 

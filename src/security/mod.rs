@@ -15,7 +15,6 @@ use std::path::PathBuf;
 pub use acceptor::{Acceptor, HandshakeError};
 pub use dialer::{Dialer, Peers};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsStream;
 use tokio_util::either::Either;
 
 use crate::config::ConfigError;
@@ -24,12 +23,12 @@ use crate::config::ConfigError;
 pub const ANONYMOUS: &str = "ANONYMOUS";
 
 /// A connection in plain text, on the left, or under TLS.
-pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+pub type Stream = Either<TcpStream, tls::TlsStream>;
 
 pub fn socket_of(stream: &Stream) -> &TcpStream {
     match stream {
         Either::Left(socket) => socket,
-        Either::Right(tls) => tls.get_ref().0,
+        Either::Right(tls) => tls.get_ref(),
     }
 }
 
@@ -44,6 +43,8 @@ pub enum SetupError {
     File { setting: &'static str, file: PathBuf, reason: String },
     #[error("{0}")]
     Missing(String),
+    #[error("OpenSSL cannot be set up: {}", tls::describe(.0))]
+    OpenSsl(#[from] openssl::error::ErrorStack),
 }
 
 impl SetupError {

@@ -79,6 +79,21 @@ pub enum Progress {
 }
 
 impl Exchange {
+    /// Who the client says it is, if this token or an earlier one says so. Nothing is proven yet.
+    pub fn claimed_user(&self, token: &[u8]) -> Option<String> {
+        let token = str::from_utf8(token).unwrap_or_default();
+        match self {
+            // In a token with other than three parts, the second might be the password.
+            Self::Begun(Mechanism::Plain) => {
+                token.split('\0').collect_tuple().map(|(_, user, _)| user.to_owned())
+            }
+            Self::Begun(Mechanism::Scram(_)) => {
+                field(token.splitn(3, ',').nth(2)?, "n").ok().map(unescaped)
+            }
+            Self::Challenged(challenge) => Some(challenge.user.clone()),
+        }
+    }
+
     /// Takes the client's token, and gives the one to answer with.
     pub fn step(
         self,
@@ -119,7 +134,7 @@ fn challenge(
     if !acting_as.is_empty() && field(acting_as, "a")? != name {
         return Err(Rejected::OtherUser);
     }
-    let user = name.replace("=2C", ",").replace("=3D", "=");
+    let user = unescaped(name);
     // A delegation token's id is not a user's name, and tokens are not offered.
     let is_token = field(first, "tokenauth").is_ok_and(|flag| flag.eq_ignore_ascii_case("true"));
     let credential =
@@ -130,6 +145,10 @@ fn challenge(
     let challenge =
         Challenge { user, credential, nonce, conversation: format!("{first},{answer}") };
     Ok((Progress::Continues(Exchange::Challenged(Box::new(challenge))), answer))
+}
+
+fn unescaped(scram_name: &str) -> String {
+    scram_name.replace("=2C", ",").replace("=3D", "=")
 }
 
 fn verify(token: &str, challenge: Challenge) -> Result<(Progress, String), Rejected> {

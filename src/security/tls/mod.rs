@@ -1,154 +1,158 @@
-//! Builds TLS configurations from Kafka's `ssl.*` settings.
+//! TLS through the system's OpenSSL: Kafka's `ssl.*` settings, and both sides of a handshake.
 
+mod context;
+mod der;
+mod jks;
 mod names;
+mod peer;
+mod pkcs12;
 mod stores;
 
-use std::sync::Arc;
+use std::io;
+use std::pin::Pin;
 
+pub use context::Profile;
 pub use names::{NameRules, Unnamed};
-use tokio_rustls::rustls::client::WebPkiServerVerifier;
-use tokio_rustls::rustls::client::danger::{
-    HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
-};
-use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
-use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use tokio_rustls::rustls::{
-    self, ClientConfig, ConfigBuilder, ConfigSide, DigitallySignedStruct, RootCertStore,
-    ServerConfig, SignatureScheme, WantsVerifier, WantsVersions, version,
-};
+use openssl::error::ErrorStack;
+use openssl::ssl::{self, Ssl, SslContext, SslVerifyMode};
+use openssl::x509::{X509, X509VerifyResult};
+pub use peer::Hosts;
+pub use stores::Store;
+use tokio::net::TcpStream;
 
-use super::SetupError;
-use crate::config::{Settings, keys};
+use super::{SetupError, jaas};
+use crate::config::{Key, Settings, keys};
 
-pub fn server_config(settings: &Settings, may_ask: bool) -> Result<Arc<ServerConfig>, SetupError> {
-    let provider = provider(settings)?;
-    let builder = with_versions(ServerConfig::builder_with_provider(provider.clone()), settings)?;
-    let client_auth = settings.get(keys::SSL_CLIENT_AUTH);
-    let builder = if may_ask && client_auth != "none" {
-        let roots = stores::trusted(settings)?.ok_or_else(|| {
-            SetupError::Missing("ssl.client.auth needs ssl.truststore.location".into())
-        })?;
-        let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
-        let verifier =
-            if client_auth == "required" { verifier } else { verifier.allow_unauthenticated() };
-        builder.with_client_cert_verifier(verifier.build().map_err(bad_truststore)?)
-    } else {
-        builder.with_no_client_auth()
-    };
-    let (chain, key) = stores::own(settings)?.ok_or_else(|| {
-        SetupError::Missing("A listener with TLS needs ssl.keystore.location".into())
-    })?;
-    Ok(Arc::new(builder.with_single_cert(chain, key).map_err(bad_keystore)?))
-}
+pub type TlsStream = tokio_openssl::SslStream<TcpStream>;
 
-pub fn client_config(settings: &Settings) -> Result<Arc<ClientConfig>, SetupError> {
-    let provider = provider(settings)?;
-    let roots = Arc::new(stores::trusted(settings)?.unwrap_or_else(|| {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        roots
-    }));
-    let builder = with_versions(ClientConfig::builder_with_provider(provider.clone()), settings)?;
-    let named = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
-    let named = named.build().map_err(bad_truststore)?;
-    let builder = if settings.get(keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM).is_empty() {
-        builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyName {
-            named,
-            roots,
-            provider,
-        }))
-    } else {
-        builder.with_webpki_verifier(named)
-    };
-    Ok(Arc::new(match stores::own(settings)? {
-        Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(bad_keystore)?,
-        None => builder.with_no_client_auth(),
-    }))
-}
+pub struct TlsServer(SslContext);
 
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, as do Kafka 2.4's peers")]
-fn provider(settings: &Settings) -> Result<Arc<CryptoProvider>, SetupError> {
-    let (mut provider, wanted) = (ring::default_provider(), settings.get(keys::SSL_CIPHER_SUITES));
-    provider.cipher_suites.retain(|suite| {
-        let name = suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
-        wanted.is_empty() || wanted.contains(&name)
-    });
-    if provider.cipher_suites.is_empty() {
-        let reason = "zurau has only the ECDHE and TLS 1.3 suites with AES-GCM or ChaCha20";
-        return Err(SetupError::invalid(keys::SSL_CIPHER_SUITES.name, reason));
+impl TlsServer {
+    /// Only if it `may_ask` does the listener follow `ssl.client.auth`.
+    pub fn new(settings: &Settings, may_ask: bool) -> Result<Self, SetupError> {
+        let client_auth = match settings.get(keys::SSL_CLIENT_AUTH).as_str() {
+            "required" if may_ask => SslVerifyMode::PEER | SslVerifyMode::FAIL_IF_NO_PEER_CERT,
+            "requested" if may_ask => SslVerifyMode::PEER,
+            _ => SslVerifyMode::NONE,
+        };
+        profile(settings)?.for_server(client_auth).map(Self)
     }
-    Ok(Arc::new(provider))
+
+    /// Gives the client's certificate too, if it has shown one.
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream, Option<X509>)> {
+        let mut stream = TlsStream::new(Ssl::new(&self.0)?, socket)?;
+        let outcome = Pin::new(&mut stream).accept().await;
+        let certificate = verified_peer(&stream, outcome)?;
+        Ok((stream, certificate))
+    }
 }
 
-fn with_versions<Side: ConfigSide>(
-    builder: ConfigBuilder<Side, WantsVersions>,
-    settings: &Settings,
-) -> Result<ConfigBuilder<Side, WantsVerifier>, SetupError> {
-    let wanted = settings.get(keys::SSL_ENABLED_PROTOCOLS);
-    let known = [("TLSv1.2", &version::TLS12), ("TLSv1.3", &version::TLS13)];
-    let enabled = known.iter().filter(|(name, _)| wanted.iter().any(|one| one == name));
-    let versions: Vec<_> = enabled.map(|(_, version)| *version).collect();
-    builder.with_protocol_versions(&versions).map_err(|_| {
-        let reason = "it must hold TLSv1.2 or TLSv1.3, whichever ssl.cipher.suites are for";
-        SetupError::invalid(keys::SSL_ENABLED_PROTOCOLS.name, reason)
+#[derive(Clone, Debug)]
+pub struct TlsClient {
+    pub context: SslContext,
+    pub checks_host: bool,
+}
+
+impl TlsClient {
+    pub fn new(settings: &Settings) -> Result<Self, SetupError> {
+        let checks_host = !settings.get(keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM).is_empty();
+        Ok(Self { context: profile(settings)?.for_client()?, checks_host })
+    }
+
+    /// `is_for_host` decides whether the hosts in the server's certificate include `host`.
+    pub async fn connect(
+        &self,
+        socket: TcpStream,
+        host: &str,
+        is_for_host: impl FnOnce(&Hosts) -> bool,
+    ) -> io::Result<TlsStream> {
+        let mut session = Ssl::new(&self.context)?;
+        if host.parse::<std::net::IpAddr>().is_err() {
+            session.set_hostname(host)?;
+        }
+        let mut stream = TlsStream::new(session, socket)?;
+        let outcome = Pin::new(&mut stream).connect().await;
+        let certificate = verified_peer(&stream, outcome)?;
+        let certificate = certificate.ok_or_else(|| io::Error::other("it has no certificate"))?;
+        let hosts = Hosts::of(&certificate);
+        if self.checks_host && !is_for_host(&hosts) {
+            return Err(io::Error::other(hosts.mismatch(host)));
+        }
+        Ok(stream)
+    }
+}
+
+fn profile(settings: &Settings) -> Result<Profile, SetupError> {
+    let file = |location, password, kind: Key<String>| {
+        Store::at(settings, location, password, |_| settings.get(kind))
+    };
+    let keystore =
+        file(keys::SSL_KEYSTORE_LOCATION, keys::SSL_KEYSTORE_PASSWORD, keys::SSL_KEYSTORE_TYPE);
+    let truststore = file(
+        keys::SSL_TRUSTSTORE_LOCATION,
+        keys::SSL_TRUSTSTORE_PASSWORD,
+        keys::SSL_TRUSTSTORE_TYPE,
+    );
+    let list = |key: Key<Vec<String>>| (key.name, settings.get(key));
+    Ok(Profile {
+        keystore,
+        key_password: settings.get(keys::SSL_KEY_PASSWORD).map(|it| it.0),
+        truststore: truststore.or_else(default_truststore),
+        protocols: list(keys::SSL_ENABLED_PROTOCOLS),
+        suites: list(keys::SSL_CIPHER_SUITES),
     })
 }
 
-fn bad_keystore(cause: rustls::Error) -> SetupError {
-    SetupError::invalid(keys::SSL_KEYSTORE_LOCATION.name, cause)
+/// The truststore that Java's own option puts in the place of the system's authorities.
+pub fn default_truststore() -> Option<Store> {
+    let setting = "-Djavax.net.ssl.trustStore";
+    let option = |suffix| jaas::java_option(&format!("{setting}{suffix}"));
+    let (path, kind) = (option("")?, option("Type").unwrap_or("JKS".into()));
+    Some(Store { setting, path, kind, password: option("Password") })
 }
 
-fn bad_truststore(cause: impl ToString) -> SetupError {
-    SetupError::invalid(keys::SSL_TRUSTSTORE_LOCATION.name, cause)
+/// The peer's certificate after a handshake, or why the handshake failed.
+fn verified_peer(stream: &TlsStream, outcome: Result<(), ssl::Error>) -> io::Result<Option<X509>> {
+    let (verdict, certificate) = (stream.ssl().verify_result(), stream.ssl().peer_certificate());
+    let refusal = |reason: &str| format!("the certificate is refused: {}", explain(reason));
+    Err(io::Error::other(match outcome {
+        _ if verdict != X509VerifyResult::OK => refusal(verdict.error_string()),
+        Ok(()) if certificate.as_deref().is_none_or(peer::may_sign) => return Ok(certificate),
+        Ok(()) => refusal("its key usage lacks digitalSignature"),
+        Err(error) => match (error.ssl_error(), error.io_error()) {
+            (Some(errors), _) => describe(errors),
+            (None, Some(cause)) => cause.to_string(),
+            (None, None) => "the peer closed the connection".to_owned(),
+        },
+    }))
 }
 
-/// Checks a broker's certificate in every way but for the host that it names.
-#[derive(Debug)]
-struct AnyName {
-    named: Arc<WebPkiServerVerifier>,
-    roots: Arc<RootCertStore>,
-    provider: Arc<CryptoProvider>,
+/// The first cause, without OpenSSL's codes and source lines.
+pub fn describe(errors: &ErrorStack) -> String {
+    let reason = errors.errors().iter().find_map(|error| error.reason());
+    explain(reason.unwrap_or("OpenSSL gives no reason")).to_owned()
 }
 
-impl ServerCertVerifier for AnyName {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        _name: &ServerName<'_>,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        rustls::client::verify_server_cert_signed_by_trust_anchor(
-            &ParsedCertificate::try_from(certificate)?,
-            &self.roots,
-            intermediates,
-            now,
-            self.provider.signature_verification_algorithms.all,
-        )?;
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.named.verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.named.verify_tls13_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.named.supported_verify_schemes()
+/// Rewords those of OpenSSL's reasons that do not say what to change.
+fn explain(reason: &str) -> &str {
+    match reason {
+        "ee key too small" | "EE certificate key too weak" => {
+            "its key is too short; RSA and DSA keys need at least 2048 bits"
+        }
+        "ca key too small" | "CA certificate key too weak" => {
+            "an issuer's key is too short; RSA and DSA keys need at least 2048 bits"
+        }
+        "ca md too weak" | "CA signature digest algorithm too weak" => {
+            "its chain is signed with SHA-1 or MD5, and must be signed again with SHA-256"
+        }
+        "self-signed certificate"
+        | "self-signed certificate in certificate chain"
+        | "unable to get local issuer certificate" => "the truststore has none of its issuers",
+        "invalid CA certificate" => "its issuer lacks the basic constraint CA:TRUE",
+        "unsupported certificate purpose" | "unsuitable certificate purpose" => {
+            "its key usage does not allow this; brokers need both serverAuth and clientAuth"
+        }
+        "wrong version number" => "the peer does not speak TLS",
+        other => other,
     }
 }

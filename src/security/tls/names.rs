@@ -4,12 +4,10 @@
 use std::sync::LazyLock;
 
 use itertools::Itertools;
+use openssl::x509::X509Ref;
 use regex::Regex;
-use x509_cert::Certificate;
-use x509_cert::attr::AttributeTypeAndValue;
-use x509_cert::der::{Decode, Encode, Tag, Tagged};
-use x509_cert::name::Name;
 
+use super::der::Element;
 use crate::config::keys;
 use crate::security::SetupError;
 
@@ -79,9 +77,9 @@ impl NameRules {
         Ok(Self(rules))
     }
 
-    pub fn user_of(&self, certificate: &[u8]) -> Result<String, Unnamed> {
-        let certificate = Certificate::from_der(certificate).map_err(|_| Unnamed::Unreadable)?;
-        self.apply(rfc_2253(certificate.tbs_certificate().subject()))
+    pub fn user_of(&self, certificate: &X509Ref) -> Result<String, Unnamed> {
+        let subject = certificate.subject_name().to_der().ok();
+        self.apply(subject.and_then(|der| rfc_2253(&der)).ok_or(Unnamed::Unreadable)?)
     }
 
     pub fn apply(&self, name: String) -> Result<String, Unnamed> {
@@ -126,25 +124,24 @@ fn replacement(java: &str) -> String {
     rewritten.into_owned()
 }
 
-fn rfc_2253(name: &Name) -> String {
-    let parts = name.iter_rdn().map(|part| part.iter().map(attribute).join("+"));
-    parts.collect_vec().iter().rev().join(",")
+fn rfc_2253(name: &[u8]) -> Option<String> {
+    let parts = Element::parse(name)?.children()?.into_iter().rev().map(|part| {
+        Some(part.children()?.into_iter().map(attribute).collect::<Option<Vec<_>>>()?.join("+"))
+    });
+    Some(parts.collect::<Option<Vec<_>>>()?.join(","))
 }
 
-fn attribute(AttributeTypeAndValue { oid, value }: &AttributeTypeAndValue) -> String {
-    let oid = oid.to_string();
+fn attribute(pair: Element) -> Option<String> {
+    /// UTF8String, PrintableString, TeletexString and IA5String.
+    const TEXT_TAGS: [u8; 4] = [0x0c, 0x13, 0x14, 0x16];
+    let (oid, value) = (pair.identifier()?, pair.at(&[1])?);
     let keyword = KEYWORDS.iter().find(|(known, _)| *known == oid).map(|(_, keyword)| *keyword);
-    let is_text = matches!(
-        value.tag(),
-        Tag::Utf8String | Tag::PrintableString | Tag::Ia5String | Tag::TeletexString
-    );
-    match (keyword, str::from_utf8(value.value())) {
-        (Some(keyword), Ok(text)) if is_text => format!("{keyword}={}", escaped(text)),
-        _ => {
-            let der = value.to_der().unwrap_or_default();
-            format!("{}=#{:02x}", keyword.unwrap_or(&oid), der.iter().format(""))
+    Some(match (keyword, str::from_utf8(value.content)) {
+        (Some(keyword), Ok(text)) if TEXT_TAGS.contains(&value.tag) => {
+            format!("{keyword}={}", escaped(text))
         }
-    }
+        _ => format!("{}=#{:02x}", keyword.unwrap_or(&oid), value.encoding.iter().format("")),
+    })
 }
 
 fn escaped(text: &str) -> String {
@@ -204,8 +201,13 @@ mod tests {
 
     #[test]
     fn names_are_written_as_java_writes_them() {
-        let name = r"EMAIL=a@b,CN=Doe\, J=1,OU=\ 北京,C=CN".parse().unwrap();
+        let mut name = openssl::x509::X509Name::builder().unwrap();
+        for (field, text) in
+            [("C", "CN"), ("OU", " 北京"), ("CN", "Doe, J=1"), ("emailAddress", "a@b")]
+        {
+            name.append_entry_by_text(field, text).unwrap();
+        }
         let java = r"1.2.840.113549.1.9.1=#1603614062,CN=Doe\, J\=1,OU=\ 北京,C=CN";
-        assert_eq!(rfc_2253(&name), java);
+        assert_eq!(rfc_2253(&name.build().to_der().unwrap()).unwrap(), java);
     }
 }

@@ -1,125 +1,135 @@
-//! Reads keys and certificates from PEM files and from Java's PKCS12 and JKS stores.
+//! Keystores and truststores: where they are, and the keys and certificates that they give.
 
-use std::path::Path;
+use anyhow::{Context, Result, bail, ensure};
+use openssl::pkey::{PKey, Private};
+use openssl::x509::X509;
 
-use anyhow::{Context, anyhow, ensure};
-use p12_keystore::{KeyStoreEntry, Pkcs12ImportPolicy};
-use tokio_rustls::rustls::RootCertStore;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
-
-use crate::config::{Key, Secret, Settings, keys};
+use super::{jks, pkcs12};
+use crate::config::{Key, Secret, Settings};
 use crate::security::SetupError;
 
-/// A chain of certificates, the holder's own first, and the holder's key.
-pub type Own = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
-
-/// What the keystore holds, if one is set.
-pub fn own(settings: &Settings) -> Result<Option<Own>, SetupError> {
-    let password = text_of(settings.get(keys::SSL_KEYSTORE_PASSWORD));
-    let key_password = settings.get(keys::SSL_KEY_PASSWORD).map_or(password.clone(), |it| it.0);
-    read(settings, keys::SSL_KEYSTORE_LOCATION, keys::SSL_KEYSTORE_TYPE, &password, |store| {
-        store.own(&key_password)?.context("it holds no private key with its certificate")
-    })
+/// What one side of a connection presents.
+pub struct Identity {
+    pub key: PKey<Private>,
+    pub certificate: X509,
+    /// The certificate's issuer, then the issuer of that, as far as the store has them.
+    pub issuers: Vec<X509>,
 }
 
-/// What the truststore holds, if one is set.
-pub fn trusted(settings: &Settings) -> Result<Option<RootCertStore>, SetupError> {
-    let password = text_of(settings.get(keys::SSL_TRUSTSTORE_PASSWORD));
-    read(settings, keys::SSL_TRUSTSTORE_LOCATION, keys::SSL_TRUSTSTORE_TYPE, &password, |store| {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(store.trusted()?);
-        ensure!(!roots.is_empty(), "it holds no trusted certificate");
-        Ok(roots)
-    })
+pub struct Store {
+    /// The setting that errors name.
+    pub setting: &'static str,
+    pub path: String,
+    pub kind: String,
+    pub password: Option<String>,
 }
 
-fn text_of(password: Option<Secret>) -> String {
-    password.map(|secret| secret.0).unwrap_or_default()
-}
-
-fn read<T>(
-    settings: &Settings,
-    location: Key<Option<String>>,
-    kind: Key<String>,
-    password: &str,
-    take: impl FnOnce(Store) -> anyhow::Result<T>,
-) -> Result<Option<T>, SetupError> {
-    let Some(file) = settings.get(location) else { return Ok(None) };
-    let content = Store::open(file.as_ref(), &settings.get(kind), password).and_then(take);
-    let (setting, file) = (location.name, file.into());
-    content.map(Some).map_err(|cause| SetupError::File {
-        setting,
-        file,
-        reason: format!("{cause:#}"),
-    })
-}
-
-enum Store {
-    Pem(Vec<u8>),
-    Pkcs12(p12_keystore::KeyStore),
-    Jks(jks::KeyStore),
+enum Format {
+    Pem,
+    Jks,
+    Pkcs12,
 }
 
 impl Store {
-    fn open(file: &Path, kind: &str, password: &str) -> anyhow::Result<Self> {
-        let bytes = std::fs::read(file)?;
-        let unreadable = || format!("the password is missing or wrong, or its type is not {kind}");
+    /// The store that the settings name, if they name one.
+    pub fn at(
+        settings: &Settings,
+        location: Key<Option<String>>,
+        password: Key<Option<Secret>>,
+        kind: impl FnOnce(&str) -> String,
+    ) -> Option<Self> {
+        let path = settings.get(location).filter(|path| !path.is_empty())?;
+        let password = settings.get(password).map(|it| it.0).filter(|it| !it.is_empty());
+        Some(Self { setting: location.name, kind: kind(&path), path, password })
+    }
+
+    /// The key's password is the store's, unless it has its own.
+    pub fn identity(&self, key_password: Option<&str>) -> Result<Identity, SetupError> {
+        const NO_KEY: &str = "it holds no private key";
+        const LOCKED: &str = "the password of its key (ssl.key.password) is missing or wrong";
+        let password = self.password.as_deref();
+        let key_password = key_password.or(password).unwrap_or_default();
+        self.read(|format, bytes| match format {
+            Format::Pem => {
+                ensure!(String::from_utf8_lossy(bytes).contains("PRIVATE KEY-----"), NO_KEY);
+                ensure!(!key_password.contains('\0'), LOCKED);
+                let key = PKey::private_key_from_pem_passphrase(bytes, key_password.as_bytes());
+                Identity::new(key.ok().context(LOCKED)?, pem_certificates(bytes)?)
+            }
+            Format::Jks => {
+                let entries = jks::entries(bytes, password)?.into_iter();
+                let keys = entries.filter_map(|entry| Some((entry.encrypted_key?, entry)));
+                let (key, entry) = keys.min_by_key(|(_, entry)| entry.alias).context(NO_KEY)?;
+                let key = jks::decrypt_key(key, key_password).context(LOCKED)?;
+                Identity::new(key, entry.certificates)
+            }
+            Format::Pkcs12 => {
+                let store = pkcs12::open(bytes, password.unwrap_or_default())?;
+                let certificates = store.cert.into_iter().chain(store.ca.into_iter().flatten());
+                Identity::new(store.pkey.context(NO_KEY)?, certificates.collect())
+            }
+        })
+    }
+
+    /// As in Java, these include the certificate of each key in the store, without its issuers.
+    pub fn trusted(&self) -> Result<Vec<X509>, SetupError> {
+        let password = self.password.as_deref();
+        self.read(|format, bytes| {
+            let trusted = match format {
+                Format::Pem => pem_certificates(bytes)?,
+                Format::Jks => (jks::entries(bytes, password)?.into_iter())
+                    .filter_map(|entry| entry.certificates.into_iter().next())
+                    .collect(),
+                Format::Pkcs12 => pkcs12::trusted(bytes, password.unwrap_or_default())?,
+            };
+            ensure!(!trusted.is_empty(), "it holds no trusted certificate");
+            Ok(trusted)
+        })
+    }
+
+    pub fn unusable(&self, reason: String) -> SetupError {
+        SetupError::File { setting: self.setting, file: (&self.path).into(), reason }
+    }
+
+    fn read<T>(&self, take: impl FnOnce(Format, &[u8]) -> Result<T>) -> Result<T, SetupError> {
+        let content = self.content().and_then(|(format, bytes)| take(format, &bytes));
+        content.map_err(|cause| self.unusable(format!("{cause:#}")))
+    }
+
+    fn content(&self) -> Result<(Format, Vec<u8>)> {
+        let (bytes, kind) = (std::fs::read(&self.path)?, &self.kind);
+        ensure!(!self.password.iter().any(|it| it.contains('\0')), "the password holds a NUL");
         // Java takes either of its formats for either type, and keytool writes PKCS12 by default.
-        match kind.to_ascii_uppercase().as_str() {
-            "PEM" => Ok(Self::Pem(bytes)),
-            "JKS" | "PKCS12" if bytes.starts_with(&jks::common::MAGIC.to_be_bytes()) => {
-                let mut store = jks::KeyStore::new();
-                store.load(&bytes[..], password.as_bytes()).with_context(unreadable)?;
-                Ok(Self::Jks(store))
-            }
-            "JKS" | "PKCS12" => {
-                let policy = Pkcs12ImportPolicy::Strict;
-                let store = p12_keystore::KeyStore::from_pkcs12(&bytes, password, policy);
-                Ok(Self::Pkcs12(store.with_context(unreadable)?))
-            }
-            _ => Err(anyhow!("its type is {kind}, and zurau reads JKS, PKCS12 and PEM")),
+        let format = match kind.to_ascii_uppercase().as_str() {
+            "PEM" => Format::Pem,
+            "JKS" | "PKCS12" if bytes.starts_with(&jks::MAGIC) => Format::Jks,
+            "JKS" | "PKCS12" => Format::Pkcs12,
+            _ => bail!("its type is {kind}, and zurau reads JKS, PKCS12 and PEM"),
+        };
+        Ok((format, bytes))
+    }
+}
+
+fn pem_certificates(text: &[u8]) -> Result<Vec<X509>> {
+    X509::stack_from_pem(text).ok().context("one of its certificates is malformed")
+}
+
+impl Identity {
+    /// Picks the key's certificate and its issuers from certificates in any order.
+    fn new(key: PKey<Private>, mut others: Vec<X509>) -> Result<Self> {
+        let own = others.iter().position(|it| it.public_key().is_ok_and(|it| it.public_eq(&key)));
+        let certificate = others.remove(own.context("it holds no certificate for its key")?);
+        let is_issuer = |issuer: &X509, of: &X509| {
+            issuer.subject_name().try_cmp(of.issuer_name()).is_ok_and(|order| order.is_eq())
+                && issuer.public_key().and_then(|key| of.verify(&key)).unwrap_or(false)
+        };
+        let mut issuers: Vec<X509> = Vec::new();
+        while let last = issuers.last().unwrap_or(&certificate)
+            && !is_issuer(last, last)
+            && let Some(next) = others.iter().position(|it| is_issuer(it, last))
+        {
+            issuers.push(others.remove(next));
         }
-    }
-
-    fn own(&self, key_password: &str) -> anyhow::Result<Option<Own>> {
-        let pkcs8 = |der: &[u8]| PrivatePkcs8KeyDer::from(der.to_vec()).into();
-        Ok(match self {
-            Self::Pem(text) => {
-                let key =
-                    PrivateKeyDer::from_pem_slice(text).context("it holds no unencrypted key")?;
-                Some((self.trusted()?, key))
-            }
-            Self::Pkcs12(store) => store.private_key_chain().map(|(_, entry)| {
-                let chain = entry.certs().iter().map(|it| it.as_der().to_vec().into());
-                (chain.collect(), pkcs8(entry.key().as_der()))
-            }),
-            Self::Jks(store) => {
-                let aliases = store.aliases().into_iter();
-                let Some(alias) = aliases.filter(|it| store.is_private_key_entry(it)).min() else {
-                    return Ok(None);
-                };
-                let entry = store.get_private_key_entry(&alias, key_password.as_bytes());
-                let entry = entry.context("ssl.key.password does not open its key")?;
-                let chain = entry.certificate_chain.into_iter().map(|it| it.content.into());
-                Some((chain.collect(), pkcs8(&entry.private_key)))
-            }
-        })
-    }
-
-    fn trusted(&self) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-        Ok(match self {
-            Self::Pem(text) => CertificateDer::pem_slice_iter(text).collect::<Result<_, _>>()?,
-            Self::Pkcs12(store) => (store.entries())
-                .filter_map(|(_, entry)| match entry {
-                    KeyStoreEntry::Certificate(it) => Some(it.as_der().to_vec().into()),
-                    _ => None,
-                })
-                .collect(),
-            Self::Jks(store) => (store.aliases().iter())
-                .filter_map(|alias| store.get_trusted_certificate_entry(alias).ok())
-                .map(|entry| entry.certificate.content.into())
-                .collect(),
-        })
+        Ok(Self { key, certificate, issuers })
     }
 }

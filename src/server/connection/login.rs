@@ -11,10 +11,12 @@ use tokio::time::{sleep, timeout};
 
 use super::{Connection, HANDSHAKE_TIMEOUT, Hangup, LARGEST_BEFORE_LOGIN};
 use crate::protocol::{self, Api, ErrorCode, Request, RequestFrame, code, text};
+use crate::security::HandshakeError;
 use crate::security::sasl::{Exchange, Mechanism, Offer, Progress, Rejected};
 
 /// A client that logs in again sooner than this is only wasting the broker's time.
 const LEAST_BETWEEN_LOGINS: Duration = Duration::from_secs(1);
+const LONGEST_LOGGED_NAME: usize = 200;
 
 /// A login that `connections.max.reauth.ms` limits.
 #[derive(Clone, Copy)]
@@ -64,6 +66,7 @@ impl Connection {
         let mut exchange = Exchange::Begun(mechanism);
         loop {
             let (token, correlation_id) = self.next_token(wrapped).await?;
+            let claimed = exchange.claimed_user(&token);
             let step = exchange.step(&token, offer, &self.broker.credentials);
             let step = step.and_then(|step| match &step.0 {
                 Progress::LoggedIn { user }
@@ -77,7 +80,14 @@ impl Connection {
                 sleep(offer.failure_delay).await;
             }
             self.send_token(&step, correlation_id, lifetime).await?;
-            match step.map_err(Hangup::Rejected)?.0 {
+            let hangup = |rejected| match claimed {
+                Some(user) => {
+                    let user = user.chars().take(LONGEST_LOGGED_NAME).collect();
+                    HandshakeError::Login { user, rejected }.into()
+                }
+                None => Hangup::Rejected(rejected),
+            };
+            match step.map_err(hangup)?.0 {
                 Progress::Continues(next) => exchange = next,
                 Progress::LoggedIn { user } => {
                     let now = Instant::now();
