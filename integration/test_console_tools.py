@@ -1,6 +1,8 @@
 """The console producer loses no line in silence, and both console tools honour each property."""
 
 import json
+import os
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -89,6 +91,17 @@ def test_a_signal_before_the_end_of_a_pipe_is_a_failure(cluster):
         producer.terminate()
         assert producer.wait(PATIENCE) == 1
         assert b"1 of its lines were sent" in producer.stderr.read()
+
+
+def test_ctrl_c_at_a_terminal_is_no_failure(cluster):
+    topic, (keyboard, terminal) = cluster.create_topic(), os.openpty()
+    command = [ZURAU, "console-producer", "--broker-list", cluster.bootstrap, "--topic", topic]
+    with subprocess.Popen(command, stdin=terminal) as producer, open(keyboard, "wb", 0) as keys:
+        os.close(terminal)
+        keys.write(b"typed\n")
+        wait_until(lambda: cluster.values(topic) == [b"typed"], "the line")
+        producer.send_signal(signal.SIGINT)
+        assert producer.wait(PATIENCE) == 0
 
 
 @pytest.mark.parametrize(

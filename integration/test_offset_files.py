@@ -2,6 +2,8 @@
 
 import pytest
 
+from harness.coordinators import Group
+
 
 @pytest.fixture(scope="module")
 def cluster(new_module_cluster):
@@ -42,6 +44,15 @@ def test_a_file_from_a_spreadsheet_gives_the_same_offsets(reset, text):
     assert reset(text).stdout == "t,0,7\nt,1,1234\n\n"
 
 
+def test_another_groups_lines_are_passed_over_only_if_it_exists(cluster, reset):
+    misspelt = reset("g,t,0,7\nG,t,1,8\n")
+    assert (misspelt.returncode, misspelt.stdout) == (1, "")
+    assert 'the group "G", which does not exist' in misspelt.stderr
+    other = Group(cluster)
+    assert other.commit("t", 1) == 0
+    assert reset(f"g,t,0,7\n{other.id},t,1,8\n").stdout == "t,0,7\n\n"
+
+
 def test_excels_unicode_text_gives_the_same_offsets(reset):
     assert reset("t\t0\t7\r\n", "utf-16").stdout == "t,0,7\n\n"
 
@@ -56,6 +67,7 @@ def test_excels_unicode_text_gives_the_same_offsets(reset):
         ("t,0,7.5\n", 1, "not a whole number"),
         ("t,0,\nt,1,7\n", 1, "no offset"),
         ("t,0,7\nt,0,8\n", 2, "an earlier line gives t-0 the offset 7"),
+        (",t,0,7\nother,t,1,8\n", 1, "no group"),
         ("t;0;7\nt,1,8\n", 1, "no partition"),
     ],
 )

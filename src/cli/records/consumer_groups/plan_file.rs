@@ -102,11 +102,11 @@ impl Columns {
         })
     }
 
-    /// The order of `--export`. The first entry shows where the table starts, and if it has groups.
+    /// The order of `--export`. The first entry shows whether there are groups.
     fn as_exported(entries: &[Row]) -> Self {
-        let cells = entries.first().map_or(&[][..], |row| &row.cells);
-        let start = cells.iter().take_while(|cell| cell.is_empty()).count();
-        let group = (cells.len() > start + 3).then_some(start);
+        let indent = |row: &Row| row.cells.iter().take_while(|cell| cell.is_empty()).count();
+        let start = entries.iter().map(indent).min().unwrap_or(0);
+        let group = entries.first().is_some_and(|row| row.cells.len() > start + 3).then_some(start);
         let topic = start + usize::from(group.is_some());
         Self { group, topic, partition: topic + 1, offset: topic + 2, end: topic + 3 }
     }
