@@ -53,6 +53,11 @@ def test_another_groups_lines_are_passed_over_only_if_it_exists(cluster, reset):
     assert reset(f"g,t,0,7\n{other.id},t,1,8\n").stdout == "t,0,7\n\n"
 
 
+def test_a_legacy_encoding_matters_only_in_a_groups_name(reset):
+    assert reset("主题,分区,位移\nt,0,7\n", "gbk").stdout == "t,0,7\n\n"
+    assert "save the file as CSV in UTF-8" in reset("café,t,0,7\n", "latin-1").stderr
+
+
 def test_excels_unicode_text_gives_the_same_offsets(reset):
     assert reset("t\t0\t7\r\n", "utf-16").stdout == "t,0,7\n\n"
 

@@ -12,6 +12,7 @@ use regex::Regex;
 
 use crate::cli::output::say;
 use crate::client::consumer::Offsets;
+use crate::config::text;
 use crate::ids::TopicName;
 
 /// A spreadsheet separates cells with one of these, depending on its locale and the chosen format.
@@ -36,8 +37,7 @@ struct Columns {
 }
 
 pub fn read(path: &Path, only_group: Option<&str>) -> anyhow::Result<Plan> {
-    let bytes = std::fs::read(path).with_context(|| format!("Cannot read {}", path.display()))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let text = text::read(path).with_context(|| format!("Cannot read {}", path.display()))?;
     let rows = rows(&text)?;
     let (columns, entries) = find_entries(&rows);
     let mut plan = Plan::new();
@@ -123,6 +123,10 @@ impl Columns {
             Some(index) => cell(index, "group")?,
             None => only_group.context("it has no group; expected GROUP,TOPIC,PARTITION,OFFSET")?,
         };
+        ensure!(
+            !group.contains(char::REPLACEMENT_CHARACTER),
+            "its group is not UTF-8 text; save the file as CSV in UTF-8"
+        );
         let number = whole_number(cell(self.partition, "partition")?, "partition")?;
         let offset = whole_number(cell(self.offset, "offset")?, "offset")?;
         let partition = TopicName::new(cell(self.topic, "topic")?)?.partition(number);
