@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from confluent_kafka import Producer
 
-from harness import ZURAU, Cluster, Error, batch, free_port, wait_until, zurau
+from harness import ZURAU, Cluster, Error, Relay, batch, free_port, wait_until, zurau
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +61,13 @@ def test_a_silent_address_is_given_up_on_or_passed_over(cluster: Cluster, tmp_pa
 
 
 def test_a_wrong_advertised_address_is_named_with_its_setting(new_cluster):
-    wrong = f"127.0.0.1:{free_port()}"
     cluster = new_cluster(size=1, controller=1)
-    cluster.add_broker({"advertised.listeners": f"PLAINTEXT://{wrong}"}).launch()
+    second = cluster.add_broker()
+    # The address must work at first, or the broker would not register.
+    with Relay(second.port) as relay:
+        wrong = relay.address
+        second.settings["advertised.listeners"] = f"PLAINTEXT://{wrong}"
+        second.start()
     first = ["--bootstrap-server", cluster[1].address]
     wait_until(lambda: wrong in zurau("status", *first, check=False).stdout, "broker 2 to be known")
 

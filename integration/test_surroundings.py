@@ -92,13 +92,16 @@ def test_zookeeper_is_found_at_its_new_address_beside_a_name_that_has_none(
     assert cluster.registered() == {1}
 
 
-def test_a_peer_is_found_at_its_new_address(new_cluster, surroundings):
+def test_a_peer_is_found_at_its_new_address(new_cluster, surroundings, library, tmp_path_factory):
+    # The peer itself knows its new address from the start, or it would not register.
+    own = Surroundings(tmp_path_factory.mktemp("own"), library)
+    own.resolve("peer.test", "127.0.0.1")
     cluster = new_cluster(2, start=False)
     cluster[2].settings["advertised.listeners"] = f"PLAINTEXT://peer.test:{cluster[2].port}"
     surroundings.start(cluster[1])
     cluster.controller()
     with surroundings.moving("peer.test", cluster[2].port):
-        cluster[2].launch(wrapper=surroundings.wrapper)
+        cluster[2].launch(wrapper=own.wrapper)
     cluster[2].wait_until_serving()
     topic = cluster.create_topic(assignment=[[2, 1]], config={"min.insync.replicas": 2})
     with cluster[2].wire() as wire:

@@ -30,7 +30,7 @@ macro_rules! targets {
 }
 
 targets! {
-    protocol: messages, message_seeds;
+    protocol: requests, request_seeds;
     record: batches, batch_seeds;
     record: codecs, codec_seeds;
     log: indexes, index_seeds;

@@ -99,10 +99,7 @@ impl<E: Entry> Index<E> {
     /// Writes the entries that are only in memory.
     pub fn store(&mut self) -> Result<()> {
         if !self.pending.is_empty() {
-            let (path, stored) = (self.file.path(), self.stored as u64);
-            // The caller may go on without space, so no part of the entries must stay in the file.
-            disk::write_into(path, stored, &self.pending_bytes())
-                .inspect_err(|_| _ = disk::cut(path, stored))?;
+            disk::write_into(self.file.path(), self.stored as u64, &self.pending_bytes())?;
             self.unsynced = true;
             self.note_stored();
         }

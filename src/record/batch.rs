@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::ops::Deref;
 
-use super::codec::Framing;
 use super::{BatchHeader, Compression, Corrupt, Magic, Records, codec, legacy};
 use crate::ids::Offset;
 
@@ -38,18 +37,13 @@ impl<'a> Batch<'a> {
 
     /// The records, decompressed if need be: `for record in &batch.records()? { let r = record?; }`
     pub fn records(&self) -> Result<Records<Cow<'a, [u8]>>, Corrupt> {
-        Ok(self.unpack()?.0)
-    }
-
-    /// The records, and how they were compressed.
-    pub(super) fn unpack(&self) -> Result<(Records<Cow<'a, [u8]>>, Framing), Corrupt> {
         let payload = self.payload()?;
         if self.compression == Compression::None {
-            return Ok((Records::new(self.header, Cow::Borrowed(payload))?, Framing::Standard));
+            return Records::new(self.header, Cow::Borrowed(payload));
         }
         let mut plain = Vec::new();
-        let framing = codec::decompress(self.compression, self.magic, payload, &mut plain)?;
-        Ok((Records::new(self.header, Cow::Owned(plain))?, framing))
+        codec::decompress(self.compression, self.magic, payload, &mut plain)?;
+        Records::new(self.header, Cow::Owned(plain))
     }
 
     /// The records as they are stored, compressed or not.

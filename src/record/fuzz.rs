@@ -146,8 +146,7 @@ pub fn codecs(data: &[u8]) -> Option<()> {
     let (codec, magic) = (pick(&Compression::ALL, codec), pick(&MAGICS, magic));
     let (mut compressed, mut plain) = (Vec::new(), Vec::new());
     codec::compress(codec, magic, bytes, &mut compressed);
-    let framing = codec::decompress(codec, magic, &compressed, &mut plain);
-    assert_eq!(framing, Ok(codec::Framing::Standard));
+    codec::decompress(codec, magic, &compressed, &mut plain).unwrap();
     assert_eq!(plain, bytes);
 
     let outcome = codec::decompress(codec, magic, bytes, &mut plain);
@@ -156,7 +155,7 @@ pub fn codecs(data: &[u8]) -> Option<()> {
         _ => codec::MAX_DECOMPRESSED_BYTES,
     };
     assert!(plain.len() <= bound);
-    outcome.ok().map(drop)
+    outcome.ok()
 }
 
 pub fn codec_seeds() -> Vec<Vec<u8>> {

@@ -15,7 +15,6 @@ mod format;
 pub mod fuzz;
 mod header;
 mod legacy;
-mod lz4;
 mod marker;
 mod records;
 mod refusal;

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use zurau_zk::Zookeeper;
 
+use super::addresses::PeerCheck;
 use super::budget::Budget;
 use super::limits::ConnectionLimits;
 use super::listener::Listener;
@@ -105,6 +106,7 @@ impl Claimed {
         )
         .await
         .inspect_err(|_| block_in_place(|| logs.shutdown()))?;
+        tasks.spawn(PeerCheck::new(id, &current, &peers).run(zookeeper.clone()));
         let groups = Groups::start(&current, replicas.clone(), metadata.clone());
         let transactions = Transactions::start(
             id,

@@ -303,6 +303,15 @@ impl BrokerInfo {
         let endpoint = self.endpoints.iter().find(|endpoint| endpoint.listener == listener)?;
         Some(&endpoint.address)
     }
+
+    /// The first endpoint whose host and port the other broker advertises too, on any listener.
+    pub fn endpoint_shared_with(&self, other: &Self) -> Option<&Endpoint> {
+        self.endpoints.iter().find(|Endpoint { address: ours, .. }| {
+            other.endpoints.iter().any(|Endpoint { address: theirs, .. }| {
+                ours.port == theirs.port && ours.host.eq_ignore_ascii_case(&theirs.host)
+            })
+        })
+    }
 }
 
 #[cfg(test)]

@@ -22,6 +22,7 @@ mod notifications;
 mod orphans;
 mod partitions;
 mod paths;
+mod peer_failures;
 mod protection;
 mod read;
 mod retry;

@@ -25,6 +25,7 @@ pub const FEATURE: &str = "/feature";
 // `/zurau` is the one subtree that Kafka does not have.
 pub const HTTP_ADDRESSES: &str = "/zurau/http";
 pub const ORPHANS: &str = "/zurau/orphans";
+pub const PEER_FAILURES: &str = "/zurau/peer_failures";
 pub const CHECKPOINTS: &str = "/zurau/checkpoints";
 pub const MISMATCHES: &str = "/zurau/mismatches";
 pub const ROLLBACK_ACCEPTED: &str = "/zurau/rollback_accepted";
@@ -72,6 +73,10 @@ pub fn checkpoint(id: BrokerId) -> String {
 
 pub fn mismatch(id: BrokerId) -> String {
     format!("{MISMATCHES}/{id}")
+}
+
+pub fn peer_failures(id: BrokerId) -> String {
+    format!("{PEER_FAILURES}/{id}")
 }
 
 pub fn orphans(id: BrokerId) -> String {

@@ -11,8 +11,9 @@ use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRe
 
 use super::Admin;
 use crate::client::cluster::{ClusterError, Topics};
+use crate::client::{ClientError, Connection};
 use crate::config::{Described, Source, Synonym};
-use crate::ids::{BrokerId, TopicName};
+use crate::ids::{Address, BrokerId, TopicName};
 use crate::protocol::{ErrorCode, StrBytes, text};
 
 /// Something whose settings a broker serves.
@@ -100,6 +101,14 @@ impl Admin {
         let request = describe([resource.clone()]).with_include_synonyms(true);
         let response = self.cluster.call(self.broker_for(resource).await?, &request).await?;
         response.results.first().map_or(Ok(Vec::new()), entries)
+    }
+
+    /// Whether the broker at an address is another than `id`. A broker describes only its own
+    /// settings, which shows who it is to any user that may ask for them.
+    pub async fn is_other_broker(&self, at: &Address, id: BrokerId) -> Result<bool, ClientError> {
+        let request = describe([ConfigResource::Broker(Some(id))]);
+        let response = Connection::open(at, self.cluster.options()).await?.call(&request).await?;
+        Ok(response.results.iter().any(|it| it.error_code == ErrorCode::InvalidRequest.code()))
     }
 
     /// Makes all of the changes or none.

@@ -65,15 +65,7 @@ pub struct StoredGroups {
 
 impl GroupCoordinator {
     pub fn join(&mut self, group: &GroupId, join: Join, now: Now, reply: Reply<Admission>) {
-        let (allowed, asked) =
-            (&self.settings.session_timeouts_ms, join.profile.session_timeout_ms);
-        if !allowed.contains(&asked) {
-            tracing::warn!(
-                "group {group}: refused a member's session.timeout.ms of {asked}, because \
-                 group.min.session.timeout.ms is {} and group.max.session.timeout.ms is {}",
-                allowed.start(),
-                allowed.end()
-            );
+        if !self.settings.session_timeouts_ms.contains(&join.profile.session_timeout_ms) {
             return reply.send(Err(ErrorCode::InvalidSessionTimeout));
         }
         if join.identity.member.is_empty() {

@@ -172,7 +172,9 @@ impl Found {
             Log::load(&directory, partition, config, clean)
         });
         let (logs, checked): (Vec<_>, Vec<_>) = loaded.into_iter().collect::<Result<_>>()?;
-        directory.finish_loading()?;
+        // Entries of logs that are gone or were cut must not outlive the first append.
+        directory.note_change();
+        directory.checkpoint()?;
         decision::record(&Decision::LogsLoaded {
             directory: directory.path.clone(),
             logs: logs.len(),

@@ -10,7 +10,7 @@ use crate::security::jaas::Module;
 /// Who we log in as.
 pub struct Login {
     pub mechanism: Mechanism,
-    user: String,
+    pub user: String,
     password: String,
 }
 

@@ -252,7 +252,8 @@ fn successor(topic: &Topic, standings: &[(BrokerId, Standing)]) -> Option<Succes
     };
     let may_lose_records = topic.resolved.unclean_leader_election_enable;
     first(&[Standing::InSync], false).or_else(|| {
-        first(&[Standing::Behind, Standing::BeingAdded], true).filter(|_| may_lose_records)
+        first(&[Standing::Behind, Standing::Disconnected, Standing::BeingAdded], true)
+            .filter(|_| may_lose_records)
     })
 }
 

@@ -1,5 +1,6 @@
 //! The tools that answer "why?", from everything that the cluster will tell.
 
+mod connections;
 pub mod explain;
 pub mod status;
 mod trouble;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use zurau_zk::Zookeeper;
 
+use self::connections::Membership;
 use super::target::{Survey, Target, effective_configs};
 use crate::client::admin::{Admin, ConfigResource};
 use crate::client::cluster::Topics;
@@ -27,6 +29,7 @@ struct Inspection {
     moves: BTreeMap<TopicPartition, Vec<BrokerId>>,
     /// The settings of the controller, if it answers.
     settings: Properties,
+    membership: Membership,
 }
 
 /// What can be had in good time.
@@ -41,24 +44,44 @@ impl Inspection {
         topics: &[TopicName],
     ) -> anyhow::Result<Self> {
         let survey = target.survey(topics).await?;
-        let mut inspection =
-            Self { survey, admin: None, moves: BTreeMap::new(), settings: Properties::new() };
+        let (moves, settings, membership) = Default::default();
+        let mut inspection = Self { survey, admin: None, moves, settings, membership };
         let Some(admin) = admin else { return Ok(inspection) };
 
         let inherited = async {
             let Target::Zookeeper(_) = target else { return None };
             detail(effective_configs(&admin, topics)).await
         };
-        let (moves, settings, inherited) =
-            tokio::join!(detail(admin.reassignments()), detail(broker_settings(&admin)), inherited);
+        // ZooKeeper does not record which replicas are on a failed disk, but the brokers know.
+        let metadata = async {
+            let Target::Zookeeper(_) = target else { return None };
+            detail(async {
+                admin.metadata_at(admin.cluster().controller().await?, Topics::Named(topics)).await
+            })
+            .await
+        };
+        let (moves, settings, inherited, metadata) = tokio::join!(
+            detail(admin.reassignments()),
+            detail(broker_settings(&admin)),
+            inherited,
+            metadata
+        );
         let mut inherited = inherited.unwrap_or_default();
         for topic in &mut inspection.survey.topics {
             let configs = inherited.remove(&topic.name);
             topic.inherit(configs.unwrap_or_default());
+            for partition in &mut topic.partitions {
+                let id = topic.name.partition(partition.partition);
+                if let Some(told) = metadata.as_ref().and_then(|it| it.partition(&id).ok()) {
+                    partition.offline_replicas.clone_from(&told.offline_replicas);
+                }
+            }
         }
         inspection.moves = moves.unwrap_or_default();
         inspection.settings = settings.unwrap_or_default();
         inspection.admin = Some(admin);
+        let membership = inspection.ask_zookeeper(target, Membership::read).await;
+        inspection.membership = membership.unwrap_or_default();
         Ok(inspection)
     }
 

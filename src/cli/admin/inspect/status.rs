@@ -9,11 +9,11 @@ use futures_util::future::join_all;
 use itertools::Itertools;
 use serde::Serialize;
 
+use super::Inspection;
 use super::trouble::Trouble;
-use super::{Inspection, detail};
 use crate::cli::admin::target::{Target, TargetArgs};
 use crate::cli::output::{OutputArgs, say_error};
-use crate::client::cluster::{LiveBroker, Topics};
+use crate::client::cluster::LiveBroker;
 use crate::config::keys;
 use crate::ids::{BrokerId, ControllerEpoch, TopicName, TopicPartition};
 
@@ -58,6 +58,9 @@ struct BrokerStatus {
     #[serde(flatten)]
     place: LiveBroker,
     answers: bool,
+    /// Why it does not answer.
+    #[serde(skip)]
+    problem: Option<String>,
     leads: usize,
     replicas: usize,
 }
@@ -111,7 +114,7 @@ impl Status {
         let inspection = Inspection::of(target, admin, &target.topic_names().await?).await?;
         let survey = &inspection.survey;
         let (brokers, elected) = tokio::join!(
-            brokers(&inspection),
+            brokers(&inspection, target),
             inspection.ask_zookeeper(target, async |zookeeper| zookeeper.controller().await)
         );
         // A broker names the last controller that it heard from; ZooKeeper knows better.
@@ -173,19 +176,17 @@ impl Status {
     }
 }
 
-async fn brokers(inspection: &Inspection) -> Vec<BrokerStatus> {
+async fn brokers(inspection: &Inspection, target: &Target) -> Vec<BrokerStatus> {
     let partitions = || inspection.survey.topics.iter().flat_map(|topic| &topic.partitions);
     let leads = &partitions().filter_map(|partition| partition.leader).counts();
     let replicas = &partitions().flat_map(|partition| &partition.replicas).counts();
     join_all(inspection.survey.brokers.iter().map(|(&id, place)| async move {
-        let answers = match &inspection.admin {
-            Some(admin) => detail(admin.metadata_at(id, Topics::Named(&[]))).await.is_some(),
-            None => false,
-        };
+        let problem = inspection.check_answers(target, id, &place.address).await.err();
         BrokerStatus {
             id,
             place: place.clone(),
-            answers,
+            answers: problem.is_none(),
+            problem,
             leads: leads.get(&id).copied().unwrap_or(0),
             replicas: replicas.get(&id).copied().unwrap_or(0),
         }
@@ -206,13 +207,8 @@ fn remarks(
     } else if controller.is_none() {
         problems.push("There is no controller; check that the brokers reach ZooKeeper.".to_owned());
     }
-    problems.extend(brokers.iter().filter(|broker| !broker.answers).map(|broker| {
-        format!(
-            "Broker {} is registered but does not answer at {}; check that it runs, and its \
-             advertised.listeners.",
-            broker.id, broker.place.address
-        )
-    }));
+    problems.extend(brokers.iter().filter_map(|broker| broker.problem.clone()));
+    problems.extend(inspection.membership.mismatches());
 
     let cannot_be_created = |topic: &str, setting: &str, feature: &str| {
         let factor: usize = inspection.settings.get(setting)?.parse().ok()?;

@@ -34,6 +34,8 @@ pub enum Standing {
     /// A reassignment is filling it.
     BeingAdded,
     Behind,
+    /// Behind, because it cannot connect to the leader or the controller cannot connect to it.
+    Disconnected,
     LogDirFailed,
     Down,
 }
@@ -47,6 +49,9 @@ impl Standing {
         match self {
             Self::Down => format!("broker {broker} is down"),
             Self::LogDirFailed => format!("a log directory of broker {broker} has failed"),
+            Self::Disconnected => {
+                format!("broker {broker} and the leader or the controller cannot connect")
+            }
             _ => format!("broker {broker} has not caught up with the leader"),
         }
     }
@@ -55,6 +60,9 @@ impl Standing {
         match self {
             Self::Down => format!("start broker {broker}"),
             Self::LogDirFailed => format!("mend the disk of broker {broker} and restart it"),
+            Self::Disconnected => {
+                format!("mend the connections of broker {broker} that `zurau status` names")
+            }
             _ => format!("wait, or look for a slow disk, network or throttle on broker {broker}"),
         }
     }
@@ -68,6 +76,10 @@ impl Inspection {
         partition: &PartitionMetadata,
     ) -> Vec<(BrokerId, Standing)> {
         let adding = self.moves.get(&topic.name.partition(partition.partition));
+        let is_disconnected = |id: BrokerId| {
+            partition.leader.is_some_and(|leader| self.membership.cannot_connect(id, leader))
+                || self.survey.controller.is_some_and(|it| self.membership.cannot_connect(it, id))
+        };
         let standing = |id: BrokerId| {
             if !self.survey.brokers.contains_key(&id) {
                 Standing::Down
@@ -77,6 +89,8 @@ impl Inspection {
                 Standing::Leader
             } else if partition.isr.contains(&id) {
                 Standing::InSync
+            } else if is_disconnected(id) {
+                Standing::Disconnected
             } else if adding.is_some_and(|adding| adding.contains(&id)) {
                 Standing::BeingAdded
             } else {
@@ -159,6 +173,7 @@ impl fmt::Display for Standing {
             Self::InSync => "in sync",
             Self::BeingAdded => "being added",
             Self::Behind => "out of sync",
+            Self::Disconnected => "disconnected",
             Self::LogDirFailed => "disk failed",
             Self::Down => "down",
         })

@@ -1,4 +1,7 @@
-//! Turns the addresses in the settings into bound sockets and into the endpoints to advertise.
+//! Turns the addresses in the settings into bound sockets and into the endpoints to advertise,
+//! and checks that those lead where they should.
+
+mod peer_check;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -6,9 +9,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 
+pub use self::peer_check::PeerCheck;
 use super::listener::Listener;
 use crate::config::{Settings, keys};
 use crate::ids::{Address, Endpoint};
+use crate::security::{Dialer, Peers};
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -28,19 +33,32 @@ pub fn advertised(settings: &Settings, bound: &[Listener]) -> Vec<Endpoint> {
     endpoints
 }
 
+/// Prefers IPv4 as Java does, so that `localhost` means the same to both kinds of broker.
+fn resolve(host: &str, port: u16) -> io::Result<Option<SocketAddr>> {
+    Ok((host, port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6))
+}
+
 fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The names of the listeners on which brokers connect to each other, each with the way to do so.
+fn peer_listeners(settings: &Settings, peers: &Peers) -> Vec<(String, Dialer)> {
+    let control_plane = settings.control_plane_listener();
+    let control_plane = control_plane.map(|name| (name, peers.as_controller.clone()));
+    let inter_broker = (settings.inter_broker_listener(), peers.as_broker.clone());
+    [inter_broker].into_iter().chain(control_plane).collect()
 }
 
 /// Accepted connections inherit the options that are set here.
 pub fn bind(address: &Address, settings: &Settings) -> io::Result<TcpListener> {
     let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
-    let candidates: Vec<SocketAddr> = if address.host.is_empty() {
+    // To Java, 0.0.0.0 includes IPv6.
+    let is_everywhere = address.host.is_empty() || address.host == "0.0.0.0";
+    let candidates: Vec<SocketAddr> = if is_everywhere {
         everywhere.map(|ip| SocketAddr::new(ip, address.port)).into()
     } else {
-        // As Java does, so that `localhost` means the same to both kinds of broker.
-        let resolved = (address.host.as_str(), address.port).to_socket_addrs()?;
-        resolved.min_by_key(SocketAddr::is_ipv6).into_iter().collect()
+        resolve(&address.host, address.port)?.into_iter().collect()
     };
     // A kernel without IPv6 cannot even create such a socket.
     let create = |at: &SocketAddr| Socket::new(Domain::for_address(*at), Type::STREAM, None);
