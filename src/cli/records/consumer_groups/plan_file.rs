@@ -142,7 +142,8 @@ impl Columns {
 /// Also takes what a spreadsheet's number formats make of an integer, where no digit is lost.
 fn whole_number<T: FromStr>(cell: &str, name: &str) -> anyhow::Result<T> {
     static FORMATTED: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"^([0-9]+|[1-9][0-9]{0,2}(?:[,.'’\s][0-9]{3})+)(?:[.,]00?)?$").expect("a regex")
+        let pattern = r"^([0-9]+|[1-9][0-9]{0,2}(?:[,.'’\s][0-9]{3})+)(?:[.,]00?)?$";
+        Regex::new(pattern).expect("the pattern is valid")
     });
     ensure!(
         !(cell.contains(['e', 'E']) && cell.replace(',', ".").parse::<f64>().is_ok()),

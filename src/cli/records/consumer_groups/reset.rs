@@ -86,12 +86,12 @@ impl Reset {
         let only_group = ids.first().filter(|_| one_group).map(String::as_str);
         let file =
             self.from_file.as_deref().map(|path| plan_file::read(path, only_group)).transpose()?;
-        // A file may hold more groups than are reset now, but a misspelt one must not be passed over.
+        // A file may hold groups that are not reset now, but a misspelt one must not be ignored.
         for id in file.iter().flat_map(Plan::keys).filter(|&id| !ids.contains(id)) {
             ensure!(
                 Group::new(cluster, id).describe().await?.state != "Dead",
-                "The file has offsets for the group {id:?}, which does not exist; correct its name, \
-                 remove its lines, or create it by naming it with --group"
+                "The file has offsets for the group {id:?}, which does not exist; correct its \
+                 name, remove its lines, or create it by naming it with --group"
             );
         }
         let selected = select(cluster, topics).await?;
