@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use tokio::sync::mpsc;
-use tokio::time::sleep_until;
+use tokio::time::{sleep, sleep_until};
 
 use super::load::load;
 use super::{Coordinator, Effect, Entry, InternalRecord, Now};
@@ -19,6 +19,10 @@ use crate::protocol::ErrorCode;
 use crate::record::{BatchBuilder, Compression, Origin, Rules, check};
 use crate::replica::{Acks, Replicas};
 use crate::{clock, decision};
+
+/// How long a write that too few replicas could take waits before it fails. Clients try again at
+/// once, and a group would rebalance thousands of times a second.
+const PAUSE_BELOW_MIN_ISR: Duration = Duration::from_millis(500);
 
 /// Something to be done to a coordinator, in its own task.
 pub type Job<C> = Box<dyn FnOnce(&mut C, Now) + Send>;
@@ -107,7 +111,15 @@ impl<C: Coordinator> Setup<C> {
     ) -> impl Future<Output = Result<(), ErrorCode>> + use<C> {
         let acks = if matches!(entry, Entry::Marker(..)) { Acks::All } else { self.acks };
         let batch = self.encode(entry, clock::now_ms());
-        append(&self.replicas, id, batch, acks, Some(status.epoch()), self.write_timeout)
+        let written =
+            append(&self.replicas, id, batch, acks, Some(status.epoch()), self.write_timeout);
+        async move {
+            let result = written.await;
+            if is_below_min_isr(result) {
+                sleep(PAUSE_BELOW_MIN_ISR).await;
+            }
+            result
+        }
     }
 
     fn encode(&self, entry: &Entry<C::Record>, timestamp: i64) -> Bytes {
@@ -140,7 +152,23 @@ pub fn append(
     let appended = replicas.log(id).ok_or(ErrorCode::UnknownTopicOrPartition).and_then(|log| {
         let rules = Rules::new(&log.config(), Origin::Coordinator);
         let checked = check(batch, &rules, clock::now_ms()).map_err(|invalid| invalid.code())?;
-        Ok(replicas.append(id, checked, acks, epoch, timeout))
+        Ok((replicas.append(id, checked, acks, epoch, timeout), log))
     });
-    async { appended?.await }
+    async {
+        let (committed, log) = appended?;
+        let result = committed.await;
+        if is_below_min_isr(result) {
+            tracing::warn!(
+                "{}: cannot store a coordinator's write, because fewer replicas are in sync than \
+                 min.insync.replicas={}",
+                log.partition(),
+                log.config().min_insync_replicas
+            );
+        }
+        result
+    }
+}
+
+fn is_below_min_isr(result: Result<(), ErrorCode>) -> bool {
+    matches!(result, Err(ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend))
 }

@@ -18,6 +18,7 @@ mod start;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use broker::{Broker, Call};
@@ -35,7 +36,7 @@ use crate::signals::StopSignals;
 /// Runs a broker until it is told to stop, or can no longer serve.
 pub async fn run(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
     prepare_process();
-    let loggers = logging::Loggers::install();
+    let (loggers, _flush_guard) = logging::Loggers::install()?;
     let mut signals = StopSignals::install()?;
     let claimed = start::Claimed::take(Settings::load(file, overrides)?)?;
     let zookeeper = tokio::select! {
@@ -122,6 +123,11 @@ fn prepare_process() {
     // Half a broker must not stay registered, so a panic in any task ends the process.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
+        // The report blocks if nobody reads standard error.
+        let _ = std::thread::Builder::new().spawn(|| {
+            std::thread::sleep(Duration::from_secs(5));
+            std::process::abort();
+        });
         report(panic);
         std::process::abort();
     }));
