@@ -239,15 +239,9 @@ def test_answers_that_queue_behind_a_waiting_produce_are_bounded(new_cluster):
         assert wire.receive_produce().log_append_time_ms >= first_answer_due_ms
 
 
-def is_served(wire):
-    with contextlib.suppress(ConnectionError):
-        return wire.call("ApiVersions", 0).error_code == Error.NONE
-    return False
-
-
 def wait_for_a_free_place(broker):
     with contextlib.ExitStack() as stack:
-        wait_until(lambda: is_served(stack.enter_context(broker.wire())), "a place to be free")
+        wait_until(lambda: stack.enter_context(broker.wire()).is_served(), "a place to be free")
 
 
 def test_unread_answers_share_a_bounded_amount_of_memory(new_cluster):
@@ -326,7 +320,7 @@ def test_a_connection_past_the_limit_is_closed(new_cluster, setting):
     broker = new_cluster(size=1, settings={setting: 10})[1]
 
     with contextlib.ExitStack() as stack:
-        served = [is_served(stack.enter_context(broker.wire())) for _ in range(12)]
+        served = [stack.enter_context(broker.wire()).is_served() for _ in range(12)]
         assert 5 < sum(served) <= 10
         broker.wait_for_log(f"{setting} is reached")
     wait_for_a_free_place(broker)
@@ -337,7 +331,7 @@ def test_the_limit_of_one_address_changes_live_and_outlasts_a_restart(new_cluste
 
     def is_limited():
         with contextlib.ExitStack() as stack:
-            served = [is_served(stack.enter_context(cluster[1].wire())) for _ in range(12)]
+            served = [stack.enter_context(cluster[1].wire()).is_served() for _ in range(12)]
         return 0 < sum(served) <= 10
 
     assert not is_limited()

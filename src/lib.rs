@@ -14,6 +14,7 @@ mod group;
 mod log;
 mod quota;
 mod replica;
+mod resources;
 mod security;
 mod server;
 mod signals;

@@ -101,6 +101,13 @@ class Wire:
         except ConnectionResetError:
             return True
 
+    def is_served(self) -> bool:
+        """Whether the broker answers a request that only clients send, or closes instead."""
+        try:
+            return bool(self.call("Metadata", 1, topics=[]).brokers)
+        except ConnectionError:
+            return False
+
     def _read(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:

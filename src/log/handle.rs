@@ -3,38 +3,19 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, Weak};
 
 use memmap2::Mmap;
 use parking_lot::{Mutex, MutexGuard};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
 use super::disk;
 use super::error::{During, Result, StorageError};
+use crate::resources::open_files::{self, Holder};
 
 /// Every handle that holds a descriptor or a mapping. Like the limits, it is process-wide.
 static OPEN: Mutex<VecDeque<Weak<Handle>>> = Mutex::new(VecDeque::new());
-
-/// The limit on open files, which logs and connections share.
-pub static DESCRIPTORS: LazyLock<u64> =
-    LazyLock::new(|| getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX));
-
-/// Half of the descriptors are left to sockets, and half of Linux's 65,530 mappings to malloc.
-static MOST_OPEN: LazyLock<usize> = LazyLock::new(|| (*DESCRIPTORS / 2).min(32_768) as usize);
-
-/// Whether a reader may have this file, which a slow one keeps open for long. The kernel gives out
-/// the lowest free number, so the last eighth stays free for new connections and for writes.
-fn may_be_lent(file: &File) -> bool {
-    (file.as_raw_fd() as u64) < *DESCRIPTORS / 8 * 7
-}
-
-/// The last sixteenth is for writes alone, which must not fail.
-pub fn is_needed_for_writes(descriptor: &impl AsRawFd) -> bool {
-    descriptor.as_raw_fd() as u64 >= *DESCRIPTORS / 16 * 15
-}
 
 /// One life of a file. Whoever renames, replaces or shortens the file retires its handle first,
 /// so a reader never meets other bytes than it expects under the same path.
@@ -80,11 +61,11 @@ impl Handle {
 
     /// The file, for a reader to keep.
     pub fn lend(self: &Arc<Self>) -> Result<Arc<File>> {
-        if let Some(file) = Some(self.file()?).filter(|file| may_be_lent(file)) {
+        if let Some(file) = Some(self.file()?).filter(|file| Holder::Reader.may_keep(file)) {
             return Ok(file);
         }
         close_unused_files();
-        let file = Some(self.file()?).filter(|file| may_be_lent(file));
+        let file = Some(self.file()?).filter(|file| Holder::Reader.may_keep(file));
         file.ok_or(Errno::MFILE).during("lend", &self.path)
     }
 
@@ -93,7 +74,7 @@ impl Handle {
         let mut slot = self.slot.try_lock()?;
         slot.used = true;
         match &slot.held {
-            Held::File(file) if may_be_lent(file) => Some(file.clone()),
+            Held::File(file) if Holder::Reader.may_keep(file) => Some(file.clone()),
             _ => None,
         }
     }
@@ -146,7 +127,7 @@ impl Handle {
             let mut open = OPEN.lock();
             // Two turns of the clock hand reach every handle that is not in use this instant.
             for _ in 0..2 * open.len() {
-                if open.len() < *MOST_OPEN {
+                if open.len() < open_files::most_log_files() {
                     break;
                 }
                 let survivor = open.pop_front().filter(stays_open);

@@ -32,7 +32,7 @@ mod throttle;
 
 pub use directory::DirFailure;
 pub use error::{AppendError, ReadError, StorageError};
-pub use handle::{DESCRIPTORS, close_unused_files, is_needed_for_writes};
+pub use handle::close_unused_files;
 pub use lock::{Identity, LogDirs};
 pub use manager::{LogManager, ReplicaListing};
 pub use partition::{Appended, FileSlice, Log, Offsets, Read, UpTo};

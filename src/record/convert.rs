@@ -38,7 +38,8 @@ pub fn down_convert(
 ) -> Result<Bytes, CannotConvert> {
     let mut out = Vec::new();
     for batch in Batches::new(bytes) {
-        match batch.map_err(Into::into).and_then(|batch| convert(&batch, magic, from_offset)) {
+        let whole = |batch: Batch| Ok(batch.down_convert(magic, from_offset, usize::MAX)?.0);
+        match batch.map_err(Into::into).and_then(whole) {
             Ok(converted) if out.is_empty() => out = converted,
             Ok(converted) if out.len() + converted.len() <= limit => out.extend(converted),
             Err(error) if out.is_empty() => return Err(error),
@@ -48,24 +49,50 @@ pub fn down_convert(
     Ok(out.into())
 }
 
-fn convert(batch: &Batch, magic: Magic, from_offset: Offset) -> Result<Vec<u8>, CannotConvert> {
-    if batch.magic <= magic {
-        return Ok(batch.bytes().to_vec());
+/// The most that an old message has besides its key and value.
+const MESSAGE_OVERHEAD: usize = 34;
+
+impl Batch<'_> {
+    /// Converts this batch to `magic` or older, leaving out markers, headers and the converted
+    /// records before `from_offset`.
+    ///
+    /// Plain old messages stand alone, so an uncompressed batch is converted only until there are
+    /// `most` bytes. The offset of the first record that is then left over is returned too.
+    pub fn down_convert(
+        &self,
+        magic: Magic,
+        from_offset: Offset,
+        most: usize,
+    ) -> Result<(Vec<u8>, Option<Offset>), CannotConvert> {
+        if self.magic <= magic {
+            return Ok((self.bytes().to_vec(), None));
+        }
+        if self.is_control {
+            return Ok((Vec::new(), None));
+        }
+        if self.compression == Compression::Zstd {
+            return Err(CannotConvert::Zstd);
+        }
+        // The new checksum would hide damage from the consumer.
+        self.verify()?;
+        let BatchHeader { compression, timestamp_type, max_timestamp, .. } = *self.header();
+        let template =
+            BatchHeader { compression, timestamp_type, max_timestamp, ..BatchHeader::blank(magic) };
+        let (records, mut size, mut stopped_at) = (self.records()?, 0, None);
+        let wanted = records.iter().filter(|it| !matches!(it, Ok(it) if it.offset < from_offset));
+        let fitting = wanted.take_while(|record| {
+            if let (Ok(Record { offset, key, value, .. }), Compression::None) =
+                (record, compression)
+            {
+                stopped_at = (size >= most).then_some(*offset);
+                size +=
+                    MESSAGE_OVERHEAD + key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len);
+            }
+            stopped_at.is_none()
+        });
+        let messages = rebuild(template, fitting)?.map_or_else(Vec::new, BatchBuilder::into_vec);
+        Ok((messages, stopped_at))
     }
-    if batch.is_control {
-        return Ok(Vec::new());
-    }
-    if batch.compression == Compression::Zstd {
-        return Err(CannotConvert::Zstd);
-    }
-    // The new checksum would hide damage from the consumer.
-    batch.verify()?;
-    let BatchHeader { compression, timestamp_type, max_timestamp, .. } = *batch.header();
-    let template =
-        BatchHeader { compression, timestamp_type, max_timestamp, ..BatchHeader::blank(magic) };
-    let records = batch.records()?;
-    let wanted = records.iter().filter(|record| !matches!(record, Ok(r) if r.offset < from_offset));
-    Ok(rebuild(template, wanted)?.map_or_else(Vec::new, BatchBuilder::into_vec))
 }
 
 /// A batch like `template` that holds `records`, unless there are none.

@@ -1,9 +1,11 @@
 //! The memory for requests that have only partly arrived and for answers that are not being read,
 //! shared by all connections.
 //!
-//! A connection pays for the bytes that it has sent, never for the size that it has announced.
-//! While somebody waits for memory, those whose requests are slow to arrive are closed. Huge
-//! requests have a half of their own, so that a queue of them holds up no ordinary one.
+//! While memory is plentiful, a connection pays for the bytes that it has sent. Once it is not, an
+//! ordinary request waits unread until it can pay for all of itself, so that the memory is not
+//! spread over many requests of which none can finish. While somebody waits, connections that have
+//! stalled are closed; one that is merely slow is not. Huge requests have a pool of their own, so
+//! that a queue of them holds up no ordinary one.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -15,20 +17,26 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::connection::Hangup;
 use crate::config::{Settings, keys};
-use crate::protocol::FrameReader;
+use crate::protocol::{FrameError, FrameReader};
+use crate::resources::memory;
 use crate::security::Stream;
 
-/// The budget when `queued.max.request.bytes` sets none.
-const DEFAULT_BYTES: usize = 64 << 20;
+/// When `queued.max.request.bytes` is not set, huge requests share this much. Ordinary ones share
+/// an eighth of the memory, but no less.
+const LEAST_DEFAULT_POOL: usize = 32 << 20;
 /// What a connection may hold without paying, so that small requests never wait.
 const FREE_BYTES: usize = 32 << 10;
-/// A batch of the default `message.max.bytes` fits.
-const LARGEST_ORDINARY: usize = 2 << 20;
+/// A request is ordinary up to this size, which a batch of the default `message.max.bytes` fits,
+/// or if the pool for ordinary requests could hold 64 like it.
+const ALWAYS_ORDINARY: usize = 2 << 20;
 const UNIT: usize = 1 << 10;
-/// How long a request may take to arrive, or an answer to leave, while memory is short.
+/// A request has stalled when [`PROGRESS_BYTES`] more of it have not come for this long. It is
+/// also how long an answer may take to leave before it must pay.
 const GRACE: Duration = Duration::from_secs(2);
-/// How long it may wait for memory. Those who wait hold some too, and may have stalled unnoticed.
-const PATIENCE: Duration = Duration::from_secs(5);
+const PROGRESS_BYTES: usize = 4 << 10;
+/// How long a request may wait for memory: the clients' default `request.timeout.ms`. Those who
+/// wait hold some too, and may have stalled unnoticed.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Budget {
     ordinary: Pool,
@@ -40,6 +48,7 @@ pub struct Budget {
 
 struct Pool {
     units: Arc<Semaphore>,
+    capacity: usize,
     /// Lets one request at a time finish without paying, so that those who each hold a part of
     /// the budget never all wait for each other.
     overdraft: Arc<Semaphore>,
@@ -49,14 +58,23 @@ struct Pool {
 impl Budget {
     pub fn new(settings: &Settings) -> Arc<Self> {
         let chosen = usize::try_from(settings.get(keys::QUEUED_MAX_REQUEST_BYTES)).ok();
-        let bytes = chosen.filter(|&bytes| bytes > 0).unwrap_or(DEFAULT_BYTES);
-        let units = bytes.div_ceil(UNIT).min(u32::MAX as usize);
-        let half = || Pool {
-            units: Arc::new(Semaphore::new(units.div_ceil(2))),
-            overdraft: Arc::new(Semaphore::new(1)),
-            waiting: watch::Sender::new(0),
+        let sizes = match chosen.filter(|&bytes| bytes > 0) {
+            Some(bytes) => [bytes.div_ceil(2); 2],
+            None => [(memory::usable() as usize / 8).max(LEAST_DEFAULT_POOL), LEAST_DEFAULT_POOL],
         };
-        Arc::new(Self { ordinary: half(), huge: half(), answers: Semaphore::new(units), units })
+        let [ordinary, huge] = sizes.map(Pool::new);
+        let units = ordinary.capacity + huge.capacity;
+        Arc::new(Self { ordinary, huge, answers: Semaphore::new(units), units })
+    }
+
+    /// The pool for the request that is arriving, and how many bytes it must pay for by now.
+    fn price(&self, reader: &FrameReader) -> Result<(&Pool, usize), FrameError> {
+        let (size, room, pool) = (reader.next_size()?.unwrap_or(0), reader.room()?, &self.ordinary);
+        if size > ALWAYS_ORDINARY.max(pool.capacity * UNIT / 64) {
+            return Ok((&self.huge, room));
+        }
+        let is_plentiful = pool.units.available_permits() > pool.capacity / 4 * 3;
+        Ok((pool, if is_plentiful { room } else { room.max(4 + size) }))
     }
 
     fn is_short(&self) -> bool {
@@ -65,6 +83,16 @@ impl Budget {
 }
 
 impl Pool {
+    fn new(bytes: usize) -> Self {
+        let capacity = bytes.div_ceil(UNIT).min(i32::MAX as usize);
+        Self {
+            units: Arc::new(Semaphore::new(capacity)),
+            capacity,
+            overdraft: Arc::new(Semaphore::new(1)),
+            waiting: watch::Sender::new(0),
+        }
+    }
+
     /// Gives a permit, and how many units it covers.
     async fn take(&self, units: usize) -> (OwnedSemaphorePermit, usize) {
         if let Ok(permit) = self.units.clone().try_acquire_many_owned(units as u32) {
@@ -99,20 +127,20 @@ pub struct Share {
     budget: Arc<Budget>,
     permits: Vec<OwnedSemaphorePermit>,
     paid_units: usize,
-    /// The end of the present request's grace. Waiting for memory postpones it.
-    due: Option<Instant>,
+    /// How much of the present request had come when it last made progress, and when that was.
+    progress: Option<(usize, Instant)>,
     waited: Duration,
 }
 
 impl Share {
     pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, permits: Vec::new(), paid_units: 0, due: None, waited: Duration::ZERO }
+        Self { budget, permits: Vec::new(), paid_units: 0, progress: None, waited: Duration::ZERO }
     }
 
     /// A request has arrived whole.
     pub fn release(&mut self) {
         self.permits.clear();
-        (self.paid_units, self.due, self.waited) = (0, None, Duration::ZERO);
+        (self.paid_units, self.progress, self.waited) = (0, None, Duration::ZERO);
     }
 
     /// Pays for an answer that is slow to leave, until dropped. Returns only if it cannot.
@@ -139,23 +167,25 @@ impl Share {
             let most = if self.budget.is_short() { FREE_BYTES as u64 } else { u64::MAX };
             return Ok(reader.fill(&mut stream.take(most)).await?);
         }
-        let is_huge = reader.next_size()?.is_some_and(|size| size > LARGEST_ORDINARY);
-        let pool = if is_huge { &self.budget.huge } else { &self.budget.ordinary };
-        let now = Instant::now();
-        let due = *self.due.get_or_insert(now + GRACE);
-        let owed = reader.room()?.div_ceil(UNIT).saturating_sub(self.paid_units);
+        let (pool, price) = self.budget.price(reader)?;
+        let (held, now) = (reader.len(), Instant::now());
+        self.progress.take_if(|(earlier, _)| held >= *earlier + PROGRESS_BYTES);
+        let (_, progress_at) = self.progress.get_or_insert((held, now));
+        let owed = price.div_ceil(UNIT).saturating_sub(self.paid_units);
         if owed > 0 {
             let (permit, units) = timeout(PATIENCE.saturating_sub(self.waited), pool.take(owed))
                 .await
                 .map_err(|_| Hangup::ShortOfMemory)?;
             self.permits.push(permit);
             self.paid_units = self.paid_units.saturating_add(units);
-            self.waited += now.elapsed();
+            let waited = now.elapsed();
+            self.waited += waited;
+            *progress_at += waited;
         }
         tokio::select! {
             biased;
             read = reader.fill(stream) => Ok(read?),
-            () = pool.is_short_after(due + self.waited) => Err(Hangup::ShortOfMemory),
+            () = pool.is_short_after(*progress_at + GRACE) => Err(Hangup::Stalled),
         }
     }
 }

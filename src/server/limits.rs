@@ -1,47 +1,94 @@
-//! How many connections may be open, in all and from each address.
+//! How many connections may be open: in all, on each listener and from each address.
+//!
+//! Clients must not lock the cluster's own brokers out, and a connection does not tell who opened
+//! it until it sends a request. So a listener that brokers use admits connections past the limits
+//! into a reserve. There each is unconfirmed until its requests show a broker, and the oldest
+//! unconfirmed one is closed whenever a new one needs its place.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use anyhow::Context;
 use parking_lot::Mutex;
 use tokio::net::{TcpStream, lookup_host};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::config::{LiveSettings, Settings, keys};
 use crate::log;
+use crate::resources::open_files::{self, Holder};
 
-/// For ZooKeeper, connections to other brokers, checkpoints and the runtime.
-const RESERVED_FILES: usize = 32;
+/// The limit that keeps a connection out.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Limit {
+    #[error("max.connections.per.ip is reached")]
+    Address,
+    #[error("max.connections is reached")]
+    Total,
+    #[error("the clients' share of the limit on open files is reached")]
+    OpenFiles,
+}
 
 pub struct ConnectionLimits {
     overrides: Mutex<HashMap<IpAddr, usize>>,
-    /// Listeners on which `max.connections` must not keep the cluster's own brokers out.
-    protected: Vec<String>,
-    /// The logs need the other file descriptors: running out would take their directory offline.
-    most_sockets: usize,
+    /// The listeners to which other brokers connect.
+    for_brokers: Vec<String>,
+    /// As in Kafka, `max.connections` holds for those only if the broker has no other listener.
+    has_one_listener: bool,
+    reserve: Arc<Semaphore>,
     open: Mutex<Open>,
 }
 
 #[derive(Default)]
 struct Open {
+    /// This count and the next leave out the connections in the reserve.
     total: usize,
+    by_listener: HashMap<String, usize>,
     by_address: HashMap<IpAddr, usize>,
+    /// By order of arrival. Dropping a sender closes its connection.
+    unconfirmed: BTreeMap<u64, oneshot::Sender<()>>,
+    arrivals: u64,
 }
 
-/// One connection's place within the limits.
-pub struct Seat(Arc<ConnectionLimits>, IpAddr);
+/// Counts one connection against the limits until it is dropped.
+pub struct Slot {
+    limits: Arc<ConnectionLimits>,
+    address: IpAddr,
+    kind: SlotKind,
+}
+
+enum SlotKind {
+    Ordinary { listener: String },
+    Reserved { arrival: u64, _permit: OwnedSemaphorePermit },
+}
+
+/// A connection in the reserve that has not yet shown a broker.
+pub struct Unconfirmed {
+    limits: Arc<ConnectionLimits>,
+    arrival: u64,
+    /// What keeps it out if it is a client.
+    pub limit: Limit,
+}
+
+/// Tells an unconfirmed connection that it must give its place to a newer one.
+pub struct Displacement(oneshot::Receiver<()>, Limit);
+
+pub struct Admitted {
+    pub stream: TcpStream,
+    pub slot: Slot,
+    pub unconfirmed: Option<(Unconfirmed, Displacement)>,
+}
 
 impl ConnectionLimits {
     pub async fn new(settings: &Settings) -> anyhow::Result<Arc<Self>> {
-        let between_brokers =
-            (settings.listeners().len() > 1).then(|| settings.inter_broker_listener());
-        let protected = between_brokers.into_iter().chain(settings.control_plane_listener());
-        let most_sockets = (*log::DESCRIPTORS as usize / 2).saturating_sub(RESERVED_FILES);
+        let for_brokers =
+            [settings.inter_broker_listener()].into_iter().chain(settings.control_plane_listener());
         Ok(Arc::new(Self {
             overrides: Mutex::new(resolve_overrides(settings).await?),
-            most_sockets,
-            protected: protected.collect(),
+            for_brokers: for_brokers.collect(),
+            has_one_listener: settings.listeners().len() == 1,
+            reserve: Arc::new(Semaphore::new(open_files::reserve_for_brokers())),
             open: Mutex::default(),
         }))
     }
@@ -59,54 +106,142 @@ impl ConnectionLimits {
     }
 
     pub fn open(&self) -> usize {
-        self.open.lock().total
+        self.open.lock().by_address.values().sum()
     }
 
-    /// A refusal names the setting.
-    pub fn admit(
+    /// Finds a place for a new connection, or closes it.
+    pub async fn admit(
         self: &Arc<Self>,
+        stream: TcpStream,
         address: IpAddr,
         listener: &String,
         settings: &Settings,
-    ) -> Result<Seat, &'static str> {
+    ) -> Result<Admitted, Limit> {
+        let stream = on_low_descriptor(stream).ok_or(Limit::OpenFiles)?;
+        let limit = {
+            let mut open = self.open.lock();
+            match self.check(&open, &stream, address, listener, settings) {
+                Ok(()) => {
+                    open.total += 1;
+                    *open.by_listener.entry(listener.clone()).or_default() += 1;
+                    let kind = SlotKind::Ordinary { listener: listener.clone() };
+                    let slot = self.slot(&mut open, address, kind);
+                    return Ok(Admitted { stream, slot, unconfirmed: None });
+                }
+                Err(limit) => limit,
+            }
+        };
+        if matches!(limit, Limit::Address) || !self.for_brokers.contains(listener) {
+            return Err(limit);
+        }
+        self.admit_to_reserve(stream, address, limit).await
+    }
+
+    fn check(
+        &self,
+        open: &Open,
+        stream: &TcpStream,
+        address: IpAddr,
+        listener: &String,
+        settings: &Settings,
+    ) -> Result<(), Limit> {
         let per_address = settings.get(keys::MAX_CONNECTIONS_PER_IP) as usize;
         let per_address = self.overrides.lock().get(&address).copied().unwrap_or(per_address);
-        let mut open = self.open.lock();
+        let is_exempt = !self.has_one_listener && self.for_brokers.contains(listener);
         if open.by_address.get(&address).copied().unwrap_or(0) >= per_address {
-            return Err("max.connections.per.ip");
+            Err(Limit::Address)
+        } else if open.total >= settings.get(keys::MAX_CONNECTIONS) as usize && !is_exempt {
+            Err(Limit::Total)
+        } else if open.total >= open_files::most_client_connections()
+            || !Holder::Client.may_keep(stream)
+        {
+            Err(Limit::OpenFiles)
+        } else {
+            Ok(())
         }
-        if open.total >= self.most_sockets {
-            return Err("half of the limit on open files");
+    }
+
+    async fn admit_to_reserve(
+        self: &Arc<Self>,
+        stream: TcpStream,
+        address: IpAddr,
+        limit: Limit,
+    ) -> Result<Admitted, Limit> {
+        if !Holder::Broker.may_keep(&stream) {
+            // A broker tries again, and then finds the descriptor that this frees.
+            self.close_oldest_unconfirmed();
+            return Err(Limit::OpenFiles);
         }
-        let is_full = open.total >= settings.get(keys::MAX_CONNECTIONS) as usize;
-        if is_full && !self.protected.contains(listener) {
-            return Err("max.connections");
-        }
-        open.total += 1;
+        let permit = match self.reserve.clone().try_acquire_owned() {
+            Ok(permit) => permit,
+            Err(_) if self.close_oldest_unconfirmed() => {
+                self.reserve.clone().acquire_owned().await.expect("the reserve is never closed")
+            }
+            Err(_) => return Err(limit),
+        };
+        let (mut open, (keep, closed)) = (self.open.lock(), oneshot::channel());
+        open.arrivals += 1;
+        let arrival = open.arrivals;
+        open.unconfirmed.insert(arrival, keep);
+        let slot = self.slot(&mut open, address, SlotKind::Reserved { arrival, _permit: permit });
+        let displacement = Displacement(closed, limit.clone());
+        let unconfirmed = Unconfirmed { limits: self.clone(), arrival, limit };
+        Ok(Admitted { stream, slot, unconfirmed: Some((unconfirmed, displacement)) })
+    }
+
+    /// Says whether there was one.
+    fn close_oldest_unconfirmed(&self) -> bool {
+        self.open.lock().unconfirmed.pop_first().is_some()
+    }
+
+    fn slot(self: &Arc<Self>, open: &mut Open, address: IpAddr, kind: SlotKind) -> Slot {
         *open.by_address.entry(address).or_default() += 1;
-        Ok(Seat(self.clone(), address))
+        Slot { limits: self.clone(), address, kind }
     }
 }
 
-impl Drop for Seat {
+impl Unconfirmed {
+    /// Lets the connection stay, unless it has lost its place already.
+    pub fn confirm(self) -> Result<(), Limit> {
+        let keep = self.limits.open.lock().unconfirmed.remove(&self.arrival);
+        keep.and_then(|keep| keep.send(()).ok()).ok_or(self.limit)
+    }
+}
+
+impl Displacement {
+    /// Gives the limit that the connection had passed, or `None` once it is confirmed.
+    pub async fn wait(self) -> Option<Limit> {
+        self.0.await.err().map(|_| self.1)
+    }
+}
+
+impl Drop for Slot {
     fn drop(&mut self) {
-        let mut open = self.0.open.lock();
-        open.total -= 1;
-        match open.by_address.get_mut(&self.1) {
+        let mut open = self.limits.open.lock();
+        match &self.kind {
+            SlotKind::Ordinary { listener } => {
+                open.total -= 1;
+                *open.by_listener.get_mut(listener).expect("the slot was counted") -= 1;
+            }
+            SlotKind::Reserved { arrival, .. } => drop(open.unconfirmed.remove(arrival)),
+        }
+        match open.by_address.get_mut(&self.address) {
             Some(count @ 2..) => *count -= 1,
-            _ => drop(open.by_address.remove(&self.1)),
+            _ => drop(open.by_address.remove(&self.address)),
         }
     }
 }
 
-/// Gives a new connection a descriptor that the logs can spare, or else closes it.
-pub fn on_spare_descriptor(stream: TcpStream) -> Option<TcpStream> {
-    if !log::is_needed_for_writes(&stream) {
+/// Moves a new connection from one of the last descriptors to a lower one, if the logs can give
+/// one back. `None` means that it had to be closed.
+pub fn on_low_descriptor(stream: TcpStream) -> Option<TcpStream> {
+    if Holder::Client.may_keep(&stream) {
         return Some(stream);
     }
     log::close_unused_files();
-    let lowest = stream.into_std().ok()?.try_clone().ok()?;
-    TcpStream::from_std(lowest).ok().filter(|stream| !log::is_needed_for_writes(stream))
+    let stream = stream.into_std().ok()?;
+    let lower = stream.try_clone().ok().filter(|copy| copy.as_raw_fd() < stream.as_raw_fd());
+    TcpStream::from_std(lower.unwrap_or(stream)).ok()
 }
 
 async fn resolve_overrides(settings: &Settings) -> anyhow::Result<HashMap<IpAddr, usize>> {

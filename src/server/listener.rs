@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use futures_util::future::OptionFuture;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use super::addresses::bind;
-use super::limits::{ConnectionLimits, on_spare_descriptor};
+use super::limits::{Admitted, ConnectionLimits, Displacement};
 use super::{Broker, connection};
 use crate::config::Settings;
 use crate::ids::Endpoint;
@@ -56,30 +57,37 @@ impl Listener {
                 }
             };
             peer.set_ip(peer.ip().to_canonical());
-            let admitted = limits.admit(peer.ip(), &name, &broker.settings.current());
-            let admitted = admitted.and_then(|seat| {
-                Ok((seat, on_spare_descriptor(stream).ok_or("the limit on open files")?))
+            let settings = broker.settings.current();
+            let Admitted { stream, slot, unconfirmed } =
+                match limits.admit(stream, peer.ip(), &name, &settings).await {
+                    Ok(admitted) => admitted,
+                    Err(limit) => {
+                        tracing::warn!("refused a connection from {peer}: {limit}");
+                        continue;
+                    }
+                };
+            let (unconfirmed, displaced) = unconfirmed.unzip();
+            let (broker, acceptor, name) = (broker.clone(), self.acceptor.clone(), name.clone());
+            let connected_at = Instant::now();
+            connections.spawn(async move {
+                let served = connection::serve(
+                    broker,
+                    acceptor,
+                    stream,
+                    peer,
+                    name,
+                    connected_at,
+                    unconfirmed,
+                );
+                tokio::select! {
+                    biased;
+                    () = served => {}
+                    Some(Some(limit)) = OptionFuture::from(displaced.map(Displacement::wait)) => {
+                        tracing::warn!("closed the connection from {peer}: {limit}");
+                    }
+                }
+                drop(slot);
             });
-            match admitted {
-                Ok((seat, stream)) => {
-                    let (broker, acceptor) = (broker.clone(), self.acceptor.clone());
-                    let served = connection::serve(
-                        broker,
-                        acceptor,
-                        stream,
-                        peer,
-                        name.clone(),
-                        Instant::now(),
-                    );
-                    connections.spawn(async move {
-                        served.await;
-                        drop(seat);
-                    });
-                }
-                Err(setting) => {
-                    tracing::warn!("refused a connection from {peer}: {setting} is reached")
-                }
-            }
         }
     }
 }

@@ -1,7 +1,5 @@
 //! The thread that flushes logs: when a byte has waited too long, or too many bytes wait.
 
-use std::fs;
-use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -15,6 +13,7 @@ use crate::log::Log;
 use crate::log::agenda::Agenda;
 use crate::log::decisions::{Decision, SyncCause};
 use crate::log::partition::flush_all;
+use crate::resources::memory;
 
 /// Logs that are flushed together wait for each other, and so does their truncation.
 const MOST_LOGS_AT_ONCE: usize = 1024;
@@ -40,7 +39,7 @@ impl Flusher {
         Self {
             agenda: Agenda::default(),
             unflushed_bytes: AtomicU64::new(0),
-            most_bytes: (usable_memory() as f64 * settings.get(keys::ZURAU_FLUSH_DIRTY_RATIO))
+            most_bytes: (memory::usable() as f64 * settings.get(keys::ZURAU_FLUSH_DIRTY_RATIO))
                 as u64,
             longest_wait: settings.millis(keys::ZURAU_FLUSH_DIRTY_EXPIRE_MS),
         }
@@ -141,23 +140,4 @@ fn flush(mut logs: Vec<Arc<Log>>, cause: SyncCause, synced: &mut Vec<Decision>) 
             synced.push(Decision::Synced { partition, others: logs.len() - 1, bytes, ms, cause });
         }
     }
-}
-
-/// The machine's memory, or the least limit of this process's control groups.
-fn usable_memory() -> u64 {
-    let system = rustix::system::sysinfo();
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let limit_files =
-        groups.lines().filter_map(|line| match line.splitn(3, ':').collect_tuple()? {
-            (_, "", group) => Some(("/sys/fs/cgroup", group, "memory.max")),
-            (_, "memory", group) => Some(("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes")),
-            _ => None,
-        });
-    let limits = limit_files.flat_map(|(root, group, file)| {
-        Path::new(group).ancestors().filter_map(move |group| {
-            let limit = fs::read_to_string(format!("{root}{}/{file}", group.display())).ok()?;
-            limit.trim().parse().ok()
-        })
-    });
-    limits.fold(system.totalram * u64::from(system.mem_unit), u64::min)
 }

@@ -63,11 +63,13 @@ pub struct Read {
     pub aborted: Vec<AbortedTransaction>,
     /// The slice runs to the end of a finished segment, so waiting would not make it longer.
     pub ends_segment: bool,
+    /// The reader may see further batches, which did not fit.
+    pub leaves_more: bool,
 }
 
 impl Read {
     fn empty(offsets: Offsets) -> Self {
-        Self { offsets, slice: None, aborted: Vec::new(), ends_segment: false }
+        Self { offsets, slice: None, aborted: Vec::new(), ends_segment: false, leaves_more: false }
     }
 }
 
@@ -146,6 +148,7 @@ impl Log {
                 _ => return Ok(read),
             }
         };
+        read.leaves_more = next_offset < wanted.end;
         if range.is_empty() {
             return Ok(read);
         }
@@ -195,7 +198,9 @@ impl State {
         if wanted.is_empty() || (wish.max_bytes == 0 && !wish.at_least_one) {
             return Some(read);
         }
+        let end = wanted.end;
         let (range, next_offset) = self.tail.locate(wanted, wish.max_bytes, wish.at_least_one)?;
+        read.leaves_more = next_offset < end;
         if range.is_empty() {
             return Some(read);
         }

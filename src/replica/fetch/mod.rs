@@ -140,9 +140,14 @@ impl Replicas {
                 },
             )
         };
-        answers.iter().map(Answer::bytes).sum::<usize>() >= fetch.min_bytes.min(fetch.max_bytes)
+        // Waiting adds nothing to a read that a size limit or the end of a segment has stopped.
+        let is_stopped = |answer: &Answer| {
+            answer.outcome.as_ref().is_ok_and(|it| it.read.ends_segment || it.read.leaves_more)
+        };
+        let bytes: usize = answers.iter().map(Answer::bytes).sum();
+        bytes >= fetch.min_bytes.min(fetch.max_bytes)
             || answers.iter().any(Answer::is_referral)
-            || answers.iter().any(|it| it.outcome.as_ref().is_ok_and(|it| it.read.ends_segment))
+            || bytes > 0 && answers.iter().any(is_stopped)
             || matches!(fetch.reader, Reader::Follower(_))
                 && answers.iter().any(is_news_to_a_follower)
     }

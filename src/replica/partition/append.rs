@@ -17,6 +17,7 @@ use crate::log::{Appended, StorageError};
 use crate::protocol::ErrorCode;
 use crate::record::Checked;
 use crate::replica::interest::Change;
+use crate::resources::threads;
 
 /// Who must hold a batch before its producer is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +140,7 @@ impl Partition {
         let partition = self.clone();
         tokio::spawn(async move {
             let (_turn, log) = (partition.syncing.lock().await, partition.log.clone());
+            let _permit = threads::DISK_SYNCS.acquire().await;
             spawn_blocking(move || log.sync()).await.unwrap_or(Err(StorageError::Closed))
         })
     }

@@ -11,6 +11,7 @@ use crate::log::{Read, ReadError, UpTo};
 use crate::protocol::ErrorCode;
 use crate::replica::interest::{Change, Interest};
 use crate::replica::leader::{Extent, Leader};
+use crate::resources::threads;
 
 /// Who asks, which decides what may be seen and on which replica.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -123,6 +124,7 @@ impl Partition {
         };
         if let Err(ReadError::WouldBlock) = outcome {
             let partition = self.clone();
+            let _permit = threads::DISK_READS.acquire().await;
             let cold = spawn_blocking(move || (read(&partition, &terms, true), terms));
             (outcome, terms) = cold.await.map_err(|_| ErrorCode::NotLeaderOrFollower)?;
             // Under another role the log may have been cut and written again meanwhile.

@@ -4,6 +4,7 @@
 //! arrive together are appended together, in one write for each partition.
 
 mod login;
+mod reserve;
 
 use std::convert::Infallible;
 use std::io;
@@ -24,11 +25,13 @@ use super::budget::Share;
 use super::handlers::fetch::{self, Served};
 use super::handlers::metadata;
 use super::handlers::produce::{Intake, Pending, Waiting};
+use super::limits::{Limit, Unconfirmed};
 use super::outgoing::Outgoing;
 use super::{Broker, Call, routes};
 use crate::config::keys;
 use crate::ids::BrokerId;
 use crate::protocol::{BadRequest, ErrorCode, FrameError, FrameReader, Request, RequestFrame};
+use crate::resources::threads;
 use crate::security::sasl::Rejected;
 use crate::security::{Acceptor, HandshakeError, Stream};
 
@@ -60,7 +63,11 @@ pub enum Hangup {
     Rejected(Rejected),
     #[error("it did not log in again within connections.max.reauth.ms")]
     LoginExpired,
-    #[error("its request was slow to arrive while queued.max.request.bytes was used up")]
+    #[error(transparent)]
+    Limit(#[from] Limit),
+    #[error("its request had stopped arriving while queued.max.request.bytes was used up")]
+    Stalled,
+    #[error("its request waited too long for a part of queued.max.request.bytes")]
     ShortOfMemory,
     #[error("it was slow to read its answer while such answers filled queued.max.request.bytes")]
     Deaf,
@@ -87,6 +94,8 @@ struct Connection {
     max_idle: Duration,
     /// The follower that fetches here, with its latest session.
     follower: Option<(BrokerId, i32)>,
+    /// Present while it may stay only by showing that a broker has opened it.
+    unconfirmed: Option<Unconfirmed>,
 }
 
 /// Serves a connection that a listener has accepted, until it ends.
@@ -97,6 +106,7 @@ pub async fn serve(
     peer: SocketAddr,
     listener: String,
     connected_at: std::time::Instant,
+    unconfirmed: Option<Unconfirmed>,
 ) {
     let opening = async {
         let (stream, user) = acceptor.accept(socket).await?;
@@ -105,7 +115,7 @@ pub async fn serve(
         Connection::open(broker, acceptor, stream, call).await
     };
     let Err(hangup) = match timeout(HANDSHAKE_TIMEOUT, opening).await {
-        Ok(Ok(connection)) => connection.serve().await,
+        Ok(Ok(connection)) => Connection { unconfirmed, ..connection }.serve().await,
         Ok(Err(hangup)) => Err(hangup),
         Err(_) => Err(Hangup::SlowHandshake),
     };
@@ -134,6 +144,7 @@ impl Connection {
             waiting: Waiting::default(),
             throttle: Duration::ZERO,
             follower: None,
+            unconfirmed: None,
             session: None,
             acceptor: acceptor.clone(),
             broker,
@@ -163,7 +174,16 @@ impl Connection {
     async fn converse(&mut self) -> Result<Infallible, Hangup> {
         let mut idle = pin!(sleep(self.max_idle));
         loop {
+            let permit = match self.reader.next_size() {
+                Ok(Some(size))
+                    if 4 + size >= threads::LARGE_PRODUCE_BYTES && self.reader.has_frame() =>
+                {
+                    Some(threads::LARGE_PRODUCES.acquire().await)
+                }
+                _ => None,
+            };
             let other = self.start_produces();
+            drop(permit);
             // What came before a bad frame is still answered.
             if !matches!(other, Ok(None)) || !self.throttle.is_zero() {
                 self.finish_produces().await?;
@@ -217,6 +237,9 @@ impl Connection {
             let is_login = frame.api.key == SaslHandshakeRequest::KEY;
             if !is_login && self.session.is_some_and(|session| session.has_expired()) {
                 return Err(Hangup::LoginExpired);
+            }
+            if self.unconfirmed.is_some() {
+                self.identify_by_api(frame.api.key)?;
             }
             if frame.api.key != ProduceRequest::KEY {
                 return Ok(Some(frame));
@@ -281,6 +304,9 @@ impl Connection {
         let correlation_id = frame.correlation_id;
         let request: FetchRequest = frame.decode()?;
         let is_follower = BrokerId::known(request.replica_id.0).is_some();
+        if self.unconfirmed.is_some() {
+            self.identify(is_follower)?;
+        }
         // Nobody waits for a client that has gone, nor for a follower that has more to ask.
         let interruption = async {
             if self.reader.is_empty() && self.reader.fill(&mut self.stream).await.is_err() {
@@ -302,7 +328,7 @@ impl Connection {
         if self.outgoing.is_empty() {
             return Ok(());
         }
-        let held = self.outgoing.buffer.len();
+        let held = self.outgoing.memory();
         tokio::select! {
             biased;
             flushed = timeout(self.max_idle, self.outgoing.flush(&mut self.stream)) => {

@@ -8,26 +8,26 @@ use kafka_protocol::messages::fetch_response::{
 };
 use kafka_protocol::messages::{self, FetchRequest, FetchResponse};
 use kafka_protocol::protocol::Encodable;
-use tokio::task::block_in_place;
 use tokio::time::sleep_until;
 
 use super::offsets::reader_of;
 use crate::config::CompressionType;
 use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicName};
-use crate::log::{FileSlice, UpTo};
+use crate::log::{FileSlice, Log, UpTo};
 use crate::protocol::{self, ErrorCode, Wire, by_topic, text};
 use crate::quota::Resource;
-use crate::record::{self, Batches, Magic};
+use crate::record::{self, Batch, Magic};
 use crate::replica::{Answer, Fetch, Fetched, Position, Reader, SessionRequest};
 use crate::security::acl::{self, Operation};
 use crate::server::connection::Hangup;
 use crate::server::outgoing::Outgoing;
+use crate::server::outgoing::conversion::{self, Conversion, PIECE};
 use crate::server::{Broker, Call, routes};
 
 /// The most records in one answer, so that its size fits the frame's prefix with room to spare.
 const LARGEST_ANSWER: usize = 1 << 30;
-/// The most that is converted for one fetcher of an old format, beyond the first batch.
-const LARGEST_CONVERSION: usize = 4 << 20;
+/// The same for an old format, in which records take several times the room.
+const LARGEST_OLD_ANSWER: usize = 64 << 20;
 /// How much is read at a time in search of a record to convert.
 const READ_ON: usize = 64 << 10;
 /// A fetcher of an old format that stands before a log's last marker finds that marker at once,
@@ -52,6 +52,12 @@ enum Access {
 enum Records {
     Stored(FileSlice),
     Converted(Bytes),
+    /// To be converted while it is sent.
+    Converting {
+        conversion: Conversion,
+        size: usize,
+        piece_bytes: usize,
+    },
 }
 
 /// One partition of the response, with its records kept apart.
@@ -86,8 +92,12 @@ pub async fn serve(
         }
     }
 
+    let mut converted = Vec::new().into_iter();
+    if Magic::for_fetch(call.version) < Magic::V2 {
+        converted = Box::pin(convert_all(broker, &answers, call.version)).await.into_iter();
+    }
     let entries = answers.iter_mut().map(|answer| {
-        let entry = entry(broker, call.version, &reader, answer);
+        let entry = entry(broker, call.version, &reader, answer, converted.next().flatten());
         let answer = &*answer;
         let index = answer.partition.partition;
         (&answer.partition, entry.unwrap_or_else(|code| refusal(index, code, call.version)))
@@ -164,7 +174,7 @@ fn translate(
     });
 
     let is_old = Magic::for_fetch(call.version) < Magic::V2;
-    let mut most = if is_old { LARGEST_CONVERSION } else { LARGEST_ANSWER };
+    let mut most = if is_old { LARGEST_OLD_ANSWER } else { LARGEST_ANSWER };
     if !matches!(reader, Reader::Follower(_)) {
         // Smaller answers keep a throttled consumer's rate even.
         let burst = broker.quotas.burst(Resource::FetchedBytes, call.client());
@@ -187,6 +197,7 @@ fn entry(
     version: i16,
     reader: &Reader,
     answer: &mut Answer,
+    converted: Option<Result<Records, ErrorCode>>,
 ) -> Result<Entry, ErrorCode> {
     let reading = answer.outcome.as_mut().map_err(|code| *code)?;
     let read_committed = matches!(reader, Reader::Consumer { read_committed: true, .. });
@@ -203,48 +214,90 @@ fn entry(
         .with_log_start_offset(offsets.log_start.0)
         .with_aborted_transactions(read_committed.then(|| aborted.collect()))
         .with_preferred_read_replica(reading.preferred_replica.unwrap_or(BrokerId::NONE).wire());
-    let slice = reading.read.slice.take();
-    if version >= 10 {
-        return Ok((data, slice.map(Records::Stored)));
-    }
-
-    let (config, magic) =
-        (broker.topic_configs.get(&answer.partition.topic), Magic::for_fetch(version));
-    if config.compression_type == CompressionType::Zstd {
+    if version < 10
+        && broker.topic_configs.get(&answer.partition.topic).compression_type
+            == CompressionType::Zstd
+    {
         return Err(ErrorCode::UnsupportedCompressionType);
     }
-    let records = match slice {
-        Some(slice) if (magic as i8) < config.message_format as i8 => {
-            if !config.message_downconversion_enable {
-                return Err(ErrorCode::UnsupportedVersion);
-            }
-            Some(Records::Converted(block_in_place(|| convert(broker, answer, slice, magic))?))
-        }
-        other => other.map(Records::Stored),
-    };
-    Ok((data, records))
+    Ok((data, converted.transpose()?.or(reading.read.slice.take().map(Records::Stored))))
 }
 
-/// The old formats cannot tell of offsets without records. So a slice that holds only markers, or
-/// batches that the cleaner emptied, is passed over here, or its reader would ask for it for ever.
-fn convert(
+/// Gives one item for each answer, which is `None` if it has nothing that needs converting.
+async fn convert_all(
+    broker: &Broker,
+    answers: &[Answer],
+    version: i16,
+) -> Vec<Option<Result<Records, ErrorCode>>> {
+    let (magic, mut room, mut converted) = (Magic::for_fetch(version), PIECE, Vec::new());
+    for answer in answers {
+        let config = broker.topic_configs.get(&answer.partition.topic);
+        let slice = answer.outcome.as_ref().ok().and_then(|reading| reading.read.slice.as_ref());
+        converted.push(match slice.filter(|_| (magic as i8) < config.message_format as i8) {
+            Some(slice) if config.message_downconversion_enable => {
+                Some(convert(broker, answer, slice, magic, &mut room).await)
+            }
+            Some(_) => Some(Err(ErrorCode::UnsupportedVersion)),
+            None => None,
+        });
+    }
+    converted
+}
+
+/// `room` is how many converted bytes the answer may still keep in memory.
+async fn convert(
     broker: &Broker,
     answer: &Answer,
+    slice: &FileSlice,
+    magic: Magic,
+    room: &mut usize,
+) -> Result<Records, ErrorCode> {
+    let log = broker.replicas.log(&answer.partition).ok_or(ErrorCode::NotLeaderOrFollower)?;
+    let (slice, from, most) = (slice.clone(), answer.from, *room);
+    let begun = conversion::on_pool(move || begin_conversion(&log, slice, magic, from, most)).await;
+    let records = begun.map_err(|_| ErrorCode::NotLeaderOrFollower)??;
+    if let Records::Converted(bytes) = &records {
+        *room -= bytes.len();
+    }
+    Ok(records)
+}
+
+/// Converts a slice that fits `room` at once. Of a larger one it converts only the first batch, to
+/// learn its errors and its size, and keeps nothing. That batch is sent whole. Blocks.
+///
+/// The old formats cannot tell of offsets without records. So a slice that holds only markers, or
+/// batches that the cleaner emptied, is passed over here, or its reader would ask for it for ever.
+fn begin_conversion(
+    log: &Log,
     mut slice: FileSlice,
     magic: Magic,
-) -> Result<Bytes, ErrorCode> {
-    let limit = slice.len;
-    loop {
-        let stored = slice.read_bytes().map_err(|_| ErrorCode::KafkaStorageError)?;
+    mut from: Offset,
+    room: usize,
+) -> Result<Records, ErrorCode> {
+    let stored = slice.len;
+    if stored <= room {
+        let bytes = slice.read_bytes().map_err(|_| ErrorCode::KafkaStorageError)?;
         let converted =
-            record::down_convert(&stored, magic, answer.from, limit).map_err(|it| it.code())?;
-        let passed = converted.is_empty().then(|| Batches::new(&stored).flatten().last());
-        let Some(passed) = passed.flatten() else { return Ok(converted) };
-        let log = broker.replicas.log(&answer.partition).ok_or(ErrorCode::NotLeaderOrFollower)?;
-        let further = log.read(passed.next_offset(), READ_ON, UpTo::HighWatermark, true, true);
+            record::down_convert(&bytes, magic, from, stored).map_err(|it| it.code())?;
+        if (1..=room).contains(&converted.len()) {
+            return Ok(Records::Converted(converted));
+        }
+    }
+    loop {
+        let conversion = Conversion::new(slice, magic, from);
+        let mut rest = conversion.clone();
+        let first = rest.next_piece(1, usize::MAX)?;
+        if !first.is_empty() {
+            let size = first.len().max(if rest.stored_bytes() > 0 { stored } else { 0 });
+            let message = Batch::parse(&first).map_or(0, |it| it.size);
+            let piece_bytes = message.max(PIECE).min(size);
+            return Ok(Records::Converting { conversion, size, piece_bytes });
+        }
+        from = rest.from;
+        let further = log.read(from, READ_ON, UpTo::HighWatermark, true, true);
         match further.map_err(|error| error.code())?.slice {
             Some(further) => slice = further,
-            None => return Ok(converted),
+            None => return Ok(Records::Converted(Bytes::new())),
         }
     }
 }
@@ -293,10 +346,15 @@ fn write(
                     put_ending_in(&mut outgoing.buffer, &data, version, bytes.len())?;
                     outgoing.buffer.put_slice(&bytes);
                 }
+                Some(Records::Converting { conversion, size, piece_bytes }) => {
+                    put_ending_in(&mut outgoing.buffer, &data, version, size)?;
+                    outgoing.put_conversion(conversion, size, piece_bytes);
+                }
             }
         }
     }
-    let size = (outgoing.len() - before - 4) as i32;
+    let size = i32::try_from(outgoing.len() - before - 4)
+        .map_err(|cause| Hangup::Unencodable("Fetch", cause.into()))?;
     outgoing.buffer[start..start + 4].copy_from_slice(&size.to_be_bytes());
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use itertools::Itertools;
 use kafka_protocol::messages::delete_records_response::{
     DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
@@ -23,6 +24,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::ids::{BrokerId, LeaderEpoch, Offset};
 use crate::protocol::{ErrorCode, code};
 use crate::replica::{Partition, Reader};
+use crate::resources::threads;
 use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
@@ -48,6 +50,10 @@ async fn list_offsets(
     request: ListOffsetsRequest,
 ) -> ListOffsetsResponse {
     let reader = reader_of(request.replica_id, request.isolation_level, None);
+    // The earliest and the latest offset, which have negative timestamps, are known without a search.
+    let mut wanted = request.topics.iter().flat_map(|topic| &topic.partitions);
+    let searches = call.version == 0 || wanted.any(|it| !matches!(it.timestamp, -2 | -1));
+    let _permit = OptionFuture::from(searches.then(|| threads::DISK_SEARCHES.acquire())).await;
     let topics = request.topics.into_iter().map(|topic| {
         let allowed = broker.authorize(call, Operation::Describe, Resource::Topic(&topic.name));
         let mentions = topic.partitions.iter().counts_by(|asked| asked.partition_index);
@@ -152,7 +158,9 @@ async fn delete_records(
             let low_watermark = async {
                 let (offset, partition) = trimmed?;
                 // Records that were reported deleted must not come back after a crash.
+                let permit = threads::DISK_SYNCS.acquire().await;
                 block_in_place(|| partition.log().checkpoint()).map_err(|error| error.code())?;
+                drop(permit);
                 let reached = timeout_at(deadline, partition.low_watermark_reaches(offset)).await;
                 reached.unwrap_or(Err(ErrorCode::RequestTimedOut))
             };

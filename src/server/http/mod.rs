@@ -1,6 +1,6 @@
 //! The HTTP listener: metrics, health, a replica's state and files, and the stream of decisions.
 
-mod door;
+mod listener;
 mod metrics;
 mod segments;
 
@@ -18,7 +18,7 @@ pub use metrics::Metrics;
 use serde_json::json;
 use tokio::net::TcpListener;
 
-use self::door::{Door, Seat};
+use self::listener::{BoundedListener, Slot};
 use super::Broker;
 use crate::decision;
 
@@ -30,8 +30,8 @@ pub async fn serve(socket: TcpListener, broker: Arc<Broker>) {
         .route("/partitions/{topic}/{partition}", get(partition))
         .route("/partitions/{topic}/{partition}/segments", get(segments::describe))
         .route("/decisions", get(decisions));
-    let service = routes.with_state(broker).into_make_service_with_connect_info::<Seat>();
-    if let Err(error) = axum::serve(Door::new(socket), service).await {
+    let service = routes.with_state(broker).into_make_service_with_connect_info::<Slot>();
+    if let Err(error) = axum::serve(BoundedListener::new(socket), service).await {
         tracing::warn!("the HTTP listener has failed: {error}");
     }
 }

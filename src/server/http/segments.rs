@@ -13,6 +13,7 @@ use tokio::task::block_in_place;
 
 use crate::ids::Offset;
 use crate::log::inspect::{self, Lookup, OffsetEntry};
+use crate::resources::threads;
 use crate::server::Broker;
 
 /// Of the index entries around the one that was found, and of the batches scanned.
@@ -32,6 +33,7 @@ pub async fn describe(
     let partition = broker.replicas.partition(&topic, index).map_err(|_| missing())?;
     let (name, homes) =
         (partition.log().partition().to_string(), broker.settings.current().log_dirs());
+    let _permit = threads::DISK_SEARCHES.acquire().await;
     block_in_place(|| {
         let mut candidates = homes.iter().map(|home| home.join(&name));
         let directory = candidates.find(|it| it.is_dir()).ok_or_else(missing)?;
