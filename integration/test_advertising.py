@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from harness import Wire, batch, free_port, wait_until, zurau
+from harness import Relay, Wire, batch, free_port, wait_until, zurau
 from harness.certificates import Authority
 
 PLAIN = "org.apache.kafka.common.security.plain.PlainLoginModule required"
@@ -56,6 +56,14 @@ def set_scram(cluster, password):
     cluster.zookeeper_tool("configs", "--alter", *user, "--add-config", both)
 
 
+def refused(broker):
+    """The last sentence of a broker that must end without ever having registered."""
+    sentence = broker.fail_to_start()
+    assert "registered with" not in broker.log().lower()
+    assert broker.id not in broker.cluster.registered()
+    return sentence
+
+
 def status_saying(cluster, text):
     def printed():
         result = cluster.zookeeper_tool("status", check=False)
@@ -64,6 +72,14 @@ def status_saying(cluster, text):
     result = wait_until(printed, f"status to say {text!r}")
     assert result.returncode == 1
     return result.stdout
+
+
+def test_the_default_advertised_host_is_the_canonical_name(new_cluster):
+    broker = new_cluster(1, start=False)[1]
+    outside = with_listener(broker, "OUTSIDE", advertised=":0")
+    broker.start()
+    canonical, _ = socket.getnameinfo((socket.gethostbyname(socket.gethostname()), 0), 0)
+    assert f"OUTSIDE://{canonical}:{outside}" in broker.cluster.znode("/brokers/ids/1")["endpoints"]
 
 
 def test_a_listener_on_0_0_0_0_serves_ipv6_too(new_cluster):
@@ -83,12 +99,82 @@ def test_a_listener_on_0_0_0_0_serves_ipv6_too(new_cluster):
         assert wire.call("Metadata", 1, topics=[]).brokers
 
 
+@pytest.mark.parametrize(
+    ("host", "cause"),
+    [("127.0.0.1", "Broker 1 already advertises"), ("localhost", "Another broker")],
+)
+def test_a_broker_with_the_address_of_another_does_not_register(new_cluster, host, cause):
+    cluster = new_cluster(1)
+    taken = f"PLAINTEXT://{host}:{cluster[1].port}"
+    sentence = refused(cluster.add_broker(IMPATIENT | {"advertised.listeners": taken}))
+    assert all(part in sentence for part in (cause, taken, "advertised.listeners"))
+
+
+def test_of_brokers_that_start_together_with_one_outside_address_one_stays(new_cluster):
+    cluster = new_cluster(3, IMPATIENT, start=False)
+    outside = f"127.0.0.1:{free_port()}"
+    for broker in cluster.brokers.values():
+        with_listener(broker, "OUTSIDE", advertised=outside)
+    for broker in cluster.brokers.values():
+        broker.launch()
+    wait_until(lambda: len(cluster.running()) == 1, "two brokers to give way")
+    [stayer] = cluster.running()
+    stayer.wait_until_serving()
+    assert cluster.registered() == {stayer.id}
+
+
+def test_a_broker_that_is_not_at_its_address_does_not_register(new_cluster):
+    nowhere = f"PLAINTEXT://127.0.0.1:{free_port()}"
+    broker = new_cluster(1, IMPATIENT | {"advertised.listeners": nowhere}, start=False)[1]
+    assert f"cannot connect to itself at {nowhere}" in refused(broker)
+
+
+def test_a_broker_registers_once_its_address_leads_to_it(new_cluster):
+    broker = new_cluster(1, start=False)[1]
+    with Relay(broker.port) as relay:
+        relay.cut()
+        broker.settings["advertised.listeners"] = f"PLAINTEXT://{relay.address}"
+        broker.launch()
+        broker.wait_for_log("Not registering yet")
+        assert broker.cluster.registered() == set()
+        relay.heal()
+        broker.wait_until_serving()
+
+
 def test_an_address_for_outside_clients_need_not_work_from_inside(new_cluster):
     broker = new_cluster(1, start=False)[1]
     port = with_listener(broker, "OUTSIDE", advertised=f"127.0.0.1:{free_port()}")
     broker.start()
     with Wire(port) as wire:
         assert wire.call("Metadata", 1, topics=[]).brokers
+
+
+def test_a_broker_that_does_not_trust_its_own_certificate_does_not_register(
+    new_cluster, tmp_path_factory
+):
+    broker = new_cluster(1, IMPATIENT, start=False)[1]
+    with_tls(broker, *(Authority(tmp_path_factory.mktemp("authority")) for _ in range(2)))
+    assert "TLS handshake failed" in refused(broker)
+
+
+@pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-256"])
+def test_a_broker_that_fails_its_own_login_does_not_register(new_cluster, mechanism):
+    broker = new_cluster(1, IMPATIENT, start=False)[1]
+    set_scram(broker.cluster, "right")
+    jaas = f'{PLAIN} username="broker" password="mistyped" user_broker="right";'
+    with_login(broker, mechanism, jaas)
+    assert f"cannot log in to its own listener PEERS as broker with {mechanism}" in refused(broker)
+    assert "mistyped" not in broker.log()
+
+
+def test_a_first_scram_start_waits_for_the_credential(new_cluster):
+    broker = new_cluster(1, start=False)[1]
+    with_scram(broker, "secret")
+    broker.launch()
+    broker.wait_for_log("no SCRAM-SHA-256 credential for broker")
+    assert broker.cluster.registered() == set()
+    set_scram(broker.cluster, "secret")
+    broker.wait_until_serving()
 
 
 def test_status_names_a_scram_mismatch_until_it_is_mended(new_cluster):

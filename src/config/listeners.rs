@@ -16,8 +16,8 @@ impl Settings {
         self.parse_listeners().expect(CHECKED)
     }
 
-    /// What to tell clients and peers. An empty host stands for this machine's name, and port 0
-    /// for the port that the listener of the same name was given.
+    /// What to tell clients and peers. An empty host stands for this machine's canonical name, and
+    /// port 0 for the port that the listener of the same name was given.
     pub fn advertised_listeners(&self) -> Vec<Endpoint> {
         self.parse_advertised_listeners().expect(CHECKED)
     }

@@ -22,8 +22,8 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub struct Listener {
     /// With the port that was really bound.
     pub endpoint: Endpoint,
-    socket: TcpListener,
-    acceptor: Arc<Acceptor>,
+    pub socket: TcpListener,
+    pub acceptor: Arc<Acceptor>,
 }
 
 impl Listener {

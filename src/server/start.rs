@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use zurau_zk::Zookeeper;
 
-use super::addresses::PeerCheck;
+use super::addresses::{PeerCheck, self_check};
 use super::budget::Budget;
 use super::limits::ConnectionLimits;
 use super::listener::Listener;
@@ -58,6 +58,9 @@ impl Claimed {
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
         dirs.write_identity(id, &cluster_id)?;
 
+        let info = BrokerInfo { id, endpoints, rack: settings.get(keys::BROKER_RACK) };
+        self_check::before_registering(&info, &listeners, &peers, &settings, &zookeeper).await?;
+
         let mut tasks = JoinSet::new();
         let mut authorizer = None;
         if let Some(policy) = policy {
@@ -93,12 +96,10 @@ impl Claimed {
 
         // The controller's first orders wait in the listeners' backlog until all is in place.
         let current = settings.current();
-        let info =
-            BrokerInfo { id, endpoints: endpoints.clone(), rack: current.get(keys::BROKER_RACK) };
         let (http, http_address) = http.unzip();
         let controller = controller::start(
             zookeeper.clone(),
-            info,
+            info.clone(),
             settings.clone(),
             peers.clone(),
             replicas.clone(),
@@ -106,6 +107,11 @@ impl Claimed {
         )
         .await
         .inspect_err(|_| block_in_place(|| logs.shutdown()))?;
+        if let Err(error) = self_check::after_registering(&info, &zookeeper).await {
+            controller.shutdown().await;
+            block_in_place(|| logs.shutdown());
+            return Err(error);
+        }
         tasks.spawn(PeerCheck::new(id, &current, &peers).run(zookeeper.clone()));
         let groups = Groups::start(&current, replicas.clone(), metadata.clone());
         let transactions = Transactions::start(
@@ -143,7 +149,7 @@ impl Claimed {
         if let Some(socket) = http {
             tasks.spawn(http::serve(socket, broker.clone()));
         }
-        Ok(Running { broker, tasks, endpoints, dir_failures })
+        Ok(Running { broker, tasks, endpoints: info.endpoints, dir_failures })
     }
 }
 

@@ -2,6 +2,7 @@
 //! and checks that those lead where they should.
 
 mod peer_check;
+pub mod self_check;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -23,7 +24,7 @@ pub fn advertised(settings: &Settings, bound: &[Listener]) -> Vec<Endpoint> {
     let mut endpoints = settings.advertised_listeners();
     for Endpoint { listener, address, .. } in &mut endpoints {
         if address.host.is_empty() {
-            address.host = host_name();
+            address.host = canonical_host_name();
         }
         let same = bound.iter().find(|bound| bound.endpoint.listener == *listener);
         if let (0, Some(same)) = (address.port, same) {
@@ -38,8 +39,16 @@ fn resolve(host: &str, port: u16) -> io::Result<Option<SocketAddr>> {
     Ok((host, port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6))
 }
 
-fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+/// As Java finds it: the name that this machine's address resolves back to, provided that it leads
+/// to that address again, and otherwise the address.
+fn canonical_host_name() -> String {
+    let own = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let Ok(Some(address)) = resolve(&own, 0) else { return own };
+    let leads_back = |name: &String| {
+        (name.as_str(), 0).to_socket_addrs().is_ok_and(|mut all| all.any(|it| it == address))
+    };
+    let name = dns_lookup::lookup_addr(&address.ip()).ok().filter(leads_back);
+    name.unwrap_or_else(|| address.ip().to_string())
 }
 
 /// The names of the listeners on which brokers connect to each other, each with the way to do so.
