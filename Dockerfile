@@ -11,7 +11,7 @@ RUN apt-get update \
 USER zookeeper
 VOLUME /data
 EXPOSE 2181
-ENV CLASSPATH=/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar
+ENV CLASSPATH=/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-simple.jar:/usr/share/java/netty-codec.jar
 # A server names its mode only while it is part of a quorum.
 HEALTHCHECK --interval=5s --start-period=2m \
     CMD ["bash", "-c", "exec 3<>/dev/tcp/127.0.0.1/2181 && echo srvr >&3 && grep Mode: <&3"]
@@ -26,7 +26,7 @@ RUN cargo build --release --locked && mv target/release/zurau / && rm -r target
 
 FROM ${BASE_IMAGE} AS broker
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates curl \
+    && apt-get install --yes --no-install-recommends ca-certificates curl libssl3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --system --uid 999 --user-group zurau \
     && install -d -o zurau -g zurau /data \

@@ -138,6 +138,18 @@ def an_encrypted_pem_key(shop):
     return stores(shop) | {"ssl.key.password": STORE_PASSWORD}
 
 
+def pem_text_in_the_settings(shop):
+    shop.issue("own", extensions="subjectAltName=DNS:localhost")
+    files = {
+        "ssl.keystore.key": "own.key",
+        "ssl.keystore.certificate.chain": "own.crt",
+        "ssl.truststore.certificates": "ca.crt",
+    }
+    return {
+        name: (shop / it).read_text().strip().replace("\n", " \\\n") for name, it in files.items()
+    }
+
+
 def a_suite_without_aead(shop):
     shop.issue("own", extensions="subjectAltName=DNS:localhost")
     suites = "TLS_EMPTY_RENEGOTIATION_INFO_SCSV,TLS_ECDHE_ECDSA_WITH_AES_256_CBC_SHA384"
@@ -164,6 +176,7 @@ def tls_1_3_alone(shop):
         only_the_intermediate_is_trusted,
         a_jks_truststore_without_its_password,
         an_encrypted_pem_key,
+        pem_text_in_the_settings,
         a_suite_without_aead,
         tls_1_3_alone,
     ],
@@ -249,6 +262,19 @@ def test_the_issuer_in_a_keys_chain_is_not_trusted(new_cluster, shop, store):
     )
     broker = serving(new_cluster, stores(shop, store, store))
     assert (is_served(shop, broker, "own"), is_served(shop, broker, "sibling")) == (True, False)
+
+
+@pytest.mark.parametrize("prefix", ["", "listener.name.ssl."])
+def test_a_sasl_listener_demands_a_certificate_only_by_its_own_setting(new_cluster, shop, prefix):
+    shop.issue("own")
+    sasl = {
+        "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SSL:SASL_SSL",
+        "sasl.enabled.mechanisms": "SCRAM-SHA-256",
+        f"{prefix}ssl.client.auth": "required",
+    }
+    broker = serving(new_cluster, stores(shop) | sasl)
+    assert is_served(shop, broker, "own")
+    assert is_served(shop, broker, None) == (not prefix)
 
 
 def test_a_client_with_a_certificate_resumes_its_session(new_cluster, shop):

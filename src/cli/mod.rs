@@ -17,6 +17,7 @@ mod server;
 mod topic_names;
 mod usage;
 mod zookeeper_server;
+mod zookeeper_tls;
 
 use std::io;
 use std::process::ExitCode;
@@ -33,6 +34,7 @@ use self::output::{ignore_closed_pipe, say_error};
 /// Called through a link named kafka-topics.sh or kafka-topics (and so on), it is that tool.
 #[derive(clap::Parser)]
 #[command(name = "zurau", bin_name = "zurau", version, propagate_version = true)]
+#[command(mut_subcommands = zookeeper_tls::add_flag)]
 enum Command {
     /// Run a broker
     Server(server::Args),
@@ -62,11 +64,11 @@ enum Command {
 /// Runs the command that the process was called as.
 pub fn main() -> ExitCode {
     let arguments = links::as_zurau(std::env::args_os().collect());
-    let command = match usage::parse(arguments) {
-        Ok(command) => command,
+    let (command, matches) = match usage::parse(arguments) {
+        Ok(parsed) => parsed,
         Err(exit_code) => return exit_code,
     };
-    match ignore_closed_pipe(run(command)) {
+    match ignore_closed_pipe(zookeeper_tls::apply(&matches).and_then(|()| run(command))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             say_error!("{error:#}");

@@ -9,7 +9,9 @@ use itertools::Itertools;
 use super::output::say_error;
 
 /// After help, the version or a mistake has been printed, gives the code to exit with.
-pub fn parse<T: clap::Parser>(mut arguments: Vec<OsString>) -> Result<T, ExitCode> {
+pub fn parse<T: clap::Parser>(
+    mut arguments: Vec<OsString>,
+) -> Result<(T, clap::ArgMatches), ExitCode> {
     let command = T::command();
     let tool = arguments.get(1).and_then(|name| command.find_subcommand(name));
     if let Some(tool) = tool {
@@ -17,7 +19,7 @@ pub fn parse<T: clap::Parser>(mut arguments: Vec<OsString>) -> Result<T, ExitCod
     }
     let name = [&command].into_iter().chain(tool).map(clap::Command::get_name).join(" ");
     let parsed = command.try_get_matches_from(arguments);
-    parsed.and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
+    parsed.and_then(|matches| Ok((T::from_arg_matches(&matches)?, matches))).map_err(|error| {
         if error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
         {
             say_error!("{}; see `{name} --help`", mistake(&error));

@@ -8,6 +8,11 @@ const PREFIX: &str = "listener.name.";
 pub struct Secret(pub String);
 
 impl Settings {
+    /// The file's names and values as they were given, unknown names included.
+    pub fn file(&self) -> &Properties {
+        &self.file
+    }
+
     /// These settings, with each `listener.name.LISTENER.NAME` in place of `NAME`.
     pub fn for_listener(&self, listener: &str) -> Result<Self, ConfigError> {
         Self::new(overridden(self.file.clone(), &format!("{PREFIX}{listener}.")))

@@ -1,4 +1,4 @@
-//! The table of settings: every one that Kafka 2.4.1 has, and zurau's own.
+//! The table of settings: every one that Kafka 2.4.1 has, its later ones for TLS, and zurau's own.
 //!
 //! A row gives the name, then `or` the default, the valid range, and where it can be changed if
 //! not only in the file. Only a setting that works has a key, and the compiler reports a key that
@@ -47,6 +47,7 @@ const NO_ZOOKEEPER_TUNING: &str = "paces its ZooKeeper requests itself";
 const NO_PROVIDERS: &str = "has one implementation of TLS";
 const NO_TOKENS: &str = "has no delegation tokens";
 const NO_KERBEROS: &str = "has no Kerberos or OAuth";
+const NO_REVOCATION: &str = "does not check certificates for revocation";
 const ONE_ENSEMBLE: &str = "keeps ACLs in the ZooKeeper of zookeeper.connect";
 pub const NO_JAVA: &str = "cannot load Java classes";
 
@@ -112,6 +113,21 @@ working! {
     ZOOKEEPER_SESSION_TIMEOUT_MS: i32 = "zookeeper.session.timeout.ms".or("6000").min(1);
     ZOOKEEPER_CONNECTION_TIMEOUT_MS: Option<i32> = "zookeeper.connection.timeout.ms".min(1);
 
+    // TLS to ZooKeeper
+    ZOOKEEPER_SSL_CLIENT_ENABLE: bool = "zookeeper.ssl.client.enable".or("false");
+    ZOOKEEPER_CLIENT_CNXN_SOCKET: Option<String> = "zookeeper.clientCnxnSocket";
+    ZOOKEEPER_SSL_KEYSTORE_LOCATION: Option<String> = "zookeeper.ssl.keystore.location";
+    ZOOKEEPER_SSL_KEYSTORE_TYPE: Option<String> = "zookeeper.ssl.keystore.type";
+    ZOOKEEPER_SSL_KEYSTORE_PASSWORD: Option<Secret> = "zookeeper.ssl.keystore.password";
+    ZOOKEEPER_SSL_TRUSTSTORE_LOCATION: Option<String> = "zookeeper.ssl.truststore.location";
+    ZOOKEEPER_SSL_TRUSTSTORE_TYPE: Option<String> = "zookeeper.ssl.truststore.type";
+    ZOOKEEPER_SSL_TRUSTSTORE_PASSWORD: Option<Secret> = "zookeeper.ssl.truststore.password";
+    ZOOKEEPER_SSL_PROTOCOL: String = "zookeeper.ssl.protocol".or("TLSv1.2");
+    ZOOKEEPER_SSL_ENABLED_PROTOCOLS: Vec<String> = "zookeeper.ssl.enabled.protocols".or("");
+    ZOOKEEPER_SSL_CIPHER_SUITES: Vec<String> = "zookeeper.ssl.cipher.suites".or("");
+    ZOOKEEPER_SSL_ENDPOINT_IDENTIFICATION_ALGORITHM: String =
+        "zookeeper.ssl.endpoint.identification.algorithm".or("HTTPS");
+
     // TLS and SASL
     SSL_KEYSTORE_LOCATION: Option<String> = "ssl.keystore.location".per_broker().at_start();
     SSL_KEYSTORE_TYPE: String = "ssl.keystore.type".or("JKS").per_broker().at_start();
@@ -120,6 +136,11 @@ working! {
     SSL_TRUSTSTORE_LOCATION: Option<String> = "ssl.truststore.location".per_broker().at_start();
     SSL_TRUSTSTORE_TYPE: String = "ssl.truststore.type".or("JKS").per_broker().at_start();
     SSL_TRUSTSTORE_PASSWORD: Option<Secret> = "ssl.truststore.password".per_broker().at_start();
+    SSL_KEYSTORE_KEY: Option<Secret> = "ssl.keystore.key".per_broker().at_start();
+    SSL_KEYSTORE_CERTIFICATE_CHAIN: Option<Secret> =
+        "ssl.keystore.certificate.chain".per_broker().at_start();
+    SSL_TRUSTSTORE_CERTIFICATES: Option<Secret> =
+        "ssl.truststore.certificates".per_broker().at_start();
     SSL_CLIENT_AUTH: String =
         "ssl.client.auth".or("none").within(CLIENT_AUTH).per_broker().at_start();
     SSL_PRINCIPAL_MAPPING_RULES: String = "ssl.principal.mapping.rules".or("DEFAULT");
@@ -383,6 +404,10 @@ not_working! {
         Short "sasl.login.refresh.min.period.seconds".or("60").per_broker();
         Double "sasl.login.refresh.window.factor".or("0.8").per_broker();
         Double "sasl.login.refresh.window.jitter".or("0.05").per_broker();
+    }
+    Refused(NO_REVOCATION) => {
+        Boolean "zookeeper.ssl.crl.enable".or("false");
+        Boolean "zookeeper.ssl.ocsp.enable".or("false");
     }
     Refused(ONE_ENSEMBLE) => {
         String "authorizer.zookeeper.url";

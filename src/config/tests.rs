@@ -39,7 +39,15 @@ fn the_table_has_kafkas_names_types_defaults_and_update_modes() {
     // Kafka's authorizer reads these for itself, so its broker does not list them.
     let of_authorizer =
         ["super.users", "allow.everyone.if.no.acl.found", "authorizer.zookeeper.url"];
+    let came_later = [
+        "zookeeper.ssl.",
+        "zookeeper.clientCnxnSocket",
+        "ssl.keystore.key",
+        "ssl.keystore.certificate.chain",
+        "ssl.truststore.certificates",
+    ];
     let of_kafka = table::broker_settings()
+        .filter(|it| !came_later.iter().any(|start| it.name.starts_with(start)))
         .filter(|it| !it.name.starts_with("zurau.") && !of_authorizer.contains(&it.name));
     let brokers = of_kafka.filter_map(|setting| match setting.update {
         Update::ReadOnly => Some(row(setting, "read-only")),

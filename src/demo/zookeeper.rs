@@ -11,8 +11,8 @@ use super::{Child, LaunchError};
 const SHIPPED_SETTINGS: &str = include_str!("../../config/zookeeper.properties");
 const SETTINGS_FILE: &str = "./zookeeper.properties";
 const PACKAGED_JAR: &str = "/usr/share/java/zookeeper.jar";
-/// The package's jar names its dependencies, but no logger.
-const PACKAGED_LOGGER: &str = "/usr/share/java/slf4j-simple.jar";
+/// The package's jar names its dependencies, but no logger, nor the part of Netty that TLS needs.
+const PACKAGED_EXTRAS: &str = "/usr/share/java/slf4j-simple.jar:/usr/share/java/netty-codec.jar";
 
 pub struct LocalZookeeper {
     pub process: Child,
@@ -61,6 +61,6 @@ fn class_path() -> Result<String, LaunchError> {
     let existing = |path: PathBuf| path.canonicalize().map_err(|_| LaunchError::NoZookeeper(path));
     Ok(match env::var_os("ZOOKEEPER_HOME").filter(|home| !home.is_empty()) {
         Some(home) => format!("{}/*", existing(Path::new(&home).join("lib"))?.display()),
-        None => format!("{}:{PACKAGED_LOGGER}", existing(PACKAGED_JAR.into())?.display()),
+        None => format!("{}:{PACKAGED_EXTRAS}", existing(PACKAGED_JAR.into())?.display()),
     })
 }

@@ -31,8 +31,10 @@ impl Acceptor {
     pub fn new(settings: &Settings, endpoint: &Endpoint) -> Result<Self, SetupError> {
         let (own, protocol) = (settings.for_listener(&endpoint.listener)?, endpoint.protocol);
         let tls = protocol.has_tls().then(|| {
-            // As in Kafka 2.4, a listener with SASL asks for no certificate.
-            let server = TlsServer::new(&own, !protocol.has_sasl())?;
+            // As in Kafka 2.8, a listener with SASL follows only an `ssl.client.auth` of its own.
+            let own_name = format!("listener.name.{}.ssl.client.auth", endpoint.listener);
+            let has_own = settings.file().keys().any(|name| name.eq_ignore_ascii_case(&own_name));
+            let server = TlsServer::new(&own, !protocol.has_sasl() || has_own)?;
             let rules = NameRules::parse(&own.get(keys::SSL_PRINCIPAL_MAPPING_RULES))?;
             Ok::<_, SetupError>((server, rules))
         });
@@ -46,7 +48,7 @@ impl Acceptor {
             return Ok((Stream::Left(socket), ANONYMOUS.to_owned()));
         };
         let (stream, certificate) = server.accept(socket).await?;
-        let user = match certificate {
+        let user = match certificate.filter(|_| self.sasl.is_none()) {
             Some(certificate) => rules.user_of(&certificate)?,
             None => ANONYMOUS.to_owned(),
         };

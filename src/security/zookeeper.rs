@@ -1,35 +1,76 @@
-//! The login to ZooKeeper, from the `Client` section of the JAAS file.
+//! How a session with ZooKeeper is secured: by the login in the `Client` section of the JAAS file,
+//! and by TLS.
 
-use zurau_zk::{Login, Options};
+use std::io;
+use std::sync::{Arc, OnceLock};
 
+use futures_util::future::BoxFuture;
+use tokio::net::TcpStream;
+use zurau_zk::{Login, Options, Protection};
+
+use super::tls::{Profile, Store, TlsClient, default_truststore};
 use super::{SetupError, jaas};
-use crate::config::{Settings, keys};
+use crate::config::{Key, Properties, Settings, keys};
+
+/// Each of Kafka's settings, with the Java option that gives its value when it is not set.
+const JAVA_OPTIONS: [(&str, &str); 14] = [
+    (keys::ZOOKEEPER_SSL_CLIENT_ENABLE.name, "-Dzookeeper.client.secure"),
+    (keys::ZOOKEEPER_CLIENT_CNXN_SOCKET.name, "-Dzookeeper.clientCnxnSocket"),
+    (keys::ZOOKEEPER_SSL_KEYSTORE_LOCATION.name, "-Dzookeeper.ssl.keyStore.location"),
+    (keys::ZOOKEEPER_SSL_KEYSTORE_PASSWORD.name, "-Dzookeeper.ssl.keyStore.password"),
+    (keys::ZOOKEEPER_SSL_KEYSTORE_TYPE.name, "-Dzookeeper.ssl.keyStore.type"),
+    (keys::ZOOKEEPER_SSL_TRUSTSTORE_LOCATION.name, "-Dzookeeper.ssl.trustStore.location"),
+    (keys::ZOOKEEPER_SSL_TRUSTSTORE_PASSWORD.name, "-Dzookeeper.ssl.trustStore.password"),
+    (keys::ZOOKEEPER_SSL_TRUSTSTORE_TYPE.name, "-Dzookeeper.ssl.trustStore.type"),
+    (keys::ZOOKEEPER_SSL_PROTOCOL.name, "-Dzookeeper.ssl.protocol"),
+    (keys::ZOOKEEPER_SSL_ENABLED_PROTOCOLS.name, "-Dzookeeper.ssl.enabledProtocols"),
+    (keys::ZOOKEEPER_SSL_CIPHER_SUITES.name, "-Dzookeeper.ssl.ciphersuites"),
+    (HOST_CHECK.name, "-Dzookeeper.ssl.hostnameVerification"),
+    ("zookeeper.ssl.crl.enable", "-Dzookeeper.ssl.crl"),
+    ("zookeeper.ssl.ocsp.enable", "-Dzookeeper.ssl.ocsp"),
+];
+const HOST_CHECK: Key<String> = keys::ZOOKEEPER_SSL_ENDPOINT_IDENTIFICATION_ALGORITHM;
+/// This is what ZooKeeper calls the switch for TLS.
+const SECURE: &str = "zookeeper.client.secure";
+
+/// The content of a tool's `--zk-tls-config-file`. Like the JAAS file, it holds for the process.
+pub static TOOL_TLS_SETTINGS: OnceLock<Properties> = OnceLock::new();
 
 pub fn broker_options(settings: &Settings) -> Result<Options, SetupError> {
+    let (password, tls) = (password()?, tls_settings(settings.file())?);
     let protects_znodes = settings.get(keys::ZOOKEEPER_SET_ACL);
-    let login = login(protects_znodes)?;
-    if protects_znodes && login.is_none() {
+    if protects_znodes && password.is_none() && !tls.as_ref().is_some_and(has_certificate) {
         return Err(SetupError::Missing(format!(
             "zookeeper.set.acl needs a login to ZooKeeper: a Client section in the file that \
-             KAFKA_OPTS names with {}",
+             KAFKA_OPTS names with {}, or TLS with zookeeper.ssl.keystore.location",
             jaas::FILE_OPTION
         )));
     }
+    let protection = if protects_znodes { Protection::Always } else { Protection::Never };
     Ok(Options {
         connect: settings.get(keys::ZOOKEEPER_CONNECT),
         session_timeout: settings.millis(keys::ZOOKEEPER_SESSION_TIMEOUT_MS),
         connection_timeout: settings.zookeeper_connection_timeout(),
         create_chroot: true,
-        login,
+        login: Some(Login { password, protection }),
+        tls: tls.as_ref().map(tls_client).transpose()?,
     })
 }
 
-/// Like Kafka's tools, ours protect the znodes that they create whenever they have a login.
+/// Like Kafka's tools, ours protect the znodes that they create whenever they have a password. A
+/// certificate is often there only because ZooKeeper demands one, and may not be the brokers' own.
 pub fn tool_options(connect: &str) -> Result<Options, SetupError> {
-    Ok(Options { login: login(true)?, ..Options::for_tool(connect) })
+    let (password, tls) = (password()?, tls_settings(TOOL_TLS_SETTINGS.get_or_init(<_>::default))?);
+    let protection = match password {
+        Some(_) => Protection::Always,
+        None if tls.as_ref().is_some_and(has_certificate) => Protection::AsTheBrokersDo,
+        None => Protection::Never,
+    };
+    let tls = tls.as_ref().map(tls_client).transpose()?;
+    Ok(Options { login: Some(Login { password, protection }), tls, ..Options::for_tool(connect) })
 }
 
-fn login(protects_znodes: bool) -> Result<Option<Login>, SetupError> {
+fn password() -> Result<Option<(String, String)>, SetupError> {
     let wanted = jaas::java_option("-Dzookeeper.sasl.client");
     if wanted.is_some_and(|wanted| !wanted.eq_ignore_ascii_case("true")) {
         return Ok(None);
@@ -39,10 +80,98 @@ fn login(protects_znodes: bool) -> Result<Option<Login>, SetupError> {
         return Ok(None);
     };
     match (module.options.remove("username"), module.options.remove("password")) {
-        (Some(user), Some(password)) => Ok(Some(Login { user, password, protects_znodes })),
+        (Some(user), Some(password)) => Ok(Some((user, password))),
         _ => Err(SetupError::Missing(format!(
             "The {section} section of the JAAS file needs a username and a password: zurau logs \
              in to ZooKeeper with DIGEST-MD5, and has no Kerberos"
         ))),
+    }
+}
+
+/// The TLS settings of a file, completed from Java's options. `None` if TLS is off.
+fn tls_settings(file: &Properties) -> Result<Option<Settings>, SetupError> {
+    let enable = keys::ZOOKEEPER_SSL_CLIENT_ENABLE;
+    let mut merged = Properties::new();
+    for (name, option) in JAVA_OPTIONS {
+        let of_java = jaas::java_option(option).map(|value| match value {
+            _ if name != HOST_CHECK.name => value,
+            _ if value.eq_ignore_ascii_case("false") => String::new(),
+            _ => "HTTPS".to_owned(),
+        });
+        merged.extend(file.get(name).cloned().or(of_java).map(|value| (name.to_owned(), value)));
+    }
+    // To ignore a misspelt name, or stores without the switch, could mean plain text by mistake.
+    let is_for_tls = |name: &&String| name.starts_with("zookeeper.ssl.") || *name == SECURE;
+    for name in file.keys().filter(is_for_tls) {
+        if !merged.contains_key(name) {
+            let meant = JAVA_OPTIONS.iter().find(|(_, option)| option[2..] == **name);
+            let hint = meant.map_or(String::new(), |(meant, _)| format!("; its name is {meant}"));
+            return Err(SetupError::Missing(format!("Kafka has no setting {name}{hint}")));
+        }
+        if name.ends_with(".location")
+            && !file[name].is_empty()
+            && !merged.contains_key(enable.name)
+        {
+            return Err(SetupError::Missing(format!(
+                "{name} needs {}=true, or false to reach ZooKeeper without TLS",
+                enable.name
+            )));
+        }
+    }
+    Ok(Some(Settings::new(merged)?).filter(|settings| settings.get(enable)))
+}
+
+fn has_certificate(settings: &Settings) -> bool {
+    settings.get(keys::ZOOKEEPER_SSL_KEYSTORE_LOCATION).is_some_and(|path| !path.is_empty())
+}
+
+fn tls_client(settings: &Settings) -> Result<Arc<dyn zurau_zk::Tls>, SetupError> {
+    let store = |location, password, kind: Key<Option<String>>| {
+        // As in ZooKeeper, a store without a type has that of its file's name.
+        Store::at(settings, location, password, |path| {
+            let by_name = if path.to_lowercase().ends_with(".pem") { "PEM" } else { "JKS" };
+            settings.get(kind).filter(|kind| !kind.is_empty()).unwrap_or(by_name.into())
+        })
+    };
+    let truststore = store(
+        keys::ZOOKEEPER_SSL_TRUSTSTORE_LOCATION,
+        keys::ZOOKEEPER_SSL_TRUSTSTORE_PASSWORD,
+        keys::ZOOKEEPER_SSL_TRUSTSTORE_TYPE,
+    );
+    let list = |key: Key<Vec<String>>| (key.name, settings.get(key));
+    let mut protocols = list(keys::ZOOKEEPER_SSL_ENABLED_PROTOCOLS);
+    if protocols.1.is_empty() {
+        let key = keys::ZOOKEEPER_SSL_PROTOCOL;
+        protocols = match settings.get(key) {
+            any if any == "TLS" => (key.name, vec!["TLSv1.2".into(), "TLSv1.3".into()]),
+            one => (key.name, vec![one]),
+        };
+    }
+    let profile = Profile {
+        keystore: store(
+            keys::ZOOKEEPER_SSL_KEYSTORE_LOCATION,
+            keys::ZOOKEEPER_SSL_KEYSTORE_PASSWORD,
+            keys::ZOOKEEPER_SSL_KEYSTORE_TYPE,
+        ),
+        key_password: None,
+        truststore: truststore.or_else(default_truststore),
+        protocols,
+        suites: list(keys::ZOOKEEPER_SSL_CIPHER_SUITES),
+    };
+    let checks_host = !settings.get(HOST_CHECK).is_empty();
+    Ok(Arc::new(TlsClient { context: profile.for_client()?, checks_host }))
+}
+
+impl zurau_zk::Tls for TlsClient {
+    fn secure<'a>(
+        &'a self,
+        socket: TcpStream,
+        host: &'a str,
+    ) -> BoxFuture<'a, io::Result<Box<dyn zurau_zk::Stream>>> {
+        Box::pin(async move {
+            let address = socket.peer_addr()?.ip();
+            let stream = self.connect(socket, host, |it| it.include_for_zookeeper(host, address));
+            Ok(Box::new(stream.await?) as _)
+        })
     }
 }

@@ -16,6 +16,8 @@ pub enum Error {
         waited.as_millis()
     )]
     Unreachable { connect: String, waited: Duration },
+    #[error("TLS with ZooKeeper at {server} failed: {reason}")]
+    Tls { server: String, reason: String },
     #[error("ZooKeeper at {0} is too old: version 3.5 or newer is needed")]
     TooOld(String),
     #[error(
@@ -25,7 +27,7 @@ pub enum Error {
     LoginRefused(String),
     #[error(
         "ZooKeeper's access lists forbid that; log in as the brokers do, with a Client section in \
-         the JAAS file that KAFKA_OPTS names"
+         the JAAS file that KAFKA_OPTS names, or with their certificate"
     )]
     NotAuthorized,
     #[error("ZooKeeper has no path {0}; check the chroot, or start a broker with it first")]

@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
-use zookeeper_client::{
-    Client, CreateMode, Error as ClientError, SaslOptions, SessionInfo, SessionState,
-};
+use zookeeper_client::{Client, CreateMode, Error as ClientError, SessionInfo, SessionState};
 
+use crate::connect::Connector;
 use crate::fence::Fence;
 use crate::history::History;
 use crate::json::UnknownStateFields;
 use crate::protection::access_list;
-use crate::{Error, Login, Result};
+use crate::{Error, Login, Result, Tls};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// How long a first connect may take before the log says what is being waited for.
@@ -34,6 +33,7 @@ pub struct Options {
     pub connection_timeout: Duration,
     pub create_chroot: bool,
     pub login: Option<Login>,
+    pub tls: Option<Arc<dyn Tls>>,
 }
 
 impl Options {
@@ -45,6 +45,7 @@ impl Options {
             connection_timeout: Duration::from_secs(10),
             create_chroot: false,
             login: None,
+            tls: None,
         }
     }
 }
@@ -99,15 +100,29 @@ impl Zookeeper {
         let (closing, close_requested) = watch::channel(false);
         let (connected, first_outcome) = oneshot::channel();
         let shared = Arc::<Shared>::default();
-        let keeper = Keeper { options: options.clone(), shared: shared.clone(), publisher };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
-        let runtime = runtime.expect("a runtime without I/O needs no resources");
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        if options.tls.is_some() {
+            runtime.enable_io();
+        }
+        let runtime = runtime.enable_time().build().map_err(|cause| options.no_tunnel(&cause))?;
+        let for_keeper = (options.clone(), shared.clone());
+        let keep = async move {
+            let (options, shared) = for_keeper;
+            match Connector::new(options.clone()) {
+                Ok(connector) => {
+                    let keeper = Keeper { options, shared, connector, publisher };
+                    keeper.run(connected, close_requested).await;
+                }
+                Err(error) => drop(connected.send(Err(error))),
+            }
+        };
         std::thread::Builder::new()
             .name("zookeeper".to_owned())
-            .spawn(move || runtime.block_on(keeper.run(connected, close_requested)))
+            .spawn(move || runtime.block_on(keep))
             .expect("the system can start a thread");
         first_outcome.await.map_err(|_| Error::Closed)??;
-        Ok(Self { options, current, closing, tied_to: None, fence: Fence::default(), shared })
+        let fence = Fence::default();
+        Self { options, current, closing, tied_to: None, fence, shared }.settle_protection().await
     }
 
     /// Ends the session, so that its ephemeral znodes go at once. Gives up after two seconds.
@@ -208,23 +223,13 @@ impl Options {
     fn unreachable(&self, waited: Duration) -> Error {
         Error::Unreachable { connect: self.connect.clone(), waited }
     }
-
-    fn invalid(&self, reason: &'static str) -> Error {
-        Error::InvalidConnectString { connect: self.connect.clone(), reason }
-    }
-
-    fn hosts_and_chroot(&self) -> (String, &str) {
-        let connect = self.connect.trim();
-        let (hosts, chroot) = connect.split_at(connect.find('/').unwrap_or(connect.len()));
-        let hosts = hosts.split(',').map(str::trim).filter(|host| !host.is_empty());
-        (hosts.collect::<Vec<_>>().join(","), chroot.trim_end_matches('/'))
-    }
 }
 
 /// The session's thread.
 struct Keeper {
     options: Arc<Options>,
     shared: Arc<Shared>,
+    connector: Connector,
     publisher: watch::Sender<Option<Session>>,
 }
 
@@ -232,6 +237,7 @@ impl Keeper {
     async fn run(self, connected: oneshot::Sender<Result<()>>, mut closing: watch::Receiver<bool>) {
         tokio::select! {
             () = self.keep_open(connected) => {}
+            () = self.connector.serve_tunnels() => {}
             // Dropping every handle closes the session too.
             _ = closing.wait_for(|&closing| closing) => {}
         }
@@ -319,7 +325,9 @@ impl Keeper {
         };
         tokio::select! {
             client = self.open() => client,
-            () = give_up => Err(self.options.unreachable(*limit)),
+            () = give_up => {
+                Err(self.connector.tls_failure().unwrap_or(self.options.unreachable(*limit)))
+            }
         }
     }
 
@@ -358,27 +366,7 @@ impl Keeper {
     }
 
     async fn try_hosts(&self, resumed: Option<&SessionInfo>) -> Result<Client> {
-        let (hosts, chroot) = self.options.hosts_and_chroot();
-        let mut connector = Client::connector()
-            .with_session_timeout(self.options.session_timeout)
-            .with_fail_eagerly();
-        if let Some(session) = resumed {
-            connector = connector.with_session(session.clone());
-        }
-        if let Some(Login { user, password, .. }) = self.options.login.clone() {
-            connector = connector.with_sasl(SaslOptions::digest_md5(user, password));
-        }
-        let client = connector.connect(&hosts).await.map_err(Error::Request)?;
-        self.enter(client, chroot).await
-    }
-
-    async fn enter(&self, client: Client, chroot: &str) -> Result<Client> {
-        // This server may lag behind the one that an earlier session read from.
-        client.sync("/").await?;
-        // Dynamic reconfiguration, and with it this znode, came with 3.5.
-        if client.check_stat("/zookeeper/config").await?.is_none() {
-            return Err(Error::TooOld(self.options.connect.clone()));
-        }
+        let (client, chroot) = (self.connector.connect(resumed).await?, self.options.chroot());
         if chroot.is_empty() {
             return Ok(client);
         }
@@ -391,22 +379,5 @@ impl Keeper {
             made.map_err(|cause| Error::refused(chroot, cause))?;
         }
         client.chroot(chroot.to_owned()).map_err(|_| self.options.invalid("invalid chroot"))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_connect_string_may_have_stray_spaces_and_slashes() {
-        for (connect, hosts, chroot) in [
-            ("a:1", "a:1", ""),
-            (" a:1, b:2 ,/kafka/one/ ", "a:1,b:2", "/kafka/one"),
-            ("[::1]:2181/", "[::1]:2181", ""),
-        ] {
-            let options = Options::for_tool(connect);
-            assert_eq!(options.hosts_and_chroot(), (hosts.to_owned(), chroot));
-        }
     }
 }

@@ -17,6 +17,7 @@ use openssl::error::ErrorStack;
 use openssl::ssl::{self, Ssl, SslContext, SslVerifyMode};
 use openssl::x509::{X509, X509VerifyResult};
 pub use peer::Hosts;
+use stores::Source;
 pub use stores::Store;
 use tokio::net::TcpStream;
 
@@ -93,9 +94,13 @@ fn profile(settings: &Settings) -> Result<Profile, SetupError> {
         keys::SSL_TRUSTSTORE_PASSWORD,
         keys::SSL_TRUSTSTORE_TYPE,
     );
+    let chain = settings.get(keys::SSL_KEYSTORE_CERTIFICATE_CHAIN).map_or(String::new(), |it| it.0);
+    let key = settings.get(keys::SSL_KEYSTORE_KEY).map(|key| format!("{} {chain}", key.0));
+    let trusted = settings.get(keys::SSL_TRUSTSTORE_CERTIFICATES).map(|it| it.0);
+    let truststore = file_or_text(truststore, keys::SSL_TRUSTSTORE_CERTIFICATES.name, trusted)?;
     let list = |key: Key<Vec<String>>| (key.name, settings.get(key));
     Ok(Profile {
-        keystore,
+        keystore: file_or_text(keystore, keys::SSL_KEYSTORE_KEY.name, key)?,
         key_password: settings.get(keys::SSL_KEY_PASSWORD).map(|it| it.0),
         truststore: truststore.or_else(default_truststore),
         protocols: list(keys::SSL_ENABLED_PROTOCOLS),
@@ -103,12 +108,26 @@ fn profile(settings: &Settings) -> Result<Profile, SetupError> {
     })
 }
 
+fn file_or_text(
+    file: Option<Store>,
+    setting: &'static str,
+    text: Option<String>,
+) -> Result<Option<Store>, SetupError> {
+    match (file, text.filter(|text| !text.trim().is_empty())) {
+        (Some(file), Some(_)) => {
+            Err(SetupError::invalid(setting, format!("{} is set too", file.setting)))
+        }
+        (_, Some(text)) => Ok(Some(Store { setting, source: Source::Text(text), password: None })),
+        (file, None) => Ok(file),
+    }
+}
+
 /// The truststore that Java's own option puts in the place of the system's authorities.
 pub fn default_truststore() -> Option<Store> {
     let setting = "-Djavax.net.ssl.trustStore";
     let option = |suffix| jaas::java_option(&format!("{setting}{suffix}"));
-    let (path, kind) = (option("")?, option("Type").unwrap_or("JKS".into()));
-    Some(Store { setting, path, kind, password: option("Password") })
+    let source = Source::File { path: option("")?, kind: option("Type").unwrap_or("JKS".into()) };
+    Some(Store { setting, source, password: option("Password") })
 }
 
 /// The peer's certificate after a handshake, or why the handshake failed.
@@ -153,6 +172,13 @@ fn explain(reason: &str) -> &str {
             "its key usage does not allow this; brokers need both serverAuth and clientAuth"
         }
         "wrong version number" => "the peer does not speak TLS",
+        // The words before these depend on the version of OpenSSL.
+        _ if ["certificate unknown", "bad certificate", "unknown ca"]
+            .iter()
+            .any(|alert| reason.ends_with(alert)) =>
+        {
+            "the peer does not accept our certificate, or demands one"
+        }
         other => other,
     }
 }

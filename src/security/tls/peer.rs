@@ -39,6 +39,13 @@ impl Hosts {
         }
     }
 
+    /// ZooKeeper's client also takes the address that it reached, even as the common name.
+    pub fn include_for_zookeeper(&self, host: &str, address: IpAddr) -> bool {
+        self.include(host)
+            || self.addresses.contains(&address)
+            || (self.addresses.is_empty() && self.names == [address.to_string()])
+    }
+
     pub fn mismatch(&self, host: &str) -> String {
         let names = self.names.iter().map(|name| format!("the name {name:?}"));
         let all = names.chain(self.addresses.iter().map(|it| format!("the address {it}")));

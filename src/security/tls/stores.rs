@@ -1,8 +1,12 @@
 //! Keystores and truststores: where they are, and the keys and certificates that they give.
 
+use std::sync::LazyLock;
+
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use openssl::pkey::{PKey, Private};
 use openssl::x509::X509;
+use regex::Regex;
 
 use super::{jks, pkcs12};
 use crate::config::{Key, Secret, Settings};
@@ -19,9 +23,17 @@ pub struct Identity {
 pub struct Store {
     /// The setting that errors name.
     pub setting: &'static str,
-    pub path: String,
-    pub kind: String,
+    pub source: Source,
     pub password: Option<String>,
+}
+
+pub enum Source {
+    File {
+        path: String,
+        kind: String,
+    },
+    /// PEM text in a setting, whose line ends a `.properties` file has turned into spaces.
+    Text(String),
 }
 
 enum Format {
@@ -40,7 +52,8 @@ impl Store {
     ) -> Option<Self> {
         let path = settings.get(location).filter(|path| !path.is_empty())?;
         let password = settings.get(password).map(|it| it.0).filter(|it| !it.is_empty());
-        Some(Self { setting: location.name, kind: kind(&path), path, password })
+        let source = Source::File { kind: kind(&path), path };
+        Some(Self { setting: location.name, source, password })
     }
 
     /// The key's password is the store's, unless it has its own.
@@ -88,7 +101,11 @@ impl Store {
     }
 
     pub fn unusable(&self, reason: String) -> SetupError {
-        SetupError::File { setting: self.setting, file: (&self.path).into(), reason }
+        let setting = self.setting;
+        match &self.source {
+            Source::File { path, .. } => SetupError::File { setting, file: path.into(), reason },
+            Source::Text(_) => SetupError::Invalid { setting, reason },
+        }
     }
 
     fn read<T>(&self, take: impl FnOnce(Format, &[u8]) -> Result<T>) -> Result<T, SetupError> {
@@ -97,7 +114,15 @@ impl Store {
     }
 
     fn content(&self) -> Result<(Format, Vec<u8>)> {
-        let (bytes, kind) = (std::fs::read(&self.path)?, &self.kind);
+        static PEM_LINE: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new("-----[A-Z ]+-----|[A-Za-z0-9+/=]{1,64}").unwrap());
+        let (bytes, kind) = match &self.source {
+            Source::File { path, kind } => (std::fs::read(path)?, kind),
+            Source::Text(text) => {
+                let lines = PEM_LINE.find_iter(text).map(|line| line.as_str()).join("\n");
+                return Ok((Format::Pem, lines.into()));
+            }
+        };
         ensure!(!self.password.iter().any(|it| it.contains('\0')), "the password holds a NUL");
         // Java takes either of its formats for either type, and keytool writes PKCS12 by default.
         let format = match kind.to_ascii_uppercase().as_str() {
