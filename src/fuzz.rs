@@ -30,7 +30,7 @@ macro_rules! targets {
 }
 
 targets! {
-    protocol: requests, request_seeds;
+    protocol: messages, message_seeds;
     record: batches, batch_seeds;
     record: codecs, codec_seeds;
     log: indexes, index_seeds;

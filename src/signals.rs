@@ -2,6 +2,7 @@
 
 use std::io;
 
+use rustix::process;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub struct StopSignals {
@@ -11,6 +12,9 @@ pub struct StopSignals {
 
 impl StopSignals {
     pub fn install() -> io::Result<Self> {
+        // A write past `ulimit -f` raises SIGXFSZ, which would end the process without a word.
+        // With a handler, which tokio never removes, the write fails and names its file instead.
+        let _ = signal(SignalKind::from_raw(process::Signal::XFSZ.as_raw()))?;
         Ok(Self {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::login::log_in;
 use crate::ids::Address;
-use crate::protocol::{self, Api, FrameError, FrameReader, Request, StrBytes};
+use crate::protocol::{self, Api, FrameError, FrameReader, Level, Request, StrBytes};
 use crate::security::sasl::Login;
 use crate::security::{Dialer, Stream, socket_of};
 
@@ -30,15 +30,21 @@ pub struct ConnectionOptions {
     /// The limit for connecting, and for each request.
     pub timeout: Duration,
     pub dialer: Dialer,
+    /// Between brokers, the cluster's level chooses the versions.
+    level: Option<Level>,
 }
 
 impl ConnectionOptions {
     pub fn new(client_id: impl Into<String>, timeout: Duration) -> Self {
-        Self { client_id: client_id.into(), timeout, dialer: Dialer::default() }
+        Self { client_id: client_id.into(), timeout, dialer: Dialer::default(), level: None }
     }
 
     pub fn secured(self, dialer: Dialer) -> Self {
         Self { dialer, ..self }
+    }
+
+    pub fn between_brokers(self, level: Level) -> Self {
+        Self { level: Some(level), ..self }
     }
 }
 
@@ -87,6 +93,7 @@ pub struct Connection {
     correlation_id: i32,
     unanswered: usize,
     served: Vec<ApiVersion>,
+    level: Option<Level>,
     /// When to log in again, for a broker that limits the life of a login.
     renewal: Option<(Instant, Arc<Login>)>,
 }
@@ -113,6 +120,7 @@ impl Connection {
             correlation_id: 0,
             unanswered: 0,
             served: Vec::new(),
+            level: options.level,
             renewal: None,
         };
         connection.served = connection.call_at(0, &ApiVersionsRequest::default()).await?.api_keys;
@@ -152,12 +160,13 @@ impl Connection {
         let _ = receive.map(|bytes| socket.set_recv_buffer_size(bytes));
     }
 
-    /// The newest version of `R` that both sides know.
+    /// The newest version of `R` that this side asks for and the broker serves.
     pub fn version_of<R: Request>(&self) -> Result<i16, ClientError> {
         let api = Api::of::<R>();
+        let wanted = self.level.map_or(api.client_version, Level::version_of::<R>);
         (self.served.iter())
-            .find(|served| served.api_key == R::KEY && served.min_version <= api.max_version)
-            .map(|served| served.max_version.min(api.max_version))
+            .find(|served| served.api_key == R::KEY && served.min_version <= wanted)
+            .map(|served| served.max_version.min(wanted))
             .ok_or_else(|| self.error(Failure::Unsupported(api.name())))
     }
 

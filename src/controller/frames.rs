@@ -11,18 +11,16 @@ use kafka_protocol::messages::update_metadata_request::{
 use kafka_protocol::messages::{LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest};
 
 use super::machine::{Metadata, PartitionMetadata, Role};
-use crate::config::{Settings, keys};
+use crate::config::Settings;
 use crate::ids::{BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, TopicPartition};
-use crate::protocol::{Api, Request, Wire, by_topic, text};
+use crate::protocol::{Level, Request, Wire, by_topic, text};
 
 /// The leader that UpdateMetadata names for a partition that is being deleted.
 const LEADER_DURING_DELETE: BrokerId = BrokerId(-2);
 
-/// The version at which one broker sends `R` to another. Of the two that
-/// `inter.broker.protocol.version` may name, 2.4-IV0 lacks the newest, flexible version of each.
+/// The version at which one broker sends `R` to another.
 pub fn inter_broker_version<R: Request>(settings: &Settings) -> i16 {
-    let older = settings.get(keys::INTER_BROKER_PROTOCOL_VERSION).ends_with("-IV0");
-    Api::of::<R>().max_version - i16::from(older)
+    Level::of(settings).version_of::<R>()
 }
 
 /// What every control request starts with, so that a broker can turn a stale one away.

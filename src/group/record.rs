@@ -1,11 +1,13 @@
 //! The records of `__consumer_offsets`: every version is read, and Kafka 2.4.1's are written.
 
+use std::ops::RangeInclusive;
+
 use bytes::{BufMut, Bytes};
 
 use super::{Generation, GroupId, InstanceId, MemberId};
 use crate::coordinator::{InternalRecord, Unreadable};
 use crate::ids::{LeaderEpoch, Offset, TopicPartition};
-use crate::protocol::fields::{Reader, Writer};
+use crate::protocol::fields::{Reader, Versioned, Writer};
 
 const OFFSET_KEY: i16 = 1;
 const GROUP_KEY: i16 = 2;
@@ -70,7 +72,6 @@ impl InternalRecord for OffsetsRecord {
         let mut key = Reader(key);
         let version = key.version(0..=GROUP_KEY)?;
         let group = GroupId::new(key.string()?);
-        let value = value.map(Reader);
         Ok(if version == GROUP_KEY {
             Self::Group { group, value: value.map(GroupRecord::decode).transpose()? }
         } else {
@@ -104,39 +105,45 @@ impl InternalRecord for OffsetsRecord {
     }
 }
 
-impl Commit {
-    fn decode(mut fields: Reader) -> Result<Self, Unreadable> {
-        let version = fields.version(0..=3)?;
+impl Versioned for Commit {
+    const VERSIONS: RangeInclusive<i16> = 0..=3;
+
+    fn version(&self) -> i16 {
+        // Only version 1 has room for an expiry, and no request carries both that and an epoch.
+        if self.expires_at.is_some() { 1 } else { 3 }
+    }
+
+    fn read_fields(fields: &mut Reader, version: i16) -> Result<Self, Unreadable> {
         Ok(Self {
             offset: Offset(fields.i64()?),
-            leader_epoch: if version == 3 { LeaderEpoch::known(fields.i32()?) } else { None },
+            leader_epoch: if version >= 3 { LeaderEpoch::known(fields.i32()?) } else { None },
             metadata: fields.string()?.into(),
             committed_at: fields.i64()?,
             expires_at: if version == 1 { timestamp(fields.i64()?) } else { None },
         })
     }
 
-    fn encode(&self) -> Vec<u8> {
-        // Only version 1 has room for an expiry, and no request carries both that and an epoch.
-        let version = if self.expires_at.is_some() { 1 } else { 3 };
-        let mut value = Vec::new();
-        value.put_i16(version);
+    fn write_fields(&self, value: &mut Vec<u8>, version: i16) {
         value.put_i64(self.offset.0);
-        if version == 3 {
+        if version >= 3 {
             value.put_i32(self.leader_epoch.unwrap_or(LeaderEpoch::NONE).0);
         }
         value.put_string(&self.metadata);
         value.put_i64(self.committed_at);
-        if let Some(expires_at) = self.expires_at {
-            value.put_i64(expires_at);
+        if version == 1 {
+            value.put_i64(self.expires_at.unwrap_or(NO_TIMESTAMP));
         }
-        value
     }
 }
 
-impl GroupRecord {
-    fn decode(mut fields: Reader) -> Result<Self, Unreadable> {
-        let version = fields.version(0..=3)?;
+impl Versioned for GroupRecord {
+    const VERSIONS: RangeInclusive<i16> = 0..=3;
+
+    fn version(&self) -> i16 {
+        3
+    }
+
+    fn read_fields(fields: &mut Reader, version: i16) -> Result<Self, Unreadable> {
         Ok(Self {
             protocol_type: fields.string()?.to_owned(),
             generation: Generation(fields.i32()?),
@@ -147,26 +154,29 @@ impl GroupRecord {
         })
     }
 
-    fn encode(&self) -> Vec<u8> {
-        let mut value = Vec::new();
-        value.put_i16(3);
+    fn write_fields(&self, value: &mut Vec<u8>, version: i16) {
         value.put_string(&self.protocol_type);
         value.put_i32(self.generation.0);
         value.put_nullable_string(self.protocol.as_deref());
         value.put_nullable_string(self.leader.as_deref());
-        value.put_i64(self.state_since.unwrap_or(NO_TIMESTAMP));
+        if version >= 2 {
+            value.put_i64(self.state_since.unwrap_or(NO_TIMESTAMP));
+        }
         value.put_count(self.members.len());
         for member in &self.members {
             value.put_string(&member.id);
-            value.put_nullable_string(member.instance.as_deref());
+            if version >= 3 {
+                value.put_nullable_string(member.instance.as_deref());
+            }
             value.put_string(&member.client_id);
             value.put_string(&member.client_host);
-            value.put_i32(member.rebalance_timeout_ms);
+            if version >= 1 {
+                value.put_i32(member.rebalance_timeout_ms);
+            }
             value.put_i32(member.session_timeout_ms);
             value.put_sized(&member.subscription);
             value.put_sized(&member.assignment);
         }
-        value
     }
 }
 
@@ -202,7 +212,10 @@ mod tests {
     const GROUP: &[u8] = b"\0\x02\0\x01g";
 
     fn commit(parts: &[&[u8]]) -> Commit {
-        Commit::decode(Reader(&parts.concat())).unwrap()
+        let (value, version) = (parts.concat(), parts[0][1].into());
+        let commit = Commit::decode(&value).unwrap();
+        assert_eq!(commit.encode_at(version), value);
+        commit
     }
 
     #[test]
@@ -245,7 +258,7 @@ mod tests {
                 b"\0\0\0\x0a\0\0\0\x01s\0\0\0\x01a",
             ]
             .concat();
-            let group = GroupRecord::decode(Reader(&value)).unwrap();
+            let group = GroupRecord::decode(&value).unwrap();
             let member = &group.members[0];
             assert_eq!(group.generation, Generation(5));
             assert_eq!(group.state_since, (version >= 2).then_some(9));
@@ -253,6 +266,7 @@ mod tests {
             assert_eq!(member.rebalance_timeout_ms, if version >= 1 { 60 } else { 10 });
             assert_eq!(member.assignment, "a");
             assert_eq!(group.encode() == value, version == 3);
+            assert_eq!(group.encode_at(version.into()), value);
         }
     }
 

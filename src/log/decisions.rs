@@ -53,6 +53,12 @@ pub enum Decision {
         directory: PathBuf,
         cause: String,
     },
+    DirectoryFull {
+        directory: PathBuf,
+    },
+    DirectoryFreed {
+        directory: PathBuf,
+    },
     FlushLimits {
         bytes: u64,
         ms: u128,
@@ -123,10 +129,12 @@ causes!(SyncCause {
     FlushMs => "a byte had waited flush.ms",
     FlushMessages => "flush.messages was reached",
     Requested => "the replica asked for it",
+    DirectoryFull => "its directory is too full for a flush",
 });
 
 causes!(RollCause {
     Size => "segment.bytes was reached",
+    FileSizeLimit => "this process may write no larger file (ulimit -f)",
     Age => "segment.ms had passed",
     IndexSize => "segment.index.bytes was reached",
     OffsetRange => "an index holds offsets in 31 bits",
@@ -166,6 +174,7 @@ impl crate::decision::Decision for Decision {
                 | Self::IndexesRebuilt { .. }
                 | Self::FileIgnored { .. }
                 | Self::DirectoryOffline { .. }
+                | Self::DirectoryFull { .. }
                 | Self::CompactionGivenUp { .. }
                 | Self::MoveGivenUp { .. }
         )
@@ -215,6 +224,15 @@ impl fmt::Display for Decision {
             }
             Self::DirectoryOffline { directory, cause } => {
                 write!(f, "log directory {} is offline: {cause}", directory.display())
+            }
+            Self::DirectoryFull { directory } => write!(
+                f,
+                "log directory {} is full, and takes no writes until space is freed: lower \
+                 retention.ms or retention.bytes, delete a topic, or enlarge the disk",
+                directory.display()
+            ),
+            Self::DirectoryFreed { directory } => {
+                write!(f, "log directory {} has space again, and takes writes", directory.display())
             }
             Self::FlushLimits { bytes, ms } => write!(
                 f,

@@ -1,4 +1,8 @@
 //! One of `log.dirs`: its checkpoint files, its clean-shutdown marker, and its failure.
+//!
+//! A directory whose disk has no space at the start is *full*. Its logs are read, and retention and
+//! topic deletion remove their files, but nothing that needs space is begun. A directory never
+//! becomes full later: a failed write takes it offline.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,8 +13,8 @@ use std::sync::{Arc, Weak};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::decisions::Decision;
-use super::error::{Result, StorageError};
+use super::decisions::{Decision, SyncCause};
+use super::error::{Result, StorageError, if_space};
 use super::manager::Services;
 use super::{Log, checkpoint, disk};
 use crate::decision;
@@ -62,6 +66,7 @@ pub struct Directory {
     checkpoints: Mutex<[HashMap<TopicPartition, Offset>; 4]>,
     marks_changed: AtomicBool,
     offline: AtomicBool,
+    full: AtomicBool,
 }
 
 impl Directory {
@@ -75,6 +80,7 @@ impl Directory {
             checkpoints: Mutex::default(),
             marks_changed: AtomicBool::new(false),
             offline: AtomicBool::new(false),
+            full: AtomicBool::new(false),
         })
     }
 
@@ -91,6 +97,40 @@ impl Directory {
             *offsets = checkpoint::read_offsets(&self.path.join(name))?;
         }
         Ok(clean)
+    }
+
+    /// The last step of a start. Checkpoint entries of logs that are gone or were cut must not
+    /// outlive the first append, so a directory that cannot rewrite them is full.
+    pub fn finish_loading(&self) -> Result<()> {
+        self.note_change();
+        if if_space(self.checkpoint())?.is_none() || disk::is_full(&self.path)? {
+            self.full.store(true, SeqCst);
+            decision::record(&Decision::DirectoryFull { directory: self.path.clone() });
+            // These logs cannot be flushed, but the batches that a crash left unsynced can be synced.
+            self.logs().iter().try_for_each(|log| log.sync_for(SyncCause::DirectoryFull))?;
+        }
+        Ok(())
+    }
+
+    /// Lets a full directory take writes again, if space has been freed. Blocks.
+    pub fn resume_if_freed(&self) -> Result<()> {
+        if self.is_full() && !disk::is_full(&self.path)? {
+            self.checkpoint()?;
+            self.full.store(false, SeqCst);
+            decision::record(&Decision::DirectoryFreed { directory: self.path.clone() });
+            self.logs().iter().for_each(|log| log.request_flush());
+        }
+        Ok(())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.full.load(SeqCst)
+    }
+
+    /// Precedes everything that needs space.
+    pub fn check_writable(&self) -> Result<()> {
+        self.check_online()?;
+        if self.is_full() { Err(StorageError::Full(self.path.clone())) } else { Ok(()) }
     }
 
     /// The last step of a shutdown, once every log is closed and synced.
@@ -150,11 +190,16 @@ impl Directory {
         if !self.marks_changed.swap(false, SeqCst) {
             return Ok(());
         }
-        let written = self.write_checkpoints(&mut checkpoints);
-        if written.is_err() {
+        self.write_checkpoints(&mut checkpoints).map_err(|error| {
             self.note_change();
-        }
-        written
+            self.unless_known_full(error)
+        })
+    }
+
+    /// A lack of space says nothing new of a full directory, and must not take it offline.
+    fn unless_known_full(&self, error: StorageError) -> StorageError {
+        let is_expected = self.is_full() && error.is_out_of_space();
+        if is_expected { StorageError::Full(self.path.clone()) } else { error }
     }
 
     fn write_checkpoints(&self, files: &mut [HashMap<TopicPartition, Offset>; 4]) -> Result<()> {
@@ -190,6 +235,7 @@ impl Directory {
 
     /// Takes the directory offline if `result` shows that its disk has failed.
     pub fn watch<T>(self: &Arc<Self>, result: Result<T>) -> Result<T> {
+        let result = result.map_err(|error| self.unless_known_full(error));
         if result.as_ref().is_err_and(StorageError::blames_the_disk) {
             self.fence(result)
         } else {

@@ -1,15 +1,18 @@
 //! The log's system calls. Every step that changes a file or a directory is made here, so that a
 //! test can watch each one and ask what a power cut at that moment would have left.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, IoSlice};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::{Duration, UNIX_EPOCH};
 
+use itertools::Itertools;
 use rustix::fs::FallocateFlags;
 use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::error::{During, Result, if_present};
 use super::handle;
@@ -19,6 +22,20 @@ const MOST_PIECES: usize = 1024;
 /// Past this many files, one sync of their whole file system is cheaper than one of each.
 const MOST_SINGLE_SYNCS: usize = 256;
 const COPY_BYTES: u64 = 1 << 20;
+/// A file system is full when less than this is free, and also less than a hundredth of it.
+const LEAST_FREE_BYTES: u64 = 16 << 20;
+const OWNER_ONLY: u32 = 0o700;
+
+/// The size to which this process may grow a file: `ulimit -f`.
+pub static LARGEST_FILE: LazyLock<u64> =
+    LazyLock::new(|| getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX));
+
+/// Before Linux 5.8, `syncfs` returns success even if a write to the disk failed.
+static SYNCFS_REPORTS_ERRORS: LazyLock<bool> = LazyLock::new(|| {
+    let kernel = rustix::system::uname();
+    let release = kernel.release().to_string_lossy();
+    release.split('.').map_while(|part| part.parse::<u32>().ok()).next_tuple() >= Some((5, 8))
+});
 
 /// A step that has just been made.
 #[cfg_attr(not(test), expect(dead_code, reason = "only tests watch"))]
@@ -56,9 +73,18 @@ pub fn open(path: &Path) -> Result<File> {
     open_with(File::options().read(true).write(true), "read and write", path)
 }
 
+/// The permissions for a new entry of a directory: the directory's own, less the right of others
+/// to write. So an operator who opens a log directory to a group opens its data too.
+fn inherited_mode(path: &Path) -> u32 {
+    let parent = path.parent().and_then(|parent| fs::metadata(parent).ok());
+    OWNER_ONLY | parent.map_or(0, |parent| parent.mode() & 0o075)
+}
+
 /// Opens a file for reading and writing, and makes it if it is missing.
 pub fn create(path: &Path) -> Result<File> {
-    let file = open_with(File::options().read(true).write(true).create(true), "write", path);
+    let mut options = File::options();
+    options.read(true).write(true).create(true).mode(inherited_mode(path) & 0o666);
+    let file = open_with(&options, "write", path);
     observe(Step::Changed(path));
     file
 }
@@ -147,15 +173,23 @@ pub fn append_range(from: &File, range: Range<u64>, to: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Waits until a range of a file is in the page cache, without copying it anywhere.
+/// Waits until a range of a file is in the page cache.
 pub fn warm(file: &File, path: &Path, Range { mut start, end }: Range<u64>) -> Result<()> {
-    // Without the sink, the range is merely read later.
-    let Ok(sink) = File::options().write(true).open("/dev/null") else { return Ok(()) };
+    // Sending the range to /dev/null reads it without a copy.
+    if let Ok(sink) = File::options().write(true).open("/dev/null") {
+        while start < end {
+            let wanted = (end - start) as usize;
+            let send = || rustix::fs::sendfile(&sink, file, Some(&mut start), wanted);
+            let Ok(1..) = retry_on_intr(send) else { break };
+        }
+    }
+    // Not every file system has `sendfile`, so only a failed read counts against the disk.
+    let mut buffer = vec![0; COPY_BYTES.min(end - start) as usize];
     while start < end {
-        let wanted = (end - start) as usize;
-        let send = || rustix::fs::sendfile(&sink, file, Some(&mut start), wanted);
-        if retry_on_intr(send).during("read", path)? == 0 {
-            break;
+        let chunk = &mut buffer[..COPY_BYTES.min(end - start) as usize];
+        match retry_on_intr(|| rustix::io::pread(file, &mut *chunk, start)).during("read", path)? {
+            0 => break,
+            read => start += read as u64,
         }
     }
     Ok(())
@@ -185,8 +219,26 @@ pub fn remove(path: &Path) -> Result<()> {
     if_present(step(fs::remove_file(path), "remove", path)).map(drop)
 }
 
+/// Makes one of `log.dirs` if it is missing, for this user alone.
+pub fn create_log_directory(path: &Path) -> Result<()> {
+    let parents = path.parent().map_or(Ok(()), fs::create_dir_all);
+    let create = |()| DirBuilder::new().recursive(true).mode(OWNER_ONLY).create(path);
+    step(parents.and_then(create), "create the directory", path)
+}
+
+/// Makes a folder in a log directory, if it is missing.
 pub fn create_directory(path: &Path) -> Result<()> {
-    step(fs::create_dir_all(path), "create the directory", path)
+    let created = DirBuilder::new().recursive(true).mode(inherited_mode(path)).create(path);
+    step(created, "create the directory", path)
+}
+
+/// Whether the file system of `directory` has too little space, or no inode, left for this user.
+pub fn is_full(directory: &Path) -> Result<bool> {
+    let space = rustix::fs::statvfs(directory).during("ask for the free space of", directory)?;
+    let free_blocks = if geteuid().is_root() { space.f_bfree } else { space.f_bavail };
+    let lacks_blocks = free_blocks < space.f_blocks / 100
+        && free_blocks.saturating_mul(space.f_frsize) < LEAST_FREE_BYTES;
+    Ok(lacks_blocks || (space.f_files > 0 && space.f_favail == 0))
 }
 
 /// Removes a directory, if it exists, with all that it holds.
@@ -201,10 +253,21 @@ pub fn sync(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Syncs files or directories that lie on the file system of `root`.
+/// Syncs files or directories in the log directory `root`.
 pub fn sync_all(root: &Path, paths: &[PathBuf]) -> Result<()> {
-    if paths.len() <= MOST_SINGLE_SYNCS {
+    if paths.len() <= MOST_SINGLE_SYNCS || !syncfs_is_reliable(root)? {
         return paths.iter().try_for_each(|path| sync(path));
     }
-    rustix::fs::syncfs(open_to_read(root)?).during("sync the file system of", root)
+    rustix::fs::syncfs(open_to_read(root)?).during("sync the file system of", root)?;
+    // A partition's folder may be a link to another file system, or a mount point.
+    let device = |path: &Path| fs::metadata(path).map(|file| file.dev()).during("sync", path);
+    let synced = device(root)?;
+    paths.iter().try_for_each(|path| if device(path)? == synced { Ok(()) } else { sync(path) })
+}
+
+/// FUSE passes `fsync` on to the program that serves the file system, but not `syncfs`.
+fn syncfs_is_reliable(root: &Path) -> Result<bool> {
+    const FUSE_MAGIC: rustix::fs::FsWord = 0x6573_5546;
+    let kind = rustix::fs::statfs(root).during("sync the file system of", root)?.f_type;
+    Ok(*SYNCFS_REPORTS_ERRORS && kind != FUSE_MAGIC)
 }

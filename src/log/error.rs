@@ -23,6 +23,8 @@ pub enum StorageError {
     Damaged(#[from] Damage),
     #[error("the log directory {} is offline", .0.display())]
     Offline(PathBuf),
+    #[error("the log directory {} is full", .0.display())]
+    Full(PathBuf),
     /// The log was deleted or shut down. Inside this module, also a segment that was replaced.
     #[error("the log is closed")]
     Closed,
@@ -46,7 +48,7 @@ impl Damage {
 impl StorageError {
     pub fn code(&self) -> ErrorCode {
         match self {
-            Self::Disk { .. } | Self::Offline(_) => ErrorCode::KafkaStorageError,
+            Self::Disk { .. } | Self::Offline(_) | Self::Full(_) => ErrorCode::KafkaStorageError,
             Self::Damaged(_) => ErrorCode::CorruptMessage,
             Self::Closed => ErrorCode::NotLeaderOrFollower,
         }
@@ -54,6 +56,11 @@ impl StorageError {
 
     pub(super) fn is(&self, errno: Errno) -> bool {
         matches!(self, Self::Disk { cause, .. } if Errno::from_io_error(cause) == Some(errno))
+    }
+
+    /// Whether a write failed because the disk, or this user's quota on it, is used up.
+    pub(super) fn is_out_of_space(&self) -> bool {
+        self.is(Errno::NOSPC) || self.is(Errno::DQUOT)
     }
 
     /// Whether the fault lies with the disk, rather than with the bytes or with this process.
@@ -81,6 +88,14 @@ impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
 pub(super) fn if_present<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.is(Errno::NOENT) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Turns "no space left" into `None`, for a write that can wait.
+pub(super) fn if_space<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.is_out_of_space() => Ok(None),
         other => other.map(Some),
     }
 }

@@ -99,7 +99,10 @@ impl<E: Entry> Index<E> {
     /// Writes the entries that are only in memory.
     pub fn store(&mut self) -> Result<()> {
         if !self.pending.is_empty() {
-            disk::write_into(self.file.path(), self.stored as u64, &self.pending_bytes())?;
+            let (path, stored) = (self.file.path(), self.stored as u64);
+            // The caller may go on without space, so no part of the entries must stay in the file.
+            disk::write_into(path, stored, &self.pending_bytes())
+                .inspect_err(|_| _ = disk::cut(path, stored))?;
             self.unsynced = true;
             self.note_stored();
         }

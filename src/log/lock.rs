@@ -143,7 +143,7 @@ impl LogDirs {
 
 /// Takes the POSIX record lock that Java's `FileChannel.tryLock` takes.
 fn take_lock(directory: &Path) -> Result<File, StorageError> {
-    disk::create_directory(directory)?;
+    disk::create_log_directory(directory)?;
     if_present(disk::open_to_read(&directory.join(IDENTITY_FILE)))?;
     let path = directory.join(LOCK_FILE);
     let file = disk::create(&path)?;

@@ -1,10 +1,11 @@
 //! The headers around requests and responses.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use kafka_protocol::messages::{RequestHeader, ResponseHeader};
+use kafka_protocol::messages::RequestHeader;
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
 
-use super::shape::{self, Misshapen};
+use super::probe::Decoder;
+use super::shape::{self, Limits, Misshapen};
 use super::{Api, Request, StrBytes};
 
 #[derive(Debug, thiserror::Error)]
@@ -45,7 +46,7 @@ impl RequestFrame {
     }
 
     pub fn has_known_version(&self) -> bool {
-        (0..=self.api.max_version).contains(&self.version)
+        (0..=self.api.served_version).contains(&self.version)
     }
 
     /// The bytes of the client id, which a peer need not have sent as valid text.
@@ -69,15 +70,30 @@ impl RequestFrame {
 
     /// Decodes the body, once the shape guard has passed it.
     pub fn decode<R: Request>(mut self) -> Result<R, BadRequest> {
-        let (name, version) = (self.api.name(), self.version);
+        let (api, version) = (self.api, self.version);
+        assert_eq!(api.key, R::KEY, "a frame is decoded as the request that it is");
         if !self.has_known_version() {
-            return Err(BadRequest::UnknownVersion { api: (name, self.api.max_version), version });
+            return Err(BadRequest::UnknownVersion {
+                api: (api.name(), api.served_version),
+                version,
+            });
         }
         self.rest.advance(self.client_id_end().ok_or(BadRequest::Header)?);
-        let body = shape::check(self.api, version, &self.rest)
-            .map_err(|cause| BadRequest::Misshapen(name, cause))?;
-        self.rest.advance(body);
-        R::decode(&mut self.rest, version).map_err(|cause| BadRequest::Undecodable(name, cause))
+        self.guard(&|bytes| R::decode(bytes, version).is_ok())
+            .map_err(|cause| BadRequest::Misshapen(api.name(), cause))?;
+        R::decode(&mut self.rest, version)
+            .map_err(|cause| BadRequest::Undecodable(api.name(), cause))
+    }
+
+    /// Skips the rest of the header, and checks the body.
+    fn guard(&mut self, decoder: Decoder) -> Result<(), Misshapen> {
+        let flexible = self.api.is_flexible(self.version);
+        if flexible {
+            self.rest.advance(shape::check_header_tags(&self.rest)?);
+        }
+        let shape = self.api.requests.get(self.version, flexible, decoder);
+        let limits = Limits::request(!self.api.lists_replicas());
+        shape::check(shape, flexible, limits, &self.rest).map(drop)
     }
 }
 
@@ -130,15 +146,22 @@ pub fn encode_response<R: Request>(
     })
 }
 
-/// Decodes the frame that answers the request with this correlation id.
+/// Decodes the frame that answers the request with this correlation id, once the shape guard has
+/// passed it.
 pub fn decode_response<R: Request>(
     mut frame: Bytes,
     version: i16,
     correlation_id: i32,
 ) -> anyhow::Result<R::Response> {
-    let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version))?;
-    anyhow::ensure!(header.correlation_id == correlation_id, "it answers another request");
-    R::Response::decode(&mut frame, version)
+    anyhow::ensure!(frame.try_get_i32()? == correlation_id, "it answers another request");
+    if R::Response::header_version(version) >= 1 {
+        frame.advance(shape::check_header_tags(&frame)?);
+    }
+    let (api, decoder) = (Api::of::<R>(), |bytes: &mut Bytes| R::Response::decode(bytes, version));
+    let flexible = api.is_flexible(version);
+    let shape = api.responses.get(version, flexible, &|bytes| decoder(bytes).is_ok());
+    shape::check(shape, flexible, Limits::RESPONSE, &frame)?;
+    decoder(&mut frame)
 }
 
 /// Puts the size in front of what `write` appends. On an error the buffer is left as it was.

@@ -20,6 +20,33 @@ pub enum Unreadable {
     Invalid(&'static str),
 }
 
+/// A value of an internal topic. Its bytes begin with its version, which says what fields follow.
+pub trait Versioned: Sized {
+    /// The versions that can be read and written.
+    const VERSIONS: RangeInclusive<i16>;
+
+    /// The version in which Kafka 2.4.1 stores this value.
+    fn version(&self) -> i16;
+    fn read_fields(fields: &mut Reader, version: i16) -> Result<Self, Unreadable>;
+    fn write_fields(&self, value: &mut Vec<u8>, version: i16);
+
+    fn decode(value: &[u8]) -> Result<Self, Unreadable> {
+        let mut fields = Reader(value);
+        let version = fields.version(Self::VERSIONS)?;
+        Self::read_fields(&mut fields, version)
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        self.encode_at(self.version())
+    }
+
+    fn encode_at(&self, version: i16) -> Vec<u8> {
+        let mut value = version.to_be_bytes().to_vec();
+        self.write_fields(&mut value, version);
+        value
+    }
+}
+
 /// Reads fields off the front of a key or value. No count is trusted beyond the bytes present.
 pub struct Reader<'a>(pub &'a [u8]);
 

@@ -8,10 +8,11 @@ pub mod fields;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod probe;
 mod shape;
 mod wire;
 
-pub use apis::Api;
+pub use apis::{Api, Level};
 pub use envelope::{
     BadRequest, RequestFrame, begin_response, decode_response, encode_request, encode_response,
 };

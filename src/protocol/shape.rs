@@ -1,13 +1,15 @@
-//! The shape guard: walks a request before it is decoded.
+//! The shape guard: walks a request or a response before it is decoded.
 //!
 //! `kafka-protocol` reserves memory for whatever count a peer claims, and a failed reservation
-//! aborts the process. After this walk, every count is known to be backed by bytes.
+//! aborts the process. After this walk, every count is known to be backed by bytes. The shapes come
+//! from the decoder itself (see `probe.rs`), so a new version or API needs none written for it.
 
-use super::Api;
+use std::sync::OnceLock;
 
-/// The most structs, listed strings, listed partitions and tagged fields in one request. Each takes
-/// far more memory, decoded or answered, than on the wire.
-pub const MAX_ELEMENTS: usize = 500_000;
+use super::probe::{self, Decoder};
+
+/// `kafka-protocol` knows no API with more versions.
+const VERSIONS: usize = 18;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Misshapen {
@@ -15,104 +17,111 @@ pub enum Misshapen {
     Truncated,
     #[error("it holds an invalid length")]
     BadLength,
-    #[error("it holds more than {MAX_ELEMENTS} elements")]
-    TooManyElements,
+    #[error("it holds more than {0} elements")]
+    TooManyElements(usize),
 }
 
-#[derive(Clone, Copy)]
-enum Kind {
+#[derive(Debug, PartialEq, Eq)]
+pub enum Field {
+    /// A run of numbers, booleans and ids, of this many bytes.
     Fixed(usize),
     String,
     Bytes,
-    Int32s,
-    /// Int32s that each get an answer of their own.
-    Partitions,
-    Strings,
-    Structs(&'static [Field]),
+    /// A count, and that many times these fields.
+    Array(Box<[Field]>),
+    /// A byte, and these fields if it is 1.
+    Optional(Box<[Field]>),
+    /// The tagged fields that end a flexible struct, with the shape of each tag that is known.
+    Tagged(Box<[Box<[Field]>]>),
 }
 
-/// A field, and the versions that have it.
+/// The shapes of one message by version, each learnt when it is first needed.
+pub struct Shapes([OnceLock<Box<[Field]>>; VERSIONS]);
+
+impl Shapes {
+    pub const fn new() -> Self {
+        Self([const { OnceLock::new() }; VERSIONS])
+    }
+
+    pub fn get(&self, version: i16, flexible: bool, decoder: Decoder) -> &[Field] {
+        self.0[version as usize].get_or_init(|| probe::shape(decoder, flexible))
+    }
+}
+
+/// Bounds the elements of arrays and the tagged fields in one message. Each takes far more memory,
+/// decoded or answered, than on the wire.
 #[derive(Clone, Copy)]
-pub(super) struct Field {
-    kind: Kind,
-    since: i16,
-    until: i16,
+pub struct Limits {
+    most_elements: usize,
+    /// Whether bare numbers count too, as partitions do that each get an answer of their own.
+    counts_numbers: bool,
 }
 
-pub(super) const BOOL: Field = Field::new(Kind::Fixed(1));
-pub(super) const I8: Field = Field::new(Kind::Fixed(1));
-pub(super) const I16: Field = Field::new(Kind::Fixed(2));
-pub(super) const I32: Field = Field::new(Kind::Fixed(4));
-pub(super) const I64: Field = Field::new(Kind::Fixed(8));
-pub(super) const STRING: Field = Field::new(Kind::String);
-pub(super) const BYTES: Field = Field::new(Kind::Bytes);
-pub(super) const I32S: Field = Field::new(Kind::Int32s);
-pub(super) const PARTITIONS: Field = Field::new(Kind::Partitions);
-pub(super) const STRINGS: Field = Field::new(Kind::Strings);
+impl Limits {
+    /// One response can describe every setting of every topic.
+    pub const RESPONSE: Self = Self { most_elements: 10_000_000, counts_numbers: false };
 
-pub(super) const fn structs(fields: &'static [Field]) -> Field {
-    Field::new(Kind::Structs(fields))
-}
-
-impl Field {
-    const fn new(kind: Kind) -> Self {
-        Self { kind, since: 0, until: i16::MAX }
-    }
-
-    pub(super) const fn since(self, since: i16) -> Self {
-        Self { since, ..self }
-    }
-
-    pub(super) const fn until(self, until: i16) -> Self {
-        Self { until, ..self }
-    }
-
-    fn is_in(&self, version: i16) -> bool {
-        (self.since..=self.until).contains(&version)
+    pub const fn request(counts_numbers: bool) -> Self {
+        Self { most_elements: 500_000, counts_numbers }
     }
 }
 
-/// Checks what follows a request's client id, and returns where in it the body starts.
-pub(super) fn check(api: &Api, version: i16, bytes: &[u8]) -> Result<usize, Misshapen> {
-    let flexible = (api.header_version)(version) == 2;
-    let mut walk = Walk { rest: bytes, version, flexible, elements: 0 };
-    walk.tagged_fields()?;
-    let body = bytes.len() - walk.rest.len();
-    walk.fields(api.fields)?;
-    Ok(body)
+/// Checks the message at the front of `bytes`, and returns its size.
+pub fn check(
+    shape: &[Field],
+    flexible: bool,
+    limits: Limits,
+    bytes: &[u8],
+) -> Result<usize, Misshapen> {
+    let mut walk = Walk { rest: bytes, flexible, limits, elements: 0 };
+    walk.fields(shape)?;
+    Ok(bytes.len() - walk.rest.len())
+}
+
+/// The size of the tagged fields that end a flexible header, at the front of `bytes`.
+pub fn check_header_tags(bytes: &[u8]) -> Result<usize, Misshapen> {
+    check(&[Field::Tagged(Box::default())], true, Limits::request(false), bytes)
 }
 
 struct Walk<'a> {
     rest: &'a [u8],
-    version: i16,
-    /// Whether lengths are varints and structs end in tagged fields.
+    /// Whether lengths are varints.
     flexible: bool,
+    limits: Limits,
     elements: usize,
 }
 
 impl Walk<'_> {
     fn fields(&mut self, fields: &[Field]) -> Result<(), Misshapen> {
-        let version = self.version;
-        for field in fields.iter().filter(|field| field.is_in(version)) {
-            match field.kind {
-                Kind::Fixed(width) => self.skip(width)?,
-                Kind::String => self.string()?,
-                Kind::Bytes => self.length().and_then(|length| self.skip(length))?,
-                Kind::Int32s => self.length().and_then(|count| self.skip(count * 4))?,
-                Kind::Partitions => self.count().and_then(|count| self.skip(count * 4))?,
-                Kind::Strings => (0..self.count()?).try_for_each(|_| self.string())?,
-                Kind::Structs(inner) => (0..self.count()?).try_for_each(|_| self.fields(inner))?,
-            }
-        }
-        self.tagged_fields()
+        fields.iter().try_for_each(|field| match field {
+            Field::Fixed(width) => self.skip(*width),
+            Field::String => self.string(),
+            Field::Bytes => self.length().and_then(|length| self.skip(length)),
+            Field::Array(element) => self.array(element),
+            Field::Optional(inner) => match self.take()? {
+                [1] => self.fields(inner),
+                _ => Ok(()),
+            },
+            Field::Tagged(known) => self.tagged_fields(known),
+        })
     }
 
-    fn tagged_fields(&mut self) -> Result<(), Misshapen> {
-        if self.flexible {
-            let count = self.varint()?;
-            for _ in 0..self.admit(count)? {
-                let (_tag, size) = (self.varint()?, self.varint()?);
-                self.skip(size)?;
+    fn array(&mut self, element: &[Field]) -> Result<(), Misshapen> {
+        let count = self.length()?;
+        match element {
+            [Field::Fixed(width @ ..=4)] if !self.limits.counts_numbers => self.skip(count * width),
+            _ => (0..self.admit(count)?).try_for_each(|_| self.fields(element)),
+        }
+    }
+
+    fn tagged_fields(&mut self, known: &[Box<[Field]>]) -> Result<(), Misshapen> {
+        let count = self.varint()?;
+        for _ in 0..self.admit(count)? {
+            let (tag, size) = (self.varint()?, self.varint()?);
+            match known.get(tag) {
+                // The decoder reads a known tag's value whatever size the peer claims for it.
+                Some(value) => self.fields(value)?,
+                None => self.skip(size)?,
             }
         }
         Ok(())
@@ -128,16 +137,12 @@ impl Walk<'_> {
         if length > i16::MAX as usize { Err(Misshapen::BadLength) } else { self.skip(length) }
     }
 
-    fn count(&mut self) -> Result<usize, Misshapen> {
-        self.length().and_then(|count| self.admit(count))
-    }
-
     fn admit(&mut self, count: usize) -> Result<usize, Misshapen> {
         self.elements += count;
         if count > self.rest.len() {
             Err(Misshapen::Truncated)
-        } else if self.elements > MAX_ELEMENTS {
-            Err(Misshapen::TooManyElements)
+        } else if self.elements > self.limits.most_elements {
+            Err(Misshapen::TooManyElements(self.limits.most_elements))
         } else {
             Ok(count)
         }
@@ -183,105 +188,78 @@ fn nullable(length: i32) -> Result<usize, Misshapen> {
     }
 }
 
-#[cfg(any(test, fuzzing))]
-pub(super) mod author {
-    use super::{Api, Field, Kind};
-
-    /// What follows the client id in a random request of the shape that the table claims.
-    pub fn write(api: &Api, version: i16, seed: u64) -> Vec<u8> {
-        let flexible = (api.header_version)(version) == 2;
-        let (bytes, random) = (vec![0; flexible.into()], fastrand::Rng::with_seed(seed));
-        let mut author = Author { bytes, version, flexible, random };
-        author.fields(api.fields);
-        author.bytes
-    }
-
-    struct Author {
-        bytes: Vec<u8>,
-        version: i16,
-        flexible: bool,
-        random: fastrand::Rng,
-    }
-
-    impl Author {
-        fn fields(&mut self, fields: &[Field]) {
-            let version = self.version;
-            for field in fields.iter().filter(|field| field.is_in(version)) {
-                match field.kind {
-                    Kind::Fixed(1) => self.bytes.push(self.random.u8(0..2)),
-                    Kind::Fixed(width) => self.letters(width),
-                    Kind::String => self.string(),
-                    Kind::Bytes => (0..self.length(4)).for_each(|_| self.letters(1)),
-                    Kind::Int32s | Kind::Partitions => {
-                        (0..self.length(4)).for_each(|_| self.letters(4))
-                    }
-                    Kind::Strings => (0..self.length(4)).for_each(|_| self.string()),
-                    Kind::Structs(inner) => (0..self.length(4)).for_each(|_| self.fields(inner)),
-                }
-            }
-            self.bytes.extend(self.flexible.then_some(0));
-        }
-
-        fn string(&mut self) {
-            let length = self.length(2);
-            self.letters(length);
-        }
-
-        fn length(&mut self, width: usize) -> usize {
-            let length = self.random.u8(0..4);
-            self.bytes.extend(vec![0; if self.flexible { 0 } else { width - 1 }]);
-            self.bytes.push(length + u8::from(self.flexible));
-            length.into()
-        }
-
-        fn letters(&mut self, count: usize) {
-            self.bytes.extend((0..count).map(|_| self.random.u8(b'a'..=b'z')));
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use kafka_protocol::messages::MetadataRequest;
-    use proptest::prelude::*;
+    use itertools::Itertools;
+    use kafka_protocol::messages::*;
 
-    use super::super::apis::APIS;
-    use super::super::{RequestFrame, fuzz};
+    use super::Field::*;
     use super::*;
+    use crate::protocol::{Api, Request, fuzz};
 
-    proptest! {
-        #![proptest_config(ProptestConfig::with_cases(32))]
+    fn request<R: Request>(version: i16, body: &[u8]) -> Result<usize, Misshapen> {
+        let (api, flexible) = (Api::of::<R>(), R::header_version(version) == 2);
+        let shape = api.codecs[0].shape(version, flexible);
+        check(&shape, flexible, Limits::request(!api.lists_replicas()), body)
+    }
 
-        #[test]
-        fn the_table_agrees_with_the_codec_at_every_version(seed: u64) {
-            for (key, api) in APIS.iter().enumerate() {
-                prop_assert_eq!(api.key as usize, key);
-                for version in 0..=api.max_version {
-                    let bytes = author::write(api, version, seed);
-                    let frame = fuzz::frame(api, version, &bytes);
-                    prop_assert!(fuzz::requests(&frame).is_some());
+    /// A count, and that many elements of zeros.
+    fn array(count: usize, width: usize) -> Vec<u8> {
+        [&(count as i32).to_be_bytes()[..], &vec![0; width * count]].concat()
+    }
 
-                    let encoded = (api.recode)(RequestFrame::parse(frame.into()).unwrap());
-                    let body = check(api, version, &bytes).unwrap();
-                    prop_assert_eq!(&encoded.unwrap()[..], &bytes[body..]);
+    #[test]
+    fn the_guard_agrees_with_the_codec_at_every_version_that_the_codec_has() {
+        assert!(Api::all().iter().tuple_windows().all(|(a, b)| a.key < b.key));
+        for api in Api::all() {
+            assert!(api.served_version.max(api.client_version) <= api.codecs[0].newest_version);
+            for codec in &api.codecs {
+                assert!((codec.newest_version as usize) < VERSIONS);
+                for version in 0..=codec.newest_version {
+                    let flexible = api.is_flexible(version);
+                    let shape = codec.shape(version, flexible);
+                    for seed in 0..32 {
+                        let body = fuzz::sample(&shape, flexible, seed);
+                        let agrees = codec.agrees(&shape, version, flexible, &body);
+                        assert!(agrees.is_some(), "{} v{version}: {shape:?}", api.name());
+                    }
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_shape_has_the_fields_of_kafkas_schema() {
+        let partition = Array([Fixed(4), Bytes].into());
+        let produce = [String, Fixed(6), Array([String, partition].into())];
+        assert_eq!(*Api::of::<ProduceRequest>().codecs[0].shape(8, false), produce);
+
+        let no_tags = || Tagged([].into());
+        let topic = Array([String, no_tags()].into());
+        let cursor = Optional([String, Fixed(4), no_tags()].into());
+        let [request, _] = fuzz::codecs::<DescribeTopicPartitionsRequest>();
+        assert_eq!(*request.shape(0, true), [topic, Fixed(4), cursor, no_tags()]);
     }
 
     #[test]
     fn a_count_without_bytes_behind_it_is_refused() {
-        let outcome = check(Api::of::<MetadataRequest>(), 1, &i32::MAX.to_be_bytes());
+        let outcome = request::<MetadataRequest>(1, &i32::MAX.to_be_bytes());
         assert_eq!(outcome, Err(Misshapen::Truncated));
     }
 
     #[test]
+    fn a_count_inside_a_known_tag_is_checked() {
+        let shape = Api::of::<ApiVersionsRequest>().codecs[1].shape(3, true);
+        let features = b"\0\0\x01\0\0\0\0\x01\0\x05\xff\xff\xff\xff\x0f";
+        assert_eq!(check(&shape, true, Limits::RESPONSE, features), Err(Misshapen::Truncated));
+    }
+
+    #[test]
     fn too_many_elements_are_refused_although_they_fit() {
-        let empty_names = |count: usize| {
-            let bytes = [&(count as i32).to_be_bytes()[..], &vec![0; 2 * count]].concat();
-            check(Api::of::<MetadataRequest>(), 1, &bytes)
-        };
-        assert_eq!(empty_names(MAX_ELEMENTS), Ok(0));
-        assert_eq!(empty_names(MAX_ELEMENTS + 1), Err(Misshapen::TooManyElements));
+        let too_many = Err(Misshapen::TooManyElements(500_000));
+        assert_eq!(request::<MetadataRequest>(1, &array(500_000, 2)), Ok(1_000_004));
+        assert_eq!(request::<MetadataRequest>(1, &array(500_001, 2)), too_many);
+        let partitions = [&b"\0\0\0\x01\0\0"[..], &array(500_000, 4)].concat();
+        assert_eq!(request::<DescribeLogDirsRequest>(1, &partitions), too_many);
     }
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Deref;
 
+use super::codec::Framing;
 use super::{BatchHeader, Compression, Corrupt, Magic, Records, codec, legacy};
 use crate::ids::Offset;
 
@@ -37,13 +38,18 @@ impl<'a> Batch<'a> {
 
     /// The records, decompressed if need be: `for record in &batch.records()? { let r = record?; }`
     pub fn records(&self) -> Result<Records<Cow<'a, [u8]>>, Corrupt> {
+        Ok(self.unpack()?.0)
+    }
+
+    /// The records, and how they were compressed.
+    pub(super) fn unpack(&self) -> Result<(Records<Cow<'a, [u8]>>, Framing), Corrupt> {
         let payload = self.payload()?;
         if self.compression == Compression::None {
-            return Records::new(self.header, Cow::Borrowed(payload));
+            return Ok((Records::new(self.header, Cow::Borrowed(payload))?, Framing::Standard));
         }
         let mut plain = Vec::new();
-        codec::decompress(self.compression, self.magic, payload, &mut plain)?;
-        Records::new(self.header, Cow::Owned(plain))
+        let framing = codec::decompress(self.compression, self.magic, payload, &mut plain)?;
+        Ok((Records::new(self.header, Cow::Owned(plain))?, framing))
     }
 
     /// The records as they are stored, compressed or not.

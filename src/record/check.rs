@@ -1,13 +1,14 @@
 //! The leader's check of what a producer sent.
 //!
 //! A batch in the topic's own format and codec is walked where it lies, and never copied. Anything
-//! else is built anew.
+//! else is built anew, and so is a batch whose compression not every consumer could read.
 
 use std::cell::RefCell;
 
 use bytes::Bytes;
 
 use super::checked::Stored;
+use super::codec::Framing;
 use super::{
     Batch, BatchBuilder, BatchHeader, Batches, Checked, Compression, Corrupt, InvalidBatch, Magic,
     NO_TIMESTAMP, Record, TimestampType, codec, legacy, records,
@@ -101,12 +102,13 @@ pub fn check(records: Bytes, rules: &Rules, now_ms: i64) -> Result<Checked, Inva
         return Err(InvalidBatch::Zstd);
     }
     let mut walk = Walk { rules, now_ms, count: 0, max_timestamp: NO_TIMESTAMP };
-    let (header, stored) =
-        if (first.magic, rules.magic, first.compression) == (Magic::V2, Magic::V2, compression) {
-            walk.in_place(&first, &records)?
-        } else {
-            walk.rebuild(&first, &records, compression)?
-        };
+    let suits_topic =
+        (first.magic, rules.magic, first.compression) == (Magic::V2, Magic::V2, compression);
+    let in_place = if suits_topic { walk.in_place(&first, &records)? } else { None };
+    let (header, stored) = match in_place {
+        Some(kept) => kept,
+        None => walk.rebuild(&first, &records, compression)?,
+    };
     let checked = Checked::new(header, stored, first.marker()?);
 
     let (size, limit) = (checked.header().size, rules.segment_bytes);
@@ -121,6 +123,15 @@ pub fn check(records: Bytes, rules: &Rules, now_ms: i64) -> Result<Checked, Inva
 
 fn require(holds: bool, otherwise: &'static str) -> Result<(), InvalidBatch> {
     if holds { Ok(()) } else { Err(InvalidBatch::Malformed(otherwise)) }
+}
+
+/// Whether compressed bytes can be stored as they are.
+fn may_keep(framing: Framing) -> Result<bool, InvalidBatch> {
+    match framing {
+        Framing::Standard => Ok(true),
+        Framing::Unusual => Ok(false),
+        Framing::Unreadable(what) => Err(InvalidBatch::Unreadable(what)),
+    }
 }
 
 fn check_header(batch: &Batch, rules: &Rules) -> Result<(), InvalidBatch> {
@@ -209,30 +220,32 @@ impl Walk<'_> {
         BatchHeader { timestamp_type, max_timestamp, ..header }
     }
 
+    /// `None` if the batch has to be compressed anew. No record has been visited then.
     fn in_place(
         &mut self,
         batch: &Batch,
         source: &Bytes,
-    ) -> Result<(BatchHeader, Stored), InvalidBatch> {
+    ) -> Result<Option<(BatchHeader, Stored)>, InvalidBatch> {
         let body = source.slice(BatchHeader::SIZE..);
-        match batch.compression {
-            Compression::None => self.visit_all(batch, &body)?,
+        let visited = match batch.compression {
+            Compression::None => Some(self.visit_all(batch, &body)),
             codec => SCRATCH.with_borrow_mut(|plain| {
                 let unpacked = codec::decompress(codec, Magic::V2, &body, plain);
-                let walked =
-                    unpacked.map_err(Into::into).and_then(|()| self.visit_all(batch, plain));
+                let kept = unpacked.map_err(Into::into).and_then(may_keep);
+                let visited = kept.map(|kept| kept.then(|| self.visit_all(batch, plain)));
                 plain.clear();
                 plain.shrink_to(SCRATCH_KEPT_BYTES);
-                walked
+                visited
             })?,
-        }
+        };
+        let Some(()) = visited.transpose()? else { return Ok(None) };
         let mut header = self.stamped(*batch.header());
         let head = if header == *batch.header() {
             *source.first_chunk().ok_or(Corrupt::Truncated)?
         } else {
             header.seal(&body)
         };
-        Ok((header, Stored::Batch { head, body }))
+        Ok(Some((header, Stored::Batch { head, body })))
     }
 
     fn rebuild(
@@ -247,7 +260,7 @@ impl Walk<'_> {
             _ => BatchHeader::blank(magic),
         };
         let mut builder = BatchBuilder::like(self.stamped(BatchHeader { compression, ..template }));
-        let mut numbered_from_zero = true;
+        let mut payload_serves = true;
         let mut batches = Batches::new(source);
         for batch in &mut batches {
             let batch = batch?;
@@ -256,15 +269,19 @@ impl Walk<'_> {
                 require(alike, "its messages differ in format or codec")?;
                 check_header(&batch, self.rules)?;
             }
-            let records = batch.records()?;
-            numbered_from_zero &= records.shift() == 0;
+            let (records, framing) = batch.unpack()?;
+            payload_serves &= may_keep(framing)? && records.shift() == 0;
+            if batch.magic == Magic::V2 {
+                // The iterator below takes over-long varints, and headers are copied as they are.
+                records::visit_each(&batch, records.plain(), |_| Ok::<_, Corrupt>(()))?;
+            }
             for record in &records {
                 let (record, offset) = (record?, Offset(self.count.into()));
                 self.visit(&record, batch.magic)?;
                 if magic < Magic::V2 && record.headers.iter().next().is_some() {
                     return Err(InvalidBatch::NeedsFormat2);
                 }
-                numbered_from_zero &= record.offset == offset;
+                payload_serves &= record.offset == offset;
                 builder.append(&Record { offset, ..record });
             }
         }
@@ -274,8 +291,8 @@ impl Walk<'_> {
         let same_wrapping = (first.magic, magic, first.compression)
             == (Magic::V1, Magic::V1, compression)
             && compression != Compression::None;
-        if same_wrapping && numbered_from_zero {
-            // The offsets inside are relative, so only the wrapper needs writing.
+        if same_wrapping && payload_serves {
+            // The offsets inside are relative and count from 0, so only the wrapper needs writing.
             let mut wrapper = Vec::new();
             legacy::write(&mut wrapper, &builder.header, None, Some(first.payload()?));
             return Ok((builder.header, Stored::Messages(wrapper)));

@@ -4,12 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::io::{self, Read, Write};
 
 use bytes::{Buf, BufMut};
-use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
-use parking_lot::Mutex;
-use twox_hash::XxHash32;
+use flate2::bufread::GzDecoder;
+use parking_lot::{Mutex, MutexGuard};
 use zstd::zstd_safe::{CCtx, DCtx, ResetDirective};
 
-use super::{Compression, Corrupt, Magic};
+use super::{Compression, Corrupt, Magic, lz4};
 
 /// The most that one batch may decompress to. It is above the largest default request, so whatever
 /// could be sent plain can be sent compressed.
@@ -36,97 +35,162 @@ pub fn decompressed_by_thread() -> usize {
     DECOMPRESSED.get()
 }
 
-/// Replaces the contents of `plain` with the decompressed `data`.
+/// Which consumers can read compressed bytes that this broker can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framing {
+    /// All can.
+    Standard,
+    /// Some may not, as with padding or with two streams in a row. A leader compresses these anew.
+    Unusual,
+    /// Kafka's own consumer cannot read what the text names. A leader refuses these.
+    Unreadable(&'static str),
+}
+
+impl Framing {
+    pub fn standard_if(is_standard: bool) -> Self {
+        if is_standard { Self::Standard } else { Self::Unusual }
+    }
+
+    /// The worse of the two.
+    pub fn or(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Unreadable(_), _) | (_, Self::Standard) => self,
+            _ => other,
+        }
+    }
+}
+
+/// Replaces the contents of `bytes` with the decompressed `data`.
 pub fn decompress(
     codec: Compression,
     magic: Magic,
     data: &[u8],
-    plain: &mut Vec<u8>,
-) -> Result<(), Corrupt> {
-    plain.clear();
+    bytes: &mut Vec<u8>,
+) -> Result<Framing, Corrupt> {
+    bytes.clear();
+    let plain = &mut Plain { bytes, turn: None };
     let outcome = match codec {
-        Compression::None => read_bounded(data, plain),
-        Compression::Gzip => read_bounded(flate2::bufread::MultiGzDecoder::new(data), plain),
+        Compression::None => plain.read_from(data).map(|()| Framing::Standard),
+        Compression::Gzip => read_gzip(data, plain),
         Compression::Snappy => read_snappy(data, plain),
-        Compression::Lz4 => read_lz4(magic, data, plain),
-        Compression::Zstd => ZSTD_READER.with_borrow_mut(|context| {
-            context.reset(ResetDirective::SessionOnly).map_err(|_| io::ErrorKind::Other)?;
-            let outcome = read_bounded(zstd::Decoder::with_context(data, context), plain);
-            // It keeps the window that the frame asked for, which may have 128 MiB.
-            if context.sizeof() > HUGE_BYTES {
-                *context = DCtx::create();
-            }
-            outcome
-        }),
+        Compression::Lz4 => lz4::read(magic, data, plain),
+        Compression::Zstd => read_zstd(data, plain),
     };
     let is_too_large = outcome.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::FileTooLarge);
-    let bytes = if is_too_large { MAX_DECOMPRESSED_BYTES } else { plain.len() };
-    DECOMPRESSED.set(DECOMPRESSED.get() + bytes);
+    let size = if is_too_large { MAX_DECOMPRESSED_BYTES } else { plain.bytes.len() };
+    DECOMPRESSED.set(DECOMPRESSED.get() + size);
+    if outcome.is_err() && plain.turn.is_some() {
+        *plain.bytes = Vec::new();
+    }
     outcome.map_err(|error| match error.kind() {
         io::ErrorKind::FileTooLarge => Corrupt::DecompressedSize,
         _ => Corrupt::Decompression { codec, reason: error.to_string() },
     })
 }
 
-fn within_bound(size: usize) -> io::Result<()> {
-    if size <= MAX_DECOMPRESSED_BYTES { Ok(()) } else { Err(io::ErrorKind::FileTooLarge.into()) }
+/// The output of a decompression, which cannot grow past [`MAX_DECOMPRESSED_BYTES`].
+pub struct Plain<'a> {
+    pub bytes: &'a mut Vec<u8>,
+    turn: Option<MutexGuard<'static, ()>>,
 }
 
-fn read_bounded(reader: impl Read, plain: &mut Vec<u8>) -> io::Result<()> {
-    let mut reader = reader.take(HUGE_BYTES as u64);
-    if reader.read_to_end(plain)? < HUGE_BYTES {
-        return Ok(());
+impl Plain<'_> {
+    /// Adds `more` zeros. Gives the earlier bytes, and the new ones for the caller to fill.
+    pub fn grow(&mut self, more: usize) -> io::Result<(&mut [u8], &mut [u8])> {
+        let start = self.bytes.len();
+        self.allow(start + more)?;
+        self.bytes.resize(start + more, 0);
+        Ok(self.bytes.split_at_mut(start))
     }
-    let _turn = TURN.lock();
-    reader.set_limit((MAX_DECOMPRESSED_BYTES - HUGE_BYTES + 1) as u64);
-    let read = reader.read_to_end(plain).and_then(|_| within_bound(plain.len()));
-    read.inspect_err(|_| *plain = Vec::new())
+
+    fn read_from(&mut self, mut reader: impl Read) -> io::Result<()> {
+        for bound in [HUGE_BYTES, MAX_DECOMPRESSED_BYTES] {
+            let room = (bound + 1).saturating_sub(self.bytes.len());
+            if reader.by_ref().take(room as u64).read_to_end(self.bytes)? < room {
+                break;
+            }
+            self.allow(self.bytes.len())?;
+        }
+        Ok(())
+    }
+
+    fn allow(&mut self, size: usize) -> io::Result<()> {
+        if size > MAX_DECOMPRESSED_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        if size > HUGE_BYTES {
+            self.turn.get_or_insert_with(|| TURN.lock());
+        }
+        Ok(())
+    }
 }
 
-fn read_snappy(data: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
-    let mut turn = None;
+pub fn require(holds: bool, otherwise: &'static str) -> io::Result<()> {
+    if holds { Ok(()) } else { Err(io::Error::other(otherwise)) }
+}
+
+pub fn take<'a>(data: &mut &'a [u8], length: usize) -> io::Result<&'a [u8]> {
+    Ok(data.split_off(..length).ok_or(io::ErrorKind::UnexpectedEof)?)
+}
+
+/// Java ignores what follows a member unless it begins another. Whether it then reads that one
+/// depends on where its buffer ends.
+fn read_gzip(mut data: &[u8], plain: &mut Plain) -> io::Result<Framing> {
+    plain.read_from(GzDecoder::new(&mut data))?;
+    let framing = Framing::standard_if(data.is_empty());
+    while !data.is_empty() {
+        let member = GzDecoder::new(&mut data);
+        if member.header().is_none() {
+            break;
+        }
+        plain.read_from(member)?;
+    }
+    Ok(framing)
+}
+
+fn read_snappy(mut data: &[u8], plain: &mut Plain) -> io::Result<Framing> {
     let mut read_block = |block: &[u8]| {
-        let (start, length) = (plain.len(), snap::raw::decompress_len(block)?);
-        within_bound(start + length)?;
+        let length = snap::raw::decompress_len(block)?;
         // Snappy's densest element turns 3 bytes into 64, so a larger claim earns no memory.
-        if length > block.len() * 22 {
-            return Err(io::Error::other("a block claims more than it can hold"));
-        }
-        if start + length > HUGE_BYTES {
-            turn.get_or_insert_with(|| TURN.lock());
-        }
-        plain.resize(start + length, 0);
-        snap::raw::Decoder::new().decompress(block, &mut plain[start..])?;
-        Ok(())
+        require(length <= block.len() * 22, "a block claims more than it can hold")?;
+        snap::raw::Decoder::new().decompress(block, plain.grow(length)?.1)?;
+        Ok(Framing::Standard)
     };
-    if !data.starts_with(&SNAPPY_HEADER[..8]) {
+    let mark = &SNAPPY_HEADER[..8];
+    if !data.starts_with(mark) {
         return read_block(data);
     }
-    let mut blocks = data.get(SNAPPY_HEADER.len()..).ok_or(io::ErrorKind::UnexpectedEof)?;
-    while !blocks.is_empty() {
-        let length = blocks.try_get_u32()? as usize;
-        read_block(blocks.split_off(..length).ok_or(io::ErrorKind::UnexpectedEof)?)?;
+    let (whole, mut framing) = (data.len(), Framing::Standard);
+    // Java ignores a rest that is too short for a block's length.
+    while data.len() >= 4 {
+        framing = framing.or(if data.starts_with(mark) {
+            let (is_first, header) = (data.len() == whole, take(&mut data, SNAPPY_HEADER.len())?);
+            Framing::standard_if(is_first && header == SNAPPY_HEADER)
+        } else {
+            let length = data.get_u32() as usize;
+            read_block(take(&mut data, length)?)?
+        });
     }
-    Ok(())
+    Ok(framing.or(Framing::standard_if(data.is_empty())))
 }
 
-fn read_lz4(magic: Magic, data: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
-    if magic > Magic::V0 {
-        return read_bounded(FrameDecoder::new(data), plain);
-    }
-    // Format 0 has a wrong header checksum (see `write_lz4`), so the decoder is shown a right one.
-    let has_content_size = data.get(4).is_some_and(|flags| flags & 0x08 != 0);
-    let Some((header, [_, blocks @ ..])) =
-        data.split_at_checked(if has_content_size { 14 } else { 6 })
-    else {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    };
-    let checksum = [lz4_header_checksum(&header[4..])];
-    read_bounded(FrameDecoder::new(Read::chain(Read::chain(header, &checksum[..]), blocks)), plain)
-}
-
-fn lz4_header_checksum(bytes: &[u8]) -> u8 {
-    (XxHash32::oneshot(0, bytes) >> 8) as u8
+fn read_zstd(data: &[u8], plain: &mut Plain) -> io::Result<Framing> {
+    // Java reads a frame piece by piece, and so within the window that the frame declares. The
+    // library ignores the window of a frame that it gets whole, so such a frame goes in two parts.
+    const SINGLE_SEGMENT: u8 = 0x20;
+    let declares_window = data.get(4).is_some_and(|flags| flags & SINGLE_SEGMENT == 0);
+    let (head, rest) = data.split_at(if declares_window { 5 } else { 0 });
+    ZSTD_READER.with_borrow_mut(|context| {
+        context.reset(ResetDirective::SessionOnly).map_err(|_| io::ErrorKind::Other)?;
+        let outcome =
+            plain.read_from(zstd::Decoder::with_context(Read::chain(head, rest), context));
+        // It keeps the window that the frame asked for, which may have 128 MiB.
+        if context.sizeof() > HUGE_BYTES {
+            *context = DCtx::create();
+        }
+        outcome
+    })?;
+    Ok(Framing::standard_if(zstd::zstd_safe::find_frame_compressed_size(data) == Ok(data.len())))
 }
 
 /// Appends the compressed form of `plain` to `out`.
@@ -135,7 +199,7 @@ pub fn compress(codec: Compression, magic: Magic, plain: &[u8], out: &mut Vec<u8
         Compression::None => out.write_all(plain),
         Compression::Gzip => write_gzip(plain, out),
         Compression::Snappy => write_snappy(plain, out),
-        Compression::Lz4 => write_lz4(magic, plain, out),
+        Compression::Lz4 => lz4::write(magic, plain, out),
         Compression::Zstd => write_zstd(plain, out),
     };
     outcome.expect("compressing into memory does not fail");
@@ -156,19 +220,6 @@ fn write_snappy(plain: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
         let length = encoder.compress(block, &mut out[start..])?;
         (&mut out[start - 4..]).put_u32(length as u32);
         out.truncate(start + length);
-    }
-    Ok(())
-}
-
-fn write_lz4(magic: Magic, plain: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
-    let start = out.len();
-    let frame = FrameInfo::new().block_size(BlockSize::Max64KB);
-    let mut encoder = FrameEncoder::with_frame_info(frame, &mut *out);
-    encoder.write_all(plain)?;
-    encoder.finish()?;
-    if magic == Magic::V0 {
-        // Clients of format 0 include the frame's magic number in the checksum, and insist on it.
-        out[start + 6] = lz4_header_checksum(&out[start..start + 6]);
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ pub enum Corrupt {
     Decompression { codec: Compression, reason: String },
     #[error("the records decompress to more than {MAX_DECOMPRESSED_BYTES} bytes")]
     DecompressedSize,
-    #[error("a record's fields do not fit its length")]
+    #[error("a record has an over-long varint, or fields that do not fit its length")]
     Record,
     #[error("the batch does not hold the number of records that it claims")]
     Count,

@@ -146,7 +146,8 @@ pub fn codecs(data: &[u8]) -> Option<()> {
     let (codec, magic) = (pick(&Compression::ALL, codec), pick(&MAGICS, magic));
     let (mut compressed, mut plain) = (Vec::new(), Vec::new());
     codec::compress(codec, magic, bytes, &mut compressed);
-    codec::decompress(codec, magic, &compressed, &mut plain).unwrap();
+    let framing = codec::decompress(codec, magic, &compressed, &mut plain);
+    assert_eq!(framing, Ok(codec::Framing::Standard));
     assert_eq!(plain, bytes);
 
     let outcome = codec::decompress(codec, magic, bytes, &mut plain);
@@ -155,7 +156,7 @@ pub fn codecs(data: &[u8]) -> Option<()> {
         _ => codec::MAX_DECOMPRESSED_BYTES,
     };
     assert!(plain.len() <= bound);
-    outcome.ok()
+    outcome.ok().map(drop)
 }
 
 pub fn codec_seeds() -> Vec<Vec<u8>> {

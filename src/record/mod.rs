@@ -15,6 +15,7 @@ mod format;
 pub mod fuzz;
 mod header;
 mod legacy;
+mod lz4;
 mod marker;
 mod records;
 mod refusal;

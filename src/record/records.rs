@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 
+use super::varint::{INT, LONG};
 use super::{BatchHeader, Compression, Corrupt, Magic, TimestampType, legacy, varint};
 use crate::ids::Offset;
 
@@ -36,39 +37,44 @@ pub struct Headers<'a> {
 impl<'a> Headers<'a> {
     pub fn iter(&self) -> impl Iterator<Item = Header<'a>> + use<'a> {
         let mut bytes = self.bytes;
-        std::iter::from_fn(move || read_header(&mut bytes))
+        std::iter::from_fn(move || read_header::<LONG>(&mut bytes))
     }
 }
 
 #[inline]
-fn read_header<'a>(bytes: &mut &'a [u8]) -> Option<Header<'a>> {
-    Some(Header { key: varint::read_bytes(bytes)??, value: varint::read_bytes(bytes)? })
+fn read_header<'a, const BITS: u32>(bytes: &mut &'a [u8]) -> Option<Header<'a>> {
+    let key = varint::read_bytes::<BITS>(bytes)??;
+    Some(Header { key, value: varint::read_bytes::<BITS>(bytes)? })
 }
 
-/// Reads one record of format 2, whose fields must fill its length exactly.
+/// Reads one record of format 2, whose fields must fill its length exactly. `BITS` is the most
+/// that a length, a count or the offset may have.
 #[inline(always)]
-fn read_record<'a>(bytes: &mut &'a [u8], batch: &BatchHeader) -> Option<Record<'a>> {
-    let (_attributes, mut fields) = varint::read_bytes(bytes)??.split_first()?;
-    let timestamp = batch.first_timestamp.wrapping_add(varint::read(&mut fields)?);
-    let offset = Offset(batch.base_offset.0.wrapping_add(varint::read(&mut fields)?));
-    let key = varint::read_bytes(&mut fields)?;
-    let value = varint::read_bytes(&mut fields)?;
-    let headers = if fields == [0] { Headers::default() } else { read_headers(fields)? };
+fn read_record<'a, const BITS: u32>(
+    bytes: &mut &'a [u8],
+    batch: &BatchHeader,
+) -> Option<Record<'a>> {
+    let (_attributes, mut fields) = varint::read_bytes::<BITS>(bytes)??.split_first()?;
+    let timestamp = batch.first_timestamp.wrapping_add(varint::read::<LONG>(&mut fields)?);
+    let offset = Offset(batch.base_offset.0.wrapping_add(varint::read::<BITS>(&mut fields)?));
+    let key = varint::read_bytes::<BITS>(&mut fields)?;
+    let value = varint::read_bytes::<BITS>(&mut fields)?;
+    let headers = if fields == [0] { Headers::default() } else { read_headers::<BITS>(fields)? };
     Some(Record { offset, timestamp, key, value, headers, crc: None })
 }
 
 #[inline(always)]
-fn read_headers(mut bytes: &[u8]) -> Option<Headers<'_>> {
-    let count = usize::try_from(varint::read(&mut bytes)?).ok()?;
+fn read_headers<const BITS: u32>(mut bytes: &[u8]) -> Option<Headers<'_>> {
+    let count = usize::try_from(varint::read::<BITS>(&mut bytes)?).ok()?;
     let headers = Headers { count, bytes };
     for _ in 0..count {
-        read_header(&mut bytes)?;
+        read_header::<BITS>(&mut bytes)?;
     }
     bytes.is_empty().then_some(headers)
 }
 
 /// Does what [`Iter`] does for a batch of format 2, in a loop that stays in registers: every
-/// produced record passes through here.
+/// produced record passes through here. It takes only the varints that Kafka's consumer takes.
 #[inline(always)]
 pub(super) fn visit_each<E: From<Corrupt>>(
     batch: &BatchHeader,
@@ -79,7 +85,7 @@ pub(super) fn visit_each<E: From<Corrupt>>(
         if plain.is_empty() {
             return Err(Corrupt::Count.into());
         }
-        let Some(record) = read_record(&mut plain, batch) else {
+        let Some(record) = read_record::<INT>(&mut plain, batch) else {
             return Err(Corrupt::Record.into());
         };
         visit(&record)?;
@@ -105,6 +111,10 @@ impl<B: AsRef<[u8]>> Records<B> {
 
     pub fn header(&self) -> &BatchHeader {
         &self.header
+    }
+
+    pub(super) fn plain(&self) -> &[u8] {
+        self.plain.as_ref()
     }
 
     pub(super) fn shift(&self) -> i64 {
@@ -159,7 +169,7 @@ impl<'a> Iter<'a> {
             (..=0, _) | (_, []) => Err(Corrupt::Count),
             _ => {
                 self.expected -= 1;
-                match read_record(&mut self.rest, self.header) {
+                match read_record::<LONG>(&mut self.rest, self.header) {
                     Some(record) => Ok(Some(record)),
                     None => Err(Corrupt::Record),
                 }

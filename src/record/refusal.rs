@@ -10,6 +10,8 @@ pub enum InvalidBatch {
     Corrupt(#[from] Corrupt),
     #[error("The batch is invalid: {0}.")]
     Malformed(&'static str),
+    #[error("Kafka's consumers cannot read {0}.")]
+    Unreadable(&'static str),
     #[error("The records do not suit this version of Produce: {0}.")]
     Unsuited(&'static str),
     #[error("The batch has {size} bytes, and max.message.bytes allows {limit}.")]
@@ -46,6 +48,7 @@ impl InvalidBatch {
             }
             Self::Corrupt(_)
             | Self::Malformed(_)
+            | Self::Unreadable(_)
             | Self::Unsuited(_)
             | Self::OffsetDelta { .. }
             | Self::MissingKey { .. } => ResponseError::InvalidRecord,

@@ -273,6 +273,6 @@ proptest! {
         let (value, mut bytes) = (value >> shift, Vec::new());
         varint::write(&mut bytes, value);
         prop_assert_eq!(bytes.len(), varint::size(value));
-        prop_assert_eq!(varint::read(&mut &bytes[..]), Some(value));
+        prop_assert_eq!(varint::read::<{ varint::LONG }>(&mut &bytes[..]), Some(value));
     }
 }

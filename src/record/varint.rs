@@ -2,31 +2,37 @@
 
 use bytes::BufMut;
 
+/// The width in bits of every varint in a record but the timestamp's. Kafka's consumer fails at a
+/// wider one, so a leader lets none in.
+pub const INT: u32 = 32;
+/// The width of the timestamp, and the most that is read of records that are already stored.
+pub const LONG: u32 = 64;
+
 #[inline(always)]
-pub fn read(bytes: &mut &[u8]) -> Option<i64> {
-    let zigzag = read_zigzag(bytes)?;
+pub fn read<const BITS: u32>(bytes: &mut &[u8]) -> Option<i64> {
+    let zigzag = read_zigzag::<BITS>(bytes)?;
     Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
 
 #[inline(always)]
-fn read_zigzag(bytes: &mut &[u8]) -> Option<u64> {
+fn read_zigzag<const BITS: u32>(bytes: &mut &[u8]) -> Option<u64> {
     // Nearly every length and delta fits two bytes.
     let (zigzag, rest) = match **bytes {
         [low @ ..0x80, ref rest @ ..] => (u64::from(low), rest),
         [low, high @ ..0x80, ref rest @ ..] => (u64::from(low & 0x7f) | u64::from(high) << 7, rest),
-        _ => read_long(bytes)?,
+        _ => read_long(bytes, BITS)?,
     };
     *bytes = rest;
     Some(zigzag)
 }
 
 #[cold]
-fn read_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
+fn read_long(bytes: &[u8], bits: u32) -> Option<(u64, &[u8])> {
     let mut zigzag = 0;
-    for (index, &byte) in bytes.iter().take(10).enumerate() {
+    for (index, &byte) in bytes.iter().take(bits.div_ceil(7) as usize).enumerate() {
         zigzag |= u64::from(byte & 0x7f) << (7 * index);
         if byte < 0x80 {
-            return Some((zigzag, &bytes[index + 1..]));
+            return (zigzag.unbounded_shr(bits) == 0).then_some((zigzag, &bytes[index + 1..]));
         }
     }
     None
@@ -34,8 +40,8 @@ fn read_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
 
 /// Reads a length and that many bytes. The inner `None` is a null, which any negative length means.
 #[inline(always)]
-pub fn read_bytes<'a>(bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
-    let zigzag = read_zigzag(bytes)?;
+pub fn read_bytes<'a, const BITS: u32>(bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    let zigzag = read_zigzag::<BITS>(bytes)?;
     if zigzag & 1 == 1 {
         return Some(None);
     }

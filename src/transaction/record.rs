@@ -1,6 +1,7 @@
 //! The records of `__transaction_state`, as bytes and as Kafka's tools print them.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use bytes::BufMut;
 use itertools::Itertools;
@@ -9,9 +10,9 @@ use super::TransactionalId;
 use crate::coordinator::{InternalRecord, Unreadable};
 use crate::ids::{ProducerEpoch, ProducerId, TopicPartition};
 use crate::protocol::by_topic;
-use crate::protocol::fields::{Reader, Writer};
+use crate::protocol::fields::{Reader, Versioned, Writer};
 
-const VERSION: i16 = 0;
+const KEY_VERSION: i16 = 0;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StateRecord {
@@ -55,16 +56,16 @@ impl State {
 impl InternalRecord for StateRecord {
     fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Self, Unreadable> {
         let mut key = Reader(key);
-        key.version(0..=VERSION)?;
+        key.version(0..=KEY_VERSION)?;
         Ok(Self {
             id: TransactionalId::new(key.string()?),
-            value: value.map(Reader).map(TransactionRecord::decode).transpose()?,
+            value: value.map(TransactionRecord::decode).transpose()?,
         })
     }
 
     fn key(&self) -> Vec<u8> {
         let mut key = Vec::new();
-        key.put_i16(VERSION);
+        key.put_i16(KEY_VERSION);
         key.put_string(&self.id);
         key
     }
@@ -74,9 +75,14 @@ impl InternalRecord for StateRecord {
     }
 }
 
-impl TransactionRecord {
-    fn decode(mut fields: Reader) -> Result<Self, Unreadable> {
-        fields.version(0..=VERSION)?;
+impl Versioned for TransactionRecord {
+    const VERSIONS: RangeInclusive<i16> = 0..=0;
+
+    fn version(&self) -> i16 {
+        0
+    }
+
+    fn read_fields(fields: &mut Reader, _version: i16) -> Result<Self, Unreadable> {
         Ok(Self {
             producer_id: ProducerId(fields.i64()?),
             producer_epoch: ProducerEpoch(fields.i16()?),
@@ -88,9 +94,7 @@ impl TransactionRecord {
         })
     }
 
-    fn encode(&self) -> Vec<u8> {
-        let mut value = Vec::new();
-        value.put_i16(VERSION);
+    fn write_fields(&self, value: &mut Vec<u8>, _version: i16) {
         value.put_i64(self.producer_id.0);
         value.put_i16(self.producer_epoch.0);
         value.put_i32(self.timeout_ms);
@@ -109,7 +113,6 @@ impl TransactionRecord {
         }
         value.put_i64(self.updated_at);
         value.put_i64(self.started_at);
-        value
     }
 }
 

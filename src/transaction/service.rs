@@ -13,7 +13,7 @@ use crate::client::ConnectionOptions;
 use crate::config::{Settings, keys};
 use crate::coordinator::{Job, Producer, Roster, Seat, Setup};
 use crate::ids::{BrokerId, CoordinatorEpoch, ProducerEpoch, TopicName};
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, Level};
 use crate::record::Compression;
 use crate::replica::{Acks, MetadataCache, Replicas};
 use crate::security::Dialer;
@@ -38,7 +38,8 @@ impl Transactions {
             metadata: metadata.clone(),
             listener: settings.inter_broker_listener().to_owned(),
             options: ConnectionOptions::new(format!("broker-{me}-txn-marker-sender"), timeout)
-                .secured(dialer),
+                .secured(dialer)
+                .between_brokers(Level::of(settings)),
         }));
         let setup = Setup {
             replicas,
@@ -68,6 +69,11 @@ impl Transactions {
 
     pub async fn init(&self, id: &TransactionalId, timeout_ms: i32) -> Result<Producer, ErrorCode> {
         if !id.is_empty() && !(1..=self.max_timeout_ms).contains(&timeout_ms) {
+            tracing::warn!(
+                "transactional id {id}: refused a transaction.timeout.ms of {timeout_ms}, because \
+                 transaction.max.timeout.ms allows 1 to {}",
+                self.max_timeout_ms
+            );
             return Err(ErrorCode::InvalidTransactionTimeout);
         }
         let (seat, mut fresh) = (self.coordinator(id)?, None);

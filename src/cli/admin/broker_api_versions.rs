@@ -64,7 +64,7 @@ impl Args {
 }
 
 fn apis(served: &[ApiVersion]) -> Vec<Versions> {
-    let known = (0..).map_while(|key| Api::by_key(key).map(|api| api.key));
+    let known = Api::all().iter().map(|api| api.key);
     let keys = known.chain(served.iter().map(|api| api.api_key)).sorted().dedup();
     let apis = keys.map(|key| Versions {
         key,
@@ -92,8 +92,8 @@ impl fmt::Display for Versions {
         let Some((oldest, newest)) = self.versions else { return f.write_str("UNSUPPORTED") };
         write!(f, "{}", [oldest, newest].iter().dedup().format(" to "))?;
         match Api::by_key(self.key) {
-            Some(api) if api.max_version < oldest => f.write_str(" [unusable: node too new]"),
-            Some(api) => write!(f, " [usable: {}]", api.max_version.min(newest)),
+            Some(api) if api.client_version < oldest => f.write_str(" [unusable: node too new]"),
+            Some(api) => write!(f, " [usable: {}]", api.client_version.min(newest)),
             None => Ok(()),
         }
     }

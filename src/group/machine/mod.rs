@@ -65,7 +65,15 @@ pub struct StoredGroups {
 
 impl GroupCoordinator {
     pub fn join(&mut self, group: &GroupId, join: Join, now: Now, reply: Reply<Admission>) {
-        if !self.settings.session_timeouts_ms.contains(&join.profile.session_timeout_ms) {
+        let (allowed, asked) =
+            (&self.settings.session_timeouts_ms, join.profile.session_timeout_ms);
+        if !allowed.contains(&asked) {
+            tracing::warn!(
+                "group {group}: refused a member's session.timeout.ms of {asked}, because \
+                 group.min.session.timeout.ms is {} and group.max.session.timeout.ms is {}",
+                allowed.start(),
+                allowed.end()
+            );
             return reply.send(Err(ErrorCode::InvalidSessionTimeout));
         }
         if join.identity.member.is_empty() {

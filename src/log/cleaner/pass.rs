@@ -186,7 +186,7 @@ impl Pass<'_> {
     fn may_join(&self, output: &Output, next: &Segment, end: Offset, cleaned_ms: i64) -> bool {
         let (merged, index_limit) = (&output.segment, self.config.segment_index_bytes);
         let step_ms = (self.config.delete_retention_ms / EXPIRY_STEPS).max(1);
-        merged.size + next.size <= self.config.segment_bytes
+        merged.size + next.size <= self.config.segment_bytes.min(*disk::LARGEST_FILE)
             && merged.offsets.size() + next.offsets.size() <= index_limit
             && merged.times.size() + next.times.size() <= index_limit
             && merged.reaches(end - 1)

@@ -13,11 +13,12 @@ use crate::ids::Offset;
 use crate::log::agenda::{Agenda, Stop};
 use crate::log::directory::{DirFailure, Directory};
 use crate::log::names::Stage;
-use crate::log::{cleaner, disk, handle, segment};
+use crate::log::{Log, cleaner, disk, handle, segment};
 
 /// A file that is not used for one to two of these is closed.
 const IDLE_INTERVAL: Duration = Duration::from_secs(30);
 const PRODUCER_EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
+const FULL_DIRECTORY_INTERVAL: Duration = Duration::from_secs(1);
 /// An interval of 0 in the settings must not make a thread spin.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -86,6 +87,7 @@ impl LogManager {
         self.spawn("log-flusher", |manager| manager.services.flusher.run(manager));
         self.spawn("log-remover", |manager| manager.services.run_removals());
         self.spawn("log-mover", |manager| while manager.advance_moves() {});
+        self.spawn("log-space", Self::free_full_directories);
         self.every("log-checkpoints", checkpoint_interval, Self::checkpoint);
         self.every("log-idle", |_| IDLE_INTERVAL, Self::release_idle);
         self.every(
@@ -146,7 +148,22 @@ impl LogManager {
     }
 
     pub(in crate::log) fn apply_retention(&self, now_ms: i64) {
-        let logs = self.all();
+        self.apply_retention_to(&self.all(), now_ms);
+    }
+
+    /// Applies retention to the full directories, without its usual pause, until none is left.
+    fn free_full_directories(&self) {
+        let full = || self.directories.iter().filter(|home| home.is_full() && home.is_online());
+        while full().next().is_some() && !self.services.stop.is_given() {
+            for home in full() {
+                self.apply_retention_to(&home.residents(), clock::now_ms());
+                let _ = home.watch(home.resume_if_freed());
+            }
+            self.services.stop.sleep(FULL_DIRECTORY_INTERVAL);
+        }
+    }
+
+    fn apply_retention_to(&self, logs: &[Arc<Log>], now_ms: i64) {
         logs.iter().for_each(|log| _ = log.apply_retention(now_ms));
         self.checkpoint();
         logs.iter().for_each(|log| _ = log.delete_old_segments().and_then(|()| log.mend_indexes()));

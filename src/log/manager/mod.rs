@@ -84,7 +84,8 @@ impl LogManager {
             offline.check_online()?;
         }
         let preferred = self.moves.preferred.lock().remove(partition);
-        let emptiest_first = self.directories.iter().sorted_by_key(|home| home.log_count());
+        let emptiest_first =
+            self.directories.iter().sorted_by_key(|home| (home.is_full(), home.log_count()));
         let mut created = Err(StorageError::Closed);
         for home in preferred.iter().chain(emptiest_first) {
             created = home

@@ -94,6 +94,8 @@ impl Moves {
         if log.lies_in(to) {
             wanted.remove(&partition);
         } else if !wanted.get(&partition).is_some_and(|running| Arc::ptr_eq(&running.to, to)) {
+            to.check_writable()?;
+            log.home().check_writable()?;
             let relocation = Relocation::begin(log.clone(), to.clone())?;
             let progress = Mutex::new((0, relocation.copied_end));
             let begun = Arc::new(Move { log, to: to.clone(), progress });

@@ -172,9 +172,7 @@ impl Found {
             Log::load(&directory, partition, config, clean)
         });
         let (logs, checked): (Vec<_>, Vec<_>) = loaded.into_iter().collect::<Result<_>>()?;
-        // Entries of logs that are gone or were cut must not outlive the first append.
-        directory.note_change();
-        directory.checkpoint()?;
+        directory.finish_loading()?;
         decision::record(&Decision::LogsLoaded {
             directory: directory.path.clone(),
             logs: logs.len(),

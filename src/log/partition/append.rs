@@ -55,6 +55,8 @@ impl State {
             None
         } else if active.size + batch.size as u64 > config.segment_bytes {
             Some(RollCause::Size)
+        } else if active.size + batch.size as u64 > *disk::LARGEST_FILE {
+            Some(RollCause::FileSizeLimit)
         } else if age_ms > config.segment_ms - jitter_ms as i64 {
             Some(RollCause::Age)
         } else if config.cleanup_policy.compact && age_ms > config.max_compaction_lag_ms {
@@ -143,7 +145,11 @@ impl<'a> Run<'a> {
         // Only coordinators write markers, and to the internal topics.
         let sequenced = !batch.header().is_control && !self.log.partition.topic.is_internal();
         Ok(match producers.check(batch.header(), marker, sequenced) {
-            Err(refusal) => Err(refusal.into()),
+            Err(refusal) => {
+                let (partition, producer) = (&self.log.partition, batch.header().producer_id);
+                tracing::warn!("{partition}: refused a batch of producer {producer}: {refusal}");
+                Err(refusal.into())
+            }
             Ok(Some(original)) => Ok(Appended {
                 first_offset: original.first_offset,
                 last_offset: original.last_offset,
@@ -171,7 +177,7 @@ impl Log {
     ) -> Vec<Result<Appended, AppendError>> {
         let count = batches.len();
         let _writer = self.writer.lock();
-        let appended = self.open_state().and_then(|mut state| {
+        let appended = self.writable_state().and_then(|mut state| {
             let unwritten = Vec::with_capacity(2 * count);
             let mut run = Run { log: self, state: &mut state, now_ms, unwritten };
             let added: Result<Vec<_>> =
@@ -194,7 +200,7 @@ impl Log {
         }
 
         let _writer = self.writer.lock();
-        let mut state = self.open_state()?;
+        let mut state = self.writable_state()?;
         if found < state.log_end {
             return Err(AppendError::OutOfOrder { expected: state.log_end, found });
         }

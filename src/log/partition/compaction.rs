@@ -105,6 +105,7 @@ impl Log {
         if !config.cleanup_policy.compact || self.state.lock().compaction.given_up {
             return Ok(None);
         }
+        self.home().check_writable()?;
         let max_lag_ms = config.max_compaction_lag_ms;
         self.roll_if(RollCause::CompactionLag, |state| {
             state.rolling.age_ms(now_ms, now_ms) > max_lag_ms

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::ids::Offset;
 use crate::log::disk;
 use crate::log::epochs::Epochs;
-use crate::log::error::Result;
+use crate::log::error::{Result, if_space};
 use crate::log::names::{FileKind, Stage};
 use crate::log::producers::Producers;
 use crate::log::segment::{self, Segment};
@@ -85,11 +85,16 @@ impl Contents {
     }
 
     /// Finishes the active segment, and writes the snapshot from which the next one, at `base`,
-    /// can be replayed.
+    /// can be replayed. Recovery and retention must do this on a full disk too. The index entries
+    /// then wait in memory for the next flush, and a replay starts from an earlier snapshot.
     pub fn seal(&mut self, base: Offset) -> Result<()> {
-        self.active_mut().seal()?;
-        if self.snapshots.insert(base) {
-            disk::write(&FileKind::Snapshot.path(&self.path, base), &self.producers.snapshot())?;
+        if_space(self.active_mut().seal())?;
+        if !self.snapshots.contains(&base) {
+            let path = FileKind::Snapshot.path(&self.path, base);
+            match if_space(disk::write(&path, &self.producers.snapshot()))? {
+                Some(()) => _ = self.snapshots.insert(base),
+                None => disk::remove(&path)?,
+            }
         }
         Ok(())
     }

@@ -67,6 +67,10 @@ impl Log {
 
     /// Makes every batch appended so far durable. Blocks; callers that meet share one sync.
     pub fn sync(&self) -> Result<()> {
+        self.sync_for(SyncCause::FlushMessages)
+    }
+
+    pub(in crate::log) fn sync_for(&self, cause: SyncCause) -> Result<()> {
         let wanted = self.offsets().log_end;
         let _maintenance = self.maintenance.lock();
         let started = Instant::now();
@@ -86,7 +90,6 @@ impl Log {
             state.backlog.last_report = Some(started);
             drop(state);
             let (partition, ms) = (self.partition.clone(), started.elapsed().as_millis());
-            let cause = SyncCause::FlushMessages;
             decision::record(&Decision::Synced { partition, others: 0, bytes, ms, cause });
         }
         Ok(())
@@ -236,7 +239,7 @@ impl<'a> Flush<'a> {
 /// Flushes distinct logs of one directory together, and says how many bytes that synced. Blocks.
 pub fn flush_all(home: &Arc<Directory>, logs: &[Arc<Log>]) -> Result<u64> {
     let flush = || {
-        home.check_online()?;
+        home.check_writable()?;
         let (mut unsynced, mut flushes) = (Unsynced::default(), Vec::new());
         for log in logs {
             flushes.extend(Flush::begin(log, home, &mut unsynced)?);

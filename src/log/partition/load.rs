@@ -16,7 +16,7 @@ use crate::log::decisions::Decision;
 use crate::log::directory::{Directory, Marks};
 use crate::log::disk;
 use crate::log::epochs::Epochs;
-use crate::log::error::{Damage, Result};
+use crate::log::error::{Damage, Result, if_space};
 use crate::log::handle::Handle;
 use crate::log::names::{EPOCHS_FILE, FileKind, Stage};
 use crate::log::scanner::{BULK_BYTES, Scanner};
@@ -203,7 +203,7 @@ impl Loader {
             }
             let marker = scanner.inspect(|batch| batch.marker())?;
             self.contents.note(&header, marker, self.index_interval, now_ms);
-            self.contents.active_mut().store_crowded_indexes()?;
+            if_space(self.contents.active_mut().store_crowded_indexes())?;
             self.checked_bytes += header.size as u64;
         }
         Ok(())

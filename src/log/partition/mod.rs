@@ -242,6 +242,9 @@ impl Log {
 
     /// How long files that are no longer part of the log stay on disk.
     pub(super) fn delete_delay(&self) -> Duration {
+        if self.home().is_full() {
+            return Duration::ZERO;
+        }
         Duration::from_millis(self.config().file_delete_delay_ms as u64)
     }
 
@@ -272,6 +275,13 @@ impl Log {
     fn open_state(&self) -> Result<MutexGuard<'_, State>> {
         let state = self.state.lock();
         state.check_open()?;
+        Ok(state)
+    }
+
+    /// The state, for a change that needs space.
+    fn writable_state(&self) -> Result<MutexGuard<'_, State>> {
+        let state = self.open_state()?;
+        state.home.check_writable()?;
         Ok(state)
     }
 

@@ -95,7 +95,7 @@ pub fn rebuild_epochs(contents: &Contents, end: Offset) -> Result<Epochs> {
 impl Log {
     /// Rebuilds the offset and time indexes of the finished segments in which a reader was misled.
     pub(in crate::log) fn mend_indexes(&self) -> Result<()> {
-        let state = self.open_state()?;
+        let state = self.writable_state()?;
         let (folder, interval) = (state.contents.path.clone(), state.config.index_interval_bytes);
         let finished = state.contents.segments.range(..state.contents.segments.len() - 1);
         let misleading: Vec<_> =

@@ -1,7 +1,8 @@
 //! Dropping the start of a log: by age, by size, or on request.
 //!
 //! First the log start offset rises and is checkpointed. Only then do the segments below it go, so
-//! no crash can bring back an old record without those that followed it.
+//! no crash can bring back an old record without those that followed it. A full directory
+//! cannot wait for a checkpoint, and relies on the segments going oldest first.
 
 use super::{Log, State};
 use crate::decision;
@@ -106,7 +107,10 @@ impl Log {
 
         let _maintenance = self.maintenance.lock();
         let home = self.home();
-        let log_start = home.durable_marks(&self.partition).log_start.min(self.offsets().log_start);
+        let mut log_start = self.offsets().log_start;
+        if !home.is_full() {
+            log_start = log_start.min(home.durable_marks(&self.partition).log_start);
+        }
         self.roll_if(RollCause::Expired, |state| state.log_end <= log_start)?;
         let mut state = self.open_state()?;
         let count = state.contents.floor(log_start);

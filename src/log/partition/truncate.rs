@@ -19,7 +19,9 @@ impl Log {
     /// can so end below `offset`. Blocks, unless `offset` is the log's end or above.
     pub fn truncate_to(&self, offset: Offset) -> Result<()> {
         {
-            let mut state = self.open_state()?;
+            // A follower truncates before it fetches. So one in a full directory does not fetch,
+            // and stays out of the ISR.
+            let mut state = self.writable_state()?;
             if offset >= state.log_end {
                 // Elections without writes leave epochs that the leader never had.
                 let log_end = state.log_end;
@@ -60,7 +62,7 @@ impl Log {
         kept_end: Offset,
         change: impl FnOnce(&mut Contents) -> Result<()>,
     ) -> Result<()> {
-        let mut state = self.open_state()?;
+        let mut state = self.writable_state()?;
         let home = state.home.clone();
         state.lower_marks(kept_end);
         let mut contents = state.contents.detach();

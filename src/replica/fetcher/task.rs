@@ -20,7 +20,7 @@ use crate::client::{ClientError, Connection, ConnectionOptions};
 use crate::config::{Settings, keys};
 use crate::ids::{LeaderEpoch, Offset, TopicName, TopicPartition};
 use crate::log::{AppendError, StorageError};
-use crate::protocol::{ErrorCode, Wire, outcome};
+use crate::protocol::{ErrorCode, Level, Wire, outcome};
 use crate::replica::{Context, Partition, Position};
 
 /// Most refusals mean that the leader has not yet had its own orders, which takes a moment.
@@ -84,7 +84,8 @@ impl Fetcher {
             format!("broker-{}-fetcher-{}", self.context.me, self.source.lane),
             self.settings.millis(keys::REPLICA_SOCKET_TIMEOUT_MS),
         )
-        .secured(self.context.dialer.clone());
+        .secured(self.context.dialer.clone())
+        .between_brokers(Level::of(&self.settings));
         let mut failures = 0;
         loop {
             let error = match Connection::open(&self.source.address, &options).await {

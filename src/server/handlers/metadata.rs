@@ -56,7 +56,7 @@ pub fn refuse_api_versions(correlation_id: i32, buffer: &mut BytesMut) -> Result
 }
 
 fn range_of(api: &Api) -> ApiVersion {
-    ApiVersion::default().with_api_key(api.key).with_max_version(api.max_version)
+    ApiVersion::default().with_api_key(api.key).with_max_version(api.served_version)
 }
 
 async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> MetadataResponse {

@@ -368,6 +368,8 @@ fn explain(
     invalid: &InvalidBatch,
     version: i16,
 ) {
+    // Before Produce v8 the answer has no place for the reason.
+    tracing::warn!("{}: refused a batch: {invalid}", to.partition.id());
     refuse(answer, invalid.code(), version);
     if invalid.tells_log_start() {
         answer.log_start_offset = to.partition.log().offsets().log_start.0;
