@@ -55,6 +55,25 @@ def test_retention_frees_the_disk_that_ended_a_broker(cluster, segment_bytes):
     assert cluster.values(kept) == [b"kept"]
 
 
+def test_retention_frees_a_disk_that_allows_no_new_file(cluster):
+    """A full XFS allows none. Here the inodes are used up, to the same effect."""
+    broker, disk = cluster[1], cluster[1].log_dirs[0]
+    topic = cluster.create_topic()
+    count = write_until_the_broker_ends(cluster, topic, timestamp=1)
+    run("mount", "-o", "remount,nr_inodes=1000", disk)
+    with pytest.raises(OSError, match="No space left"):
+        for number in range(1000):
+            (disk / f"filler-{number}").touch()
+
+    broker.start()
+    broker.wait_for_log(f"deleted 1 segments of {topic}-0")
+    broker.crash()
+    run("mount", "-o", "remount,nr_inodes=2000", disk)
+    broker.start()
+    assert produce(cluster, topic) == Error.NONE
+    assert [(each.offset, each.value) for each in cluster.read(topic)] == [(count, b"new")]
+
+
 @pytest.mark.parametrize("remedy", ["shorter retention", "topic deletion", "other files removed"])
 def test_a_full_disk_is_read_and_refuses_writes_until_it_is_freed(cluster, remedy):
     broker, disk = cluster[1], cluster[1].log_dirs[0]

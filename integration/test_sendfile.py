@@ -29,3 +29,14 @@ def test_records_are_copied_to_the_socket_when_sendfile_fails_with_einval(new_cl
         for _ in range(3):
             wire.produce(topic, batch([os.urandom(300_000)]))
         assert wire.fetch(topic).records == cluster[1].stored_bytes(topic)
+
+
+def test_records_are_read_from_disk_when_sendfile_fails_with_einval(new_cluster):
+    cluster = new_cluster(size=1)
+    topic, values = cluster.create_topic(), [b"small", os.urandom(900_000), os.urandom(900_000)]
+    for value in values:
+        cluster.write(topic, [value])
+    cluster[1].stop()
+    cluster[1].launch(wrapper=[sys.executable, "-c", WITHOUT_SENDFILE])
+    cluster[1].wait_until_serving()
+    assert cluster.values(topic) == values

@@ -22,8 +22,11 @@ const MOST_PIECES: usize = 1024;
 /// Past this many files, one sync of their whole file system is cheaper than one of each.
 const MOST_SINGLE_SYNCS: usize = 256;
 const COPY_BYTES: u64 = 1 << 20;
-/// A file system is full when less than this is free, and also less than a hundredth of it.
-const LEAST_FREE_BYTES: u64 = 16 << 20;
+/// A file system is full when less than both of these is free. They are above the 16 MiB or 2 %
+/// that ext4 counts as free and gives to no user.
+const LEAST_FREE_BYTES: u64 = 32 << 20;
+const LEAST_FREE_PERCENT: u64 = 3;
+const LEAST_FREE_INODES: u64 = 1024;
 const OWNER_ONLY: u32 = 0o700;
 
 /// The size to which this process may grow a file: `ulimit -f`.
@@ -232,13 +235,15 @@ pub fn create_directory(path: &Path) -> Result<()> {
     step(created, "create the directory", path)
 }
 
-/// Whether the file system of `directory` has too little space, or no inode, left for this user.
+/// Whether the file system of `directory` has too little space, or too few inodes, left for this user.
 pub fn is_full(directory: &Path) -> Result<bool> {
     let space = rustix::fs::statvfs(directory).during("ask for the free space of", directory)?;
     let free_blocks = if geteuid().is_root() { space.f_bfree } else { space.f_bavail };
-    let lacks_blocks = free_blocks < space.f_blocks / 100
+    let lacks_blocks = free_blocks < space.f_blocks / 100 * LEAST_FREE_PERCENT
         && free_blocks.saturating_mul(space.f_frsize) < LEAST_FREE_BYTES;
-    Ok(lacks_blocks || (space.f_files > 0 && space.f_favail == 0))
+    let lacks_inodes =
+        space.f_favail < (space.f_files / 100 * LEAST_FREE_PERCENT).min(LEAST_FREE_INODES);
+    Ok(lacks_blocks || lacks_inodes)
 }
 
 /// Removes a directory, if it exists, with all that it holds.

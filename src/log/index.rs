@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::disk;
 use super::entries::{Entry, written};
-use super::error::{During, Result, if_present};
+use super::error::{During, Result, if_present, if_space};
 use super::handle::Handle;
 use super::names::{FileName, Stage};
 use crate::ids::Offset;
@@ -28,13 +28,38 @@ pub struct Index<E> {
     last_stored: Option<E>,
     pending: Vec<E>,
     unsynced: bool,
+    /// The file could not be created on a full disk.
+    missing: bool,
 }
 
 impl<E: Entry> Index<E> {
     /// An index without entries. Its file is not touched.
     pub fn empty(directory: &Path, base: Offset, stage: Stage) -> Self {
         let file = Handle::new(FileName { offset: base, kind: E::KIND, stage }.path(directory));
-        Self { base, file, stored: 0, last_stored: None, pending: Vec::new(), unsynced: false }
+        Self {
+            base,
+            file,
+            stored: 0,
+            last_stored: None,
+            pending: Vec::new(),
+            unsynced: false,
+            missing: false,
+        }
+    }
+
+    /// Makes the file. A full disk may refuse even an empty one, which then waits for [`Self::store`].
+    pub fn create_file(&mut self) -> Result<()> {
+        self.missing = if_space(disk::create(self.file.path()))?.is_none();
+        Ok(())
+    }
+
+    /// Empties the file of an index that has no entries yet.
+    pub fn clear_file(&mut self) -> Result<()> {
+        if !self.missing {
+            disk::cut(self.file.path(), 0)?;
+            self.unsynced = true;
+        }
+        Ok(())
     }
 
     /// Reads the size and the last entry of the file. `None` if there is no file.
@@ -98,12 +123,12 @@ impl<E: Entry> Index<E> {
 
     /// Writes the entries that are only in memory.
     pub fn store(&mut self) -> Result<()> {
-        if !self.pending.is_empty() {
+        if !self.pending.is_empty() || self.missing {
             let (path, stored) = (self.file.path(), self.stored as u64);
             // The caller may go on without space, so no part of the entries must stay in the file.
             disk::write_into(path, stored, &self.pending_bytes())
                 .inspect_err(|_| _ = disk::cut(path, stored))?;
-            self.unsynced = true;
+            (self.unsynced, self.missing) = (true, false);
             self.note_stored();
         }
         Ok(())

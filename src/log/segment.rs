@@ -51,10 +51,10 @@ impl Segment {
     }
 
     pub fn create(directory: &Path, base: Offset, stage: Stage) -> Result<Self> {
-        let segment = Self::blank(directory, base, stage);
-        for file in [segment.offsets.file(), segment.times.file(), &segment.file] {
-            disk::create(file.path())?;
-        }
+        let mut segment = Self::blank(directory, base, stage);
+        segment.offsets.create_file()?;
+        segment.times.create_file()?;
+        disk::create(segment.file.path())?;
         Ok(segment)
     }
 

@@ -129,6 +129,11 @@ impl LogManager {
     }
 
     fn every(self: &Arc<Self>, name: &str, interval: fn(&Settings) -> Duration, work: fn(&Self)) {
+        let asked = interval(&self.services.settings.current());
+        if asked < SHORTEST_INTERVAL {
+            let (shortest, asked) = (SHORTEST_INTERVAL.as_millis(), asked.as_millis());
+            tracing::info!("{name} pauses {shortest} ms, the least it can, and not {asked} ms");
+        }
         self.spawn(name, move |manager| {
             let Services { stop, settings, .. } = &*manager.services;
             loop {

@@ -101,8 +101,12 @@ impl Contents {
 
     pub fn roll(&mut self, base: Offset) -> Result<()> {
         self.seal(base)?;
-        if base == self.end && self.unsynced_rolls.insert(base) {
-            disk::create(&FileKind::Unsynced.path(&self.path, base))?;
+        if base == self.end && !self.unsynced_rolls.contains(&base) {
+            match if_space(disk::create(&FileKind::Unsynced.path(&self.path, base)))? {
+                Some(_) => _ = self.unsynced_rolls.insert(base),
+                // Without the file that says otherwise, recovery takes the segment for synced.
+                None => disk::sync(self.active().file.path())?,
+            }
         }
         self.start_segment(base)
     }

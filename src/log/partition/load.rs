@@ -176,10 +176,11 @@ impl Loader {
                 contents.seal(base)?;
             }
             self.waiting.pop_front();
-            for kind in FileKind::INDEXES {
-                disk::remove(&kind.path(&contents.path, base))?;
-            }
+            disk::remove(&FileKind::TransactionIndex.path(&contents.path, base))?;
             contents.start_segment(base)?;
+            // These two are emptied and not removed, because a full disk may allow no new file.
+            contents.active_mut().offsets.clear_file()?;
+            contents.active_mut().times.clear_file()?;
             if let Err(damage) = split_damage(self.check_rest_of_active())? {
                 return Ok(Some(damage));
             }

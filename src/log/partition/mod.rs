@@ -111,8 +111,9 @@ impl Log {
     ) -> Result<Arc<Self>> {
         let path = home.path.join(partition.to_string());
         disk::create_directory(&path)?;
-        let mut contents = Contents::new(path);
-        contents.start_segment(Offset(0))?;
+        let mut contents = Contents::new(path.clone());
+        // A start on a full disk could not complete a folder that has no segment.
+        contents.start_segment(Offset(0)).inspect_err(|_| _ = disk::remove_directory(&path))?;
         Ok(Self::new(home, partition, config, contents, Marks::default(), None))
     }
 

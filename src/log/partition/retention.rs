@@ -8,9 +8,10 @@ use super::{Log, State};
 use crate::decision;
 use crate::ids::Offset;
 use crate::log::decisions::{Decision, RetentionCause, RollCause};
-use crate::log::error::Result;
-use crate::log::names::Stage;
-use crate::log::segment::{Segment, files_of, restage};
+use crate::log::disk;
+use crate::log::error::{Result, if_space};
+use crate::log::names::{FileKind, Stage};
+use crate::log::segment::{Segment, files_of, remove_files, restage};
 
 impl State {
     fn raise_log_start(&mut self, offset: Offset) {
@@ -108,7 +109,9 @@ impl Log {
         let _maintenance = self.maintenance.lock();
         let home = self.home();
         let mut log_start = self.offsets().log_start;
-        if !home.is_full() {
+        if home.is_full() {
+            home.fence(self.roll_expired_when_full())?;
+        } else {
             log_start = log_start.min(home.durable_marks(&self.partition).log_start);
         }
         self.roll_if(RollCause::Expired, |state| state.log_end <= log_start)?;
@@ -123,6 +126,29 @@ impl Log {
             decision::record(&Decision::SegmentsDeleted { partition, segments, bytes, log_start });
         }
         Ok(())
+    }
+
+    /// A log that has wholly expired keeps its end offset as the name of a new, empty segment. XFS
+    /// creates no file when it is full, so the old segment's offset index becomes that file.
+    fn roll_expired_when_full(&self) -> Result<()> {
+        let _writer = self.writer.lock();
+        let state = self.open_state()?;
+        let (active, end) = (state.contents.active().clone(), state.log_end);
+        if active.size == 0 || state.log_start < end {
+            return Ok(());
+        }
+        let next = FileKind::Log.path(&state.contents.path, end);
+        drop(state);
+        // Once the next segment exists, a crash must not leave this one shorter.
+        disk::sync(active.file.path())?;
+        if if_space(disk::create(&next))?.is_none() {
+            let index = active.offsets.file();
+            index.retire();
+            disk::cut(index.path(), 0)?;
+            disk::sync(index.path())?;
+            disk::rename(index.path(), &next)?;
+        }
+        self.roll(&mut self.state.lock(), end, RollCause::Expired)
     }
 
     /// Starts a new segment if the active one holds anything and that is `wanted`.
@@ -146,6 +172,11 @@ impl Log {
         drop(state);
         segments.iter().for_each(Segment::retire);
         for segment in segments {
+            if home.is_full() {
+                // Even a longer name can need space.
+                remove_files(&folder, segment.base, Stage::Live)?;
+                continue;
+            }
             restage(&folder, files_of(segment.base, Stage::Live), Stage::Deleted)?;
             self.services.remove_segment_later(self.delete_delay(), &home, &folder, segment.base);
         }
