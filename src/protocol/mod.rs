@@ -4,6 +4,7 @@
 
 mod apis;
 mod envelope;
+mod fetch;
 pub mod fields;
 mod frames;
 #[cfg(any(test, fuzzing))]
@@ -16,6 +17,7 @@ pub use apis::{Api, Level};
 pub use envelope::{
     BadRequest, RequestFrame, begin_response, decode_response, encode_request, encode_response,
 };
+pub use fetch::FetchWriter;
 pub use frames::{FrameError, FrameReader};
 pub use kafka_protocol::ResponseError as ErrorCode;
 pub use kafka_protocol::protocol::{Request, StrBytes};

@@ -2,19 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::{BufMut, Bytes, BytesMut};
-use kafka_protocol::messages::fetch_response::{
-    AbortedTransaction, FetchableTopicResponse, PartitionData,
-};
+use bytes::{BufMut, Bytes};
+use kafka_protocol::messages::fetch_response::{AbortedTransaction, PartitionData};
 use kafka_protocol::messages::{self, FetchRequest, FetchResponse};
-use kafka_protocol::protocol::Encodable;
 use tokio::time::sleep_until;
 
 use super::offsets::reader_of;
 use crate::config::CompressionType;
 use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicName};
 use crate::log::{FileSlice, Log, UpTo};
-use crate::protocol::{self, ErrorCode, Wire, by_topic, text};
+use crate::protocol::{self, ErrorCode, FetchWriter, Wire, by_topic, text};
 use crate::quota::Resource;
 use crate::record::{self, Batch, Magic};
 use crate::replica::{Answer, Fetch, Fetched, Position, Reader, SessionRequest};
@@ -331,44 +328,34 @@ fn write(
     let (start, before) = (outgoing.buffer.len(), outgoing.len());
     outgoing.buffer.put_i32(0);
     protocol::begin_response::<FetchRequest>(&mut outgoing.buffer, version, correlation_id);
-    put_ending_in(&mut outgoing.buffer, head, version, topics.len())?;
+    let writer = FetchWriter(version);
+    writer.begin(&mut outgoing.buffer, head, topics.len());
     for (name, entries) in topics {
-        let topic = FetchableTopicResponse::default().with_topic(name);
-        put_ending_in(&mut outgoing.buffer, &topic, version, entries.len())?;
+        writer.begin_topic(&mut outgoing.buffer, &name, entries.len());
         for (data, records) in entries {
+            let mut begin = |size| writer.begin_partition(&mut outgoing.buffer, &data, size);
             match records {
-                None => put_ending_in(&mut outgoing.buffer, &data, version, 0)?,
+                None => begin(0),
                 Some(Records::Stored(slice)) => {
-                    put_ending_in(&mut outgoing.buffer, &data, version, slice.len)?;
+                    begin(slice.len);
                     outgoing.put_file(slice)?;
                 }
                 Some(Records::Converted(bytes)) => {
-                    put_ending_in(&mut outgoing.buffer, &data, version, bytes.len())?;
+                    begin(bytes.len());
                     outgoing.buffer.put_slice(&bytes);
                 }
                 Some(Records::Converting { conversion, size, piece_bytes }) => {
-                    put_ending_in(&mut outgoing.buffer, &data, version, size)?;
+                    begin(size);
                     outgoing.put_conversion(conversion, size, piece_bytes);
                 }
             }
+            writer.end(&mut outgoing.buffer);
         }
+        writer.end(&mut outgoing.buffer);
     }
+    writer.end(&mut outgoing.buffer);
     let size = i32::try_from(outgoing.len() - before - 4)
         .map_err(|cause| Hangup::Unencodable("Fetch", cause.into()))?;
     outgoing.buffer[start..start + 4].copy_from_slice(&size.to_be_bytes());
-    Ok(())
-}
-
-/// Each struct of the response ends in an array or in the records. This encodes one with that
-/// field empty, and then sets its length, so that the content can follow separately.
-fn put_ending_in(
-    buffer: &mut BytesMut,
-    part: &impl Encodable,
-    version: i16,
-    length: usize,
-) -> Result<(), Hangup> {
-    part.encode(buffer, version).map_err(|cause| Hangup::Unencodable("Fetch", cause))?;
-    buffer.truncate(buffer.len() - 4);
-    buffer.put_i32(length as i32);
     Ok(())
 }
