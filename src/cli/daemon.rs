@@ -14,6 +14,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::output::say;
+use crate::signals;
 
 /// Leaves `server` running, with its output appended to a file named `log`.
 pub fn start(mut server: Command, log: &str) -> anyhow::Result<()> {
@@ -27,6 +28,8 @@ pub fn start(mut server: Command, log: &str) -> anyhow::Result<()> {
         .with_context(|| format!("Cannot write {} (LOG_DIR chooses the folder)", path.display()))?;
     // In a group of its own it misses the terminal's Ctrl-C and hang-up.
     server.process_group(0).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+    // As under `nohup`, it also outlives a SIGHUP that is sent to it.
+    signals::ignore_hangup();
     let child = server.spawn().with_context(|| format!("Cannot run {:?}", server.get_program()))?;
     say!("Started process {}, which logs to {}", child.id(), path.display());
     Ok(())
