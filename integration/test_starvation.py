@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Error, Record, batch, free_port, records_in, wait_until
+from harness import Error, Record, Wire, batch, free_port, records_in, wait_until, zurau
 from harness.wire import string
 
 MEGABYTE = 1 << 20
@@ -167,3 +167,29 @@ def test_an_old_consumer_reads_each_record_of_a_large_answer_once(cluster, codec
             assert (records := records_in(answer.records))
             read += [(record.offset, record.value) for record in records]
     assert read == list(enumerate(values))[5:]
+
+
+def test_a_listener_has_a_connection_limit_of_its_own_that_changes_live(new_cluster):
+    setting = "listener.name.plaintext.max.connections"
+    cluster = new_cluster(size=1, settings={setting: 10}, start=False)
+    give_brokers_a_listener(cluster)
+    cluster.start()
+    broker = cluster[1]
+    peers_port = int(broker.settings["listeners"].rpartition(":")[2])
+
+    def served_of_30(port):
+        with contextlib.ExitStack() as stack:
+            return sum(stack.enter_context(Wire(port)).is_served() for _ in range(30))
+
+    def configs(*flags):
+        place = ["--bootstrap-server", f"127.0.0.1:{peers_port}", "--entity-type=brokers"]
+        return zurau("configs", *place, "--entity-name=1", *flags).stdout
+
+    wait_until(lambda: served_of_30(broker.port) == 10, "the file's limit")
+    broker.wait_for_log(f"{setting} is reached")
+    configs("--alter", f"--add-config={setting}=20")
+    assert f"{setting}=20" in configs("--describe")
+    wait_until(lambda: served_of_30(broker.port) == 20, "the dynamic limit")
+    assert served_of_30(peers_port) == 30
+    configs("--alter", f"--delete-config={setting}")
+    wait_until(lambda: served_of_30(broker.port) == 10, "the file's limit again")

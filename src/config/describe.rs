@@ -1,13 +1,15 @@
 //! Each setting's value with where it came from, as DescribeConfigs tells it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Serialize, Serializer};
 
+use super::security::limited_listener;
 use super::setting::{Support, Update};
 use super::table::{self, TOPIC_SETTINGS};
 use super::value::Type;
-use super::{Properties, Setting, Settings, TopicConfig};
+use super::{Properties, Setting, Settings, TopicConfig, keys};
 
 /// Where a value comes from. The numbers are those of the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,7 +105,10 @@ impl Settings {
         let described = table::broker_settings().map(|setting| {
             Described::new(setting, self.value(setting.name).text(), self.synonyms(setting.name))
         });
-        described.filter(|entry| !is_unset_throttle(entry)).collect()
+        described
+            .filter(|entry| !is_unset_throttle(entry))
+            .chain(self.describe_listener_limits(None))
+            .collect()
     }
 
     /// Only what is set for the whole cluster, since each broker's file may differ.
@@ -114,7 +119,35 @@ impl Settings {
             synonyms.retain(|synonym| synonym.source == Source::DynamicDefault);
             Some(Described::new(setting, value, synonyms))
         });
+        described.chain(self.describe_listener_limits(Some(Source::DynamicDefault))).collect()
+    }
+
+    /// Each `listener.name.NAME.max.connections` that is set in any layer, or in `only` one.
+    fn describe_listener_limits(&self, only: Option<Source>) -> Vec<Described> {
+        let setting = table::broker_setting(keys::MAX_CONNECTIONS.name).expect("it has a key");
+        let layers =
+            self.layers().into_iter().filter(|(it, _)| only.is_none_or(|only| only == *it));
+        let mut by_name: BTreeMap<&String, Vec<Synonym>> = BTreeMap::new();
+        for (source, layer) in layers {
+            for (name, text) in layer.iter().filter(|(name, _)| limited_listener(name).is_some()) {
+                let synonym = Synonym { name: name.clone(), value: Some(text.clone()), source };
+                by_name.entry(name).or_default().push(synonym);
+            }
+        }
+        let described = by_name.into_iter().map(|(name, synonyms)| Described {
+            name: name.clone(),
+            ..Described::new(setting, synonyms[0].value.clone(), synonyms)
+        });
         described.collect()
+    }
+
+    /// In order of precedence.
+    pub(super) fn layers(&self) -> [(Source, &Properties); 3] {
+        [
+            (Source::DynamicBroker, &self.broker),
+            (Source::DynamicDefault, &self.cluster_default),
+            (Source::File, &self.file),
+        ]
     }
 
     /// Every place that sets `name` or the same thing in a coarser unit, in order of precedence.
@@ -124,12 +157,7 @@ impl Settings {
         let mut families = TOPIC_SETTINGS.iter().map(|setting| setting.inherits);
         let family = families.find(|family| family.iter().any(|&(member, _)| member == name));
         let names = || family.unwrap_or(&alone).iter().map(|&(member, _)| member);
-        let layers = [
-            (Source::DynamicBroker, &self.broker),
-            (Source::DynamicDefault, &self.cluster_default),
-            (Source::File, &self.file),
-        ];
-        let set = layers.into_iter().flat_map(|(source, layer)| {
+        let set = self.layers().into_iter().flat_map(|(source, layer)| {
             names().filter_map(move |name| Some((name, layer.get(name)?.as_str(), source)))
         });
         let defaults = names().filter_map(|name| {

@@ -1,4 +1,4 @@
-//! Security settings that hold for one listener, or for one SASL mechanism on it.
+//! Settings that hold for one listener, or for one SASL mechanism on it.
 
 use super::{ConfigError, Properties, Settings, keys};
 
@@ -25,6 +25,14 @@ impl Settings {
         file.remove(keys::SASL_JAAS_CONFIG.name);
         Self::new(overridden(file, &format!("{PREFIX}{listener}.{mechanism}.")))
     }
+
+    /// `listener.name.LISTENER.max.connections`, which holds in addition to `max.connections`.
+    pub fn max_connections_on(&self, listener: &str) -> Option<usize> {
+        let mut entries = self.layers().into_iter().flat_map(|(_, layer)| layer);
+        let is_its =
+            |name| limited_listener(name).is_some_and(|it| it.eq_ignore_ascii_case(listener));
+        entries.find(|(name, _)| is_its(name))?.1.trim().parse().ok()
+    }
 }
 
 fn overridden(mut file: Properties, prefix: &str) -> Properties {
@@ -38,15 +46,23 @@ fn overridden(mut file: Properties, prefix: &str) -> Properties {
     file
 }
 
+/// The listener in a name of the form `listener.name.LISTENER.max.connections`.
+pub(super) fn limited_listener(name: &str) -> Option<&str> {
+    name.strip_prefix(PREFIX)?.strip_suffix(keys::MAX_CONNECTIONS.name)?.strip_suffix('.')
+}
+
 /// The name without its listener and mechanism, if it has such a prefix. Only security settings
-/// may have one.
+/// and `max.connections` may have one.
 pub(super) fn without_listener(name: &str) -> Result<Option<&str>, ConfigError> {
     let Some(prefixed) = name.strip_prefix(PREFIX) else { return Ok(None) };
+    if limited_listener(name).is_some() {
+        return Ok(Some(keys::MAX_CONNECTIONS.name));
+    }
     let families = ["ssl.", "sasl.", "connections.max.reauth.", "principal.builder."];
     let mut rests = prefixed.match_indices('.').take(2).map(|(dot, _)| &prefixed[dot + 1..]);
     let plain = rests.find(|rest| families.iter().any(|family| rest.starts_with(family)));
     plain.map(Some).ok_or_else(|| {
-        let lack = "has only TLS and SASL settings for a single listener";
+        let lack = "has only TLS, SASL and max.connections settings for a single listener";
         ConfigError::Refused { name: name.to_owned(), lack }
     })
 }

@@ -91,7 +91,8 @@ impl Settings {
         }
         for (name, text) in cluster_default.iter().chain(&broker) {
             let setting = find(name)?;
-            values.insert(setting.name, setting.parse(text)?);
+            let value = setting.parse(text)?;
+            values.extend((setting.name == name).then_some((setting.name, value)));
         }
         let settings = Self { file, cluster_default, broker, values };
         settings.check_listeners()?;

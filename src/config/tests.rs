@@ -167,7 +167,7 @@ fn protection_that_cannot_be_given_stops_the_start() {
         "authorizer.class.name=my.Authorizer",
         "authorizer.zookeeper.url=elsewhere:2181",
         "create.topic.policy.class.name=my.Policy",
-        "listener.name.outside.max.connections=1",
+        "listener.name.outside.max.connections.per.ip=1",
         "inter.broker.protocol.version=2.3",
     ] {
         assert!(matches!(Settings::new(pairs(file)), Err(ConfigError::Refused { .. })), "{file}");

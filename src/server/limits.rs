@@ -24,6 +24,8 @@ use crate::resources::open_files::{self, Holder};
 pub enum Limit {
     #[error("max.connections.per.ip is reached")]
     Address,
+    #[error("listener.name.{}.max.connections is reached", .0.to_lowercase())]
+    Listener(String),
     #[error("max.connections is reached")]
     Total,
     #[error("the clients' share of the limit on open files is reached")]
@@ -147,9 +149,12 @@ impl ConnectionLimits {
     ) -> Result<(), Limit> {
         let per_address = settings.get(keys::MAX_CONNECTIONS_PER_IP) as usize;
         let per_address = self.overrides.lock().get(&address).copied().unwrap_or(per_address);
+        let on_listener = open.by_listener.get(listener).copied().unwrap_or(0);
         let is_exempt = !self.has_one_listener && self.for_brokers.contains(listener);
         if open.by_address.get(&address).copied().unwrap_or(0) >= per_address {
             Err(Limit::Address)
+        } else if settings.max_connections_on(listener).is_some_and(|most| on_listener >= most) {
+            Err(Limit::Listener(listener.clone()))
         } else if open.total >= settings.get(keys::MAX_CONNECTIONS) as usize && !is_exempt {
             Err(Limit::Total)
         } else if open.total >= open_files::most_client_connections()
