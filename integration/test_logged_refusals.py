@@ -39,3 +39,16 @@ def test_a_refused_transaction_timeout_is_logged(cluster):
         answer = wire.call("InitProducerId", 1, transactional_id=name, transaction_timeout_ms=10**9)
     assert answer.error_code == Error.INVALID_TRANSACTION_TIMEOUT
     cluster[1].wait_for_log(f"{name}: .* of {10**9}, because transaction.max.timeout.ms")
+
+
+def test_a_session_timeout_that_zookeeper_does_not_grant_is_logged(cluster, new_cluster):
+    assert "zookeeper.session.timeout.ms" not in cluster[1].log()
+    greedy = new_cluster(1, {"zookeeper.session.timeout.ms": 500_000})
+    greedy[1].wait_for_log("timeout of 120000 ms, though zookeeper.session.timeout.ms is 500000")
+
+
+@pytest.mark.parametrize("setting", ["socket.send.buffer.bytes", "socket.receive.buffer.bytes"])
+def test_a_socket_buffer_that_the_kernel_does_not_grant_is_logged(cluster, new_cluster, setting):
+    assert setting not in cluster[1].log()
+    greedy = new_cluster(1, {setting: 2**31 - 1})
+    greedy[1].wait_for_log(rf"grants \d+ bytes, though {setting} is {2**31 - 1}")

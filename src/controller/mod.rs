@@ -28,7 +28,7 @@ pub use self::machine::{Election, Refusal};
 pub use self::membership::StartError;
 use self::reign::Command;
 pub use self::reign::Outcomes;
-use crate::config::LiveSettings;
+use crate::config::{LiveSettings, keys};
 use crate::ids::{Address, BrokerEpoch, BrokerId, BrokerInfo, TopicPartition};
 use crate::replica::Replicas;
 use crate::security::Peers;
@@ -68,6 +68,15 @@ pub async fn start(
     replicas: Arc<Replicas>,
     http: Option<Address>,
 ) -> Result<Handle, StartError> {
+    let asked = settings.current().millis(keys::ZOOKEEPER_SESSION_TIMEOUT_MS).as_millis();
+    let granted = zookeeper.session_timeout().await?.as_millis();
+    if granted != asked {
+        tracing::warn!(
+            "ZooKeeper grants a session timeout of {granted} ms, though \
+             zookeeper.session.timeout.ms is {asked}: change its minSessionTimeout or \
+             maxSessionTimeout"
+        );
+    }
     let shared = Arc::new(Shared {
         zookeeper,
         broker,

@@ -81,12 +81,26 @@ pub fn bind(address: &Address, settings: &Settings) -> io::Result<TcpListener> {
     socket.set_keepalive(true)?;
     if let Ok(size) = settings.get(keys::SOCKET_SEND_BUFFER_BYTES).try_into() {
         socket.set_send_buffer_size(size)?;
+        let name = keys::SOCKET_SEND_BUFFER_BYTES.name;
+        report_smaller_buffer(name, size, socket.send_buffer_size()?, "wmem_max");
     }
     if let Ok(size) = settings.get(keys::SOCKET_RECEIVE_BUFFER_BYTES).try_into() {
         socket.set_recv_buffer_size(size)?;
+        let name = keys::SOCKET_RECEIVE_BUFFER_BYTES.name;
+        report_smaller_buffer(name, size, socket.recv_buffer_size()?, "rmem_max");
     }
     socket.set_nonblocking(true)?;
     socket.bind(&at.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
+}
+
+/// Linux cuts a buffer's size down to its limit without an error, and reports twice what it grants.
+fn report_smaller_buffer(setting: &str, asked: usize, reported: usize, limit: &str) {
+    let granted = reported / 2;
+    if granted < asked {
+        tracing::warn!(
+            "The kernel grants {granted} bytes, though {setting} is {asked}: raise net.core.{limit}"
+        );
+    }
 }
