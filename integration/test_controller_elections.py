@@ -122,7 +122,7 @@ def test_a_held_back_write_of_a_deposed_controller_fails_the_epoch_check(new_clu
         with cluster[1].wire() as wire:
             relay.hold(answers=False)
             wire.send("AlterPartitionReassignments", 0, topics=move)
-            wait_until(lambda: b"removing_replicas" in relay.held, "the controller's write")
+            relay.pass_until(b"removing_replicas")
             cluster.zk.delete("/controller")
             successor = cluster.controller()
             relay.heal()

@@ -179,7 +179,7 @@ def test_a_slow_isr_write_holds_back_the_watermark_and_nothing_else(new_cluster,
         relay.hold(answers=False)
         with cluster[1].wire() as waiting, cluster[1].wire() as wire:
             waiting.send_produce(topic, batch([b"waits"]))
-            wait_until(lambda: b'"isr":[1]' in relay.held, "the leader's write")
+            relay.pass_until(b'"isr":[1]')
 
             assert wire.produce(topic, batch([b"appended"]), acks=1).base_offset == 2
             fetched = wire.fetch(topic)

@@ -64,6 +64,32 @@ def test_a_sync_that_hangs_holds_up_no_produce_and_no_fetch(new_cluster, surroun
         assert [record.value for record in read] == [b"before", b"during"]
 
 
+def test_a_new_follower_that_syncs_holds_up_no_request(new_cluster, surroundings):
+    cluster = new_cluster(3, controller=3)
+    cluster[2].stop()
+    topic = cluster.create_topic(assignment=[[1, 2]])
+    cluster.write(topic, [b"first", b"second"])
+    # An empty log that starts inside the leader's batch has to start over at that batch.
+    cluster[2].partition_dir(topic).mkdir()
+    (cluster[2].partition_dir(topic) / f"{1:020}.log").touch()
+    cluster[1].freeze()
+    surroundings.start(cluster[2])
+    cluster[2].wait_for_log("following broker 1")
+    (surroundings.folder / "stall").touch()
+    earlier = surroundings.syncs_of("offset-checkpoint")
+    cluster[1].thaw()
+    wait_until(
+        lambda: surroundings.syncs_of("offset-checkpoint") > earlier,
+        "the follower's sync to begin",
+    )
+
+    with cluster[2].wire() as wire:
+        assert wire.fetch(topic).error_code == Error.NONE
+
+    (surroundings.folder / "stall").unlink()
+    cluster.assert_replicas_identical(topic)
+
+
 def test_a_deletion_writes_the_checkpoints_once_and_not_for_each_partition(
     new_cluster, surroundings
 ):

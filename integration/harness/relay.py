@@ -5,6 +5,7 @@ import socket
 import threading
 
 from .process import free_port
+from .waiting import wait_until
 
 
 class Relay:
@@ -18,6 +19,7 @@ class Relay:
         """The pieces read from clients since the latest `hold()`, and not yet passed on."""
         self._requests_flow = threading.Event()
         self._answers_flow = threading.Event()
+        self._steps = threading.Semaphore(0)
         self._lock = threading.Lock()
         self._sockets: list[socket.socket] = []
         self.heal()
@@ -38,6 +40,12 @@ class Relay:
                 flow.clear()
             else:
                 flow.set()
+
+    def pass_until(self, marker: bytes) -> None:
+        """Passes held requests on one piece at a time, until the piece held has `marker` in it."""
+        while marker not in wait_until(lambda: self.held, f"a request with {marker!r}"):
+            self.held = b""
+            self._steps.release()
 
     def cut(self) -> None:
         """Ends every connection, losing what was held, and each new one until `heal()`."""
@@ -82,7 +90,10 @@ class Relay:
             while data := source.recv(1 << 16):
                 if flow is self._requests_flow and not flow.is_set():
                     self.held += data
-                flow.wait()
+                    while not (flow.is_set() or self._steps.acquire(timeout=0.01)):
+                        pass
+                else:
+                    flow.wait()
                 sink.sendall(data)
         flow.wait()
         _end(source, sink)

@@ -33,7 +33,7 @@ pub enum StartError {
 /// which can add half a timeout.
 pub async fn join(shared: &Shared) -> Result<(), StartError> {
     // Not under the deadline, which is for the old session alone.
-    shared.replicas.delete_orphans().await?;
+    shared.replicas.remove_strays().await?;
     let longest = shared.zookeeper.session_timeout().await?.mul_f32(1.5) + RETRY_PAUSE;
     let registered = timeout(longest, register(shared, &shared.zookeeper)).await;
     Ok(registered.map_err(|_| StartError::DuplicateId(shared.broker.id))??)
@@ -43,7 +43,7 @@ pub async fn join(shared: &Shared) -> Result<(), StartError> {
 pub async fn stay(shared: &Shared) {
     while let Ok(session) = shared.zookeeper.session().await {
         let Err(error) = take_part(shared, &session).await;
-        if error == Error::SessionEnded {
+        if let Error::SessionEnded | Error::NotRegistered = error {
             shared.registered.store(false, Relaxed);
         } else {
             tracing::warn!("Cannot take part in the cluster, and will try again: {error}");
@@ -55,16 +55,27 @@ pub async fn stay(shared: &Shared) {
 async fn take_part(shared: &Shared, session: &Zookeeper) -> Result<Infallible, Error> {
     // A session that was given up here may have been resumed, and its registration with it.
     let last = BrokerEpoch(shared.broker_epoch.load(Relaxed));
-    if !session.brokers().await?.iter().any(|registration| registration.epoch == last) {
-        shared.replicas.orders.lock().await.retire(last);
-    }
-    shared.replicas.delete_orphans().await?;
-    register(shared, session).await?;
     let broker = shared.broker.id;
+    let is_registered =
+        async |epoch| Ok::<_, Error>(session.brokers().await?.iter().any(|it| it.epoch == epoch));
+    if !is_registered(last).await? {
+        shared.replicas.orders.lock().await.retire(last);
+        shared.replicas.remove_strays().await?;
+    }
+    register(shared, session).await?;
+    let own_epoch = BrokerEpoch(shared.broker_epoch.load(Relaxed));
     loop {
         let watch = session.watch(&Subject::Controller).await?;
         let Claim::Won { epoch, fenced } = session.claim_controller(broker).await? else {
-            watch.fired().await;
+            // Without its registration, which somebody may delete, a broker can write nothing.
+            let registration = session.watch(&Subject::Registration(broker)).await?;
+            if !is_registered(own_epoch).await? {
+                return Err(Error::NotRegistered);
+            }
+            tokio::select! {
+                () = watch.fired() => {}
+                () = registration.fired() => {}
+            }
             continue;
         };
         record(&Decision::BecameController { broker, epoch });

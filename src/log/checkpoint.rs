@@ -44,9 +44,11 @@ fn parse<T>(text: &str, entry: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
 pub fn read_offsets(path: &Path) -> Result<HashMap<TopicPartition, Offset>> {
     let entries = read(path, |line| {
         let (topic, partition, offset) = line.split_whitespace().collect_tuple()?;
-        Some((TopicName::new(topic).ok()?.partition(partition.parse().ok()?), offset.parse().ok()?))
+        let (partition, offset) = (partition.parse().ok()?, offset.parse().ok()?);
+        // A Java broker takes a folder that was set aside for a log, and lists it here.
+        Some(TopicName::new(topic).ok().map(|topic| (topic.partition(partition), offset)))
     })?;
-    Ok(entries.into_iter().flatten().collect())
+    Ok(entries.into_iter().flatten().flatten().collect())
 }
 
 #[cfg(test)]

@@ -46,6 +46,11 @@ pub enum Decision {
     FileIgnored {
         damage: Damage,
     },
+    LogSetAside {
+        #[serde(flatten)]
+        partition: TopicPartition,
+        path: PathBuf,
+    },
     FolderIgnored {
         path: PathBuf,
     },
@@ -173,6 +178,7 @@ impl crate::decision::Decision for Decision {
                 | Self::SyncedRecordsMissing { .. }
                 | Self::IndexesRebuilt { .. }
                 | Self::FileIgnored { .. }
+                | Self::LogSetAside { .. }
                 | Self::DirectoryOffline { .. }
                 | Self::DirectoryFull { .. }
                 | Self::CompactionGivenUp { .. }
@@ -219,6 +225,12 @@ impl fmt::Display for Decision {
                 segment.display()
             ),
             Self::FileIgnored { damage } => write!(f, "{damage}; going on without it"),
+            Self::LogSetAside { partition, path } => write!(
+                f,
+                "{partition}: set aside as {}, because ZooKeeper neither assigns this log to the \
+                 broker nor shows that it was to be deleted",
+                path.display()
+            ),
             Self::FolderIgnored { path } => {
                 write!(f, "leaving {} alone, because it is not a partition", path.display())
             }

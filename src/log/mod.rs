@@ -29,6 +29,7 @@ mod segment;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod zookeeper_checkpoint;
 
 pub use directory::DirFailure;
 pub use error::{AppendError, ReadError, StorageError};

@@ -7,6 +7,9 @@ use uuid::Uuid;
 use crate::ids::{Offset, TopicPartition};
 
 pub const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
+pub const INCARNATION_FILE: &str = "zurau-topic-incarnation";
+/// No topic has a `~` in its name.
+pub const STRAY_TAG: &str = "~stray.";
 
 /// The longest name that Linux's file systems take.
 const LONGEST_NAME: usize = 255;
@@ -98,6 +101,9 @@ pub enum Folder {
     Future(TopicPartition),
     /// `orders-0.<uuid>-delete`
     Doomed,
+    /// `orders~stray.<uuid>-0`: a log that was set aside. Kafka 2.4.1 does not start beside a folder
+    /// whose name does not end in a partition's number, so this cannot be Kafka 3's `-stray`.
+    Stray,
 }
 
 impl Folder {
@@ -106,6 +112,7 @@ impl Folder {
             |tag| name.strip_suffix(tag)?.rsplit_once('.')?.0.parse::<TopicPartition>().ok();
         (tagged("-delete").map(|_| Self::Doomed))
             .or_else(|| tagged("-future").map(Self::Future))
+            .or_else(|| name.contains(STRAY_TAG).then_some(Self::Stray))
             .or_else(|| name.parse().ok().map(Self::Current))
     }
 
@@ -115,9 +122,18 @@ impl Folder {
 
     pub fn doomed_name(partition: &TopicPartition) -> String {
         let suffix = format!("-{}.{}-delete", partition.partition, Uuid::new_v4().simple());
-        let room = partition.topic.len().min(LONGEST_NAME - suffix.len());
-        format!("{}{suffix}", &partition.topic[..room])
+        with_suffix(&partition.topic, &suffix)
     }
+
+    pub fn stray_name(partition: &TopicPartition) -> String {
+        let suffix = format!("{STRAY_TAG}{}-{}", Uuid::new_v4().simple(), partition.partition);
+        with_suffix(&partition.topic, &suffix)
+    }
+}
+
+/// Shortens a long topic, so that the file system takes the name.
+fn with_suffix(topic: &str, suffix: &str) -> String {
+    format!("{}{suffix}", &topic[..topic.len().min(LONGEST_NAME - suffix.len())])
 }
 
 #[cfg(test)]

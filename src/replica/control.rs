@@ -1,19 +1,22 @@
 //! Carries out the controller's orders: lead, follow, stop, delete.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use itertools::Itertools;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;
-use zurau_zk::ConfigEntity;
+use zurau_zk::{ConfigEntity, StoredTopic};
 
 use super::decision::Event;
-use super::fence::is_wanted;
 use super::fetcher::Fetchers;
-use super::{Leadership, Partition, Replicas, isr};
-use crate::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
+use super::{Leadership, Partition, Replicas};
+use crate::ids::{Address, BrokerId, LeaderEpoch, TopicIncarnation, TopicName, TopicPartition};
 use crate::protocol::ErrorCode;
+
+/// What ZooKeeper holds of the topics that may be new to this broker.
+type NewTopics = BTreeMap<TopicName, StoredTopic>;
 
 /// One partition of a LeaderAndIsr request.
 pub struct Appointment {
@@ -55,25 +58,51 @@ impl Replicas {
         appointments: &[Appointment],
         leaders: &HashMap<BrokerId, Address>,
     ) -> Result<Vec<Result<(), ErrorCode>>, zurau_zk::Error> {
-        self.read_new_topics_settings(appointments).await?;
+        let topics = self.read_new_topics(appointments).await?;
+        self.zookeeper.request_checkpoint();
         Ok(block_in_place(|| {
             let mut fetchers = self.fetchers.lock();
-            let outcomes = appointments.iter().map(|one| self.take_up(one, leaders, &mut fetchers));
+            let outcomes =
+                appointments.iter().map(|one| self.take_up(one, &topics, leaders, &mut fetchers));
             let outcomes = outcomes.collect();
             fetchers.dispatch();
             outcomes
         }))
     }
 
-    /// A topic's creation sends no change notification, and the name may have been used before.
-    async fn read_new_topics_settings(&self, appointments: &[Appointment]) -> zurau_zk::Result<()> {
-        let new = appointments.iter().filter(|one| self.logs.get(&one.partition).is_none());
-        let topics: BTreeSet<&TopicName> = new.map(|one| &one.partition.topic).collect();
-        if topics.is_empty() {
-            return Ok(());
+    /// Reads the topics of the replicas that are not simply changing roles. The name may have been
+    /// used before: a log of an earlier topic is set aside, and the settings are read anew, because
+    /// a topic's creation sends no change notification.
+    async fn read_new_topics(&self, appointments: &[Appointment]) -> zurau_zk::Result<NewTopics> {
+        let is_known = |Appointment { partition: id, leadership, is_new }: &&Appointment| {
+            let replica = self.partition(&id.topic, id.partition);
+            !is_new && replica.is_ok_and(|it| it.continues_into(leadership.epoch))
+        };
+        let new = appointments.iter().filter(|one| !is_known(one)).map(|one| &one.partition);
+        let new = new.collect_vec();
+        if new.is_empty() {
+            return Ok(NewTopics::new());
         }
+        self.zookeeper.checkpoint().await?;
+        let names = new.iter().map(|id| id.topic.clone()).sorted().dedup().collect_vec();
+        let stored = self.zookeeper.stored_topics(&names).await?;
+        let is_earlier = |id: &&&TopicPartition| {
+            let topic = stored.get(&id.topic);
+            topic
+                .zip(self.incarnation_of(id))
+                .is_some_and(|(it, ours)| it.incarnation.differs_from(ours))
+        };
+        block_in_place(|| {
+            let earlier = new.iter().filter(is_earlier).map(|&id| id.clone()).collect_vec();
+            self.remove_logs(&[], &earlier)
+        });
+        let without_log = new.iter().filter(|id| self.logs.get(id).is_none());
+        self.read_settings(without_log.map(|id| &id.topic).collect()).await?;
+        Ok(stored)
+    }
+
+    async fn read_settings(&self, topics: BTreeSet<&TopicName>) -> zurau_zk::Result<()> {
         let entities: Vec<_> = topics.iter().map(|&t| ConfigEntity::Topic(t.clone())).collect();
-        self.zookeeper.catch_up().await?;
         let mut settings = self.zookeeper.configs_if_readable(&entities).await?;
         for (topic, entity) in topics.into_iter().zip(&entities) {
             match settings.remove(entity) {
@@ -89,13 +118,14 @@ impl Replicas {
     fn take_up(
         &self,
         Appointment { partition: id, leadership, is_new }: &Appointment,
+        topics: &NewTopics,
         leaders: &HashMap<BrokerId, Address>,
         fetchers: &mut Fetchers,
     ) -> Result<(), ErrorCode> {
         if id.partition < 0 || !leadership.replicas.contains(&self.context.me) {
             return Err(ErrorCode::UnknownTopicOrPartition);
         }
-        let partition = self.open(id, *is_new)?;
+        let partition = self.open(id, *is_new, topics)?;
         let leader = leadership.leader.and_then(|id| Some((id, leaders.get(&id)?)));
         let follows = partition.take_role(leadership, leader.map(|(id, _)| id))?;
         fetchers.remove(id);
@@ -105,7 +135,12 @@ impl Replicas {
         Ok(())
     }
 
-    fn open(&self, id: &TopicPartition, is_new: bool) -> Result<Arc<Partition>, ErrorCode> {
+    fn open(
+        &self,
+        id: &TopicPartition,
+        is_new: bool,
+        topics: &NewTopics,
+    ) -> Result<Arc<Partition>, ErrorCode> {
         if let Ok(partition) = self.partition(&id.topic, id.partition) {
             return if self.logs.is_offline(id) {
                 Err(ErrorCode::KafkaStorageError)
@@ -113,14 +148,17 @@ impl Replicas {
                 Ok(partition)
             };
         }
-        let config = self.topic_configs.get(&id.topic);
-        let log = self.logs.get_or_create(id, config, is_new).map_err(|error| {
+        let incarnation =
+            topics.get(&id.topic).ok_or(ErrorCode::UnknownTopicOrPartition)?.incarnation;
+        let log = self.logs.get_or_create(id, self.topic_configs.get(&id.topic), is_new);
+        let log = log.and_then(|log| log.set_topic_incarnation(incarnation).map(|()| log));
+        let log = log.map_err(|error| {
             tracing::warn!("{id}: this replica is offline: {error}");
             ErrorCode::KafkaStorageError
         })?;
         // A change of settings may have passed the log by while it was being created.
         log.set_config(self.topic_configs.get(&id.topic));
-        let partition = Partition::new(log, self.context.clone());
+        let partition = Partition::new(log, incarnation, self.context.clone());
         let mut partitions = self.partitions.write();
         partitions.entry(id.topic.clone()).or_default().insert(id.partition, partition.clone());
         Ok(partition)
@@ -139,54 +177,26 @@ impl Replicas {
         });
     }
 
-    /// Deletes those of the replicas that ZooKeeper no longer wants here. A request that comes
-    /// late must not delete a replica that has become valid again.
-    pub async fn delete(
-        &self,
-        ids: &[TopicPartition],
-    ) -> Result<Vec<Result<(), ErrorCode>>, zurau_zk::Error> {
-        let wanted = self.still_assigned(ids).await?;
-        let doomed: Vec<_> = ids.iter().filter(|id| !wanted.contains(id)).cloned().collect();
-        let failed = block_in_place(|| self.delete_logs(&doomed));
-        // Once this is confirmed the name may be used again, and a late ISR write would fit the
-        // new topic's znode as well as it did the old one's.
-        isr::drain(&self.context.isr_work).await;
-        let outcome = |id: &TopicPartition| {
-            if wanted.contains(id) {
-                Event::DeletionRefused.record(id);
-                Err(ErrorCode::StaleControllerEpoch)
-            } else if failed.contains(id) {
-                Err(ErrorCode::KafkaStorageError)
-            } else {
-                Event::ReplicaDeleted.record(id);
-                Ok(())
-            }
-        };
-        Ok(ids.iter().map(outcome).collect())
+    /// Which topic a log belongs to, if it says so. Blocks.
+    pub(super) fn incarnation_of(&self, id: &TopicPartition) -> Option<TopicIncarnation> {
+        let replica = self.partition(&id.topic, id.partition).ok();
+        replica.map(|it| it.incarnation).or_else(|| self.logs.get(id)?.topic_incarnation())
     }
 
-    async fn still_assigned<'a>(
+    /// Deletes some logs and sets others aside. Returns those for which that failed. Blocks.
+    pub(super) fn remove_logs(
         &self,
-        ids: &'a [TopicPartition],
-    ) -> zurau_zk::Result<BTreeSet<&'a TopicPartition>> {
-        let mut topics: BTreeSet<TopicName> = ids.iter().map(|id| id.topic.clone()).collect();
-        self.zookeeper.catch_up().await?;
-        for marked in self.zookeeper.deletions().await? {
-            topics.remove(&marked);
-        }
-        let assignments = self.zookeeper.assignments(&Vec::from_iter(topics)).await?;
-        Ok(ids.iter().filter(|id| is_wanted(&assignments, id, self.context.me)).collect())
-    }
-
-    /// Returns those that could not be deleted.
-    pub(super) fn delete_logs(&self, ids: &[TopicPartition]) -> BTreeSet<TopicPartition> {
+        deleted: &[TopicPartition],
+        strays: &[TopicPartition],
+    ) -> BTreeSet<TopicPartition> {
         let mut fetchers = self.fetchers.lock();
-        for id in ids {
+        for id in deleted.iter().chain(strays) {
             self.halt(id, &mut fetchers);
             self.forget(id);
         }
         fetchers.dispatch();
-        let outcomes = ids.iter().zip(self.logs.delete(ids));
+        let outcomes = self.logs.delete(deleted).into_iter().chain(self.logs.set_aside(strays));
+        let outcomes = deleted.iter().chain(strays).zip(outcomes);
         outcomes.filter(|(_, outcome)| outcome.is_err()).map(|(id, _)| id.clone()).collect()
     }
 

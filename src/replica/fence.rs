@@ -1,14 +1,9 @@
 //! The rules by which a broker turns away what comes from the past.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
-use zurau_zk::{TopicAssignment, Versioned};
-
 use super::Leadership;
-use crate::ids::{
-    BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, TopicName, TopicPartition, ZkVersion,
-};
+use crate::ids::{BrokerEpoch, ControllerEpoch, LeaderEpoch, ZkVersion};
 use crate::protocol::ErrorCode;
 
 /// Turns away a request that was made under another leader epoch than ours.
@@ -30,18 +25,6 @@ pub fn check_appointment(
     let is_current = idle_since.is_some_and(|version| given.version >= version);
     let is_news = given.epoch > ours || (given.epoch == ours && is_current);
     if is_news { Ok(()) } else { Err(ErrorCode::StaleControllerEpoch) }
-}
-
-/// Whether a replica must be kept against an order to delete it, given the assignments of the
-/// topics that are not marked for deletion. A Java controller asks while the replica is listed
-/// among those being removed.
-pub fn is_wanted(
-    assignments: &BTreeMap<TopicName, Versioned<TopicAssignment>>,
-    id: &TopicPartition,
-    broker: BrokerId,
-) -> bool {
-    let assignment = assignments.get(&id.topic).and_then(|topic| topic.value.get(&id.partition));
-    assignment.is_some_and(|assignment| assignment.target().contains(&broker))
 }
 
 /// Where an order of a controller comes from, and for which life of the broker it is meant.

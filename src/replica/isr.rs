@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc};
 use tokio::time::{Instant, sleep_until};
 use zurau_zk::{StateOutcome, Zookeeper, persevere};
 
@@ -18,24 +18,19 @@ pub(super) enum Work {
     Store(Arc<Partition>, Proposal),
     /// The partition has followers that are behind. It asks again if it still has at the check.
     CheckLag(Arc<Partition>),
-    /// Is dropped once every earlier proposal has ended.
-    Barrier(oneshot::Sender<()>),
 }
 
 /// Starts the driver. Each partition has at most one piece of work of each kind in the queue.
-pub(super) fn start(zookeeper: Zookeeper, max_lag: Duration) -> mpsc::UnboundedSender<Work> {
+pub(super) fn start(
+    zookeeper: Zookeeper,
+    max_lag: Duration,
+    writing: Arc<Mutex<()>>,
+) -> mpsc::UnboundedSender<Work> {
     let (sender, work) = mpsc::unbounded_channel();
     let (stored, unannounced) = mpsc::unbounded_channel();
     tokio::spawn(announce(zookeeper.clone(), unannounced));
-    tokio::spawn(drive(zookeeper, max_lag / CHECKS_PER_LAG, work, stored));
+    tokio::spawn(drive(zookeeper, max_lag / CHECKS_PER_LAG, work, stored, writing));
     sender
-}
-
-/// Waits until the proposals made so far have ended.
-pub(super) async fn drain(work: &mpsc::UnboundedSender<Work>) {
-    let (barrier, passed) = oneshot::channel();
-    drop(work.send(Work::Barrier(barrier)));
-    let _ = passed.await;
 }
 
 async fn drive(
@@ -43,6 +38,7 @@ async fn drive(
     interval: Duration,
     mut work: mpsc::UnboundedReceiver<Work>,
     stored: mpsc::UnboundedSender<TopicPartition>,
+    writing: Arc<Mutex<()>>,
 ) {
     let (mut received, mut lagging) = (Vec::new(), Vec::<Arc<Partition>>::new());
     let mut next_check = Instant::now();
@@ -56,15 +52,15 @@ async fn drive(
         if lagging.is_empty() {
             next_check = Instant::now() + interval;
         }
-        let (mut proposals, mut barriers) = (Vec::new(), Vec::new());
+        let mut proposals = Vec::new();
         for item in received.drain(..) {
             match item {
                 Work::Store(partition, proposal) => proposals.push((partition, proposal)),
                 Work::CheckLag(partition) => lagging.push(partition),
-                Work::Barrier(barrier) => barriers.push(barrier),
             }
         }
-        if !proposals.is_empty() && store(&zookeeper, proposals, &stored).await.is_none() {
+        if !proposals.is_empty() && store(&zookeeper, proposals, &stored, &writing).await.is_none()
+        {
             return;
         }
     }
@@ -75,12 +71,18 @@ async fn store(
     zookeeper: &Zookeeper,
     proposals: Vec<(Arc<Partition>, Proposal)>,
     stored: &mpsc::UnboundedSender<TopicPartition>,
+    writing: &Mutex<()>,
 ) -> Option<()> {
-    let writes: Vec<_> = proposals.iter().map(|(one, proposal)| one.write_of(proposal)).collect();
+    let attempt = || async {
+        let _writing = writing.lock().await;
+        // A replica that has stopped leading, or has been deleted, has no say any more.
+        let wanted = proposals.iter().filter(|(one, proposal)| one.leads_in(proposal.epoch));
+        let wanted: Vec<_> = wanted.cloned().collect();
+        let writes: Vec<_> = wanted.iter().map(|(one, proposal)| one.write_of(proposal)).collect();
+        Ok(wanted.into_iter().zip(zookeeper.write_isr_changes(&writes).await?))
+    };
     // A proposal holds the high watermark back until its outcome is known, so it is never dropped.
-    let outcomes =
-        persevere("store ISR changes", || zookeeper.write_partition_states(&writes)).await?;
-    for ((partition, proposal), outcome) in proposals.into_iter().zip(outcomes) {
+    for ((partition, proposal), outcome) in persevere("store ISR changes", attempt).await? {
         // A conflict may be with a write of our own, whose answer was lost.
         if !matches!(outcome, StateOutcome::Gone) {
             stored.send(partition.id().clone()).ok()?;

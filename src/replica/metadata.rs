@@ -87,13 +87,13 @@ pub struct MetadataUpdate {
 }
 
 impl MetadataUpdate {
-    /// The partitions that exist, and have the broker neither as a replica nor in their ISR.
-    pub fn assigned_elsewhere(&self, broker: BrokerId) -> impl Iterator<Item = &TopicPartition> {
+    /// The partitions that are gone, or have the broker neither as a replica nor in their ISR.
+    pub fn unassigned(&self, broker: BrokerId) -> impl Iterator<Item = &TopicPartition> {
         let is_elsewhere = move |it: &PartitionMetadata| {
             !it.replicas.contains(&broker) && !it.isr.contains(&broker)
         };
         let partitions = self.partitions.iter();
-        partitions.filter(move |(_, it)| it.as_ref().is_some_and(is_elsewhere)).map(|(id, _)| id)
+        partitions.filter(move |(_, it)| it.as_ref().is_none_or(is_elsewhere)).map(|(id, _)| id)
     }
 }
 

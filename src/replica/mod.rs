@@ -12,9 +12,9 @@ pub mod fetcher;
 mod interest;
 mod isr;
 pub mod leader;
-mod leftovers;
 mod metadata;
 mod partition;
+pub mod strays;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -48,6 +48,8 @@ struct Context {
     /// Whether consumers are sent to followers, which must then learn the watermark at once.
     reads_from_followers: bool,
     isr_work: mpsc::UnboundedSender<isr::Work>,
+    /// Held while ISR changes are being written to ZooKeeper.
+    isr_writing: Arc<tokio::sync::Mutex<()>>,
     leader_throttle: ReplicationThrottle,
     follower_throttle: ReplicationThrottle,
     counters: Counters,
@@ -87,13 +89,15 @@ impl Replicas {
         let current = settings.current();
         let throttle = |rate| ReplicationThrottle::new(settings.clone(), rate);
         let max_lag = current.millis(keys::REPLICA_LAG_TIME_MAX_MS);
+        let isr_writing = Arc::<tokio::sync::Mutex<()>>::default();
         let context = Arc::new(Context {
             me,
             metadata,
             dialer,
             max_lag,
             reads_from_followers: current.fetch_from_same_rack(),
-            isr_work: isr::start(zookeeper.clone(), max_lag),
+            isr_work: isr::start(zookeeper.clone(), max_lag, isr_writing.clone()),
+            isr_writing,
             leader_throttle: throttle(keys::LEADER_REPLICATION_THROTTLED_RATE),
             follower_throttle: throttle(keys::FOLLOWER_REPLICATION_THROTTLED_RATE),
             counters: Counters::default(),

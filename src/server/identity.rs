@@ -18,6 +18,12 @@ pub async fn establish(
     if let Some(stored) = stored {
         check(stored, configured, zookeeper.cluster_id().await?, settings)?;
     }
+    zookeeper.check_level().await?;
+    let checkpoint = stored.and_then(|it| dirs.zookeeper_checkpoint(it.cluster_id.as_ref()?));
+    let checkpoint = checkpoint.filter(|it| stored.is_some_and(|ours| ours.broker_id == it.broker));
+    if let Some(checkpoint) = checkpoint.clone() {
+        zookeeper.continue_from(checkpoint).await?;
+    }
     zookeeper.create_layout().await?;
     let cluster_id = zookeeper.create_cluster_id().await?;
     let id = match configured.or(stored.map(|stored| stored.broker_id)) {
@@ -27,6 +33,9 @@ pub async fn establish(
         }
         None => bail!("Set broker.id, or set broker.id.generation.enable to true."),
     };
+    if checkpoint.is_none() {
+        zookeeper.start_history(id, cluster_id.clone()).await?;
+    }
     Ok((id, cluster_id))
 }
 

@@ -4,6 +4,7 @@ mod access;
 mod addresses;
 mod broker;
 mod budget;
+mod checkpoints;
 mod connection;
 mod handlers;
 mod http;
@@ -82,6 +83,10 @@ impl Running {
                 Ok(())
             }
             error = survive_dir_failures(&broker, &mut self.dir_failures) => Err(error),
+            () = broker.zookeeper.rollback_accepted() => Err(anyhow!(
+                "An operator has accepted that ZooKeeper went back to an earlier state; start this \
+                 broker again, so that it takes that state up."
+            )),
             never = announce => never,
         };
 
@@ -97,7 +102,11 @@ impl Running {
         // Leaving first lets the cluster move on while the logs are being synced.
         broker.zookeeper.close().await;
         self.tasks.shutdown().await;
-        block_in_place(|| broker.logs.shutdown());
+        let checkpoint = broker.zookeeper.checkpoints().borrow().clone();
+        block_in_place(|| {
+            broker.logs.store_zookeeper_checkpoint(checkpoint);
+            broker.logs.shutdown();
+        });
         tracing::info!("stopped");
         outcome
     }

@@ -13,7 +13,7 @@ use super::budget::Budget;
 use super::limits::ConnectionLimits;
 use super::listener::Listener;
 use super::logging::Loggers;
-use super::{Broker, Running, addresses, http, identity, reconfigure};
+use super::{Broker, Running, addresses, checkpoints, http, identity, reconfigure};
 use crate::config::{LiveSettings, Settings, TopicConfigs, keys};
 use crate::controller;
 use crate::group::Groups;
@@ -57,6 +57,11 @@ impl Claimed {
         let endpoints = addresses::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
         dirs.write_identity(id, &cluster_id)?;
+        // The folders of the ACLs are the last thing that a broker creates without being registered.
+        if policy.is_some() {
+            zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;
+        }
+        let zookeeper = zookeeper.as_broker(id);
 
         let info = BrokerInfo { id, endpoints, rack: settings.get(keys::BROKER_RACK) };
         self_check::before_registering(&info, &listeners, &peers, &settings, &zookeeper).await?;
@@ -83,6 +88,7 @@ impl Claimed {
         let logs = block_in_place(|| {
             LogManager::open(dirs, settings.clone(), |topic| topic_configs.get(topic), on_failure)
         })?;
+        tasks.spawn(checkpoints::maintain(zookeeper.clone(), logs.clone()));
         let metadata = Arc::new(MetadataCache::default());
         let replicas = Replicas::start(
             id,

@@ -165,7 +165,7 @@ impl Zookeeper {
                     true
                 }
                 _ if self.tied_to.is_some() => return Err(Error::SessionEnded),
-                _ => false,
+                _ => self.mismatch().map(Error::Mismatch).map_or(Ok(false), Err)?,
             };
             // A session that cannot reconnect ends by itself, so that wait needs no deadline.
             let waited = self.options.session_timeout;
@@ -173,10 +173,7 @@ impl Zookeeper {
             match changed {
                 Ok(changed) => changed.map_err(|_| Error::Closed)?,
                 Err(_) if has_session => {}
-                Err(_) => {
-                    let mismatch = self.mismatch().map(Error::Mismatch);
-                    return Err(mismatch.unwrap_or_else(|| self.options.unreachable(waited)));
-                }
+                Err(_) => return Err(self.options.unreachable(waited)),
             }
         }
     }

@@ -8,6 +8,7 @@ mod elections;
 mod get_offsets;
 mod inspect;
 mod log_dirs;
+mod metadata;
 mod partition_file;
 mod reassign;
 mod secrets;
@@ -41,6 +42,8 @@ pub enum Tool {
     LogDirs(log_dirs::Args),
     /// Show the versions of each request that each broker serves
     BrokerApiVersions(broker_api_versions::Args),
+    /// Let brokers go on after ZooKeeper was restored from an older backup
+    Metadata(metadata::Args),
     /// Look at the znodes in ZooKeeper
     ZookeeperShell(zookeeper_shell::Args),
 }
@@ -60,6 +63,7 @@ impl Tool {
             Self::GetOffsets(args) => args.run().await,
             Self::LogDirs(args) => args.run().await,
             Self::BrokerApiVersions(args) => args.run().await,
+            Self::Metadata(args) => args.run().await,
             Self::ZookeeperShell(args) => args.run().await,
         }
     }

@@ -9,7 +9,7 @@ use kafka_protocol::messages::{AlterReplicaLogDirsRequest, DescribeLogDirsReques
 use super::{Admin, PerPartition};
 use crate::client::cluster::ClusterError;
 use crate::client::flatten;
-use crate::ids::{BrokerId, TopicPartition};
+use crate::ids::{BrokerId, TopicName, TopicPartition};
 use crate::protocol::{ErrorCode, by_topic, outcome, text};
 
 pub struct LogDir {
@@ -17,6 +17,8 @@ pub struct LogDir {
     /// Why the directory is offline.
     pub error: Option<ErrorCode>,
     pub replicas: Vec<(TopicPartition, StoredReplica)>,
+    /// The folders of logs that the broker has set aside, each with its size in bytes.
+    pub strays: Vec<(String, i64)>,
 }
 
 #[derive(Clone, Copy)]
@@ -39,7 +41,16 @@ impl Admin {
                 let replica = StoredReplica { bytes, offset_lag, is_future: entry.is_future_key };
                 (entry.partition_index, replica)
             });
+            let strays = directory.topics.iter().filter(|it| TopicName::new(&it.name).is_err());
+            let strays = strays.flat_map(|topic| {
+                let folder = |index| format!("{}-{index}", topic.name.as_str());
+                topic
+                    .partitions
+                    .iter()
+                    .map(move |it| (folder(it.partition_index), it.partition_size))
+            });
             LogDir {
+                strays: strays.sorted().collect(),
                 path: directory.log_dir.to_string(),
                 error: outcome(directory.error_code).err(),
                 replicas: replicas.sorted_by(|a, b| a.0.cmp(&b.0)).collect(),

@@ -4,8 +4,10 @@ mod background;
 mod flusher;
 mod moves;
 mod open;
+mod strays;
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -20,6 +22,7 @@ pub use self::moves::ReplicaListing;
 use super::agenda::in_parallel;
 use super::directory::Directory;
 use super::error::{Result, StorageError};
+use super::names::Folder;
 use super::partition::flush_all;
 use super::{Log, disk};
 use crate::config::TopicConfig;
@@ -102,25 +105,35 @@ impl LogManager {
     /// Deletes logs, durably, with one checkpoint for each directory. There is one result for each
     /// partition, and one without a log is no error. Blocks.
     pub fn delete(&self, partitions: &[TopicPartition]) -> Vec<Result<()>> {
+        self.remove(partitions, Folder::doomed_name, |log, folder| {
+            self.services.remove_folder_later(log.delete_delay(), &log.home(), folder);
+        })
+    }
+
+    /// Takes logs out of service by giving their folders another name, and hands each folder on.
+    fn remove(
+        &self,
+        partitions: &[TopicPartition],
+        name: fn(&TopicPartition) -> String,
+        renamed: impl Fn(&Log, PathBuf),
+    ) -> Vec<Result<()>> {
         let _membership = self.membership.lock();
-        let homes: Vec<_> = partitions.iter().map(|partition| self.doom(partition)).collect();
+        let remove = |partition| {
+            self.moves.call_off(partition);
+            let Some(log) = self.logs.read().get(partition).cloned() else { return Ok(None) };
+            let (folder, home) = (log.close_and_rename(&name(partition))?, log.home());
+            self.logs.write().remove(partition);
+            home.remove(&log);
+            renamed(&log, folder);
+            Ok(Some(home))
+        };
+        let homes: Vec<Result<_>> = partitions.iter().map(remove).collect();
         let touched = homes.iter().flatten().flatten().unique_by(|home| Arc::as_ptr(home));
         for home in touched {
             // A new log of the same name must not inherit the old one's checkpoints.
             let _ = home.fence(disk::sync(&home.path).and_then(|()| home.checkpoint()));
         }
         homes.into_iter().map(|home| home?.map_or(Ok(()), |home| home.check_online())).collect()
-    }
-
-    /// Takes a log out of service, and gives the directory that held it.
-    fn doom(&self, partition: &TopicPartition) -> Result<Option<Arc<Directory>>> {
-        self.moves.call_off(partition);
-        let Some(log) = self.logs.read().get(partition).cloned() else { return Ok(None) };
-        let (folder, home) = (log.doom()?, log.home());
-        self.logs.write().remove(partition);
-        home.remove(&log);
-        self.services.remove_folder_later(log.delete_delay(), &home, folder);
-        Ok(Some(home))
     }
 
     /// Stops the threads, flushes and closes every log, and last marks each directory as cleanly
@@ -134,6 +147,10 @@ impl LogManager {
             let _ = flush_all(home, &logs).and_then(|_| home.fence(home.mark_clean()));
             logs.iter().for_each(|log| log.close());
         });
+    }
+
+    pub(super) fn online_directories(&self) -> impl Iterator<Item = &Path> {
+        self.directories.iter().filter(|it| it.is_online()).map(|it| it.path.as_path())
     }
 
     fn offline_directory(&self) -> Option<&Arc<Directory>> {

@@ -122,6 +122,7 @@ impl Found {
                 Some(Folder::Doomed) => {
                     services.remove_folder_later(Duration::ZERO, &found.directory, path)
                 }
+                Some(Folder::Stray) => {}
                 None => decision::record(&Decision::FolderIgnored { path }),
             }
         }

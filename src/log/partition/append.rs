@@ -188,17 +188,21 @@ impl Log {
         appended.unwrap_or_else(|error| vec![Err(error.into()); count])
     }
 
+    /// Where an empty replica has to start over before it can take these records of its leader.
+    /// That is when the leader's log starts inside their first batch, and so does the replica.
+    pub fn start_needed_for(&self, records: &[u8]) -> Option<Offset> {
+        let Offsets { log_start, log_end, .. } = self.offsets();
+        let first = Batches::new(records).next().filter(|_| log_start == log_end)?.ok()?;
+        let start = first.verify().and_then(|()| first.first_offset()).ok()?;
+        (start.next()..=first.last_offset).contains(&log_end).then_some(start)
+    }
+
     /// Writes what the leader sent, as it is and whatever its size. A partial batch at the end is
     /// ignored. If any batch is corrupt or out of order, nothing is written.
     pub fn append_as_follower(&self, records: &[u8], now_ms: i64) -> Result<(), AppendError> {
         let batches = verified(records)?;
         let Some((first, _)) = batches.first() else { return Ok(()) };
-        let (found, Offsets { log_start, log_end, .. }) = (first.first_offset()?, self.offsets());
-        if log_start == log_end && (found.next()..=first.last_offset).contains(&log_end) {
-            // The leader's log starts inside this batch, and so does this empty replica.
-            self.truncate_fully_and_start_at(found)?;
-        }
-
+        let found = first.first_offset()?;
         let _writer = self.writer.lock();
         let mut state = self.writable_state()?;
         if found < state.log_end {

@@ -4,6 +4,7 @@ mod append;
 mod compaction;
 mod contents;
 mod flush;
+mod incarnation;
 mod load;
 mod read;
 mod relocate;
@@ -35,7 +36,6 @@ use super::directory::{Directory, Marks};
 use super::disk;
 use super::error::{Damage, Result, StorageError};
 use super::manager::Services;
-use super::names::Folder;
 use super::segment::Segment;
 use crate::config::{MessageFormat, TopicConfig};
 use crate::decision;
@@ -263,14 +263,14 @@ impl Log {
         self.forget_unflushed(&mut state, unflushed);
     }
 
-    /// Closes the log and gives its folder a `-delete` name, which is returned. Blocks.
-    pub(super) fn doom(&self) -> Result<PathBuf> {
+    /// Closes the log and gives its folder another name. Returns the new path. Blocks.
+    pub(super) fn close_and_rename(&self, name: &str) -> Result<PathBuf> {
         self.close();
         let (home, path) = (self.home(), self.state.lock().contents.path.clone());
         home.check_online()?;
-        let doomed = home.path.join(Folder::doomed_name(&self.partition));
-        home.fence(disk::rename(&path, &doomed))?;
-        Ok(doomed)
+        let renamed = home.path.join(name);
+        home.fence(disk::rename(&path, &renamed))?;
+        Ok(renamed)
     }
 
     fn open_state(&self) -> Result<MutexGuard<'_, State>> {

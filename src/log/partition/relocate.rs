@@ -16,7 +16,7 @@ use crate::log::disk;
 use crate::log::epochs::Epochs;
 use crate::log::error::{Result, if_present};
 use crate::log::handle::Handle;
-use crate::log::names::{EPOCHS_FILE, FileKind, FileName, Folder, Stage};
+use crate::log::names::{EPOCHS_FILE, FileKind, FileName, Folder, INCARNATION_FILE, Stage};
 
 pub struct Relocation {
     log: Arc<Log>,
@@ -150,8 +150,9 @@ impl Relocation {
 /// Adds to `to` what its files lack of those in `from`, which may only have grown. Gives the files
 /// that have changed.
 fn mirror(from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
-    let is_live =
-        |name: &String| FileName::parse(name).is_some_and(|name| name.stage == Stage::Live);
+    let is_live = |name: &String| {
+        name == INCARNATION_FILE || FileName::parse(name).is_some_and(|it| it.stage == Stage::Live)
+    };
     let names = disk::list(from)?.into_iter().map(|(name, _)| name).filter(is_live);
     let mut changed = Vec::new();
     for name in names.chain([EPOCHS_FILE.to_owned()]) {

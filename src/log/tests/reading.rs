@@ -137,6 +137,8 @@ fn an_empty_follower_takes_the_batch_in_which_the_leaders_log_starts() {
     leader.write("a=1");
     leader.append(data(plain(), NOW, "b=2 c=3 d=4")).unwrap();
     follower.log.truncate_fully_and_start_at(Offset(2)).unwrap();
+    let start = follower.log.start_needed_for(&bytes_from(&leader, 2)).unwrap();
+    follower.log.truncate_fully_and_start_at(start).unwrap();
     follower.log.append_as_follower(&bytes_from(&leader, 2), NOW).unwrap();
     assert_eq!((follower.segments(), follower.log.offsets().log_end), (vec![1], Offset(4)));
 }

@@ -3,6 +3,8 @@
 //! Each change names the leader epoch under which the leader was asked, and is dropped if the
 //! replica's role has changed since.
 
+use tokio::task::block_in_place;
+
 use super::{Partition, Role, State};
 use crate::clock;
 use crate::ids::{BrokerId, LeaderEpoch, Offset};
@@ -28,6 +30,11 @@ impl Partition {
         high_watermark: Offset,
         log_start: Offset,
     ) -> Result<(), AppendError> {
+        if let Some(start) = self.log.start_needed_for(records) {
+            // This syncs, so it must not happen under the lock that readers take.
+            let restart = |_| self.log.truncate_fully_and_start_at(start).map(|()| None);
+            block_in_place(|| self.rewrite(epoch, restart))?;
+        }
         let mut state = self.state.lock();
         if state.leader_followed_in(epoch).is_none() {
             return Ok(());

@@ -6,7 +6,7 @@ use std::time::Instant;
 use zurau_zk::{StateOutcome, StateWrite};
 
 use super::{Partition, Role, State};
-use crate::ids::BrokerId;
+use crate::ids::{BrokerId, LeaderEpoch, TopicIncarnation};
 use crate::protocol::ErrorCode;
 use crate::replica::decision::Event;
 use crate::replica::interest::Change;
@@ -69,8 +69,16 @@ impl Partition {
         self.advance(&mut state, now);
     }
 
-    pub(in crate::replica) fn write_of(&self, proposal: &Proposal) -> StateWrite {
-        proposal.write(self.id().clone(), self.context.me)
+    pub(in crate::replica) fn leads_in(&self, epoch: LeaderEpoch) -> bool {
+        let state = self.state.lock();
+        state.leader().is_ok() && state.epoch == epoch
+    }
+
+    pub(in crate::replica) fn write_of(
+        &self,
+        proposal: &Proposal,
+    ) -> (StateWrite, TopicIncarnation) {
+        (proposal.write(self.id().clone(), self.context.me), self.incarnation)
     }
 
     pub(in crate::replica) fn proposal_ended(self: &Arc<Self>, ours: Proposal, end: StateOutcome) {

@@ -23,12 +23,14 @@ use super::decision::Event;
 use super::fence::{check_appointment, check_leader_epoch};
 use super::interest::Subscribers;
 use super::leader::{Leader, Leadership};
-use crate::ids::{BrokerId, LeaderEpoch, TopicPartition, ZkVersion};
+use crate::ids::{BrokerId, LeaderEpoch, TopicIncarnation, TopicPartition, ZkVersion};
 use crate::log::Log;
 use crate::protocol::ErrorCode;
 
 pub struct Partition {
     log: Arc<Log>,
+    /// Which of the topics that have had this name the replica belongs to.
+    pub(super) incarnation: TopicIncarnation,
     context: Arc<Context>,
     /// Never held across a sync, a cold read or a call to ZooKeeper.
     state: Mutex<State>,
@@ -84,7 +86,11 @@ impl State {
 }
 
 impl Partition {
-    pub(super) fn new(log: Arc<Log>, context: Arc<Context>) -> Arc<Self> {
+    pub(super) fn new(
+        log: Arc<Log>,
+        incarnation: TopicIncarnation,
+        context: Arc<Context>,
+    ) -> Arc<Self> {
         let state = State {
             epoch: LeaderEpoch::NONE,
             role: Role::Idle,
@@ -93,7 +99,15 @@ impl Partition {
             lag_check_due: false,
         };
         let (transition, trimmed, syncing) = Default::default();
-        Arc::new(Self { log, context, state: Mutex::new(state), transition, trimmed, syncing })
+        Arc::new(Self {
+            log,
+            incarnation,
+            context,
+            state: Mutex::new(state),
+            transition,
+            trimmed,
+            syncing,
+        })
     }
 
     pub fn id(&self) -> &TopicPartition {
@@ -102,6 +116,12 @@ impl Partition {
 
     pub fn log(&self) -> &Arc<Log> {
         &self.log
+    }
+
+    /// Whether a role in `epoch` simply follows on the present one, and so is of the same topic.
+    pub(super) fn continues_into(&self, epoch: LeaderEpoch) -> bool {
+        let state = self.state.lock();
+        !matches!(state.role, Role::Idle) && epoch >= state.epoch
     }
 
     /// Takes the role that the controller gave, wholly or not at all. Returns whether that is to

@@ -69,7 +69,6 @@ pub struct Authorizer {
 impl Authorizer {
     /// Reads every ACL, and fails if one is malformed. [`Self::follow`] takes the watcher.
     pub async fn load(policy: Policy, zookeeper: Zookeeper) -> Result<(Arc<Self>, AclWatcher)> {
-        zookeeper.create_acl_layout().await?;
         let watcher = zookeeper.watch_acls().await?;
         let mut index = Index::default();
         for (pattern, entries) in store::select(&zookeeper, &Filter::default()).await? {

@@ -17,7 +17,7 @@ use kafka_protocol::messages::{
 use tokio::task::block_in_place;
 
 use crate::ids::TopicName;
-use crate::log::ReplicaListing;
+use crate::log::{LogManager, ReplicaListing};
 use crate::protocol::{ErrorCode, by_topic, code, text};
 use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
@@ -57,10 +57,20 @@ async fn describe(
         let topics = by_topic(partitions).map(|(name, all)| {
             DescribeLogDirsTopic::default().with_name(name).with_partitions(all)
         });
+        // Logs that were set aside show under their folders' names, as on a Java broker.
+        let is_listed = asked.is_none() && replicas.is_ok();
+        let strays = is_listed.then(|| block_in_place(|| LogManager::strays_in(&directory.path)));
+        let strays = strays.into_iter().flatten().map(|stray| {
+            let partition = DescribeLogDirsPartition::default()
+                .with_partition_index(stray.partition)
+                .with_partition_size(stray.size as i64);
+            let name = text(&stray.name).into();
+            DescribeLogDirsTopic::default().with_name(name).with_partitions(vec![partition])
+        });
         DescribeLogDirsResult::default()
             .with_error_code(code(&replicas))
             .with_log_dir(text(directory.path.to_string_lossy()))
-            .with_topics(topics.collect())
+            .with_topics(topics.chain(strays).collect())
     });
     DescribeLogDirsResponse::default().with_results(results.collect())
 }

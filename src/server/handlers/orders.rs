@@ -196,10 +196,10 @@ async fn update(
         let vanished = patiently(|| broker.replicas.vanished(&update)).await?;
         update.partitions.extend(vanished.into_iter().map(|id| (id, None)));
     }
-    let strays = broker.replicas.strays(&update);
+    let strays = broker.replicas.unassigned_by(&update);
     broker.metadata.update(update);
     if !strays.is_empty() {
-        patiently(|| broker.replicas.delete(&strays)).await?;
+        patiently(|| broker.replicas.dispose_of(&strays, false)).await?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use super::{Broker, Replica};
 use crate::controller::machine::{Message, Metadata, Role};
 use crate::ids::{BrokerId, BrokerInfo, TopicPartition};
 use crate::protocol::ErrorCode;
-use crate::replica::fence::{Provenance, is_wanted};
+use crate::replica::fence::Provenance;
 use crate::replica::{Leadership, MetadataUpdate, PartitionMetadata};
 use crate::simulation::disk::Log;
 use crate::simulation::zookeeper::Znodes;
@@ -85,7 +85,7 @@ impl Broker {
                 .partitions
                 .extend(unnamed.into_iter().filter(|id| !exists(id)).map(|id| (id, None)));
         }
-        let elsewhere = update.assigned_elsewhere(self.id);
+        let elsewhere = update.unassigned(self.id);
         let strays = elsewhere.filter(|id| self.replica(id).is_ok()).cloned().collect_vec();
         self.view.borrow_mut().apply(update);
         if !strays.is_empty() {
@@ -95,7 +95,9 @@ impl Broker {
 
     async fn delete(&self, ids: &[TopicPartition]) -> Vec<TopicPartition> {
         let assignments = self.world.ask_zookeeper(self.id, |it| it.lasting_assignments()).await;
-        let doomed = ids.iter().filter(|id| !is_wanted(&assignments, id, self.id));
+        let replicas = |id: &TopicPartition| assignments.get(&id.topic)?.value.get(&id.partition);
+        let doomed =
+            ids.iter().filter(|id| replicas(id).is_none_or(|it| !it.target().contains(&self.id)));
         let deleted = doomed.inspect(|id| self.delete_log(id)).cloned().collect();
         self.proposal_ended.until(|| self.open_proposals.get() == 0).await;
         deleted

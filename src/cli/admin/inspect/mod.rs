@@ -2,6 +2,7 @@
 
 mod connections;
 pub mod explain;
+mod lost_state;
 pub mod status;
 mod trouble;
 

@@ -113,13 +113,17 @@ impl Status {
         let admin = flags.brokers(target).await?;
         let inspection = Inspection::of(target, admin, &target.topic_names().await?).await?;
         let survey = &inspection.survey;
-        let (brokers, elected) = tokio::join!(
+        let (mut problems, strays, brokers, elected) = tokio::join!(
+            inspection.zookeeper_refusals(target),
+            inspection.strays(),
             brokers(&inspection, target),
             inspection.ask_zookeeper(target, async |zookeeper| zookeeper.controller().await)
         );
         // A broker names the last controller that it heard from; ZooKeeper knows better.
         let controller = elected.map_or(survey.controller, |it| it.map(|it| it.broker));
-        let (problems, notes) = remarks(&inspection, controller, &brokers);
+        let (further, mut notes) = remarks(&inspection, controller, &brokers);
+        problems.extend(further);
+        notes.extend(strays);
 
         let mut troubles: BTreeMap<Trouble, Vec<TopicPartition>> = BTreeMap::new();
         for topic in survey.topics.iter().filter(|topic| !topic.marked_for_deletion) {

@@ -144,8 +144,13 @@ fn offline(
             way_out: format!("look at the logs of the controller and of broker {id}"),
         };
     }
-    let causes = eligible.iter().map(|(id, standing)| standing.cause(*id)).join("; ");
+    let mut causes = eligible.iter().map(|(id, standing)| standing.cause(*id)).join("; ");
     let mut way_out = eligible.iter().map(|(id, standing)| standing.way_out(*id)).join(", or ");
+    if eligible.is_empty() {
+        let isr = partition.isr.iter().join(",");
+        causes = format!("the ISR names only broker {isr}, which is no replica");
+        way_out = format!("if broker {isr} holds the records, add it to the replicas");
+    }
     if let Some((id, _)) = standings.iter().find(|(_, standing)| standing.is_online()) {
         way_out += &format!(
             "; or give up the records that broker {id} lacks, with `zurau leader-election \
