@@ -162,6 +162,7 @@ mod tests {
         let id = TopicName::new("t").unwrap().partition(0);
         let [one, two, three] = [1, 2, 3].map(BrokerId);
         let holding = |path: &str, bytes| LogDir {
+            strays: Vec::new(),
             path: path.into(),
             error: None,
             replicas: vec![(id.clone(), StoredReplica { bytes, offset_lag: 0, is_future: false })],
