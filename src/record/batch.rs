@@ -7,6 +7,9 @@ use super::codec::Framing;
 use super::{BatchHeader, Compression, Corrupt, Magic, Records, codec, legacy};
 use crate::ids::Offset;
 
+/// Records that are borrowed from their batch, unless it is compressed.
+type Unpacked<'a> = Records<Cow<'a, [u8]>>;
+
 /// A whole batch of any format. It derefs to its header.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
@@ -37,12 +40,12 @@ impl<'a> Batch<'a> {
     }
 
     /// The records, decompressed if need be: `for record in &batch.records()? { let r = record?; }`
-    pub fn records(&self) -> Result<Records<Cow<'a, [u8]>>, Corrupt> {
+    pub fn records(&self) -> Result<Unpacked<'a>, Corrupt> {
         Ok(self.unpack()?.0)
     }
 
     /// The records, and how they were compressed.
-    pub(super) fn unpack(&self) -> Result<(Records<Cow<'a, [u8]>>, Framing), Corrupt> {
+    pub(super) fn unpack(&self) -> Result<(Unpacked<'a>, Framing), Corrupt> {
         let payload = self.payload()?;
         if self.compression == Compression::None {
             return Ok((Records::new(self.header, Cow::Borrowed(payload))?, Framing::Standard));
