@@ -83,6 +83,7 @@ impl OrderFence {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ids::BrokerId;
 
     #[test]
     fn an_order_for_a_registration_that_has_ended_is_refused() {
