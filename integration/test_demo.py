@@ -110,6 +110,16 @@ def test_one_broker_on_a_given_port_and_zookeeper_serves_groups_and_transactions
     demo.stop()
 
 
+def test_a_demo_does_not_join_another_cluster(demo, new_cluster):
+    cluster = new_cluster(size=1)
+    cluster[1].stop()
+    flags = ["--port", 0, "--brokers", 1, "--zookeeper", cluster.zookeeper_connect]
+    demo.spawn([ZURAU, "demo", *flags], {"TMPDIR": str(demo.log_file.parent)})
+    assert demo.wait_for_log("already holds a cluster|Ctrl-C stops")[0] == "already holds a cluster"
+    assert demo.wait() == 1
+    assert not cluster.registered()
+
+
 def test_a_busy_port_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", port := free_port())):
         result = zurau("demo", "--port", port, "--dir", tmp_path, check=False)

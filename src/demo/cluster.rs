@@ -79,7 +79,14 @@ impl LocalCluster {
         let (own_zookeeper, zookeeper_connect, session) = match &plan.zookeeper {
             Some(connect) => {
                 let options = Options { create_chroot: true, ..Options::for_tool(connect) };
-                (None, connect.clone(), Zookeeper::connect(options).await?)
+                let session = Zookeeper::connect(options).await?;
+                // In a real cluster these brokers would be given replicas, or take the place of
+                // stopped brokers with their empty logs.
+                let is_new = !broker_directory(&directory, BrokerId(1)).exists();
+                if is_new && session.cluster_id().await?.is_some() {
+                    return Err(LaunchError::OtherCluster(connect.clone()));
+                }
+                (None, connect.clone(), session)
             }
             None => {
                 let (server, session) = plan.start_zookeeper(&directory).await?;

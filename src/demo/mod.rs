@@ -28,6 +28,11 @@ pub enum LaunchError {
     DirectoryName(PathBuf),
     #[error("{} holds a larger cluster; raise --brokers, or choose another --dir", .0.display())]
     LargerCluster(PathBuf),
+    #[error(
+        "ZooKeeper at {0} already holds a cluster; give the demo a chroot of its own, or the \
+         --dir of the demo that made it"
+    )]
+    OtherCluster(String),
     #[error("Cannot listen on port {0}: {1}; choose another --port, or 0 for free ones")]
     Port(u16, io::Error),
     #[error(
