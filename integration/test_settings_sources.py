@@ -236,3 +236,9 @@ def test_the_image_keeps_the_data_where_a_mounted_file_says(broker, tmp_path):
     assert_serves_its_old_data(
         broker, lambda file: ["env", *variables, ZURAU, subcommand, file, *flags]
     )
+
+
+def test_the_threads_of_one_listener_do_not_stop_the_start(new_cluster):
+    cluster = new_cluster(size=1, settings={"listener.name.plaintext.num.network.threads": 8})
+    with cluster[1].wire() as wire:
+        assert wire.is_served()

@@ -51,14 +51,15 @@ pub(super) fn limited_listener(name: &str) -> Option<&str> {
     name.strip_prefix(PREFIX)?.strip_suffix(keys::MAX_CONNECTIONS.name)?.strip_suffix('.')
 }
 
-/// The name without its listener and mechanism, if it has such a prefix. Only security settings
-/// and `max.connections` may have one.
+/// The name without its listener and mechanism, if it has such a prefix. Only security settings,
+/// `max.connections` and `num.network.threads` may have one.
 pub(super) fn without_listener(name: &str) -> Result<Option<&str>, ConfigError> {
     let Some(prefixed) = name.strip_prefix(PREFIX) else { return Ok(None) };
     if limited_listener(name).is_some() {
         return Ok(Some(keys::MAX_CONNECTIONS.name));
     }
-    let families = ["ssl.", "sasl.", "connections.max.reauth.", "principal.builder."];
+    let families =
+        ["ssl.", "sasl.", "connections.max.reauth.", "principal.builder.", "num.network.threads"];
     let mut rests = prefixed.match_indices('.').take(2).map(|(dot, _)| &prefixed[dot + 1..]);
     let plain = rests.find(|rest| families.iter().any(|family| rest.starts_with(family)));
     plain.map(Some).ok_or_else(|| {
