@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from harness import PATIENCE, ZURAU, Error, fresh, wait_until, zurau
-from harness.access import AUTHORIZER
+from harness.access import AUTHORIZER, DENY, Acl
 from harness.coordinators import Group
 
 INTERNAL = ["__consumer_offsets", "__transaction_state"]
@@ -78,6 +78,25 @@ def test_no_tool_and_no_client_deletes_or_grows_an_internal_topic(cluster, inter
     assert grown.error_code == deleted.error_code == Error.INVALID_TOPIC
     assert is_kept(cluster, other) and is_kept(cluster, internal)
     assert cluster.assignment(internal) == before
+
+
+def test_a_pattern_does_not_change_the_settings_of_an_internal_topic(new_cluster):
+    cluster = new_cluster(size=1)
+    ordinary, internal = cluster.create_topic(), "__consumer_offsets"
+    Group(cluster).coordinator()
+    alter = ["topics", "--alter", "--config", "retention.ms=1000", "--topic"]
+
+    def retentions():
+        stored = (cluster.znode(f"/config/topics/{it}")["config"] for it in (ordinary, internal))
+        return [config.get("retention.ms") for config in stored]
+
+    refused = cluster.zookeeper_tool(*alter, ".*", check=False)
+    assert refused.returncode == 1 and f"{internal} is internal" in refused.stderr
+    assert retentions() == [None, None]
+    cluster.zookeeper_tool(*alter, ".*", "--exclude-internal")
+    assert retentions() == ["1000", None]
+    cluster.zookeeper_tool(*alter, internal)
+    assert retentions() == ["1000", "1000"]
 
 
 def test_no_tool_prints_a_credential(cluster):
@@ -152,6 +171,16 @@ def test_an_acl_gets_only_a_host_that_can_match(cluster):
     assert entry["host"] == "0:0:0:0:0:0:0:1"
     cluster.tool("acls", "--remove", "--force", *denial, "::1")
     assert not cluster.znode("/kafka-acl/Topic/guarded")
+
+
+def test_a_broker_refuses_an_acl_whose_host_cannot_match(cluster):
+    hosts = ["eve.example", "192.0.2.0/24", "::1", "0:0:0:0:0:0:0:1"]
+    denials = [Acl("Read", "Topic", "denied", permission=DENY, host=it).creation() for it in hosts]
+    with cluster[1].wire() as wire:
+        results = wire.call("CreateAcls", 1, creations=denials).results
+    assert [it.error_code for it in results] == [Error.INVALID_REQUEST] * 3 + [Error.NONE]
+    assert f"write it as {hosts[3]}" in results[2].error_message
+    assert [it["host"] for it in cluster.znode("/kafka-acl/Topic/denied")["acls"]] == hosts[3:]
 
 
 @pytest.mark.parametrize("action", ["--verify", "--execute"])

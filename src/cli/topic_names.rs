@@ -56,6 +56,11 @@ impl TopicPattern {
     pub fn matches(&self, topic: &str) -> bool {
         self.regex.is_match(topic)
     }
+
+    /// Whether the topic's name is written out in full.
+    pub fn names(&self, topic: &str) -> bool {
+        self.text.split([',', '|', '"', '\'']).any(|entry| entry.trim() == topic)
+    }
 }
 
 /// The error for a topic that does not exist, with the name that was perhaps meant.

@@ -7,8 +7,8 @@ use std::ops::Bound;
 use itertools::Itertools;
 
 use super::{
-    Acls, Entries, Entry, Operation, Operations, PatternType, Permission, Requester, Resource,
-    ResourcePattern, ResourceType,
+    Acls, Entries, Entry, InvalidAcl, Operation, Operations, PatternType, Permission, Requester,
+    Resource, ResourcePattern, ResourceType,
 };
 
 #[derive(Default)]
@@ -141,8 +141,18 @@ impl Rule {
     }
 }
 
+/// Brokers compare an entry's host with a client's address as text. A host name, a range or another
+/// spelling of the address would match nobody, and so a denial with it would deny nothing.
+pub fn with_matchable_host(entry: Entry) -> Result<Entry, InvalidAcl> {
+    if entry.host == ResourcePattern::WILDCARD {
+        return Ok(entry);
+    }
+    let address: IpAddr = entry.host.parse().map_err(|_| InvalidAcl::Host(entry.host.clone()))?;
+    Ok(Entry { host: host_name(address.to_canonical()), ..entry })
+}
+
 /// An address as Java spells it. Kafka compares the text, so no other spelling names that host.
-pub fn host_name(address: IpAddr) -> String {
+fn host_name(address: IpAddr) -> String {
     match address {
         IpAddr::V4(address) => address.to_string(),
         IpAddr::V6(address) => format!("{:x}", address.segments().iter().format(":")),

@@ -14,7 +14,7 @@ use std::net::IpAddr;
 
 pub use authorizer::{Authorizer, Policy};
 pub use filter::{Filter, Matching};
-pub use index::host_name;
+pub use index::with_matchable_host;
 pub use zurau_zk::{
     AclEntries as Entries, AclEntry as Entry, AclOperation as Operation, InvalidAcl, PatternType,
     Permission, Principal, ResourcePattern, ResourceType,

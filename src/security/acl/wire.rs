@@ -7,7 +7,9 @@ use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::delete_acls_response::DeleteAclsMatchingAcl;
 use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeAclsResource};
 
-use super::{Acls, Entries, Entry, Filter, InvalidAcl, Matching, ResourcePattern};
+use super::{
+    Acls, Entries, Entry, Filter, InvalidAcl, Matching, ResourcePattern, with_matchable_host,
+};
 use crate::protocol::text;
 
 /// In a filter, the code that matches every value.
@@ -99,7 +101,13 @@ pub fn creations(acls: &Acls) -> Vec<AclCreation> {
 
 pub fn read_creation(asked: &AclCreation) -> Result<(ResourcePattern, Entry), InvalidAcl> {
     let pattern = pattern(asked.resource_type, asked.resource_pattern_type, &asked.resource_name)?;
-    Ok((pattern, entry_of!(asked)))
+    let entry = with_matchable_host(entry_of!(asked))?;
+    // Under another spelling, the client could not delete the entry by the one that it knows.
+    if entry.host != *asked.host {
+        let given = asked.host.to_string();
+        return Err(InvalidAcl::HostSpelling { given, spelling: entry.host });
+    }
+    Ok((pattern, entry))
 }
 
 pub fn deletions(acls: &Acls) -> Vec<DeleteAclsMatchingAcl> {

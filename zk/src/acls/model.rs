@@ -21,6 +21,10 @@ pub enum InvalidAcl {
          an emoji in its name"
     )]
     UnstorableName,
+    #[error("The host {0} would match no client; give one IP address, or *")]
+    Host(String),
+    #[error("The host {given} would match no client; write it as {spelling}")]
+    HostSpelling { given: String, spelling: String },
 }
 
 /// An enum that is written as its variants' names in ZooKeeper, and as their numbers on the wire.

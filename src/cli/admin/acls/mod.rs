@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
-use selection::{Named, Selection, with_matchable_host};
+use selection::{Named, Selection};
 use serde_json::json;
 
 use super::target::{Target, ensure_chroot, with_zookeeper};
@@ -18,6 +18,7 @@ use crate::client::admin::Admin;
 use crate::config::{AUTHORIZERS, keys, properties};
 use crate::security::acl::{
     Acls, Entries, Entry, Filter, Permission, Principal, ResourcePattern, store,
+    with_matchable_host,
 };
 
 const EXAMPLES: &str = "\

@@ -1,13 +1,12 @@
 //! The resources and entries that the flags of `zurau acls` name.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use itertools::{Itertools, iproduct};
 
 use crate::security::acl::{
-    self, Entries, Entry, Filter, InvalidAcl, Matching, Operation, Permission, Principal,
+    Entries, Entry, Filter, InvalidAcl, Matching, Operation, Permission, Principal,
     ResourcePattern, ResourceType,
 };
 
@@ -162,16 +161,4 @@ impl Selection {
         }
         Ok(entries)
     }
-}
-
-/// Brokers compare an entry's host with a client's address as text. A host name, a range or another
-/// spelling of the address would match nobody, and so a denial with it would deny nothing.
-pub fn with_matchable_host(entry: Entry) -> anyhow::Result<Entry> {
-    if entry.host == ResourcePattern::WILDCARD {
-        return Ok(entry);
-    }
-    let address = entry.host.parse::<IpAddr>().ok().with_context(|| {
-        format!("The host {} would match no client; give one IP address, or *", entry.host)
-    })?;
-    Ok(Entry { host: acl::host_name(address.to_canonical()), ..entry })
 }

@@ -74,7 +74,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["list", "describe", "delete", "alter", "bootstrap_server"])]
     if_not_exists: bool,
     /// Leave out __consumer_offsets and __transaction_state
-    #[arg(long, conflicts_with_all = ["create", "alter", "delete"])]
+    #[arg(long, conflicts_with = "create")]
     exclude_internal: bool,
     #[command(flatten)]
     filter: describe::Filter,
@@ -200,6 +200,12 @@ impl Args {
         if self.partitions.is_some() {
             refuse_internal(topics, "its number of partitions cannot be changed")?;
         }
+        // A retention or cleanup policy meant for ordinary topics would delete groups' offsets.
+        let pattern = TopicPattern::from_str(self.topic.as_deref().unwrap_or_default())?;
+        refuse_internal(
+            &topics.iter().filter(|topic| !pattern.names(topic)).cloned().collect_vec(),
+            "a pattern cannot change its settings (name it, or add --exclude-internal)",
+        )?;
         let topics_before = target.survey(topics).await?.topics;
         if let (Target::Zookeeper(zookeeper), Some(total)) = (target, self.partitions)
             && self.changes_settings()
