@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import resource
+import select
 import socket
 import struct
 import time
@@ -72,14 +73,16 @@ def give_brokers_a_listener(cluster):
         }
 
 
-@pytest.mark.parametrize("case", ["own listener", "shared listener", "max.connections"])
+@pytest.mark.parametrize(
+    "case", ["own listener", "shared listener", "max.connections", "max.connections.per.ip"]
+)
 def test_idle_clients_do_not_lock_out_the_controller_or_a_follower(new_cluster, case):
     cluster = new_cluster(size=2, start=False)
     leader, follower = cluster[1], cluster[2]
     if case == "own listener":
         give_brokers_a_listener(cluster)
-    if case == "max.connections":
-        leader.settings["max.connections"] = 100
+    if case.startswith("max.connections"):
+        leader.settings[case] = 100
     follower.start()
     cluster.controller()
     leader.launch(wrapper=["prlimit", "--nofile=2048:2048"])
@@ -193,3 +196,19 @@ def test_a_listener_has_a_connection_limit_of_its_own_that_changes_live(new_clus
     assert served_of_30(peers_port) == 30
     configs("--alter", f"--delete-config={setting}")
     wait_until(lambda: served_of_30(broker.port) == 10, "the file's limit again")
+
+
+def test_large_fetches_that_wait_share_a_limit(new_cluster):
+    cluster = new_cluster(size=1, settings={"queued.max.request.bytes": MEGABYTE})
+    topic = cluster.create_topic()
+    padding = [{"topic": "x" * 30_000, "partitions": []}] * 20
+    with contextlib.ExitStack() as stack:
+        wires = [stack.enter_context(cluster[1].wire()) for _ in range(3)]
+        for wire in wires:
+            wire.send_fetch(
+                topic, min_bytes=1, max_wait_ms=AN_HOUR_MS, forgotten_topics_data=padding
+            )
+        sockets = [wire.socket for wire in wires]
+        wait_until(lambda: len(select.select(sockets, [], [], 0)[0]) == 2, "two early answers")
+        cluster.write(topic, [b"x"])
+        assert sorted(len(records_in(wire.receive_fetch().records)) for wire in wires) == [0, 0, 1]

@@ -1,5 +1,5 @@
-//! The memory for requests that have only partly arrived and for answers that are not being read,
-//! shared by all connections.
+//! The memory for requests that have only partly arrived, for fetches that wait and for answers
+//! that are not being read, shared by all connections.
 //!
 //! While memory is plentiful, a connection pays for the bytes that it has sent. Once it is not, an
 //! ordinary request waits unread until it can pay for all of itself, so that the memory is not
@@ -31,7 +31,7 @@ const FREE_BYTES: usize = 32 << 10;
 const ALWAYS_ORDINARY: usize = 2 << 20;
 const UNIT: usize = 1 << 10;
 /// A request has stalled when [`PROGRESS_BYTES`] more of it have not come for this long. It is
-/// also how long an answer may take to leave before it must pay.
+/// also how long a fetch may wait, or an answer take to leave, before it must pay.
 const GRACE: Duration = Duration::from_secs(2);
 const PROGRESS_BYTES: usize = 4 << 10;
 /// How long a request may wait for memory: the clients' default `request.timeout.ms`. Those who
@@ -43,6 +43,8 @@ pub struct Budget {
     huge: Pool,
     /// As large as the other two together. Nobody waits for it.
     answers: Semaphore,
+    /// Like `answers`, for the requests of fetches that wait for records.
+    fetches: Semaphore,
     units: usize,
 }
 
@@ -64,7 +66,19 @@ impl Budget {
         };
         let [ordinary, huge] = sizes.map(Pool::new);
         let units = ordinary.capacity + huge.capacity;
-        Arc::new(Self { ordinary, huge, answers: Semaphore::new(units), units })
+        let [answers, fetches] = [units; 2].map(Semaphore::new);
+        Arc::new(Self { ordinary, huge, answers, fetches, units })
+    }
+
+    /// Pays for memory that is held past [`GRACE`], until dropped. Returns only if it cannot.
+    async fn hold(&self, pool: &Semaphore, bytes: usize) {
+        if bytes <= FREE_BYTES {
+            return pending().await;
+        }
+        sleep(GRACE).await;
+        if let Ok(_permit) = pool.try_acquire_many(bytes.div_ceil(UNIT).min(self.units) as u32) {
+            pending().await
+        }
     }
 
     /// The pool for the request that is arriving, and how many bytes it must pay for by now.
@@ -145,15 +159,13 @@ impl Share {
 
     /// Pays for an answer that is slow to leave, until dropped. Returns only if it cannot.
     pub async fn hold_answer(&self, bytes: usize) -> Hangup {
-        if bytes <= FREE_BYTES {
-            return pending().await;
-        }
-        sleep(GRACE).await;
-        let units = bytes.div_ceil(UNIT).min(self.budget.units);
-        match self.budget.answers.try_acquire_many(units as u32) {
-            Ok(_permit) => pending().await,
-            Err(_) => Hangup::Deaf,
-        }
+        self.budget.hold(&self.budget.answers, bytes).await;
+        Hangup::Deaf
+    }
+
+    /// Likewise for the request of a fetch that waits.
+    pub async fn hold_fetch(&self, bytes: usize) {
+        self.budget.hold(&self.budget.fetches, bytes).await;
     }
 
     /// Reads once, having paid for the room that the read may fill. Cancel-safe.

@@ -19,6 +19,10 @@ use crate::config::{LiveSettings, Settings, keys};
 use crate::log;
 use crate::resources::open_files::{self, Holder};
 
+/// How far past `max.connections.per.ip` the reserve lets one address go, for brokers that share
+/// it with clients. This keeps one address from filling the reserve.
+const RESERVE_PER_ADDRESS: usize = 32;
+
 /// The limit that keeps a connection out.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Limit {
@@ -49,7 +53,7 @@ struct Open {
     by_listener: HashMap<String, usize>,
     by_address: HashMap<IpAddr, usize>,
     /// By order of arrival. Dropping a sender closes its connection.
-    unconfirmed: BTreeMap<u64, oneshot::Sender<()>>,
+    unconfirmed: BTreeMap<u64, (IpAddr, oneshot::Sender<()>)>,
     arrivals: u64,
 }
 
@@ -133,7 +137,7 @@ impl ConnectionLimits {
                 Err(limit) => limit,
             }
         };
-        if matches!(limit, Limit::Address) || !self.for_brokers.contains(listener) {
+        if !self.for_brokers.contains(listener) || !self.make_room_for(address, settings) {
             return Err(limit);
         }
         self.admit_to_reserve(stream, address, limit).await
@@ -147,8 +151,7 @@ impl ConnectionLimits {
         listener: &String,
         settings: &Settings,
     ) -> Result<(), Limit> {
-        let per_address = settings.get(keys::MAX_CONNECTIONS_PER_IP) as usize;
-        let per_address = self.overrides.lock().get(&address).copied().unwrap_or(per_address);
+        let per_address = self.most_from(address, settings);
         let on_listener = open.by_listener.get(listener).copied().unwrap_or(0);
         let is_exempt = !self.has_one_listener && self.for_brokers.contains(listener);
         if open.by_address.get(&address).copied().unwrap_or(0) >= per_address {
@@ -164,6 +167,23 @@ impl ConnectionLimits {
         } else {
             Ok(())
         }
+    }
+
+    fn most_from(&self, address: IpAddr, settings: &Settings) -> usize {
+        let own = self.overrides.lock().get(&address).copied();
+        own.unwrap_or(settings.get(keys::MAX_CONNECTIONS_PER_IP) as usize)
+    }
+
+    /// Says whether the address may have one more connection in the reserve, and closes its oldest
+    /// unconfirmed one if that is needed. An address whose limit is 0 is barred altogether.
+    fn make_room_for(&self, address: IpAddr, settings: &Settings) -> bool {
+        let (most, mut open) = (self.most_from(address, settings), self.open.lock());
+        if open.by_address.get(&address).copied().unwrap_or(0) < most + RESERVE_PER_ADDRESS {
+            return most > 0;
+        }
+        let oldest = open.unconfirmed.iter().find(|(_, (from, _))| *from == address);
+        let oldest = oldest.map(|(&arrival, _)| arrival);
+        most > 0 && oldest.is_some_and(|arrival| open.unconfirmed.remove(&arrival).is_some())
     }
 
     async fn admit_to_reserve(
@@ -187,7 +207,7 @@ impl ConnectionLimits {
         let (mut open, (keep, closed)) = (self.open.lock(), oneshot::channel());
         open.arrivals += 1;
         let arrival = open.arrivals;
-        open.unconfirmed.insert(arrival, keep);
+        open.unconfirmed.insert(arrival, (address, keep));
         let slot = self.slot(&mut open, address, SlotKind::Reserved { arrival, _permit: permit });
         let displacement = Displacement(closed, limit.clone());
         let unconfirmed = Unconfirmed { limits: self.clone(), arrival, limit };
@@ -209,7 +229,7 @@ impl Unconfirmed {
     /// Lets the connection stay, unless it has lost its place already.
     pub fn confirm(self) -> Result<(), Limit> {
         let keep = self.limits.open.lock().unconfirmed.remove(&self.arrival);
-        keep.and_then(|keep| keep.send(()).ok()).ok_or(self.limit)
+        keep.and_then(|(_, keep)| keep.send(()).ok()).ok_or(self.limit)
     }
 }
 

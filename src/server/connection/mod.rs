@@ -301,19 +301,25 @@ impl Connection {
     }
 
     async fn fetch(&mut self, frame: RequestFrame) -> Result<(), Hangup> {
-        let correlation_id = frame.correlation_id;
+        let (correlation_id, size) = (frame.correlation_id, frame.size());
         let request: FetchRequest = frame.decode()?;
         let is_follower = BrokerId::known(request.replica_id.0).is_some();
         if self.unconfirmed.is_some() {
             self.identify(is_follower)?;
         }
         // Nobody waits for a client that has gone, nor for a follower that has more to ask.
-        let interruption = async {
+        let abandoned = async {
             if self.reader.is_empty() && self.reader.fill(&mut self.stream).await.is_err() {
                 return;
             }
             if !is_follower {
                 sleep(self.max_idle).await;
+            }
+        };
+        let interruption = async {
+            tokio::select! {
+                () = abandoned => {}
+                () = self.share.hold_fetch(size) => {}
             }
         };
         let (broker, call, outgoing) = (&self.broker, &self.call, &mut self.outgoing);
