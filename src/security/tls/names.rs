@@ -30,11 +30,19 @@ pub enum Unnamed {
     Unreadable,
     #[error("no rule of ssl.principal.mapping.rules applies to {0:?}")]
     NoRule(String),
+    #[error("{0:?} has a letter that (?i) in ssl.principal.mapping.rules would take for k or s")]
+    Ambiguous(String),
 }
 
 enum Rule {
     WholeName,
-    Rewrite { whole: Regex, pattern: Regex, replacement: String, case: fn(&str) -> String },
+    Rewrite {
+        whole: Regex,
+        pattern: Regex,
+        replacement: String,
+        case: fn(&str) -> String,
+        ignores_ascii_case: bool,
+    },
 }
 
 /// `ssl.principal.mapping.rules`. The first that matches a whole name decides.
@@ -67,6 +75,7 @@ impl NameRules {
                 whole: compile(&format!("^(?:{pattern})$"))?,
                 pattern: compile(pattern)?,
                 replacement: replacement(&rule[2]),
+                ignores_ascii_case: check_flags(pattern).map_err(invalid)?,
                 case: match &rule[3] {
                     "L" => str::to_lowercase,
                     "U" => str::to_uppercase,
@@ -83,13 +92,38 @@ impl NameRules {
     }
 
     pub fn apply(&self, name: String) -> Result<String, Unnamed> {
-        let user = self.0.iter().find_map(|rule| match rule {
-            Rule::WholeName => Some(name.clone()),
-            Rule::Rewrite { whole, pattern, replacement, case } => {
-                whole.is_match(&name).then(|| case(&pattern.replace_all(&name, replacement)))
+        for rule in &self.0 {
+            let Rule::Rewrite { whole, pattern, replacement, case, ignores_ascii_case } = rule
+            else {
+                return Ok(name);
+            };
+            // These two, the Kelvin sign and the long s, are all that Unicode folds into ASCII.
+            if *ignores_ascii_case && name.contains(['\u{212a}', '\u{17f}']) {
+                return Err(Unnamed::Ambiguous(name));
             }
-        });
-        user.ok_or(Unnamed::NoRule(name))
+            if whole.is_match(&name) {
+                return Ok(case(&pattern.replace_all(&name, replacement)));
+            }
+        }
+        Err(Unnamed::NoRule(name))
+    }
+}
+
+/// Refuses flags that would mean something else here than in Java, and says whether Java would
+/// ignore the case of ASCII letters alone. Here `(?i)` covers all letters, as Java's `(?iu)` does,
+/// and `(?U)` makes repetitions lazy.
+fn check_flags(java: &str) -> Result<bool, String> {
+    static FLAGS: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\\.|\(\?([a-zA-Z]+)[-:)]").unwrap());
+    let flags = FLAGS.captures_iter(java).filter_map(|found| found.get(1));
+    let flags = flags.map(|it| it.as_str()).collect_vec();
+    let ignores_ascii_case = flags.iter().any(|it| it.contains('i') && !it.contains('u'));
+    if flags.iter().any(|it| it.contains('U')) {
+        Err(format!("{java:?} has the flag U; write classes such as \\p{{L}} instead"))
+    } else if ignores_ascii_case && !java.is_ascii() {
+        Err(format!("{java:?} has more than ASCII, so it needs (?iu) to ignore case"))
+    } else {
+        Ok(ignores_ascii_case)
     }
 }
 
