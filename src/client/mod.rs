@@ -15,7 +15,7 @@ use crate::ids::{TopicName, TopicPartition};
 
 /// Undoes a response's nesting of partitions under topics. Entries under a name that no topic can
 /// have answer nothing that we asked, and are dropped.
-fn flatten<'a, Entry: 'a, T>(
+pub fn flatten<'a, Entry: 'a, T>(
     topics: impl IntoIterator<Item = (&'a str, &'a Vec<Entry>)>,
     read: impl Fn(&Entry) -> (i32, T) + Copy,
 ) -> impl Iterator<Item = (TopicPartition, T)> {

@@ -33,7 +33,7 @@ pub enum StartError {
 /// which can add half a timeout.
 pub async fn join(shared: &Shared) -> Result<(), StartError> {
     // Not under the deadline, which is for the old session alone.
-    shared.replicas.remove_strays().await?;
+    shared.replicas.prepare_registration(BrokerEpoch::NONE).await?;
     let longest = shared.zookeeper.session_timeout().await?.mul_f32(1.5) + RETRY_PAUSE;
     let registered = timeout(longest, register(shared, &shared.zookeeper)).await;
     Ok(registered.map_err(|_| StartError::DuplicateId(shared.broker.id))??)
@@ -59,8 +59,11 @@ async fn take_part(shared: &Shared, session: &Zookeeper) -> Result<Infallible, E
     let is_registered =
         async |epoch| Ok::<_, Error>(session.brokers().await?.iter().any(|it| it.epoch == epoch));
     if !is_registered(last).await? {
-        shared.replicas.orders.lock().await.retire(last);
-        shared.replicas.remove_strays().await?;
+        // This blocks on the disk, which only a worker of the broker's main runtime may do.
+        let replicas = shared.replicas.clone();
+        let prepared =
+            shared.runtime.spawn(async move { replicas.prepare_registration(last).await });
+        prepared.await.map_err(|_| Error::Closed)??;
     }
     register(shared, session).await?;
     let own_epoch = BrokerEpoch(shared.broker_epoch.load(Relaxed));

@@ -30,7 +30,7 @@ use self::reign::Command;
 pub use self::reign::Outcomes;
 use crate::config::{LiveSettings, keys};
 use crate::ids::{Address, BrokerEpoch, BrokerId, BrokerInfo, TopicPartition};
-use crate::replica::Replicas;
+use crate::replica::ReplicaManager;
 use crate::security::Peers;
 
 /// How long an answer waits for a slow broker to hear of the change that it reports.
@@ -50,7 +50,8 @@ struct Shared {
     http: Option<Address>,
     settings: Arc<LiveSettings>,
     peers: Peers,
-    replicas: Arc<Replicas>,
+    replicas: Arc<ReplicaManager>,
+    runtime: tokio::runtime::Handle,
     broker_epoch: AtomicI64,
     registered: AtomicBool,
     /// Into the latest reign, and closed once that has ended.
@@ -65,7 +66,7 @@ pub async fn start(
     broker: BrokerInfo,
     settings: Arc<LiveSettings>,
     peers: Peers,
-    replicas: Arc<Replicas>,
+    replicas: Arc<ReplicaManager>,
     http: Option<Address>,
 ) -> Result<Handle, StartError> {
     let asked = settings.current().millis(keys::ZOOKEEPER_SESSION_TIMEOUT_MS).as_millis();
@@ -84,6 +85,7 @@ pub async fn start(
         settings,
         peers,
         replicas,
+        runtime: tokio::runtime::Handle::current(),
         broker_epoch: AtomicI64::new(BrokerEpoch::NONE.0),
         registered: AtomicBool::new(false),
         commands: Mutex::new(None),

@@ -17,7 +17,7 @@ use crate::ids::{CoordinatorEpoch, LeaderEpoch, TopicPartition};
 use crate::log::Log;
 use crate::protocol::ErrorCode;
 use crate::record::{BatchBuilder, Compression, Origin, Rules, check};
-use crate::replica::{Acks, Replicas};
+use crate::replica::{Acks, ReplicaManager};
 use crate::{clock, decision};
 
 /// How long a write that too few replicas could take waits before it fails. Clients try again at
@@ -36,7 +36,7 @@ pub type Runner<C> = Box<
 
 /// How the coordinators of one topic are run.
 pub struct Setup<C: Coordinator> {
-    pub replicas: Arc<Replicas>,
+    pub replicas: Arc<ReplicaManager>,
     pub settings: C::Settings,
     pub runner: Runner<C>,
     /// Whether what was loaded must reach the whole ISR before anything is answered from it.
@@ -67,7 +67,7 @@ pub(super) async fn drive<C: Coordinator>(
     mut jobs: mpsc::Receiver<Job<C>>,
 ) {
     let stored = load::<C>(log.clone(), status.epoch(), setup.load_buffer).await;
-    if setup.resumes_when_committed && !setup.replicas.all_committed(log.partition()).await {
+    if setup.resumes_when_committed && !all_committed(&setup.replicas, log.partition()).await {
         return;
     }
     let mut coordinator = C::resume(stored, setup.settings.clone(), now());
@@ -142,7 +142,7 @@ impl<C: Coordinator> Setup<C> {
 
 /// Appends a coordinator's batch now, under the topic's rules. The future tells if it committed.
 pub fn append(
-    replicas: &Replicas,
+    replicas: &ReplicaManager,
     id: &TopicPartition,
     batch: Bytes,
     acks: Acks,
@@ -156,7 +156,7 @@ pub fn append(
     });
     async {
         let (committed, log) = appended?;
-        let result = committed.await;
+        let result = committed.await.map(drop);
         if is_below_min_isr(result) {
             tracing::warn!(
                 "{}: cannot store a coordinator's write, because fewer replicas are in sync than \
@@ -171,4 +171,9 @@ pub fn append(
 
 fn is_below_min_isr(result: Result<(), ErrorCode>) -> bool {
     matches!(result, Err(ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend))
+}
+
+async fn all_committed(replicas: &ReplicaManager, id: &TopicPartition) -> bool {
+    let Ok(partition) = replicas.get(id) else { return false };
+    partition.all_committed().await
 }

@@ -9,7 +9,7 @@ use crate::coordinator::{Producer, Roster, Seat, Setup};
 use crate::ids::{TopicName, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::record::{Compression, Marker};
-use crate::replica::{Acks, MetadataCache, Replicas};
+use crate::replica::{Acks, MetadataCache, ReplicaManager};
 
 pub struct Groups {
     roster: Arc<Roster<GroupCoordinator>>,
@@ -19,7 +19,7 @@ pub struct Groups {
 impl Groups {
     pub fn start(
         settings: &Settings,
-        replicas: Arc<Replicas>,
+        replicas: Arc<ReplicaManager>,
         metadata: Arc<MetadataCache>,
     ) -> Self {
         let group_settings = GroupSettings::new(settings);

@@ -31,12 +31,6 @@ pub enum Event {
     RestartedAtLeaderStart { from: Offset, to: Offset, leader: BrokerId },
 }
 
-impl Event {
-    pub fn record(self, partition: &TopicPartition) {
-        crate::decision::record(&Decision { partition, event: self });
-    }
-}
-
 impl crate::decision::Decision for Decision<'_> {
     fn is_warning(&self) -> bool {
         match self.event {

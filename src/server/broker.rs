@@ -15,7 +15,7 @@ use crate::group::Groups;
 use crate::ids::BrokerId;
 use crate::log::LogManager;
 use crate::quota::{self, Quotas};
-use crate::replica::{MetadataCache, Replicas};
+use crate::replica::{MetadataCache, ReplicaManager};
 use crate::security::acl::Authorizer;
 use crate::security::sasl::Credentials;
 use crate::transaction::Transactions;
@@ -28,7 +28,7 @@ pub struct Broker {
     pub zookeeper: Zookeeper,
     pub metadata: Arc<MetadataCache>,
     pub logs: Arc<LogManager>,
-    pub replicas: Arc<Replicas>,
+    pub replicas: Arc<ReplicaManager>,
     pub controller: controller::Handle,
     pub groups: Groups,
     pub transactions: Transactions,

@@ -75,7 +75,7 @@ impl Follower {
     pub async fn follow(mut self, broker: Arc<Broker>) {
         while let Some(changes) = self.0.changes().await {
             // Not while the controller's orders are opening logs with the settings that they read.
-            let _turn = broker.replicas.orders.lock().await;
+            let _turn = broker.replicas.fence.lock().await;
             apply(&broker, changes);
         }
     }

@@ -20,7 +20,7 @@ use crate::group::Groups;
 use crate::ids::{Address, BrokerInfo};
 use crate::log::{LogDirs, LogManager};
 use crate::quota::Quotas;
-use crate::replica::{MetadataCache, Replicas};
+use crate::replica::{MetadataCache, System};
 use crate::security::acl::{Authorizer, Policy};
 use crate::security::sasl::Credentials;
 use crate::security::{self, Peers};
@@ -90,15 +90,15 @@ impl Claimed {
         })?;
         tasks.spawn(checkpoints::maintain(zookeeper.clone(), logs.clone()));
         let metadata = Arc::new(MetadataCache::default());
-        let replicas = Replicas::start(
-            id,
-            settings.clone(),
-            topic_configs.clone(),
-            metadata.clone(),
-            logs.clone(),
-            zookeeper.clone(),
-            peers.as_broker.clone(),
-        );
+        let (me, dialer) = (id, peers.as_broker.clone());
+        let system = System {
+            me,
+            settings: settings.clone(),
+            logs: logs.clone(),
+            zookeeper: zookeeper.clone(),
+            dialer,
+        };
+        let replicas = system.start(topic_configs.clone(), metadata.clone());
 
         // The controller's first orders wait in the listeners' backlog until all is in place.
         let current = settings.current();

@@ -48,9 +48,12 @@ pub fn has_recovered(world: &World, id: BrokerId) -> bool {
 }
 
 /// A follower lost records between its fetch and the ISR write that this caused.
-pub fn admitted(world: &World, id: &TopicPartition, evidence: Evidence) {
+pub fn admitted(world: &World, id: &TopicPartition, isr: &[BrokerId], evidence: Evidence) {
     let follower = evidence.follower;
-    if evidence != Evidence::of(world, follower) && !holds_all_committed(world, follower, id) {
+    if isr.contains(&follower)
+        && evidence != Evidence::of(world, follower)
+        && !holds_all_committed(world, follower, id)
+    {
         void(world, "admitted on a fetch from before its loss");
     }
 }

@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use futures_util::future::join;
+
 use super::budget::{has_recovered, others_hold_everything};
 use super::disk::Loss;
 use super::network::Node;
@@ -29,10 +31,14 @@ pub enum Fault {
     CutLink,
     /// `/controller` is deleted by hand, so the deposed controller keeps its session.
     DeposeController,
+    /// The ZooKeeper client takes its session for lost, though the server may still have it.
+    GiveUpSession,
+    /// One of two log directories fails, until the broker is restarted.
+    FailDirectory,
 }
 
 impl Fault {
-    pub const ALL: [(Self, &str); 11] = [
+    pub const ALL: [(Self, &str); 13] = [
         (Self::Kill, "kill"),
         (Self::PowerCut, "power cut"),
         (Self::Wipe, "wipe"),
@@ -44,6 +50,8 @@ impl Fault {
         (Self::Isolate, "isolation"),
         (Self::CutLink, "cut link"),
         (Self::DeposeController, "controller deposed"),
+        (Self::GiveUpSession, "session given up"),
+        (Self::FailDirectory, "failed log directory"),
     ];
 
     fn loss(self) -> Loss {
@@ -103,15 +111,27 @@ fn inflict(world: &Rc<World>, fault: Fault, victim: BrokerId, span: Millis) {
                 world.amnesiac.set(Some(victim));
             }
             world.kill(victim, fault.loss());
-            // Without power, nothing tells the peers that the connections are gone.
-            world.outside.spawn(restart(world.clone(), victim, span, fault == Fault::Kill));
+            world.outside.spawn(restart(world.clone(), victim, span));
         }
         Fault::Shutdown => broker.process.clone().spawn(async move {
             broker.shut_down().await;
             let world = &broker.world;
-            world.outside.spawn(restart(world.clone(), victim, span, true));
+            world.outside.spawn(restart(world.clone(), victim, span));
             world.kill(victim, Loss::Nothing);
         }),
+        Fault::GiveUpSession => {
+            broker.gives_up_session.0.set(true);
+            broker.gives_up_session.1.notify();
+        }
+        Fault::FailDirectory => {
+            let failed = &world.hosts[&victim].disk.state.failed_directory;
+            failed.set(failed.get().or(Some(chance(50))));
+            broker.process.clone().spawn(async move {
+                join(broker.lose_log_directory(), sleep(span)).await;
+                broker.world.outside.spawn(restart(broker.world.clone(), victim, 50));
+                broker.world.kill(victim, Loss::Nothing);
+            });
+        }
         Fault::Freeze => broker.process.freeze(span),
         Fault::ExpireSession => world.zookeeper.change(|it| it.end_session(broker.session.get())),
         Fault::CutFromZookeeper => sever(Node::Zookeeper),
@@ -128,13 +148,7 @@ fn inflict(world: &Rc<World>, fault: Fault, victim: BrokerId, span: Millis) {
     }
 }
 
-async fn restart(world: Rc<World>, id: BrokerId, span: Millis, closes_connections: bool) {
-    for peer in world.brokers().filter(|_| closes_connections) {
-        peer.process.clone().spawn(async move {
-            peer.world.network.cross(Node::Broker(id), Node::Broker(peer.id)).await;
-            peer.forget_follower(id);
-        });
-    }
+async fn restart(world: Rc<World>, id: BrokerId, span: Millis) {
     sleep(span).await;
     world.start(id);
 }

@@ -1,8 +1,9 @@
 //! A whole cluster on one thread, where a seed decides every delay and every fault.
 //!
-//! The decisions are made by the broker's own state machines and rules. Around them stand models of
-//! [`zookeeper`], the [`network`] and the [`disk`], and a [`broker`] whose drivers mirror the real
-//! ones. [`clients`] keep it busy, [`faults`] strike, and [`checks`] judge every step.
+//! Every decision is made by the product's own code: the controller's and the coordinators' state
+//! machines, and all of replication. The simulator supplies time ([`scheduler`]), the [`network`],
+//! each broker's [`disk`] and [`zookeeper`]. [`clients`] keep the cluster busy, [`faults`] strike,
+//! and [`checks`] judge every step.
 
 mod broker;
 mod budget;
@@ -32,27 +33,30 @@ const PATIENCE: Millis = 10_000;
 /// Far more than any run takes, unless a task spins without letting time pass.
 const MOST_STEPS: u64 = 2_000_000;
 
-/// A rule that the simulated broker can be made to disregard, to show that the checks notice.
+/// A way in which the simulated world undoes one of the product's rules, to show that the checks
+/// would notice if that rule were broken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Rule {
+enum Sabotage {
     /// ZooKeeper takes the writes of a controller whose epoch is over.
     ControllerEpochFence,
-    /// A leader serves followers that fetch under another leader epoch.
-    LeaderEpochFence,
-    /// A new follower cuts its log at its high watermark.
+    /// The network drops the leader epoch from a follower's requests.
+    LeaderEpochCheck,
+    /// Logs have no epochs, so a new follower truncates at its high watermark.
     TruncationByEpoch,
-    /// A leader commits what it holds itself.
+    /// A leader's log commits what is appended to it.
     HighWatermark,
-    /// A follower joins the ISR without having reached the high watermark.
+    /// Every ISR change lets all replicas in.
     IsrAdmission,
-    /// A leader appends whatever sequence number a batch has.
+    /// The brokers have a lower `min.insync.replicas` than the checks expect.
+    MinInSyncReplicas,
+    /// A leader's log appends whatever sequence number a batch has.
     SequenceCheck,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Scenario {
     seed: u64,
-    broken: Option<Rule>,
+    broken: Option<Sabotage>,
     is_traced: bool,
 }
 

@@ -61,6 +61,8 @@ pub struct Run(());
 impl Run {
     pub fn new(seed: u64) -> Self {
         SCHEDULER.set(Scheduler::new(seed));
+        // The product draws the ids of fetch sessions from this one.
+        fastrand::seed(seed);
         Self(())
     }
 
@@ -202,6 +204,10 @@ pub struct Sleep {
 
 pub fn sleep(span: Millis) -> Sleep {
     Sleep { until: now() + span, timer: None }
+}
+
+pub fn sleep_until(deadline: Instant) -> Sleep {
+    sleep(deadline.saturating_duration_since(instant()).as_nanos().div_ceil(1_000_000) as Millis)
 }
 
 impl Future for Sleep {

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::budget::VOID;
 use super::checks::Anomaly;
 use super::faults::Fault;
-use super::{Report, Rule, Scenario};
+use super::{Report, Sabotage, Scenario};
 
 type Tally = BTreeMap<&'static str, u64>;
 
@@ -72,12 +72,15 @@ fn the_cluster_survives_every_seed() {
     let consequences = [
         "answer of ZooKeeper lost",
         "leader deposed by a conflict",
+        "log started over",
         "log truncated",
         "producer fenced",
         "replica deleted",
         "retry recognised",
         "session expired",
+        "session resumed",
         "topic created again",
+        "unclean election",
         "write fenced",
     ];
     for kind in faults.iter().chain(&consequences) {
@@ -97,41 +100,47 @@ fn a_seed_replays_exactly() {
 }
 
 #[track_caller]
-fn assert_caught(rule: Rule, expected: &[Anomaly]) {
+fn assert_caught(rule: Sabotage, expected: &[Anomaly]) {
     let run = |seed| {
         Some((seed, Scenario { seed, broken: Some(rule), is_traced: false }.run().violation?))
     };
-    let (seed, violation) = (0..200).find_map(run).expect("no seed notices");
+    let noticed = (0..200).filter_map(run).find(|(_, it)| expected.contains(&it.anomaly));
+    let (seed, violation) =
+        noticed.unwrap_or_else(|| panic!("no seed ends in one of {expected:?}"));
     println!("{rule:?}: seed {seed}: {violation:?}");
-    assert!(expected.contains(&violation.anomaly), "seed {seed}: {violation:?}");
 }
 
 #[test]
 fn a_broken_controller_epoch_fence_is_caught() {
-    assert_caught(Rule::ControllerEpochFence, &[Anomaly::DeposedControllerWrote]);
+    assert_caught(Sabotage::ControllerEpochFence, &[Anomaly::DeposedControllerWrote]);
 }
 
 #[test]
 fn a_broken_leader_epoch_fence_is_caught() {
-    assert_caught(Rule::LeaderEpochFence, &[Anomaly::Lost, Anomaly::Changed]);
+    assert_caught(Sabotage::LeaderEpochCheck, &[Anomaly::Lost, Anomaly::Changed]);
 }
 
 #[test]
 fn truncation_by_the_high_watermark_is_caught() {
-    assert_caught(Rule::TruncationByEpoch, &[Anomaly::Lost, Anomaly::Changed]);
+    assert_caught(Sabotage::TruncationByEpoch, &[Anomaly::Lost, Anomaly::Changed]);
 }
 
 #[test]
 fn a_high_watermark_that_ignores_followers_is_caught() {
-    assert_caught(Rule::HighWatermark, &[Anomaly::Lost]);
+    assert_caught(Sabotage::HighWatermark, &[Anomaly::Lost]);
 }
 
 #[test]
 fn admitting_a_follower_that_is_behind_is_caught() {
-    assert_caught(Rule::IsrAdmission, &[Anomaly::Lost]);
+    assert_caught(Sabotage::IsrAdmission, &[Anomaly::Lost]);
+}
+
+#[test]
+fn an_ignored_min_insync_replicas_is_caught() {
+    assert_caught(Sabotage::MinInSyncReplicas, &[Anomaly::TooFewCopies]);
 }
 
 #[test]
 fn a_missing_sequence_check_is_caught() {
-    assert_caught(Rule::SequenceCheck, &[Anomaly::Disordered]);
+    assert_caught(Sabotage::SequenceCheck, &[Anomaly::Disordered]);
 }

@@ -9,17 +9,18 @@ use zurau_zk::Zxid;
 
 use super::broker::Broker;
 use super::checks::{Anomaly, History, Ledgers, Violation};
-use super::disk::{Log, Loss};
+use super::disk::{Disk, DiskState, Loss};
 use super::network::Network;
 use super::scheduler::{Process, now, pick, random, shuffle};
 use super::zookeeper::{Znodes, Zookeeper};
-use super::{Rule, Scenario};
+use super::{Sabotage, Scenario};
 use crate::ids::{BrokerId, ProducerId, TopicName, TopicPartition};
+use crate::replica::{Decision, Event};
 
 /// A broker's disk, and the process that runs on it now.
-#[derive(Default)]
 pub struct Host {
-    pub logs: RefCell<BTreeMap<TopicPartition, Rc<RefCell<Log>>>>,
+    pub disk: Disk,
+    pub has_power: Cell<bool>,
     /// When it last lost records, by ZooKeeper's clock.
     pub lost_at: Cell<Zxid>,
     running: RefCell<Option<Rc<Broker>>>,
@@ -28,7 +29,7 @@ pub struct Host {
 pub struct Topics {
     /// Lasts for the whole run, and takes the idempotent and the transactional writes.
     pub orders: [TopicPartition; 2],
-    /// Is grown, deleted and created again.
+    /// Is grown, deleted and created again, has a retention, and may allow unclean elections.
     pub scratch: TopicName,
     pub offsets: TopicPartition,
     pub transactions: TopicPartition,
@@ -41,6 +42,7 @@ pub struct World {
     pub hosts: BTreeMap<BrokerId, Host>,
     pub topics: Topics,
     pub min_insync_replicas: usize,
+    scratch_allows_unclean_election: bool,
     /// Runs the clients and the faults. It is never frozen or killed.
     pub outside: Rc<Process>,
     pub is_healed: Cell<bool>,
@@ -65,7 +67,13 @@ impl World {
             offsets: TopicName::consumer_offsets().partition(0),
             transactions: TopicName::transaction_state().partition(0),
         };
-        let hosts = (1..=random(3..=5) as i32).map(|id| (BrokerId(id), Host::default()));
+        let ledgers = Ledgers::default();
+        let hosts = (1..=random(3..=5) as i32).map(BrokerId).map(|broker| {
+            let (has_power, lost_at, running, failed_directory) = Default::default();
+            let (sabotage, touched) = (scenario.broken, ledgers.touched.clone());
+            let disk = Disk::new(DiskState { broker, sabotage, touched, failed_directory });
+            (broker, Host { disk, has_power, lost_at, running })
+        });
         Rc::new(Self {
             scenario,
             hosts: hosts.collect(),
@@ -73,11 +81,12 @@ impl World {
             zookeeper: Zookeeper::default(),
             topics,
             min_insync_replicas: pick(&[1, 2]),
+            scratch_allows_unclean_election: pick(&[false, true]),
             outside: Rc::default(),
             is_healed: Cell::default(),
             amnesiac: Cell::default(),
             is_void: Cell::default(),
-            ledgers: Ledgers::default(),
+            ledgers,
             history: RefCell::default(),
             last_number: Cell::default(),
             violation: RefCell::default(),
@@ -86,8 +95,12 @@ impl World {
         })
     }
 
-    pub fn breaks(&self, rule: Rule) -> bool {
-        self.scenario.broken == Some(rule)
+    pub fn is_sabotaged(&self, sabotage: Sabotage) -> bool {
+        self.scenario.broken == Some(sabotage)
+    }
+
+    pub fn allows_unclean_election(&self, topic: &TopicName) -> bool {
+        self.scratch_allows_unclean_election && *topic == self.topics.scratch
     }
 
     pub fn broker(&self, id: BrokerId) -> Option<Rc<Broker>> {
@@ -113,6 +126,7 @@ impl World {
     pub fn start(self: &Rc<Self>, id: BrokerId) {
         if self.broker(id).is_none() {
             self.note("started", format_args!("{id}"));
+            self.hosts[&id].has_power.set(true);
             self.hosts[&id].running.replace(Some(Broker::start(self.clone(), id)));
         }
     }
@@ -120,16 +134,12 @@ impl World {
     pub fn kill(&self, id: BrokerId, loss: Loss) {
         let host = &self.hosts[&id];
         let Some(broker) = host.running.take() else { return };
+        host.has_power.set(loss == Loss::Nothing);
         broker.process.kill();
         if loss != Loss::Nothing {
             host.lost_at.set(self.zookeeper.change(Znodes::tick));
         }
-        for log in host.logs.borrow().values() {
-            log.borrow_mut().crash(loss == Loss::Unsynced);
-        }
-        if loss == Loss::Everything {
-            host.logs.take();
-        }
+        host.disk.crash(loss);
     }
 
     /// A number that has not been given out before.
@@ -145,6 +155,16 @@ impl World {
     pub fn note(&self, kind: &'static str, detail: Arguments) {
         *self.tally.borrow_mut().entry(kind).or_default() += 1;
         self.trace(format_args!("{kind}: {detail}"));
+    }
+
+    pub fn note_decision(&self, broker: BrokerId, decision: &Decision) {
+        let kind = match decision.event {
+            Event::Truncated { .. } => "log truncated",
+            Event::RestartedAtLeaderStart { .. } => "log started over",
+            Event::Deposed { .. } => "leader deposed by a conflict",
+            _ => return self.trace(format_args!("{broker}: {decision}")),
+        };
+        self.note(kind, format_args!("{broker}: {decision}"));
     }
 
     pub fn trace(&self, line: Arguments) {

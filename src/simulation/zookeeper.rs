@@ -1,12 +1,12 @@
 //! ZooKeeper: the znodes as a few maps, sessions that expire, and answers that get lost.
 
 use std::cell::{Ref, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
 use zurau_zk::{
-    PartitionState, ReassignmentPlan, Registration, StateOutcome, StateWrite, TopicAssignment,
-    Versioned, Zxid,
+    PartitionState, ReassignmentPlan, Registration, StateOutcome, StateWrite, StoredTopic,
+    TopicAssignment, TopicIncarnation, Versioned, Zxid,
 };
 
 use super::network::Node;
@@ -29,12 +29,13 @@ pub enum Subject {
     Deletions,
     Plan,
     IsrChanges,
+    LogDirEvents,
 }
 
 impl Subject {
-    pub const ALL: [Self; 6] = {
+    pub const ALL: [Self; 7] = {
         use Subject::*;
-        [Controller, Brokers, Topics, Deletions, Plan, IsrChanges]
+        [Controller, Brokers, Topics, Deletions, Plan, IsrChanges, LogDirEvents]
     };
 }
 
@@ -63,6 +64,7 @@ pub struct Znodes {
     pub deletions: BTreeSet<TopicName>,
     pub plan: Option<Versioned<ReassignmentPlan>>,
     pub isr_changes: BTreeMap<Zxid, TopicPartition>,
+    pub log_dir_events: BTreeMap<Zxid, BrokerId>,
     /// Each with whether it is stopped.
     pub orphans: BTreeMap<(BrokerId, TopicPartition), bool>,
     /// The state writes that the checks have yet to look at.
@@ -159,6 +161,29 @@ impl Znodes {
 
     pub fn state(&self, id: &TopicPartition) -> Option<&Versioned<PartitionState>> {
         self.states.get(id).map(|(state, _)| state)
+    }
+
+    pub fn states_of(
+        &self,
+        ids: &[TopicPartition],
+    ) -> HashMap<TopicPartition, Versioned<PartitionState>> {
+        ids.iter().filter_map(|id| Some((id.clone(), self.state(id)?.clone()))).collect()
+    }
+
+    pub fn topic(&self, name: &TopicName) -> Option<StoredTopic> {
+        let assignment = Some(self.assignments.get(name)?.clone());
+        let incarnation = TopicIncarnation { zxid: self.births[name], ..Default::default() };
+        Some(StoredTopic { incarnation, assignment })
+    }
+
+    pub fn announce_isr_change(&mut self, id: &TopicPartition) {
+        let zxid = self.touch(Subject::IsrChanges);
+        self.isr_changes.insert(zxid, id.clone());
+    }
+
+    pub fn announce_log_dir_failure(&mut self, broker: BrokerId) {
+        let zxid = self.touch(Subject::LogDirEvents);
+        self.log_dir_events.insert(zxid, broker);
     }
 
     /// Whether the znode had the expected version, and so was written.

@@ -15,7 +15,7 @@ use crate::coordinator::{Job, Producer, Roster, Seat, Setup};
 use crate::ids::{BrokerId, CoordinatorEpoch, ProducerEpoch, TopicName};
 use crate::protocol::{ErrorCode, Level};
 use crate::record::Compression;
-use crate::replica::{Acks, MetadataCache, Replicas};
+use crate::replica::{Acks, MetadataCache, ReplicaManager};
 use crate::security::Dialer;
 
 pub struct Transactions {
@@ -28,7 +28,7 @@ impl Transactions {
     pub fn start(
         me: BrokerId,
         settings: &Settings,
-        replicas: Arc<Replicas>,
+        replicas: Arc<ReplicaManager>,
         metadata: Arc<MetadataCache>,
         zookeeper: Zookeeper,
         dialer: Dialer,

@@ -42,7 +42,7 @@ use crate::decision;
 use crate::ids::{LeaderEpoch, Offset, ProducerId, TopicPartition};
 
 /// One snapshot of a log's offsets. None is above the one that follows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offsets {
     pub log_start: Offset,
     pub last_stable: Offset,

@@ -55,10 +55,10 @@ impl FileSlice {
 }
 
 #[derive(Clone, Debug)]
-pub struct Read {
+pub struct Read<Slice = FileSlice> {
     /// The one snapshot by which the read was bounded.
     pub offsets: Offsets,
-    pub slice: Option<FileSlice>,
+    pub slice: Option<Slice>,
     /// The aborted transactions that overlap the slice, if the read is up to the stable offset.
     pub aborted: Vec<AbortedTransaction>,
     /// The slice runs to the end of a finished segment, so waiting would not make it longer.

@@ -14,7 +14,7 @@ use crate::log::{FileSlice, Log, UpTo};
 use crate::protocol::{self, ErrorCode, FetchWriter, Wire, by_topic, text};
 use crate::quota::Resource;
 use crate::record::{self, Batch, Magic};
-use crate::replica::{Answer, Fetch, Fetched, Position, Reader, SessionRequest};
+use crate::replica::{Fetch, FetchPosition, Fetched, FetchedPartition, Reader, SessionRequest};
 use crate::security::acl::{self, Operation};
 use crate::server::connection::Hangup;
 use crate::server::outgoing::Outgoing;
@@ -74,10 +74,10 @@ pub async fn serve(
     let deadline = Instant::now() + fetch.max_wait;
     let (fetched, busy) = routes::timed(broker.replicas.fetch(fetch, may_read, interruption)).await;
     let mut head = FetchResponse::default().with_error_code(protocol::code(&fetched));
-    let Fetched { session_id, mut answers } = fetched.unwrap_or_default();
+    let Fetched { session_id, partitions: mut answers } = fetched.unwrap_or_default();
     head.session_id = session_id;
 
-    let bytes: usize = answers.iter().map(Answer::bytes).sum();
+    let bytes: usize = answers.iter().map(FetchedPartition::bytes).sum();
     let mut throttle = Duration::ZERO;
     if !matches!(reader, Reader::Follower(_)) {
         throttle = (broker.quotas)
@@ -156,7 +156,7 @@ fn translate(
             continue;
         };
         partitions.extend(topic.partitions.iter().map(|wanted| {
-            let position = Position {
+            let position = FetchPosition {
                 epoch: LeaderEpoch::known(wanted.current_leader_epoch),
                 offset: Offset(wanted.fetch_offset),
                 log_start: Offset(wanted.log_start_offset),
@@ -193,7 +193,7 @@ fn entry(
     broker: &Broker,
     version: i16,
     reader: &Reader,
-    answer: &mut Answer,
+    answer: &mut FetchedPartition,
     converted: Option<Result<Records, ErrorCode>>,
 ) -> Result<Entry, ErrorCode> {
     let reading = answer.outcome.as_mut().map_err(|code| *code)?;
@@ -223,7 +223,7 @@ fn entry(
 /// Gives one item for each answer, which is `None` if it has nothing that needs converting.
 async fn convert_all(
     broker: &Broker,
-    answers: &[Answer],
+    answers: &[FetchedPartition],
     version: i16,
 ) -> Vec<Option<Result<Records, ErrorCode>>> {
     let (magic, mut room, mut converted) = (Magic::for_fetch(version), PIECE, Vec::new());
@@ -244,7 +244,7 @@ async fn convert_all(
 /// `room` is how many converted bytes the answer may still keep in memory.
 async fn convert(
     broker: &Broker,
-    answer: &Answer,
+    answer: &FetchedPartition,
     slice: &FileSlice,
     magic: Magic,
     room: &mut usize,

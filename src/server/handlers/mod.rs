@@ -2,12 +2,12 @@
 
 mod acls;
 pub mod configs;
+pub mod control;
 pub mod fetch;
 pub mod groups;
 mod log_dirs;
 pub mod metadata;
 mod offsets;
-pub mod orders;
 pub mod partitions;
 pub mod produce;
 mod refusal;
@@ -25,7 +25,7 @@ pub const FAMILIES: &[&[Route]] = &[
     log_dirs::ROUTES,
     metadata::ROUTES,
     offsets::ROUTES,
-    orders::ROUTES,
+    control::ROUTES,
     partitions::ROUTES,
     sasl::ROUTES,
     tokens::ROUTES,

@@ -20,7 +20,7 @@ use crate::quota::Resource;
 use crate::record::{
     self, BatchHeader, Checked, InvalidBatch, MAX_DECOMPRESSED_BYTES, Origin, Rules,
 };
-use crate::replica::{Acks, Commit, Partition};
+use crate::replica::{Acks, Partition, PendingAppend};
 use crate::security::acl::{self, Operation};
 use crate::server::connection::Hangup;
 use crate::server::{Broker, Call, routes};
@@ -52,7 +52,7 @@ pub struct Pending {
     answers: Answers,
     /// About how much memory the answers hold.
     bytes: usize,
-    unsettled: Vec<(Place, Commit)>,
+    unsettled: Vec<(Place, PendingAppend)>,
 }
 
 /// The produces of one connection that have not been answered, oldest first.
@@ -283,7 +283,12 @@ impl<'a> Intake<'a> {
 }
 
 impl Pending {
-    fn appended(&mut self, place: Place, outcome: Result<Commit, ErrorCode>, log_start: Offset) {
+    fn appended(
+        &mut self,
+        place: Place,
+        outcome: Result<PendingAppend, ErrorCode>,
+        log_start: Offset,
+    ) {
         let answer = answer_at(&mut self.answers, place);
         // With a refusal, too: by it a producer tells that retention made the broker forget it.
         if !matches!(outcome, Err(ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError)) {

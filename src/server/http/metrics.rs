@@ -12,7 +12,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::protocol::Api;
-use crate::replica::Standing;
+use crate::replica::ReplicaStatus;
 use crate::server::Broker;
 use crate::server::limits::ConnectionLimits;
 use crate::server::outgoing::SENT_FROM_FILES;
@@ -60,13 +60,14 @@ fn census(broker: &Broker) -> Census {
     let mut census = Census::default();
     for partition in broker.replicas.all() {
         census.replicas += 1;
-        let Standing::Leader { isr, followers, .. } = partition.standing() else { continue };
+        let ReplicaStatus::Leader { isr, followers, .. } = partition.status() else { continue };
         let (log, log_end) = (partition.log(), partition.log().offsets().log_end);
         census.leaders += 1;
         census.under_replicated += usize::from(isr.len() <= followers.len());
         census.under_min_isr += usize::from(isr.len() < log.config().min_insync_replicas);
         census.at_min_isr += usize::from(isr.len() == log.config().min_insync_replicas);
-        let lags = followers.iter().filter_map(|follower| Some(log_end - follower.extent?.log_end));
+        let lags =
+            followers.iter().filter_map(|follower| Some(log_end - follower.offsets?.log_end));
         census.largest_lag = census.largest_lag.max(lags.fold(0, i64::max) as usize);
     }
     census
@@ -87,7 +88,7 @@ pub fn render(broker: &Broker) -> String {
         "Partitions without a leader, on the controller",
         controller.offline_partitions(),
     );
-    gauge("replicas", "Replicas on this broker", census.replicas);
+    gauge("replicas", "ReplicaManager on this broker", census.replicas);
     gauge("leaders", "Partitions led", census.leaders);
     gauge("under_replicated_partitions", "Led, and not all in sync", census.under_replicated);
     gauge("under_min_isr_partitions", "Led, and refusing acks=all", census.under_min_isr);

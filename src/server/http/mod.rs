@@ -64,7 +64,7 @@ async fn partition(
         json!({"producer_id": producer_id, "first_offset": first_offset})
     });
     Json(json!({
-        "standing": partition.standing(),
+        "standing": partition.status(),
         "log_start_offset": offsets.log_start,
         "last_stable_offset": offsets.last_stable,
         "high_watermark": offsets.high_watermark,

@@ -6,19 +6,21 @@ use std::rc::Rc;
 
 use itertools::Itertools;
 use tokio::sync::{mpsc, oneshot};
-use zurau_zk::{Orphan, Registration, Versioned, Zxid};
+use zurau_zk::{Orphan, PartitionState, Registration, Versioned, Zxid};
 
 use super::{Broker, Ending};
 use crate::controller::machine::{
-    Answer, Controller, Effect, Event, Message, Policy, Request, Snapshot,
+    Answer, Controller, Effect, Event, Message, Policy, Request, Role, Snapshot,
 };
-use crate::ids::{BrokerId, ControllerEpoch};
+use crate::ids::{Address, BrokerEpoch, BrokerId, ControllerEpoch, TopicPartition};
 use crate::protocol::ErrorCode;
-use crate::replica::fence::Provenance;
+use crate::replica::{
+    LeaderAndIsr, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata, RequestOrigin,
+};
 use crate::simulation::network::{Node, Straggling};
 use crate::simulation::scheduler::{Task, instant, shuffle, sleep};
 use crate::simulation::zookeeper::{Subject, Znodes};
-use crate::simulation::{Rule, budget};
+use crate::simulation::{Sabotage, budget};
 
 const POLICY: Policy =
     Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };
@@ -105,6 +107,7 @@ impl Reign<'_> {
             ),
             Subject::Plan => Event::PlanRead(broker.in_session(|it| it.plan.clone()).await?),
             Subject::IsrChanges => self.store.take_isr_changes().await?,
+            Subject::LogDirEvents => self.store.take_log_dir_failures().await?,
         };
         if let Event::DeletionsListed(_) | Event::PlanRead(Some(_)) = event {
             self.look_at_topics().await?;
@@ -130,12 +133,15 @@ impl Reign<'_> {
                 Effect::Connect(to) => {
                     let (id, (queue, messages)) = (to.info.id, mpsc::unbounded_channel());
                     let (epoch, commands) = (self.store.epoch, self.commands.clone());
-                    let courier = courier(broker.clone(), epoch, to, messages, commands);
-                    self.channels.insert(id, (queue, broker.process.start(courier)));
+                    let sender = deliver(broker.clone(), epoch, to, messages, commands);
+                    self.channels.insert(id, (queue, broker.process.start(sender)));
                 }
                 Effect::Disconnect(id) => drop(self.channels.remove(&id)),
                 Effect::Send(id, message) => {
-                    self.channels[&id].0.send(message).expect("the courier lives as its channel");
+                    self.channels[&id]
+                        .0
+                        .send(message)
+                        .expect("the sender lives as long as its channel");
                 }
                 Effect::Record(decision) => {
                     broker.world.trace(format_args!("controller {}: {decision}", broker.id));
@@ -147,7 +153,7 @@ impl Reign<'_> {
 }
 
 /// Delivers one broker's messages in order, repeating each until it is answered.
-async fn courier(
+async fn deliver(
     broker: Rc<Broker>,
     controller_epoch: ControllerEpoch,
     to: Registration,
@@ -159,9 +165,10 @@ async fn courier(
     while let Some(message) = messages.recv().await.map(Rc::new) {
         let answer = loop {
             let message = message.clone();
-            let order = Provenance { controller_epoch, broker_epoch: Some(to.epoch), connected_at };
-            let obey = async move |to: Rc<Broker>| to.obey(from, order, &message).await;
-            match world.call(broker.node(), id, Straggling::Possible, obey).await {
+            let origin =
+                RequestOrigin { controller_epoch, broker_epoch: Some(to.epoch), connected_at };
+            let receive = async move |to: Rc<Broker>| to.receive(from, origin, &message).await;
+            match world.call(broker.node(), id, Straggling::Possible, receive).await {
                 Err(ErrorCode::NetworkException | ErrorCode::BrokerNotAvailable) => {
                     sleep(50).await;
                     connected_at = instant();
@@ -169,11 +176,76 @@ async fn courier(
                 answer => break answer,
             }
         };
-        if let (Ok(partitions), &Message::StopReplica { delete: true, round, .. }) =
-            (answer, &*message)
-        {
-            let event = Event::ReplicasDeleted { broker: id, round, partitions };
-            drop(commands.send(Box::new(|controller| controller.handle(event))));
+        let Ok(outcomes) = answer else { continue };
+        let those_with = |wanted, ids: Vec<TopicPartition>| {
+            ids.into_iter()
+                .zip(&outcomes)
+                .filter(|(_, it)| **it == wanted)
+                .map(|(id, _)| id)
+                .collect()
+        };
+        let event = match &*message {
+            Message::LeaderAndIsr { roles, .. } => {
+                let ids = roles.iter().map(|it| it.partition.clone()).collect();
+                let partitions = those_with(Err(ErrorCode::KafkaStorageError), ids);
+                Event::ReplicasFailed { broker: id, epoch: to.epoch, partitions }
+            }
+            &Message::StopReplica { delete: true, round, ref partitions } => {
+                let partitions = those_with(Ok(()), partitions.clone());
+                Event::ReplicasDeleted { broker: id, round, partitions }
+            }
+            _ => continue,
+        };
+        drop(commands.send(Box::new(|controller| controller.handle(event))));
+    }
+}
+
+impl Broker {
+    /// Hands a message to replication in the form that it has after crossing the wire.
+    async fn receive(
+        &self,
+        controller: BrokerId,
+        origin: RequestOrigin,
+        message: &Message,
+    ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
+        // Until the broker has registered, its listeners accept nothing.
+        let own_epoch =
+            BrokerEpoch::known(self.epoch.get().0).ok_or(ErrorCode::NetworkException)?;
+        match message {
+            Message::LeaderAndIsr { roles, leaders } => {
+                let partitions = roles.iter().map(|Role { partition, assignment, state, is_new }| {
+                    let Versioned { value: PartitionState { controller_epoch, leader, leader_epoch: epoch, isr }, version } = state.clone();
+                    let replicas = assignment.replicas.clone();
+                    let state = LeaderAndIsr { leader, epoch, controller_epoch, replicas, isr, version };
+                    LeaderAndIsrPartition { partition: partition.clone(), state, is_new: *is_new }
+                });
+                let nowhere = Address { host: String::new(), port: 0 };
+                let leaders = leaders.iter().map(|it| (it.id, nowhere.clone())).collect();
+                self.replicas
+                    .leader_and_isr(origin, own_epoch, &partitions.collect_vec(), &leaders)
+                    .await
+            }
+            Message::StopReplica { partitions, delete, .. } => {
+                self.replicas.stop_replica(origin, own_epoch, partitions, *delete).await
+            }
+            Message::UpdateMetadata(metadata) => {
+                let partitions = metadata.partitions.iter().map(|it| {
+                    let metadata = (!it.deleted).then(|| PartitionMetadata {
+                        leader: it.state.value.leader,
+                        leader_epoch: it.state.value.leader_epoch,
+                        replicas: it.replicas.clone(),
+                        isr: it.state.value.isr.clone(),
+                        offline_replicas: it.offline_replicas.clone(),
+                    });
+                    (it.partition.clone(), metadata)
+                });
+                let (controller, brokers) = (Some(controller), metadata.brokers.clone());
+                let update =
+                    MetadataUpdate { controller, brokers, partitions: partitions.collect() };
+                self.replicas.update_metadata(origin, own_epoch, update).await?;
+                self.informed_as.set(origin.broker_epoch.expect("every request has one"));
+                Ok(Vec::new())
+            }
         }
     }
 }
@@ -200,6 +272,7 @@ impl Store<'_> {
         let lists = |it: &mut Znodes| (it.registrations(), it.deletions.iter().cloned().collect());
         let (brokers, deletions): (Vec<Registration>, _) = self.broker.in_session(lists).await?;
         self.take_isr_changes().await?;
+        self.take_log_dir_failures().await?;
         let assignments = self.broker.in_session(|it| it.assignments.clone()).await?;
         let read_states = |znodes: &mut Znodes| {
             budget::taken_over(&self.broker.world, znodes);
@@ -220,10 +293,20 @@ impl Store<'_> {
         Ok(Event::IsrsChanged(changes.into_values().collect()))
     }
 
+    async fn take_log_dir_failures(&self) -> Result<Event, Ending> {
+        let events = self.broker.in_session(|it| it.log_dir_events.clone()).await?;
+        if !events.is_empty() {
+            self.write(|it| it.log_dir_events.retain(|key, _| !events.contains_key(key))).await?;
+        }
+        Ok(Event::LogDirsFailed(events.into_values().collect()))
+    }
+
     async fn write<T>(&self, write: impl Fn(&mut Znodes) -> T) -> Result<T, Ending> {
         let world = &self.broker.world;
         let fenced = |znodes: &mut Znodes| {
-            if znodes.controller_epoch == self.epoch || world.breaks(Rule::ControllerEpochFence) {
+            if znodes.controller_epoch == self.epoch
+                || world.is_sabotaged(Sabotage::ControllerEpochFence)
+            {
                 return Ok(write(znodes));
             }
             world.note("write fenced", format_args!("of epoch {}", self.epoch));
@@ -235,11 +318,7 @@ impl Store<'_> {
     async fn perform(&self, request: Request) -> Result<Answer, Ending> {
         match request {
             Request::ReadStates(ids) => {
-                let read = |znodes: &mut Znodes| {
-                    ids.iter()
-                        .filter_map(|id| Some((id.clone(), znodes.state(id)?.clone())))
-                        .collect()
-                };
+                let read = |znodes: &mut Znodes| znodes.states_of(&ids);
                 return self.broker.in_session(read).await.map(Answer::States);
             }
             Request::WriteStates(writes) => {
@@ -262,9 +341,11 @@ impl Store<'_> {
                 return self.write(write).await.map(Answer::Assignments);
             }
             Request::ReadUncleanSettings(topics) => {
-                return Ok(Answer::UncleanSettings(
-                    topics.into_iter().map(|it| (it, false)).collect(),
-                ));
+                let settings = topics.into_iter().map(|topic| {
+                    let is_allowed = self.broker.world.allows_unclean_election(&topic);
+                    (topic, is_allowed)
+                });
+                return Ok(Answer::UncleanSettings(settings.collect()));
             }
             Request::RemoveTopics(topics) => {
                 self.write(|it| it.states.retain(|id, _| !topics.contains(&id.topic))).await?;

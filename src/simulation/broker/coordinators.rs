@@ -9,15 +9,16 @@ use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Broker, Replica};
+use super::Broker;
 use crate::coordinator::{Coordinator, Effect, Entry, InternalRecord, Now, Producer, Reply};
 use crate::group::{GroupCoordinator, GroupSettings};
-use crate::ids::{CoordinatorEpoch, Offset, TopicPartition};
+use crate::ids::{CoordinatorEpoch, LeaderEpoch, Offset, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::record::Marker;
+use crate::replica::RoleChange;
 use crate::simulation::disk::{Batch, Content};
 use crate::simulation::network::Straggling;
-use crate::simulation::scheduler::{Task, instant, now, sleep};
+use crate::simulation::scheduler::{instant, now, sleep};
 use crate::transaction::markers::find_leaders;
 use crate::transaction::{Markers, TransactionCoordinator, TransactionSettings};
 
@@ -67,15 +68,13 @@ impl<C> Seat<C> {
 }
 
 impl Broker {
-    pub(super) fn start_coordinator(self: &Rc<Self>, replica: &Rc<Replica>) -> Option<Task> {
-        let (topics, broker, replica) = (&self.world.topics, self.clone(), replica.clone());
-        if replica.id == topics.offsets {
-            Some(self.process.start(drive::<GroupCoordinator>(broker, replica)))
-        } else if replica.id == topics.transactions {
-            Some(self.process.start(drive::<TransactionCoordinator>(broker, replica)))
-        } else {
-            None
-        }
+    pub(super) fn start_coordinators(self: &Rc<Self>) {
+        let topics = &self.world.topics;
+        self.process.spawn(follow_roles::<GroupCoordinator>(self.clone(), topics.offsets.clone()));
+        self.process.spawn(follow_roles::<TransactionCoordinator>(
+            self.clone(),
+            topics.transactions.clone(),
+        ));
     }
 
     async fn mark(
@@ -91,7 +90,7 @@ impl Broker {
                 .await;
         }
         let batch = encode::<crate::group::OffsetsRecord>(&Entry::Marker(by, marker));
-        self.replica(id)?.append(self, batch).await.map(drop)
+        self.produce(id, batch, None).await.map(drop)
     }
 }
 
@@ -99,28 +98,42 @@ fn clock() -> Now {
     Now { instant: instant(), timestamp: now() as i64 }
 }
 
-async fn drive<C: Seated>(broker: Rc<Broker>, replica: Rc<Replica>) {
-    let mut stored = C::Stored::default();
-    replica.log.borrow().batches.iter().for_each(|batch| C::replay(&mut stored, &decode(batch)));
-    let last = replica.log.borrow().end() - 1;
-    if C::RESUMES_WHEN_COMMITTED && replica.committed(&broker, last).await.is_err() {
+/// Runs a coordinator for each leader epoch in which the broker leads the partition.
+fn follow_roles<C: Seated>(broker: Rc<Broker>, id: TopicPartition) -> impl Future<Output = ()> {
+    let mut roles = broker.replicas.watch_roles(id.topic.clone());
+    async move {
+        let mut _running = None;
+        while let Some(RoleChange { epoch, .. }) = roles.recv().await {
+            _running =
+                epoch.map(|it| broker.process.start(drive::<C>(broker.clone(), id.clone(), it)));
+        }
+    }
+}
+
+async fn drive<C: Seated>(broker: Rc<Broker>, id: TopicPartition, epoch: LeaderEpoch) {
+    let Ok(partition) = broker.replicas.get(&id) else { return };
+    let (mut stored, batches) =
+        (C::Stored::default(), partition.log().contents.borrow().batches.clone());
+    batches.iter().flatten().for_each(|batch| C::replay(&mut stored, &decode(batch)));
+    if C::RESUMES_WHEN_COMMITTED && !partition.all_committed().await {
         return;
     }
-    broker.world.note("coordinator loaded", format_args!("{} on {}", replica.id, broker.id));
+    broker.world.note("coordinator loaded", format_args!("{id} on {}", broker.id));
     let mut coordinator = C::resume(stored, C::settings(), clock());
     let (sender, mut jobs) = mpsc::unbounded_channel();
     C::seat(&broker).jobs.replace(Some(sender));
-    C::seat(&broker).loaded.set(last + 1);
+    C::seat(&broker).loaded.set(Offset(batches.len() as i64));
 
     let (mut writes, mut errands) = (FuturesOrdered::new(), FuturesUnordered::new());
     loop {
         for effect in coordinator.take_effects() {
             match effect {
-                Effect::Write(entry) => writes.push_back(replica.append(&broker, encode(&entry))),
+                Effect::Write(entry) => {
+                    writes.push_back(broker.produce(&id, encode(&entry), Some(epoch)))
+                }
                 Effect::Decide(it) => broker.world.trace(format_args!("{}: {it}", broker.id)),
                 Effect::Run(errand) => {
-                    let epoch = CoordinatorEpoch(replica.epoch.get().0);
-                    errands.push(C::run(broker.clone(), errand, epoch));
+                    errands.push(C::run(broker.clone(), errand, CoordinatorEpoch(epoch.0)))
                 }
             }
         }
@@ -211,7 +224,7 @@ impl Seated for TransactionCoordinator {
     ) -> LocalBoxFuture<'static, Job<Self>> {
         let Markers { id, producer, outcome, partitions } = markers;
         let marker = Marker { outcome, coordinator_epoch };
-        let (mut results, by_leader) = find_leaders(&broker.view.borrow(), &partitions);
+        let (mut results, by_leader) = find_leaders(&broker.metadata.view(), &partitions);
         let send = async move {
             let routes = by_leader.iter().flat_map(|(to, ids)| ids.iter().map(move |id| (*to, id)));
             let deliveries = routes.map(async |(to, partition)| {

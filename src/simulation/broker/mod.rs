@@ -1,50 +1,73 @@
-//! One life of a broker: its sessions, its standing for controller, and its shutdown.
+//! One run of a broker's process: its sessions, its candidacy for controller, and its shutdown.
 
 mod controller;
 mod coordinators;
-mod fetcher;
-mod orders;
-mod replica;
+mod platform;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use self::controller::Command;
 pub use self::coordinators::Seat;
-use self::replica::MAX_LAG;
-pub use self::replica::Replica;
+use self::platform::Simulated;
+use super::Sabotage;
+use super::budget::Evidence;
+use super::checks::Anomaly;
+use super::disk::Batch;
 use super::network::{Node, Straggling};
-use super::scheduler::{Process, Signal, chance, sleep, timeout};
+use super::scheduler::{Process, Signal, chance, random, sleep, timeout};
 use super::world::World;
 use super::zookeeper::{SessionId, Znodes};
+use crate::config::{LiveSettings, Settings, TopicConfigs};
 use crate::group::GroupCoordinator;
-use crate::ids::{BrokerEpoch, BrokerId, ControllerEpoch, TopicPartition};
+use crate::ids::{BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicPartition};
 use crate::protocol::ErrorCode;
-use crate::replica::ClusterView;
-use crate::replica::fence::OrderFence;
+use crate::replica::platform::ReplicaLog;
+use crate::replica::{Acks, MetadataCache, driver};
 use crate::transaction::TransactionCoordinator;
+
+const PRODUCE_TIMEOUT: Duration = Duration::from_millis(250);
+
+pub type Partition = driver::partition::Partition<Simulated>;
 
 pub struct Broker {
     pub id: BrokerId,
     pub world: Rc<World>,
     pub process: Rc<Process>,
     pub session: Cell<SessionId>,
+    /// Makes the ZooKeeper client give its session up, and resume it if the server still has it.
+    pub gives_up_session: (Cell<bool>, Signal),
     epoch: Cell<BrokerEpoch>,
+    is_registering: Cell<bool>,
     is_stopping: Cell<bool>,
-    /// Held while an order is carried out.
-    fence: tokio::sync::Mutex<OrderFence>,
     /// For which registration the last metadata was meant.
     informed_as: Cell<BrokerEpoch>,
-    pub view: RefCell<ClusterView>,
-    pub replicas: RefCell<BTreeMap<TopicPartition, Rc<Replica>>>,
-    open_proposals: Cell<usize>,
-    proposal_ended: Signal,
-    /// Into the latest reign, and closed once that has ended.
+    pub metadata: Arc<MetadataCache>,
+    pub replicas: Arc<driver::manager::ReplicaManager<Simulated>>,
+    /// The fetch that each ISR change in flight rests on.
+    admissions: RefCell<BTreeMap<TopicPartition, Evidence>>,
+    /// To the latest controller on this broker, and closed once that has resigned.
     commands: RefCell<Option<tokio::sync::mpsc::UnboundedSender<Command>>>,
     pub groups: Seat<GroupCoordinator>,
     pub transactions: Seat<TransactionCoordinator>,
+}
+
+thread_local! {
+    /// The brokers' settings, for a `min.insync.replicas` of 1 and of 2.
+    static SETTINGS: [Arc<LiveSettings>; 2] = ["1", "2"].map(|min_insync_replicas| {
+        let file = [
+            ("min.insync.replicas", min_insync_replicas),
+            ("replica.lag.time.max.ms", "300"),
+            ("replica.fetch.wait.max.ms", "200"),
+            ("replica.fetch.backoff.ms", "150"),
+        ];
+        let file = file.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        LiveSettings::new(Settings::new(file.into()).expect("they are valid"))
+    });
 }
 
 /// Why a request to ZooKeeper was refused.
@@ -56,25 +79,41 @@ enum Ending {
 
 impl Broker {
     pub fn start(world: Rc<World>, id: BrokerId) -> Rc<Self> {
+        let is_lax = world.is_sabotaged(Sabotage::MinInSyncReplicas);
+        let settings =
+            SETTINGS.with(|it| it[if is_lax { 0 } else { world.min_insync_replicas - 1 }].clone());
+        let (configs, metadata) =
+            (TopicConfigs::new(settings.clone()), Arc::<MetadataCache>::default());
+        let platform = Simulated { me: id, world: world.clone() };
+        let (replicas, isr_writer, mut fetchers) =
+            driver::manager::ReplicaManager::new(platform, id, settings, configs, metadata.clone());
         let broker = Rc::new(Self {
             id,
             world,
             process: Rc::default(),
             session: Cell::new(SessionId::NONE),
+            gives_up_session: Default::default(),
             epoch: Cell::new(BrokerEpoch::NONE),
+            is_registering: Cell::default(),
             is_stopping: Cell::default(),
-            fence: Default::default(),
             informed_as: Cell::new(BrokerEpoch::NONE),
-            view: RefCell::default(),
-            replicas: RefCell::default(),
-            open_proposals: Cell::default(),
-            proposal_ended: Signal::default(),
+            metadata,
+            replicas,
+            admissions: RefCell::default(),
             commands: RefCell::default(),
             groups: Seat::default(),
             transactions: Seat::default(),
         });
-        broker.process.spawn(broker.clone().stay());
-        broker.process.spawn(broker.clone().keep_house());
+        let process = broker.process.clone();
+        broker.process.spawn(async move {
+            while let Some(fetcher) = fetchers.recv().await {
+                process.spawn(fetcher.run());
+            }
+        });
+        broker.process.spawn(isr_writer.run());
+        broker.process.spawn(broker.clone().keep_session());
+        broker.process.spawn(broker.clone().flush_and_apply_retention());
+        broker.start_coordinators();
         broker
     }
 
@@ -82,26 +121,76 @@ impl Broker {
         Node::Broker(self.id)
     }
 
-    pub fn replica(&self, id: &TopicPartition) -> Result<Rc<Replica>, ErrorCode> {
-        self.replicas.borrow().get(id).cloned().ok_or(ErrorCode::NotLeaderOrFollower)
+    /// The leader epoch, if this broker leads the partition.
+    pub fn leads(&self, id: &TopicPartition) -> Option<LeaderEpoch> {
+        self.replicas.get(id).ok()?.inspect(|it| it.leader().ok().map(|_| it.epoch()))
+    }
+
+    /// Appends now, with `acks=all`. The future gives the offset once that is committed.
+    pub fn produce(
+        &self,
+        id: &TopicPartition,
+        mut batch: Batch,
+        epoch: Option<LeaderEpoch>,
+    ) -> impl Future<Output = Result<Offset, ErrorCode>> + use<> {
+        let (world, id, log) = (self.world.clone(), id.clone(), self.replicas.log(id));
+        batch.birth = world.zookeeper.read().births[&id.topic];
+        let end = || log.as_ref().map(|log| log.offsets().log_end);
+        let (before, content) = (end(), batch.content.clone());
+        let committed = self.replicas.append(&id, batch, Acks::All, epoch, PRODUCE_TIMEOUT);
+        let is_retry = end() == before;
+        world.trace(format_args!("{} takes {content:?} for {id} at {before:?}", self.id));
+        async move {
+            let offset = committed.await?;
+            if is_retry {
+                world.note("retry recognised", format_args!("in {id}"));
+            }
+            let log = log.expect("it was appended to");
+            let stored = log.contents.borrow().batches.get(offset.0 as usize).cloned().flatten();
+            let copies =
+                stored.filter(|it| it.content == content).map(|it| it.copies.get().count_ones());
+            if copies.is_some_and(|copies| (copies as usize) < world.min_insync_replicas) {
+                world.fail(Anomaly::TooFewCopies, format!("offset {offset} of {id}"));
+            }
+            Ok(offset)
+        }
     }
 
     /// Whether the controller has taken note of this broker's present registration.
     pub fn is_in_good_standing(&self, znodes: &Znodes) -> bool {
         let registered = znodes.brokers.get(&self.id).map(|(registration, _)| registration.epoch);
-        !self.is_stopping.get() && registered == Some(self.informed_as.get())
+        let has_disks = self.world.hosts[&self.id].disk.state.failed_directory.get().is_none();
+        has_disks && !self.is_stopping.get() && registered == Some(self.informed_as.get())
     }
 
-    pub fn forget_follower(self: &Rc<Self>, follower: BrokerId) {
-        self.replicas.borrow().values().for_each(|replica| replica.forget(self, follower));
+    /// Takes one log directory offline, and tells the controller.
+    pub async fn lose_log_directory(&self) {
+        self.replicas.drop_offline();
+        self.world.ask_zookeeper(self.id, |it| it.announce_log_dir_failure(self.id)).await;
     }
 
-    async fn stay(self: Rc<Self>) {
+    async fn keep_session(self: Rc<Self>) {
+        let (is_given_up, signal) = &self.gives_up_session;
         loop {
-            let open = |znodes: &mut Znodes| znodes.open_session(self.id, self.process.clone());
-            self.session.set(self.world.ask_zookeeper(self.id, open).await);
-            let Err(_) = self.take_part().await;
-            self.fence.lock().await.retire(self.epoch.get());
+            let last = self.session.get();
+            let open = |znodes: &mut Znodes| {
+                if znodes.is_open(last) {
+                    last
+                } else {
+                    znodes.open_session(self.id, self.process.clone())
+                }
+            };
+            if self.session.replace(self.world.ask_zookeeper(self.id, open).await)
+                == self.session.get()
+            {
+                self.world.note("session resumed", format_args!("by {}", self.id));
+            }
+            is_given_up.set(false);
+            tokio::select! {
+                biased;
+                () = signal.until(|| is_given_up.get()) => self.is_registering.set(false),
+                Err(_) = self.take_part() => {}
+            }
         }
     }
 
@@ -111,7 +200,12 @@ impl Broker {
             let is_met = || condition(&zookeeper.read(), me) || !zookeeper.read().is_open(session);
             zookeeper.watches.until(is_met).await;
         };
-        self.delete_orphans().await;
+        let last = self.epoch.get();
+        if !self.in_session(|it| it.registrations().iter().any(|it| it.epoch == last)).await? {
+            self.is_registering.set(true);
+            self.replicas.prepare_registration(last).await.expect("ZooKeeper answers in the end");
+            self.is_registering.set(false);
+        }
         loop {
             match self.in_session(|znodes| znodes.register(me, session)).await? {
                 Some(epoch) => break self.epoch.set(epoch),
@@ -138,13 +232,15 @@ impl Broker {
         self.world.ask_zookeeper(self.id, in_session).await.ok_or(Ending::SessionEnded)
     }
 
-    async fn keep_house(self: Rc<Self>) {
+    async fn flush_and_apply_retention(self: Rc<Self>) {
         loop {
-            sleep(MAX_LAG / 3).await;
-            for replica in self.replicas.borrow().values() {
-                replica.check_lag(&self);
-                if chance(10) {
-                    replica.log.borrow_mut().sync();
+            sleep(100).await;
+            for log in self.world.hosts[&self.id].disk.all().iter().filter(|log| log.is_online()) {
+                if log.wants_flush.get() || chance(10) {
+                    drop(log.sync());
+                }
+                if log.partition().topic == self.world.topics.scratch && chance(20) {
+                    log.raise_log_start(Offset(random(0..=log.offsets().log_end.0 as u64) as i64));
                 }
             }
         }
@@ -155,11 +251,11 @@ impl Broker {
         if self.is_stopping.replace(true) {
             return std::future::pending().await;
         }
-        self.replicas.borrow().values().for_each(|replica| replica.stop_fetching());
+        self.replicas.stop_following();
         timeout(1000, self.hand_over()).await;
-        self.replicas.borrow().values().for_each(|replica| replica.stop());
+        self.replicas.shutdown();
         timeout(200, self.in_session(|znodes| znodes.end_session(self.session.get()))).await;
-        self.world.hosts[&self.id].logs.borrow().values().for_each(|log| log.borrow_mut().sync());
+        self.world.hosts[&self.id].disk.all().iter().for_each(|log| drop(log.sync()));
     }
 
     async fn hand_over(&self) {

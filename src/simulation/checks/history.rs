@@ -48,9 +48,9 @@ pub async fn history(world: &World) {
 }
 
 /// The numbers of the transactions that a marker commits.
-fn read_committed(batches: &[Rc<Batch>]) -> BTreeSet<u64> {
+fn read_committed(batches: &[Option<Rc<Batch>>]) -> BTreeSet<u64> {
     let (mut open, mut seen) = (BTreeMap::<_, Vec<u64>>::new(), BTreeSet::new());
-    for batch in batches.iter().filter(|batch| batch.header.is_transactional) {
+    for batch in batches.iter().flatten().filter(|batch| batch.header.is_transactional) {
         let pending = open.entry(batch.header.producer_id).or_default();
         match batch.content {
             Content::Value(number) => pending.push(number),

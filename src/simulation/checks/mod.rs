@@ -16,6 +16,8 @@ pub enum Anomaly {
     DeposedControllerWrote,
     /// A committed record is missing from the leader or from a member of the ISR.
     Lost,
+    /// A produce with `acks=all` succeeded with fewer than `min.insync.replicas` copies.
+    TooFewCopies,
     /// Two replicas differ below their high watermarks.
     Changed,
     /// A record of a deleted topic is in its successor.

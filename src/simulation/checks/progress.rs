@@ -46,11 +46,12 @@ pub fn unrest(world: &World) -> Result<(), String> {
         }
     }
     for broker in world.brokers() {
-        let known: usize = broker.view.borrow().topics.values().map(|topic| topic.len()).sum();
+        let known: usize = broker.metadata.view().topics.values().map(|topic| topic.len()).sum();
         require!(known == partitions.len(), "broker {} names a deleted partition", broker.id);
-        for (id, replica) in broker.replicas.borrow().iter() {
+        for replica in broker.replicas.all() {
+            let (id, is_idle) = (replica.id(), replica.inspect(|it| it.is_idle()));
             let is_member = znodes.state(id).is_some_and(|it| it.value.isr.contains(&broker.id));
-            require!(is_member || replica.is_idle(), "broker {} still serves {id}", broker.id);
+            require!(is_member || is_idle, "broker {} still serves {id}", broker.id);
         }
     }
     Ok(())
@@ -67,7 +68,7 @@ fn partition_at_rest(
     require!(is_full && !assignment.is_moving(), "{id} has {assignment:?} and {state:?}");
     require!(state.leader.is_some(), "{id} has no leader");
     for broker in world.brokers() {
-        let (me, view) = (broker.id, broker.view.borrow());
+        let (me, view) = (broker.id, broker.metadata.view());
         let told = view.partition(&id.topic, id.partition);
         let is_current = told.is_some_and(|it| {
             (it.leader, &it.isr, &it.replicas) == (state.leader, &state.isr, &assignment.replicas)
@@ -76,12 +77,11 @@ fn partition_at_rest(
         if !state.isr.contains(&me) {
             continue;
         }
-        let replica = broker.replica(id).map_err(|_| format!("broker {me} lacks {id}"))?;
-        let has_role = replica.epoch.get() == state.leader_epoch
-            && !replica.is_idle()
-            && replica.leads() == (state.leader == Some(me));
+        let replica = broker.replicas.get(id).map_err(|_| format!("broker {me} lacks {id}"))?;
+        let has_role = replica.inspect(|it| it.epoch() == state.leader_epoch && !it.is_idle())
+            && broker.leads(id).is_some() == (state.leader == Some(me));
         require!(has_role, "broker {me} has not taken its role in {id}, which is {state:?}");
-        let log = replica.log.borrow();
+        let log = replica.log().contents.borrow();
         let is_level = log.high_watermark == log.end() && holds_all_committed(world, me, id);
         require!(is_level, "{id} on broker {me} is not level with the others");
         require!(log.producers.first_unstable().is_none(), "a transaction hangs in {id}");

@@ -19,7 +19,7 @@ type Verdict = Result<(), (Anomaly, String)>;
 pub struct Ledgers {
     by_partition: RefCell<BTreeMap<TopicPartition, Ledger>>,
     /// The partitions that this step has changed.
-    touched: RefCell<BTreeSet<TopicPartition>>,
+    pub touched: Rc<RefCell<BTreeSet<TopicPartition>>>,
 }
 
 /// All that one partition has been known to be.
@@ -30,7 +30,11 @@ struct Ledger {
     /// Every leader that ZooKeeper has named, also for earlier topics of this name.
     leaders: BTreeSet<(LeaderEpoch, BrokerId)>,
     /// Every batch that has been below any replica's high watermark.
-    committed: Vec<Rc<Batch>>,
+    committed: Vec<Option<Rc<Batch>>>,
+    /// After an unclean election only the ISR counts: other replicas may hold what was given up.
+    has_had_unclean_election: bool,
+    /// From an unclean election until its winner leads, nothing is known to be committed.
+    awaits_unclean_leader: bool,
     next_sequences: BTreeMap<(ProducerId, ProducerEpoch), i32>,
     /// Who has deleted its log by a note in this leader epoch. The leader has not heard of that
     /// move and may admit it, but the next epoch must be without it.
@@ -46,7 +50,7 @@ impl Ledgers {
         self.by_partition.borrow_mut().entry(id.clone()).or_default().dropped.insert(broker);
     }
 
-    pub fn committed(&self, id: &TopicPartition) -> Ref<'_, [Rc<Batch>]> {
+    pub fn committed(&self, id: &TopicPartition) -> Ref<'_, [Option<Rc<Batch>>]> {
         Ref::map(self.by_partition.borrow(), |all| all.get(id).map_or(&[][..], |it| &it.committed))
     }
 }
@@ -73,12 +77,15 @@ fn judge(world: &World) -> Verdict {
         ledgers.touch(&id);
         let ledger = by_partition.entry(id.clone()).or_default();
         budget::written(world, &state, |broker| holds(world, broker, &id, &ledger.committed));
-        ledger.written(&znodes, &id, state)?;
+        ledger.written(world, &znodes, &id, state)?;
     }
     for id in ledgers.touched.take() {
         let ledger = by_partition.entry(id.clone()).or_default();
         ledger.check_leaders(world, &id)?;
-        if znodes.states.contains_key(&id) && !znodes.deletions.contains(&id.topic) {
+        if znodes.states.contains_key(&id)
+            && !znodes.deletions.contains(&id.topic)
+            && ledger.knows_commits(world, &id)
+        {
             ledger.take_in_commits(world, &id)?;
             ledger.check_isr(world, &id)?;
         }
@@ -87,7 +94,13 @@ fn judge(world: &World) -> Verdict {
 }
 
 impl Ledger {
-    fn written(&mut self, znodes: &Znodes, id: &TopicPartition, new: PartitionState) -> Verdict {
+    fn written(
+        &mut self,
+        world: &World,
+        znodes: &Znodes,
+        id: &TopicPartition,
+        new: PartitionState,
+    ) -> Verdict {
         let birth = znodes.births[&id.topic];
         if birth != self.birth {
             *self = Self { birth, leaders: std::mem::take(&mut self.leaders), ..Self::default() };
@@ -105,6 +118,14 @@ impl Ledger {
             }
             _ => {}
         }
+        if old.as_ref().zip(new.leader).is_some_and(|(old, leader)| !old.isr.contains(&leader)) {
+            if !world.allows_unclean_election(&id.topic) {
+                return Err((Anomaly::Lost, change()));
+            }
+            world.note("unclean election", format_args!("in {id}"));
+            (self.has_had_unclean_election, self.awaits_unclean_leader) = (true, true);
+            self.committed.clear();
+        }
         if old.is_none_or(|old| old.leader_epoch != new.leader_epoch) {
             self.dropped.clear();
         }
@@ -114,8 +135,7 @@ impl Ledger {
 
     fn check_leaders(&self, world: &World, id: &TopicPartition) -> Verdict {
         for broker in world.brokers() {
-            let led = broker.replica(id).ok().filter(|replica| replica.leads());
-            if let Some(epoch) = led.map(|replica| replica.epoch.get())
+            if let Some(epoch) = broker.leads(id)
                 && !self.leaders.contains(&(epoch, broker.id))
             {
                 let detail = format!("{} leads {id} in epoch {epoch} unappointed", broker.id);
@@ -125,25 +145,41 @@ impl Ledger {
         Ok(())
     }
 
+    fn knows_commits(&mut self, world: &World, id: &TopicPartition) -> bool {
+        if let Some(state) = self.state.as_ref().filter(|_| self.awaits_unclean_leader) {
+            let leader = state.leader.and_then(|leader| world.broker(leader));
+            self.awaits_unclean_leader =
+                leader.and_then(|it| it.leads(id)) != Some(state.leader_epoch);
+        }
+        !self.awaits_unclean_leader
+    }
+
     fn take_in_commits(&mut self, world: &World, id: &TopicPartition) -> Verdict {
         for (broker, host) in &world.hosts {
-            let logs = host.logs.borrow();
-            let Some(log) = logs.get(id).map(|log| log.borrow()) else { continue };
-            if log.batches.first().is_some_and(|batch| batch.birth != self.birth) {
-                if self.state.as_ref().is_some_and(|state| state.isr.contains(broker)) {
+            let is_member = self.state.as_ref().is_some_and(|state| state.isr.contains(broker));
+            let Some(log) =
+                host.disk.get(id).filter(|_| is_member || !self.has_had_unclean_election)
+            else {
+                continue;
+            };
+            let (birth, log) = (log.birth, log.contents.borrow());
+            let first = log.batches.iter().flatten().next();
+            if birth != self.birth || first.is_some_and(|batch| batch.birth != self.birth) {
+                let replica = world.broker(*broker).and_then(|it| it.replicas.get(id).ok());
+                let is_in_use = replica.is_some_and(|it| !it.inspect(|it| it.is_idle()));
+                if is_member && is_in_use && !log.batches.is_empty() {
                     return Err((Anomaly::Resurrected, format!("{id} on {broker}")));
                 }
                 continue;
             }
-            let mut pairs = log.committed().iter().zip(&self.committed);
-            if let Some((found, known)) = pairs.find(|(found, known)| !Rc::ptr_eq(found, known)) {
+            if let Some((found, known)) = first_difference(log.committed(), &self.committed) {
                 return Err((
                     Anomaly::Changed,
                     format!("{id} on {broker} has {found}, not {known}"),
                 ));
             }
             for batch in log.committed().iter().skip(self.committed.len()) {
-                self.check_sequence(id, batch)?;
+                batch.iter().try_for_each(|batch| self.check_sequence(id, batch))?;
                 self.committed.push(batch.clone());
             }
         }
@@ -168,10 +204,8 @@ impl Ledger {
     /// Any member can be elected. One that has lost records is excused only while it does not lead.
     fn check_isr(&self, world: &World, id: &TopicPartition) -> Verdict {
         let Some(state) = &self.state else { return Ok(()) };
-        let leads = |member| {
-            let replica = world.broker(member).and_then(|broker| broker.replica(id).ok());
-            replica.is_some_and(|it| it.leads() && it.epoch.get() == state.leader_epoch)
-        };
+        let leads =
+            |member| world.broker(member).and_then(|it| it.leads(id)) == Some(state.leader_epoch);
         for &member in &state.isr {
             let has_lost = world.amnesiac.get() == Some(member) || self.dropped.contains(&member);
             let is_excused = has_lost && !leads(member);
@@ -185,9 +219,22 @@ impl Ledger {
     }
 }
 
-fn holds(world: &World, broker: BrokerId, id: &TopicPartition, committed: &[Rc<Batch>]) -> bool {
-    let logs = world.hosts[&broker].logs.borrow();
-    let log = logs.get(id).map(|log| log.borrow());
-    let batches = log.as_ref().map_or(&[][..], |log| &log.batches);
-    batches.len() >= committed.len() && committed.iter().zip(batches).all(|(a, b)| Rc::ptr_eq(a, b))
+fn holds(
+    world: &World,
+    broker: BrokerId,
+    id: &TopicPartition,
+    committed: &[Option<Rc<Batch>>],
+) -> bool {
+    let Some(log) = world.hosts[&broker].disk.get(id) else { return committed.is_empty() };
+    let batches = &log.contents.borrow().batches;
+    batches.len() >= committed.len() && first_difference(batches, committed).is_none()
+}
+
+/// What retention has removed from either side is no difference.
+fn first_difference<'a>(
+    found: &'a [Option<Rc<Batch>>],
+    known: &'a [Option<Rc<Batch>>],
+) -> Option<(&'a Rc<Batch>, &'a Rc<Batch>)> {
+    let mut pairs = found.iter().zip(known).filter_map(|(a, b)| a.as_ref().zip(b.as_ref()));
+    pairs.find(|(a, b)| !Rc::ptr_eq(a, b))
 }

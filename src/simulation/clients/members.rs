@@ -120,8 +120,8 @@ impl Member<'_> {
             BTreeMap::from_iter(joined.members.into_iter().map(|it| (it.id, plan.clone())));
         let sync = async move |to: Rc<Broker>| {
             // A new coordinator serves what it has loaded, before that is sure to last.
-            let log = to.replica(&to.world.topics.offsets)?.log.clone();
-            let lasts = log.borrow().high_watermark >= to.groups.loaded.get();
+            let log = to.replicas.get(&to.world.topics.offsets)?.log().clone();
+            let lasts = log.contents.borrow().high_watermark >= to.groups.loaded.get();
             let share =
                 to.groups.ask(move |it, now, reply| it.sync(&group(), &caller, shares, now, reply));
             Ok((share.await?, lasts))

@@ -49,13 +49,14 @@ impl World {
     ) -> Result<T, ErrorCode> {
         let informant = self.broker(self.any_host());
         let leader =
-            informant.and_then(|it| it.view.borrow().partition(&id.topic, id.partition)?.leader);
+            informant.and_then(|it| it.metadata.view().partition(&id.topic, id.partition)?.leader);
         let (leader, id) = (leader.ok_or(ErrorCode::LeaderNotAvailable)?, id.clone());
         let request = async move |to: Rc<Broker>| {
             // A leader that has not heard of its successor refuses by what it knew. That can end a
             // real client, but only its successes can do harm to the data.
             let appointed = to.world.zookeeper.read().state(&id).map(|it| it.value.leader_epoch);
-            let is_outdated = to.replica(&id).ok().map(|it| it.epoch.get()) != appointed;
+            let is_outdated =
+                to.replicas.get(&id).ok().map(|it| it.inspect(|it| it.epoch())) != appointed;
             let answer = request(to).await;
             answer.map_err(|error| if is_outdated { ErrorCode::NotLeaderOrFollower } else { error })
         };

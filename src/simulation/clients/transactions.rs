@@ -79,7 +79,7 @@ async fn transact(world: &World, producer: Producer, sequence: i32) -> Result<()
             // As the handler does. A marker for a partition that the broker does not know is dropped.
             if partitions
                 .iter()
-                .any(|id| to.view.borrow().partition(&id.topic, id.partition).is_none())
+                .any(|id| to.metadata.view().partition(&id.topic, id.partition).is_none())
             {
                 return Err(ErrorCode::UnknownTopicOrPartition);
             }

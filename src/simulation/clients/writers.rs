@@ -23,10 +23,16 @@ pub async fn produce(
     straggling: Straggling,
 ) -> Result<Offset, ErrorCode> {
     let (partition, content) = (id.clone(), batch.content.clone());
-    let append = async move |to: Rc<Broker>| to.replica(&partition)?.append(&to, batch).await;
+    let append = async move |to: Rc<Broker>| to.produce(&partition, batch, None).await;
     let offset = world.insist(id, straggling, append).await?;
     world.note("write acknowledged", format_args!("{id} at {offset}: {content:?}"));
-    if world.ledgers.committed(id).get(offset.0 as usize).is_none_or(|it| it.content != content) {
+    if world
+        .ledgers
+        .committed(id)
+        .get(offset.0 as usize)
+        .and_then(Option::as_ref)
+        .is_none_or(|it| it.content != content)
+    {
         world.fail(Anomaly::Lost, format!("{id} does not hold {content:?} at {offset}"));
     }
     Ok(offset)
@@ -62,7 +68,7 @@ pub async fn plain(world: Rc<World>) {
     while !world.is_healed.get() {
         let id = world.topics.scratch.partition(random(0..=1) as i32);
         let (partition, batch) = (id.clone(), Batch::new(Content::Value(world.unique())));
-        let append = async move |to: Rc<Broker>| to.replica(&partition)?.append(&to, batch).await;
+        let append = async move |to: Rc<Broker>| to.produce(&partition, batch, None).await;
         let _ = world.ask_leader(&id, Straggling::Possible, append).await;
         pause(200).await;
     }

@@ -8,40 +8,17 @@ use std::time::{Duration, Instant};
 use indexmap::IndexSet;
 use parking_lot::Mutex;
 
+use super::subscription::{ChangedPartitions, Subscription};
 use crate::ids::{BrokerId, Offset, TopicPartition};
 use crate::protocol::ErrorCode;
-use crate::replica::Position;
-use crate::replica::interest::{Inbox, Interest};
+use crate::replica::rules::fetch::{FetchPosition, SessionRequest};
 
 /// A session that has not been used for this long gives way to any new one.
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
 
-/// The session fields of a Fetch request.
-#[derive(Clone, Copy, Debug)]
-pub struct SessionRequest {
-    pub id: i32,
-    pub epoch: i32,
-}
-
-impl SessionRequest {
-    pub const NO_ID: i32 = 0;
-    /// Closes the named session, if any, and asks for a new one.
-    pub const OPEN: i32 = 0;
-    /// Closes the named session, if any, and fetches without one.
-    const CLOSE: i32 = -1;
-
-    pub fn is_incremental(self) -> bool {
-        !matches!(self.epoch, Self::OPEN | Self::CLOSE)
-    }
-
-    pub fn next_epoch(self) -> i32 {
-        self.epoch.checked_add(1).unwrap_or(1)
-    }
-}
-
 pub(super) struct Entry {
-    pub position: Position,
-    pub interest: Arc<Interest>,
+    pub position: FetchPosition,
+    pub subscription: Arc<Subscription>,
     /// The log start, last stable offset and high watermark that the reader was last told.
     pub told: Option<[Offset; 3]>,
 }
@@ -52,17 +29,21 @@ pub(super) struct Session {
     pub entries: HashMap<TopicPartition, Entry>,
     /// The partitions that must be looked at, in the order in which they are served.
     pub due: IndexSet<TopicPartition>,
-    pub inbox: Arc<Inbox>,
+    pub changes: Arc<ChangedPartitions>,
 }
 
 impl Session {
-    pub fn update(&mut self, moved: Vec<(TopicPartition, Position)>, forgotten: &[TopicPartition]) {
+    pub fn update(
+        &mut self,
+        moved: Vec<(TopicPartition, FetchPosition)>,
+        forgotten: &[TopicPartition],
+    ) {
         for (id, position) in moved {
             if let Some(entry) = self.entries.get_mut(&id) {
                 entry.position = position;
             } else {
-                let interest = Interest::new(id.clone(), self.inbox.clone());
-                self.entries.insert(id.clone(), Entry { position, interest, told: None });
+                let subscription = Subscription::new(id.clone(), self.changes.clone());
+                self.entries.insert(id.clone(), Entry { position, subscription, told: None });
             }
             self.due.insert(id);
         }
@@ -80,12 +61,12 @@ struct Slot {
     used_at: Instant,
 }
 
-pub(in crate::replica) struct Sessions {
+pub(super) struct SessionCache {
     capacity: usize,
     slots: Mutex<HashMap<i32, Slot>>,
 }
 
-impl Sessions {
+impl SessionCache {
     pub fn new(capacity: usize) -> Self {
         Self { capacity, slots: Mutex::default() }
     }
@@ -162,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_full_cache_makes_room_for_a_follower_or_in_place_of_an_abandoned_session() {
-        let (sessions, now) = (Sessions::new(1), Instant::now());
+        let (sessions, now) = (SessionCache::new(1), Instant::now());
         let open = |follower, now| {
             let request = SessionRequest { id: SessionRequest::NO_ID, epoch: SessionRequest::OPEN };
             sessions.check_out(request, follower, now).unwrap().0 != SessionRequest::NO_ID

@@ -1,4 +1,4 @@
-//! The controller's orders to a broker: LeaderAndIsr, StopReplica and UpdateMetadata.
+//! The controller's requests to a broker: LeaderAndIsr, StopReplica and UpdateMetadata.
 
 use kafka_protocol::messages::leader_and_isr_request::LeaderAndIsrPartitionState;
 use kafka_protocol::messages::leader_and_isr_response::LeaderAndIsrPartitionError;
@@ -10,16 +10,15 @@ use kafka_protocol::messages::{
     LeaderAndIsrRequest, LeaderAndIsrResponse, StopReplicaRequest, StopReplicaResponse,
     UpdateMetadataRequest, UpdateMetadataResponse,
 };
-use tokio::sync::MutexGuard;
-use zurau_zk::persevere;
 
 use crate::ids::{
     Address, BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, LeaderEpoch,
     SecurityProtocol, TopicName, TopicPartition, ZkVersion,
 };
 use crate::protocol::{ErrorCode, Wire, broker_ids, code};
-use crate::replica::fence::{OrderFence, Provenance};
-use crate::replica::{Appointment, Leadership, MetadataUpdate, PartitionMetadata};
+use crate::replica::{
+    LeaderAndIsr, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata, RequestOrigin,
+};
 use crate::security::acl::{Operation, Resource};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
@@ -33,33 +32,13 @@ pub const ROUTES: &[Route] = &[
 /// The leader that UpdateMetadata gives for a partition of a topic that is being deleted.
 const BEING_DELETED: i32 = -2;
 
-fn provenance(call: &Call, controller_epoch: i32, broker_epoch: i64) -> Provenance {
+fn origin(call: &Call, controller_epoch: i32, broker_epoch: i64) -> RequestOrigin {
     let broker_epoch = BrokerEpoch::known(broker_epoch);
-    Provenance {
+    RequestOrigin {
         controller_epoch: ControllerEpoch(controller_epoch),
         broker_epoch,
         connected_at: call.connected_at,
     }
-}
-
-async fn admit(
-    broker: &Broker,
-    order: Provenance,
-) -> Result<MutexGuard<'_, OrderFence>, ErrorCode> {
-    let mut fence = broker.replicas.orders.lock().await;
-    fence.admit(order, broker.controller.broker_epoch()).inspect_err(|error| {
-        let epoch = order.controller_epoch;
-        tracing::warn!("ignored an order from controller epoch {epoch}: {error}");
-    })?;
-    Ok(fence)
-}
-
-/// A controller gives each order once, so one that needs ZooKeeper waits for it.
-async fn patiently<T, F>(attempt: impl Fn() -> F) -> Result<T, ErrorCode>
-where
-    F: Future<Output = zurau_zk::Result<T>>,
-{
-    persevere("obey the controller", attempt).await.ok_or(ErrorCode::BrokerNotAvailable)
 }
 
 fn partition_id(topic: &str, index: i32) -> Result<TopicPartition, ErrorCode> {
@@ -76,12 +55,12 @@ async fn leader_and_isr(
     call: &Call,
     request: LeaderAndIsrRequest,
 ) -> LeaderAndIsrResponse {
-    let errors = appoint(broker, call, request).await;
+    let errors = take_roles(broker, call, request).await;
     (LeaderAndIsrResponse::default().with_error_code(code(&errors)))
         .with_partition_errors(errors.unwrap_or_default())
 }
 
-async fn appoint(
+async fn take_roles(
     broker: &Broker,
     call: &Call,
     request: LeaderAndIsrRequest,
@@ -91,27 +70,31 @@ async fn appoint(
     let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, it));
     let grouped = (request.topic_states.iter())
         .flat_map(|topic| topic.partition_states.iter().map(|it| (&topic.topic_name, it)));
-    let appointments = ungrouped.chain(grouped).map(|(topic, state)| appointment(topic, state));
-    let appointments = appointments.collect::<Result<Vec<_>, _>>()?;
+    let partitions = ungrouped.chain(grouped).map(|(topic, state)| partition_state(topic, state));
+    let partitions = partitions.collect::<Result<Vec<_>, _>>()?;
     let leaders = (request.live_leaders.iter())
         .filter_map(|it| Some((BrokerId(it.broker_id.0), address(&it.host_name, it.port)?)))
         .collect();
 
-    let order = provenance(call, request.controller_epoch, request.broker_epoch);
-    let _turn = admit(broker, order).await?;
-    let outcomes = patiently(|| broker.replicas.appoint(&appointments, &leaders)).await?;
-    let errors =
-        appointments.iter().zip(outcomes).map(|(Appointment { partition, .. }, outcome)| {
+    let origin = origin(call, request.controller_epoch, request.broker_epoch);
+    let own_epoch = broker.controller.broker_epoch();
+    let outcomes = broker.replicas.leader_and_isr(origin, own_epoch, &partitions, &leaders).await?;
+    let errors = partitions.iter().zip(outcomes).map(
+        |(LeaderAndIsrPartition { partition, .. }, outcome)| {
             LeaderAndIsrPartitionError::default()
                 .with_topic_name(partition.topic.wire())
                 .with_partition_index(partition.partition)
                 .with_error_code(code(&outcome))
-        });
+        },
+    );
     Ok(errors.collect())
 }
 
-fn appointment(topic: &str, state: &LeaderAndIsrPartitionState) -> Result<Appointment, ErrorCode> {
-    let leadership = Leadership {
+fn partition_state(
+    topic: &str,
+    state: &LeaderAndIsrPartitionState,
+) -> Result<LeaderAndIsrPartition, ErrorCode> {
+    let leader_and_isr = LeaderAndIsr {
         leader: BrokerId::known(state.leader.0),
         epoch: LeaderEpoch(state.leader_epoch),
         controller_epoch: ControllerEpoch(state.controller_epoch),
@@ -120,7 +103,7 @@ fn appointment(topic: &str, state: &LeaderAndIsrPartitionState) -> Result<Appoin
         version: ZkVersion(state.partition_epoch),
     };
     let partition = partition_id(topic, state.partition_index)?;
-    Ok(Appointment { partition, leadership, is_new: state.is_new })
+    Ok(LeaderAndIsrPartition { partition, state: leader_and_isr, is_new: state.is_new })
 }
 
 async fn stop_replica(
@@ -147,14 +130,9 @@ async fn stop(
     let ids = ungrouped.chain(grouped).map(|(topic, index)| partition_id(topic, index));
     let ids = ids.collect::<Result<Vec<_>, _>>()?;
 
-    let order = provenance(call, request.controller_epoch, request.broker_epoch);
-    let _turn = admit(broker, order).await?;
-    let outcomes = if request.delete_partitions {
-        patiently(|| broker.replicas.delete(&ids)).await?
-    } else {
-        broker.replicas.stop(&ids);
-        vec![Ok(()); ids.len()]
-    };
+    let origin = origin(call, request.controller_epoch, request.broker_epoch);
+    let (own_epoch, delete) = (broker.controller.broker_epoch(), request.delete_partitions);
+    let outcomes = broker.replicas.stop_replica(origin, own_epoch, &ids, delete).await?;
     let errors = ids.iter().zip(outcomes).map(|(id, outcome)| {
         StopReplicaPartitionError::default()
             .with_topic_name(id.topic.wire())
@@ -185,23 +163,13 @@ async fn update(
     let partitions = ungrouped.chain(grouped).map(|(topic, state)| {
         Ok((partition_id(topic, state.partition_index)?, partition_metadata(state)))
     });
-    let mut update = MetadataUpdate {
+    let update = MetadataUpdate {
         controller: BrokerId::known(request.controller_id.0),
         brokers: request.live_brokers.iter().map(broker_info).collect(),
         partitions: partitions.collect::<Result<_, _>>()?,
     };
-    let order = provenance(call, request.controller_epoch, request.broker_epoch);
-    let mut turn = admit(broker, order).await?;
-    if turn.may_have_missed_updates(order) {
-        let vanished = patiently(|| broker.replicas.vanished(&update)).await?;
-        update.partitions.extend(vanished.into_iter().map(|id| (id, None)));
-    }
-    let strays = broker.replicas.unassigned_by(&update);
-    broker.metadata.update(update);
-    if !strays.is_empty() {
-        patiently(|| broker.replicas.dispose_of(&strays, false)).await?;
-    }
-    Ok(())
+    let origin = origin(call, request.controller_epoch, request.broker_epoch);
+    broker.replicas.update_metadata(origin, broker.controller.broker_epoch(), update).await
 }
 
 fn partition_metadata(state: &UpdateMetadataPartitionState) -> Option<PartitionMetadata> {

@@ -5,7 +5,7 @@ const LAG: Duration = Duration::from_secs(10);
 /// Broker 1 leads replicas 1, 2 and 3, in an epoch that began at offset 10.
 struct Story {
     leader: Leader,
-    local: Local,
+    local: Offsets,
     now: Instant,
 }
 
@@ -15,7 +15,7 @@ fn ids(ids: &[i32]) -> Vec<BrokerId> {
 
 impl Story {
     fn with_isr(isr: &[i32]) -> Self {
-        let leadership = Leadership {
+        let given = LeaderAndIsr {
             leader: Some(BrokerId(1)),
             epoch: LeaderEpoch(4),
             controller_epoch: ControllerEpoch(1),
@@ -24,8 +24,9 @@ impl Story {
             version: ZkVersion(7),
         };
         let now = Instant::now();
-        let local = Local { high_watermark: Offset(5), log_end: Offset(10) };
-        Self { leader: Leader::new(&leadership, local.log_end, LAG, now), local, now }
+        let local =
+            Offsets { high_watermark: Offset(5), log_end: Offset(10), ..Offsets::default() };
+        Self { leader: Leader::new(&given, local.log_end, LAG, now), local, now }
     }
 
     fn append(&mut self, records: i64) {
@@ -34,8 +35,8 @@ impl Story {
     }
 
     fn fetch_while(&mut self, live: bool, id: i32, offset: i64) -> Option<Vec<BrokerId>> {
-        let extent = Extent { log_start: Offset(0), log_end: Offset(offset) };
-        Some(self.leader.fetched(BrokerId(id), extent, self.local, || live, self.now)?.isr)
+        let offsets = FollowerOffsets { log_start: Offset(0), log_end: Offset(offset) };
+        Some(self.leader.fetched(BrokerId(id), offsets, self.local, || live, self.now)?.isr)
     }
 
     fn fetch(&mut self, id: i32, offset: i64) -> Option<Vec<BrokerId>> {
@@ -113,8 +114,8 @@ fn after_a_version_conflict_the_next_write_uses_the_adopted_version() {
     story.fetch(2, 10);
     story.leader.stored(ids(&[1, 2]), ZkVersion(12));
     story.append(1);
-    let proposal = story.leader.check_lag(story.local.log_end, story.now + 2 * LAG).unwrap();
-    assert_eq!((proposal.isr, proposal.version), (ids(&[1]), ZkVersion(12)));
+    let change = story.leader.check_lag(story.local.log_end, story.now + 2 * LAG).unwrap();
+    assert_eq!((change.isr, change.version), (ids(&[1]), ZkVersion(12)));
 }
 
 #[test]

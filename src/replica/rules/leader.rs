@@ -1,7 +1,15 @@
-//! What a partition's leader decides: the high watermark, and who is in sync.
+//! One leader epoch of a partition, as its leader sees it: who is in sync, and what is committed.
 //!
-//! These are rules without I/O. The caller reports appends and fetches with their time, writes
-//! each [`Proposal`] to ZooKeeper, and reports how that ended.
+//! **State.** The ISR that ZooKeeper is known to hold, at most one change to it that is being
+//! stored, and for each follower how far it has come and when it last held the whole log.
+//!
+//! **Events.** The log grows, a follower fetches or disconnects, time passes, an ISR change ends.
+//!
+//! **Invariants.**
+//! - A follower joins the ISR only when a fetch shows that it holds everything below the high
+//!   watermark, and everything that earlier leaders may have committed.
+//! - While a change is being stored, the controller may elect from the old ISR or from the new one.
+//!   So the high watermark waits for the members of both.
 
 use std::time::{Duration, Instant};
 
@@ -9,10 +17,11 @@ use serde::Serialize;
 use zurau_zk::{PartitionState, StateOutcome, StateWrite};
 
 use crate::ids::{BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicPartition, ZkVersion};
+use crate::log::Offsets;
 
 /// A partition's leader and ISR, as the controller announced them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Leadership {
+pub struct LeaderAndIsr {
     pub leader: Option<BrokerId>,
     pub epoch: LeaderEpoch,
     pub controller_epoch: ControllerEpoch,
@@ -21,50 +30,45 @@ pub struct Leadership {
     pub version: ZkVersion,
 }
 
-/// A new ISR, to be written to the state znode if that still has `version`.
+/// A new ISR. It is stored only if the partition still has this leader, `epoch` and `version`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Proposal {
+pub struct IsrChange {
+    pub leader: BrokerId,
     pub epoch: LeaderEpoch,
     pub controller_epoch: ControllerEpoch,
     pub isr: Vec<BrokerId>,
     pub version: ZkVersion,
 }
 
-impl Proposal {
-    pub fn write(&self, partition: TopicPartition, leader: BrokerId) -> StateWrite {
+impl IsrChange {
+    /// The change as a write to the state znode.
+    pub fn as_write(&self, partition: &TopicPartition) -> StateWrite {
         let state = PartitionState {
             controller_epoch: self.controller_epoch,
-            leader: Some(leader),
+            leader: Some(self.leader),
             leader_epoch: self.epoch,
             isr: self.isr.clone(),
         };
-        StateWrite { partition, state, expected: Some(self.version) }
+        StateWrite { partition: partition.clone(), state, expected: Some(self.version) }
     }
 }
 
-/// What the end of a [`Proposal`] means for the leader.
+/// What the end of a [`IsrChange`] means for the leader.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Aftermath {
+pub enum IsrChangeOutcome {
     /// It was made in an earlier epoch.
     Obsolete,
     /// [`Leader::isr`] is again what ZooKeeper holds.
     Stored,
     /// The controller has moved on, and this broker must stop leading. It must also refuse any
-    /// order from before this epoch: a late one would have it lead again with an outdated ISR.
-    Deposed(LeaderEpoch),
+    /// request from before this epoch: a late one would have it lead again with an outdated ISR.
+    Fenced(LeaderEpoch),
 }
 
 /// What a follower's fetch says about its log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Extent {
+pub struct FollowerOffsets {
     pub log_start: Offset,
-    pub log_end: Offset,
-}
-
-/// The leader's own log, at the time of an event.
-#[derive(Clone, Copy, Debug)]
-pub struct Local {
-    pub high_watermark: Offset,
     pub log_end: Offset,
 }
 
@@ -72,7 +76,7 @@ pub struct Local {
 struct Follower {
     id: BrokerId,
     /// Unknown until it has fetched in this epoch.
-    extent: Option<Extent>,
+    offsets: Option<FollowerOffsets>,
     /// The last time at which it is known to have held the leader's whole log.
     caught_up_at: Option<Instant>,
     /// When it last fetched, and where the leader's log ended then.
@@ -81,11 +85,11 @@ struct Follower {
 
 impl Follower {
     fn new(id: BrokerId, caught_up_at: Option<Instant>) -> Self {
-        Self { id, extent: None, caught_up_at, last_fetch: None }
+        Self { id, offsets: None, caught_up_at, last_fetch: None }
     }
 
     fn log_end(&self) -> Option<Offset> {
-        self.extent.map(|extent| extent.log_end)
+        self.offsets.map(|offsets| offsets.log_end)
     }
 
     fn caught_up_within(&self, lag: Duration, now: Instant) -> bool {
@@ -96,6 +100,7 @@ impl Follower {
 /// One leader epoch of one partition, seen from its leader.
 #[derive(Clone, Debug)]
 pub struct Leader {
+    me: BrokerId,
     epoch: LeaderEpoch,
     controller_epoch: ControllerEpoch,
     /// Where the log ended when this epoch began. Earlier leaders may have committed up to here.
@@ -110,16 +115,17 @@ pub struct Leader {
 }
 
 impl Leader {
-    pub fn new(leadership: &Leadership, log_end: Offset, max_lag: Duration, now: Instant) -> Self {
-        let followers = (leadership.replicas.iter())
-            .filter(|&&id| Some(id) != leadership.leader)
-            .map(|&id| Follower::new(id, leadership.isr.contains(&id).then_some(now)));
+    pub fn new(given: &LeaderAndIsr, log_end: Offset, max_lag: Duration, now: Instant) -> Self {
+        let followers = (given.replicas.iter())
+            .filter(|&&id| Some(id) != given.leader)
+            .map(|&id| Follower::new(id, given.isr.contains(&id).then_some(now)));
         Self {
-            epoch: leadership.epoch,
-            controller_epoch: leadership.controller_epoch,
+            me: given.leader.expect("only a leader is given this state"),
+            epoch: given.epoch,
+            controller_epoch: given.controller_epoch,
             epoch_start: log_end,
-            isr: leadership.isr.clone(),
-            version: leadership.version,
+            isr: given.isr.clone(),
+            version: given.version,
             proposed: None,
             followers: followers.collect(),
             max_lag,
@@ -139,22 +145,13 @@ impl Leader {
         if self.proposed.is_some() { self.version.next() } else { self.version }
     }
 
-    /// With no other replica in sync, the page cache holds the only copy of what is committed.
-    pub fn is_alone(&self) -> bool {
-        self.isr.len() == 1 && !self.followers.is_empty()
-    }
-
-    pub fn replica_count(&self) -> usize {
-        1 + self.followers.len()
-    }
-
     /// Each follower, with its log as of its last fetch.
-    pub fn followers(&self) -> impl Iterator<Item = (BrokerId, Option<Extent>)> {
-        self.followers.iter().map(|follower| (follower.id, follower.extent))
+    pub fn followers(&self) -> impl Iterator<Item = (BrokerId, Option<FollowerOffsets>)> {
+        self.followers.iter().map(|follower| (follower.id, follower.offsets))
     }
 
-    pub fn extent_of(&self, id: BrokerId) -> Option<Extent> {
-        self.followers.iter().find(|follower| follower.id == id)?.extent
+    pub fn offsets_of(&self, id: BrokerId) -> Option<FollowerOffsets> {
+        self.followers.iter().find(|follower| follower.id == id)?.offsets
     }
 
     /// The log is about to grow past `log_end`. Whoever holds all of it was caught up until now,
@@ -171,14 +168,14 @@ impl Leader {
     pub fn fetched(
         &mut self,
         id: BrokerId,
-        extent: Extent,
-        local: Local,
+        offsets: FollowerOffsets,
+        local: Offsets,
         is_live: impl FnOnce() -> bool,
         now: Instant,
-    ) -> Option<Proposal> {
+    ) -> Option<IsrChange> {
         let in_sync = self.isr.contains(&id);
         let follower = self.followers.iter_mut().find(|follower| follower.id == id)?;
-        follower.extent = Some(extent);
+        follower.offsets = Some(offsets);
         if !in_sync && !is_live() {
             return None;
         }
@@ -188,10 +185,10 @@ impl Leader {
         let caught_up_at = [Some((now, local.log_end)), previous]
             .into_iter()
             .flatten()
-            .find_map(|(at, end)| (extent.log_end >= end).then_some(at));
+            .find_map(|(at, end)| (offsets.log_end >= end).then_some(at));
         follower.caught_up_at = follower.caught_up_at.max(caught_up_at);
 
-        let holds_all_committed = extent.log_end >= local.high_watermark.max(self.epoch_start);
+        let holds_all_committed = offsets.log_end >= local.high_watermark.max(self.epoch_start);
         if in_sync || !holds_all_committed || self.proposed.is_some() {
             return None;
         }
@@ -208,7 +205,7 @@ impl Leader {
     }
 
     /// Drops the followers that are behind and have not caught up for `replica.lag.time.max.ms`.
-    pub fn check_lag(&mut self, log_end: Offset, now: Instant) -> Option<Proposal> {
+    pub fn check_lag(&mut self, log_end: Offset, now: Instant) -> Option<IsrChange> {
         let lags = |id: BrokerId| {
             self.followers.iter().any(|follower| {
                 follower.id == id
@@ -225,21 +222,22 @@ impl Leader {
         self.counted(now).any(|follower| follower.log_end() != Some(log_end))
     }
 
-    pub fn proposal_ended(&mut self, me: BrokerId, ours: Proposal, end: StateOutcome) -> Aftermath {
+    pub fn isr_change_ended(&mut self, ours: IsrChange, end: StateOutcome) -> IsrChangeOutcome {
         match end {
-            _ if ours.epoch != self.epoch => return Aftermath::Obsolete,
+            _ if ours.epoch != self.epoch => return IsrChangeOutcome::Obsolete,
             StateOutcome::Written(version) => self.stored(ours.isr, version),
             StateOutcome::Conflict(found)
-                if found.value.leader == Some(me) && found.value.leader_epoch == self.epoch =>
+                if found.value.leader == Some(self.me)
+                    && found.value.leader_epoch == self.epoch =>
             {
                 self.stored(found.value.isr, found.version);
             }
             StateOutcome::Conflict(found) => {
-                return Aftermath::Deposed(found.value.leader_epoch.max(self.epoch));
+                return IsrChangeOutcome::Fenced(found.value.leader_epoch.max(self.epoch));
             }
-            StateOutcome::Gone => return Aftermath::Deposed(self.epoch),
+            StateOutcome::Gone => return IsrChangeOutcome::Fenced(self.epoch),
         }
-        Aftermath::Stored
+        IsrChangeOutcome::Stored
     }
 
     /// ZooKeeper holds this ISR under our epoch: the proposed one, or one that we had missed.
@@ -258,6 +256,25 @@ impl Leader {
         self.counted(now).try_fold(log_end, |least, follower| Some(least.min(follower.log_end()?)))
     }
 
+    /// The least log start offset among the live replicas, unless one is yet to be heard from.
+    pub fn low_watermark(&self, own: Offset, is_live: impl Fn(BrokerId) -> bool) -> Option<Offset> {
+        let mut live = self.followers().filter(|&(id, _)| is_live(id));
+        live.try_fold(own, |least, (_, offsets)| Some(least.min(offsets?.log_start)))
+    }
+
+    /// The furthest of the candidates that is in sync and holds the offset.
+    pub fn best_follower(
+        &self,
+        offset: Offset,
+        is_candidate: impl Fn(BrokerId) -> bool,
+    ) -> Option<BrokerId> {
+        let holders = (self.followers())
+            .filter(|&(id, _)| is_candidate(id) && self.isr.contains(&id))
+            .filter_map(|(id, offsets)| Some((id, offsets?)))
+            .filter(|(_, it)| (it.log_start..=it.log_end).contains(&offset));
+        holders.max_by_key(|(_, it)| it.log_end).map(|(id, _)| id)
+    }
+
     /// A follower that caught up recently counts too, or it could chase the watermark for ever.
     fn counted(&self, now: Instant) -> impl Iterator<Item = &Follower> {
         self.followers.iter().filter(move |follower| {
@@ -269,10 +286,10 @@ impl Leader {
         self.isr.contains(&id) || self.proposed.as_ref().is_some_and(|isr| isr.contains(&id))
     }
 
-    fn propose(&mut self, isr: Vec<BrokerId>) -> Proposal {
+    fn propose(&mut self, isr: Vec<BrokerId>) -> IsrChange {
         self.proposed = Some(isr.clone());
         let Self { epoch, controller_epoch, version, .. } = *self;
-        Proposal { epoch, controller_epoch, isr, version }
+        IsrChange { leader: self.me, epoch, controller_epoch, isr, version }
     }
 }
 

@@ -19,12 +19,12 @@ pub enum Change {
 
 /// Collects the partitions that have changed since one fetch session last read them.
 #[derive(Default)]
-pub struct Inbox {
+pub struct ChangedPartitions {
     changed: Mutex<Vec<TopicPartition>>,
     signal: Notify,
 }
 
-impl Inbox {
+impl ChangedPartitions {
     pub fn drain_into(&self, due: &mut impl Extend<TopicPartition>) {
         due.extend(self.changed.lock().drain(..));
     }
@@ -35,27 +35,27 @@ impl Inbox {
     }
 }
 
-/// One session's interest in one partition. Dropping it unsubscribes.
-pub struct Interest {
+/// One session's subscription to one partition. Dropping it unsubscribes.
+pub struct Subscription {
     partition: TopicPartition,
-    inbox: Arc<Inbox>,
+    changes: Arc<ChangedPartitions>,
     /// Whether the partition lists it, for each [`Change`]. Written under the partition's lock.
     listed: [AtomicBool; 2],
 }
 
-impl Interest {
-    pub fn new(partition: TopicPartition, inbox: Arc<Inbox>) -> Arc<Self> {
-        Arc::new(Self { partition, inbox, listed: Default::default() })
+impl Subscription {
+    pub fn new(partition: TopicPartition, changes: Arc<ChangedPartitions>) -> Arc<Self> {
+        Arc::new(Self { partition, changes, listed: Default::default() })
     }
 }
 
 /// Those who wait for one partition. Each is told once, and subscribes again when it next reads.
 #[derive(Default)]
-pub(super) struct Subscribers([Vec<Weak<Interest>>; 2]);
+pub(super) struct Subscribers([Vec<Weak<Subscription>>; 2]);
 
 impl Subscribers {
-    pub fn add(&mut self, change: Change, interest: &Arc<Interest>) {
-        if interest.listed[change as usize].swap(true, Ordering::Relaxed) {
+    pub fn add(&mut self, change: Change, subscription: &Arc<Subscription>) {
+        if subscription.listed[change as usize].swap(true, Ordering::Relaxed) {
             return;
         }
         let list = &mut self.0[change as usize];
@@ -64,14 +64,14 @@ impl Subscribers {
             list.retain(|entry| entry.strong_count() > 0);
             list.reserve(list.len());
         }
-        list.push(Arc::downgrade(interest));
+        list.push(Arc::downgrade(subscription));
     }
 
     pub fn wake(&mut self, change: Change) {
-        for interest in self.0[change as usize].drain(..).filter_map(|entry| entry.upgrade()) {
-            interest.listed[change as usize].store(false, Ordering::Relaxed);
-            interest.inbox.changed.lock().push(interest.partition.clone());
-            interest.inbox.signal.notify_one();
+        for subscription in self.0[change as usize].drain(..).filter_map(|entry| entry.upgrade()) {
+            subscription.listed[change as usize].store(false, Ordering::Relaxed);
+            subscription.changes.changed.lock().push(subscription.partition.clone());
+            subscription.changes.signal.notify_one();
         }
     }
 

@@ -1,0 +1,14 @@
+//! What replication decides. An event and the time go in, and effects come out.
+//!
+//! | To see | Read |
+//! |---|---|
+//! | A replica's roles, and where the high watermark rises | [`replica`] |
+//! | Who is in the ISR, and how far the high watermark may rise | [`leader`] |
+//! | How a follower truncates its log and fetches | [`fetcher`] |
+//! | Which of the controller's requests are refused, and which logs are deleted | [`control`] |
+
+pub mod control;
+pub mod fetch;
+pub mod fetcher;
+pub mod leader;
+pub mod replica;

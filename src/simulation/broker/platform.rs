@@ -1,0 +1,377 @@
+//! The platform on which a simulated broker runs the product's replication: simulated time, its
+//! host's disk, the simulated ZooKeeper, and connections over the simulated network.
+
+use std::collections::{BTreeMap, HashMap};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::FutureExt;
+use futures_util::future::join;
+use tokio::sync::oneshot;
+use zurau_zk::{ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned};
+
+use super::Broker;
+use crate::config::TopicConfig;
+use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicName, TopicPartition};
+use crate::log::{Read, ReadError, StorageError};
+use crate::protocol::ErrorCode;
+use crate::replica::platform::{
+    FetcherId, IsrChangeRequest, LeaderConnection, Platform, ReadRange, ReplicaLog,
+};
+use crate::replica::rules::fetcher::{
+    Answers, EpochEnd, EpochQuery, FetchResponse, FetchedRecords,
+};
+use crate::replica::{Decision, Fetch, Reader};
+use crate::simulation::Sabotage;
+use crate::simulation::budget::{self, Evidence};
+use crate::simulation::disk::{Batches, Disk, Log};
+use crate::simulation::network::{Node, Straggling};
+use crate::simulation::scheduler::{self, instant, random, sleep};
+use crate::simulation::world::World;
+use crate::simulation::zookeeper::Znodes;
+
+type Stored<T = ()> = Result<T, StorageError>;
+type Answered<T = ()> = zurau_zk::Result<T>;
+
+pub struct Simulated {
+    pub me: BrokerId,
+    pub world: Rc<World>,
+}
+
+impl Simulated {
+    fn disk(&self) -> &Disk {
+        &self.world.hosts[&self.me].disk
+    }
+
+    async fn ask<T>(&self, request: impl Fn(&mut Znodes) -> T) -> Answered<T> {
+        Ok(self.world.ask_zookeeper(self.me, request).await)
+    }
+
+    fn remove_logs(&self, ids: &[TopicPartition], how: &'static str) -> Vec<Stored> {
+        let is_registering = self.world.broker(self.me).is_some_and(|it| it.is_registering.get());
+        let remove = |id: &TopicPartition| {
+            if self.disk().remove(id)? {
+                self.world.note(how, format_args!("{id} on {}", self.me));
+                if is_registering {
+                    self.world.ledgers.dropped(self.me, id);
+                }
+            }
+            Ok(())
+        };
+        ids.iter().map(remove).collect()
+    }
+}
+
+impl Platform for Simulated {
+    type Log = Log;
+    type Connection = Connection;
+
+    fn now(&self) -> Instant {
+        instant()
+    }
+
+    async fn sleep_until(&self, deadline: Instant) {
+        scheduler::sleep_until(deadline).await;
+    }
+
+    fn block_in_place<T>(&self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    fn record(&self, decision: &Decision) {
+        self.world.ledgers.touch(decision.partition);
+        self.world.note_decision(self.me, decision);
+    }
+
+    fn log(&self, id: &TopicPartition) -> Option<Arc<Log>> {
+        self.disk().get(id).filter(|log| log.is_online())
+    }
+
+    fn logs(&self) -> Vec<Arc<Log>> {
+        self.disk().all().into_iter().filter(|log| log.is_online()).collect()
+    }
+
+    fn is_offline(&self, id: &TopicPartition) -> bool {
+        self.disk().get(id).is_some_and(|log| !log.is_online())
+    }
+
+    fn get_or_create_log(
+        &self,
+        id: &TopicPartition,
+        config: Arc<TopicConfig>,
+        is_new: bool,
+    ) -> Stored<Arc<Log>> {
+        self.disk().get_or_create(id, config, is_new, self.world.zookeeper.read().births[&id.topic])
+    }
+
+    fn delete_logs(&self, ids: &[TopicPartition]) -> Vec<Stored> {
+        self.remove_logs(ids, "replica deleted")
+    }
+
+    fn set_logs_aside(&self, ids: &[TopicPartition]) -> Vec<Stored> {
+        self.remove_logs(ids, "log set aside")
+    }
+
+    async fn read_from_disk(
+        &self,
+        log: &Arc<Log>,
+        range: ReadRange,
+    ) -> Result<Read<Batches>, ReadError> {
+        let read = log.read(range);
+        sleep(random(1..=10)).await;
+        read
+    }
+
+    fn sync_in_background(
+        &self,
+        log: &Arc<Log>,
+        _: &Arc<tokio::sync::Mutex<()>>,
+    ) -> oneshot::Receiver<Stored> {
+        let (sender, synced) = oneshot::channel();
+        drop(sender.send(log.sync()));
+        synced
+    }
+
+    async fn checkpoint(&self) -> Answered {
+        self.ask(|_| ()).await
+    }
+
+    /// The simulated ZooKeeper is never rolled back.
+    fn request_checkpoint(&self) {}
+
+    async fn stored_topics(
+        &self,
+        names: &[TopicName],
+    ) -> Answered<BTreeMap<TopicName, StoredTopic>> {
+        self.ask(|it| {
+            names.iter().filter_map(|name| Some((name.clone(), it.topic(name)?))).collect()
+        })
+        .await
+    }
+
+    async fn configs_if_readable(
+        &self,
+        _: &[ConfigEntity],
+    ) -> Answered<BTreeMap<ConfigEntity, Option<EntityConfig>>> {
+        self.ask(|_| BTreeMap::new()).await
+    }
+
+    async fn partition_states(
+        &self,
+        ids: &[TopicPartition],
+    ) -> Answered<HashMap<TopicPartition, Versioned<PartitionState>>> {
+        if ids.is_empty() { Ok(HashMap::new()) } else { self.ask(|it| it.states_of(ids)).await }
+    }
+
+    async fn deletions(&self) -> Answered<Vec<TopicName>> {
+        self.ask(|it| it.deletions.iter().cloned().collect()).await
+    }
+
+    async fn orphans(&self) -> Answered<Vec<TopicPartition>> {
+        self.ask(|it| {
+            it.orphans
+                .keys()
+                .filter(|(broker, _)| *broker == self.me)
+                .map(|(_, id)| id.clone())
+                .collect()
+        })
+        .await
+    }
+
+    async fn forget_orphans(&self, ids: &[TopicPartition]) -> Answered {
+        self.ask(|it| it.orphans.retain(|(broker, id), _| *broker != self.me || !ids.contains(id)))
+            .await
+    }
+
+    async fn change_isrs(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>> {
+        let (world, mut outcomes) = (&self.world, Vec::new());
+        let broker = world.broker(self.me).expect("it runs");
+        for IsrChangeRequest { partition: id, incarnation, change } in changes {
+            world.note("ISR proposed", format_args!("by {} for {id}: {change:?}", self.me));
+            let (mut write, session) = (change.as_write(id), broker.session.get());
+            if let Some(topic) = world.zookeeper.read().assignments.get(&id.topic)
+                && world.is_sabotaged(Sabotage::IsrAdmission)
+            {
+                write.state.isr =
+                    topic.value.get(&id.partition).cloned().unwrap_or_default().replicas;
+            }
+            let is_same_topic = |znodes: &Znodes| {
+                znodes.topic(&id.topic).is_some_and(|it| it.incarnation == *incarnation)
+            };
+            let attempt = |znodes: &mut Znodes| {
+                let fits = znodes.state(id).is_some_and(|found| write.only_changes_isr_of(found));
+                if !(fits && is_same_topic(znodes)) {
+                    return Ok(false);
+                } else if znodes.brokers.get(&self.me).is_none_or(|(_, owner)| *owner != session) {
+                    return Err(zurau_zk::Error::NotRegistered);
+                }
+                if let Some(&evidence) = broker.admissions.borrow().get(id) {
+                    budget::admitted(world, id, &write.state.isr, evidence);
+                }
+                Ok(znodes.write_state(&write))
+            };
+            let was_written = self.ask(attempt).await??;
+            let read_back = |znodes: &mut Znodes| {
+                let is_gone = !was_written && !is_same_topic(znodes);
+                if is_gone { StateOutcome::Gone } else { znodes.outcome(&write, was_written) }
+            };
+            outcomes.push(self.ask(read_back).await?);
+            broker.admissions.borrow_mut().remove(id);
+        }
+        Ok(outcomes)
+    }
+
+    async fn announce_isr_changes(&self, ids: &[TopicPartition]) -> Answered {
+        self.ask(|znodes| ids.iter().for_each(|id| znodes.announce_isr_change(id))).await
+    }
+
+    async fn connect(&self, fetcher: &FetcherId) -> Result<Connection, ErrorCode> {
+        let (world, me) = (self.world.clone(), self.me);
+        Ok(Connection { world, me, leader: fetcher.leader, session_id: 0 })
+    }
+}
+
+/// From a follower to its leader.
+pub struct Connection {
+    world: Rc<World>,
+    me: BrokerId,
+    leader: BrokerId,
+    session_id: i32,
+}
+
+impl Connection {
+    async fn call<T: 'static>(
+        &self,
+        request: impl AsyncFnOnce(Rc<Broker>) -> T + 'static,
+    ) -> Result<T, ErrorCode> {
+        let request = async move |leader| Ok(request(leader).await);
+        self.world.call(Node::Broker(self.me), self.leader, Straggling::Possible, request).await
+    }
+
+    fn epoch_to_send(&self, epoch: LeaderEpoch) -> Option<LeaderEpoch> {
+        Some(epoch).filter(|_| !self.world.is_sabotaged(Sabotage::LeaderEpochCheck))
+    }
+}
+
+impl LeaderConnection<Batches> for Connection {
+    type Error = ErrorCode;
+
+    async fn epoch_ends(
+        &mut self,
+        queries: &[EpochQuery],
+    ) -> Result<Answers<Option<EpochEnd>>, ErrorCode> {
+        let queries = Vec::from_iter(queries.iter().filter_map(|it| {
+            Some((it.partition.clone(), it.last_epoch?, self.epoch_to_send(it.current_epoch)))
+        }));
+        self.call(async move |leader| {
+            let answer = |(id, asked, current)| {
+                let end = leader.replicas.get(&id).and_then(|it| it.end_of_epoch(asked, current));
+                (id, end)
+            };
+            queries.into_iter().map(answer).collect()
+        })
+        .await
+    }
+
+    async fn log_ranges(
+        &mut self,
+        partitions: &[(TopicPartition, LeaderEpoch)],
+    ) -> Result<Answers<(Offset, Offset)>, ErrorCode> {
+        let queries =
+            Vec::from_iter(partitions.iter().map(|(id, it)| (id.clone(), self.epoch_to_send(*it))));
+        let reader = Reader::Follower(self.me);
+        self.call(async move |leader| {
+            let answer = |(id, epoch)| {
+                let range = leader.replicas.get(&id).and_then(|partition| {
+                    partition.inspect(|replica| replica.check_reader(&reader, epoch))?;
+                    let offsets = partition.log().offsets();
+                    Ok((offsets.log_start, offsets.log_end))
+                });
+                (id, range)
+            };
+            queries.into_iter().map(answer).collect()
+        })
+        .await
+    }
+
+    async fn fetch(
+        &mut self,
+        mut fetch: Fetch,
+        interruption: impl Future<Output = ()>,
+    ) -> Result<Result<FetchResponse<Batches>, ErrorCode>, ErrorCode> {
+        for (_, position) in &mut fetch.partitions {
+            position.epoch = position.epoch.and_then(|epoch| self.epoch_to_send(epoch));
+        }
+        let (evidence, (interrupt, interrupted)) =
+            (Evidence::of(&self.world, self.me), oneshot::channel());
+        let response = {
+            let serve =
+                async move |leader: Rc<Broker>| serve(&leader, fetch, evidence, interrupted).await;
+            let mut call = pin!(self.call(serve));
+            tokio::select! {
+                biased;
+                response = &mut call => response?,
+                () = interruption => {
+                    let follow_up = self.world.network.cross(Node::Broker(self.me), Node::Broker(self.leader));
+                    join(call, follow_up.map(|_| interrupt.send(()))).await.0?
+                }
+            }
+        };
+        self.session_id = response.as_ref().map_or(self.session_id, |it| it.session_id);
+        Ok(response)
+    }
+}
+
+/// The leader's side of a fetch.
+async fn serve(
+    leader: &Broker,
+    fetch: Fetch,
+    evidence: Evidence,
+    interrupted: oneshot::Receiver<()>,
+) -> Result<FetchResponse<Batches>, ErrorCode> {
+    let mut fetching = pin!(leader.replicas.fetch(fetch, |_| Ok(()), interrupted.map(drop)));
+    let partitions = leader.replicas.all();
+    let versions = || {
+        let version =
+            |it: &Arc<super::Partition>| it.inspect(|it| it.leader().map(|it| it.latest_version()));
+        Vec::from_iter(partitions.iter().map(version))
+    };
+    // The budget has to know which fetch an ISR change rests on, which the leader does not say.
+    let fetched = poll_fn(|context| {
+        let (before, polled) = (versions(), fetching.poll_unpin(context));
+        for (partition, _) in
+            partitions.iter().zip(before.iter().zip(versions())).filter(|(_, (a, b))| *a != b)
+        {
+            leader.admissions.borrow_mut().insert(partition.id().clone(), evidence);
+        }
+        polled
+    });
+    let fetched = fetched.await?;
+    let partitions = fetched.partitions.into_iter().map(|it| {
+        let records = it.outcome.map(|it| FetchedRecords {
+            high_watermark: it.read.offsets.high_watermark,
+            log_start: it.read.offsets.log_start,
+            records: it.read.slice.unwrap_or_default(),
+        });
+        (it.partition, records)
+    });
+    Ok(FetchResponse { session_id: fetched.session_id, partitions: partitions.collect() })
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let (me, session_id) = (self.me, self.session_id);
+        // Without power, nothing tells the leader that the connection is gone.
+        if let Some(leader) =
+            self.world.broker(self.leader).filter(|_| self.world.hosts[&me].has_power.get())
+        {
+            leader.process.clone().spawn(async move {
+                leader.world.network.cross(Node::Broker(me), leader.node()).await;
+                leader.replicas.follower_disconnected(me, session_id);
+            });
+        }
+    }
+}
