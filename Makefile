@@ -61,11 +61,11 @@ test: $(VENV)/requirements.txt
 
 test-install: dist $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN) git)
-	ZURAU_ARCHIVE=$(FOLDER).tar.gz $(VENV)/bin/pytest integration/test_install.py $(ARGS)
+	ZURAU_ARCHIVE=$(FOLDER).tar.gz $(VENV)/bin/pytest integration/packaging/test_install.py $(ARGS)
 
 test-compose: $(VENV)/requirements.txt
 	cargo build --locked
-	$(VENV)/bin/pytest integration/test_compose.py integration/test_limits.py -m apart $(ARGS)
+	$(VENV)/bin/pytest integration/packaging/test_compose.py integration/limits/test_limits.py -m apart $(ARGS)
 
 test-foreign: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN) golang-go golang-github-shopify-sarama-dev python3-kafka)
@@ -75,7 +75,7 @@ test-foreign: $(VENV)/requirements.txt
 chaos: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN))
 	cargo build --locked
-	CHAOS_SECONDS=$(or $(CHAOS_SECONDS),300) $(VENV)/bin/pytest integration/test_chaos.py -s
+	CHAOS_SECONDS=$(or $(CHAOS_SECONDS),300) $(VENV)/bin/pytest integration/chaos/test_chaos.py -s
 
 # Only this crate is optimised, so the dependencies of `make test` serve and its assertions stay on.
 simulate:

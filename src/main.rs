@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    zurau::main()
+    zurau_tools::main()
 }

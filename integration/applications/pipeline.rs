@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::time::{Instant, timeout_at};
-use zurau::client::ConnectionOptions;
-use zurau::client::cluster::Cluster;
-use zurau::client::consumer::{Consumer, ConsumerConfig, Event, Offsets, Subscription};
-use zurau::client::producer::{Outgoing, Producer, ProducerConfig};
-use zurau::ids::TopicName;
-use zurau::record::Outcome;
+use zurau_client::ConnectionOptions;
+use zurau_client::cluster::Cluster;
+use zurau_client::consumer::{Consumer, ConsumerConfig, Event, Offsets, Subscription};
+use zurau_client::producer::{Outgoing, Producer, ProducerConfig};
+use zurau_wire::ids::TopicName;
+use zurau_wire::record::Outcome;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const GATHERING: Duration = Duration::from_millis(50);

@@ -6,10 +6,10 @@ use bytes::{Bytes, BytesMut};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{FetchRequest, ProduceRequest};
-use zurau::clock::now_ms;
-use zurau::ids::{Address, TopicPartition};
-use zurau::protocol::{self, Request, Wire};
-use zurau::record::{BatchBuilder, Compression};
+use zurau_wire::clock::now_ms;
+use zurau_wire::ids::{Address, TopicPartition};
+use zurau_wire::protocol::{self, Request, Wire};
+use zurau_wire::record::{BatchBuilder, Compression};
 
 use crate::tls::Trust;
 

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use tempfile::TempDir;
-use zurau::client::ConnectionOptions;
-use zurau::client::admin::{Admin, Layout};
-use zurau::client::cluster::Cluster;
-use zurau::demo::{Child, LocalBroker, LocalCluster, Plan};
-use zurau::ids::{Address, BrokerId, TopicName, TopicPartition};
-use zurau::record::Compression;
+use zurau_client::ConnectionOptions;
+use zurau_client::admin::{Admin, Layout};
+use zurau_client::cluster::Cluster;
+use zurau_tools::demo::{Child, LocalBroker, LocalCluster, Plan};
+use zurau_wire::ids::{Address, BrokerId, TopicName, TopicPartition};
+use zurau_wire::record::Compression;
 
 use crate::contender::{Contender, built};
 use crate::frames::{self, Acks, FULL_BATCH, Script};

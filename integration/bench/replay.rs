@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use itertools::Itertools;
-use zurau::protocol;
+use zurau_wire::protocol;
 
 use crate::frames::{Script, TIMEOUT};
 use crate::report::MB;

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use zurau::client::admin::{Admin, Isolation, Position};
-use zurau::client::cluster::{Cluster, Topics};
-use zurau::ids::{BrokerId, TopicPartition};
+use zurau_client::admin::{Admin, Isolation, Position};
+use zurau_client::cluster::{Cluster, Topics};
+use zurau_wire::ids::{BrokerId, TopicPartition};
 
 use crate::lab::PATIENCE;
 

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use openssl::ssl::{SslConnector, SslMethod, SslStream};
-use zurau::ids::Address;
+use zurau_wire::ids::Address;
 
 use crate::lab::{Lab, run};
 

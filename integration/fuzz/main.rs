@@ -6,14 +6,25 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::{env, fs, process};
 
-use zurau::fuzz::{TARGETS, Target};
+use zurau_wire::fuzzing::Target;
+
+const TARGETS: [&[Target]; 4] = [
+    zurau_wire::FUZZ_TARGETS,
+    zurau_storage::FUZZ_TARGETS,
+    zurau_client::FUZZ_TARGETS,
+    zurau_broker::FUZZ_TARGETS,
+];
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let Ok(name) = env::var("FUZZ_TARGET") else {
-        TARGETS.iter().for_each(|target| println!("{}", target.name));
+        TARGETS.into_iter().flatten().for_each(|target| println!("{}", target.name));
         process::exit(0)
     };
-    TARGETS.iter().find(|target| target.name == name).expect("FUZZ_TARGET names a target")
+    TARGETS
+        .into_iter()
+        .flatten()
+        .find(|target| target.name == name)
+        .expect("FUZZ_TARGET names a target")
 });
 
 fn write_seeds() {

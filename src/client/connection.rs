@@ -12,12 +12,12 @@ use kafka_protocol::messages::api_versions_response::ApiVersion;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use zurau_wire::ids::Address;
+use zurau_wire::protocol::{self, Api, FrameError, FrameReader, Level, Request, StrBytes};
+use zurau_wire::security::sasl::Login;
+use zurau_wire::security::{Dialer, Stream, socket_of};
 
 use super::login::log_in;
-use crate::ids::Address;
-use crate::protocol::{self, Api, FrameError, FrameReader, Level, Request, StrBytes};
-use crate::security::sasl::Login;
-use crate::security::{Dialer, Stream, socket_of};
 
 /// A response's size is trusted up to here; text such as `HTTP` reads as more.
 const MAX_RESPONSE: usize = 1 << 30;

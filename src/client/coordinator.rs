@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use zurau_wire::ids::BrokerId;
+use zurau_wire::protocol::{self, ErrorCode, Request};
+
 use super::Connection;
 use super::cluster::{Cluster, ClusterError, Coordinated, Patience};
-use crate::ids::BrokerId;
-use crate::protocol::{self, ErrorCode, Request};
 
 pub(super) struct Coordinator {
     cluster: Cluster,

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
+use zurau_wire::protocol::{ErrorCode, outcome, text};
+use zurau_wire::security::sasl::Login;
 
 use super::{ClientError, Connection, Failure};
-use crate::protocol::{ErrorCode, outcome, text};
-use crate::security::sasl::Login;
 
 /// The part of a login's lifetime after which it is renewed.
 const RENEW_AFTER: f64 = 0.8;

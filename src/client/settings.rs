@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::config::Properties;
+use zurau_wire::config::Properties;
 
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidSetting {

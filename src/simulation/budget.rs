@@ -4,13 +4,13 @@
 //! leaves three windows in which even that is too much. They open only after the fault has struck,
 //! so a run that meets one is counted and ends there.
 
+use zurau_wire::ids::{BrokerId, TopicPartition};
 use zurau_zk::{PartitionState, Zxid};
 
 use super::checks::holds_all_committed;
 use super::network::Node;
 use super::world::World;
 use super::zookeeper::Znodes;
-use crate::ids::{BrokerId, TopicPartition};
 
 pub const VOID: &str = "run past the budget";
 

@@ -6,20 +6,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use zurau_broker::coordinator::Producer;
+use zurau_broker::replication::platform::{ReadRange, ReplicaLog};
+use zurau_storage::epochs::Epochs;
+use zurau_storage::producers::Producers;
+use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError};
+use zurau_wire::config::TopicConfig;
+use zurau_wire::ids::{
+    BrokerId, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicIncarnation, TopicPartition,
+};
+use zurau_wire::record::{BatchHeader, Compression, Magic, Marker, TimestampType};
 use zurau_zk::Zxid;
 
 use super::Sabotage;
 use super::scheduler::{chance, pick, random};
-use crate::config::TopicConfig;
-use crate::coordinator::Producer;
-use crate::ids::{
-    BrokerId, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicIncarnation, TopicPartition,
-};
-use crate::log::epochs::Epochs;
-use crate::log::producers::Producers;
-use crate::log::{AppendError, Appended, Offsets, Read, ReadError, StorageError};
-use crate::record::{BatchHeader, Compression, Magic, Marker, TimestampType};
-use crate::replica::platform::{ReadRange, ReplicaLog};
 
 /// Takes one offset, so that an offset is also an index.
 #[derive(Clone, Debug)]

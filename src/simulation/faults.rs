@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use futures_util::future::join;
+use zurau_wire::ids::BrokerId;
 
 use super::budget::{has_recovered, others_hold_everything};
 use super::disk::Loss;
@@ -10,7 +11,6 @@ use super::network::Node;
 use super::scheduler::{Millis, chance, now, pick, random, sleep};
 use super::world::World;
 use super::zookeeper::{SESSION_TIMEOUT, Subject};
-use crate::ids::BrokerId;
 
 /// How long faults go on.
 const STORM: Millis = 3000;

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use tokio::sync::oneshot;
+use zurau_wire::ids::BrokerId;
+use zurau_wire::protocol::ErrorCode;
 
 use super::broker::Broker;
 use super::scheduler::{Millis, chance, now, pick, random, sleep, timeout};
 use super::world::World;
-use crate::ids::BrokerId;
-use crate::protocol::ErrorCode;
 
 const REQUEST_TIMEOUT: Millis = 400;
 

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt::{Arguments, Write};
 use std::rc::Rc;
 
+use zurau_broker::replication::{Decision, Event};
+use zurau_wire::ids::{BrokerId, ProducerId, TopicName, TopicPartition};
 use zurau_zk::Zxid;
 
 use super::broker::Broker;
@@ -14,8 +16,6 @@ use super::network::Network;
 use super::scheduler::{Process, now, pick, random, shuffle};
 use super::zookeeper::{Znodes, Zookeeper};
 use super::{Sabotage, Scenario};
-use crate::ids::{BrokerId, ProducerId, TopicName, TopicPartition};
-use crate::replica::{Decision, Event};
 
 /// A broker's disk, and the process that runs on it now.
 pub struct Host {

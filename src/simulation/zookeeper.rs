@@ -4,6 +4,10 @@ use std::cell::{Ref, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
+use zurau_broker::controller::machine::Assignments;
+use zurau_wire::ids::{
+    BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, TopicName, TopicPartition, ZkVersion,
+};
 use zurau_zk::{
     PartitionState, ReassignmentPlan, Registration, StateOutcome, StateWrite, StoredTopic,
     TopicAssignment, TopicIncarnation, Versioned, Zxid,
@@ -12,10 +16,6 @@ use zurau_zk::{
 use super::network::Node;
 use super::scheduler::{Millis, Process, Signal, now, sleep};
 use super::world::World;
-use crate::controller::machine::Assignments;
-use crate::ids::{
-    BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, TopicName, TopicPartition, ZkVersion,
-};
 
 pub const SESSION_TIMEOUT: Millis = 300;
 const TICK: Millis = 50;

@@ -138,9 +138,14 @@ impl Zookeeper {
     pub async fn continue_from(&self, stored: Checkpoint) -> Result<()> {
         let client = self.client().await?;
         let mismatch = compare(&stored, &client, &self.options).await?;
-        if let Some(mismatch) = mismatch.filter(|it| !it.is_accepted()) {
-            report(&stored, &mismatch, &client, &self.options).await;
-            return Err(Error::Mismatch(mismatch));
+        if let Some(mismatch) = mismatch {
+            if !mismatch.is_accepted() {
+                report(&stored, &mismatch, &client, &self.options).await;
+                return Err(Error::Mismatch(mismatch));
+            }
+            // Whoever wrote these notes meant the logs of the restored state, not those on disk.
+            let noted = self.orphans(stored.broker).await?.into_iter();
+            self.forget_orphans(&Vec::from_iter(noted.map(|id| (stored.broker, id)))).await?;
         }
         self.start_history(stored.broker, stored.cluster_id).await
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::Result;
-use zurau::client::admin::Admin;
+use zurau_client::admin::Admin;
 use zurau_zk::{
     AclEntries, AclEntry, AclOperation, PatternType, Permission, ResourcePattern, ResourceType,
 };

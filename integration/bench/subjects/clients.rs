@@ -5,8 +5,8 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use zurau::client::admin::{Admin, Isolation, Position};
-use zurau::ids::{TopicName, TopicPartition};
+use zurau_client::admin::{Admin, Isolation, Position};
+use zurau_wire::ids::{TopicName, TopicPartition};
 
 use crate::contender::kafka_home;
 use crate::frames::{self, Acks, FULL_BATCH, VALUE_BYTES};

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use zurau::clock::now_ms;
-use zurau::ids::TopicPartition;
-use zurau::record::{BatchBuilder, Compression};
+use zurau_wire::clock::now_ms;
+use zurau_wire::ids::TopicPartition;
+use zurau_wire::record::{BatchBuilder, Compression};
 
 use crate::frames::{Acks, Script, VALUE_BYTES};
 use crate::lab::{CLIENT, Lab, eventually};

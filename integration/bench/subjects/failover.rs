@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
-use zurau::client::cluster::{Cluster, Topics};
-use zurau::ids::TopicPartition;
-use zurau::protocol;
-use zurau::record::Compression;
+use zurau_client::cluster::{Cluster, Topics};
+use zurau_wire::ids::TopicPartition;
+use zurau_wire::protocol;
+use zurau_wire::record::Compression;
 
 use super::ROUNDS;
 use crate::frames::{self, Acks};

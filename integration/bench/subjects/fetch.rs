@@ -1,7 +1,7 @@
 //! Consumers reading from the page cache, a megabyte at a time.
 
 use anyhow::Result;
-use zurau::ids::TopicPartition;
+use zurau_wire::ids::TopicPartition;
 
 use super::ROUNDS;
 use crate::frames::{Acks, FULL_BATCH, Script};

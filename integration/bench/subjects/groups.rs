@@ -13,10 +13,10 @@ use kafka_protocol::messages::{
     SyncGroupRequest,
 };
 use tokio::time::sleep;
-use zurau::client::Connection;
-use zurau::client::cluster::{Cluster, Coordinated};
-use zurau::ids::{BrokerId, TopicPartition};
-use zurau::protocol::{Wire, outcome, text};
+use zurau_client::Connection;
+use zurau_client::cluster::{Cluster, Coordinated};
+use zurau_wire::ids::{BrokerId, TopicPartition};
+use zurau_wire::protocol::{Wire, outcome, text};
 
 use crate::lab::{Lab, eventually};
 use crate::report::{Goal, Samples};

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use zurau::ids::{Address, TopicPartition};
-use zurau::record::Compression;
+use zurau_wire::ids::{Address, TopicPartition};
+use zurau_wire::record::Compression;
 
 use crate::frames::{self, Acks, FULL_BATCH, Script};
 use crate::lab::{CLIENT, CONNECTIONS, Lab};

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::time::sleep;
-use zurau::client::admin::Admin;
+use zurau_client::admin::Admin;
 
 use crate::report::{Goal, Samples};
 use crate::trial::Trial;

@@ -1,7 +1,7 @@
 //! A throttled producer and consumer, beside a client without a quota.
 
 use anyhow::Result;
-use zurau::record::Compression;
+use zurau_wire::record::Compression;
 
 use crate::frames::{self, Acks, FULL_BATCH, Script};
 use crate::lab::CLIENT;

@@ -1,7 +1,7 @@
 //! Starting on a large log: after a clean stop, and after `kill -9`.
 
 use anyhow::Result;
-use zurau::ids::{BrokerId, TopicPartition};
+use zurau_wire::ids::{BrokerId, TopicPartition};
 
 use crate::frames::Acks;
 use crate::lab::{CONNECTIONS, Lab, SHORT_SESSION};

@@ -1,7 +1,7 @@
 //! The usual produce load, with one thing changed at a time.
 
 use anyhow::Result;
-use zurau::record::Compression;
+use zurau_wire::record::Compression;
 
 use super::load::Load;
 use crate::frames::FULL_BATCH;

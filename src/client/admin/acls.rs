@@ -1,11 +1,11 @@
 //! Listing, adding and removing ACLs, which any broker can do.
 
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::security::acl::{Acls, Filter, InvalidAcl, wire};
 
 use super::Admin;
-use crate::client::cluster::ClusterError;
-use crate::protocol::ErrorCode;
-use crate::security::acl::{Acls, Filter, InvalidAcl, wire};
+use crate::cluster::ClusterError;
 
 impl Admin {
     pub async fn acls(&self, filter: &Filter) -> Result<Acls, ClusterError> {

@@ -8,13 +8,13 @@ use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+use zurau_wire::config::{Described, Source, Synonym};
+use zurau_wire::ids::{Address, BrokerId, TopicName};
+use zurau_wire::protocol::{ErrorCode, StrBytes, text};
 
 use super::Admin;
-use crate::client::cluster::{ClusterError, Topics};
-use crate::client::{ClientError, Connection};
-use crate::config::{Described, Source, Synonym};
-use crate::ids::{Address, BrokerId, TopicName};
-use crate::protocol::{ErrorCode, StrBytes, text};
+use crate::cluster::{ClusterError, Topics};
+use crate::{ClientError, Connection};
 
 /// Something whose settings a broker serves.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,12 +5,12 @@ use kafka_protocol::messages::alter_replica_log_dirs_request::{
     AlterReplicaLogDir, AlterReplicaLogDirTopic,
 };
 use kafka_protocol::messages::{AlterReplicaLogDirsRequest, DescribeLogDirsRequest};
+use zurau_wire::ids::{BrokerId, TopicName, TopicPartition};
+use zurau_wire::protocol::{ErrorCode, by_topic, outcome, text};
 
 use super::{Admin, PerPartition};
-use crate::client::cluster::ClusterError;
-use crate::client::flatten;
-use crate::ids::{BrokerId, TopicName, TopicPartition};
-use crate::protocol::{ErrorCode, by_topic, outcome, text};
+use crate::cluster::ClusterError;
+use crate::flatten;
 
 pub struct LogDir {
     pub path: String,

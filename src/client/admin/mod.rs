@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 use itertools::Itertools;
+use zurau_wire::ids::{BrokerId, TopicPartition};
+use zurau_wire::protocol::{ErrorCode, Request};
 
 pub use self::configs::{ConfigChange, ConfigResource};
 pub use self::log_dirs::{LogDir, StoredReplica};
@@ -18,8 +20,6 @@ pub use self::offsets::{Isolation, Position};
 pub use self::partitions::Election;
 pub use self::topics::Layout;
 use super::cluster::{Cluster, ClusterError, Metadata, Topics};
-use crate::ids::{BrokerId, TopicPartition};
-use crate::protocol::{ErrorCode, Request};
 
 /// What became of each partition in a call.
 pub type PerPartition<T> = BTreeMap<TopicPartition, Result<T, ErrorCode>>;

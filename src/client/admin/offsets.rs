@@ -7,12 +7,12 @@ use kafka_protocol::messages::delete_records_request::{
 };
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{DeleteRecordsRequest, ListOffsetsRequest};
+use zurau_wire::ids::{BrokerId, Offset, TopicPartition};
+use zurau_wire::protocol::{Wire, by_topic, outcome};
 
 use super::{Admin, PerPartition};
-use crate::client::cluster::ClusterError;
-use crate::client::flatten;
-use crate::ids::{BrokerId, Offset, TopicPartition};
-use crate::protocol::{Wire, by_topic, outcome};
+use crate::cluster::ClusterError;
+use crate::flatten;
 
 /// Asked by this replica, any replica answers, and "latest" is its log end.
 const DEBUGGING_REPLICA: BrokerId = BrokerId(-2);

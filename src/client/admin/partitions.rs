@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::{ElectLeadersRequest, ListPartitionReassignmentsRequest};
+use zurau_wire::ids::{BrokerId, TopicPartition};
+use zurau_wire::protocol::{broker_ids, by_topic, outcome};
 
 use super::Admin;
-use crate::client::cluster::ClusterError;
-use crate::client::flatten;
-use crate::ids::{BrokerId, TopicPartition};
-use crate::protocol::{broker_ids, by_topic, outcome};
+use crate::cluster::ClusterError;
+use crate::flatten;
 
 /// The numbers are the wire's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

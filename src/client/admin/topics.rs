@@ -7,12 +7,12 @@ use kafka_protocol::messages::create_topics_request::{
     CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
 };
 use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
+use zurau_wire::config::Properties;
+use zurau_wire::ids::{BrokerId, TopicName};
+use zurau_wire::protocol::{self, ErrorCode, Wire, text};
 
 use super::Admin;
-use crate::client::cluster::ClusterError;
-use crate::config::Properties;
-use crate::ids::{BrokerId, TopicName};
-use crate::protocol::{self, ErrorCode, Wire, text};
+use crate::cluster::ClusterError;
 
 /// Where a new topic's replicas go.
 pub enum Layout {

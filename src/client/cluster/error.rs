@@ -1,10 +1,10 @@
 //! Why a call to a cluster failed, in words that say what to do next.
 
 use itertools::Itertools;
+use zurau_wire::ids::BrokerId;
+use zurau_wire::protocol::{self, ErrorCode, StrBytes};
 
-use crate::client::{ClientError, Failure};
-use crate::ids::BrokerId;
-use crate::protocol::{self, ErrorCode, StrBytes};
+use crate::{ClientError, Failure};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClusterError {

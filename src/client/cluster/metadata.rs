@@ -7,9 +7,8 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponsePartition;
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
 use serde::Serialize;
-
-use crate::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
-use crate::protocol::{self, ErrorCode, Wire};
+use zurau_wire::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
+use zurau_wire::protocol::{self, ErrorCode, Wire};
 
 /// One broker's view of the cluster.
 #[derive(Clone, Debug)]
@@ -47,7 +46,7 @@ pub enum Topics<'a> {
 }
 
 impl Topics<'_> {
-    pub(in crate::client) fn request(self) -> MetadataRequest {
+    pub(crate) fn request(self) -> MetadataRequest {
         let named = |name: &TopicName| MetadataRequestTopic::default().with_name(Some(name.wire()));
         MetadataRequest::default()
             .with_allow_auto_topic_creation(matches!(self, Self::CreatedIfMissing(_)))

@@ -13,13 +13,13 @@ use itertools::Itertools;
 use kafka_protocol::messages::FindCoordinatorRequest;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
+use zurau_wire::ids::{Address, BrokerId, TopicName};
+use zurau_wire::protocol::{self, ErrorCode, Request};
 
 pub use self::error::ClusterError;
 use self::metadata::address;
 pub use self::metadata::{LiveBroker, Metadata, PartitionMetadata, Topics};
 use super::{ClientError, Connection, ConnectionOptions};
-use crate::ids::{Address, BrokerId, TopicName};
-use crate::protocol::{self, ErrorCode, Request};
 
 /// How long a question that any broker can answer is left with one before the next is asked too.
 const HEAD_START: Duration = Duration::from_millis(300);

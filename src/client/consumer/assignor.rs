@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
-use crate::client::settings::simple_name;
-use crate::ids::{Generation, TopicName, TopicPartition};
+use zurau_wire::ids::{Generation, TopicName, TopicPartition};
+
+use crate::settings::simple_name;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Assignor {

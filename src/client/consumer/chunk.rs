@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 
 use bytes::{Buf, Bytes};
-
-use crate::ids::{Offset, ProducerId, TopicPartition};
-use crate::record::{Batch, BatchHeader, Batches, Corrupt, Outcome, Record, Records};
+use zurau_wire::ids::{Offset, ProducerId, TopicPartition};
+use zurau_wire::record::{Batch, BatchHeader, Batches, Corrupt, Outcome, Record, Records};
 
 /// One batch's records, from the consumer's position on.
 pub struct Fetched {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use zurau_wire::config::Properties;
+
 use super::Assignor;
-use crate::client::admin::{Isolation, Position};
-use crate::client::settings::{InvalidSetting, Settings};
-use crate::config::Properties;
+use crate::admin::{Isolation, Position};
+use crate::settings::{InvalidSetting, Settings};
 
 #[derive(Clone, Debug)]
 pub struct ConsumerConfig {

@@ -3,12 +3,12 @@
 //! Later versions only add fields at the end, so any version is read and version 0 is written.
 
 use bytes::{BufMut, Bytes};
+use zurau_wire::ids::{Generation, TopicName, TopicPartition};
+use zurau_wire::protocol::by_topic;
+use zurau_wire::protocol::fields::{Reader, Unreadable, Writer};
 
 use super::Assignor;
 use super::assignor::Wish;
-use crate::ids::{Generation, TopicName, TopicPartition};
-use crate::protocol::by_topic;
-use crate::protocol::fields::{Reader, Unreadable, Writer};
 
 pub const PROTOCOL_TYPE: &str = "consumer";
 const VERSION: i16 = 0;

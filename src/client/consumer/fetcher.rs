@@ -13,14 +13,14 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
+use zurau_wire::ids::{BrokerId, Offset, ProducerId, TopicName, TopicPartition};
+use zurau_wire::protocol::{self, ErrorCode, by_topic};
 
 use super::chunk::Chunk;
 use super::{ConsumerConfig, ConsumerError, Event, Group, Offsets, Start};
-use crate::client::Connection;
-use crate::client::admin::{Admin, Position};
-use crate::client::cluster::{Cluster, ClusterError, Topics};
-use crate::ids::{BrokerId, Offset, ProducerId, TopicName, TopicPartition};
-use crate::protocol::{self, ErrorCode, by_topic};
+use crate::Connection;
+use crate::admin::{Admin, Position};
+use crate::cluster::{Cluster, ClusterError, Topics};
 
 struct Cursor {
     /// An offset, once it is known: that of the next record to hand out.

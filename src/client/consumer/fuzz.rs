@@ -1,11 +1,11 @@
 //! The fuzz target for the subscriptions and assignments that a group's members pass each other.
 
 use itertools::sorted;
+use zurau_wire::ids::{Generation, TopicName};
 
 use super::Assignor;
 use super::assignor::Wish;
 use super::embedded::{read_share, read_wish, write_share, write_wish};
-use crate::ids::{Generation, TopicName};
 
 /// What can be read as either names the same topics and partitions once written and read again.
 pub fn consumer_protocol(data: &[u8]) -> Option<()> {

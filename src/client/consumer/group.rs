@@ -14,14 +14,14 @@ use kafka_protocol::messages::{
     OffsetDeleteRequest, OffsetFetchRequest,
 };
 use serde::Serialize;
+use zurau_wire::ids::{Address, BrokerId, Generation, Offset, TopicPartition};
+use zurau_wire::protocol::{self, ErrorCode, StrBytes, by_topic};
 
 use super::embedded::{self, PROTOCOL_TYPE};
-use crate::client::admin::PerPartition;
-use crate::client::cluster::{Cluster, ClusterError, Topics};
-use crate::client::coordinator::{Coordinator, first_error};
-use crate::client::flatten;
-use crate::ids::{Address, BrokerId, Generation, Offset, TopicPartition};
-use crate::protocol::{self, ErrorCode, StrBytes, by_topic};
+use crate::admin::PerPartition;
+use crate::cluster::{Cluster, ClusterError, Topics};
+use crate::coordinator::{Coordinator, first_error};
+use crate::flatten;
 
 /// For each partition, the offset of the next record to read.
 pub type Offsets = BTreeMap<TopicPartition, Offset>;

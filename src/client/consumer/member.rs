@@ -14,15 +14,15 @@ use kafka_protocol::messages::{
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
+use zurau_wire::ids::{Generation, TopicName, TopicPartition};
+use zurau_wire::protocol::{self, ErrorCode, StrBytes};
 
 use super::assignor::{Sizes, Wish};
 use super::embedded::{self, PROTOCOL_TYPE};
 use super::group::Seat;
 use super::{Assignor, ConsumerConfig, ConsumerError, Receipt};
-use crate::client::cluster::{Cluster, ClusterError, Topics};
-use crate::client::coordinator::Coordinator;
-use crate::ids::{Generation, TopicName, TopicPartition};
-use crate::protocol::{self, ErrorCode, StrBytes};
+use crate::cluster::{Cluster, ClusterError, Topics};
+use crate::coordinator::Coordinator;
 
 /// How long trouble with the coordinator lasts before the caller hears of it.
 const QUIET_PATIENCE: Duration = Duration::from_secs(5);

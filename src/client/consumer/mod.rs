@@ -18,6 +18,10 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
+use zurau_wire::ids::{Offset, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::protocol::fields::Unreadable;
+use zurau_wire::record::Corrupt;
 
 pub use self::assignor::Assignor;
 pub use self::chunk::Fetched;
@@ -29,10 +33,6 @@ pub use self::member::Subscription;
 use self::member::{AwaySince, Member, News};
 use super::admin::Position;
 use super::cluster::{Cluster, ClusterError};
-use crate::ids::{Offset, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::protocol::fields::Unreadable;
-use crate::record::Corrupt;
 
 /// Where to read a partition from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,14 +7,14 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 use tokio::time::Instant;
+use zurau_wire::ids::{BrokerId, TopicName, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::{BatchBuilder, BatchHeader};
 
 use super::partitioner::first_available;
 use super::queue::{Answer, Attempt, Queue, Settled, Stamp};
 use super::{Delivery, Outgoing, ProducerConfig, ProducerError};
-use crate::client::cluster::{ClusterError, Metadata};
-use crate::ids::{BrokerId, TopicName, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::record::{BatchBuilder, BatchHeader};
+use crate::cluster::{ClusterError, Metadata};
 
 /// Why a record could not be taken yet.
 pub enum Obstacle {

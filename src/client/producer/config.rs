@@ -3,10 +3,11 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use zurau_wire::config::Properties;
+use zurau_wire::record::Compression;
+
 use super::partitioner::{self, ByKey, Partitioner};
-use crate::client::settings::{InvalidSetting, Settings};
-use crate::config::Properties;
-use crate::record::Compression;
+use crate::settings::{InvalidSetting, Settings};
 
 /// A broker recognises the repeat of only this many of a producer's latest batches.
 const IDEMPOTENT_WINDOW: usize = 5;

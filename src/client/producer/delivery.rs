@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
+use zurau_wire::ids::{Offset, TopicName, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
 
-use crate::client::cluster::ClusterError;
-use crate::ids::{Offset, TopicName, TopicPartition};
-use crate::protocol::ErrorCode;
+use crate::cluster::ClusterError;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ProducerError {

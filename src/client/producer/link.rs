@@ -7,13 +7,13 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::{Instant, sleep, sleep_until};
+use zurau_wire::ids::{BrokerId, Offset};
+use zurau_wire::protocol::{self, ErrorCode, by_topic};
 
 use super::queue::{Answer, Attempt};
 use super::{Acks, ProducerError, Shared};
-use crate::client::cluster::ClusterError;
-use crate::client::{ClientError, Connection, Sent};
-use crate::ids::{BrokerId, Offset};
-use crate::protocol::{self, ErrorCode, by_topic};
+use crate::cluster::ClusterError;
+use crate::{ClientError, Connection, Sent};
 
 pub struct Link {
     shared: Arc<Shared>,

@@ -21,6 +21,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
+use zurau_wire::clock::now_ms;
+use zurau_wire::ids::TopicName;
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::Header;
 
 pub use self::buffer::ProducerMetrics;
 use self::buffer::{Buffer, Obstacle, Pushed};
@@ -29,10 +33,6 @@ pub use self::delivery::{Delivered, Delivery, ProducerError};
 use self::link::Link;
 pub use self::partitioner::Partitioner;
 use super::cluster::{Cluster, Topics};
-use crate::clock::now_ms;
-use crate::ids::TopicName;
-use crate::protocol::ErrorCode;
-use crate::record::Header;
 
 /// A record to be sent.
 #[derive(Clone, Copy)]

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
+use zurau_wire::ids::TopicName;
+
 use super::Outgoing;
-use crate::client::settings::simple_name;
-use crate::ids::TopicName;
+use crate::settings::simple_name;
 
 pub trait Partitioner: Send + Sync {
     /// `available` says for each partition of the topic whether it has a leader. `None` takes the

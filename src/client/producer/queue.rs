@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::time::Instant;
+use zurau_wire::ids::{BrokerId, Offset, ProducerEpoch, ProducerId, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::{BatchBuilder, sequence_after};
 
 use super::delivery::Fate;
 use super::{Delivered, Delivery, Outgoing, ProducerConfig, ProducerError};
-use crate::ids::{BrokerId, Offset, ProducerEpoch, ProducerId, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::record::{BatchBuilder, sequence_after};
 
 /// What lets a broker recognise a repeated batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

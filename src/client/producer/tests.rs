@@ -1,9 +1,10 @@
 use std::time::Duration;
 
+use zurau_wire::ids::{BrokerId, Offset, ProducerEpoch, ProducerId};
+
 use super::queue::{Answer, Attempt, Stamp};
 use super::*;
-use crate::client::cluster::{ClusterError, Metadata, PartitionMetadata};
-use crate::ids::{BrokerId, Offset, ProducerEpoch, ProducerId};
+use crate::cluster::{ClusterError, Metadata, PartitionMetadata};
 
 const LEADER: BrokerId = BrokerId(1);
 

@@ -11,16 +11,16 @@ use kafka_protocol::messages::{
     InitProducerIdRequest, TxnOffsetCommitRequest,
 };
 use tokio::sync::Mutex;
+use zurau_wire::ids::{ProducerEpoch, ProducerId, TopicPartition};
+use zurau_wire::protocol::{self, ErrorCode, Wire, by_topic};
+use zurau_wire::record::Outcome;
 
 use super::buffer::Transaction;
 use super::queue::Stamp;
 use super::{Producer, ProducerConfig, ProducerError, Shared};
-use crate::client::cluster::{Cluster, ClusterError};
-use crate::client::consumer::Offsets;
-use crate::client::coordinator::{Coordinator, first_error};
-use crate::ids::{ProducerEpoch, ProducerId, TopicPartition};
-use crate::protocol::{self, ErrorCode, Wire, by_topic};
-use crate::record::Outcome;
+use crate::cluster::{Cluster, ClusterError};
+use crate::consumer::Offsets;
+use crate::coordinator::{Coordinator, first_error};
 
 /// A transactional producer's identity, and its line to the coordinator.
 pub struct Session {

@@ -6,21 +6,21 @@ use std::rc::Rc;
 
 use itertools::Itertools;
 use tokio::sync::{mpsc, oneshot};
+use zurau_broker::controller::machine::{
+    Answer, Controller, Effect, Event, Message, Policy, Request, Role, Snapshot,
+};
+use zurau_broker::replication::{
+    LeaderAndIsr, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata, RequestOrigin,
+};
+use zurau_wire::ids::{Address, BrokerEpoch, BrokerId, ControllerEpoch, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{Orphan, PartitionState, Registration, Versioned, Zxid};
 
 use super::{Broker, Ending};
-use crate::controller::machine::{
-    Answer, Controller, Effect, Event, Message, Policy, Request, Role, Snapshot,
-};
-use crate::ids::{Address, BrokerEpoch, BrokerId, ControllerEpoch, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::replica::{
-    LeaderAndIsr, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata, RequestOrigin,
-};
-use crate::simulation::network::{Node, Straggling};
-use crate::simulation::scheduler::{Task, instant, shuffle, sleep};
-use crate::simulation::zookeeper::{Subject, Znodes};
-use crate::simulation::{Sabotage, budget};
+use crate::network::{Node, Straggling};
+use crate::scheduler::{Task, instant, shuffle, sleep};
+use crate::zookeeper::{Subject, Znodes};
+use crate::{Sabotage, budget};
 
 const POLICY: Policy =
     Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };

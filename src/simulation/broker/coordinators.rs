@@ -8,31 +8,31 @@ use futures_util::future::{LocalBoxFuture, join_all};
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, oneshot};
+use zurau_broker::coordinator::{Coordinator, Effect, Entry, InternalRecord, Now, Producer, Reply};
+use zurau_broker::group::{GroupCoordinator, GroupSettings};
+use zurau_broker::replication::RoleChange;
+use zurau_broker::transaction::markers::find_leaders;
+use zurau_broker::transaction::{Markers, TransactionCoordinator, TransactionSettings};
+use zurau_wire::ids::{CoordinatorEpoch, LeaderEpoch, Offset, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::Marker;
 
 use super::Broker;
-use crate::coordinator::{Coordinator, Effect, Entry, InternalRecord, Now, Producer, Reply};
-use crate::group::{GroupCoordinator, GroupSettings};
-use crate::ids::{CoordinatorEpoch, LeaderEpoch, Offset, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::record::Marker;
-use crate::replica::RoleChange;
-use crate::simulation::disk::{Batch, Content};
-use crate::simulation::network::Straggling;
-use crate::simulation::scheduler::{instant, now, sleep};
-use crate::transaction::markers::find_leaders;
-use crate::transaction::{Markers, TransactionCoordinator, TransactionSettings};
+use crate::disk::{Batch, Content};
+use crate::network::Straggling;
+use crate::scheduler::{instant, now, sleep};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
 type Job<C> = Box<dyn FnOnce(&mut C, Now)>;
 
 /// What differs between the two coordinators.
-trait Seated: Coordinator {
+trait Hosted: Coordinator {
     const RESUMES_WHEN_COMMITTED: bool;
 
     fn settings() -> Self::Settings;
 
-    fn seat(broker: &Broker) -> &Seat<Self>;
+    fn slot(broker: &Broker) -> &CoordinatorSlot<Self>;
 
     fn run(
         broker: Rc<Broker>,
@@ -42,19 +42,19 @@ trait Seated: Coordinator {
 }
 
 /// The way to a coordinator that has loaded, closed once it has resigned.
-pub struct Seat<C> {
+pub struct CoordinatorSlot<C> {
     jobs: RefCell<Option<mpsc::UnboundedSender<Job<C>>>>,
     /// The log's end when it was loaded.
     pub loaded: Cell<Offset>,
 }
 
-impl<C> Default for Seat<C> {
+impl<C> Default for CoordinatorSlot<C> {
     fn default() -> Self {
         Self { jobs: RefCell::default(), loaded: Cell::default() }
     }
 }
 
-impl<C> Seat<C> {
+impl<C> CoordinatorSlot<C> {
     pub async fn ask<T: Send + 'static>(
         &self,
         request: impl FnOnce(&mut C, Now, Reply<T>) + 'static,
@@ -89,7 +89,7 @@ impl Broker {
                 .ask(move |it, _, reply| it.end_transaction(by, marker, reply))
                 .await;
         }
-        let batch = encode::<crate::group::OffsetsRecord>(&Entry::Marker(by, marker));
+        let batch = encode::<zurau_broker::group::OffsetsRecord>(&Entry::Marker(by, marker));
         self.produce(id, batch, None).await.map(drop)
     }
 }
@@ -99,7 +99,7 @@ fn clock() -> Now {
 }
 
 /// Runs a coordinator for each leader epoch in which the broker leads the partition.
-fn follow_roles<C: Seated>(broker: Rc<Broker>, id: TopicPartition) -> impl Future<Output = ()> {
+fn follow_roles<C: Hosted>(broker: Rc<Broker>, id: TopicPartition) -> impl Future<Output = ()> {
     let mut roles = broker.replicas.watch_roles(id.topic.clone());
     async move {
         let mut _running = None;
@@ -110,7 +110,7 @@ fn follow_roles<C: Seated>(broker: Rc<Broker>, id: TopicPartition) -> impl Futur
     }
 }
 
-async fn drive<C: Seated>(broker: Rc<Broker>, id: TopicPartition, epoch: LeaderEpoch) {
+async fn drive<C: Hosted>(broker: Rc<Broker>, id: TopicPartition, epoch: LeaderEpoch) {
     let Ok(partition) = broker.replicas.get(&id) else { return };
     let (mut stored, batches) =
         (C::Stored::default(), partition.log().contents.borrow().batches.clone());
@@ -121,8 +121,8 @@ async fn drive<C: Seated>(broker: Rc<Broker>, id: TopicPartition, epoch: LeaderE
     broker.world.note("coordinator loaded", format_args!("{id} on {}", broker.id));
     let mut coordinator = C::resume(stored, C::settings(), clock());
     let (sender, mut jobs) = mpsc::unbounded_channel();
-    C::seat(&broker).jobs.replace(Some(sender));
-    C::seat(&broker).loaded.set(Offset(batches.len() as i64));
+    C::slot(&broker).jobs.replace(Some(sender));
+    C::slot(&broker).loaded.set(Offset(batches.len() as i64));
 
     let (mut writes, mut errands) = (FuturesOrdered::new(), FuturesUnordered::new());
     loop {
@@ -175,7 +175,7 @@ fn decode<R: InternalRecord>(batch: &Batch) -> Entry<R> {
     }
 }
 
-impl Seated for GroupCoordinator {
+impl Hosted for GroupCoordinator {
     const RESUMES_WHEN_COMMITTED: bool = false;
 
     fn settings() -> GroupSettings {
@@ -189,7 +189,7 @@ impl Seated for GroupCoordinator {
         }
     }
 
-    fn seat(broker: &Broker) -> &Seat<Self> {
+    fn slot(broker: &Broker) -> &CoordinatorSlot<Self> {
         &broker.groups
     }
 
@@ -202,7 +202,7 @@ impl Seated for GroupCoordinator {
     }
 }
 
-impl Seated for TransactionCoordinator {
+impl Hosted for TransactionCoordinator {
     const RESUMES_WHEN_COMMITTED: bool = true;
 
     fn settings() -> TransactionSettings {
@@ -213,7 +213,7 @@ impl Seated for TransactionCoordinator {
         }
     }
 
-    fn seat(broker: &Broker) -> &Seat<Self> {
+    fn slot(broker: &Broker) -> &CoordinatorSlot<Self> {
         &broker.transactions
     }
 

@@ -11,8 +11,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use zurau_broker::group::GroupCoordinator;
+use zurau_broker::replication::platform::ReplicaLog;
+use zurau_broker::replication::{Acks, MetadataCache, driver};
+use zurau_broker::transaction::TransactionCoordinator;
+use zurau_wire::config::{LiveSettings, Settings, TopicConfigs};
+use zurau_wire::ids::{
+    BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicPartition,
+};
+use zurau_wire::protocol::ErrorCode;
+
 use self::controller::Command;
-pub use self::coordinators::Seat;
+pub use self::coordinators::CoordinatorSlot;
 use self::platform::Simulated;
 use super::Sabotage;
 use super::budget::Evidence;
@@ -22,13 +32,6 @@ use super::network::{Node, Straggling};
 use super::scheduler::{Process, Signal, chance, random, sleep, timeout};
 use super::world::World;
 use super::zookeeper::{SessionId, Znodes};
-use crate::config::{LiveSettings, Settings, TopicConfigs};
-use crate::group::GroupCoordinator;
-use crate::ids::{BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::replica::platform::ReplicaLog;
-use crate::replica::{Acks, MetadataCache, driver};
-use crate::transaction::TransactionCoordinator;
 
 const PRODUCE_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -52,8 +55,8 @@ pub struct Broker {
     admissions: RefCell<BTreeMap<TopicPartition, Evidence>>,
     /// To the latest controller on this broker, and closed once that has resigned.
     commands: RefCell<Option<tokio::sync::mpsc::UnboundedSender<Command>>>,
-    pub groups: Seat<GroupCoordinator>,
-    pub transactions: Seat<TransactionCoordinator>,
+    pub groups: CoordinatorSlot<GroupCoordinator>,
+    pub transactions: CoordinatorSlot<TransactionCoordinator>,
 }
 
 thread_local! {
@@ -101,8 +104,8 @@ impl Broker {
             replicas,
             admissions: RefCell::default(),
             commands: RefCell::default(),
-            groups: Seat::default(),
-            transactions: Seat::default(),
+            groups: CoordinatorSlot::default(),
+            transactions: CoordinatorSlot::default(),
         });
         let process = broker.process.clone();
         broker.process.spawn(async move {

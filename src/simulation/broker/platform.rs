@@ -11,27 +11,27 @@ use std::time::Instant;
 use futures_util::FutureExt;
 use futures_util::future::join;
 use tokio::sync::oneshot;
+use zurau_broker::replication::platform::{
+    FetcherId, IsrChangeRequest, LeaderConnection, Platform, ReadRange, ReplicaLog,
+};
+use zurau_broker::replication::rules::fetcher::{
+    Answers, EpochEnd, EpochQuery, FetchResponse, FetchedRecords,
+};
+use zurau_broker::replication::{Decision, Fetch, Reader};
+use zurau_storage::{Read, ReadError, StorageError};
+use zurau_wire::config::TopicConfig;
+use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicName, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned};
 
 use super::Broker;
-use crate::config::TopicConfig;
-use crate::ids::{BrokerId, LeaderEpoch, Offset, TopicName, TopicPartition};
-use crate::log::{Read, ReadError, StorageError};
-use crate::protocol::ErrorCode;
-use crate::replica::platform::{
-    FetcherId, IsrChangeRequest, LeaderConnection, Platform, ReadRange, ReplicaLog,
-};
-use crate::replica::rules::fetcher::{
-    Answers, EpochEnd, EpochQuery, FetchResponse, FetchedRecords,
-};
-use crate::replica::{Decision, Fetch, Reader};
-use crate::simulation::Sabotage;
-use crate::simulation::budget::{self, Evidence};
-use crate::simulation::disk::{Batches, Disk, Log};
-use crate::simulation::network::{Node, Straggling};
-use crate::simulation::scheduler::{self, instant, random, sleep};
-use crate::simulation::world::World;
-use crate::simulation::zookeeper::Znodes;
+use crate::Sabotage;
+use crate::budget::{self, Evidence};
+use crate::disk::{Batches, Disk, Log};
+use crate::network::{Node, Straggling};
+use crate::scheduler::{self, instant, random, sleep};
+use crate::world::World;
+use crate::zookeeper::Znodes;
 
 type Stored<T = ()> = Result<T, StorageError>;
 type Answered<T = ()> = zurau_zk::Result<T>;

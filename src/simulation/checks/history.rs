@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use bytes::Bytes;
+use zurau_broker::group::{Generation, MemberId};
+use zurau_wire::ids::TopicPartition;
+use zurau_wire::record::Outcome;
 
 use super::Anomaly;
-use crate::group::{Generation, MemberId};
-use crate::ids::TopicPartition;
-use crate::record::Outcome;
-use crate::simulation::clients::{GROUP, OFFSETS_GROUP, Transaction, committed_offset};
-use crate::simulation::disk::{Batch, Content};
-use crate::simulation::world::World;
+use crate::clients::{GROUP, OFFSETS_GROUP, Transaction, committed_offset};
+use crate::disk::{Batch, Content};
+use crate::world::World;
 
 #[derive(Default)]
 pub struct History {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use zurau_wire::ids::TopicPartition;
 use zurau_zk::ReplicaAssignment;
 
 use super::{Anomaly, holds_all_committed};
-use crate::ids::TopicPartition;
-use crate::simulation::scheduler::{Millis, now, sleep};
-use crate::simulation::world::World;
+use crate::scheduler::{Millis, now, sleep};
+use crate::world::World;
 
 macro_rules! require {
     ($condition:expr, $($complaint:tt)*) => {

@@ -4,14 +4,14 @@ use std::cell::{Ref, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use zurau_wire::ids::{BrokerId, LeaderEpoch, ProducerEpoch, ProducerId, TopicPartition};
 use zurau_zk::{PartitionState, Zxid};
 
 use super::Anomaly;
-use crate::ids::{BrokerId, LeaderEpoch, ProducerEpoch, ProducerId, TopicPartition};
-use crate::simulation::budget;
-use crate::simulation::disk::{Batch, Content};
-use crate::simulation::world::World;
-use crate::simulation::zookeeper::Znodes;
+use crate::budget;
+use crate::disk::{Batch, Content};
+use crate::world::World;
+use crate::zookeeper::Znodes;
 
 type Verdict = Result<(), (Anomaly, String)>;
 

@@ -7,20 +7,20 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use uuid::Uuid;
-
-use super::pause;
-use crate::coordinator::{Now, Reply};
-use crate::group::{
+use zurau_broker::coordinator::{Now, Reply};
+use zurau_broker::group::{
     Admission, Caller, Commit, Committer, Generation, GroupCoordinator, GroupId, Identity,
     InstanceId, Join, Joined, MemberId, Profile, Protocol,
 };
-use crate::ids::{Offset, TopicPartition};
-use crate::protocol::ErrorCode::{self, *};
-use crate::simulation::broker::Broker;
-use crate::simulation::checks::Anomaly;
-use crate::simulation::network::Straggling;
-use crate::simulation::scheduler::{chance, sleep};
-use crate::simulation::world::World;
+use zurau_wire::ids::{Offset, TopicPartition};
+use zurau_wire::protocol::ErrorCode::{self, *};
+
+use super::pause;
+use crate::broker::Broker;
+use crate::checks::Anomaly;
+use crate::network::Straggling;
+use crate::scheduler::{chance, sleep};
+use crate::world::World;
 
 pub const GROUP: &str = "shop";
 const SESSION_MS: i32 = 700;

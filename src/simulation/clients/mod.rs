@@ -9,6 +9,8 @@ use std::rc::Rc;
 
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
+use zurau_wire::ids::TopicPartition;
+use zurau_wire::protocol::ErrorCode;
 
 pub use self::members::{GROUP, committed_offset};
 pub use self::operator::create_topics;
@@ -17,8 +19,6 @@ use super::broker::Broker;
 use super::network::{Node, Straggling};
 use super::scheduler::{Millis, random, sleep};
 use super::world::World;
-use crate::ids::TopicPartition;
-use crate::protocol::ErrorCode;
 
 /// Gives each client's name, and word of its having been served by the healed cluster.
 pub fn start(world: &Rc<World>) -> Vec<(&'static str, oneshot::Receiver<()>)> {

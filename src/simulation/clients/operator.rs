@@ -2,16 +2,16 @@
 
 use std::rc::Rc;
 
+use zurau_broker::controller::machine::{Controller, Election, Event};
+use zurau_wire::ids::{TopicPartition, ZkVersion};
 use zurau_zk::{TopicAssignment, Versioned};
 
 use super::{pause, transactions};
-use crate::controller::machine::{Controller, Election, Event};
-use crate::ids::{TopicPartition, ZkVersion};
-use crate::simulation::broker::Broker;
-use crate::simulation::network::{Node, Straggling};
-use crate::simulation::scheduler::{pick, random};
-use crate::simulation::world::World;
-use crate::simulation::zookeeper::{Subject, Znodes};
+use crate::broker::Broker;
+use crate::network::{Node, Straggling};
+use crate::scheduler::{pick, random};
+use crate::world::World;
+use crate::zookeeper::{Subject, Znodes};
 
 pub fn create_topics(world: &World) {
     let topics = &world.topics;

@@ -3,19 +3,20 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use zurau_broker::coordinator::Producer;
+use zurau_broker::group::Committer;
+use zurau_broker::transaction::TransactionalId;
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::Outcome;
+
 use super::writers::produce;
 use super::{members, pause};
-use crate::coordinator::Producer;
-use crate::group::Committer;
-use crate::protocol::ErrorCode;
-use crate::record::Outcome;
-use crate::simulation::broker::Broker;
-use crate::simulation::checks::Anomaly;
-use crate::simulation::disk::{Batch, Content};
-use crate::simulation::network::Straggling::{Excluded, Possible};
-use crate::simulation::scheduler::{chance, sleep};
-use crate::simulation::world::World;
-use crate::transaction::TransactionalId;
+use crate::broker::Broker;
+use crate::checks::Anomaly;
+use crate::disk::{Batch, Content};
+use crate::network::Straggling::{Excluded, Possible};
+use crate::scheduler::{chance, sleep};
+use crate::world::World;
 
 /// Its offset is the number of the last transaction that committed.
 pub const OFFSETS_GROUP: &str = "pipeline";
@@ -83,8 +84,8 @@ async fn transact(world: &World, producer: Producer, sequence: i32) -> Result<()
             {
                 return Err(ErrorCode::UnknownTopicOrPartition);
             }
-            let seat = &to.transactions;
-            seat.ask(move |it, now, reply| {
+            let slot = &to.transactions;
+            slot.ask(move |it, now, reply| {
                 it.add_partitions(&name(), producer, partitions, now, reply)
             })
             .await

@@ -3,17 +3,17 @@
 use std::rc::Rc;
 
 use futures_util::future::join_all;
+use zurau_broker::coordinator::Producer;
+use zurau_wire::ids::{Offset, ProducerEpoch, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
 
 use super::pause;
-use crate::coordinator::Producer;
-use crate::ids::{Offset, ProducerEpoch, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::simulation::broker::Broker;
-use crate::simulation::checks::Anomaly;
-use crate::simulation::disk::{Batch, Content};
-use crate::simulation::network::Straggling;
-use crate::simulation::scheduler::random;
-use crate::simulation::world::World;
+use crate::broker::Broker;
+use crate::checks::Anomaly;
+use crate::disk::{Batch, Content};
+use crate::network::Straggling;
+use crate::scheduler::random;
+use crate::world::World;
 
 /// Writes a batch with `acks=all`, and has the checks look at the acknowledgement.
 pub async fn produce(

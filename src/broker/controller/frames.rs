@@ -1,0 +1,134 @@
+//! The controller's messages as Kafka's requests.
+
+use kafka_protocol::messages::leader_and_isr_request::{
+    LeaderAndIsrLiveLeader, LeaderAndIsrPartitionState, LeaderAndIsrTopicState,
+};
+use kafka_protocol::messages::stop_replica_request::StopReplicaTopicV1;
+use kafka_protocol::messages::update_metadata_request::{
+    UpdateMetadataBroker, UpdateMetadataEndpoint, UpdateMetadataPartitionState,
+    UpdateMetadataTopicState,
+};
+use kafka_protocol::messages::{LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest};
+use zurau_wire::config::Settings;
+use zurau_wire::ids::{
+    BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, TopicPartition,
+};
+use zurau_wire::protocol::{Level, Request, Wire, by_topic, text};
+
+use super::machine::{Metadata, PartitionMetadata, Role};
+
+/// The leader that UpdateMetadata names for a partition that is being deleted.
+const LEADER_DURING_DELETE: BrokerId = BrokerId(-2);
+
+/// The version at which one broker sends `R` to another.
+pub fn inter_broker_version<R: Request>(settings: &Settings) -> i16 {
+    Level::of(settings).version_of::<R>()
+}
+
+/// What every control request starts with, so that a broker can turn a stale one away.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    pub controller: BrokerId,
+    pub controller_epoch: ControllerEpoch,
+    pub broker_epoch: BrokerEpoch,
+}
+
+impl Stamp {
+    /// `listener` is the one through which followers reach the `leaders`.
+    pub fn leader_and_isr(
+        self,
+        roles: &[Role],
+        leaders: &[BrokerInfo],
+        listener: &str,
+    ) -> LeaderAndIsrRequest {
+        let topics = by_topic(roles.iter().map(|role| (&role.partition, role_state(role))));
+        let topics = topics.map(|(topic, states)| {
+            LeaderAndIsrTopicState::default().with_topic_name(topic).with_partition_states(states)
+        });
+        let leaders = leaders.iter().filter_map(|leader| {
+            let address = leader.address(listener)?;
+            let live = LeaderAndIsrLiveLeader::default().with_broker_id(leader.id.wire());
+            Some(live.with_host_name(text(&address.host)).with_port(address.port.into()))
+        });
+        LeaderAndIsrRequest::default()
+            .with_controller_id(self.controller.wire())
+            .with_controller_epoch(self.controller_epoch.0)
+            .with_broker_epoch(self.broker_epoch.0)
+            .with_topic_states(topics.collect())
+            .with_live_leaders(leaders.collect())
+    }
+
+    pub fn update_metadata(self, metadata: &Metadata) -> UpdateMetadataRequest {
+        let states = metadata.partitions.iter().map(|it| (&it.partition, metadata_state(it)));
+        let topics = by_topic(states).map(|(topic, states)| {
+            UpdateMetadataTopicState::default().with_topic_name(topic).with_partition_states(states)
+        });
+        let brokers = metadata.brokers.iter().map(|broker| {
+            UpdateMetadataBroker::default()
+                .with_id(broker.id.wire())
+                .with_endpoints(broker.endpoints.iter().map(endpoint).collect())
+                .with_rack(broker.rack.as_ref().map(text))
+        });
+        UpdateMetadataRequest::default()
+            .with_controller_id(self.controller.wire())
+            .with_controller_epoch(self.controller_epoch.0)
+            .with_broker_epoch(self.broker_epoch.0)
+            .with_topic_states(topics.collect())
+            .with_live_brokers(brokers.collect())
+    }
+
+    pub fn stop_replica(self, partitions: &[TopicPartition], delete: bool) -> StopReplicaRequest {
+        let topics = by_topic(partitions.iter().map(|id| (id, id.partition)));
+        let topics = topics.map(|(topic, partitions)| {
+            StopReplicaTopicV1::default().with_name(topic).with_partition_indexes(partitions)
+        });
+        StopReplicaRequest::default()
+            .with_controller_id(self.controller.wire())
+            .with_controller_epoch(self.controller_epoch.0)
+            .with_broker_epoch(self.broker_epoch.0)
+            .with_delete_partitions(delete)
+            .with_topics(topics.collect())
+    }
+}
+
+fn role_state(Role { partition, assignment, state, is_new }: &Role) -> LeaderAndIsrPartitionState {
+    LeaderAndIsrPartitionState::default()
+        .with_partition_index(partition.partition)
+        .with_controller_epoch(state.value.controller_epoch.0)
+        .with_leader(state.value.leader.unwrap_or(BrokerId::NONE).wire())
+        .with_leader_epoch(state.value.leader_epoch.0)
+        .with_isr(state.value.isr.wire())
+        .with_partition_epoch(state.version.0)
+        .with_replicas(assignment.replicas.wire())
+        .with_adding_replicas(assignment.adding.wire())
+        .with_removing_replicas(assignment.removing.wire())
+        .with_is_new(*is_new)
+}
+
+fn metadata_state(metadata: &PartitionMetadata) -> UpdateMetadataPartitionState {
+    let state = &metadata.state.value;
+    let common = UpdateMetadataPartitionState::default()
+        .with_partition_index(metadata.partition.partition)
+        .with_controller_epoch(state.controller_epoch.0)
+        .with_isr(state.isr.wire())
+        .with_replicas(metadata.replicas.wire())
+        .with_offline_replicas(metadata.offline_replicas.wire());
+    if metadata.deleted {
+        return common.with_leader(LEADER_DURING_DELETE.wire());
+    }
+    common
+        .with_leader(state.leader.unwrap_or(BrokerId::NONE).wire())
+        .with_leader_epoch(state.leader_epoch.0)
+        .with_zk_version(metadata.state.version.0)
+}
+
+fn endpoint(Endpoint { listener, protocol, address }: &Endpoint) -> UpdateMetadataEndpoint {
+    UpdateMetadataEndpoint::default()
+        .with_port(address.port.into())
+        .with_host(text(&address.host))
+        .with_listener(text(listener))
+        .with_security_protocol(*protocol as i16)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,180 @@
+//! Which brokers are alive, and what their coming and going means for their partitions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use zurau_wire::ids::{BrokerEpoch, BrokerId, TopicPartition};
+use zurau_zk::{Registration, Zxid};
+
+use super::rules::Health;
+use super::{Controller, Partition, Refusal};
+use crate::controller::decision::{Cause, Decision};
+
+/// The registered brokers.
+#[derive(Default)]
+pub struct Brokers(BTreeMap<BrokerId, Broker>);
+
+/// What is known of one life of a broker. It is all forgotten when the broker registers again.
+struct Broker {
+    registration: Registration,
+    stopping: bool,
+    failed_logs: BTreeSet<TopicPartition>,
+}
+
+impl Brokers {
+    pub fn get(&self, id: BrokerId) -> Option<&Registration> {
+        self.0.get(&id).map(|broker| &broker.registration)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Registration> {
+        self.0.values().map(|broker| &broker.registration)
+    }
+
+    pub fn is_staying(&self, id: BrokerId) -> bool {
+        self.0.get(&id).is_some_and(|broker| !broker.stopping)
+    }
+
+    pub fn registered_after(&self, id: BrokerId, write: Zxid) -> bool {
+        self.get(id).is_some_and(|registration| registration.epoch.began_after(write))
+    }
+
+    pub fn health(&self, replica: BrokerId, id: &TopicPartition, partition: &Partition) -> Health {
+        match self.0.get(&replica) {
+            None => Health::Gone,
+            Some(broker) if broker.failed_logs.contains(id) => Health::LogFailed,
+            Some(_) if !partition.assignment.replicas.contains(&replica) => Health::Unassigned,
+            Some(_) if partition.pending.restarted.contains(&replica) => Health::Restarted,
+            Some(broker) if broker.stopping => Health::Stopping,
+            Some(_) => Health::Serving,
+        }
+    }
+}
+
+impl Controller {
+    pub(super) fn brokers_listed(&mut self, listed: Vec<Registration>) {
+        let still_there: BTreeSet<BrokerId> = listed.iter().map(|it| it.info.id).collect();
+        let gone = self.brokers.0.extract_if(.., |id, _| !still_there.contains(id));
+        for broker in gone.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.broker_left(broker);
+        }
+        for registration in listed {
+            let (broker, epoch) = (registration.info.id, registration.epoch);
+            match self.brokers.0.get_mut(&broker) {
+                None => {
+                    self.outbox.record(Decision::BrokerJoined { broker, epoch });
+                    self.broker_joined(registration);
+                }
+                // A known id with a new epoch is a death followed by a start.
+                Some(known) if known.registration.epoch != epoch => {
+                    self.outbox.record(Decision::BrokerRestarted { broker, epoch });
+                    self.broker_joined(registration);
+                    self.broker_restarted(broker);
+                }
+                Some(known) if known.registration != registration => {
+                    known.registration = registration;
+                    self.outbox.start_afresh(broker);
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    fn broker_left(&mut self, broker: BrokerId) {
+        self.outbox.record(Decision::BrokerLeft { broker });
+        self.outbox.disconnect(broker);
+        self.orphans.broker_left(broker);
+        self.finish_deletions(Vec::from_iter(self.deletions.keys().cloned()));
+        for id in self.partitions_on(broker) {
+            self.outbox.publish(&id);
+            self.revisit(id, |pending| pending.distrust_cache = true);
+        }
+    }
+
+    fn broker_joined(&mut self, registration: Registration) {
+        let id = registration.info.id;
+        let broker = Broker { registration, stopping: false, failed_logs: BTreeSet::new() };
+        self.brokers.0.insert(id, broker);
+        self.outbox.start_afresh(id);
+        for partition in self.partitions_on(id) {
+            // The broker has deleted what was noted, and this is a later topic of the same name.
+            self.orphans.remove(id, &partition);
+            self.outbox.publish(&partition);
+            self.to_review.insert(partition);
+        }
+    }
+
+    fn broker_restarted(&mut self, broker: BrokerId) {
+        for id in self.partitions_on(broker) {
+            let led = self.partitions[&id].leader() == Some(broker);
+            self.revisit(id, |pending| {
+                pending.distrust_cache = true;
+                pending.restarted.push(broker);
+                if led {
+                    // Its log may be shorter now, and an offset must not mean two records.
+                    pending.wishes.new_epoch = Some(Cause::Restarted(broker));
+                }
+            });
+        }
+    }
+
+    /// Starts to move leadership off a broker. [`Self::still_led_by`] then tells what is left.
+    pub fn shut_down(&mut self, id: BrokerId, epoch: Option<BrokerEpoch>) -> Result<(), Refusal> {
+        let broker = self.brokers.0.get_mut(&id).ok_or(Refusal::UnknownBroker(id))?;
+        if epoch.is_some_and(|epoch| epoch < broker.registration.epoch) {
+            return Err(Refusal::StaleBrokerEpoch);
+        }
+        broker.stopping = true;
+        self.outbox.record(Decision::BrokerStopping { broker: id });
+        for partition in self.partitions_on(id) {
+            if self.partitions[&partition].leader() != Some(id) {
+                self.outbox.stop(id, &partition);
+            }
+            self.revisit(partition, |pending| pending.distrust_cache = true);
+        }
+        Ok(())
+    }
+
+    /// The replicated partitions that a broker leads.
+    pub fn still_led_by(&self, broker: BrokerId) -> Vec<TopicPartition> {
+        let led = self.partitions.iter().filter(|(_, partition)| {
+            partition.leader() == Some(broker) && partition.assignment.replicas.len() > 1
+        });
+        led.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// The notification does not say which replicas failed. The answer to LeaderAndIsr does.
+    pub(super) fn log_dirs_failed(&mut self, brokers: &[BrokerId]) {
+        for &broker in brokers {
+            for partition in self.partitions_on(broker) {
+                self.outbox.instruct(broker, &partition, false);
+            }
+        }
+    }
+
+    pub(super) fn replicas_failed(
+        &mut self,
+        id: BrokerId,
+        epoch: BrokerEpoch,
+        mut partitions: Vec<TopicPartition>,
+    ) {
+        let Some(broker) = self.brokers.0.get_mut(&id) else { return };
+        partitions.retain(|partition| {
+            broker.registration.epoch == epoch
+                && self.partitions.contains_key(partition)
+                && broker.failed_logs.insert(partition.clone())
+        });
+        if !partitions.is_empty() {
+            self.outbox.record(Decision::ReplicasFailed { broker: id, replicas: partitions.len() });
+        }
+        for partition in partitions {
+            self.outbox.publish(&partition);
+            self.revisit(partition, |pending| pending.distrust_cache = true);
+        }
+    }
+
+    /// A later replica of the same name is a new log, which may well be in a healthy directory.
+    pub(super) fn forget_failure(&mut self, broker: BrokerId, partition: &TopicPartition) {
+        if let Some(broker) = self.brokers.0.get_mut(&broker) {
+            broker.failed_logs.remove(partition);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! What goes into the controller's state machine and what comes out.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use zurau_wire::ids::{BrokerEpoch, BrokerId, BrokerInfo, TopicName, TopicPartition};
+use zurau_zk::{
+    MAX_REPLICAS, Orphan, PartitionState, ReassignmentPlan, Registration, ReplicaAssignment,
+    StateOutcome, StateWrite, TopicAssignment, Versioned, Zxid,
+};
+
+use crate::controller::decision::Decision;
+
+pub type Assignments = BTreeMap<TopicName, Versioned<TopicAssignment>>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub delete_topic_enable: bool,
+    pub leader_imbalance_per_broker_percentage: i32,
+}
+
+/// What ZooKeeper holds when a controller takes over.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub brokers: Vec<Registration>,
+    pub assignments: Assignments,
+    /// Each state, and when it was last written.
+    pub states: Vec<(TopicPartition, (Versioned<PartitionState>, Zxid))>,
+    pub deletions: Vec<TopicName>,
+    /// The logs that brokers, registered or not, have yet to delete.
+    pub orphans: Vec<Orphan>,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    /// Every broker that is registered now.
+    BrokersListed(Vec<Registration>),
+    /// Every topic that exists now, sorted, and the assignments that may have changed.
+    TopicsListed {
+        all: Vec<TopicName>,
+        changed: Assignments,
+    },
+    DeletionsListed(Vec<TopicName>),
+    PlanRead(Option<Versioned<ReassignmentPlan>>),
+    /// Their leaders have rewritten these partitions' states.
+    IsrsChanged(Vec<TopicPartition>),
+    LogDirsFailed(Vec<BrokerId>),
+    /// `unclean.leader.election.enable` may have been turned on somewhere.
+    SettingsChanged,
+    RebalanceDue,
+    /// A broker answered LeaderAndIsr with a storage error for these partitions.
+    ReplicasFailed {
+        broker: BrokerId,
+        epoch: BrokerEpoch,
+        partitions: Vec<TopicPartition>,
+    },
+    /// A broker answered StopReplica, and no longer has these partitions.
+    ReplicasDeleted {
+        broker: BrokerId,
+        round: Round,
+        partitions: Vec<TopicPartition>,
+    },
+    /// So much is waiting to be sent to a broker that starting afresh is better.
+    Backlogged(BrokerId),
+}
+
+/// Something that the controller needs of ZooKeeper before it can go on.
+#[derive(Debug)]
+pub enum Request {
+    /// Answered by [`Answer::States`].
+    ReadStates(Vec<TopicPartition>),
+    /// Answered by [`Answer::Outcomes`].
+    WriteStates(Vec<StateWrite>),
+    /// Conditional writes, answered by [`Answer::Assignments`] whether or not they took effect.
+    WriteAssignments(Assignments),
+    /// Answered by [`Answer::UncleanSettings`].
+    ReadUncleanSettings(Vec<TopicName>),
+    RemoveTopics(Vec<TopicName>),
+    UnmarkForDeletion(Vec<TopicName>),
+    /// Notes the logs that brokers are to delete, and removes the notes that are settled.
+    StoreOrphans {
+        noted: Vec<Orphan>,
+        forgotten: Vec<(BrokerId, TopicPartition)>,
+    },
+    /// Leaves only this much of the plan that has this version.
+    TrimPlan(Versioned<ReassignmentPlan>),
+}
+
+#[derive(Debug)]
+pub enum Answer {
+    States(HashMap<TopicPartition, Versioned<PartitionState>>),
+    Outcomes(Vec<(StateWrite, StateOutcome)>),
+    /// What each topic's znode holds now; `None` if it cannot be written or read.
+    Assignments(Vec<(TopicName, Option<Versioned<TopicAssignment>>)>),
+    UncleanSettings(Vec<(TopicName, bool)>),
+    Done,
+}
+
+/// What follows once ZooKeeper holds every change.
+#[derive(Debug)]
+pub enum Effect {
+    /// Opens a channel to the broker, in place of any earlier one and what was queued on it.
+    Connect(Registration),
+    Disconnect(BrokerId),
+    Send(BrokerId, Message),
+    Record(Decision),
+}
+
+#[derive(Debug)]
+pub enum Message {
+    LeaderAndIsr { roles: Vec<Role>, leaders: Vec<BrokerInfo> },
+    UpdateMetadata(Arc<Metadata>),
+    StopReplica { partitions: Vec<TopicPartition>, delete: bool, round: Round },
+}
+
+/// Tells apart the orders of one reign, so that an answer counts only for its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Round(pub(super) u64);
+
+/// Tells a replica whether to lead, or whom to follow.
+#[derive(Debug)]
+pub struct Role {
+    pub partition: TopicPartition,
+    pub assignment: ReplicaAssignment,
+    pub state: Versioned<PartitionState>,
+    /// The broker cannot have this log yet, so it may create it even if a log directory is offline.
+    pub is_new: bool,
+}
+
+#[derive(Debug)]
+pub struct Metadata {
+    pub brokers: Vec<BrokerInfo>,
+    pub partitions: Vec<PartitionMetadata>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PartitionMetadata {
+    pub partition: TopicPartition,
+    pub replicas: Vec<BrokerId>,
+    pub offline_replicas: Vec<BrokerId>,
+    pub state: Versioned<PartitionState>,
+    pub deleted: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Election {
+    /// Gives a partition back to its first replica.
+    Preferred,
+    /// Lets any live replica lead a partition that has no leader.
+    Unclean,
+}
+
+/// Why the controller turns down what a broker or a tool asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("This is not the correct controller for this cluster.")]
+    NotController,
+    #[error("Broker {0} is not registered.")]
+    UnknownBroker(BrokerId),
+    #[error("The broker has registered again since it sent the request.")]
+    StaleBrokerEpoch,
+    #[error("The partition does not exist.")]
+    UnknownPartition,
+    #[error("The topic is being deleted")]
+    BeingDeleted,
+    #[error("Leader election not needed for topic partition")]
+    ElectionNotNeeded,
+    #[error("The preferred leader, broker {0}, is not running or not in sync.")]
+    PreferredLeaderUnfit(BrokerId),
+    #[error("None of the partition's replicas is running.")]
+    NoReplicaOnline,
+    #[error("The replicas must be 1 to {MAX_REPLICAS} distinct broker ids.")]
+    InvalidReplicas,
+    #[error("Broker {0} cannot become a replica, because it is not running.")]
+    ReplicaNotRunning(BrokerId),
+    #[error("That would drop every in-sync replica; wait until one that stays has caught up.")]
+    DropsWholeIsr,
+    #[error("No partition reassignment is in progress.")]
+    NotMoving,
+    #[error("The topic's assignment could not be stored in ZooKeeper.")]
+    NotStored,
+}

@@ -1,0 +1,299 @@
+//! A stage for stories about the controller: ZooKeeper as a few maps, and brokers that listen.
+
+mod failover;
+mod reassignment;
+mod topics;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+use zurau_wire::ids::{BrokerEpoch, BrokerInfo};
+use zurau_zk::{Registration, StateOutcome, StateWrite, TopicAssignment, Zxid};
+
+use super::*;
+
+const POLICY: Policy =
+    Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };
+
+fn ids(brokers: &[i32]) -> Vec<BrokerId> {
+    brokers.iter().copied().map(BrokerId).collect()
+}
+
+fn list(brokers: &[BrokerId]) -> String {
+    format!("[{}]", brokers.iter().format(","))
+}
+
+fn name(topic: &str) -> TopicName {
+    TopicName::new(topic).unwrap()
+}
+
+/// From `orders-0`.
+fn id(partition: &str) -> TopicPartition {
+    let (topic, number) = partition.rsplit_once('-').unwrap();
+    name(topic).partition(number.parse().unwrap())
+}
+
+#[derive(Default)]
+struct Znodes {
+    zxid: i64,
+    brokers: BTreeMap<BrokerId, Registration>,
+    assignments: Assignments,
+    states: BTreeMap<TopicPartition, (Versioned<PartitionState>, Zxid)>,
+    marks: BTreeSet<TopicName>,
+    unclean: BTreeSet<TopicName>,
+    orphans: BTreeSet<(BrokerId, TopicPartition)>,
+    stopped_orphans: BTreeSet<(BrokerId, TopicPartition)>,
+    plan: Option<Versioned<ReassignmentPlan>>,
+    requests: usize,
+}
+
+impl Znodes {
+    fn register(&mut self, broker: i32) {
+        self.zxid += 1;
+        let info = BrokerInfo { id: BrokerId(broker), endpoints: Vec::new(), rack: None };
+        self.brokers.insert(info.id, Registration { info, epoch: BrokerEpoch(self.zxid) });
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            brokers: self.brokers.values().cloned().collect(),
+            assignments: self.assignments.clone(),
+            states: self.states.clone().into_iter().collect(),
+            deletions: self.marks.iter().cloned().collect(),
+            orphans: Vec::from_iter(self.orphans.iter().map(|note| zurau_zk::Orphan {
+                broker: note.0,
+                partition: note.1.clone(),
+                is_stopped: self.stopped_orphans.contains(note),
+            })),
+        }
+    }
+
+    fn write_state(&mut self, write: &StateWrite) -> StateOutcome {
+        match self.states.get(&write.partition) {
+            Some((found, _)) if Some(found.version) != write.expected => {
+                StateOutcome::Conflict(found.clone())
+            }
+            None if write.expected.is_some() => StateOutcome::Gone,
+            _ => {
+                self.zxid += 1;
+                let version = write.expected.map_or(ZkVersion(0), ZkVersion::next);
+                let state = Versioned { value: write.state.clone(), version };
+                self.states.insert(write.partition.clone(), (state, Zxid(self.zxid)));
+                StateOutcome::Written(version)
+            }
+        }
+    }
+
+    fn perform(&mut self, request: Request) -> Answer {
+        self.requests += 1;
+        match request {
+            Request::ReadStates(ids) => {
+                let read = |id| self.states.get(&id).map(|(state, _)| (id, state.clone()));
+                return Answer::States(ids.into_iter().filter_map(read).collect());
+            }
+            Request::WriteStates(writes) => {
+                let outcomes = writes.iter().map(|write| self.write_state(write)).collect_vec();
+                return Answer::Outcomes(writes.into_iter().zip(outcomes).collect());
+            }
+            Request::WriteAssignments(assignments) => {
+                let write = |(topic, new): (TopicName, Versioned<TopicAssignment>)| {
+                    let stored = self.assignments.get_mut(&topic).unwrap();
+                    if stored.version == new.version {
+                        *stored = Versioned { value: new.value, version: new.version.next() };
+                    }
+                    (topic, Some(stored.clone()))
+                };
+                return Answer::Assignments(assignments.into_iter().map(write).collect());
+            }
+            Request::ReadUncleanSettings(topics) => {
+                let read = |topic: TopicName| (topic.clone(), self.unclean.contains(&topic));
+                return Answer::UncleanSettings(topics.into_iter().map(read).collect());
+            }
+            Request::RemoveTopics(topics) => {
+                self.assignments.retain(|topic, _| !topics.contains(topic));
+                self.states.retain(|id, _| !topics.contains(&id.topic));
+                self.marks.retain(|topic| !topics.contains(topic));
+            }
+            Request::UnmarkForDeletion(topics) => self.marks.retain(|it| !topics.contains(it)),
+            Request::StoreOrphans { noted, forgotten } => {
+                for zurau_zk::Orphan { broker, partition, is_stopped } in noted {
+                    let note = (broker, partition);
+                    self.stopped_orphans.remove(&note);
+                    self.stopped_orphans.extend(is_stopped.then(|| note.clone()));
+                    self.orphans.insert(note);
+                }
+                self.orphans.retain(|replica| !forgotten.contains(replica));
+            }
+            Request::TrimPlan(Versioned { value, version }) => {
+                assert_eq!(self.plan.as_ref().unwrap().version, version);
+                let trimmed = Versioned { value, version: version.next() };
+                self.plan = Some(trimmed).filter(|plan| !plan.value.is_empty());
+            }
+        }
+        Answer::Done
+    }
+}
+
+struct Stage {
+    znodes: Znodes,
+    controller: Controller,
+    /// What is on each open channel.
+    channels: BTreeMap<BrokerId, Vec<Message>>,
+    decisions: Vec<Decision>,
+    /// When each broker was last told to delete each log.
+    delete_orders: BTreeMap<(BrokerId, TopicPartition), Round>,
+}
+
+impl Stage {
+    fn with_brokers(count: i32) -> Self {
+        let mut znodes = Znodes::default();
+        (1..=count).for_each(|broker| znodes.register(broker));
+        let controller = Controller::take_over(ControllerEpoch(1), POLICY, znodes.snapshot());
+        let (channels, decisions, delete_orders) = Default::default();
+        let mut stage = Self { znodes, controller, channels, decisions, delete_orders };
+        stage.settle();
+        stage
+    }
+
+    /// Creates a topic, and forgets all that has been said so far.
+    fn topic(mut self, topic: &str, partitions: &[&[i32]]) -> Self {
+        self.write_topic(topic, partitions);
+        self.look_at_topics();
+        self.channels.values_mut().for_each(Vec::clear);
+        self.decisions.clear();
+        self.znodes.requests = 0;
+        self
+    }
+
+    fn write_topic(&mut self, topic: &str, partitions: &[&[i32]]) {
+        let value = (0..).zip(partitions).map(|(number, it)| (number, ids(it).into())).collect();
+        let stored = self.znodes.assignments.get(topic);
+        let version = stored.map_or(ZkVersion(0), |stored| stored.version.next());
+        self.znodes.assignments.insert(name(topic), Versioned { value, version });
+    }
+
+    fn look_at_topics(&mut self) {
+        let changed = self.znodes.assignments.clone();
+        self.handle(Event::TopicsListed { all: changed.keys().cloned().collect(), changed });
+    }
+
+    fn handle(&mut self, event: Event) {
+        self.controller.handle(event);
+        self.settle();
+    }
+
+    fn settle(&mut self) {
+        while let Some(request) = self.controller.next_request() {
+            self.controller.answered(self.znodes.perform(request));
+        }
+        for effect in self.controller.effects() {
+            if let Effect::Send(to, Message::StopReplica { partitions, delete: true, round }) =
+                &effect
+            {
+                self.delete_orders.extend(partitions.iter().map(|id| ((*to, id.clone()), *round)));
+            }
+            match effect {
+                Effect::Connect(broker) => drop(self.channels.insert(broker.info.id, Vec::new())),
+                Effect::Disconnect(broker) => drop(self.channels.remove(&broker)),
+                Effect::Send(to, message) => self.channels.get_mut(&to).unwrap().push(message),
+                Effect::Record(decision) => self.decisions.push(decision),
+            }
+        }
+    }
+
+    /// A new controller takes over, knowing only what ZooKeeper holds.
+    fn fail_over(&mut self) {
+        self.take_over_from(self.znodes.snapshot());
+    }
+
+    fn take_over_from(&mut self, snapshot: Snapshot) {
+        let epoch = self.controller.epoch.next();
+        self.controller = Controller::take_over(epoch, POLICY, snapshot);
+        self.channels.clear();
+        self.settle();
+        self.handle(Event::PlanRead(self.znodes.plan.clone()));
+    }
+
+    fn look_at_brokers(&mut self) {
+        self.handle(Event::BrokersListed(self.znodes.brokers.values().cloned().collect()));
+    }
+
+    fn kill(&mut self, broker: i32) {
+        self.znodes.brokers.remove(&BrokerId(broker));
+        self.look_at_brokers();
+    }
+
+    /// If the broker is registered already, the controller never sees it absent.
+    fn start(&mut self, broker: i32) {
+        self.znodes.register(broker);
+        self.look_at_brokers();
+    }
+
+    /// The leader writes an ISR, and has not announced it yet.
+    fn leader_writes(&mut self, partition: &str, isr: &[i32]) {
+        let Versioned { value, version } = self.znodes.states[&id(partition)].0.clone();
+        let state = PartitionState { isr: ids(isr), ..value };
+        self.znodes.write_state(&StateWrite {
+            partition: id(partition),
+            state,
+            expected: Some(version),
+        });
+    }
+
+    fn leader_announces(&mut self, partition: &str, isr: &[i32]) {
+        self.leader_writes(partition, isr);
+        self.handle(Event::IsrsChanged(vec![id(partition)]));
+    }
+
+    fn elect(&mut self, election: Election, partition: &str) -> Result<(), Refusal> {
+        self.controller.elect(election, &id(partition))?;
+        self.settle();
+        self.controller.election_outcome(election, &id(partition))
+    }
+
+    /// The state znode, as `leader 1, epoch 0, isr [1,2]`.
+    fn state(&self, partition: &str) -> String {
+        let PartitionState { leader, leader_epoch, isr, .. } =
+            &self.znodes.states[&id(partition)].0.value;
+        format!(
+            "leader {}, epoch {leader_epoch}, isr {}",
+            leader.unwrap_or(BrokerId::NONE),
+            list(isr)
+        )
+    }
+
+    /// What a broker has been sent since the last call, a line for each message.
+    fn told(&mut self, broker: i32) -> Vec<String> {
+        let messages = self.channels.get_mut(&BrokerId(broker)).unwrap().drain(..);
+        messages.map(|message| summary(&message)).collect()
+    }
+
+    fn log(&mut self) -> Vec<String> {
+        self.decisions.drain(..).map(|decision| decision.to_string()).collect()
+    }
+}
+
+fn summary(message: &Message) -> String {
+    match message {
+        Message::LeaderAndIsr { roles, .. } => {
+            let role = |Role { partition, assignment, is_new, .. }: &Role| {
+                let new = if *is_new { " new" } else { "" };
+                format!("{partition} on {}{new}", list(&assignment.replicas))
+            };
+            format!("LeaderAndIsr {}", roles.iter().map(role).format(", "))
+        }
+        Message::UpdateMetadata(metadata) => {
+            let partitions = metadata.partitions.iter().map(|it| match &it.offline_replicas[..] {
+                _ if it.deleted => format!(", {} deleted", it.partition),
+                [] => format!(", {}", it.partition),
+                offline => format!(", {} offline on {}", it.partition, list(offline)),
+            });
+            let brokers = metadata.brokers.iter().map(|broker| broker.id).collect_vec();
+            format!("UpdateMetadata {}{}", list(&brokers), partitions.format(""))
+        }
+        Message::StopReplica { partitions, delete, .. } => {
+            let verb = if *delete { "Delete" } else { "Stop" };
+            format!("{verb} {}", partitions.iter().format(", "))
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Topics as they appear, grow and are deleted.
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use zurau_wire::ids::{BrokerId, LeaderEpoch, TopicName, TopicPartition, ZkVersion};
+use zurau_zk::{PartitionState, TopicAssignment, Versioned};
+
+use super::{Assignments, Controller, Partition, PartitionMetadata, Request};
+use crate::controller::decision::Decision;
+
+/// A topic that no longer serves. Its znodes stay until every replica is known to be deleted, or a
+/// broker that was down would bring old records into a new topic of the same name.
+pub struct Deletion {
+    /// What tells a broker to take the topic out of its metadata.
+    pub farewell: Vec<PartitionMetadata>,
+    remaining: BTreeSet<(BrokerId, i32)>,
+}
+
+impl Deletion {
+    pub fn remaining_on(&self, broker: BrokerId) -> impl Iterator<Item = i32> {
+        self.remaining.range((broker, 0)..=(broker, i32::MAX)).map(|&(_, partition)| partition)
+    }
+}
+
+impl Controller {
+    pub(super) fn topics_listed(&mut self, all: &[TopicName], changed: Assignments) {
+        let known = self.topics.keys().chain(self.deletions.keys());
+        let vanished = known.filter(|topic| all.binary_search(topic).is_err()).cloned();
+        for topic in vanished.collect_vec() {
+            self.skip(format!("topic {topic}"), "its znode was removed by hand; its logs are kept");
+            self.deletions.remove(&topic);
+            self.retire(&topic);
+        }
+        for (topic, assignment) in changed {
+            if !self.deletions.contains_key(&topic) {
+                self.adopt_assignment(&topic, assignment);
+            }
+        }
+    }
+
+    /// Takes in what a topic's znode holds, whoever wrote it.
+    pub(super) fn adopt_assignment(
+        &mut self,
+        topic: &TopicName,
+        stored: Versioned<TopicAssignment>,
+    ) {
+        self.topics.insert(topic.clone(), stored.version);
+        for (number, assignment) in stored.value {
+            let id = topic.partition(number);
+            match self.partitions.get(&id) {
+                None => {
+                    self.partitions
+                        .insert(id.clone(), Partition { assignment, ..Default::default() });
+                    self.to_review.insert(id);
+                }
+                Some(known) if known.assignment != assignment => self.reassigned(id, assignment),
+                Some(_) => {}
+            }
+        }
+    }
+
+    pub(super) fn deletions_listed(&mut self, marked: Vec<TopicName>) {
+        let mut refused = Vec::new();
+        for topic in marked {
+            let cause = match self.topics.contains_key(&topic) {
+                _ if self.deletions.contains_key(&topic) => continue,
+                true if self.policy.delete_topic_enable => {
+                    self.start_deletion(topic);
+                    continue;
+                }
+                true => "delete.topic.enable is false",
+                false => "there is no such topic",
+            };
+            self.skip(format!("the deletion of topic {topic}"), cause);
+            refused.push(topic);
+        }
+        if !refused.is_empty() {
+            self.requests.push_back(Request::UnmarkForDeletion(refused));
+        }
+    }
+
+    fn start_deletion(&mut self, topic: TopicName) {
+        let deletion = self.retire(&topic);
+        for &(broker, partition) in &deletion.remaining {
+            self.outbox.delete(broker, &topic.partition(partition));
+        }
+        let holders = deletion.remaining.iter().map(|&(broker, _)| broker).dedup();
+        let absent = holders.filter(|&broker| self.brokers.get(broker).is_none()).collect();
+        self.outbox.record(Decision::DeletionStarted { topic: topic.clone(), absent });
+        self.deletions.insert(topic.clone(), deletion);
+        self.finish_deletions([topic]);
+    }
+
+    /// Takes a topic out of service: out of the metadata, and with every replica stopped.
+    fn retire(&mut self, topic: &TopicName) -> Deletion {
+        self.topics.remove(topic);
+        self.plan_may_have_progressed = true;
+        let mut deletion = Deletion { farewell: Vec::new(), remaining: BTreeSet::new() };
+        let blank = PartitionState {
+            controller_epoch: self.epoch,
+            leader: None,
+            leader_epoch: LeaderEpoch(0),
+            isr: Vec::new(),
+        };
+        for id in self.partitions_of(topic).map(|(id, _)| id.clone()).collect_vec() {
+            // Without a state too: a broker may still list it, from an earlier topic of this name.
+            let blank = Versioned { value: blank.clone(), version: ZkVersion(0) };
+            self.partitions.entry(id.clone()).or_default().state.get_or_insert(blank);
+            let metadata = self.metadata_of(&id);
+            deletion.farewell.extend(metadata.map(|it| PartitionMetadata { deleted: true, ..it }));
+            self.offline.remove(&id);
+            for broker in self.partitions.remove(&id).iter().flat_map(Partition::holders) {
+                self.forget_failure(broker, &id);
+                self.outbox.stop(broker, &id);
+                deletion.remaining.insert((broker, id.partition));
+            }
+        }
+        self.outbox.unpublish(&deletion.farewell);
+        deletion
+    }
+
+    pub(super) fn replicas_deleted(&mut self, broker: BrokerId, partitions: &[TopicPartition]) {
+        let mut topics = BTreeSet::new();
+        for id in partitions {
+            if let Some(deletion) = self.deletions.get_mut(&id.topic) {
+                deletion.remaining.remove(&(broker, id.partition));
+                topics.insert(id.topic.clone());
+            }
+            self.orphans.remove(broker, id);
+        }
+        self.finish_deletions(topics);
+    }
+
+    pub(super) fn finish_deletions(&mut self, topics: impl IntoIterator<Item = TopicName>) {
+        let done = |topic: &TopicName| {
+            self.deletions[topic].remaining.is_empty() && !self.orphans.hold_up(topic)
+        };
+        let finished = topics.into_iter().filter(done).collect_vec();
+        for topic in &finished {
+            self.deletions.remove(topic);
+            self.outbox.record(Decision::TopicDeleted { topic: topic.clone() });
+        }
+        if !finished.is_empty() {
+            self.requests.push_back(Request::RemoveTopics(finished));
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! The controller's side of ZooKeeper: its watches, and its reads and fenced writes.
+
+use std::collections::{HashMap, HashSet};
+
+use futures_util::future::{LocalBoxFuture, try_join_all};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use itertools::Itertools;
+use zurau_wire::config::{Properties, Settings, TopicConfig};
+use zurau_wire::decision::record;
+use zurau_wire::ids::{TopicIncarnation, TopicName, TopicPartition};
+use zurau_zk::{
+    ConfigEntity, Error, ReassignmentPlan, Registration, Result, Subject, TopicAssignment,
+    Versioned, Zookeeper,
+};
+
+use super::decision::Decision;
+use super::machine::{Answer, Assignments, Request, Snapshot};
+
+pub struct Store {
+    /// Tied to one session, and fenced by one controller epoch.
+    pub zookeeper: Zookeeper,
+    /// Each topic as it was last read. A write to its assignment is fenced by this.
+    incarnations: HashMap<TopicName, TopicIncarnation>,
+    watched: HashSet<Subject>,
+    watches: FuturesUnordered<LocalBoxFuture<'static, Subject>>,
+}
+
+pub struct Topics {
+    /// Sorted.
+    pub all: Vec<TopicName>,
+    /// The assignments that are new or have changed since they were last read.
+    pub changed: Assignments,
+    /// Those that were removed by hand and created again since they were last read.
+    pub replaced: Vec<TopicName>,
+}
+
+impl Store {
+    pub fn new(zookeeper: Zookeeper) -> Self {
+        let (incarnations, watched, watches) = Default::default();
+        Self { zookeeper, incarnations, watched, watches }
+    }
+
+    /// Watches those of the subjects that are not being watched, and says whether there were any.
+    pub async fn watch(&mut self, subjects: impl IntoIterator<Item = Subject>) -> Result<bool> {
+        let new = subjects.into_iter().filter(|it| self.watched.insert(it.clone())).collect_vec();
+        let watches = try_join_all(new.iter().map(|subject| self.zookeeper.watch(subject))).await?;
+        let any = !new.is_empty();
+        for (watch, subject) in watches.into_iter().zip(new) {
+            self.watches.push(watch.fired().map(|()| subject).boxed_local());
+        }
+        Ok(any)
+    }
+
+    /// Waits for watches to fire, and gives their subjects, which are then no longer watched.
+    /// A change to one broker or topic counts as a change to the list of them. Cancel-safe.
+    pub async fn changes(&mut self) -> Vec<Subject> {
+        let mut fired = Vec::from_iter(self.watches.next().await);
+        fired.extend(std::iter::from_fn(|| self.watches.next().now_or_never().flatten()));
+        let lists = fired.into_iter().map(|subject| {
+            self.watched.remove(&subject);
+            match subject {
+                Subject::Registration(_) => Subject::Brokers,
+                Subject::Assignment(_) => Subject::Topics,
+                other => other,
+            }
+        });
+        lists.unique().collect()
+    }
+
+    /// Partitions are without leaders meanwhile, so whatever can be asked at once is.
+    pub async fn snapshot(&mut self) -> Result<Snapshot> {
+        use Subject::*;
+        self.watch([Brokers, Topics, Deletions, IsrChanges, LogDirEvents, ConfigChanges]).await?;
+        let zookeeper = &self.zookeeper;
+        let (brokers, deletions, ..) = tokio::try_join!(
+            zookeeper.brokers(),
+            zookeeper.deletions(),
+            // The states read below, and the answers to LeaderAndIsr, say all that these do.
+            zookeeper.take_isr_changes(),
+            zookeeper.take_log_dir_failures(),
+        )?;
+        let assignments = self.topics().await?.changed;
+        let partitions = assignments.iter().flat_map(|(topic, assignment)| {
+            assignment.value.keys().map(|&partition| topic.partition(partition))
+        });
+        let (zookeeper, partitions) = (&self.zookeeper, partitions.collect_vec());
+        let (states, orphans) = tokio::try_join!(
+            zookeeper.dated_partition_states(&partitions),
+            zookeeper.all_orphans(),
+        )?;
+        Ok(Snapshot { brokers, assignments, states, deletions, orphans })
+    }
+
+    pub async fn brokers(&mut self) -> Result<Vec<Registration>> {
+        loop {
+            let brokers = self.zookeeper.brokers().await?;
+            if !self.watch(brokers.iter().map(|it| Subject::Registration(it.info.id))).await? {
+                return Ok(brokers);
+            }
+        }
+    }
+
+    pub async fn topics(&mut self) -> Result<Topics> {
+        let all = self.zookeeper.topics().await?;
+        let unwatched =
+            |topic: &TopicName| !self.watched.contains(&Subject::Assignment(topic.clone()));
+        let stale = all.iter().filter(|topic| unwatched(topic)).cloned().collect_vec();
+        self.watch(stale.iter().cloned().map(Subject::Assignment)).await?;
+        let known = self.incarnations.len();
+        self.incarnations.retain(|topic, _| all.binary_search(topic).is_ok());
+        let has_vanished = self.incarnations.len() < known;
+        let (mut changed, mut replaced) = (Assignments::new(), Vec::new());
+        for (topic, stored) in self.zookeeper.stored_topics(&stale).await? {
+            let earlier = self.incarnations.insert(topic.clone(), stored.incarnation);
+            if earlier.is_some_and(|earlier| earlier.differs_from(stored.incarnation)) {
+                replaced.push(topic.clone());
+            }
+            changed.extend(stored.assignment.map(|assignment| (topic, assignment)));
+        }
+        if has_vanished || !replaced.is_empty() {
+            self.zookeeper.note_topic_removal().await?;
+        }
+        Ok(Topics { all, changed, replaced })
+    }
+
+    /// A plan that cannot be read is removed, or no tool could ever submit another.
+    pub async fn plan(&self) -> Result<Option<Versioned<ReassignmentPlan>>> {
+        match self.zookeeper.reassignment_plan().await {
+            Err(error @ Error::Malformed { .. }) => {
+                skip("a reassignment", &error);
+                self.zookeeper.trim_reassignment_plan(&ReassignmentPlan::new(), None).await?;
+                Ok(None)
+            }
+            plan => plan,
+        }
+    }
+
+    pub async fn preferred_elections(&self) -> Result<Option<Vec<TopicPartition>>> {
+        match self.zookeeper.preferred_elections().await {
+            Err(error @ Error::Malformed { .. }) => {
+                skip("a preferred-leader election", &error);
+                Ok(Some(Vec::new()))
+            }
+            partitions => partitions,
+        }
+    }
+
+    pub async fn perform(&mut self, request: Request, settings: &Settings) -> Result<Answer> {
+        let zookeeper = &self.zookeeper;
+        match request {
+            Request::ReadStates(partitions) => {
+                zookeeper.partition_states(&partitions).await.map(Answer::States)
+            }
+            Request::WriteStates(writes) => {
+                let outcomes = zookeeper.write_partition_states(&writes).await?;
+                Ok(Answer::Outcomes(writes.into_iter().zip(outcomes).collect()))
+            }
+            Request::WriteAssignments(assignments) => {
+                let writes = assignments.into_iter().map(|(topic, assignment)| async {
+                    let stored = self.write_assignment(&topic, assignment).await?;
+                    Ok((topic, stored))
+                });
+                try_join_all(writes).await.map(Answer::Assignments)
+            }
+            // Read from ZooKeeper each time: a copy could still allow what was just forbidden.
+            Request::ReadUncleanSettings(topics) => {
+                let entities = topics.iter().cloned().map(ConfigEntity::Topic).collect_vec();
+                let (configs, none) = (zookeeper.configs(&entities).await?, Properties::new());
+                let enabled = entities.iter().map(|entity| {
+                    let overrides = configs.get(entity).unwrap_or(&none);
+                    TopicConfig::resolve(settings, overrides).unclean_leader_election_enable
+                });
+                Ok(Answer::UncleanSettings(topics.into_iter().zip(enabled).collect()))
+            }
+            Request::RemoveTopics(topics) => {
+                topics.iter().for_each(|topic| _ = self.incarnations.remove(topic));
+                zookeeper.remove_topics(&topics).await.map(|()| Answer::Done)
+            }
+            Request::UnmarkForDeletion(topics) => {
+                zookeeper.unmark_for_deletion(&topics).await.map(|()| Answer::Done)
+            }
+            Request::StoreOrphans { noted, forgotten } => {
+                zookeeper.note_orphans(&noted).await?;
+                zookeeper.forget_orphans(&forgotten).await.map(|()| Answer::Done)
+            }
+            Request::TrimPlan(Versioned { value, version }) => {
+                zookeeper.trim_reassignment_plan(&value, Some(version)).await.map(|()| Answer::Done)
+            }
+        }
+    }
+
+    async fn write_assignment(
+        &self,
+        topic: &TopicName,
+        Versioned { value, version }: Versioned<TopicAssignment>,
+    ) -> Result<Option<Versioned<TopicAssignment>>> {
+        let Some(&incarnation) = self.incarnations.get(topic) else { return Ok(None) };
+        let fenced = self.zookeeper.for_topics(vec![(topic.clone(), incarnation)]);
+        let stored = match fenced.set_assignment(topic, &value, version).await {
+            Ok(true) => Ok(Some(Versioned { value, version: version.next() })),
+            Ok(false) => self.zookeeper.assignment(topic).await,
+            Err(error) => Err(error),
+        };
+        match stored {
+            Err(
+                error @ (Error::Malformed { .. } | Error::TooLarge { .. } | Error::TopicDeleted(_)),
+            ) => {
+                skip("a change of replicas", &error);
+                Ok(None)
+            }
+            stored => stored,
+        }
+    }
+}
+
+fn skip(what: &str, cause: &Error) {
+    record(&Decision::Skipped { what: what.to_owned(), cause: cause.to_string() });
+}

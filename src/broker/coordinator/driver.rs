@@ -1,0 +1,180 @@
+//! The task that runs one coordinator: it feeds it requests and time, and carries out its effects.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesOrdered, FuturesUnordered};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, sleep_until};
+use zurau_storage::Log;
+use zurau_wire::clock;
+use zurau_wire::decision;
+use zurau_wire::ids::{CoordinatorEpoch, LeaderEpoch, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::{BatchBuilder, Compression, Origin, Rules, check};
+
+use super::load::load;
+use super::{Coordinator, Effect, Entry, InternalRecord, Now};
+use crate::replication::{Acks, ReplicaManager};
+
+/// How long a write that too few replicas could take waits before it fails. Clients try again at
+/// once, and a group would rebalance thousands of times a second.
+const PAUSE_BELOW_MIN_ISR: Duration = Duration::from_millis(500);
+
+/// Something to be done to a coordinator, in its own task.
+pub type Job<C> = Box<dyn FnOnce(&mut C, Now) + Send>;
+
+/// Carries out an errand, and gives the job that reports on it.
+pub type Runner<C> = Box<
+    dyn Fn(<C as Coordinator>::Errand, CoordinatorEpoch) -> BoxFuture<'static, Job<C>>
+        + Send
+        + Sync,
+>;
+
+/// How the coordinators of one topic are run.
+pub struct Setup<C: Coordinator> {
+    pub replicas: Arc<ReplicaManager>,
+    pub settings: C::Settings,
+    pub runner: Runner<C>,
+    /// Whether what was loaded must reach the whole ISR before anything is answered from it.
+    pub resumes_when_committed: bool,
+    pub load_buffer: usize,
+    pub compression: Compression,
+    pub acks: Acks,
+    pub write_timeout: Duration,
+}
+
+/// What a driver shares with those who send it jobs.
+pub(super) struct Status {
+    /// It can rise while this broker stays the leader. The log stays too, and so does the state.
+    pub epoch: AtomicI32,
+    pub is_loaded: AtomicBool,
+}
+
+impl Status {
+    fn epoch(&self) -> LeaderEpoch {
+        LeaderEpoch(self.epoch.load(Ordering::Relaxed))
+    }
+}
+
+pub(super) async fn drive<C: Coordinator>(
+    setup: Arc<Setup<C>>,
+    log: Arc<Log>,
+    status: Arc<Status>,
+    mut jobs: mpsc::Receiver<Job<C>>,
+) {
+    let stored = load::<C>(log.clone(), status.epoch(), setup.load_buffer).await;
+    if setup.resumes_when_committed && !all_committed(&setup.replicas, log.partition()).await {
+        return;
+    }
+    let mut coordinator = C::resume(stored, setup.settings.clone(), now());
+    status.is_loaded.store(true, Ordering::Relaxed);
+
+    let (mut writes, mut errands) = (FuturesOrdered::new(), FuturesUnordered::new());
+    loop {
+        for effect in coordinator.take_effects() {
+            match effect {
+                Effect::Write(entry) => {
+                    writes.push_back(setup.write(log.partition(), &entry, &status))
+                }
+                Effect::Decide(decided) => decision::record(&decided),
+                Effect::Run(errand) => {
+                    errands.push((setup.runner)(errand, CoordinatorEpoch(status.epoch().0)));
+                }
+            }
+        }
+        tokio::select! {
+            job = jobs.recv() => match job {
+                Some(job) => job(&mut coordinator, now()),
+                None => return,
+            },
+            Some(result) = writes.next() => coordinator.written(result, now()),
+            Some(report) = errands.next() => report(&mut coordinator, now()),
+            () = sleep_until(coordinator.deadline().into()) => coordinator.tick(now()),
+        }
+    }
+}
+
+fn now() -> Now {
+    Now { instant: Instant::now(), timestamp: clock::now_ms() }
+}
+
+impl<C: Coordinator> Setup<C> {
+    fn write(
+        &self,
+        id: &TopicPartition,
+        entry: &Entry<C::Record>,
+        status: &Status,
+    ) -> impl Future<Output = Result<(), ErrorCode>> + use<C> {
+        let acks = if matches!(entry, Entry::Marker(..)) { Acks::All } else { self.acks };
+        let batch = self.encode(entry, clock::now_ms());
+        let written =
+            append(&self.replicas, id, batch, acks, Some(status.epoch()), self.write_timeout);
+        async move {
+            let result = written.await;
+            if is_below_min_isr(result) {
+                sleep(PAUSE_BELOW_MIN_ISR).await;
+            }
+            result
+        }
+    }
+
+    fn encode(&self, entry: &Entry<C::Record>, timestamp: i64) -> Bytes {
+        let batch = BatchBuilder::new(self.compression);
+        let mut batch = match *entry {
+            Entry::Records(_) => batch,
+            Entry::Transactional(producer, _) => {
+                batch.producer(producer.id, producer.epoch, 0).transactional()
+            }
+            Entry::Marker(producer, marker) => {
+                return marker.batch(producer.id, producer.epoch, timestamp);
+            }
+        };
+        for record in entry.records() {
+            batch.push(timestamp, Some(&record.key()), record.value().as_deref());
+        }
+        batch.finish()
+    }
+}
+
+/// Appends a coordinator's batch now, under the topic's rules. The future tells if it committed.
+pub fn append(
+    replicas: &ReplicaManager,
+    id: &TopicPartition,
+    batch: Bytes,
+    acks: Acks,
+    epoch: Option<LeaderEpoch>,
+    timeout: Duration,
+) -> impl Future<Output = Result<(), ErrorCode>> + Send + use<> {
+    let appended = replicas.log(id).ok_or(ErrorCode::UnknownTopicOrPartition).and_then(|log| {
+        let rules = Rules::new(&log.config(), Origin::Coordinator);
+        let checked = check(batch, &rules, clock::now_ms()).map_err(|invalid| invalid.code())?;
+        Ok((replicas.append(id, checked, acks, epoch, timeout), log))
+    });
+    async {
+        let (committed, log) = appended?;
+        let result = committed.await.map(drop);
+        if is_below_min_isr(result) {
+            tracing::warn!(
+                "{}: cannot store a coordinator's write, because fewer replicas are in sync than \
+                 min.insync.replicas={}",
+                log.partition(),
+                log.config().min_insync_replicas
+            );
+        }
+        result
+    }
+}
+
+fn is_below_min_isr(result: Result<(), ErrorCode>) -> bool {
+    matches!(result, Err(ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend))
+}
+
+async fn all_committed(replicas: &ReplicaManager, id: &TopicPartition) -> bool {
+    let Ok(partition) = replicas.get(id) else { return false };
+    partition.all_committed().await
+}

@@ -1,0 +1,185 @@
+//! The contract between a coordinator, which only decides, and whoever drives it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use zurau_wire::decision::Decision;
+use zurau_wire::ids::{ProducerEpoch, ProducerId};
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::Marker;
+
+use super::Unreadable;
+
+/// The state machine for one partition of an internal topic. Requests are its own methods.
+pub trait Coordinator: Sized + Send + 'static {
+    type Settings: Clone + Send + Sync;
+    type Record: InternalRecord + Send + Sync;
+    /// What the log amounts to.
+    type Stored: Default + Send;
+    type Decision: Decision + Send;
+    /// Work for the driver besides writing.
+    type Errand: Send;
+
+    fn replay(stored: &mut Self::Stored, entry: &Entry<Self::Record>);
+
+    /// Takes over from the coordinators before, once the log has been replayed to its end.
+    fn resume(stored: Self::Stored, settings: Self::Settings, now: Now) -> Self;
+
+    /// The oldest [`Effect::Write`] without a result was committed, or may not have been.
+    fn written(&mut self, result: Result<(), ErrorCode>, now: Now);
+
+    /// When [`Self::tick`] is next due.
+    fn deadline(&self) -> Instant;
+
+    fn tick(&mut self, now: Now);
+
+    /// What the calls so far have asked for, to be carried out in this order.
+    fn take_effects(&mut self) -> Vec<Effect<Self>>;
+}
+
+pub enum Effect<C: Coordinator> {
+    Write(Arc<Entry<C::Record>>),
+    Decide(C::Decision),
+    Run(C::Errand),
+}
+
+/// A record of an internal topic. One without a value is a tombstone.
+pub trait InternalRecord: Sized {
+    fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Self, Unreadable>;
+
+    fn key(&self) -> Vec<u8>;
+
+    fn value(&self) -> Option<Vec<u8>>;
+}
+
+/// One batch of the log.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Entry<R> {
+    Records(Vec<R>),
+    /// Records that count only once a marker commits them.
+    Transactional(Producer, Vec<R>),
+    Marker(Producer, Marker),
+}
+
+impl<R> Entry<R> {
+    pub fn records(&self) -> &[R] {
+        match self {
+            Self::Records(records) | Self::Transactional(_, records) => records,
+            Self::Marker(..) => &[],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Producer {
+    pub id: ProducerId,
+    pub epoch: ProducerEpoch,
+}
+
+/// The time, twice: setting the wall clock must not end every session.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub instant: Instant,
+    /// Milliseconds since 1970.
+    pub timestamp: i64,
+}
+
+/// A duration from a request or a record, where nothing keeps it from being negative.
+pub fn millis(field: i32) -> Duration {
+    Duration::from_millis(field.try_into().unwrap_or(0))
+}
+
+/// Where the answer to a request goes. Dropping it, as a deposed coordinator does with all that it
+/// holds, tells the client to look for the new one.
+pub struct Reply<T>(Box<dyn FnOnce(Result<T, ErrorCode>) + Send>);
+
+impl<T> Reply<T> {
+    /// `deliver` must not block.
+    pub fn new(deliver: impl FnOnce(Result<T, ErrorCode>) + Send + 'static) -> Self {
+        Self(Box::new(deliver))
+    }
+
+    pub fn send(self, answer: Result<T, ErrorCode>) {
+        self.0(answer);
+    }
+}
+
+/// A coordinator's effects, and for each write in flight the sequel `S` that awaits its result.
+pub struct Outbox<C: Coordinator, S> {
+    effects: Vec<Effect<C>>,
+    in_flight: VecDeque<(Arc<Entry<C::Record>>, S)>,
+}
+
+impl<C: Coordinator, S> Default for Outbox<C, S> {
+    fn default() -> Self {
+        Self { effects: Vec::new(), in_flight: VecDeque::new() }
+    }
+}
+
+impl<C: Coordinator, S> Outbox<C, S> {
+    pub fn write(&mut self, entry: Entry<C::Record>, sequel: S) {
+        let entry = Arc::new(entry);
+        self.effects.push(Effect::Write(entry.clone()));
+        self.in_flight.push_back((entry, sequel));
+    }
+
+    pub fn decide(&mut self, decision: C::Decision) {
+        self.effects.push(Effect::Decide(decision));
+    }
+
+    pub fn run(&mut self, errand: C::Errand) {
+        self.effects.push(Effect::Run(errand));
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect<C>> {
+        std::mem::take(&mut self.effects)
+    }
+
+    pub fn records_in_flight(&self) -> impl Iterator<Item = &C::Record> {
+        self.in_flight.iter().flat_map(|(entry, _)| entry.records())
+    }
+
+    pub fn finish_oldest_write(&mut self) -> (Arc<Entry<C::Record>>, S) {
+        self.in_flight.pop_front().expect("each write has one result")
+    }
+}
+
+/// Packs tombstones, in order, into batches far below any usual `max.message.bytes`.
+pub fn tombstone_batches<R: InternalRecord>(tombstones: Vec<R>) -> Vec<Vec<R>> {
+    const BATCH_BYTES: usize = 16 * 1024;
+    const RECORD_OVERHEAD: usize = 16;
+    let mut batches: Vec<Vec<R>> = Vec::new();
+    let mut room = 0;
+    for tombstone in tombstones {
+        let size = tombstone.key().len() + RECORD_OVERHEAD;
+        match batches.last_mut() {
+            Some(batch) if size <= room => batch.push(tombstone),
+            _ => {
+                batches.push(vec![tombstone]);
+                room = BATCH_BYTES;
+            }
+        }
+        room = room.saturating_sub(size);
+    }
+    batches
+}
+
+pub fn is_too_large(error: ErrorCode) -> bool {
+    matches!(error, ErrorCode::MessageTooLarge | ErrorCode::RecordListTooLarge)
+}
+
+/// What a client is told of a failed write. It knows nothing of the partition behind its
+/// coordinator, and the codes for a timeout and for too large a record depend on the request.
+pub fn write_error(error: ErrorCode, timed_out: ErrorCode, too_large: ErrorCode) -> ErrorCode {
+    use ErrorCode::*;
+    match error {
+        UnknownTopicOrPartition | NotEnoughReplicas | NotEnoughReplicasAfterAppend => {
+            CoordinatorNotAvailable
+        }
+        NotLeaderOrFollower | FencedLeaderEpoch | KafkaStorageError => NotCoordinator,
+        RequestTimedOut => timed_out,
+        _ if is_too_large(error) => too_large,
+        _ => error,
+    }
+}

@@ -1,0 +1,88 @@
+//! What clients ask of the group coordinator and what it answers, free of API versions.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use uuid::Uuid;
+use zurau_wire::ids::TopicPartition;
+use zurau_wire::protocol::ErrorCode;
+
+use super::{Generation, InstanceId, MemberId, MemberRecord};
+use crate::coordinator::Producer;
+
+/// Who a client says it is. The member id is empty when it has none.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    pub member: MemberId,
+    pub instance: Option<InstanceId>,
+}
+
+/// A member, and the generation that it believes to be in.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub identity: Identity,
+    pub generation: Generation,
+}
+
+pub enum Committer {
+    /// With a negative generation, a consumer that chooses its partitions itself.
+    Consumer(Caller),
+    Transaction(Producer),
+}
+
+#[derive(Clone, Debug)]
+pub struct Join {
+    pub identity: Identity,
+    pub protocol_type: String,
+    pub profile: Profile,
+    /// Whether a newcomer must come back with its id, so that its retries leave no ghost members.
+    pub needs_member_id: bool,
+    /// What makes the member id unique, should one be given out.
+    pub nonce: Uuid,
+}
+
+/// What a member says about itself when it joins.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    pub client_id: String,
+    pub client_host: String,
+    pub session_timeout_ms: i32,
+    pub rebalance_timeout_ms: i32,
+    /// In order of preference.
+    pub protocols: Vec<Protocol>,
+}
+
+/// A way of dividing the work, such as an assignor, with what its leader needs to know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Protocol {
+    pub name: String,
+    pub metadata: Bytes,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Admission {
+    Joined(Joined),
+    MemberIdRequired(MemberId),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Joined {
+    pub member: MemberId,
+    pub generation: Generation,
+    pub protocol: String,
+    pub leader: MemberId,
+    /// Empty for all but the leader.
+    pub members: Vec<MemberRecord>,
+}
+
+#[derive(Debug, Default)]
+pub struct Description {
+    pub state: &'static str,
+    pub protocol_type: String,
+    /// Empty unless the group is stable, as are the members' subscriptions and assignments.
+    pub protocol: String,
+    pub members: Vec<MemberRecord>,
+}
+
+/// The partitions of a request that failed. The others succeeded.
+pub type PartitionErrors = BTreeMap<TopicPartition, ErrorCode>;

@@ -1,0 +1,205 @@
+//! Client quotas: which one applies to a client, and how long it must wait.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use zurau_wire::config::{Properties, Settings, keys};
+use zurau_zk::{ConfigEntity, QuotaName};
+
+use super::bucket::{Bucket, Rate};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Resource {
+    ProducedBytes,
+    FetchedBytes,
+    /// Seconds of a thread's time.
+    RequestTime,
+}
+
+impl Resource {
+    const ALL: [Self; 3] = [Self::ProducedBytes, Self::FetchedBytes, Self::RequestTime];
+
+    /// The quota's name, and how much of the resource one unit of its value allows per second.
+    fn setting(self) -> (&'static str, f64) {
+        match self {
+            Self::ProducedBytes => ("producer_byte_rate", 1.0),
+            Self::FetchedBytes => ("consumer_byte_rate", 1.0),
+            Self::RequestTime => ("request_percentage", 0.01),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Client<'a> {
+    pub user: &'a str,
+    pub id: &'a str,
+}
+
+/// Those who share a bucket. A quota for a user alone is shared by all of its client ids, and one
+/// for a client id alone by all users.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Group {
+    resource: Resource,
+    user: Option<String>,
+    client_id: Option<String>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    limits: HashMap<(ConfigEntity, Resource), f64>,
+    buckets: HashMap<Group, Bucket>,
+}
+
+pub struct Quotas {
+    burst: Duration,
+    /// From `quota.producer.default` and `quota.consumer.default`, for each client id.
+    fallbacks: HashMap<Resource, f64>,
+    /// Spares requests the lock for each resource on which nobody has a quota.
+    limited: [AtomicBool; 3],
+    ledger: Mutex<Ledger>,
+}
+
+impl Quotas {
+    pub fn new(settings: &Settings) -> Self {
+        let fallbacks: HashMap<Resource, f64> = [
+            (Resource::ProducedBytes, settings.get(keys::QUOTA_PRODUCER_DEFAULT)),
+            (Resource::FetchedBytes, settings.get(keys::QUOTA_CONSUMER_DEFAULT)),
+        ]
+        .into_iter()
+        .filter_map(|(resource, limit)| (limit < i64::MAX).then_some((resource, limit as f64)))
+        .collect();
+        Self {
+            burst: Duration::from_secs(settings.get(keys::QUOTA_WINDOW_SIZE_SECONDS) as u64),
+            limited: Resource::ALL.map(|resource| fallbacks.contains_key(&resource).into()),
+            fallbacks,
+            ledger: Mutex::default(),
+        }
+    }
+
+    /// Replaces the quotas of a user, a client id or both.
+    pub fn set(&self, entity: &ConfigEntity, properties: &Properties) {
+        let mut ledger = self.ledger.lock();
+        for resource in Resource::ALL {
+            let (name, unit) = resource.setting();
+            let limit = properties.get(name).and_then(|text| {
+                let limit = text.trim().parse::<f64>().ok().filter(|limit| *limit >= 0.0);
+                if limit.is_none() {
+                    tracing::warn!("ignoring {name}={text:?} of {entity}: it is not a rate");
+                }
+                Some(limit? * unit)
+            });
+            let earlier = match limit {
+                Some(limit) => ledger.limits.insert((entity.clone(), resource), limit),
+                None => ledger.limits.remove(&(entity.clone(), resource)),
+            };
+            if earlier != limit {
+                // Debts were run up at the old rates.
+                ledger.buckets.retain(|group, _| group.resource != resource);
+                let limited = self.fallbacks.contains_key(&resource)
+                    || ledger.limits.keys().any(|(_, limited)| *limited == resource);
+                self.limited[resource as usize].store(limited, Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// Whether any client has a quota on this resource.
+    pub fn limits(&self, resource: Resource) -> bool {
+        self.limited[resource as usize].load(Ordering::Relaxed)
+    }
+
+    /// The most that a client may use at once without being made to wait.
+    pub fn burst(&self, resource: Resource, client: Client) -> Option<f64> {
+        let quota =
+            self.limits(resource).then(|| self.quota(&self.ledger.lock(), resource, client));
+        Some(quota??.1.capacity())
+    }
+
+    /// Counts a use, and returns how long the client must now wait.
+    pub fn spend(&self, resource: Resource, client: Client, amount: f64, now: Instant) -> Duration {
+        if !self.limits(resource) {
+            return Duration::ZERO;
+        }
+        let mut ledger = self.ledger.lock();
+        let Some((group, rate)) = self.quota(&ledger, resource, client) else {
+            return Duration::ZERO;
+        };
+        // Clients choose their own ids, so buckets that hold no debt must not pile up.
+        if ledger.buckets.len() == ledger.buckets.capacity() {
+            ledger.buckets.retain(|_, bucket| !bucket.is_full(now));
+            let kept = ledger.buckets.len();
+            ledger.buckets.reserve(kept);
+        }
+        let bucket = ledger.buckets.entry(group).or_insert(Bucket::full(now));
+        bucket.spend(amount, rate, now);
+        bucket.debt(rate.burst, now)
+    }
+
+    /// The most specific quota that is set, in Kafka's order of precedence.
+    fn quota(&self, ledger: &Ledger, resource: Resource, client: Client) -> Option<(Group, Rate)> {
+        let names = |name: &str| [QuotaName::Named(name.to_owned()), QuotaName::Default];
+        let of_users = names(client.user).into_iter().flat_map(|user| {
+            let with_id = names(client.id).map(|id| ConfigEntity::UserClient(user.clone(), id));
+            with_id.into_iter().chain([ConfigEntity::User(user)])
+        });
+        let (entity, per_second) = of_users
+            .chain(names(client.id).map(ConfigEntity::Client))
+            .find_map(|entity| ledger.limits.get_key_value(&(entity, resource)))
+            .map(|((entity, _), limit)| (entity, *limit))
+            .or_else(|| {
+                Some((&ConfigEntity::Client(QuotaName::Default), *self.fallbacks.get(&resource)?))
+            })?;
+        let group = Group {
+            resource,
+            user: (!matches!(entity, ConfigEntity::Client(_))).then(|| client.user.to_owned()),
+            client_id: (!matches!(entity, ConfigEntity::User(_))).then(|| client.id.to_owned()),
+        };
+        Some((group, Rate { per_second, burst: self.burst }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ALICE: Client = Client { user: "alice", id: "app" };
+
+    fn set(quotas: &Quotas, entity: &str, rate: Option<usize>) {
+        let properties = rate.map(|rate| ("producer_byte_rate".to_owned(), rate.to_string()));
+        quotas.set(&entity.parse().unwrap(), &properties.into_iter().collect());
+    }
+
+    #[test]
+    fn the_most_specific_quota_applies() {
+        let order = [
+            "users/alice/clients/app",
+            "users/alice/clients/<default>",
+            "users/alice",
+            "users/<default>/clients/app",
+            "users/<default>/clients/<default>",
+            "users/<default>",
+            "clients/app",
+            "clients/<default>",
+        ];
+        let quotas = Quotas::new(Settings::defaults());
+        for (rank, entity) in order.iter().enumerate() {
+            set(&quotas, entity, Some(100 + rank));
+        }
+        for (rank, entity) in order.iter().enumerate() {
+            assert_eq!(quotas.burst(Resource::ProducedBytes, ALICE), Some(100.0 + rank as f64));
+            set(&quotas, entity, None);
+        }
+        assert_eq!(quotas.burst(Resource::ProducedBytes, ALICE), None);
+    }
+
+    #[test]
+    fn a_users_quota_is_shared_by_its_clients_and_a_default_is_not_shared_between_users() {
+        let (quotas, now) = (Quotas::new(Settings::defaults()), Instant::now());
+        set(&quotas, "users/<default>", Some(100));
+        let spend = |user, id| {
+            quotas.spend(Resource::ProducedBytes, Client { user, id }, 100.0, now).as_secs()
+        };
+        assert_eq!([spend("alice", "a"), spend("alice", "b"), spend("bob", "a")], [0, 1, 0]);
+    }
+}

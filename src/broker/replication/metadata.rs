@@ -1,0 +1,137 @@
+//! What the controller has told this broker about the whole cluster.
+
+use std::collections::{BTreeMap, HashSet};
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use tokio::sync::{mpsc, watch};
+use zurau_wire::ids::{Address, BrokerId, BrokerInfo, LeaderEpoch, TopicName, TopicPartition};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PartitionMetadata {
+    pub leader: Option<BrokerId>,
+    pub leader_epoch: LeaderEpoch,
+    pub replicas: Vec<BrokerId>,
+    pub isr: Vec<BrokerId>,
+    pub offline_replicas: Vec<BrokerId>,
+}
+
+#[derive(Debug, Default)]
+pub struct ClusterView {
+    pub controller: Option<BrokerId>,
+    /// The live brokers.
+    pub brokers: BTreeMap<BrokerId, BrokerInfo>,
+    /// No topic here is without partitions.
+    pub topics: BTreeMap<TopicName, BTreeMap<i32, PartitionMetadata>>,
+}
+
+impl ClusterView {
+    pub fn partition(&self, topic: &str, partition: i32) -> Option<&PartitionMetadata> {
+        self.topics.get(topic)?.get(&partition)
+    }
+
+    pub fn partition_count(&self, topic: &str) -> Option<usize> {
+        self.topics.get(topic).map(BTreeMap::len)
+    }
+
+    /// Where a live broker is reached through this listener.
+    pub fn address(&self, broker: BrokerId, listener: &str) -> Option<&Address> {
+        self.brokers.get(&broker)?.address(listener)
+    }
+
+    /// A partition's leader, if it is alive and has this listener.
+    pub fn leader(
+        &self,
+        partition: &TopicPartition,
+        listener: &str,
+    ) -> Option<(BrokerId, &Address)> {
+        let leader = self.partition(&partition.topic, partition.partition)?.leader?;
+        Some((leader, self.address(leader, listener)?))
+    }
+
+    /// The partitions here of which an update says nothing.
+    pub fn unnamed_by(&self, update: &MetadataUpdate) -> Vec<TopicPartition> {
+        let named: HashSet<_> = update.partitions.iter().map(|(id, _)| id).collect();
+        let known = (self.topics.iter())
+            .flat_map(|(topic, partitions)| partitions.keys().map(|&index| topic.partition(index)));
+        known.filter(|id| !named.contains(id)).collect()
+    }
+
+    /// Takes in an update, and returns the partitions that it deletes.
+    pub fn apply(&mut self, update: MetadataUpdate) -> Vec<TopicPartition> {
+        let mut deleted = Vec::new();
+        self.controller = update.controller;
+        self.brokers = update.brokers.into_iter().map(|broker| (broker.id, broker)).collect();
+        for (id, metadata) in update.partitions {
+            let topic = self.topics.entry(id.topic.clone()).or_default();
+            if let Some(metadata) = metadata {
+                topic.insert(id.partition, metadata);
+                continue;
+            }
+            topic.remove(&id.partition);
+            if topic.is_empty() {
+                self.topics.remove(&id.topic);
+            }
+            deleted.push(id);
+        }
+        deleted
+    }
+}
+
+/// The content of one UpdateMetadata request.
+pub struct MetadataUpdate {
+    pub controller: Option<BrokerId>,
+    pub brokers: Vec<BrokerInfo>,
+    /// A partition without metadata is being deleted.
+    pub partitions: Vec<(TopicPartition, Option<PartitionMetadata>)>,
+}
+
+impl MetadataUpdate {
+    /// The partitions that are gone, or have the broker neither as a replica nor in their ISR.
+    pub fn unassigned(&self, broker: BrokerId) -> impl Iterator<Item = &TopicPartition> {
+        let is_elsewhere = move |it: &PartitionMetadata| {
+            !it.replicas.contains(&broker) && !it.isr.contains(&broker)
+        };
+        let partitions = self.partitions.iter();
+        partitions.filter(move |(_, it)| it.as_ref().is_none_or(is_elsewhere)).map(|(id, _)| id)
+    }
+}
+
+#[derive(Default)]
+pub struct MetadataCache {
+    view: RwLock<ClusterView>,
+    changes: watch::Sender<()>,
+    deletion_watchers: Mutex<Vec<mpsc::UnboundedSender<Vec<TopicPartition>>>>,
+}
+
+impl MetadataCache {
+    /// The current view. Updates wait while it is held.
+    pub fn view(&self) -> RwLockReadGuard<'_, ClusterView> {
+        self.view.read()
+    }
+
+    /// Changes after every update.
+    pub fn watch(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// Waits until the view meets a condition.
+    pub async fn until(&self, mut condition: impl FnMut(&ClusterView) -> bool) {
+        // The sender lives as long as `self`, so the wait cannot fail.
+        let _ = self.watch().wait_for(|()| condition(&self.view())).await;
+    }
+
+    /// Yields the partitions of deleted topics.
+    pub fn watch_deletions(&self) -> mpsc::UnboundedReceiver<Vec<TopicPartition>> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.deletion_watchers.lock().push(sender);
+        receiver
+    }
+
+    pub fn update(&self, update: MetadataUpdate) {
+        let deleted = self.view.write().apply(update);
+        if !deleted.is_empty() {
+            self.deletion_watchers.lock().retain(|watcher| watcher.send(deleted.clone()).is_ok());
+        }
+        self.changes.send_replace(());
+    }
+}

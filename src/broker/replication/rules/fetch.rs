@@ -1,0 +1,73 @@
+//! A Fetch request, as a follower makes it and a leader serves it.
+
+use std::time::Duration;
+
+use zurau_storage::UpTo;
+use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicPartition};
+
+pub struct Fetch {
+    pub reader: Reader,
+    pub session: SessionRequest,
+    /// Every partition, or in an incremental fetch those whose position has changed.
+    pub partitions: Vec<(TopicPartition, FetchPosition)>,
+    pub forgotten: Vec<TopicPartition>,
+    pub min_bytes: usize,
+    pub max_bytes: usize,
+    pub max_wait: Duration,
+}
+
+/// Who asks, which decides what may be seen and on which replica.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reader {
+    Follower(BrokerId),
+    Consumer {
+        read_committed: bool,
+        /// Present if the consumer understands being sent to a follower, and so may read from one.
+        rack: Option<String>,
+    },
+    /// A tool that looks at whichever replica this broker has: Kafka's debugging consumer.
+    Inspector,
+}
+
+impl Reader {
+    pub fn sees(&self) -> UpTo {
+        match self {
+            Self::Consumer { read_committed: true, .. } => UpTo::LastStable,
+            Self::Consumer { .. } => UpTo::HighWatermark,
+            Self::Follower(_) | Self::Inspector => UpTo::LogEnd,
+        }
+    }
+}
+
+/// Where a reader stands in one partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FetchPosition {
+    pub epoch: Option<LeaderEpoch>,
+    pub offset: Offset,
+    /// A follower's own log start offset.
+    pub log_start: Offset,
+    pub max_bytes: usize,
+}
+
+/// The session fields of a Fetch request.
+#[derive(Clone, Copy, Debug)]
+pub struct SessionRequest {
+    pub id: i32,
+    pub epoch: i32,
+}
+
+impl SessionRequest {
+    pub const NO_ID: i32 = 0;
+    /// Closes the named session, if any, and asks for a new one.
+    pub const OPEN: i32 = 0;
+    /// Closes the named session, if any, and fetches without one.
+    pub const CLOSE: i32 = -1;
+
+    pub fn is_incremental(self) -> bool {
+        !matches!(self.epoch, Self::OPEN | Self::CLOSE)
+    }
+
+    pub fn next_epoch(self) -> i32 {
+        self.epoch.checked_add(1).unwrap_or(1)
+    }
+}

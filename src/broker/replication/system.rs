@@ -1,0 +1,397 @@
+//! The platform of a real broker: tokio, the log directories, ZooKeeper and TCP.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, ForgottenTopic};
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::offset_for_leader_epoch_request::{
+    OffsetForLeaderPartition, OffsetForLeaderTopic,
+};
+use kafka_protocol::messages::{
+    ApiVersionsRequest, FetchRequest, ListOffsetsRequest, OffsetForLeaderEpochRequest,
+};
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+use zurau_client::{ClientError, Connection, ConnectionOptions, flatten};
+use zurau_storage::resources::threads;
+use zurau_storage::{
+    AppendError, Appended, FileSlice, Log, LogManager, Offsets, Read, ReadError, StorageError,
+};
+use zurau_wire::clock;
+use zurau_wire::config::{LiveSettings, TopicConfig, TopicConfigs, keys};
+use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition};
+use zurau_wire::protocol::{ErrorCode, Level, Wire, by_topic, outcome};
+use zurau_wire::record::Checked;
+use zurau_wire::security::Dialer;
+use zurau_zk::{
+    ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned, Zookeeper,
+};
+
+use super::ReplicaManager;
+use super::decision::Decision;
+use super::list_offsets::{EARLIEST, LATEST};
+use super::platform::{
+    FetcherId, IsrChangeRequest, LeaderConnection, Platform, ReadRange, ReplicaLog,
+};
+use super::rules::fetch::Fetch;
+use super::rules::fetcher::{Answers, EpochEnd, EpochQuery, FetchResponse, FetchedRecords};
+use crate::replication::MetadataCache;
+
+type Stored<T = ()> = Result<T, StorageError>;
+type Answered<T = ()> = zurau_zk::Result<T>;
+
+pub struct System {
+    pub me: BrokerId,
+    pub settings: Arc<LiveSettings>,
+    pub logs: Arc<LogManager>,
+    pub zookeeper: Zookeeper,
+    pub dialer: Dialer,
+}
+
+impl System {
+    /// Starts replication, with the tasks that it needs.
+    pub fn start(
+        self,
+        configs: Arc<TopicConfigs>,
+        metadata: Arc<MetadataCache>,
+    ) -> Arc<ReplicaManager> {
+        let (me, settings) = (self.me, self.settings.clone());
+        let (manager, isr_writer, mut fetchers) =
+            ReplicaManager::new(self, me, settings, configs, metadata);
+        tokio::spawn(isr_writer.run());
+        tokio::spawn(async move {
+            while let Some(fetcher) = fetchers.recv().await {
+                tokio::spawn(fetcher.run());
+            }
+        });
+        manager
+    }
+}
+
+impl Platform for System {
+    type Log = Log;
+    type Connection = BrokerConnection;
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    async fn sleep_until(&self, deadline: Instant) {
+        tokio::time::sleep_until(deadline.into()).await;
+    }
+
+    fn block_in_place<T>(&self, work: impl FnOnce() -> T) -> T {
+        tokio::task::block_in_place(work)
+    }
+
+    fn record(&self, decision: &Decision) {
+        zurau_wire::decision::record(decision);
+    }
+
+    fn log(&self, id: &TopicPartition) -> Option<Arc<Log>> {
+        self.logs.get(id)
+    }
+
+    fn logs(&self) -> Vec<Arc<Log>> {
+        self.logs.all()
+    }
+
+    fn is_offline(&self, id: &TopicPartition) -> bool {
+        self.logs.is_offline(id)
+    }
+
+    fn get_or_create_log(
+        &self,
+        id: &TopicPartition,
+        config: Arc<TopicConfig>,
+        is_new: bool,
+    ) -> Stored<Arc<Log>> {
+        self.logs.get_or_create(id, config, is_new)
+    }
+
+    fn delete_logs(&self, ids: &[TopicPartition]) -> Vec<Stored> {
+        self.logs.delete(ids)
+    }
+
+    fn set_logs_aside(&self, ids: &[TopicPartition]) -> Vec<Stored> {
+        self.logs.set_aside(ids)
+    }
+
+    async fn read_from_disk(&self, log: &Arc<Log>, range: ReadRange) -> Result<Read, ReadError> {
+        let (log, _permit) = (log.clone(), threads::DISK_READS.acquire().await);
+        let ReadRange { offset, max_bytes, up_to, at_least_one } = range;
+        let read = spawn_blocking(move || log.read(offset, max_bytes, up_to, at_least_one, true));
+        // Blocking work is cancelled only when the broker is stopping.
+        read.await.unwrap_or(Err(StorageError::Closed.into()))
+    }
+
+    fn sync_in_background(
+        &self,
+        log: &Arc<Log>,
+        queue: &Arc<tokio::sync::Mutex<()>>,
+    ) -> oneshot::Receiver<Stored> {
+        let (log, queue, (sender, synced)) = (log.clone(), queue.clone(), oneshot::channel());
+        tokio::spawn(async move {
+            let _turn = (queue.lock().await, threads::DISK_SYNCS.acquire().await);
+            // The producer may have given up, and the broker may be stopping.
+            let _ = spawn_blocking(move || sender.send(log.sync())).await;
+        });
+        synced
+    }
+
+    async fn checkpoint(&self) -> Answered {
+        self.zookeeper.checkpoint().await
+    }
+
+    fn request_checkpoint(&self) {
+        self.zookeeper.request_checkpoint();
+    }
+
+    async fn stored_topics(
+        &self,
+        names: &[TopicName],
+    ) -> Answered<BTreeMap<TopicName, StoredTopic>> {
+        self.zookeeper.stored_topics(names).await
+    }
+
+    async fn configs_if_readable(
+        &self,
+        entities: &[ConfigEntity],
+    ) -> Answered<BTreeMap<ConfigEntity, Option<EntityConfig>>> {
+        self.zookeeper.configs_if_readable(entities).await
+    }
+
+    async fn partition_states(
+        &self,
+        ids: &[TopicPartition],
+    ) -> Answered<HashMap<TopicPartition, Versioned<PartitionState>>> {
+        self.zookeeper.partition_states(ids).await
+    }
+
+    async fn deletions(&self) -> Answered<Vec<TopicName>> {
+        self.zookeeper.deletions().await
+    }
+
+    async fn orphans(&self) -> Answered<Vec<TopicPartition>> {
+        self.zookeeper.orphans(self.me).await
+    }
+
+    async fn forget_orphans(&self, ids: &[TopicPartition]) -> Answered {
+        let notes = Vec::from_iter(ids.iter().map(|id| (self.me, id.clone())));
+        self.zookeeper.forget_own_orphans(&notes).await
+    }
+
+    async fn change_isrs(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>> {
+        let write = |it: &IsrChangeRequest| (it.change.as_write(&it.partition), it.incarnation);
+        self.zookeeper.write_isr_changes(&Vec::from_iter(changes.iter().map(write))).await
+    }
+
+    async fn announce_isr_changes(&self, ids: &[TopicPartition]) -> Answered {
+        self.zookeeper.announce_isr_changes(ids).await
+    }
+
+    async fn connect(&self, fetcher: &FetcherId) -> Result<BrokerConnection, ClientError> {
+        let (me, settings) = (self.me, self.settings.current());
+        let client_id = format!("broker-{me}-fetcher-{}", fetcher.index);
+        let options =
+            ConnectionOptions::new(client_id, settings.millis(keys::REPLICA_SOCKET_TIMEOUT_MS))
+                .secured(self.dialer.clone())
+                .between_brokers(Level::of(&settings));
+        Ok(BrokerConnection { me, connection: Connection::open(&fetcher.address, &options).await? })
+    }
+}
+
+/// Implements methods of [`ReplicaLog`] by calling the log's own methods of the same names.
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
+        $(fn $name(&self, $($argument: $type),*) $(-> $result)? {
+            Log::$name(self, $($argument),*)
+        })*
+    };
+}
+
+impl ReplicaLog for Log {
+    type Batch = Checked;
+    type Slice = FileSlice;
+    type Records = Bytes;
+
+    forward! {
+        fn partition() -> &TopicPartition;
+        fn offsets() -> Offsets;
+        fn config() -> Arc<TopicConfig>;
+        fn set_config(config: Arc<TopicConfig>);
+        fn topic_incarnation() -> Option<TopicIncarnation>;
+        fn set_topic_incarnation(incarnation: TopicIncarnation) -> Stored;
+        fn set_high_watermark(offset: Offset);
+        fn raise_log_start(offset: Offset);
+        fn begin_epoch(epoch: LeaderEpoch);
+        fn latest_epoch() -> Option<LeaderEpoch>;
+        fn end_offset_for_epoch(epoch: LeaderEpoch) -> Option<EpochEnd>;
+        fn start_needed_for(records: &Bytes) -> Option<Offset>;
+        fn truncate_to(offset: Offset) -> Stored;
+        fn truncate_fully_and_start_at(offset: Offset) -> Stored;
+        fn request_flush();
+        fn needs_sync() -> bool;
+        fn sync() -> Stored;
+    }
+
+    fn slice_bytes(slice: &FileSlice) -> usize {
+        slice.len
+    }
+
+    fn record_bytes(records: &Bytes) -> usize {
+        records.len()
+    }
+
+    fn append_as_leader(
+        &self,
+        epoch: LeaderEpoch,
+        batches: &mut [Checked],
+    ) -> Vec<Result<Appended, AppendError>> {
+        Log::append_as_leader(self, epoch, clock::now_ms(), batches)
+    }
+
+    fn append_as_follower(&self, records: &Bytes) -> Result<(), AppendError> {
+        Log::append_as_follower(self, records, clock::now_ms())
+    }
+
+    fn read_from_memory(&self, range: ReadRange) -> Result<Read, ReadError> {
+        self.read(range.offset, range.max_bytes, range.up_to, range.at_least_one, false)
+    }
+}
+
+/// Turns a follower's requests into Kafka's.
+pub struct BrokerConnection {
+    me: BrokerId,
+    connection: Connection,
+}
+
+impl BrokerConnection {
+    async fn list_offsets(
+        &mut self,
+        partitions: &[(TopicPartition, LeaderEpoch)],
+        timestamp: i64,
+    ) -> Result<Answers<Offset>, ClientError> {
+        let queries = partitions.iter().map(|(id, epoch)| {
+            let query = ListOffsetsPartition::default()
+                .with_partition_index(id.partition)
+                .with_current_leader_epoch(epoch.0)
+                .with_timestamp(timestamp);
+            (id, query)
+        });
+        let topics = by_topic(queries)
+            .map(|(topic, all)| ListOffsetsTopic::default().with_name(topic).with_partitions(all));
+        let request = ListOffsetsRequest::default().with_replica_id(self.me.wire());
+        let response = self.connection.call(&request.with_topics(topics.collect())).await?;
+        let topics = response.topics.iter().map(|it| (it.name.as_str(), &it.partitions));
+        let offsets = flatten(topics, |it| {
+            let offset = Offset::known(it.offset).ok_or(ErrorCode::OffsetNotAvailable);
+            (it.partition_index, outcome(it.error_code).and(offset))
+        });
+        Ok(offsets.collect())
+    }
+}
+
+impl LeaderConnection<Bytes> for BrokerConnection {
+    type Error = ClientError;
+
+    async fn epoch_ends(
+        &mut self,
+        queries: &[EpochQuery],
+    ) -> Result<Answers<Option<EpochEnd>>, ClientError> {
+        let queries = queries.iter().filter_map(|it| {
+            let query = OffsetForLeaderPartition::default()
+                .with_partition(it.partition.partition)
+                .with_current_leader_epoch(it.current_epoch.0)
+                .with_leader_epoch(it.last_epoch?.0);
+            Some((&it.partition, query))
+        });
+        let topics: Vec<_> = by_topic(queries)
+            .map(|(topic, all)| {
+                OffsetForLeaderTopic::default().with_topic(topic).with_partitions(all)
+            })
+            .collect();
+        if topics.is_empty() {
+            return Ok(Answers::new());
+        }
+        let request = OffsetForLeaderEpochRequest::default().with_replica_id(self.me.wire());
+        let response = self.connection.call(&request.with_topics(topics)).await?;
+        let topics = response.topics.iter().map(|it| (it.topic.as_str(), &it.partitions));
+        let ends = flatten(topics, |it| {
+            let end = LeaderEpoch::known(it.leader_epoch).zip(Offset::known(it.end_offset));
+            (it.partition, outcome(it.error_code).map(|()| end))
+        });
+        Ok(ends.collect())
+    }
+
+    async fn log_ranges(
+        &mut self,
+        partitions: &[(TopicPartition, LeaderEpoch)],
+    ) -> Result<Answers<(Offset, Offset)>, ClientError> {
+        let starts = self.list_offsets(partitions, EARLIEST).await?;
+        let ends = self.list_offsets(partitions, LATEST).await?;
+        let ranges = starts.into_iter().filter_map(|(id, start)| {
+            let end = *ends.get(&id)?;
+            Some((id, start.and_then(|start| Ok((start, end?)))))
+        });
+        Ok(ranges.collect())
+    }
+
+    async fn fetch(
+        &mut self,
+        fetch: Fetch,
+        interruption: impl Future<Output = ()>,
+    ) -> Result<Result<FetchResponse<Bytes>, ErrorCode>, ClientError> {
+        let moved = fetch.partitions.iter().map(|(id, position)| {
+            let partition = FetchPartition::default()
+                .with_partition(id.partition)
+                .with_current_leader_epoch(position.epoch.unwrap_or(LeaderEpoch::NONE).0)
+                .with_fetch_offset(position.offset.0)
+                .with_log_start_offset(position.log_start.0)
+                .with_partition_max_bytes(position.max_bytes as i32);
+            (id, partition)
+        });
+        let topics = by_topic(moved)
+            .map(|(topic, all)| FetchTopic::default().with_topic(topic).with_partitions(all));
+        let forgotten = by_topic(fetch.forgotten.iter().map(|id| (id, id.partition)))
+            .map(|(topic, all)| ForgottenTopic::default().with_topic(topic).with_partitions(all));
+        let request = FetchRequest::default()
+            .with_replica_id(self.me.wire())
+            .with_max_wait_ms(fetch.max_wait.as_millis() as i32)
+            .with_min_bytes(fetch.min_bytes as i32)
+            .with_max_bytes(fetch.max_bytes as i32)
+            .with_session_id(fetch.session.id)
+            .with_session_epoch(fetch.session.epoch)
+            .with_topics(topics.collect())
+            .with_forgotten_topics_data(forgotten.collect());
+
+        let leader = &mut self.connection;
+        let sent = leader.send(&request).await?;
+        let response = tokio::select! {
+            biased;
+            response = leader.receive(&sent) => response?,
+            () = interruption => {
+                // A zurau leader ends the wait as soon as any request follows the fetch. A Java
+                // leader answers both in its own time.
+                let follow_up = leader.send(&ApiVersionsRequest::default()).await?;
+                let response = leader.receive(&sent).await?;
+                leader.receive(&follow_up).await?;
+                response
+            }
+        };
+        let topics = response.responses.iter().map(|it| (it.topic.as_str(), &it.partitions));
+        let partitions = flatten(topics, |it| {
+            let fetched = outcome(it.error_code).map(|()| FetchedRecords {
+                records: it.records.clone().unwrap_or_default(),
+                high_watermark: Offset(it.high_watermark),
+                log_start: Offset(it.log_start_offset),
+            });
+            (it.partition_index, fetched)
+        });
+        let (session_id, partitions) = (response.session_id, partitions.collect());
+        Ok(outcome(response.error_code).map(|()| FetchResponse { session_id, partitions }))
+    }
+}

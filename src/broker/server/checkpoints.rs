@@ -1,0 +1,40 @@
+//! Keeps the broker's checkpoint of ZooKeeper current, in ZooKeeper and in each log directory.
+//!
+//! `zk/src/history.rs` says how a checkpoint shows that ZooKeeper has lost data.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+use zurau_storage::LogManager;
+use zurau_zk::{Zookeeper, persevere};
+
+/// A burst of changes, such as a failover, costs one write and one sync in this time.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// Runs until it is dropped.
+pub async fn maintain(zookeeper: Zookeeper, logs: Arc<LogManager>) {
+    let write = async {
+        loop {
+            zookeeper.checkpoint_requested().await;
+            persevere("write a checkpoint to ZooKeeper", || zookeeper.checkpoint()).await;
+            sleep(PAUSE).await;
+        }
+    };
+    let store = async {
+        let mut checkpoints = zookeeper.checkpoints();
+        loop {
+            let (logs, latest) = (logs.clone(), checkpoints.borrow_and_update().clone());
+            // Blocking work is cancelled only when the broker is stopping.
+            let _ = spawn_blocking(move || logs.store_zookeeper_checkpoint(latest)).await;
+            sleep(PAUSE).await;
+            // The sender lives as long as `zookeeper`, so the wait cannot fail.
+            let _ = checkpoints.changed().await;
+        }
+    };
+    tokio::select! {
+        () = write => {}
+        () = store => {}
+    }
+}

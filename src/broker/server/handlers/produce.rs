@@ -1,0 +1,383 @@
+//! Produce: checks batches in place, appends them, and answers once they are committed.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
+use kafka_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use smallvec::SmallVec;
+use tokio::task::block_in_place;
+use zurau_storage::resources::threads::LARGE_PRODUCE_BYTES;
+use zurau_wire::clock;
+use zurau_wire::ids::Offset;
+use zurau_wire::protocol::{self, Api, ErrorCode, RequestFrame, StrBytes, text};
+use zurau_wire::record::{
+    self, BatchHeader, Checked, InvalidBatch, MAX_DECOMPRESSED_BYTES, Origin, Rules,
+};
+use zurau_wire::security::acl::{self, Operation};
+
+use crate::quota::Resource;
+use crate::replication::{Acks, Partition, PendingAppend};
+use crate::server::connection::Hangup;
+use crate::server::{Broker, Call, routes};
+
+/// The most produces of one connection that wait for their answers. They hold no records.
+const MOST_WAITING: usize = 1024;
+/// The memory for their answers, which the last one to start may exceed.
+const MOST_WAITING_BYTES: usize = 4 << 20;
+
+/// The places of a topic in a response, and of a partition in that topic.
+type Place = (usize, usize);
+
+/// The answers to one request, by topic. Those for a single partition are kept off the heap: many
+/// small blocks that are held at once overflow the allocator's fast lists.
+type Answers = SmallVec<[TopicAnswers; 1]>;
+type TopicAnswers = (StrBytes, SmallVec<[PartitionProduceResponse; 1]>);
+
+/// A Produce whose batches have been appended or refused.
+pub struct Pending {
+    version: i16,
+    correlation_id: i32,
+    wants_answer: bool,
+    arrived: Instant,
+    timeout: Duration,
+    throttle: Duration,
+    answers: Answers,
+    /// About how much memory the answers hold.
+    bytes: usize,
+    unsettled: Vec<(Place, PendingAppend)>,
+}
+
+/// The produces of one connection that have not been answered, oldest first.
+#[derive(Default)]
+pub struct Waiting {
+    requests: VecDeque<Pending>,
+    bytes: usize,
+}
+
+impl Waiting {
+    pub fn has_room(&self) -> bool {
+        self.has_room_after(0, 0)
+    }
+
+    fn has_room_after(&self, requests: usize, bytes: usize) -> bool {
+        self.requests.len() + requests < MOST_WAITING && self.bytes + bytes < MOST_WAITING_BYTES
+    }
+
+    fn push(&mut self, request: Pending) {
+        self.bytes += request.bytes;
+        self.requests.push_back(request);
+    }
+
+    pub fn oldest(&mut self) -> Option<&mut Pending> {
+        self.requests.front_mut()
+    }
+
+    pub fn pop_finished(&mut self) -> Option<Pending> {
+        self.requests.pop_front_if(Pending::is_finished).inspect(|it| self.bytes -= it.bytes)
+    }
+}
+
+/// Where a checked batch goes, and where its outcome belongs.
+struct Target {
+    partition: Arc<Partition>,
+    acks: Acks,
+    request: usize,
+    place: Place,
+}
+
+/// The produces that arrived together on one connection.
+pub struct Intake<'a> {
+    broker: &'a Broker,
+    /// When the first of them arrived, by both clocks.
+    now: Option<(Instant, i64)>,
+    requests: Vec<Pending>,
+    bytes: usize,
+    batches: Vec<(Target, Checked)>,
+    /// Produces that arrive together mostly name the same topic.
+    last_topic: Option<Topic>,
+}
+
+struct Topic {
+    /// A copy, because the frame must not be kept while the answer waits.
+    name: StrBytes,
+    is_known_allowed: bool,
+}
+
+impl Topic {
+    fn authorize(&mut self, broker: &Broker, call: &Call) -> Result<(), ErrorCode> {
+        if !self.is_known_allowed {
+            broker.authorize(call, Operation::Write, acl::Resource::Topic(&self.name))?;
+            self.is_known_allowed = true;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Intake<'a> {
+    pub fn new(broker: &'a Broker) -> Self {
+        let (requests, batches) = (Vec::new(), Vec::new());
+        Self { broker, now: None, requests, bytes: 0, batches, last_topic: None }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    pub fn leaves_room_in(&self, waiting: &Waiting) -> bool {
+        waiting.has_room_after(self.requests.len(), self.bytes)
+    }
+
+    /// Checks one request's batches, and gives the time for which its client is throttled.
+    pub fn take(&mut self, call: &Call, frame: RequestFrame) -> Result<Duration, Hangup> {
+        let (arrived, now_ms) = *self.now.get_or_insert_with(|| (Instant::now(), clock::now_ms()));
+        let (size, correlation_id, quotas) =
+            (frame.size(), frame.correlation_id, &self.broker.quotas);
+        let started = quotas.limits(Resource::RequestTime).then(Instant::now);
+        let request: ProduceRequest = frame.decode()?;
+        let (wants_answer, timeout_ms) = (request.acks != 0, request.timeout_ms.max(0));
+        let answers = if size < LARGE_PRODUCE_BYTES {
+            self.check_all(call, request, now_ms)
+        } else {
+            block_in_place(|| self.check_all(call, request, now_ms))
+        };
+
+        let throttle = (quotas.spend(Resource::ProducedBytes, call.client(), size as f64, arrived))
+            .max(
+                started.map_or(Duration::ZERO, |at| {
+                    routes::spend_time(self.broker, call, at.elapsed())
+                }),
+            );
+        if let Some(metrics) = &self.broker.metrics {
+            metrics.produced_bytes.inc_by(size as u64);
+        }
+        let bytes = answers.iter().map(memory_of).sum();
+        self.bytes += bytes;
+        self.requests.push(Pending {
+            version: call.version,
+            timeout: Duration::from_millis(timeout_ms as u64),
+            unsettled: Vec::new(),
+            correlation_id,
+            wants_answer,
+            arrived,
+            throttle,
+            answers,
+            bytes,
+        });
+        Ok(throttle)
+    }
+
+    fn check_all(&mut self, call: &Call, request: ProduceRequest, now_ms: i64) -> Answers {
+        let producer_allowed = self.authorize_producer(call, &request);
+        let most_decompressed = record::decompressed_by_thread() + MAX_DECOMPRESSED_BYTES;
+        let mut topics = Answers::with_capacity(request.topic_data.len());
+        for topic in request.topic_data {
+            let (broker, known) = (self.broker, self.topic(&topic.name));
+            let allowed = producer_allowed.and_then(|()| known.authorize(broker, call));
+            let name = known.name.clone();
+            let mut answers = SmallVec::with_capacity(topic.partition_data.len());
+            for data in topic.partition_data {
+                let mut answer = PartitionProduceResponse::default().with_index(data.index);
+                let (place, records) = ((topics.len(), answers.len()), data.records);
+                let target = || self.target(call, request.acks, &topic.name, data.index, place);
+                match allowed.and_then(|()| target()) {
+                    Ok(_) if record::decompressed_by_thread() >= most_decompressed => {
+                        refuse(&mut answer, ErrorCode::MessageTooLarge, call.version);
+                    }
+                    Ok(target) => match check(call, &target, records.unwrap_or_default(), now_ms) {
+                        Ok(batch) => self.batches.push((target, batch)),
+                        Err(invalid) => explain(&mut answer, &target, &invalid, call.version),
+                    },
+                    Err(code) => refuse(&mut answer, code, call.version),
+                }
+                answers.push(answer);
+            }
+            topics.push((name, answers));
+        }
+        topics
+    }
+
+    /// The batches decide which kind of producer this is, not the request's transactional id.
+    fn authorize_producer(&self, call: &Call, request: &ProduceRequest) -> Result<(), ErrorCode> {
+        if self.broker.authorizer.is_none() {
+            return Ok(());
+        }
+        let partitions = request.topic_data.iter().flat_map(|topic| &topic.partition_data);
+        let (mut is_transactional, mut is_idempotent) = (false, false);
+        for header in partitions.filter_map(|it| BatchHeader::parse(it.records.as_ref()?).ok()) {
+            is_transactional |= header.is_transactional;
+            is_idempotent |= header.has_producer_id();
+        }
+        if is_transactional {
+            let id = request
+                .transactional_id
+                .as_ref()
+                .ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
+            self.broker.authorize(call, Operation::Write, acl::Resource::TransactionalId(id))
+        } else if is_idempotent {
+            self.broker.authorize(call, Operation::IdempotentWrite, acl::Resource::Cluster)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn topic(&mut self, name: &str) -> &mut Topic {
+        self.last_topic.take_if(|last| last.name.as_str() != name);
+        self.last_topic.get_or_insert_with(|| Topic { name: text(name), is_known_allowed: false })
+    }
+
+    fn target(
+        &self,
+        call: &Call,
+        acks: i16,
+        topic: &str,
+        index: i32,
+        place: Place,
+    ) -> Result<Target, ErrorCode> {
+        let acks = match acks {
+            0 | 1 => Acks::Leader,
+            -1 => Acks::All,
+            _ => return Err(ErrorCode::InvalidRequiredAcks),
+        };
+        let partition = self.broker.replicas.partition(topic, index)?;
+        if partition.id().topic.is_internal() && call.client_id != "__admin_client" {
+            return Err(ErrorCode::InvalidTopicException);
+        }
+        Ok(Target { partition, acks, request: self.requests.len(), place })
+    }
+
+    /// Appends every batch, and queues the requests that are to be answered.
+    pub fn append(mut self, waiting: &mut Waiting) -> Result<(), Hangup> {
+        // The sort is stable, so each partition's batches stay in order.
+        self.batches.sort_by_key(|(target, _)| Arc::as_ptr(&target.partition));
+        let (targets, mut batches): (Vec<Target>, Vec<Checked>) = self.batches.into_iter().unzip();
+        let mut batches = &mut batches[..];
+        let alike =
+            |a: &Target, b: &Target| Arc::ptr_eq(&a.partition, &b.partition) && a.acks == b.acks;
+        for run in targets.chunk_by(alike) {
+            let batches = batches.split_off_mut(..run.len()).expect("a batch for each target");
+            let outcomes = run[0].partition.append(batches, run[0].acks, None);
+            let log_start = run[0].partition.log().offsets().log_start;
+            for (target, outcome) in run.iter().zip(outcomes) {
+                self.requests[target.request].appended(target.place, outcome, log_start);
+            }
+        }
+        for request in self.requests {
+            if request.wants_answer {
+                waiting.push(request);
+                continue;
+            }
+            for answer in request.answers.iter().flat_map(|(_, answers)| answers) {
+                protocol::outcome(answer.error_code).map_err(Hangup::Unacknowledged)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Pending {
+    fn appended(
+        &mut self,
+        place: Place,
+        outcome: Result<PendingAppend, ErrorCode>,
+        log_start: Offset,
+    ) {
+        let answer = answer_at(&mut self.answers, place);
+        // With a refusal, too: by it a producer tells that retention made the broker forget it.
+        if !matches!(outcome, Err(ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError)) {
+            answer.log_start_offset = log_start.0;
+        }
+        match outcome {
+            Ok(commit) => {
+                answer.base_offset = commit.appended.first_offset.0;
+                answer.log_append_time_ms = commit.appended.log_append_time.unwrap_or(-1);
+                if !commit.is_done() {
+                    self.unsettled.push((place, commit));
+                }
+            }
+            Err(code) => refuse(answer, code, self.version),
+        }
+    }
+
+    /// Takes note of the outcomes that are known, and says whether all are.
+    fn is_finished(&mut self) -> bool {
+        self.unsettled.retain_mut(|(place, commit)| {
+            let outcome = tokio::task::unconstrained(commit).now_or_never();
+            if let Some(Err(code)) = outcome {
+                refuse(answer_at(&mut self.answers, *place), code, self.version);
+            }
+            outcome.is_none()
+        });
+        self.unsettled.is_empty()
+    }
+
+    /// Waits for every outcome, or for the request's timeout. Cancel-safe.
+    pub async fn finish(&mut self) {
+        let deadline = (self.arrived + self.timeout).into();
+        while let Some((place, commit)) = self.unsettled.last_mut() {
+            let outcome = tokio::time::timeout_at(deadline, commit).await;
+            if let Err(code) = outcome.unwrap_or(Err(ErrorCode::RequestTimedOut)) {
+                refuse(answer_at(&mut self.answers, *place), code, self.version);
+            }
+            self.unsettled.pop();
+        }
+    }
+
+    pub fn answer(self, broker: &Broker, buffer: &mut BytesMut) -> Result<(), Hangup> {
+        if let Some(metrics) = &broker.metrics {
+            metrics.answered(Api::of::<ProduceRequest>(), self.arrived);
+        }
+        let Self { version, correlation_id, throttle, answers, .. } = self;
+        let topics = answers.into_iter().map(|(name, answers)| {
+            (TopicProduceResponse::default().with_name(name.into()))
+                .with_partition_responses(answers.into_vec())
+        });
+        let response = (ProduceResponse::default().with_responses(topics.collect()))
+            .with_throttle_time_ms(routes::millis(throttle));
+        protocol::encode_response::<ProduceRequest>(buffer, version, correlation_id, &response)
+            .map_err(|cause| Hangup::Unencodable("Produce", cause))
+    }
+}
+
+fn check(call: &Call, to: &Target, records: Bytes, now_ms: i64) -> Result<Checked, InvalidBatch> {
+    let origin = Origin::Client { produce_version: call.version };
+    record::check(records, &Rules::new(&to.partition.log().config(), origin), now_ms)
+}
+
+fn memory_of((name, answers): &TopicAnswers) -> usize {
+    size_of::<TopicAnswers>() + name.len() + size_of_val(&answers[..])
+}
+
+fn answer_at(answers: &mut Answers, (topic, partition): Place) -> &mut PartitionProduceResponse {
+    &mut answers[topic].1[partition]
+}
+
+fn refuse(answer: &mut PartitionProduceResponse, code: ErrorCode, version: i16) {
+    let code = match code {
+        ErrorCode::KafkaStorageError if version < 4 => ErrorCode::NotLeaderOrFollower,
+        code => code,
+    };
+    (answer.error_code, answer.base_offset) = (code.code(), -1);
+}
+
+fn explain(
+    answer: &mut PartitionProduceResponse,
+    to: &Target,
+    invalid: &InvalidBatch,
+    version: i16,
+) {
+    // Before Produce v8 the answer has no place for the reason.
+    tracing::warn!("{}: refused a batch: {invalid}", to.partition.id());
+    refuse(answer, invalid.code(), version);
+    if invalid.tells_log_start() {
+        answer.log_start_offset = to.partition.log().offsets().log_start.0;
+    }
+    answer.error_message = Some(text(invalid.to_string()));
+    let culprit = |index| BatchIndexAndErrorMessage::default().with_batch_index(index);
+    answer.record_errors.extend(invalid.record_index().map(culprit));
+}

@@ -1,0 +1,337 @@
+//! CreateTopics, CreatePartitions and DeleteTopics.
+
+mod first_use;
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{
+    CreatableTopicConfigs, CreatableTopicResult,
+};
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{
+    CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
+    DeleteTopicsRequest, DeleteTopicsResponse,
+};
+use tokio::time::timeout;
+use zurau_wire::config::{Properties, Settings, keys};
+use zurau_wire::ids::TopicName;
+use zurau_wire::protocol::{ErrorCode, StrBytes, broker_ids, text};
+use zurau_wire::security::acl::{Operation, Resource};
+
+pub use self::first_use::auto_create;
+use crate::controller::Refusal;
+use crate::controller::placement::{PlacementError, Racks};
+use crate::controller::topics::{Layout, TopicEditor, TopicError};
+use crate::replication::ClusterView;
+use crate::server::routes::{Route, route};
+use crate::server::{Broker, Call};
+
+pub const ROUTES: &[Route] = &[
+    route!(CreateTopicsRequest => create_topics),
+    route!(CreatePartitionsRequest => create_partitions),
+    route!(DeleteTopicsRequest => delete_topics),
+];
+
+/// In CreateTopics, leaves a number to the broker's settings or to the given assignment.
+const UNSET: i32 = -1;
+
+#[derive(Clone)]
+struct Failure {
+    code: ErrorCode,
+    message: Option<StrBytes>,
+}
+
+impl Failure {
+    fn new(code: ErrorCode, message: impl ToString) -> Self {
+        Self { code, message: Some(text(message.to_string())) }
+    }
+}
+
+impl From<ErrorCode> for Failure {
+    fn from(code: ErrorCode) -> Self {
+        Self { code, message: None }
+    }
+}
+
+impl From<TopicError> for Failure {
+    fn from(error: TopicError) -> Self {
+        use TopicError::*;
+        let code = match &error {
+            Name(_) | Collides { .. } | BeingDeleted => ErrorCode::InvalidTopicException,
+            Exists(_) => ErrorCode::TopicAlreadyExists,
+            Unknown(_) => ErrorCode::UnknownTopicOrPartition,
+            BeingReassigned(_) => ErrorCode::ReassignmentInProgress,
+            NoPartitions | TooManyPartitions | Shrinks { .. } | SameSize(_) => {
+                ErrorCode::InvalidPartitions
+            }
+            Assignment(_) | Placement(PlacementError::MissingRack(_)) => {
+                ErrorCode::InvalidReplicaAssignment
+            }
+            Placement(_) => ErrorCode::InvalidReplicationFactor,
+            Config(_) => ErrorCode::InvalidConfig,
+            Zookeeper(zurau_zk::Error::TooLarge { .. }) => ErrorCode::InvalidRequest,
+            Zookeeper(zurau_zk::Error::Unreachable { .. }) => ErrorCode::RequestTimedOut,
+            Zookeeper(_) => ErrorCode::UnknownServerError,
+        };
+        Self::new(code, error)
+    }
+}
+
+/// What the metadata shows of a topic once the controller has acted on a change.
+struct Expectation {
+    topic: TopicName,
+    /// How many partitions, each with a leader. `None` if the topic is to be gone.
+    partitions: Option<usize>,
+}
+
+impl Expectation {
+    fn is_met(&self, view: &ClusterView) -> bool {
+        match (view.topics.get(&self.topic), self.partitions) {
+            (Some(shown), Some(wanted)) => {
+                shown.len() >= wanted && shown.values().all(|it| it.leader.is_some())
+            }
+            (shown, wanted) => shown.is_none() && wanted.is_none(),
+        }
+    }
+}
+
+/// Waits for the changes to show. Those that do not in time still stand, but fail as timed out.
+async fn await_changes(
+    broker: &Broker,
+    timeout_ms: i32,
+    changes: &mut [Result<Expectation, Failure>],
+) {
+    let mut waiting = changes.iter().flatten().map(|_| true).collect_vec();
+    if let Ok(millis @ 1..) = u64::try_from(timeout_ms) {
+        let shown = broker.metadata.until(|view| {
+            for (waits, change) in waiting.iter_mut().zip(changes.iter().flatten()) {
+                *waits = *waits && !change.is_met(view);
+            }
+            !waiting.contains(&true)
+        });
+        if timeout(Duration::from_millis(millis), shown).await.is_ok() {
+            broker.controller.announced().await;
+        }
+    }
+    let accepted = changes.iter_mut().filter(|change| change.is_ok());
+    for (change, _) in accepted.zip(waiting).filter(|(_, late)| *late) {
+        *change = Err(ErrorCode::RequestTimedOut.into());
+    }
+}
+
+/// Only the controller takes these requests, although any broker could write the znodes.
+async fn editor(broker: &Broker, validate_only: bool) -> Result<TopicEditor<'_>, Failure> {
+    if !broker.controller.is_active() {
+        return Err(Failure::new(ErrorCode::NotController, Refusal::NotController));
+    }
+    let editor = TopicEditor::new(&broker.zookeeper, Racks::Required).await;
+    Ok(editor.map_err(TopicError::from)?.validate_only(validate_only))
+}
+
+/// Create on the cluster is enough for any name.
+pub fn authorize_creation(broker: &Broker, call: &Call, name: &str) -> Result<(), ErrorCode> {
+    if broker.allows(call, Operation::Create, Resource::Cluster) {
+        return Ok(());
+    }
+    broker.authorize(call, Operation::Create, Resource::Topic(name))
+}
+
+async fn create_topics(
+    broker: &Broker,
+    call: &Call,
+    request: CreateTopicsRequest,
+) -> CreateTopicsResponse {
+    let mentions = request.topics.iter().counts_by(|topic| &topic.name);
+    let asked = request.topics.iter().unique_by(|topic| &topic.name).collect_vec();
+    let mut editor = editor(broker, request.validate_only).await;
+    let (mut changes, mut descriptions) = (Vec::new(), Vec::new());
+    for topic in &asked {
+        let mut description = CreatableTopicResult::default();
+        changes.push(match &mut editor {
+            Err(failure) => Err(failure.clone()),
+            Ok(_) if mentions[&topic.name] > 1 => Err(Failure::new(
+                ErrorCode::InvalidRequest,
+                "Found multiple entries for this topic.",
+            )),
+            Ok(editor) => create_topic(broker, editor, call, topic, &mut description).await,
+        });
+        descriptions.push(description);
+    }
+    if !request.validate_only {
+        await_changes(broker, request.timeout_ms, &mut changes).await;
+    }
+    let results =
+        itertools::izip!(asked, changes, descriptions).map(|(topic, change, description)| {
+            let result = match change {
+                Ok(_) => description.with_error_message(None),
+                Err(Failure { code, message }) => CreatableTopicResult::default()
+                    .with_error_code(code.code())
+                    .with_error_message(message),
+            };
+            result.with_name(topic.name.clone())
+        });
+    CreateTopicsResponse::default().with_topics(results.collect())
+}
+
+async fn create_topic(
+    broker: &Broker,
+    editor: &mut TopicEditor<'_>,
+    call: &Call,
+    asked: &CreatableTopic,
+    description: &mut CreatableTopicResult,
+) -> Result<Expectation, Failure> {
+    authorize_creation(broker, call, &asked.name)?;
+    let settings = broker.settings.current();
+    let topic = TopicName::new(&asked.name).map_err(TopicError::from)?;
+    let overrides = asked.configs.iter().map(|entry| {
+        let no_value =
+            || Failure::new(ErrorCode::InvalidConfig, format!("{} has no value.", entry.name));
+        Ok((entry.name.to_string(), entry.value.as_ref().ok_or_else(no_value)?.to_string()))
+    });
+    let overrides = overrides.collect::<Result<Properties, Failure>>()?;
+    let assignment = editor.create(&topic, layout(&settings, asked)?, &overrides).await?;
+    if call.version >= 5
+        && !broker.allows(call, Operation::DescribeConfigs, Resource::Topic(&topic))
+    {
+        description.topic_config_error_code = ErrorCode::TopicAuthorizationFailed.code();
+    } else if call.version >= 5 {
+        let configs = settings.describe_topic(&overrides).into_iter().map(|setting| {
+            CreatableTopicConfigs::default()
+                .with_name(text(setting.name))
+                .with_value(setting.value.map(text))
+                .with_read_only(setting.read_only)
+                .with_config_source(setting.source as i8)
+                .with_is_sensitive(setting.sensitive)
+        });
+        description.configs = Some(configs.collect());
+        description.num_partitions = assignment.len() as i32;
+        description.replication_factor = assignment[&0].replicas.len() as i16;
+    }
+    Ok(Expectation { topic, partitions: Some(assignment.len()) })
+}
+
+fn layout(settings: &Settings, asked: &CreatableTopic) -> Result<Layout, Failure> {
+    let set = |number: i32| Some(number).filter(|&number| number != UNSET);
+    match (set(asked.num_partitions), set(asked.replication_factor.into()), &asked.assignments[..])
+    {
+        (partitions, replicas, []) => Ok(spread(settings, partitions, replicas)),
+        (None, None, rows) => Ok(Layout::Given(
+            rows.iter().map(|row| (row.partition_index, broker_ids(&row.broker_ids))).collect(),
+        )),
+        _ => Err(Failure::new(
+            ErrorCode::InvalidRequest,
+            "Both numPartitions or replicationFactor and replicasAssignments were set. \
+             Both cannot be used at the same time.",
+        )),
+    }
+}
+
+fn spread(settings: &Settings, partitions: Option<i32>, replicas: Option<i32>) -> Layout {
+    Layout::Spread {
+        partitions: partitions.unwrap_or(settings.get(keys::NUM_PARTITIONS)),
+        replication_factor: replicas.unwrap_or(settings.get(keys::DEFAULT_REPLICATION_FACTOR)),
+    }
+}
+
+async fn create_partitions(
+    broker: &Broker,
+    call: &Call,
+    request: CreatePartitionsRequest,
+) -> CreatePartitionsResponse {
+    let mentions = request.topics.iter().counts_by(|topic| &topic.name);
+    let asked = request.topics.iter().unique_by(|topic| &topic.name).collect_vec();
+    let mut editor = editor(broker, request.validate_only).await;
+    let mut changes = Vec::new();
+    for topic in &asked {
+        changes.push(match &mut editor {
+            Err(failure) => Err(failure.clone()),
+            Ok(_) if mentions[&topic.name] > 1 => {
+                Err(Failure::new(ErrorCode::InvalidRequest, "Duplicate topic in request."))
+            }
+            Ok(editor) => grow_topic(broker, editor, call, topic).await,
+        });
+    }
+    if !request.validate_only {
+        await_changes(broker, request.timeout_ms, &mut changes).await;
+    }
+    let results = asked.into_iter().zip(changes).map(|(topic, change)| {
+        let failure = change.err();
+        CreatePartitionsTopicResult::default()
+            .with_name(topic.name.clone())
+            .with_error_code(failure.as_ref().map_or(0, |failure| failure.code.code()))
+            .with_error_message(failure.and_then(|failure| failure.message))
+    });
+    CreatePartitionsResponse::default().with_results(results.collect())
+}
+
+async fn grow_topic(
+    broker: &Broker,
+    editor: &mut TopicEditor<'_>,
+    call: &Call,
+    asked: &CreatePartitionsTopic,
+) -> Result<Expectation, Failure> {
+    broker.authorize(call, Operation::Alter, Resource::Topic(&asked.name))?;
+    let topic = TopicName::new(&asked.name);
+    let topic = topic.map_err(|error| Failure::new(ErrorCode::UnknownTopicOrPartition, error))?;
+    refuse_internal(&topic)?;
+    let given = asked.assignments.as_ref();
+    let given = given.map(|rows| rows.iter().map(|row| broker_ids(&row.broker_ids)).collect_vec());
+    editor.grow(&topic, asked.count, given.as_deref()).await?;
+    Ok(Expectation { topic, partitions: Some(asked.count as usize) })
+}
+
+/// Deleting an internal topic would lose every group's offsets, or every transaction's state. So
+/// would growing it, because an id is found by its hash over the number of partitions.
+fn refuse_internal(topic: &TopicName) -> Result<(), Failure> {
+    if topic.is_internal() {
+        let message = format!("{topic} is internal, so it can be neither grown nor deleted.");
+        return Err(Failure::new(ErrorCode::InvalidTopicException, message));
+    }
+    Ok(())
+}
+
+async fn delete_topics(
+    broker: &Broker,
+    call: &Call,
+    request: DeleteTopicsRequest,
+) -> DeleteTopicsResponse {
+    let asked = request.topic_names.into_iter().unique().collect_vec();
+    let mut changes = Vec::new();
+    for name in &asked {
+        changes.push(mark_for_deletion(broker, call, name).await);
+    }
+    await_changes(broker, request.timeout_ms, &mut changes).await;
+    let results = asked.into_iter().zip(changes).map(|(name, change)| {
+        let code = change.err().map_or(0, |failure| failure.code.code());
+        DeletableTopicResult::default().with_name(Some(name)).with_error_code(code)
+    });
+    DeleteTopicsResponse::default().with_responses(results.collect())
+}
+
+async fn mark_for_deletion(
+    broker: &Broker,
+    call: &Call,
+    name: &str,
+) -> Result<Expectation, Failure> {
+    if !broker.controller.is_active() {
+        return Err(ErrorCode::NotController.into());
+    }
+    if !broker.settings.current().get(keys::DELETE_TOPIC_ENABLE) {
+        let code = if call.version < 3 {
+            ErrorCode::InvalidRequest
+        } else {
+            ErrorCode::TopicDeletionDisabled
+        };
+        return Err(code.into());
+    }
+    broker.authorize(call, Operation::Delete, Resource::Topic(name))?;
+    let known = broker.metadata.view().topics.get_key_value(name).map(|(topic, _)| topic.clone());
+    let topic = known.ok_or(ErrorCode::UnknownTopicOrPartition)?;
+    refuse_internal(&topic)?;
+    broker.zookeeper.mark_for_deletion(&topic).await.map_err(TopicError::from)?;
+    Ok(Expectation { topic, partitions: None })
+}

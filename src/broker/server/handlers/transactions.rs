@@ -1,0 +1,221 @@
+//! The APIs of the transaction coordinator, and WriteTxnMarkers, with which it reaches partitions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::future::join_all;
+use kafka_protocol::messages::add_partitions_to_txn_response::{
+    AddPartitionsToTxnPartitionResult, AddPartitionsToTxnTopicResult,
+};
+use kafka_protocol::messages::write_txn_markers_request::{
+    WritableTxnMarker, WritableTxnMarkerTopic,
+};
+use kafka_protocol::messages::write_txn_markers_response::{
+    WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
+};
+use kafka_protocol::messages::{
+    self, AddOffsetsToTxnRequest, AddOffsetsToTxnResponse, AddPartitionsToTxnRequest,
+    AddPartitionsToTxnResponse, EndTxnRequest, EndTxnResponse, InitProducerIdRequest,
+    InitProducerIdResponse, WriteTxnMarkersRequest, WriteTxnMarkersResponse,
+};
+use zurau_wire::clock;
+use zurau_wire::config::keys;
+use zurau_wire::ids::{CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName, TopicPartition};
+use zurau_wire::protocol::{ErrorCode, Wire, code};
+use zurau_wire::record::{Marker, Outcome};
+use zurau_wire::security::acl::{Operation, Resource};
+
+use crate::coordinator::{Producer, append, home, partition_for};
+use crate::replication::Acks;
+use crate::server::routes::{Route, route};
+use crate::server::{Broker, Call};
+use crate::transaction::TransactionalId;
+
+pub const ROUTES: &[Route] = &[
+    route!(InitProducerIdRequest => init_producer_id),
+    route!(AddPartitionsToTxnRequest => add_partitions_to_txn),
+    route!(AddOffsetsToTxnRequest => add_offsets_to_txn),
+    route!(EndTxnRequest => end_txn),
+    route!(WriteTxnMarkersRequest => write_txn_markers),
+];
+
+pub(super) fn authorize_transaction(
+    broker: &Broker,
+    call: &Call,
+    id: &str,
+) -> Result<(), ErrorCode> {
+    broker.authorize(call, Operation::Write, Resource::TransactionalId(id))
+}
+
+async fn init_producer_id(
+    broker: &Broker,
+    call: &Call,
+    request: InitProducerIdRequest,
+) -> InitProducerIdResponse {
+    let result = async {
+        let Some(id) = &request.transactional_id else {
+            broker.authorize(call, Operation::IdempotentWrite, Resource::Cluster)?;
+            return broker.transactions.init_idempotent().await;
+        };
+        authorize_transaction(broker, call, id)?;
+        broker.transactions.init(&TransactionalId::new(id), request.transaction_timeout_ms).await
+    };
+    let result = result.await;
+    let producer = result.unwrap_or(Producer { id: ProducerId::NONE, epoch: ProducerEpoch::NONE });
+    InitProducerIdResponse::default()
+        .with_error_code(code(&result))
+        .with_producer_id(producer.id.wire())
+        .with_producer_epoch(producer.epoch.0)
+}
+
+async fn add_partitions_to_txn(
+    broker: &Broker,
+    call: &Call,
+    request: AddPartitionsToTxnRequest,
+) -> AddPartitionsToTxnResponse {
+    let allowed = authorize_transaction(broker, call, &request.v3_and_below_transactional_id);
+    // Only coordinators write the internal topics, so only AddOffsetsToTxn may enlist one.
+    let admit = |topic: &str, index| {
+        allowed?;
+        broker.authorize(call, Operation::Write, Resource::Topic(topic))?;
+        match existing(broker, topic, index) {
+            None => Err(ErrorCode::UnknownTopicOrPartition),
+            Some(id) if id.topic.is_internal() => Err(ErrorCode::TopicAuthorizationFailed),
+            Some(id) => Ok(id),
+        }
+    };
+    let topics = request.v3_and_below_topics;
+    let admitted = (topics.iter())
+        .flat_map(|topic| topic.partitions.iter().map(|&index| admit(&topic.name, index)))
+        .collect();
+    let producer = producer(request.v3_and_below_producer_id, request.v3_and_below_producer_epoch);
+    let result = match allowed.and(admitted) {
+        Ok(partitions) => {
+            add(broker, &request.v3_and_below_transactional_id, producer, partitions).await
+        }
+        Err(_) => Err(ErrorCode::OperationNotAttempted),
+    };
+    let results = topics.into_iter().map(|topic| {
+        let partitions = topic.partitions.iter().map(|&index| {
+            AddPartitionsToTxnPartitionResult::default()
+                .with_partition_index(index)
+                .with_partition_error_code(code(&admit(&topic.name, index).and(result)))
+        });
+        let results = partitions.collect();
+        AddPartitionsToTxnTopicResult::default()
+            .with_name(topic.name)
+            .with_results_by_partition(results)
+    });
+    AddPartitionsToTxnResponse::default().with_results_by_topic_v3_and_below(results.collect())
+}
+
+async fn add_offsets_to_txn(
+    broker: &Broker,
+    call: &Call,
+    request: AddOffsetsToTxnRequest,
+) -> AddOffsetsToTxnResponse {
+    let (topic, group) = (TopicName::consumer_offsets(), &request.group_id);
+    // Clients look for the group's coordinator, and so create its topic, only after this request.
+    let partition = home(&broker.metadata.view(), &topic, group).unwrap_or_else(|| {
+        let partitions = broker.settings.current().get(keys::OFFSETS_TOPIC_NUM_PARTITIONS);
+        topic.partition(partition_for(group, partitions))
+    });
+    let producer = producer(request.producer_id, request.producer_epoch);
+    let result = async {
+        authorize_transaction(broker, call, &request.transactional_id)?;
+        broker.authorize(call, Operation::Read, Resource::Group(group))?;
+        add(broker, &request.transactional_id, producer, [partition].into()).await
+    };
+    AddOffsetsToTxnResponse::default().with_error_code(code(&result.await))
+}
+
+async fn add(
+    broker: &Broker,
+    id: &str,
+    producer: Producer,
+    partitions: BTreeSet<TopicPartition>,
+) -> Result<(), ErrorCode> {
+    let (seat, id) = (broker.transactions.coordinator(id)?, TransactionalId::new(id));
+    seat.ask(move |it, now, reply| it.add_partitions(&id, producer, partitions, now, reply)).await
+}
+
+async fn end_txn(broker: &Broker, call: &Call, request: EndTxnRequest) -> EndTxnResponse {
+    let id = TransactionalId::new(&request.transactional_id);
+    let producer = producer(request.producer_id, request.producer_epoch);
+    let outcome = outcome(request.committed);
+    let result = async {
+        authorize_transaction(broker, call, &id)?;
+        let seat = broker.transactions.coordinator(&id)?;
+        seat.ask(move |it, now, reply| it.end(&id, producer, outcome, now, reply)).await
+    };
+    EndTxnResponse::default().with_error_code(code(&result.await))
+}
+
+async fn write_txn_markers(
+    broker: &Broker,
+    call: &Call,
+    request: WriteTxnMarkersRequest,
+) -> WriteTxnMarkersResponse {
+    let allowed = broker.authorize(call, Operation::ClusterAction, Resource::Cluster);
+    let markers = request.markers.iter().map(|marker| async move {
+        let topics = marker.topics.iter().map(|topic| mark_topic(broker, allowed, marker, topic));
+        WritableTxnMarkerResult::default()
+            .with_producer_id(marker.producer_id)
+            .with_topics(join_all(topics).await)
+    });
+    WriteTxnMarkersResponse::default().with_markers(join_all(markers).await)
+}
+
+async fn mark_topic(
+    broker: &Broker,
+    allowed: Result<(), ErrorCode>,
+    marker: &WritableTxnMarker,
+    topic: &WritableTxnMarkerTopic,
+) -> WritableTxnMarkerTopicResult {
+    let indexes = BTreeSet::from_iter(&topic.partition_indexes);
+    let known = indexes.iter().filter_map(|&&index| existing(broker, &topic.name, index));
+    let known = known.filter(|_| allowed.is_ok());
+    let written = known.map(|id| async { (id.partition, mark(broker, marker, id).await) });
+    let written = BTreeMap::from_iter(join_all(written).await);
+    let partitions = indexes.into_iter().map(|index| {
+        let result = written.get(index).unwrap_or(&Err(ErrorCode::UnknownTopicOrPartition));
+        WritableTxnMarkerPartitionResult::default()
+            .with_partition_index(*index)
+            .with_error_code(code(&allowed.and(*result)))
+    });
+    WritableTxnMarkerTopicResult::default()
+        .with_name(topic.name.clone())
+        .with_partitions(partitions.collect())
+}
+
+async fn mark(
+    broker: &Broker,
+    request: &WritableTxnMarker,
+    id: TopicPartition,
+) -> Result<(), ErrorCode> {
+    let producer = producer(request.producer_id, request.producer_epoch);
+    let marker = Marker {
+        outcome: outcome(request.transaction_result),
+        coordinator_epoch: CoordinatorEpoch(request.coordinator_epoch),
+    };
+    if id.topic.as_str() == TopicName::CONSUMER_OFFSETS {
+        return broker.groups.end_transaction(id.partition, producer, marker).await;
+    }
+    let batch = marker.batch(producer.id, producer.epoch, clock::now_ms());
+    let timeout = broker.settings.current().millis(keys::REQUEST_TIMEOUT_MS);
+    append(&broker.replicas, &id, batch, Acks::All, None, timeout).await
+}
+
+fn outcome(committed: bool) -> Outcome {
+    if committed { Outcome::Commit } else { Outcome::Abort }
+}
+
+pub(super) fn producer(id: messages::ProducerId, epoch: i16) -> Producer {
+    Producer { id: ProducerId(id.0), epoch: ProducerEpoch(epoch) }
+}
+
+/// The partition that a request names, if the cluster has it.
+pub(super) fn existing(broker: &Broker, topic: &str, index: i32) -> Option<TopicPartition> {
+    let view = broker.metadata.view();
+    let (topic, partitions) = view.topics.get_key_value(topic)?;
+    partitions.contains_key(&index).then(|| topic.partition(index))
+}

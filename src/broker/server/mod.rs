@@ -1,0 +1,146 @@
+//! A broker process: start-up, serving, and shutdown.
+
+mod access;
+mod addresses;
+mod broker;
+mod budget;
+mod checkpoints;
+mod connection;
+mod handlers;
+mod http;
+mod identity;
+mod limits;
+mod listener;
+mod logging;
+mod outgoing;
+mod reconfigure;
+mod routes;
+mod start;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use broker::{Broker, Call};
+use itertools::Itertools;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, block_in_place};
+use zurau_storage::DirFailure;
+use zurau_wire::config::Settings;
+use zurau_wire::ids::Endpoint;
+use zurau_zk::{Zookeeper, persevere};
+
+use crate::signals::StopSignals;
+
+/// Runs a broker until it is told to stop, or can no longer serve.
+pub async fn run(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
+    prepare_process();
+    let (loggers, _flush_guard) = logging::Loggers::install()?;
+    let mut signals = StopSignals::install()?;
+    let claimed = start::Claimed::take(Settings::load(file, overrides)?)?;
+    let zookeeper = tokio::select! {
+        connected = Zookeeper::connect(claimed.zookeeper_options()) => connected?,
+        _ = signals.received() => return Ok(()),
+    };
+    let started = tokio::select! {
+        started = claimed.start(zookeeper.clone(), loggers) => Some(started),
+        _ = signals.received() => None,
+    };
+    match started {
+        Some(Ok(running)) => running.serve(signals).await,
+        unfinished => {
+            zookeeper.close().await;
+            unfinished.transpose().map(drop)
+        }
+    }
+}
+
+struct Running {
+    broker: Arc<Broker>,
+    /// The listeners, with their connections, and the follower of dynamic settings.
+    tasks: JoinSet<()>,
+    endpoints: Vec<Endpoint>,
+    dir_failures: mpsc::UnboundedReceiver<DirFailure>,
+}
+
+impl Running {
+    async fn serve(mut self, mut signals: StopSignals) -> anyhow::Result<()> {
+        let broker = self.broker.clone();
+        let announce = async {
+            broker.metadata.until(|view| view.brokers.contains_key(&broker.id)).await;
+            let (id, endpoints) = (broker.id, self.endpoints.iter().join(", "));
+            tracing::info!(
+                "serving as broker {id} of cluster {} at {endpoints}",
+                broker.cluster_id
+            );
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            name = signals.received() => {
+                tracing::info!("stopping, because of {name}");
+                Ok(())
+            }
+            error = survive_dir_failures(&broker, &mut self.dir_failures) => Err(error),
+            () = broker.zookeeper.rollback_accepted() => Err(anyhow!(
+                "An operator has accepted that ZooKeeper went back to an earlier state; start this \
+                 broker again, so that it takes that state up."
+            )),
+            never = announce => never,
+        };
+
+        broker.replicas.stop_following();
+        if outcome.is_ok() {
+            tokio::select! {
+                () = broker.controller.request_controlled_shutdown() => {}
+                name = signals.received() => tracing::info!("not handing over, because of another {name}"),
+            }
+        }
+        broker.replicas.shutdown();
+        broker.controller.shutdown().await;
+        // Leaving first lets the cluster move on while the logs are being synced.
+        broker.zookeeper.close().await;
+        self.tasks.shutdown().await;
+        let checkpoint = broker.zookeeper.checkpoints().borrow().clone();
+        block_in_place(|| {
+            broker.logs.store_zookeeper_checkpoint(checkpoint);
+            broker.logs.shutdown();
+        });
+        tracing::info!("stopped");
+        outcome
+    }
+}
+
+/// Gives up the replicas of each log directory that fails, and returns once none is left.
+async fn survive_dir_failures(
+    broker: &Broker,
+    failures: &mut mpsc::UnboundedReceiver<DirFailure>,
+) -> anyhow::Error {
+    while let Some(failure) = failures.recv().await {
+        if failure.was_last {
+            return anyhow!("No log directory is left to serve from: {}", failure.cause);
+        }
+        block_in_place(|| broker.replicas.drop_offline());
+        let announce = || broker.zookeeper.announce_log_dir_failure(broker.id);
+        persevere("tell the controller of a failed log directory", announce).await;
+    }
+    std::future::pending().await
+}
+
+fn prepare_process() {
+    // Half a broker must not stay registered, so a panic in any task ends the process.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        // The report blocks if nobody reads standard error.
+        let _ = std::thread::Builder::new().spawn(|| {
+            std::thread::sleep(Duration::from_secs(5));
+            std::process::abort();
+        });
+        report(panic);
+        std::process::abort();
+    }));
+    // The usual soft limit of 1024 open files suits no broker. The JVM raises it too.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

@@ -1,0 +1,133 @@
+//! Finds a request's handler, and does what all handlers share: decode, throttle, encode.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use futures_util::future::BoxFuture;
+use kafka_protocol::messages::*;
+use zurau_wire::protocol::{self, Api, Request, RequestFrame};
+
+use super::connection::Hangup;
+use super::{Broker, Call, handlers};
+use crate::quota::Resource;
+
+/// Appends the response, and gives the time for which the connection is then muted.
+type Serve = for<'a> fn(
+    &'a Broker,
+    &'a Call,
+    RequestFrame,
+    &'a mut BytesMut,
+) -> BoxFuture<'a, Result<Duration, Hangup>>;
+
+pub struct Route {
+    pub key: i16,
+    pub serve: Serve,
+}
+
+/// A [`Route`] to `async fn(&Broker, &Call, Request) -> Response`.
+macro_rules! route {
+    ($request:ty => $handler:path) => {
+        $crate::server::routes::Route {
+            key: <$request as zurau_wire::protocol::Request>::KEY,
+            serve: |broker, call, frame, buffer| {
+                let handle = move |request: $request| $handler(broker, call, request);
+                Box::pin($crate::server::routes::answer(broker, call, frame, buffer, handle))
+            },
+        }
+    };
+}
+pub(crate) use route;
+
+static ROUTES: LazyLock<Vec<&Route>> = LazyLock::new(|| {
+    let mut routes: Vec<&Route> = handlers::FAMILIES.iter().copied().flatten().collect();
+    routes.sort_by_key(|route| route.key);
+    routes
+});
+
+pub fn find(key: i16) -> Option<&'static Route> {
+    ROUTES.binary_search_by_key(&key, |route| route.key).ok().map(|index| ROUTES[index])
+}
+
+/// Every API that is served. The connection itself serves Produce and Fetch.
+pub fn served() -> impl Iterator<Item = &'static Api> {
+    let routed = ROUTES.iter().map(|route| route.key);
+    [ProduceRequest::KEY, FetchRequest::KEY].into_iter().chain(routed).filter_map(Api::by_key)
+}
+
+pub async fn answer<R: Throttled, F: Future<Output = R::Response>>(
+    broker: &Broker,
+    call: &Call,
+    frame: RequestFrame,
+    buffer: &mut BytesMut,
+    handle: impl FnOnce(R) -> F,
+) -> Result<Duration, Hangup> {
+    let correlation_id = frame.correlation_id;
+    let (mut response, busy) = timed(handle(frame.decode()?)).await;
+    let mut throttle = Duration::ZERO;
+    if let Some(field) = R::throttle_time_ms(&mut response) {
+        throttle = spend_time(broker, call, busy);
+        *field = millis(throttle);
+    }
+    protocol::encode_response::<R>(buffer, call.version, correlation_id, &response)
+        .map_err(|cause| Hangup::Unencodable(Api::of::<R>().name(), cause))?;
+    Ok(throttle)
+}
+
+/// Also gives the time for which the work kept a thread, as opposed to waiting.
+pub async fn timed<T>(work: impl Future<Output = T>) -> (T, Duration) {
+    let (mut work, mut busy) = (pin!(work), Duration::ZERO);
+    let outcome = poll_fn(|context| {
+        let started = Instant::now();
+        let polled = work.as_mut().poll(context);
+        busy += started.elapsed();
+        polled
+    });
+    (outcome.await, busy)
+}
+
+/// Counts a thread's time against `request_percentage`, and gives the throttle.
+pub fn spend_time(broker: &Broker, call: &Call, busy: Duration) -> Duration {
+    broker.quotas.spend(Resource::RequestTime, call.client(), busy.as_secs_f64(), Instant::now())
+}
+
+pub fn millis(throttle: Duration) -> i32 {
+    i32::try_from(throttle.as_millis()).unwrap_or(i32::MAX)
+}
+
+/// Whether a request counts against `request_percentage`. Those between brokers do not.
+pub trait Throttled: Request {
+    fn throttle_time_ms(_response: &mut Self::Response) -> Option<&mut i32> {
+        None
+    }
+}
+
+macro_rules! throttled {
+    (counted: $($counted:ty),*; exempt: $($exempt:ty),*;) => {
+        $(impl Throttled for $counted {
+            fn throttle_time_ms(response: &mut Self::Response) -> Option<&mut i32> {
+                Some(&mut response.throttle_time_ms)
+            }
+        })*
+        $(impl Throttled for $exempt {})*
+    };
+}
+
+throttled! {
+    counted: ListOffsetsRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest,
+        FindCoordinatorRequest, JoinGroupRequest, HeartbeatRequest, LeaveGroupRequest,
+        SyncGroupRequest, DescribeGroupsRequest, ListGroupsRequest, CreateTopicsRequest,
+        DeleteTopicsRequest, DeleteRecordsRequest, InitProducerIdRequest,
+        AddPartitionsToTxnRequest, AddOffsetsToTxnRequest, EndTxnRequest, TxnOffsetCommitRequest,
+        DescribeConfigsRequest, AlterConfigsRequest, AlterReplicaLogDirsRequest,
+        DescribeLogDirsRequest, CreatePartitionsRequest, DeleteGroupsRequest, ElectLeadersRequest,
+        IncrementalAlterConfigsRequest, AlterPartitionReassignmentsRequest,
+        ListPartitionReassignmentsRequest, OffsetDeleteRequest, DescribeAclsRequest,
+        CreateAclsRequest, DeleteAclsRequest, CreateDelegationTokenRequest,
+        RenewDelegationTokenRequest, ExpireDelegationTokenRequest, DescribeDelegationTokenRequest;
+    exempt: LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest,
+        ControlledShutdownRequest, WriteTxnMarkersRequest, OffsetForLeaderEpochRequest,
+        ApiVersionsRequest, SaslHandshakeRequest, SaslAuthenticateRequest;
+}

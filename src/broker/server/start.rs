@@ -1,0 +1,176 @@
+//! Puts a broker together. What can fail on this machine alone is tried first.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, block_in_place};
+use zurau_storage::{LogDirs, LogManager};
+use zurau_wire::config::{LiveSettings, Settings, TopicConfigs, keys};
+use zurau_wire::ids::{Address, BrokerInfo};
+use zurau_wire::security::acl::{Authorizer, Policy};
+use zurau_wire::security::sasl::Credentials;
+use zurau_wire::security::{self, Peers};
+use zurau_zk::Zookeeper;
+
+use super::addresses::{PeerCheck, self_check};
+use super::budget::Budget;
+use super::limits::ConnectionLimits;
+use super::listener::Listener;
+use super::logging::Loggers;
+use super::{Broker, Running, addresses, checkpoints, http, identity, reconfigure};
+use crate::controller;
+use crate::group::Groups;
+use crate::quota::Quotas;
+use crate::replication::{MetadataCache, System};
+use crate::transaction::Transactions;
+
+/// The log directories and the ports, held but not yet used.
+pub struct Claimed {
+    settings: Settings,
+    peers: Peers,
+    policy: Option<Policy>,
+    zookeeper_options: zurau_zk::Options,
+    dirs: LogDirs,
+    listeners: Vec<Listener>,
+    http: Option<(TcpListener, Address)>,
+}
+
+impl Claimed {
+    pub fn take(settings: Settings) -> anyhow::Result<Self> {
+        let listeners = Listener::bind_all(&settings)?;
+        let (peers, policy) = (Peers::new(&settings)?, Policy::new(&settings)?);
+        let zookeeper_options = security::zookeeper::broker_options(&settings)?;
+        let http = settings.http_listener().map(|at| bind_http(at, &settings)).transpose()?;
+        let dirs = LogDirs::lock(&settings.log_dirs())?;
+        Ok(Self { settings, peers, policy, zookeeper_options, dirs, listeners, http })
+    }
+
+    pub fn zookeeper_options(&self) -> zurau_zk::Options {
+        self.zookeeper_options.clone()
+    }
+
+    pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
+        let Self { settings, peers, policy, mut dirs, listeners, http, .. } = self;
+        let limits = ConnectionLimits::new(&settings).await?;
+        let endpoints = addresses::advertised(&settings, &listeners);
+        let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
+        dirs.write_identity(id, &cluster_id)?;
+        // The folders of the ACLs are the last thing that a broker creates without being registered.
+        if policy.is_some() {
+            zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;
+        }
+        let zookeeper = zookeeper.as_broker(id);
+
+        let info = BrokerInfo { id, endpoints, rack: settings.get(keys::BROKER_RACK) };
+        self_check::before_registering(&info, &listeners, &peers, &settings, &zookeeper).await?;
+
+        let mut tasks = JoinSet::new();
+        let mut authorizer = None;
+        if let Some(policy) = policy {
+            let (loaded, watcher) = Authorizer::load(policy, zookeeper.clone())
+                .await
+                .context("Cannot read the ACLs")?;
+            tasks.spawn(authorizer.insert(loaded).clone().follow(watcher));
+        }
+
+        let quotas = Arc::new(Quotas::new(&settings));
+        let settings = LiveSettings::new(settings);
+        let topic_configs = TopicConfigs::new(settings.clone());
+        let credentials = Credentials::default();
+        let changes =
+            reconfigure::load(id, &zookeeper, &settings, &topic_configs, &quotas, &credentials)
+                .await?;
+        tasks.spawn(limits.clone().follow(settings.clone()));
+        let (failed, dir_failures) = mpsc::unbounded_channel();
+        let on_failure = move |failure| drop(failed.send(failure));
+        let logs = block_in_place(|| {
+            LogManager::open(dirs, settings.clone(), |topic| topic_configs.get(topic), on_failure)
+        })?;
+        tasks.spawn(checkpoints::maintain(zookeeper.clone(), logs.clone()));
+        let metadata = Arc::new(MetadataCache::default());
+        let (me, dialer) = (id, peers.as_broker.clone());
+        let system = System {
+            me,
+            settings: settings.clone(),
+            logs: logs.clone(),
+            zookeeper: zookeeper.clone(),
+            dialer,
+        };
+        let replicas = system.start(topic_configs.clone(), metadata.clone());
+
+        // The controller's first orders wait in the listeners' backlog until all is in place.
+        let current = settings.current();
+        let (http, http_address) = http.unzip();
+        let controller = controller::start(
+            zookeeper.clone(),
+            info.clone(),
+            settings.clone(),
+            peers.clone(),
+            replicas.clone(),
+            http_address,
+        )
+        .await
+        .inspect_err(|_| block_in_place(|| logs.shutdown()))?;
+        if let Err(error) = self_check::after_registering(&info, &zookeeper).await {
+            controller.shutdown().await;
+            block_in_place(|| logs.shutdown());
+            return Err(error);
+        }
+        tasks.spawn(PeerCheck::new(id, &current, &peers).run(zookeeper.clone()));
+        let groups = Groups::start(&current, replicas.clone(), metadata.clone());
+        let transactions = Transactions::start(
+            id,
+            &current,
+            replicas.clone(),
+            metadata.clone(),
+            zookeeper.clone(),
+            peers.as_broker.clone(),
+        );
+        let broker = Arc::new(Broker {
+            metrics: http.is_some().then(|| http::Metrics::new(limits.clone())),
+            budget: Budget::new(&current),
+            id,
+            cluster_id,
+            settings,
+            topic_configs,
+            zookeeper,
+            metadata,
+            logs,
+            replicas,
+            controller,
+            groups,
+            transactions,
+            quotas,
+            credentials,
+            authorizer,
+            loggers,
+        });
+
+        tasks.spawn(changes.follow(broker.clone()));
+        for listener in listeners {
+            tasks.spawn(listener.serve(broker.clone(), limits.clone()));
+        }
+        if let Some(socket) = http {
+            tasks.spawn(http::serve(socket, broker.clone()));
+        }
+        Ok(Running { broker, tasks, endpoints: info.endpoints, dir_failures })
+    }
+}
+
+/// Also gives the address to publish. For a listener on every interface that is the host which
+/// the broker advertises to its peers.
+fn bind_http(mut at: Address, settings: &Settings) -> anyhow::Result<(TcpListener, Address)> {
+    let socket = addresses::bind(&at, settings)
+        .with_context(|| format!("Cannot listen on {at} (setting: zurau.http.listener)"))?;
+    let bound = socket.local_addr()?;
+    at.port = bound.port();
+    if bound.ip().is_unspecified() {
+        let (advertised, name) =
+            (addresses::advertised(settings, &[]), settings.inter_broker_listener());
+        let peers_use = advertised.into_iter().find(|endpoint| endpoint.listener == name);
+        at.host = peers_use.map_or(at.host, |endpoint| endpoint.address.host);
+    }
+    Ok((socket, at))
+}

@@ -1,0 +1,182 @@
+//! What each request means for one transactional id, in each of its states.
+//!
+//! ```text
+//!   Empty --add--> Ongoing --end--> PrepareCommit --markers--> CompleteCommit --add--> Ongoing
+//!                     +--end, or fence--> PrepareAbort --markers--> CompleteAbort --add--^
+//! ```
+//!
+//! A rule gives the record to store, and the state changes only once that is committed. Even a
+//! repeated request stores one: a coordinator that has been replaced, and has not heard so, would
+//! take a request of the producer's next transaction for a repetition. Only a write shows it up.
+
+use std::collections::BTreeSet;
+
+use zurau_wire::ids::{ProducerEpoch, ProducerId, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::Outcome;
+
+use super::{State, TransactionRecord};
+use crate::coordinator::Producer;
+
+/// The last epoch is never given out, so that every holder can be fenced.
+const LAST_USABLE_EPOCH: ProducerEpoch = ProducerEpoch(i16::MAX - 1);
+
+pub struct Transaction {
+    pub stored: TransactionRecord,
+    /// Whether the next record is in flight. There is never more than one.
+    pub is_changing: bool,
+    /// The holder has lost the id, though its transaction's abort is not stored yet. However often
+    /// that write fails, it raises the epoch by one.
+    pub is_fenced: bool,
+}
+
+/// What InitProducerId leads to.
+pub enum Init {
+    Store(TransactionRecord),
+    /// The last holder's transaction is open, and has to be aborted first.
+    Fence,
+    NeedsProducerId,
+}
+
+impl Transaction {
+    pub fn new(stored: TransactionRecord) -> Self {
+        Self { stored, is_changing: false, is_fenced: false }
+    }
+
+    /// An id that nobody has held yet.
+    pub fn unclaimed(producer_id: ProducerId, now: i64) -> Self {
+        let producer = Producer { id: producer_id, epoch: ProducerEpoch::NONE };
+        Self::new(TransactionRecord::empty(producer, 0, now))
+    }
+
+    pub fn init(
+        &self,
+        timeout_ms: i32,
+        fresh: Option<ProducerId>,
+        now: i64,
+    ) -> Result<Init, ErrorCode> {
+        self.check_settled()?;
+        let Producer { id, epoch } = self.stored.producer();
+        let producer = match (self.stored.state, fresh) {
+            (State::Ongoing, _) => return Ok(Init::Fence),
+            _ if epoch < LAST_USABLE_EPOCH => Producer { id, epoch: epoch.next() },
+            (_, Some(id)) => Producer { id, epoch: ProducerEpoch(0) },
+            (_, None) => return Ok(Init::NeedsProducerId),
+        };
+        Ok(Init::Store(TransactionRecord::empty(producer, timeout_ms, now)))
+    }
+
+    pub fn add(
+        &self,
+        producer: Producer,
+        mut partitions: BTreeSet<TopicPartition>,
+        now: i64,
+    ) -> Result<TransactionRecord, ErrorCode> {
+        self.check_producer(producer, producer.epoch == self.stored.producer_epoch)?;
+        self.check_settled()?;
+        let started_at = match self.stored.state {
+            State::Ongoing => self.stored.started_at,
+            _ => now,
+        };
+        partitions.extend(self.stored.partitions.iter().cloned());
+        let state = State::Ongoing;
+        Ok(TransactionRecord { state, partitions, started_at, updated_at: now, ..self.stored })
+    }
+
+    pub fn end(
+        &self,
+        producer: Producer,
+        outcome: Outcome,
+        now: i64,
+    ) -> Result<TransactionRecord, ErrorCode> {
+        let is_current = match self.stored.state {
+            State::Ongoing => producer.epoch == self.stored.producer_epoch,
+            _ => producer.epoch >= self.stored.producer_epoch,
+        };
+        self.check_producer(producer, is_current)?;
+        self.check_settled()?;
+        match (self.stored.state, outcome) {
+            (State::Ongoing, _) => Ok(self.prepare(outcome, now)),
+            (State::CompleteCommit, Outcome::Commit) | (State::CompleteAbort, Outcome::Abort) => {
+                Ok(self.stored.clone())
+            }
+            _ => Err(ErrorCode::InvalidTxnState),
+        }
+    }
+
+    /// The abort whose markers carry the next epoch, so that the partitions fence the holder too.
+    pub fn fence(&mut self, now: i64) -> TransactionRecord {
+        self.is_fenced = true;
+        let producer_epoch = self.stored.producer_epoch.next();
+        TransactionRecord { producer_epoch, ..self.prepare(Outcome::Abort, now) }
+    }
+
+    pub fn complete(&self, outcome: Outcome, now: i64) -> TransactionRecord {
+        let state = match outcome {
+            Outcome::Commit => State::CompleteCommit,
+            Outcome::Abort => State::CompleteAbort,
+        };
+        TransactionRecord { state, partitions: BTreeSet::new(), updated_at: now, ..self.stored }
+    }
+
+    pub fn is_overdue(&self, now: i64) -> bool {
+        let TransactionRecord { state, started_at, timeout_ms, .. } = self.stored;
+        let has_timed_out = started_at.saturating_add(timeout_ms.into()) < now;
+        state == State::Ongoing && !self.is_changing && (has_timed_out || self.is_fenced)
+    }
+
+    pub fn is_unused_since(&self, time: i64) -> bool {
+        let is_closed = self.stored.state != State::Ongoing && self.check_settled().is_ok();
+        is_closed && self.stored.updated_at <= time
+    }
+
+    fn prepare(&self, outcome: Outcome, now: i64) -> TransactionRecord {
+        let state = match outcome {
+            Outcome::Commit => State::PrepareCommit,
+            Outcome::Abort => State::PrepareAbort,
+        };
+        TransactionRecord { state, updated_at: now, ..self.stored.clone() }
+    }
+
+    fn check_producer(&self, producer: Producer, is_current: bool) -> Result<(), ErrorCode> {
+        if producer.id != self.stored.producer_id {
+            Err(ErrorCode::InvalidProducerIdMapping)
+        } else if !is_current || self.is_fenced {
+            Err(ErrorCode::InvalidProducerEpoch)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_settled(&self) -> Result<(), ErrorCode> {
+        let is_busy = self.is_changing || self.stored.prepared().is_some();
+        if is_busy { Err(ErrorCode::ConcurrentTransactions) } else { Ok(()) }
+    }
+}
+
+impl TransactionRecord {
+    fn empty(producer: Producer, timeout_ms: i32, now: i64) -> Self {
+        Self {
+            producer_id: producer.id,
+            producer_epoch: producer.epoch,
+            timeout_ms,
+            state: State::Empty,
+            partitions: BTreeSet::new(),
+            updated_at: now,
+            started_at: -1,
+        }
+    }
+
+    pub(super) fn producer(&self) -> Producer {
+        Producer { id: self.producer_id, epoch: self.producer_epoch }
+    }
+
+    /// The outcome that is decided, while the partitions are still being told.
+    pub(super) fn prepared(&self) -> Option<Outcome> {
+        match self.state {
+            State::PrepareCommit => Some(Outcome::Commit),
+            State::PrepareAbort => Some(Outcome::Abort),
+            _ => None,
+        }
+    }
+}

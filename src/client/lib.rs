@@ -1,0 +1,31 @@
+//! Kafka clients, for brokers and tools alike.
+
+pub mod admin;
+pub mod cluster;
+mod connection;
+pub mod consumer;
+mod coordinator;
+mod login;
+pub mod producer;
+pub mod settings;
+
+pub use connection::{ClientError, Connection, ConnectionOptions, Failure, Sent};
+use zurau_wire::ids::{TopicName, TopicPartition};
+
+/// Undoes a response's nesting of partitions under topics. Entries under a name that no topic can
+/// have answer nothing that we asked, and are dropped.
+pub fn flatten<'a, Entry: 'a, T>(
+    topics: impl IntoIterator<Item = (&'a str, &'a Vec<Entry>)>,
+    read: impl Fn(&Entry) -> (i32, T) + Copy,
+) -> impl Iterator<Item = (TopicPartition, T)> {
+    let named =
+        topics.into_iter().filter_map(|(name, entries)| Some((name.parse().ok()?, entries)));
+    named.flat_map(move |(topic, entries): (TopicName, _)| {
+        entries.iter().map(read).map(move |(index, value)| (topic.partition(index), value))
+    })
+}
+
+#[cfg(any(test, fuzzing))]
+zurau_wire::fuzz_targets! {
+    consumer: consumer_protocol, consumer_protocol_seeds;
+}

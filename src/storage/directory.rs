@@ -1,0 +1,273 @@
+//! One of `log.dirs`: its checkpoint files, its clean-shutdown marker, and its failure.
+//!
+//! A directory whose disk has no space at the start is *full*. Its logs are read, and retention and
+//! topic deletion remove their files, but nothing that needs space is begun. A directory never
+//! becomes full later: a failed write takes it offline.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+
+use itertools::Itertools;
+use parking_lot::Mutex;
+use zurau_wire::decision;
+use zurau_wire::ids::{Offset, TopicPartition};
+
+use super::decisions::{Decision, SyncCause};
+use super::error::{Result, StorageError, if_space};
+use super::manager::Services;
+use super::{Log, checkpoint, disk};
+
+const CLEAN_SHUTDOWN_FILE: &str = ".kafka_cleanshutdown";
+
+/// In the order of [`Marks::as_array`].
+const CHECKPOINT_FILES: [&str; 4] = [
+    "recovery-point-offset-checkpoint",
+    "replication-offset-checkpoint",
+    "log-start-offset-checkpoint",
+    "cleaner-offset-checkpoint",
+];
+
+/// The offsets of a log that its own files do not tell.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Marks {
+    pub recovery_point: Offset,
+    pub high_watermark: Offset,
+    pub log_start: Offset,
+    /// The cleaner has been over everything below this.
+    pub first_dirty: Offset,
+}
+
+impl Marks {
+    /// What each checkpoint file says of the log. The last two leave out a 0, as Kafka's do.
+    fn as_array(self) -> [Option<Offset>; 4] {
+        let positive = |offset: Offset| (offset.0 > 0).then_some(offset);
+        let Self { recovery_point, high_watermark, log_start, first_dirty } = self;
+        [Some(recovery_point), Some(high_watermark), positive(log_start), positive(first_dirty)]
+    }
+}
+
+/// A log directory has gone offline while the broker ran.
+#[derive(Clone, Debug)]
+pub struct DirFailure {
+    pub cause: StorageError,
+    /// No directory is left, so the broker can serve nothing.
+    pub was_last: bool,
+}
+
+pub struct Directory {
+    pub path: PathBuf,
+    pub services: Arc<Services>,
+    _lock: Option<File>,
+    logs: Mutex<HashMap<TopicPartition, Weak<Log>>>,
+    /// What the checkpoint files hold. Locked while they are written.
+    checkpoints: Mutex<[HashMap<TopicPartition, Offset>; 4]>,
+    marks_changed: AtomicBool,
+    offline: AtomicBool,
+    full: AtomicBool,
+}
+
+impl Directory {
+    pub fn new(path: PathBuf, lock: Option<File>, services: Arc<Services>) -> Arc<Self> {
+        services.online_directories.fetch_add(1, SeqCst);
+        Arc::new(Self {
+            path,
+            services,
+            _lock: lock,
+            logs: Mutex::default(),
+            checkpoints: Mutex::default(),
+            marks_changed: AtomicBool::new(false),
+            offline: AtomicBool::new(false),
+            full: AtomicBool::new(false),
+        })
+    }
+
+    /// Reads the checkpoints, and says whether the last shutdown was clean. The marker goes first,
+    /// so that a crash while the logs load is a crash like any other.
+    pub fn open(&self) -> Result<bool> {
+        let marker = self.path.join(CLEAN_SHUTDOWN_FILE);
+        let clean = marker.exists();
+        if clean {
+            disk::remove(&marker)?;
+            disk::sync(&self.path)?;
+        }
+        for (name, offsets) in CHECKPOINT_FILES.iter().zip(self.checkpoints.lock().iter_mut()) {
+            *offsets = checkpoint::read_offsets(&self.path.join(name))?;
+        }
+        Ok(clean)
+    }
+
+    /// The last step of a start. Checkpoint entries of logs that are gone or were cut must not
+    /// outlive the first append, so a directory that cannot rewrite them is full.
+    pub fn finish_loading(&self) -> Result<()> {
+        self.note_change();
+        if if_space(self.checkpoint())?.is_none() || disk::is_full(&self.path)? {
+            self.full.store(true, SeqCst);
+            decision::record(&Decision::DirectoryFull { directory: self.path.clone() });
+            // These logs cannot be flushed, but the batches that a crash left unsynced can be synced.
+            self.logs().iter().try_for_each(|log| log.sync_for(SyncCause::DirectoryFull))?;
+        }
+        Ok(())
+    }
+
+    /// Lets a full directory take writes again, if space has been freed. Blocks.
+    pub fn resume_if_freed(&self) -> Result<()> {
+        if self.is_full() && !disk::is_full(&self.path)? {
+            self.checkpoint()?;
+            self.full.store(false, SeqCst);
+            decision::record(&Decision::DirectoryFreed { directory: self.path.clone() });
+            self.logs().iter().for_each(|log| log.request_flush());
+        }
+        Ok(())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.full.load(SeqCst)
+    }
+
+    /// Precedes everything that needs space.
+    pub fn check_writable(&self) -> Result<()> {
+        self.check_online()?;
+        if self.is_full() { Err(StorageError::Full(self.path.clone())) } else { Ok(()) }
+    }
+
+    /// The last step of a shutdown, once every log is closed and synced.
+    pub fn mark_clean(&self) -> Result<()> {
+        self.checkpoint()?;
+        disk::create(&self.path.join(CLEAN_SHUTDOWN_FILE))?;
+        disk::sync(&self.path)
+    }
+
+    pub fn add(&self, log: &Arc<Log>) {
+        self.logs.lock().insert(log.partition().clone(), Arc::downgrade(log));
+        self.note_change();
+    }
+
+    pub fn remove(&self, log: &Log) {
+        let mut logs = self.logs.lock();
+        if logs.get(log.partition()).is_some_and(|known| std::ptr::eq(known.as_ptr(), log)) {
+            logs.remove(log.partition());
+        }
+        self.note_change();
+    }
+
+    /// The logs that lie here.
+    pub fn residents(self: &Arc<Self>) -> Vec<Arc<Log>> {
+        self.logs().into_iter().filter(|log| log.lies_in(self)).collect()
+    }
+
+    /// With any log that is just moving in or out.
+    fn logs(&self) -> Vec<Arc<Log>> {
+        self.logs.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn log_count(&self) -> usize {
+        self.logs.lock().len()
+    }
+
+    /// What a restart would read of this partition. Blocks.
+    pub fn durable_marks(&self, partition: &TopicPartition) -> Marks {
+        let checkpoints = self.checkpoints.lock();
+        let [recovery_point, high_watermark, log_start, first_dirty] =
+            checkpoints.each_ref().map(|file| file.get(partition).copied().unwrap_or_default());
+        Marks { recovery_point, high_watermark, log_start, first_dirty }
+    }
+
+    /// Says that some log's [`Marks`] have changed. Without that a checkpoint costs nothing.
+    pub fn note_change(&self) {
+        // The load keeps the cache line shared between the threads that move watermarks.
+        if !self.marks_changed.load(SeqCst) {
+            self.marks_changed.store(true, SeqCst);
+        }
+    }
+
+    /// Makes the marks of every log durable. Blocks. The caller must not hold a log's state.
+    pub fn checkpoint(&self) -> Result<()> {
+        let mut checkpoints = self.checkpoints.lock();
+        self.check_online()?;
+        if !self.marks_changed.swap(false, SeqCst) {
+            return Ok(());
+        }
+        self.write_checkpoints(&mut checkpoints).map_err(|error| {
+            self.note_change();
+            self.unless_known_full(error)
+        })
+    }
+
+    /// A lack of space says nothing new of a full directory, and must not take it offline.
+    fn unless_known_full(&self, error: StorageError) -> StorageError {
+        let is_expected = self.is_full() && error.is_out_of_space();
+        if is_expected { StorageError::Full(self.path.clone()) } else { error }
+    }
+
+    fn write_checkpoints(&self, files: &mut [HashMap<TopicPartition, Offset>; 4]) -> Result<()> {
+        let logs = self.logs();
+        let marks = logs.iter().map(|log| (log.partition(), log.marks().as_array())).collect_vec();
+        let mut replaced = Vec::new();
+        for (file, name) in CHECKPOINT_FILES.iter().enumerate() {
+            let offsets =
+                marks.iter().filter_map(|&(log, marks)| Some((log.clone(), marks[file]?)));
+            let offsets: HashMap<_, _> = offsets.collect();
+            if offsets != files[file] {
+                let lines = offsets.iter().sorted().map(|(partition, offset)| {
+                    format!("{} {} {offset}", partition.topic, partition.partition)
+                });
+                disk::replace(&self.path.join(name), checkpoint::format(lines).as_bytes())?;
+                replaced.push((file, offsets));
+            }
+        }
+        if !replaced.is_empty() {
+            disk::sync(&self.path)?;
+        }
+        replaced.into_iter().for_each(|(file, offsets)| files[file] = offsets);
+        Ok(())
+    }
+
+    pub fn is_online(&self) -> bool {
+        !self.offline.load(SeqCst)
+    }
+
+    pub fn check_online(&self) -> Result<()> {
+        if self.is_online() { Ok(()) } else { Err(StorageError::Offline(self.path.clone())) }
+    }
+
+    /// Takes the directory offline if `result` shows that its disk has failed.
+    pub fn watch<T>(self: &Arc<Self>, result: Result<T>) -> Result<T> {
+        let result = result.map_err(|error| self.unless_known_full(error));
+        if result.as_ref().is_err_and(StorageError::blames_the_disk) {
+            self.fence(result)
+        } else {
+            result
+        }
+    }
+
+    /// Takes the directory offline after any failed step, because the files may then differ from
+    /// what is in memory. Only a restart's recovery can put that right.
+    pub fn fence<T>(self: &Arc<Self>, result: Result<T>) -> Result<T> {
+        if let Err(cause @ (StorageError::Disk { .. } | StorageError::Damaged(_))) = &result
+            && let Some(was_last) = self.go_offline(cause)
+        {
+            // The caller may hold any lock, its own or a log's.
+            let (directory, cause) = (self.clone(), cause.clone());
+            std::thread::spawn(move || directory.report_failure(cause, was_last));
+        }
+        result
+    }
+
+    /// Says whether it was the last directory online. `None` if it was offline already.
+    pub fn go_offline(&self, cause: &StorageError) -> Option<bool> {
+        if self.offline.swap(true, SeqCst) {
+            return None;
+        }
+        let (directory, cause) = (self.path.clone(), cause.to_string());
+        decision::record(&Decision::DirectoryOffline { directory, cause });
+        Some(self.services.online_directories.fetch_sub(1, SeqCst) == 1)
+    }
+
+    fn report_failure(self: Arc<Self>, cause: StorageError, was_last: bool) {
+        (self.services.on_failure)(DirFailure { cause, was_last });
+        self.residents().iter().for_each(|log| log.close());
+    }
+}

@@ -1,0 +1,209 @@
+//! One index of one segment: a mapped file, and the newest entries in memory.
+//!
+//! Entries reach the file by system call and the mapping is read-only. So the file is never larger
+//! than its entries, and a full disk is an error and not a SIGBUS.
+
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use zurau_wire::ids::Offset;
+
+use super::disk;
+use super::entries::{Entry, written};
+use super::error::{During, Result, if_present, if_space};
+use super::handle::Handle;
+use super::names::{FileName, Stage};
+
+/// How many entries gather in memory before an append writes them.
+const MOST_PENDING: usize = 256;
+
+/// A clone is a consistent view that can be searched without the log's lock.
+#[derive(Clone)]
+pub struct Index<E> {
+    base: Offset,
+    file: Arc<Handle>,
+    /// The bytes in the file. After a crash, they can end in padding or in half an entry.
+    stored: usize,
+    /// `None` also if the file ends in padding.
+    last_stored: Option<E>,
+    pending: Vec<E>,
+    unsynced: bool,
+    /// The file could not be created on a full disk.
+    missing: bool,
+}
+
+impl<E: Entry> Index<E> {
+    /// An index without entries. Its file is not touched.
+    pub fn empty(directory: &Path, base: Offset, stage: Stage) -> Self {
+        let file = Handle::new(FileName { offset: base, kind: E::KIND, stage }.path(directory));
+        Self {
+            base,
+            file,
+            stored: 0,
+            last_stored: None,
+            pending: Vec::new(),
+            unsynced: false,
+            missing: false,
+        }
+    }
+
+    /// Makes the file. A full disk may refuse even an empty one, which then waits for [`Self::store`].
+    pub fn create_file(&mut self) -> Result<()> {
+        self.missing = if_space(disk::create(self.file.path()))?.is_none();
+        Ok(())
+    }
+
+    /// Empties the file of an index that has no entries yet.
+    pub fn clear_file(&mut self) -> Result<()> {
+        if !self.missing {
+            disk::cut(self.file.path(), 0)?;
+            self.unsynced = true;
+        }
+        Ok(())
+    }
+
+    /// Reads the size and the last entry of the file. `None` if there is no file.
+    pub fn open(directory: &Path, base: Offset) -> Result<Option<Self>> {
+        let mut index = Self::empty(directory, base, Stage::Live);
+        let path = index.file.path();
+        let Some(size) = if_present(disk::size(path))? else { return Ok(None) };
+        index.stored = size as usize;
+        if let Some(last) = (index.stored / E::SIZE).checked_sub(1) {
+            let mut bytes = vec![0; E::SIZE];
+            let file = disk::open(path)?;
+            file.read_exact_at(&mut bytes, (last * E::SIZE) as u64).during("read", path)?;
+            index.last_stored = written(&bytes, base);
+        }
+        Ok(Some(index))
+    }
+
+    pub fn file(&self) -> &Handle {
+        &self.file
+    }
+
+    pub fn size(&self) -> u64 {
+        (self.stored + self.pending.len() * E::SIZE) as u64
+    }
+
+    /// Whether `more` entries would take the index past `limit` bytes.
+    pub fn lacks_room(&self, more: usize, limit: u64) -> bool {
+        self.size() + (more * E::SIZE) as u64 > limit
+    }
+
+    pub fn last(&self) -> Option<E> {
+        self.pending.last().copied().or(self.last_stored)
+    }
+
+    /// Whether the file holds whole entries only, and the last lies in the segment below `end`.
+    pub fn ends_below(&self, end: Offset) -> bool {
+        let fits = |last: E| (self.base..end).contains(&last.offset());
+        self.stored.is_multiple_of(E::SIZE) && self.last_stored.map_or(self.stored == 0, fits)
+    }
+
+    /// Drops the entries from `end` on, and any padding. Clones stop working.
+    pub fn cut(&mut self, end: Offset) -> Result<()> {
+        self.pending.retain(|entry| entry.offset() < end);
+        if self.ends_below(end) {
+            return Ok(());
+        }
+        let (kept, last) = self.search_file(|entry| entry.offset() < end)?;
+        self.file.retire();
+        self.file = Handle::new(self.file.path().to_owned());
+        (self.stored, self.last_stored, self.unsynced) = (kept * E::SIZE, last, true);
+        disk::cut(self.file.path(), self.stored as u64)
+    }
+
+    pub fn push(&mut self, entry: E) {
+        self.pending.push(entry);
+    }
+
+    pub fn store_if_crowded(&mut self) -> Result<()> {
+        if self.pending.len() < MOST_PENDING { Ok(()) } else { self.store() }
+    }
+
+    /// Writes the entries that are only in memory.
+    pub fn store(&mut self) -> Result<()> {
+        if !self.pending.is_empty() || self.missing {
+            let (path, stored) = (self.file.path(), self.stored as u64);
+            // The caller may go on without space, so no part of the entries must stay in the file.
+            disk::write_into(path, stored, &self.pending_bytes())
+                .inspect_err(|_| _ = disk::cut(path, stored))?;
+            (self.unsynced, self.missing) = (true, false);
+            self.note_stored();
+        }
+        Ok(())
+    }
+
+    /// Replaces the file, atomically, by an index that was built in memory.
+    pub fn replace_file(&mut self) -> Result<()> {
+        disk::replace(self.file.path(), &self.pending_bytes())?;
+        self.note_stored();
+        Ok(())
+    }
+
+    /// The file's path, if it has changed since the last call. The caller syncs it.
+    pub fn take_unsynced(&mut self) -> Option<PathBuf> {
+        std::mem::take(&mut self.unsynced).then(|| self.file.path().to_owned())
+    }
+
+    /// Points the index at the live file of its name in `directory`.
+    pub fn relocate(&mut self, directory: &Path) {
+        self.file = Handle::new(E::KIND.path(directory, self.base));
+    }
+
+    /// The last entry that is `early`. That must hold for a first stretch of the entries only.
+    pub fn last_where(&self, early: impl Fn(&E) -> bool) -> Result<Option<E>> {
+        match self.pending.partition_point(&early).checked_sub(1) {
+            Some(found) => Ok(Some(self.pending[found])),
+            None if self.last_stored.as_ref().is_none_or(&early) => Ok(self.last_stored),
+            None => Ok(self.search_file(early)?.1),
+        }
+    }
+
+    /// Whether the entries from `offset` on can be visited without touching the file.
+    pub fn is_in_memory_from(&self, offset: Offset) -> bool {
+        self.last_stored.is_none_or(|last| last.offset() < offset)
+    }
+
+    /// Shows `visit` the entries from `offset` on, until it returns false. Then so does this.
+    pub fn visit_from(&self, offset: Offset, mut visit: impl FnMut(E) -> bool) -> Result<bool> {
+        if !self.is_in_memory_from(offset) {
+            let (skipped, _) = self.search_file(|entry| entry.offset() < offset)?;
+            let go_on = self.file.mapped(self.stored, |bytes| {
+                let mut entries = bytes.chunks_exact(E::SIZE).skip(skipped);
+                entries.all(|entry| visit(E::decode(entry, self.base)))
+            })?;
+            if !go_on {
+                return Ok(false);
+            }
+        }
+        Ok(self.pending.iter().copied().filter(|entry| entry.offset() >= offset).all(visit))
+    }
+
+    /// How many of the file's entries are `early`, and the last of those.
+    fn search_file(&self, early: impl Fn(&E) -> bool) -> Result<(usize, Option<E>)> {
+        self.file.mapped(self.stored, |bytes| {
+            let (mut low, mut high, mut last) = (0, bytes.len() / E::SIZE, None);
+            while low < high {
+                let middle = low.midpoint(high);
+                match written(&bytes[middle * E::SIZE..][..E::SIZE], self.base).filter(&early) {
+                    Some(entry) => (low, last) = (middle + 1, Some(entry)),
+                    None => high = middle,
+                }
+            }
+            (low, last)
+        })
+    }
+
+    fn pending_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.pending.len() * E::SIZE);
+        self.pending.iter().for_each(|entry| entry.encode(self.base, &mut bytes));
+        bytes
+    }
+
+    fn note_stored(&mut self) {
+        (self.stored, self.last_stored) = (self.size() as usize, self.last());
+        self.pending = Vec::new();
+    }
+}

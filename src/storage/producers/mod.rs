@@ -1,0 +1,228 @@
+//! What a partition knows of its idempotent and transactional producers. All of it follows from
+//! the batches, so a follower or a restarted broker comes to the same state as the leader.
+
+pub mod snapshot;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use zurau_wire::ids::{CoordinatorEpoch, Offset, ProducerEpoch, ProducerId};
+use zurau_wire::record::{BatchHeader, Marker, Outcome, sequence_after};
+
+use super::entries::AbortedTransaction;
+
+/// A producer has at most this many requests in flight, and may retry any of them.
+const REMEMBERED_BATCHES: usize = 5;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ProducerError {
+    #[error("the producer's epoch {found} is older than {current}")]
+    Fenced { found: ProducerEpoch, current: ProducerEpoch },
+    #[error("sequence {found} is not the first, and nothing is known of this producer")]
+    Unknown { found: i32 },
+    #[error("the producer's sequence is {found} where {expected} must follow")]
+    OutOfSequence { found: i32, expected: i32 },
+    #[error("the producer has a transaction open, and this batch is not part of it")]
+    InTransaction,
+    #[error("the coordinator's epoch {found} is older than {current}")]
+    StaleCoordinator { found: CoordinatorEpoch, current: CoordinatorEpoch },
+}
+
+/// A batch that is in the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Written {
+    pub first_offset: Offset,
+    pub last_offset: Offset,
+    pub last_sequence: i32,
+    pub timestamp: i64,
+}
+
+impl Written {
+    fn has_sequences_of(&self, batch: &BatchHeader) -> bool {
+        self.last_sequence == batch.last_sequence()
+            && self.last_offset - self.first_offset == batch.last_offset - batch.base_offset
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Producer {
+    epoch: ProducerEpoch,
+    coordinator_epoch: CoordinatorEpoch,
+    last_timestamp: i64,
+    /// The latest batches of this epoch, oldest first.
+    batches: VecDeque<Written>,
+    /// The first offset of its open transaction.
+    transaction: Option<Offset>,
+}
+
+impl Producer {
+    const UNKNOWN: Self = Self {
+        epoch: ProducerEpoch::NONE,
+        coordinator_epoch: CoordinatorEpoch::NONE,
+        last_timestamp: 0,
+        batches: VecDeque::new(),
+        transaction: None,
+    };
+
+    fn check_sequence(&self, batch: &BatchHeader) -> Result<(), ProducerError> {
+        let found = batch.base_sequence;
+        let expected = match self.batches.back() {
+            _ if self.epoch != ProducerEpoch::NONE && batch.producer_epoch != self.epoch => 0,
+            Some(last) if last.last_sequence >= 0 => sequence_after(last.last_sequence, 1),
+            _ if found == 0 => 0,
+            _ => return Err(ProducerError::Unknown { found }),
+        };
+        if found == expected {
+            Ok(())
+        } else {
+            Err(ProducerError::OutOfSequence { found, expected })
+        }
+    }
+
+    fn remember(&mut self, batch: Written) {
+        if self.batches.len() == REMEMBERED_BATCHES {
+            self.batches.pop_front();
+        }
+        self.batches.push_back(batch);
+    }
+}
+
+/// The batch that compaction must leave of a producer, so that its state can be rebuilt.
+#[derive(Clone, Copy, Debug)]
+pub enum LastWord {
+    Data { last_offset: Offset },
+    Marker { epoch: ProducerEpoch },
+}
+
+impl LastWord {
+    pub fn is(self, batch: &BatchHeader) -> bool {
+        match self {
+            Self::Data { last_offset } => batch.last_offset == last_offset,
+            Self::Marker { epoch } => batch.is_control && batch.producer_epoch == epoch,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Producers {
+    by_id: HashMap<ProducerId, Producer>,
+    /// The first offsets of the open transactions.
+    open: BTreeSet<Offset>,
+    /// Those, and the first offsets of the transactions in `unreplicated`.
+    unstable: BTreeSet<Offset>,
+    /// First offset and marker of each transaction whose marker the high watermark has not passed.
+    unreplicated: VecDeque<(Offset, Offset)>,
+}
+
+impl Producers {
+    /// Whether a leader may append this batch. If it is a retry, gives the original. The batches
+    /// of a coordinator are not `sequenced`.
+    pub fn check(
+        &self,
+        batch: &BatchHeader,
+        marker: Option<Marker>,
+        sequenced: bool,
+    ) -> Result<Option<Written>, ProducerError> {
+        if !batch.has_producer_id() {
+            return Ok(None);
+        }
+        let unknown = Producer::UNKNOWN;
+        let producer = self.by_id.get(&batch.producer_id).unwrap_or(&unknown);
+        if batch.producer_epoch < producer.epoch {
+            let (found, current) = (batch.producer_epoch, producer.epoch);
+            return Err(ProducerError::Fenced { found, current });
+        }
+        if sequenced {
+            let original = producer.batches.iter().find(|written| written.has_sequences_of(batch));
+            if original.is_some() && batch.producer_epoch == producer.epoch {
+                return Ok(original.copied());
+            }
+            producer.check_sequence(batch)?;
+        }
+        let current = producer.coordinator_epoch;
+        match marker.map(|marker| marker.coordinator_epoch) {
+            Some(found) if found < current => {
+                Err(ProducerError::StaleCoordinator { found, current })
+            }
+            None if producer.transaction.is_some() && !batch.is_transactional => {
+                Err(ProducerError::InTransaction)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Takes in a batch of the log. An abort marker yields its entry for the transaction index.
+    pub fn apply(
+        &mut self,
+        batch: &BatchHeader,
+        marker: Option<Marker>,
+        now_ms: i64,
+    ) -> Option<AbortedTransaction> {
+        if !batch.has_producer_id() || (batch.is_control && marker.is_none()) {
+            return None;
+        }
+        let producer = self.by_id.entry(batch.producer_id).or_insert(Producer::UNKNOWN);
+        if producer.epoch != batch.producer_epoch {
+            producer.epoch = batch.producer_epoch;
+            producer.batches.clear();
+        }
+        let timestamp = if batch.max_timestamp < 0 { now_ms } else { batch.max_timestamp };
+        producer.last_timestamp = timestamp;
+        let (first_offset, last_offset) = (batch.base_offset, batch.last_offset);
+
+        let Some(marker) = marker else {
+            let last_sequence = batch.last_sequence();
+            producer.remember(Written { first_offset, last_offset, last_sequence, timestamp });
+            if batch.is_transactional && producer.transaction.is_none() {
+                producer.transaction = Some(first_offset);
+                self.open.insert(first_offset);
+                self.unstable.insert(first_offset);
+            }
+            return None;
+        };
+        producer.coordinator_epoch = marker.coordinator_epoch;
+        let first_offset = producer.transaction.take().unwrap_or(first_offset);
+        if self.open.remove(&first_offset) {
+            self.unreplicated.push_back((first_offset, last_offset));
+        }
+        (marker.outcome == Outcome::Abort).then(|| AbortedTransaction {
+            producer_id: batch.producer_id,
+            first_offset,
+            last_offset,
+            last_stable_offset: self.open.first().copied().unwrap_or(last_offset.next()),
+        })
+    }
+
+    /// The first offset whose transaction is undecided, or decided by an uncommitted marker.
+    pub fn first_unstable(&self) -> Option<Offset> {
+        self.unstable.first().copied()
+    }
+
+    /// Each producer that has a transaction open, with its first offset.
+    pub fn open_transactions(&self) -> impl Iterator<Item = (ProducerId, Offset)> {
+        self.by_id.iter().filter_map(|(&id, producer)| Some((id, producer.transaction?)))
+    }
+
+    pub fn committed_up_to(&mut self, high_watermark: Offset) {
+        while let Some((first, _)) =
+            self.unreplicated.pop_front_if(|ended| ended.1 < high_watermark)
+        {
+            self.unstable.remove(&first);
+        }
+    }
+
+    /// Forgets the producers that have no open transaction and wrote nothing after `horizon_ms`.
+    pub fn expire(&mut self, horizon_ms: i64) {
+        self.by_id.retain(|_, kept| kept.transaction.is_some() || kept.last_timestamp > horizon_ms);
+        self.by_id.shrink_to_fit();
+    }
+
+    pub fn last_words(&self) -> HashMap<ProducerId, LastWord> {
+        let last_word = |producer: &Producer| match producer.batches.back() {
+            Some(batch) => LastWord::Data { last_offset: batch.last_offset },
+            None => LastWord::Marker { epoch: producer.epoch },
+        };
+        self.by_id.iter().map(|(&id, producer)| (id, last_word(producer))).collect()
+    }
+}

@@ -1,0 +1,138 @@
+//! Walks the batches of a segment file, reading as little as the caller asks for.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use zurau_wire::ids::Offset;
+use zurau_wire::record::{Batch, BatchHeader, Corrupt, Marker};
+
+use super::error::{Damage, During, Result};
+
+/// Reaches from one index entry to the next, at the default interval.
+const GLANCE_BYTES: usize = 8 << 10;
+/// For a walk that reads every batch.
+pub const BULK_BYTES: usize = 512 << 10;
+
+pub struct Scanner {
+    file: Arc<File>,
+    path: PathBuf,
+    /// The bytes of the batch that [`Self::next`] returned last. Empty before the first batch,
+    /// after the last, and where no batch is.
+    current: Range<u64>,
+    end: u64,
+    /// What the next batch's offsets must lie in. No checksum covers them.
+    offsets: Range<Offset>,
+    read_ahead: usize,
+    buffer: Vec<u8>,
+    buffered: Range<u64>,
+}
+
+impl Scanner {
+    /// Scans a range of the segment that starts at offset `base`.
+    pub fn new(file: Arc<File>, path: &Path, base: Offset, range: Range<u64>) -> Self {
+        Self {
+            file,
+            path: path.to_owned(),
+            current: range.start..range.start,
+            end: range.end,
+            offsets: base..base + i64::from(i32::MAX) + 1,
+            read_ahead: GLANCE_BYTES,
+            buffer: Vec::new(),
+            buffered: 0..0,
+        }
+    }
+
+    #[must_use]
+    pub fn reading_ahead(self, read_ahead: usize) -> Self {
+        Self { read_ahead, ..self }
+    }
+
+    /// Where the current batch starts; after the last one, the end.
+    pub fn position(&self) -> u64 {
+        self.current.start
+    }
+
+    /// Steps to the next batch and reads its header.
+    pub fn next(&mut self) -> Result<Option<BatchHeader>> {
+        self.current.start = self.current.end;
+        let left = self.end.saturating_sub(self.position());
+        if left == 0 {
+            return Ok(None);
+        }
+        let prefix = self.fill(left.min(BatchHeader::SIZE as u64))?;
+        let header = BatchHeader::parse(&self.buffer[prefix]).map_err(|why| self.damage(why))?;
+        if header.size as u64 > left {
+            return Err(self.damage(Corrupt::Truncated).into());
+        }
+        let Range { start, end } = self.offsets;
+        if header.base_offset < start || !(header.base_offset..end).contains(&header.last_offset) {
+            let found = header.base_offset;
+            return Err(self
+                .damage(format!("a batch at offset {found} cannot follow {start}"))
+                .into());
+        }
+        self.offsets.start = header.next_offset();
+        self.current.end += header.size as u64;
+        Ok(Some(header))
+    }
+
+    /// Steps to the first batch that is `wanted`.
+    pub fn find(
+        &mut self,
+        mut wanted: impl FnMut(&BatchHeader, u64) -> bool,
+    ) -> Result<Option<BatchHeader>> {
+        while let Some(header) = self.next()? {
+            if wanted(&header, self.position()) {
+                return Ok(Some(header));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Makes [`Self::next`] return the current batch once more.
+    pub fn step_back(&mut self, current: &BatchHeader) {
+        self.current.end = self.current.start;
+        self.offsets.start = current.base_offset;
+    }
+
+    /// Reads the whole of the current batch, checks its checksum and shows it to `look`.
+    pub fn inspect<T>(&mut self, look: impl FnOnce(&Batch) -> Result<T, Corrupt>) -> Result<T> {
+        let bytes = self.fill(self.current.end - self.current.start)?;
+        let seen = Batch::parse(&self.buffer[bytes]).and_then(|batch| {
+            batch.verify()?;
+            look(&batch)
+        });
+        Ok(seen.map_err(|why| self.damage(why))?)
+    }
+
+    /// The marker in the current batch, whose header this is.
+    pub fn marker(&mut self, header: &BatchHeader) -> Result<Option<Marker>> {
+        if header.is_control { self.inspect(|batch| batch.marker()) } else { Ok(None) }
+    }
+
+    pub fn damage(&self, reason: impl ToString) -> Damage {
+        Damage::at(&self.path, self.position(), reason)
+    }
+
+    /// Brings `size` bytes from the current position into the buffer, and says where they are.
+    fn fill(&mut self, size: u64) -> Result<Range<usize>> {
+        let position = self.position();
+        if position + size > self.buffered.end {
+            let wanted = size.max(self.read_ahead as u64).min(self.end - position);
+            self.buffer.resize(self.buffer.len().max(wanted as usize), 0);
+            match self.file.read_exact_at(&mut self.buffer[..wanted as usize], position) {
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                    return Err(self.damage("the file has become shorter").into());
+                }
+                read => read.during("read", &self.path)?,
+            }
+            self.buffered = position..position + wanted;
+        }
+        let start = (position - self.buffered.start) as usize;
+        Ok(start..start + size as usize)
+    }
+}

@@ -1,0 +1,240 @@
+//! `zurau status`: whether a cluster is healthy, and if not, why not.
+
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use anyhow::ensure;
+use futures_util::future::join_all;
+use itertools::Itertools;
+use serde::Serialize;
+use zurau_client::cluster::LiveBroker;
+use zurau_wire::config::keys;
+use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicName, TopicPartition};
+
+use super::Inspection;
+use super::trouble::Trouble;
+use crate::cli::admin::target::{Target, TargetArgs};
+use crate::cli::output::{OutputArgs, say_error};
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[2J\x1b[H";
+
+#[derive(clap::Args)]
+#[command(after_help = "It exits with 1 if the cluster is unhealthy.
+
+Examples:
+  zurau status --bootstrap-server localhost:9092
+  zurau status --zookeeper localhost:2181 --watch")]
+pub struct Args {
+    #[command(flatten)]
+    target: TargetArgs,
+    /// Look every second, and print again whenever something has changed
+    #[arg(long)]
+    watch: bool,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Serialize)]
+struct Status {
+    healthy: bool,
+    controller: Option<BrokerId>,
+    /// Known only if ZooKeeper can be reached.
+    controller_epoch: Option<ControllerEpoch>,
+    brokers: Vec<BrokerStatus>,
+    topics: usize,
+    partitions: usize,
+    /// What is wrong with the cluster as a whole.
+    problems: Vec<String>,
+    troubled_partitions: Vec<Troubled>,
+    /// What is worth knowing, but not ill health.
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct BrokerStatus {
+    id: BrokerId,
+    #[serde(flatten)]
+    place: LiveBroker,
+    answers: bool,
+    /// Why it does not answer.
+    #[serde(skip)]
+    problem: Option<String>,
+    leads: usize,
+    replicas: usize,
+}
+
+/// Partitions with one and the same trouble.
+#[derive(Serialize)]
+struct Troubled {
+    #[serde(flatten)]
+    trouble: Trouble,
+    partitions: Vec<TopicPartition>,
+}
+
+impl Args {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let run = async |target: &Target| {
+            if self.watch {
+                return self.follow(target).await;
+            }
+            let status = Status::of(&self.target, target).await?;
+            self.output.print(&status, |out, status| status.write(out))?;
+            ensure!(status.healthy, "The cluster is unhealthy");
+            Ok(())
+        };
+        self.target.with(run).await
+    }
+
+    async fn follow(&self, target: &Target) -> anyhow::Result<()> {
+        let separator = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
+        let mut shown = String::new();
+        loop {
+            let status =
+                Status::of(&self.target, target).await.map_err(|error| format!("{error:#}"));
+            let seen = serde_json::to_string(&status)?;
+            match status {
+                _ if seen == shown => {}
+                Ok(status) => self.output.print_update(&status, |out, status| {
+                    writeln!(out, "{separator}{}", jiff::ZonedDateTime::now().strftime("%F %T"))?;
+                    status.write(out)
+                })?,
+                Err(error) => say_error!("{error}"),
+            }
+            shown = seen;
+            tokio::time::sleep(WATCH_INTERVAL).await;
+        }
+    }
+}
+
+impl Status {
+    async fn of(flags: &TargetArgs, target: &Target) -> anyhow::Result<Self> {
+        let admin = flags.brokers(target).await?;
+        let inspection = Inspection::of(target, admin, &target.topic_names().await?).await?;
+        let survey = &inspection.survey;
+        let (mut problems, strays, brokers, elected) = tokio::join!(
+            inspection.zookeeper_refusals(target),
+            inspection.strays(),
+            brokers(&inspection, target),
+            inspection.ask_zookeeper(target, async |zookeeper| zookeeper.controller().await)
+        );
+        // A broker names the last controller that it heard from; ZooKeeper knows better.
+        let controller = elected.map_or(survey.controller, |it| it.map(|it| it.broker));
+        let (further, mut notes) = remarks(&inspection, controller, &brokers);
+        problems.extend(further);
+        notes.extend(strays);
+
+        let mut troubles: BTreeMap<Trouble, Vec<TopicPartition>> = BTreeMap::new();
+        for topic in survey.topics.iter().filter(|topic| !topic.marked_for_deletion) {
+            for partition in &topic.partitions {
+                if let Some(trouble) = inspection.trouble(topic, partition) {
+                    let id = topic.name.partition(partition.partition);
+                    troubles.entry(trouble).or_default().push(id);
+                }
+            }
+        }
+        Ok(Self {
+            healthy: problems.is_empty() && troubles.is_empty(),
+            controller,
+            controller_epoch: elected.flatten().map(|controller| controller.epoch),
+            brokers,
+            topics: survey.topics.len(),
+            partitions: survey.topics.iter().map(|topic| topic.partitions.len()).sum(),
+            problems,
+            troubled_partitions: (troubles.into_iter())
+                .map(|(trouble, partitions)| Troubled { trouble, partitions })
+                .collect(),
+            notes,
+        })
+    }
+
+    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        match (self.controller, self.controller_epoch) {
+            (Some(id), Some(epoch)) => writeln!(out, "Controller: broker {id}, epoch {epoch}")?,
+            (Some(id), None) => {
+                writeln!(out, "Controller: broker {id} (--zookeeper shows its epoch)")?
+            }
+            (None, _) => writeln!(out, "Controller: none")?,
+        }
+        for BrokerStatus { id, place, leads, replicas, .. } in &self.brokers {
+            let rack = place.rack.iter().map(|rack| format!(", rack {rack}")).format("");
+            let address = &place.address;
+            writeln!(
+                out,
+                "Broker {id}: {address}{rack}, leads {leads} of its {replicas} replicas"
+            )?;
+        }
+        writeln!(out, "Topics: {}, with {} partitions", self.topics, self.partitions)?;
+        for problem in &self.problems {
+            writeln!(out, "\n{problem}")?;
+        }
+        for Troubled { trouble, partitions } in &self.troubled_partitions {
+            writeln!(out, "\n{}: {}", trouble.condition, partitions.iter().format(", "))?;
+            writeln!(out, "  Cause:   {}\n  Way out: {}", trouble.cause, trouble.way_out)?;
+        }
+        for note in &self.notes {
+            writeln!(out, "\nNote: {note}")?;
+        }
+        if self.healthy { writeln!(out, "\nThe cluster is healthy.") } else { Ok(()) }
+    }
+}
+
+async fn brokers(inspection: &Inspection, target: &Target) -> Vec<BrokerStatus> {
+    let partitions = || inspection.survey.topics.iter().flat_map(|topic| &topic.partitions);
+    let leads = &partitions().filter_map(|partition| partition.leader).counts();
+    let replicas = &partitions().flat_map(|partition| &partition.replicas).counts();
+    join_all(inspection.survey.brokers.iter().map(|(&id, place)| async move {
+        let problem = inspection.check_answers(target, id, &place.address).await.err();
+        BrokerStatus {
+            id,
+            place: place.clone(),
+            answers: problem.is_none(),
+            problem,
+            leads: leads.get(&id).copied().unwrap_or(0),
+            replicas: replicas.get(&id).copied().unwrap_or(0),
+        }
+    }))
+    .await
+}
+
+/// The cluster's problems, and the notes.
+fn remarks(
+    inspection: &Inspection,
+    controller: Option<BrokerId>,
+    brokers: &[BrokerStatus],
+) -> (Vec<String>, Vec<String>) {
+    let topics = &inspection.survey.topics;
+    let (mut problems, mut notes) = (Vec::new(), Vec::new());
+    if brokers.is_empty() {
+        problems.push("No broker is running.".to_owned());
+    } else if controller.is_none() {
+        problems.push("There is no controller; check that the brokers reach ZooKeeper.".to_owned());
+    }
+    problems.extend(brokers.iter().filter_map(|broker| broker.problem.clone()));
+    problems.extend(inspection.membership.mismatches());
+
+    let cannot_be_created = |topic: &str, setting: &str, feature: &str| {
+        let factor: usize = inspection.settings.get(setting)?.parse().ok()?;
+        let exists = topics.iter().any(|it| it.name.as_str() == topic);
+        (!exists && factor > brokers.len()).then(|| {
+            format!(
+                "{feature} cannot work, because {topic} needs {factor} brokers; start more, or \
+                 lower {setting}."
+            )
+        })
+    };
+    let offsets = keys::OFFSETS_TOPIC_REPLICATION_FACTOR.name;
+    let transactions = keys::TRANSACTION_STATE_LOG_REPLICATION_FACTOR.name;
+    problems.extend(cannot_be_created(TopicName::CONSUMER_OFFSETS, offsets, "Consumer groups"));
+    // Many clusters never use transactions.
+    notes.extend(cannot_be_created(TopicName::TRANSACTION_STATE, transactions, "Transactions"));
+
+    if !inspection.moves.is_empty() {
+        notes.push(format!("Being reassigned: {}.", inspection.moves.keys().format(", ")));
+    }
+    notes.extend(topics.iter().filter(|topic| topic.marked_for_deletion).map(|topic| {
+        format!("{} is deleted once every broker with a replica of it is up.", topic.name)
+    }));
+    (problems, notes)
+}

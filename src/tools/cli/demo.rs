@@ -1,0 +1,186 @@
+//! `zurau demo`: a cluster on this machine, with its console, narrated until it is interrupted.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::Context;
+use itertools::Itertools;
+use zurau_broker::signals::StopSignals;
+use zurau_wire::ids::BrokerId;
+
+use super::console::{DEFAULT_PORT, Serving};
+use super::output::{ignore_closed_pipe, say};
+use crate::console::{Classroom, Lane, Listener, Login, Observer};
+use crate::demo::remote::{self, Remote};
+use crate::demo::{CLASSROOM, Fault, KAFKA_PORT, LocalCluster, Order, Plan};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  zurau demo --brokers 5 --port 0 --dir ./cluster\n  \
+                        zurau demo kill 2")]
+pub struct Args {
+    /// Instead of starting a demo, do this to a broker of the one that is running
+    #[arg(requires = "broker", conflicts_with_all = ["brokers", "port", "zookeeper", "Serving"])]
+    fault: Option<Fault>,
+    /// That broker's id
+    broker: Option<BrokerId>,
+    /// How many brokers to start
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=100))]
+    brokers: u16,
+    /// Keep settings, logs and data here, and take over what an earlier demo left
+    /// [default: a temporary directory, removed at the end]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Broker 1's port, which the others follow; 0 picks free ports for everything
+    #[arg(long, value_name = "FIRST", default_value_t = KAFKA_PORT)]
+    port: u16,
+    /// Use this running ZooKeeper, as HOST:PORT[/CHROOT], instead of starting one
+    #[arg(long, value_name = "CONNECT")]
+    zookeeper: Option<String>,
+    #[command(flatten)]
+    serving: Serving,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    if let Some((fault, broker)) = args.fault.zip(args.broker) {
+        let order = Order { fault, broker };
+        remote::send(order, args.dir.as_deref()).await?;
+        say!("{order}");
+        return Ok(());
+    }
+    let bind = |port| args.serving.bind(port, Login::Open);
+    let listener = match bind(if args.port == 0 { 0 } else { DEFAULT_PORT }).await {
+        Err(_) if args.serving.listen.is_none() => bind(0).await?,
+        bound => bound?,
+    };
+    let temporary = args.dir.is_none();
+    let plan = Plan {
+        program: env::current_exe()?,
+        directory: args.dir.unwrap_or_else(remote::fresh_entry),
+        brokers: args.brokers,
+        first_port: args.port,
+        zookeeper: args.zookeeper,
+        relays: true,
+        settings: CLASSROOM.to_owned(),
+    };
+    let outcome = ignore_closed_pipe(show(&plan, listener).await);
+    if temporary && outcome.is_ok() {
+        let directory = &plan.directory;
+        fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
+    } else if temporary {
+        // Logs stay, for the error names them; a directory without any goes.
+        let _ = fs::remove_dir(&plan.directory);
+    }
+    outcome
+}
+
+async fn show(plan: &Plan, listener: Listener) -> anyhow::Result<()> {
+    let mut stop = StopSignals::install()?;
+    say!("Starting a cluster in {}", plan.directory.display());
+    let mut cluster = tokio::select! {
+        biased;
+        started = LocalCluster::start(plan) => started?,
+        _ = stop.received() => return Ok(()),
+    };
+    let outcome = tokio::select! {
+        failure = hold(&mut cluster, &plan.directory, listener) => failure,
+        _ = stop.received() => tell("Stopping the cluster"),
+    };
+    // A second interruption drops the cluster, which kills it.
+    tokio::select! {
+        () = cluster.stop() => {}
+        _ = stop.received() => {}
+    }
+    outcome
+}
+
+/// Serves the console and takes orders from other terminals, until one of these fails.
+async fn hold(
+    cluster: &mut LocalCluster,
+    directory: &Path,
+    console: Listener,
+) -> anyhow::Result<()> {
+    let remote = Remote::open(directory)?;
+    let introduction = introduce(cluster, &console.url()).await?;
+    let (classroom, operating) = Classroom::open(cluster).await?;
+    say!("{introduction}");
+    tokio::select! {
+        never = operating => match never {},
+        failure = narrate(&classroom.observer) => failure,
+        failure = remote.serve(&classroom.faults) => match failure? {},
+        failure = console.serve(classroom.observer.clone(), Some(classroom.clone())) => failure,
+    }
+}
+
+/// Tells what is done to the brokers and what changes in ZooKeeper. Their own decisions are for
+/// their logs and the console.
+async fn narrate(observer: &Observer) -> anyhow::Result<()> {
+    let (mut timeline, mut told) = (observer.timeline.subscribe(), 0);
+    let mut layout = observer.layout.subscribe();
+    let mut was_blind = false;
+    loop {
+        let mut news = Vec::new();
+        {
+            let timeline = timeline.borrow_and_update();
+            let entries = timeline.since(told).filter(|it| !matches!(it.lane, Lane::Broker(_)));
+            for entry in entries {
+                news.extend((entry.id > told).then(|| entry.event.text.clone()));
+                news.extend((entry.more > 0).then(|| format!("... and {} more", entry.more)));
+            }
+            told = timeline.revision();
+        }
+        let trouble = layout.borrow_and_update().trouble.clone();
+        if !std::mem::replace(&mut was_blind, trouble.is_some()) {
+            news.extend(trouble.map(|trouble| format!("Cannot see the cluster: {trouble}")));
+        }
+        news.into_iter().try_for_each(tell)?;
+        tokio::select! {
+            changed = timeline.changed() => changed?,
+            changed = layout.changed() => changed?,
+        }
+    }
+}
+
+async fn introduce(cluster: &LocalCluster, console: &str) -> anyhow::Result<String> {
+    let controller = cluster.zookeeper().controller().await?.map(|controller| controller.broker);
+    let mut lines = vec![
+        format!("\nconsole={console}"),
+        format!("bootstrap.servers={}", cluster.bootstrap().iter().join(",")),
+        format!("zookeeper.connect={}\n", cluster.zookeeper_connect()),
+    ];
+    lines.extend(cluster.brokers.iter().map(|broker| {
+        let role = if Some(broker.id) == controller { ", the controller" } else { "" };
+        let pid = broker.process.pid().unwrap_or_default();
+        format!("broker {}: pid {pid}, {}{role}", broker.id, broker.address())
+    }));
+
+    let zurau = shell_word(Path::new(&env::args_os().next().unwrap_or_default()));
+    let survivor = cluster.brokers.iter().find(|broker| Some(broker.id) != controller);
+    let fault = |fault| survivor.and(controller).map(|victim| format!("demo {fault} {victim}"));
+    let server = survivor.unwrap_or(&cluster.brokers[0]).address();
+    let place = format!("--bootstrap-server {server} --topic orders");
+    let copies = cluster.brokers.len().min(3);
+    lines.extend([
+        "\nOpen the console in a browser, or try these in another terminal:".to_owned(),
+        format!("  {zurau} topics {place} --create --partitions 3 --replication-factor {copies}"),
+        format!("  seq 5 | {zurau} console-producer {place}"),
+    ]);
+    let consume = format!("console-consumer {place} --from-beginning --max-messages 5");
+    let commands = [fault("kill"), Some(consume), fault("start")].into_iter().flatten();
+    lines.extend(commands.map(|command| format!("  {zurau} {command}")));
+    Ok(lines.join("\n") + "\n\nCtrl-C stops the cluster.\n")
+}
+
+fn tell(sentence: impl Display) -> anyhow::Result<()> {
+    use std::io::Write;
+    // Unlike `say!`, this ends the demo once nobody reads.
+    let now = jiff::ZonedDateTime::now();
+    Ok(writeln!(std::io::stdout(), "{}  {sentence}", now.strftime("%H:%M:%S%.3f"))?)
+}
+
+fn shell_word(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+    if plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

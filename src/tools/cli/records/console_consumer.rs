@@ -1,0 +1,301 @@
+//! `kafka-console-consumer.sh`: prints the records of some topics, or of one partition.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use itertools::Itertools;
+use tokio::time::{Instant, sleep_until};
+use zurau_broker::signals::StopSignals;
+use zurau_client::admin::Position;
+use zurau_client::cluster::{Cluster, Topics};
+use zurau_client::consumer::{Consumer, ConsumerConfig, Event, Fetched, Start, Subscription};
+use zurau_wire::config::{Properties, properties};
+use zurau_wire::ids::{Offset, TopicName};
+
+use super::clients::{ClientSettings, Pair, verbatim_pair};
+use super::formatter::Formatter;
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::{ignore_closed_pipe, say, say_error};
+use crate::cli::topic_names::{TopicPattern, partition_count};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("source").required(true))]
+#[command(after_help = "Examples:
+  zurau console-consumer --bootstrap-server localhost:9092 --topic orders --from-beginning
+  zurau console-consumer --bootstrap-server localhost:9092 --topic orders --group billing \\
+      --property print.key=true
+  zurau console-consumer --bootstrap-server localhost:9092 --topic orders --partition 0 --offset 42
+  zurau console-consumer --bootstrap-server localhost:9092 --topic __consumer_offsets \\
+      --from-beginning --formatter OffsetsMessageFormatter")]
+pub struct Args {
+    /// Brokers to ask first, with commas
+    #[arg(long, value_name = "HOST:PORT")]
+    bootstrap_server: Bootstrap,
+    #[arg(long, group = "source")]
+    topic: Option<TopicName>,
+    /// Read every topic whose whole name matches
+    #[arg(long, group = "source", value_name = "REGEX")]
+    whitelist: Option<TopicPattern>,
+    /// Read this partition alone, outside any group
+    #[arg(long, conflicts_with = "whitelist", value_name = "NUMBER")]
+    partition: Option<i32>,
+    /// Where to start in the partition: a number, earliest or latest [default: latest]
+    #[arg(long, requires = "partition", conflicts_with = "from_beginning", value_parser = start)]
+    offset: Option<Start>,
+    /// Start at the oldest record, where the group has no offset yet
+    #[arg(long)]
+    from_beginning: bool,
+    /// Share the partitions with this group, and resume where it stopped
+    #[arg(long)]
+    group: Option<String>,
+    /// read_committed hides aborted and open transactions [default: read_uncommitted]
+    #[arg(long, value_name = "LEVEL")]
+    isolation_level: Option<String>,
+    /// Exit after this many records
+    #[arg(long, allow_negative_numbers = true, value_name = "COUNT")]
+    max_messages: Option<i64>,
+    /// Exit once no record has come for this long
+    #[arg(long, allow_negative_numbers = true, value_name = "MS")]
+    timeout_ms: Option<i32>,
+    /// Also NoOpMessageFormatter, and for the internal topics OffsetsMessageFormatter,
+    /// GroupMetadataMessageFormatter and TransactionLogMessageFormatter
+    #[arg(long, default_value = "DefaultMessageFormatter", value_name = "CLASS")]
+    formatter: String,
+    /// What is printed: print.timestamp, print.partition, print.offset, print.headers, print.key
+    /// and print.value (true or false); key.separator, line.separator, headers.separator,
+    /// null.literal and headers.deserializer
+    #[arg(long, value_parser = verbatim_pair, value_name = "NAME=VALUE")]
+    property: Vec<Pair>,
+    /// How keys are printed, such as LongDeserializer [default: their bytes]
+    #[arg(long, value_name = "CLASS")]
+    key_deserializer: Option<String>,
+    /// How values are printed, such as LongDeserializer [default: their bytes]
+    #[arg(long, value_name = "CLASS")]
+    value_deserializer: Option<String>,
+    /// Go on after a record that the formatter cannot read
+    #[arg(long)]
+    skip_message_on_error: bool,
+    /// A consumer setting; it beats the file's
+    #[arg(long, value_parser = properties::pair, value_name = "NAME=VALUE")]
+    consumer_property: Vec<Pair>,
+    /// A file of consumer settings
+    #[arg(long = "consumer.config", value_name = "FILE")]
+    consumer_config: Option<PathBuf>,
+    /// Print shutdown_complete at the end
+    #[arg(long)]
+    enable_systest_events: bool,
+}
+
+fn start(text: &str) -> Result<Start, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "earliest" => Ok(Start::At(Position::Earliest)),
+        "latest" => Ok(Start::At(Position::Latest)),
+        number => (number.parse().ok().and_then(Offset::known).map(Start::Offset))
+            .ok_or("expected earliest, latest or a number from 0"),
+    }
+}
+
+impl Args {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let mut printer = Printer {
+            formatter: Formatter::new(&self.formatter, self.formatter_properties())?,
+            skips_errors: self.skip_message_on_error,
+            limit: self.max_messages.and_then(|count| count.try_into().ok()).unwrap_or(u64::MAX),
+            count: 0,
+            text: Vec::new(),
+        };
+        let settings = self.settings()?;
+        let reset_is_chosen = settings.0.contains_key("auto.offset.reset");
+        let (cluster, mut config) =
+            settings.consumer(self.bootstrap_server.clone(), "console-consumer")?;
+        let awaited = self.awaited_topic(&cluster, &config).await?;
+        if awaited.is_some() && !reset_is_chosen {
+            // Whatever the topic will hold is newer than this moment.
+            config.auto_offset_reset = Some(Position::Earliest);
+        }
+        let mut consumer = self.consumer(cluster.clone(), config).await?;
+
+        let mut stop = StopSignals::install()?;
+        let timeout = self.timeout_ms.and_then(|ms| ms.try_into().ok()).map(Duration::from_millis);
+        let printed = tokio::select! {
+            printed = printer.pump(&mut consumer, timeout) => printed,
+            _ = stop.received() => Ok(()),
+        };
+        let closed = tokio::select! {
+            closed = consumer.close() => closed.context("The offsets were not committed"),
+            _ = stop.received() => Ok(()),
+        };
+        say_error!("Processed a total of {} messages", printer.count);
+        if self.enable_systest_events {
+            say!("shutdown_complete");
+        }
+        if let Some(topic) = awaited.filter(|_| printer.count == 0) {
+            partition_count(&cluster, topic).await??;
+        }
+        ignore_closed_pipe(printed).and(closed)
+    }
+
+    fn formatter_properties(&self) -> Properties {
+        let mut properties = ClientSettings(self.property.iter().cloned().collect());
+        properties
+            .flag("key.deserializer", self.key_deserializer.as_ref())
+            .flag("value.deserializer", self.value_deserializer.as_ref());
+        properties.0
+    }
+
+    fn settings(&self) -> anyhow::Result<ClientSettings> {
+        let mut settings = ClientSettings::gather(self.consumer_config.as_deref(), &[])?;
+        let paired = self.consumer_property.iter().filter(|pair| pair.0 == "group.id");
+        let groups =
+            self.group.iter().chain(settings.0.get("group.id")).chain(paired.map(|pair| &pair.1));
+        let groups: BTreeSet<String> = groups.cloned().collect();
+        ensure!(
+            groups.len() <= 1,
+            "The group ids {} conflict; give one",
+            groups.iter().join(" and ")
+        );
+        ensure!(
+            groups.is_empty() || self.partition.is_none(),
+            "--partition reads outside any group; drop it or the group id"
+        );
+        settings.0.extend(self.consumer_property.iter().cloned());
+        settings
+            .flag("group.id", groups.first())
+            .flag("isolation.level", self.isolation_level.as_ref())
+            .default("allow.auto.create.topics", false);
+        if groups.is_empty() && self.partition.is_none() {
+            let throwaway = format!("console-consumer-{}", fastrand::u32(..100_000));
+            settings.default("group.id", throwaway).default("enable.auto.commit", false);
+        }
+        if self.from_beginning {
+            let reset = &settings.default("auto.offset.reset", "earliest").0["auto.offset.reset"];
+            ensure!(
+                reset == "earliest",
+                "--from-beginning conflicts with auto.offset.reset={reset}"
+            );
+        }
+        Ok(settings)
+    }
+
+    /// The topic, if it does not exist. A consumer may well be started before its producer.
+    async fn awaited_topic(
+        &self,
+        cluster: &Cluster,
+        config: &ConsumerConfig,
+    ) -> anyhow::Result<Option<&TopicName>> {
+        let Some(topic) = self.topic.as_ref().filter(|_| self.partition.is_none()) else {
+            return Ok(None);
+        };
+        let Err(missing) = partition_count(cluster, topic).await? else { return Ok(None) };
+        let plan = if config.allow_auto_create_topics { "Creating" } else { "Waiting for" };
+        say_error!("{missing}\n{plan} '{topic}'.");
+        Ok(Some(topic))
+    }
+
+    async fn consumer(&self, cluster: Cluster, config: ConsumerConfig) -> anyhow::Result<Consumer> {
+        let subscription = match (self.topic.clone(), self.partition, self.whitelist.clone()) {
+            (Some(topic), Some(index), _) => {
+                let count = partition_count(&cluster, &topic).await??;
+                ensure!(
+                    (0..count).contains(&index),
+                    "Topic '{topic}' has the partitions 0 to {}",
+                    count - 1
+                );
+                let end = if self.from_beginning { Position::Earliest } else { Position::Latest };
+                let partition = topic.partition(index);
+                let mut consumer = Consumer::assign(cluster, config, vec![partition.clone()]);
+                consumer.seek(&partition, self.offset.unwrap_or(Start::At(end)))?;
+                return Ok(consumer);
+            }
+            (.., Some(pattern)) => {
+                // A wrong address fails here, rather than being waited for.
+                cluster.metadata(Topics::Named(&[])).await?;
+                Subscription::Matching(Box::new(move |topic| pattern.matches(topic)))
+            }
+            (topic, ..) => Subscription::Topics(topic.into_iter().collect()),
+        };
+        Ok(Consumer::subscribe(cluster, config, subscription)?)
+    }
+}
+
+struct Printer {
+    formatter: Formatter,
+    skips_errors: bool,
+    limit: u64,
+    count: u64,
+    text: Vec<u8>,
+}
+
+impl Printer {
+    async fn pump(
+        &mut self,
+        consumer: &mut Consumer,
+        timeout: Option<Duration>,
+    ) -> anyhow::Result<()> {
+        let (mut last_record, mut last_complaint) = (Instant::now(), String::new());
+        while self.count < self.limit {
+            let deadline = last_record + timeout.unwrap_or_default();
+            let event = tokio::select! {
+                biased;
+                event = consumer.poll() => event?,
+                () = sleep_until(deadline), if timeout.is_some() => {
+                    say_error!("No record came within --timeout-ms");
+                    break;
+                }
+            };
+            match event {
+                Event::Records(batch) => {
+                    self.print(&batch, consumer)?;
+                    last_record = Instant::now();
+                }
+                Event::Delayed(error) if error.to_string() != last_complaint => {
+                    last_complaint = error.to_string();
+                    say_error!("Warning: {last_complaint}");
+                }
+                Event::Delayed(_) | Event::Assigned(_) | Event::Revoked(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the consumer back to the first record that was not printed, so that only what reached
+    /// standard output is ever committed.
+    fn print(&mut self, batch: &Fetched, consumer: &mut Consumer) -> anyhow::Result<()> {
+        let mut next = batch.first_offset();
+        let formatted = self.format(batch, &mut next);
+        let mut out = io::stdout().lock();
+        let written = out.write_all(&self.text).and_then(|()| out.flush());
+        if written.is_err() {
+            next = batch.first_offset();
+        }
+        if written.is_err() || !matches!(formatted, Ok(true)) {
+            consumer.seek(&batch.partition, Start::Offset(next))?;
+        }
+        written?;
+        formatted.map(drop)
+    }
+
+    /// Fills `text`, moving `next` along. False if the limit came before the end of the batch.
+    fn format(&mut self, batch: &Fetched, next: &mut Offset) -> anyhow::Result<bool> {
+        self.text.clear();
+        for record in batch.records() {
+            if self.count == self.limit {
+                return Ok(false);
+            }
+            let place = |offset| format!("Cannot print offset {offset} of {}", batch.partition);
+            let (record, start) = (record.with_context(|| place(*next))?, self.text.len());
+            self.count += 1;
+            if let Err(error) = self.formatter.write(batch, &record, &mut self.text) {
+                self.text.truncate(start);
+                let error = error.context(place(record.offset));
+                ensure!(self.skips_errors, "{error:#}; --skip-message-on-error goes on");
+                say_error!("{error:#}");
+            }
+            *next = record.offset.next();
+        }
+        Ok(true)
+    }
+}

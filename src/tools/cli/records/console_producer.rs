@@ -1,0 +1,237 @@
+//! `kafka-console-producer.sh`: each line of standard input becomes a record.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Context, bail, ensure};
+use zurau_broker::signals::StopSignals;
+use zurau_client::producer::{Delivery, Outgoing, Producer};
+use zurau_wire::config::properties;
+use zurau_wire::ids::TopicName;
+use zurau_wire::record::{Compression, Outcome};
+
+use super::clients::{ClientSettings, Pair, verbatim_pair};
+use super::line_format::{Fields, LineFormat};
+use super::lines::Lines;
+use crate::cli::bootstrap::Bootstrap;
+use crate::cli::output::say_error;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  zurau console-producer --bootstrap-server localhost:9092 --topic orders
+  zurau console-producer --bootstrap-server localhost:9092 --topic orders \\
+      --property parse.key=true --property key.separator=: < orders.txt
+  zurau console-producer --bootstrap-server localhost:9092 --topic orders \\
+      --producer-property transactional.id=import < orders.txt    # all lines or none")]
+pub struct Args {
+    /// Brokers to ask first, with commas
+    #[arg(long, visible_alias = "broker-list", value_name = "HOST:PORT")]
+    bootstrap_server: Bootstrap,
+    #[arg(long)]
+    topic: TopicName,
+    /// How lines are read: parse.key, parse.headers and ignore.error (true or false);
+    /// key.separator (a tab), headers.delimiter (a tab), headers.separator (,),
+    /// headers.key.separator (:) and null.marker
+    #[arg(long, value_parser = verbatim_pair, value_name = "NAME=VALUE")]
+    property: Vec<Pair>,
+    /// A producer setting; it beats the file's
+    #[arg(long, value_parser = properties::pair, value_name = "NAME=VALUE")]
+    producer_property: Vec<Pair>,
+    /// A file of producer settings
+    #[arg(long = "producer.config", value_name = "FILE")]
+    producer_config: Option<PathBuf>,
+    /// Wait for each record to be acknowledged before reading the next
+    #[arg(long)]
+    sync: bool,
+    /// none, gzip (if none is named), snappy, lz4 or zstd
+    #[arg(long, num_args = 0..=1, default_missing_value = "gzip", value_name = "CODEC")]
+    compression_codec: Option<Compression>,
+    /// acks: 0, 1 or all [default: all]
+    #[arg(long, allow_negative_numbers = true, value_name = "ACKS")]
+    request_required_acks: Option<String>,
+    /// linger.ms: how long a record waits for others [default: 1000]
+    #[arg(long, value_name = "MS")]
+    timeout: Option<u64>,
+    /// retries [default: until delivery.timeout.ms]
+    #[arg(long, value_name = "COUNT")]
+    message_send_max_retries: Option<u32>,
+    /// retry.backoff.ms [default: 100]
+    #[arg(long, value_name = "MS")]
+    retry_backoff_ms: Option<u64>,
+    /// request.timeout.ms [default: 30000]
+    #[arg(long, value_name = "MS")]
+    request_timeout_ms: Option<u32>,
+    /// metadata.max.age.ms [default: 300000]
+    #[arg(long, value_name = "MS")]
+    metadata_expiry_ms: Option<u64>,
+    /// max.block.ms: how long to wait for the topic, or for room in the buffer [default: 60000]
+    #[arg(long, value_name = "MS")]
+    max_block_ms: Option<u64>,
+    /// buffer.memory [default: 33554432]
+    #[arg(long, value_name = "BYTES")]
+    max_memory_bytes: Option<u64>,
+    /// batch.size [default: 16384]
+    #[arg(long, value_name = "BYTES")]
+    max_partition_memory_bytes: Option<u32>,
+    /// send.buffer.bytes [default: the kernel's choice]
+    #[arg(long, value_name = "BYTES")]
+    socket_buffer_size: Option<u32>,
+    /// Only Kafka's own reader of lines exists
+    #[arg(long = "line-reader", value_name = "CLASS")]
+    #[arg(value_parser = ["kafka.tools.ConsoleProducer$LineMessageReader"])]
+    _line_reader: Option<String>,
+    /// Ignored, as in Kafka
+    #[arg(long = "batch-size", value_name = "COUNT")]
+    _batch_size: Option<u32>,
+}
+
+impl Args {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let settings = self.settings()?;
+        let idempotence_is_chosen = settings.0.contains_key("enable.idempotence");
+        let (cluster, mut config) =
+            settings.producer(Some(self.bootstrap_server), "console-producer")?;
+        if !idempotence_is_chosen {
+            config.prefer_idempotence();
+        }
+        let format = LineFormat::new(self.property.into_iter().collect())?;
+        let lines = Lines::new(config.max_request_size);
+        let transactional = config.transactional_id.is_some();
+        let mut producer = Producer::connect(cluster, config).await?;
+        if transactional {
+            producer.begin_transaction()?;
+        }
+
+        let mut stop = StopSignals::install()?;
+        let mut sent = Sent::default();
+        let pump = sent.pump(lines, &format, &producer, &self.topic, self.sync);
+        let mut shortage = Box::pin(warn_of_shortage(&producer));
+        let read = tokio::select! {
+            read = pump => read.map(|()| Outcome::Commit),
+            _ = stop.received() => Ok(Outcome::Abort),
+            never = &mut shortage => match never {},
+        };
+        tokio::select! {
+            () = producer.flush() => {}
+            _ = stop.received() => bail!("Interrupted before every line was acknowledged"),
+            never = shortage => match never {},
+        }
+        let finish = async {
+            sent.reap();
+            let complete = matches!(read, Ok(Outcome::Commit)) && sent.failed == 0;
+            if transactional {
+                let outcome = if complete { Outcome::Commit } else { Outcome::Abort };
+                producer.end_transaction(outcome).await?;
+            }
+            read?;
+            ensure!(sent.failed == 0, "{} of the lines could not be sent", sent.failed);
+            ensure!(complete || !transactional, "Interrupted; the transaction was aborted");
+            // At a terminal, Ctrl-C is the usual way to end the input.
+            let was_typed = io::stdin().is_terminal() && !sent.holds_line;
+            ensure!(
+                complete || was_typed,
+                "Interrupted before the end of the input; {} of its lines were sent",
+                sent.delivered
+            );
+            Ok(())
+        };
+        tokio::select! {
+            finished = finish => finished,
+            _ = stop.received() => bail!("Interrupted before the transaction had ended"),
+        }
+    }
+
+    fn settings(&self) -> anyhow::Result<ClientSettings> {
+        let mut settings =
+            ClientSettings::gather(self.producer_config.as_deref(), &self.producer_property)?;
+        settings
+            .flag("compression.type", self.compression_codec.map(Compression::name))
+            .flag("acks", self.request_required_acks.as_ref())
+            .flag("linger.ms", self.timeout)
+            .flag("retries", self.message_send_max_retries)
+            .flag("retry.backoff.ms", self.retry_backoff_ms)
+            .flag("request.timeout.ms", self.request_timeout_ms)
+            .flag("metadata.max.age.ms", self.metadata_expiry_ms)
+            .flag("max.block.ms", self.max_block_ms)
+            .flag("buffer.memory", self.max_memory_bytes)
+            .flag("batch.size", self.max_partition_memory_bytes)
+            .flag("send.buffer.bytes", self.socket_buffer_size)
+            .default("acks", "all")
+            .default("linger.ms", 1000);
+        Ok(settings)
+    }
+}
+
+/// Says once why lines are held up, which would otherwise show only after `delivery.timeout.ms`.
+async fn warn_of_shortage(producer: &Producer) -> Infallible {
+    say_error!("Warning: still trying. {}", producer.short_of_replicas().await);
+    std::future::pending().await
+}
+
+/// The records on their way, each with the number of its line.
+#[derive(Default)]
+struct Sent {
+    pending: VecDeque<(u64, Delivery)>,
+    delivered: u64,
+    failed: u64,
+    /// Whether a line has been read that the producer has not taken yet.
+    holds_line: bool,
+}
+
+impl Sent {
+    async fn pump(
+        &mut self,
+        mut lines: Lines,
+        format: &LineFormat,
+        producer: &Producer,
+        topic: &TopicName,
+        sync: bool,
+    ) -> anyhow::Result<()> {
+        loop {
+            lines.prompt();
+            // A failure is reported when it happens, also while nobody types.
+            let more = loop {
+                self.reap();
+                let oldest = async { Some(self.pending.front()?.1.wait().await) };
+                tokio::select! {
+                    biased;
+                    more = lines.read() => break more?,
+                    Some(_) = oldest => {}
+                }
+            };
+            if !more {
+                return Ok(());
+            }
+            let number = lines.number;
+            let Fields { headers, key, value } = format.split(lines.current(), number)?;
+            let record = Outgoing { key, value, headers: &headers, ..Outgoing::new(topic, b"") };
+            self.holds_line = true;
+            let delivery = producer.send(record).await;
+            self.holds_line = false;
+            let delivery = delivery.with_context(|| format!("Line {number} was not sent"))?;
+            self.pending.push_back((number, delivery));
+            if sync {
+                producer.flush().await;
+                self.reap();
+                ensure!(self.failed == 0, "Because of --sync, no line after it was read");
+            }
+        }
+    }
+
+    fn reap(&mut self) {
+        while let Some((line, delivery)) = self.pending.front()
+            && let Some(outcome) = delivery.outcome()
+        {
+            match outcome {
+                Ok(_) => self.delivered += 1,
+                Err(error) => {
+                    say_error!("Line {line} was not sent: {error}");
+                    self.failed += 1;
+                }
+            }
+            self.pending.pop_front();
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! `kafka-dump-log.sh`: what a partition's files hold. It only reads, so the broker may be running.
+
+mod batches;
+mod indexes;
+mod lookup;
+mod segment;
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use zurau_wire::ids::Offset;
+
+use self::batches::Detail;
+use self::indexes::Depth;
+use crate::cli::output::{ignore_closed_pipe, say_error};
+
+const STRING_DECODER: &str = "kafka.serializer.StringDecoder";
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  zurau dump-log --files data/orders-0/00000000000000000000.log --print-data-log
+  zurau dump-log --files data/orders-0/00000000000000000000.index
+  zurau dump-log --files data/orders-0 --offset 368")]
+pub struct Args {
+    /// Files ending in .log, .index, .timeindex, .txnindex or .snapshot, with commas
+    #[arg(long, required = true, value_delimiter = ',')]
+    files: Vec<PathBuf>,
+    /// Show each step of finding this offset; --files then names the partition's directory
+    #[arg(long)]
+    offset: Option<Offset>,
+    /// Show each record, not only each batch
+    #[arg(long)]
+    deep_iteration: bool,
+    /// Show each record with its key and value
+    #[arg(long)]
+    print_data_log: bool,
+    /// Read keys and values as those of __consumer_offsets
+    #[arg(long, conflicts_with = "transaction_log_decoder")]
+    offsets_decoder: bool,
+    /// Read keys and values as those of __transaction_state
+    #[arg(long)]
+    transaction_log_decoder: bool,
+    /// Compare an index with its segment, without printing it
+    #[arg(long)]
+    verify_index_only: bool,
+    /// Check only that an index's entries are whole and in order
+    #[arg(long)]
+    index_sanity_check: bool,
+    /// The same as --print-data-log
+    #[arg(long, num_args = 0..=1, value_parser = [STRING_DECODER], value_name = "CLASS")]
+    key_decoder_class: Option<Option<String>>,
+    /// The same as --print-data-log
+    #[arg(long, num_args = 0..=1, value_parser = [STRING_DECODER], value_name = "CLASS")]
+    value_decoder_class: Option<Option<String>>,
+    /// Ignored: a batch of any size is read
+    #[arg(long = "max-message-size", value_name = "BYTES")]
+    _max_message_size: Option<u32>,
+}
+
+/// Standard output, and the count of the faults that were reported beside it.
+struct Report {
+    out: io::BufWriter<io::StdoutLock<'static>>,
+    faults: usize,
+}
+
+impl Report {
+    fn fault(&mut self, path: &Path, what: impl std::fmt::Display) -> io::Result<()> {
+        self.faults += 1;
+        let flushed = self.out.flush();
+        say_error!("{}: {what}", path.display());
+        flushed
+    }
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<()> {
+        let mut report = Report { out: io::BufWriter::new(io::stdout().lock()), faults: 0 };
+        ignore_closed_pipe(self.dump_all(&mut report))?;
+        ensure!(report.faults == 0, "Faults found: {}", report.faults);
+        Ok(())
+    }
+
+    fn dump_all(&self, report: &mut Report) -> anyhow::Result<()> {
+        for path in &self.files {
+            let is_directory = path
+                .metadata()
+                .with_context(|| format!("Cannot read {}", path.display()))?
+                .is_dir();
+            match self.offset {
+                Some(offset) if is_directory => {
+                    lookup::explain(report, path, offset, self.detail())?
+                }
+                Some(_) => bail!(
+                    "With --offset, --files names a partition's directory, such as data/orders-0"
+                ),
+                None if is_directory => {
+                    bail!("{} is a directory; name its files, or add --offset", path.display())
+                }
+                None => self.dump(report, path)?,
+            }
+        }
+        Ok(report.out.flush()?)
+    }
+
+    fn dump(&self, report: &mut Report, path: &Path) -> anyhow::Result<()> {
+        writeln!(report.out, "Dumping {}", path.display())?;
+        let depth = match (self.index_sanity_check, self.verify_index_only) {
+            (true, _) => Depth::Sanity,
+            (_, true) => Depth::Verify,
+            _ => Depth::Print,
+        };
+        match path.extension().and_then(OsStr::to_str) {
+            Some("log") => batches::dump(report, path, self.detail()),
+            Some("index") => indexes::dump_offsets(report, path, depth),
+            Some("timeindex") => indexes::dump_times(report, path, depth),
+            Some("txnindex") => indexes::dump_aborts(report, path),
+            Some("snapshot") => indexes::dump_producers(report, path),
+            _ => {
+                report.out.flush()?;
+                say_error!("Ignoring unknown file {}", path.display());
+                Ok(())
+            }
+        }
+    }
+
+    fn detail(&self) -> Detail {
+        let decodes = self.key_decoder_class.is_some() || self.value_decoder_class.is_some();
+        if self.offsets_decoder {
+            Detail::Offsets
+        } else if self.transaction_log_decoder {
+            Detail::Transactions
+        } else if self.print_data_log || decodes {
+            Detail::Text
+        } else if self.deep_iteration {
+            Detail::Records
+        } else {
+            Detail::Batches
+        }
+    }
+}

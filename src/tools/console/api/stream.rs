@@ -1,0 +1,115 @@
+//! Pushes the state of everything to a page: each part at first, and again when it changes.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Query;
+use axum::response::sse::{Event, KeepAlive};
+use axum::response::{IntoResponse, Sse};
+use futures_util::stream::{self, BoxStream, StreamExt};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::sleep;
+use zurau_wire::clock::now_ms;
+use zurau_wire::ids::{TopicName, TopicPartition};
+
+use super::{State, groups};
+use crate::console::Observer;
+use crate::console::observer::Vitals;
+
+/// The least time between two pushes of one part. Changes meanwhile go out together.
+const PROMPT: Duration = Duration::from_millis(30);
+const LEISURELY: Duration = Duration::from_millis(400);
+
+type Part = BoxStream<'static, Event>;
+
+/// The partition whose replicas the page shows, if any.
+#[derive(Deserialize)]
+pub struct Focus {
+    topic: Option<TopicName>,
+    #[serde(default)]
+    partition: i32,
+}
+
+pub async fn subscribe(console: State, Query(focus): Query<Focus>) -> impl IntoResponse {
+    let (observer, mut seen) = (&console.observer, 0);
+    let mut parts = vec![
+        changes(&observer.layout, PROMPT, |layout| event("layout", layout)),
+        changes(&observer.vitals, LEISURELY, |vitals| event("vitals", summary(vitals))),
+        changes(&observer.groups, LEISURELY, |all| event("groups", groups::summary(all))),
+        changes(&observer.timeline, PROMPT, move |timeline| {
+            let entries = timeline.since(std::mem::replace(&mut seen, timeline.revision()));
+            event("events", entries.collect_vec())
+        }),
+    ];
+    if let Some(demo) = &console.demo {
+        let conditions = &demo.classroom.faults.network.conditions;
+        parts.extend([
+            changes(conditions, PROMPT, |conditions| event("conditions", conditions)),
+            changes(&demo.classroom.scene, PROMPT * 4, |scene| event("scene", scene)),
+            changes(&demo.recital, PROMPT, |recital| event("lesson", recital)),
+        ]);
+    }
+    if let Some(topic) = focus.topic {
+        parts.extend(replicas(observer, topic.partition(focus.partition)));
+    }
+    Sse::new(stream::select_all(parts).map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default())
+}
+
+fn event(name: &str, data: impl Serialize) -> Event {
+    let json = serde_json::to_string(&data).expect("no map has a structure for a key");
+    Event::default().event(name).data(json)
+}
+
+fn changes<T: Send + Sync + 'static>(
+    state: &watch::Sender<T>,
+    least_pause: Duration,
+    mut describe: impl FnMut(&T) -> Event + Send + 'static,
+) -> Part {
+    let mut state = state.subscribe();
+    let first = describe(&state.borrow_and_update());
+    let later = stream::unfold((state, describe), move |(mut state, mut describe)| async move {
+        sleep(least_pause).await;
+        state.changed().await.ok()?;
+        let news = describe(&state.borrow_and_update());
+        Some((news, (state, describe)))
+    });
+    stream::iter([first]).chain(later).boxed()
+}
+
+fn summary(vitals: &Vitals) -> Value {
+    let extents = vitals.extents.iter();
+    let records = extents.map(|(id, extent)| (&id.topic, extent.high_watermark - extent.log_start));
+    let rates = vitals.topic_traffic.iter().map(|(topic, series)| (topic, series.latest(30)));
+    json!({
+        "now_ms": now_ms(),
+        "brokers": vitals.brokers,
+        "traffic": vitals.traffic,
+        "records": records.into_grouping_map().sum(),
+        "topic_traffic": rates.collect::<HashMap<_, _>>(),
+    })
+}
+
+/// A part for each replica, so that a silent one holds up no other. Each begins with where its
+/// log was last seen to end, which is all that is known of a broker that is down.
+fn replicas(observer: &Arc<Observer>, partition: TopicPartition) -> Vec<Part> {
+    let layout = observer.layout();
+    let brokers = layout.partition(&partition).into_iter().flat_map(|it| it.replicas.clone());
+    let parts = brokers.map(|broker| {
+        let vitals = observer.vitals.borrow();
+        let log_end = vitals.brokers.get(&broker).and_then(|it| it.log_ends.get(&partition));
+        let first = event("replica", json!({"broker": broker, "log_end": log_end}));
+        let start = (observer.clone(), partition.clone(), None);
+        let later = stream::unfold(start, move |(observer, partition, known)| async move {
+            let view = observer.next_view(broker, &partition, known.as_ref()).await;
+            let news = event("replica", json!({"broker": broker, "view": view}));
+            Some((news, (observer, partition, Some(view))))
+        });
+        stream::iter([first]).chain(later).boxed()
+    });
+    parts.collect()
+}

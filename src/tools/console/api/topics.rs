@@ -1,0 +1,144 @@
+//! One topic: its offsets, settings and files, and the changes that can be made to it.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, ensure};
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Query, RawQuery};
+use itertools::Itertools;
+use serde::Deserialize;
+use serde_json::json;
+use zurau_client::admin::{ConfigChange, ConfigResource, Election, Layout};
+use zurau_wire::config::{Source, properties};
+use zurau_wire::ids::{BrokerId, TopicName};
+use zurau_wire::protocol::ErrorCode;
+
+use super::{Answer, State};
+
+#[derive(Deserialize)]
+pub struct Topic {
+    topic: TopicName,
+}
+
+#[derive(Deserialize)]
+pub struct Replica {
+    topic: TopicName,
+    partition: i32,
+    broker: BrokerId,
+}
+
+#[derive(Deserialize)]
+pub struct Creation {
+    /// Checked here, where the reason for refusing it can be told plainly.
+    topic: String,
+    partitions: i32,
+    replicas: i16,
+    /// Lines of `name=value`.
+    #[serde(default)]
+    settings: String,
+}
+
+#[derive(Deserialize)]
+pub struct Growth {
+    topic: TopicName,
+    partitions: i32,
+}
+
+#[derive(Deserialize)]
+pub struct Setting {
+    topic: TopicName,
+    name: String,
+    /// `None` goes back to the default.
+    value: Option<String>,
+}
+
+pub async fn describe(console: State, Query(Topic { topic }): Query<Topic>) -> Answer {
+    let (layout, vitals) = (console.observer.layout(), console.observer.vitals.borrow());
+    let partitions = layout.topics.get(&topic).context("There is no such topic")?;
+    let offsets = partitions.iter().map(|(&index, partition)| {
+        let id = topic.partition(index);
+        let log_end = |broker| vitals.brokers.get(broker)?.log_ends.get(&id);
+        let log_ends = partition.replicas.iter().map(log_end).collect_vec();
+        (index, json!({"extent": vitals.extents.get(&id), "log_ends": log_ends}))
+    });
+    let groups = console.observer.groups.borrow();
+    let groups = groups.known.iter().filter_map(|(name, group)| {
+        let ours = group.partitions.iter().filter(|it| it.partition.topic == topic);
+        let committed = ours.filter_map(|it| Some((it.partition.partition, it.committed?)));
+        let committed: BTreeMap<_, _> = committed.collect();
+        (!committed.is_empty()).then(|| json!({"name": name, "committed": committed}))
+    });
+    Ok(Json(json!({
+        "offsets": offsets.collect::<BTreeMap<_, _>>(),
+        "traffic": vitals.topic_traffic.get(&topic),
+        "groups": groups.collect_vec(),
+    })))
+}
+
+pub async fn settings(console: State, Query(Topic { topic }): Query<Topic>) -> Answer {
+    let settings = console.observer.admin().config(&ConfigResource::Topic(topic)).await?;
+    let settings = settings
+        .iter()
+        .map(|it| json!({"name": it.name, "value": it.value, "own": it.source == Source::Topic}));
+    Ok(Json(settings.collect()))
+}
+
+/// The broker's own page, to which the query's `offset` is passed on.
+pub async fn segments(
+    console: State,
+    Query(Replica { topic, partition, broker }): Query<Replica>,
+    RawQuery(query): RawQuery,
+) -> Answer<Bytes> {
+    let path = format!("/partitions/{topic}/{partition}/segments?{}", query.unwrap_or_default());
+    Ok(console.observer.contact(broker)?.page(&path).await?)
+}
+
+pub async fn create(console: State, Json(new): Json<Creation>) -> Answer<()> {
+    let lines = new.settings.lines().map(str::trim).filter(|line| !line.is_empty());
+    let settings = lines.map(properties::pair).try_collect()?;
+    let (partitions, replication_factor) = (Some(new.partitions), Some(new.replicas));
+    let layout = Layout::Spread { partitions, replication_factor };
+    Ok(console
+        .observer
+        .admin()
+        .create_topic(&new.topic.trim().parse()?, &layout, &settings)
+        .await?)
+}
+
+pub async fn grow(console: State, Json(growth): Json<Growth>) -> Answer<()> {
+    refuse_internal(&growth.topic)?;
+    Ok(console.observer.admin().grow_topic(&growth.topic, growth.partitions, None).await?)
+}
+
+pub async fn delete(console: State, Json(Topic { topic }): Json<Topic>) -> Answer<()> {
+    refuse_internal(&topic)?;
+    Ok(console.observer.admin().delete_topics(&[topic]).await?)
+}
+
+pub async fn configure(console: State, Json(setting): Json<Setting>) -> Answer<()> {
+    let value = setting.value.map(|value| value.trim().to_owned());
+    let changes = [(setting.name, value.map_or(ConfigChange::Delete, ConfigChange::Set))].into();
+    let topic = ConfigResource::Topic(setting.topic);
+    Ok(console.observer.admin().change_config(&topic, &changes).await?)
+}
+
+/// Gives every partition back to its preferred leader.
+pub async fn elect(console: State, Json(Topic { topic }): Json<Topic>) -> Answer<()> {
+    let layout = console.observer.layout();
+    let indexes = layout.topics.get(&topic).context("There is no such topic")?.keys();
+    let partitions = indexes.map(|&index| topic.partition(index)).collect_vec();
+    let admin = console.observer.admin();
+    for (partition, outcome) in admin.elect_leaders(Election::Preferred, Some(&partitions)).await? {
+        if outcome.as_ref().is_err_and(|error| error.code() != Some(ErrorCode::ElectionNotNeeded)) {
+            outcome.context(partition)?;
+        }
+    }
+    Ok(())
+}
+
+/// Groups and transactions are found by hashing over their topic's partitions.
+fn refuse_internal(topic: &TopicName) -> anyhow::Result<()> {
+    ensure!(!topic.is_internal(), "{topic} belongs to the brokers, and stays as it is");
+    Ok(())
+}

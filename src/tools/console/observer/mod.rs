@@ -1,0 +1,142 @@
+//! Follows a cluster from outside, and keeps the last that it saw of whatever has gone silent.
+//!
+//! ZooKeeper's side comes by watches ([`znodes`]). Brokers and groups are asked once a second
+//! ([`probe`], [`groups`]), and zurau brokers also stream their decisions ([`decisions`]).
+
+mod decisions;
+mod groups;
+mod layout;
+mod probe;
+mod reading;
+mod replica;
+mod series;
+mod timeline;
+mod znodes;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use zurau_client::ConnectionOptions;
+use zurau_client::admin::Admin;
+use zurau_client::cluster::Cluster;
+use zurau_wire::clock::now_ms;
+use zurau_wire::decision::Decision;
+use zurau_wire::ids::{Address, BrokerId};
+use zurau_wire::security::Dialer;
+use zurau_zk::Zookeeper;
+
+pub use self::groups::Groups;
+pub use self::layout::{Layout, PartitionLayout};
+pub use self::probe::{Contact, Vitals};
+pub use self::reading::{Payload, Shown};
+pub use self::replica::ReplicaView;
+pub use self::timeline::{Event, Lane, Timeline};
+
+const CLIENT_ID: &str = "zurau-console";
+/// For a question that is asked again and again: a broker that takes longer counts as silent.
+const GLANCE: Duration = Duration::from_secs(2);
+/// For what a person has asked for.
+const ERRAND: Duration = Duration::from_secs(20);
+const ROUND: Duration = Duration::from_secs(1);
+
+/// How the cluster is reached.
+#[derive(Default)]
+pub struct Route {
+    pub zookeeper: String,
+    /// A broker is called at its first listener with this dialer's protocol.
+    pub dialer: Dialer,
+    /// The file that the dialer was made from, for the commands that the page offers.
+    pub command_config: Option<PathBuf>,
+}
+
+pub struct Observer {
+    pub route: Route,
+    pub layout: watch::Sender<Arc<Layout>>,
+    pub vitals: watch::Sender<Vitals>,
+    pub groups: watch::Sender<Groups>,
+    pub timeline: watch::Sender<Timeline>,
+    session: Mutex<Option<Zookeeper>>,
+    /// Every broker that has been seen registered, where it was last seen.
+    contacts: Mutex<BTreeMap<BrokerId, Contact>>,
+}
+
+impl Observer {
+    /// Observes until the tasks are dropped. Only a malformed address or login is an error: a
+    /// ZooKeeper that is down is waited for.
+    pub async fn start(route: Route) -> anyhow::Result<(Arc<Self>, JoinSet<()>)> {
+        let options = znodes::options(&route.zookeeper)?;
+        let first_attempt = Zookeeper::connect(options.clone()).await;
+        if let Err(error @ zurau_zk::Error::InvalidConnectString { .. }) = first_attempt {
+            return Err(error.into());
+        }
+        let observer = Arc::new(Self {
+            route,
+            layout: watch::Sender::default(),
+            vitals: watch::Sender::default(),
+            groups: watch::Sender::default(),
+            timeline: watch::Sender::default(),
+            session: Mutex::default(),
+            contacts: Mutex::default(),
+        });
+        let mut tasks = JoinSet::new();
+        tasks.spawn(znodes::follow(observer.clone(), options, first_attempt));
+        tasks.spawn(probe::follow_brokers(observer.clone()));
+        tasks.spawn(probe::measure_traffic(observer.clone()));
+        tasks.spawn(groups::follow(observer.clone()));
+        Ok((observer, tasks))
+    }
+
+    pub fn layout(&self) -> Arc<Layout> {
+        self.layout.borrow().clone()
+    }
+
+    pub fn zookeeper(&self) -> anyhow::Result<Zookeeper> {
+        self.session.lock().clone().context("ZooKeeper is out of reach")
+    }
+
+    pub fn contact(&self, broker: BrokerId) -> anyhow::Result<Contact> {
+        let contact = self.contacts.lock().get(&broker).cloned();
+        let protocol = self.route.dialer.protocol().name();
+        contact
+            .with_context(|| format!("Broker {broker} has not been seen listening for {protocol}"))
+    }
+
+    /// A new client of the brokers that are registered.
+    pub fn client(&self, client_id: &str) -> Cluster {
+        self.dial(self.layout().bootstrap(), client_id, ERRAND)
+    }
+
+    fn glancing(&self, bootstrap: Vec<Address>) -> Cluster {
+        self.dial(bootstrap, CLIENT_ID, GLANCE)
+    }
+
+    fn dial(&self, bootstrap: Vec<Address>, client_id: &str, timeout: Duration) -> Cluster {
+        let options = ConnectionOptions::new(client_id, timeout);
+        Cluster::new(bootstrap, options.secured(self.route.dialer.clone()))
+    }
+
+    pub fn admin(&self) -> Admin {
+        Admin::new(self.client(CLIENT_ID))
+    }
+
+    /// Puts one of our own observations on the timeline.
+    pub fn note(&self, lane: Lane, time_ms: i64, what: &impl Decision) {
+        self.timeline.send_modify(|timeline| timeline.push(lane, Event::at(time_ms, what)));
+    }
+}
+
+/// The pause after a round of questions. It grows with the cluster, so that asking stays a small
+/// part of what the brokers do. It ends on a beat of the clock, so that all are asked at the same
+/// moment and no follower seems to be ahead of its leader.
+async fn rest(beat: Duration, round_began: Instant) {
+    sleep((round_began.elapsed() * 3).min(4 * ROUND)).await;
+    let beat_ms = beat.as_millis() as u64;
+    sleep(Duration::from_millis(beat_ms - now_ms() as u64 % beat_ms)).await;
+}

@@ -1,0 +1,118 @@
+//! The latest events of every lane, in the order of their arrival.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use zurau_wire::decision::Decision;
+use zurau_wire::ids::BrokerId;
+
+const KEPT: usize = 1500;
+/// Of one kind of event in one lane, so many are kept each second. The rest are only counted, so
+/// that a thousand elections do not push their cause off the timeline.
+const BURST: usize = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "source", content = "broker", rename_all = "snake_case")]
+pub enum Lane {
+    Zookeeper,
+    /// What a broker decided.
+    Broker(BrokerId),
+    /// What was done to a broker.
+    Launcher(BrokerId),
+}
+
+/// A decision in the form in which a broker's journal streams it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub time_ms: i64,
+    pub warning: bool,
+    pub text: String,
+    /// `kind`, and whatever that kind has.
+    #[serde(flatten)]
+    pub facts: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Entry {
+    pub id: u64,
+    pub lane: Lane,
+    pub event: Event,
+    /// How many like it came right after, and were left out.
+    pub more: usize,
+    #[serde(skip)]
+    revision: u64,
+}
+
+#[derive(Default)]
+pub struct Timeline {
+    entries: VecDeque<Entry>,
+    revision: u64,
+}
+
+impl Event {
+    pub(super) fn at(time_ms: i64, what: &impl Decision) -> Self {
+        let Ok(Value::Object(facts)) = serde_json::to_value(what) else {
+            unreachable!("decisions are JSON objects")
+        };
+        Self { time_ms, warning: what.is_warning(), text: what.to_string(), facts }
+    }
+
+    pub fn fact(&self, name: &str) -> &Value {
+        self.facts.get(name).unwrap_or(&Value::Null)
+    }
+}
+
+impl Timeline {
+    /// Rises with every change.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// The entries that are new, or have counted more, after a revision.
+    pub fn since(&self, revision: u64) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(move |entry| entry.revision > revision)
+    }
+
+    pub(super) fn push(&mut self, lane: Lane, event: Event) {
+        self.revision += 1;
+        let revision = self.revision;
+        let mut alike = (self.entries.iter_mut().rev().filter(|entry| entry.lane == lane))
+            .take_while(|entry| event.time_ms - entry.event.time_ms < 1000)
+            .filter(|entry| entry.event.fact("kind") == event.fact("kind"));
+        if let Some(latest) = alike.next()
+            && alike.nth(BURST - 2).is_some()
+        {
+            (latest.more, latest.revision) = (latest.more + 1, revision);
+            return;
+        }
+        if self.entries.len() == KEPT {
+            self.entries.pop_front();
+        }
+        self.entries.push_back(Entry { id: revision, lane, event, more: 0, revision });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn event(kind: &str, time_ms: i64) -> Event {
+        let facts = Map::from_iter([("kind".to_owned(), kind.into())]);
+        Event { time_ms, warning: false, text: String::new(), facts }
+    }
+
+    #[test]
+    fn a_flood_is_counted_and_does_not_push_out_its_cause() {
+        let mut timeline = Timeline::default();
+        timeline.push(Lane::Zookeeper, event("cause", 0));
+        (0..3000).for_each(|_| timeline.push(Lane::Zookeeper, event("effect", 10)));
+        let seen = timeline.revision();
+        timeline.push(Lane::Zookeeper, event("effect", 20));
+        timeline.push(Lane::Zookeeper, event("effect", 2000));
+
+        assert_eq!(timeline.since(0).count(), 1 + BURST + 1);
+        let counted: Vec<_> = timeline.since(seen).map(|entry| entry.more).collect();
+        assert_eq!(counted, [3001 - BURST, 0]);
+    }
+}

@@ -1,0 +1,79 @@
+//! Keeps the tables in `docs/configuration.md` equal to the table of settings.
+
+use std::path::Path;
+
+use itertools::Itertools;
+
+use super::Setting;
+use super::setting::{Range, Support, Update};
+use super::table::{self, TOPIC_SETTINGS};
+
+const MARK: &str = "<!-- The rest is generated: ZURAU_UPDATE_DOCS=1 cargo test --lib manual -->\n";
+
+#[test]
+fn the_manual_lists_every_setting_as_the_table_has_it() {
+    let path =
+        Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")).join("docs/configuration.md");
+    let manual = std::fs::read_to_string(&path).unwrap();
+    let (prose, written) = manual.split_once(MARK).unwrap();
+    let generated = tables();
+    if std::env::var_os("ZURAU_UPDATE_DOCS").is_some() {
+        std::fs::write(&path, format!("{prose}{MARK}{generated}")).unwrap();
+    } else {
+        assert!(written == generated, "docs/configuration.md is out of date. {MARK}");
+    }
+}
+
+fn tables() -> String {
+    let brokers = || table::broker_settings().sorted_by_key(|setting| setting.name);
+    let working = brokers().filter_map(|setting| {
+        let changed = match (setting.support, setting.update) {
+            (Support::NoMeaning(_) | Support::Refused(_), _) => return None,
+            (Support::WorksAtStart, _) => "no, though Kafka can",
+            (_, Update::ReadOnly) => "no",
+            (_, Update::DynamicOnly) => "yes, and only so",
+            (_, Update::PerBroker | Update::ClusterWide) => "yes",
+        };
+        Some(row(setting, changed))
+    });
+    let topics = TOPIC_SETTINGS.iter().map(|setting| {
+        row(setting, &setting.inherits.iter().map(|(name, _)| format!("`{name}`")).join(", "))
+    });
+    let by_reason = |reason_of: fn(Support) -> Option<&'static str>| {
+        let reasons = brokers().filter_map(|it| Some((reason_of(it.support)?, it.name)));
+        let groups = reasons.into_group_map().into_iter().sorted();
+        let mut rows = groups.map(|(reason, names)| {
+            format!("| {reason} | {} |\n", names.iter().map(|name| format!("`{name}`")).join(", "))
+        });
+        format!("| Because zurau | Settings |\n|---|---|\n{}", rows.join(""))
+    };
+    let heading =
+        |last| format!("| Name | Type | Default | Valid | {last} |\n|---|---|---|---|---|");
+    format!(
+        "\n## Topic settings\n\n{}\n{}\n## Broker settings that work\n\n{}\n{}\n\
+         ## Broker settings with no meaning here\n\n{}\n## Broker settings that are refused\n\n{}",
+        heading("Inherited from"),
+        topics.format(""),
+        heading("Changed while running"),
+        working.format(""),
+        by_reason(|support| if let Support::NoMeaning(it) = support { Some(it) } else { None }),
+        by_reason(|support| if let Support::Refused(it) = support { Some(it) } else { None }),
+    )
+}
+
+fn row(setting: &Setting, last: &str) -> String {
+    let default = match setting.default {
+        None | Some("") => String::new(),
+        Some(text) => format!("`{text}`"),
+    };
+    let valid = match setting.range {
+        Range::Any => String::new(),
+        Range::AtLeast(least) => format!("{least} or more"),
+        Range::Between(least, most) => format!("{least} to {most}"),
+        Range::OneOf(words) => words.iter().map(|word| format!("`{word}`")).join(", "),
+        Range::Release => "a version of Kafka".to_owned(),
+        Range::Replicas => "`*` or `PARTITION:BROKER,...`".to_owned(),
+    };
+    let kind = setting.kind.to_string().to_lowercase();
+    format!("| `{}` | {kind} | {default} | {valid} | {last} |\n", setting.name)
+}
