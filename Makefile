@@ -77,11 +77,12 @@ chaos: $(VENV)/requirements.txt
 	cargo build --locked
 	CHAOS_SECONDS=$(or $(CHAOS_SECONDS),300) $(VENV)/bin/pytest integration/chaos/test_chaos.py -s
 
-# Only this crate is optimised, so the dependencies of `make test` serve and its assertions stay on.
+# Only the simulator's crate is optimised. It holds the generic replication code, the other crates of
+# `make test` serve as they are, and assertions stay on.
 simulate:
 	@$(call need,$(TO_BUILD))
 	ZURAU_SEEDS=$(or $(SEEDS),100000) ZURAU_SEED=$(SEED) CARGO_INCREMENTAL=0 cargo test --locked \
-	    --workspace --lib --config profile.dev.package.zurau.opt-level=2 -- --nocapture every_seed
+	    --workspace --lib --config profile.dev.package.zurau-simulation.opt-level=2 -- --nocapture every_seed
 
 fuzz:
 	@$(call need,$(TO_BUILD))

@@ -46,6 +46,11 @@ class JavaController:
             "/controller", b'{"version":1,"brokerid":99,"timestamp":"0"}', ephemeral=True
         )
         cluster.zk.create("/controller_epoch", b"1")
+        for topic, assignment in [
+            ("orders", b'{"version":1,"partitions":{"0":[3,1,2],"1":[2,3,1]}}'),
+            ("moved", b'{"version":1,"partitions":{"0":[1,3,2]}}'),
+        ]:
+            cluster.zk.create(f"/brokers/topics/{topic}", assignment, makepath=True)
         self.broker, self.recorded = cluster[broker_id], recorded
         self.broker.launch()
         self.broker.wait_for_log("Registered in ZooKeeper")

@@ -152,6 +152,8 @@ impl Authorizer {
         patterns.dedup();
         let _turn = self.refreshing.lock().await;
         let mut stored = self.zookeeper.acls(&patterns).await?;
+        // Once an ACL is in force, the broker must notice if ZooKeeper loses it.
+        self.zookeeper.checkpoint().await?;
         // All at once, so that no request sees a new permission without the denial that came with it.
         let mut index = self.index.write();
         for pattern in patterns {
