@@ -1,8 +1,11 @@
-//! One of `log.dirs`: its checkpoint files, its clean-shutdown marker, and its failure.
+//! One of `log.dirs`: its checkpoint files, its clean-shutdown marker, and its state.
 //!
-//! A directory whose disk has no space at the start is *full*. Its logs are read, and retention and
-//! topic deletion remove their files, but nothing that needs space is begun. A directory never
-//! becomes full later: a failed write takes it offline.
+//! - *Online* is the normal state.
+//! - *Full* is entered only at the start, if the disk has no space. Logs are read, and retention
+//!   and topic deletion remove files, but whatever needs space fails with `Full`. The directory
+//!   becomes online once space is freed.
+//! - *Offline* follows a disk error, and lasts until the next start. Running out of space counts as
+//!   a disk error, unless the directory is already known to be full.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -15,14 +18,14 @@ use parking_lot::Mutex;
 use zurau_wire::decision;
 use zurau_wire::ids::{Offset, TopicPartition};
 
+use super::context::LogContext;
 use super::decisions::{Decision, SyncCause};
 use super::error::{Result, StorageError, if_space};
-use super::manager::Services;
 use super::{Log, checkpoint, disk};
 
 const CLEAN_SHUTDOWN_FILE: &str = ".kafka_cleanshutdown";
 
-/// In the order of [`Marks::as_array`].
+/// In the order of [`CheckpointOffsets::as_array`].
 const CHECKPOINT_FILES: [&str; 4] = [
     "recovery-point-offset-checkpoint",
     "replication-offset-checkpoint",
@@ -30,9 +33,9 @@ const CHECKPOINT_FILES: [&str; 4] = [
     "cleaner-offset-checkpoint",
 ];
 
-/// The offsets of a log that its own files do not tell.
+/// The offsets of a log that are stored in its directory's checkpoint files.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Marks {
+pub struct CheckpointOffsets {
     pub recovery_point: Offset,
     pub high_watermark: Offset,
     pub log_start: Offset,
@@ -40,7 +43,7 @@ pub struct Marks {
     pub first_dirty: Offset,
 }
 
-impl Marks {
+impl CheckpointOffsets {
     /// What each checkpoint file says of the log. The last two leave out a 0, as Kafka's do.
     fn as_array(self) -> [Option<Offset>; 4] {
         let positive = |offset: Offset| (offset.0 > 0).then_some(offset);
@@ -59,26 +62,26 @@ pub struct DirFailure {
 
 pub struct Directory {
     pub path: PathBuf,
-    pub services: Arc<Services>,
+    pub context: Arc<LogContext>,
     _lock: Option<File>,
     logs: Mutex<HashMap<TopicPartition, Weak<Log>>>,
     /// What the checkpoint files hold. Locked while they are written.
     checkpoints: Mutex<[HashMap<TopicPartition, Offset>; 4]>,
-    marks_changed: AtomicBool,
+    offsets_changed: AtomicBool,
     offline: AtomicBool,
     full: AtomicBool,
 }
 
 impl Directory {
-    pub fn new(path: PathBuf, lock: Option<File>, services: Arc<Services>) -> Arc<Self> {
-        services.online_directories.fetch_add(1, SeqCst);
+    pub fn new(path: PathBuf, lock: Option<File>, context: Arc<LogContext>) -> Arc<Self> {
+        context.online_directories.fetch_add(1, SeqCst);
         Arc::new(Self {
             path,
-            services,
+            context,
             _lock: lock,
             logs: Mutex::default(),
             checkpoints: Mutex::default(),
-            marks_changed: AtomicBool::new(false),
+            offsets_changed: AtomicBool::new(false),
             offline: AtomicBool::new(false),
             full: AtomicBool::new(false),
         })
@@ -154,11 +157,11 @@ impl Directory {
     }
 
     /// The logs that lie here.
-    pub fn residents(self: &Arc<Self>) -> Vec<Arc<Log>> {
-        self.logs().into_iter().filter(|log| log.lies_in(self)).collect()
+    pub fn current_logs(self: &Arc<Self>) -> Vec<Arc<Log>> {
+        self.logs().into_iter().filter(|log| log.is_in(self)).collect()
     }
 
-    /// With any log that is just moving in or out.
+    /// Also includes a log that is in the last step of a move into or out of this directory.
     fn logs(&self) -> Vec<Arc<Log>> {
         self.logs.lock().values().filter_map(Weak::upgrade).collect()
     }
@@ -168,26 +171,28 @@ impl Directory {
     }
 
     /// What a restart would read of this partition. Blocks.
-    pub fn durable_marks(&self, partition: &TopicPartition) -> Marks {
+    pub fn checkpointed(&self, partition: &TopicPartition) -> CheckpointOffsets {
         let checkpoints = self.checkpoints.lock();
         let [recovery_point, high_watermark, log_start, first_dirty] =
             checkpoints.each_ref().map(|file| file.get(partition).copied().unwrap_or_default());
-        Marks { recovery_point, high_watermark, log_start, first_dirty }
+        CheckpointOffsets { recovery_point, high_watermark, log_start, first_dirty }
     }
 
-    /// Says that some log's [`Marks`] have changed. Without that a checkpoint costs nothing.
+    /// Records that some log's [`CheckpointOffsets`] have changed. Until then, `checkpoint` does nothing.
     pub fn note_change(&self) {
-        // The load keeps the cache line shared between the threads that move watermarks.
-        if !self.marks_changed.load(SeqCst) {
-            self.marks_changed.store(true, SeqCst);
+        // Reading before writing keeps the threads that move high watermarks from contending for
+        // this cache line.
+        if !self.offsets_changed.load(SeqCst) {
+            self.offsets_changed.store(true, SeqCst);
         }
     }
 
-    /// Makes the marks of every log durable. Blocks. The caller must not hold a log's state.
+    /// Writes the checkpoint files that have changed. The caller must not hold a log's `state`
+    /// lock. Blocks.
     pub fn checkpoint(&self) -> Result<()> {
         let mut checkpoints = self.checkpoints.lock();
         self.check_online()?;
-        if !self.marks_changed.swap(false, SeqCst) {
+        if !self.offsets_changed.swap(false, SeqCst) {
             return Ok(());
         }
         self.write_checkpoints(&mut checkpoints).map_err(|error| {
@@ -196,7 +201,8 @@ impl Directory {
         })
     }
 
-    /// A lack of space says nothing new of a full directory, and must not take it offline.
+    /// Turns "no space left" into `Full` if the directory is known to be full, so that the error
+    /// does not take it offline.
     fn unless_known_full(&self, error: StorageError) -> StorageError {
         let is_expected = self.is_full() && error.is_out_of_space();
         if is_expected { StorageError::Full(self.path.clone()) } else { error }
@@ -204,11 +210,15 @@ impl Directory {
 
     fn write_checkpoints(&self, files: &mut [HashMap<TopicPartition, Offset>; 4]) -> Result<()> {
         let logs = self.logs();
-        let marks = logs.iter().map(|log| (log.partition(), log.marks().as_array())).collect_vec();
+        let checkpoint_offsets = logs
+            .iter()
+            .map(|log| (log.partition(), log.checkpoint_offsets().as_array()))
+            .collect_vec();
         let mut replaced = Vec::new();
         for (file, name) in CHECKPOINT_FILES.iter().enumerate() {
-            let offsets =
-                marks.iter().filter_map(|&(log, marks)| Some((log.clone(), marks[file]?)));
+            let offsets = checkpoint_offsets.iter().filter_map(|&(log, checkpoint_offsets)| {
+                Some((log.clone(), checkpoint_offsets[file]?))
+            });
             let offsets: HashMap<_, _> = offsets.collect();
             if offsets != files[file] {
                 let lines = offsets.iter().sorted().map(|(partition, offset)| {
@@ -233,23 +243,25 @@ impl Directory {
         if self.is_online() { Ok(()) } else { Err(StorageError::Offline(self.path.clone())) }
     }
 
-    /// Takes the directory offline if `result` shows that its disk has failed.
-    pub fn watch<T>(self: &Arc<Self>, result: Result<T>) -> Result<T> {
+    /// Passes `result` on, and takes the directory offline if it shows that the disk has failed.
+    /// This is for steps whose failure leaves the files consistent with memory.
+    pub fn offline_on_disk_error<T>(self: &Arc<Self>, result: Result<T>) -> Result<T> {
         let result = result.map_err(|error| self.unless_known_full(error));
-        if result.as_ref().is_err_and(StorageError::blames_the_disk) {
-            self.fence(result)
+        if result.as_ref().is_err_and(StorageError::is_disk_failure) {
+            self.offline_on_any_error(result)
         } else {
             result
         }
     }
 
-    /// Takes the directory offline after any failed step, because the files may then differ from
-    /// what is in memory. Only a restart's recovery can put that right.
-    pub fn fence<T>(self: &Arc<Self>, result: Result<T>) -> Result<T> {
+    /// Passes `result` on, and takes the directory offline after any I/O error or damage. This is
+    /// for steps whose failure can leave the files different from memory, which only the recovery
+    /// at a restart puts right.
+    pub fn offline_on_any_error<T>(self: &Arc<Self>, result: Result<T>) -> Result<T> {
         if let Err(cause @ (StorageError::Disk { .. } | StorageError::Damaged(_))) = &result
             && let Some(was_last) = self.go_offline(cause)
         {
-            // The caller may hold any lock, its own or a log's.
+            // The report takes locks that the caller may hold, so it runs on a thread of its own.
             let (directory, cause) = (self.clone(), cause.clone());
             std::thread::spawn(move || directory.report_failure(cause, was_last));
         }
@@ -263,11 +275,11 @@ impl Directory {
         }
         let (directory, cause) = (self.path.clone(), cause.to_string());
         decision::record(&Decision::DirectoryOffline { directory, cause });
-        Some(self.services.online_directories.fetch_sub(1, SeqCst) == 1)
+        Some(self.context.online_directories.fetch_sub(1, SeqCst) == 1)
     }
 
     fn report_failure(self: Arc<Self>, cause: StorageError, was_last: bool) {
-        (self.services.on_failure)(DirFailure { cause, was_last });
-        self.residents().iter().for_each(|log| log.close());
+        (self.context.on_failure)(DirFailure { cause, was_last });
+        self.current_logs().iter().for_each(|log| log.close());
     }
 }

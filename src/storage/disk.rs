@@ -18,19 +18,19 @@ use super::error::{During, Result, if_present};
 use super::handle;
 
 /// Linux refuses a vectored write of more pieces than this.
-const MOST_PIECES: usize = 1024;
+const MAX_IO_SLICES: usize = 1024;
 /// Past this many files, one sync of their whole file system is cheaper than one of each.
-const MOST_SINGLE_SYNCS: usize = 256;
+const MAX_SINGLE_SYNCS: usize = 256;
 const COPY_BYTES: u64 = 1 << 20;
 /// A file system is full when less than both of these is free. They are above the 16 MiB or 2 %
 /// that ext4 counts as free and gives to no user.
-const LEAST_FREE_BYTES: u64 = 32 << 20;
-const LEAST_FREE_PERCENT: u64 = 3;
-const LEAST_FREE_INODES: u64 = 1024;
+const MIN_FREE_BYTES: u64 = 32 << 20;
+const MIN_FREE_PERCENT: u64 = 3;
+const MIN_FREE_INODES: u64 = 1024;
 const OWNER_ONLY: u32 = 0o700;
 
 /// The size to which this process may grow a file: `ulimit -f`.
-pub static LARGEST_FILE: LazyLock<u64> =
+pub static MAX_FILE_SIZE: LazyLock<u64> =
     LazyLock::new(|| getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX));
 
 /// Before Linux 5.8, `syncfs` returns success even if a write to the disk failed.
@@ -123,7 +123,7 @@ pub fn list(directory: &Path) -> Result<Vec<(String, bool)>> {
 pub fn write_at(file: &File, path: &Path, mut at: u64, mut pieces: &mut [IoSlice]) -> Result<()> {
     IoSlice::advance_slices(&mut pieces, 0);
     while !pieces.is_empty() {
-        match rustix::io::pwritev(file, &pieces[..pieces.len().min(MOST_PIECES)], at) {
+        match rustix::io::pwritev(file, &pieces[..pieces.len().min(MAX_IO_SLICES)], at) {
             Ok(0) => return step(Err(io::ErrorKind::WriteZero), "write", path),
             Ok(written) => {
                 at += written as u64;
@@ -152,14 +152,14 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
 /// Gives a file new content. A crash leaves the old or the new; once the directory has been
 /// synced, the new.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let draft = draft_of(path);
-    write(&draft, bytes)?;
-    sync(&draft)?;
-    rename(&draft, path)
+    let temporary = temporary_path(path);
+    write(&temporary, bytes)?;
+    sync(&temporary)?;
+    rename(&temporary, path)
 }
 
 /// Where the next content of a file is written before it is renamed into place.
-pub fn draft_of(path: &Path) -> PathBuf {
+pub fn temporary_path(path: &Path) -> PathBuf {
     path.with_added_extension("tmp")
 }
 
@@ -202,8 +202,8 @@ pub fn cut(path: &Path, size: u64) -> Result<()> {
     step(open(path)?.set_len(size), "shorten", path)
 }
 
-/// Reserves blocks past the file's end, which leaves its size as it is. It is only a wish: a
-/// file system that cannot grant it may still have room for what is really written.
+/// Reserves blocks past the file's end, which leaves its size as it is. Failure is ignored, because
+/// the file system may still have room for what is really written.
 pub fn reserve(file: &File, size: u64) {
     let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, size);
 }
@@ -239,10 +239,10 @@ pub fn create_directory(path: &Path) -> Result<()> {
 pub fn is_full(directory: &Path) -> Result<bool> {
     let space = rustix::fs::statvfs(directory).during("ask for the free space of", directory)?;
     let free_blocks = if geteuid().is_root() { space.f_bfree } else { space.f_bavail };
-    let lacks_blocks = free_blocks < space.f_blocks / 100 * LEAST_FREE_PERCENT
-        && free_blocks.saturating_mul(space.f_frsize) < LEAST_FREE_BYTES;
+    let lacks_blocks = free_blocks < space.f_blocks / 100 * MIN_FREE_PERCENT
+        && free_blocks.saturating_mul(space.f_frsize) < MIN_FREE_BYTES;
     let lacks_inodes =
-        space.f_favail < (space.f_files / 100 * LEAST_FREE_PERCENT).min(LEAST_FREE_INODES);
+        space.f_favail < (space.f_files / 100 * MIN_FREE_PERCENT).min(MIN_FREE_INODES);
     Ok(lacks_blocks || lacks_inodes)
 }
 
@@ -260,7 +260,7 @@ pub fn sync(path: &Path) -> Result<()> {
 
 /// Syncs files or directories in the log directory `root`.
 pub fn sync_all(root: &Path, paths: &[PathBuf]) -> Result<()> {
-    if paths.len() <= MOST_SINGLE_SYNCS || !syncfs_is_reliable(root)? {
+    if paths.len() <= MAX_SINGLE_SYNCS || !syncfs_is_reliable(root)? {
         return paths.iter().try_for_each(|path| sync(path));
     }
     rustix::fs::syncfs(open_to_read(root)?).during("sync the file system of", root)?;

@@ -1,5 +1,5 @@
-//! The offset at which each leader epoch starts. By it a follower finds where its log parts from
-//! the leader's.
+//! The offset at which each leader epoch starts, as in Kafka's `LeaderEpochFileCache`. A follower
+//! uses it to find where its log diverges from the leader's.
 
 use std::path::Path;
 

@@ -64,7 +64,7 @@ impl StorageError {
     }
 
     /// Whether the fault lies with the disk, rather than with the bytes or with this process.
-    pub(super) fn blames_the_disk(&self) -> bool {
+    pub(super) fn is_disk_failure(&self) -> bool {
         matches!(self, Self::Disk { .. }) && !self.is(Errno::MFILE) && !self.is(Errno::NFILE)
     }
 }

@@ -17,8 +17,9 @@ use crate::resources::open_files::{self, Holder};
 /// Every handle that holds a descriptor or a mapping. Like the limits, it is process-wide.
 static OPEN: Mutex<VecDeque<Weak<Handle>>> = Mutex::new(VecDeque::new());
 
-/// One life of a file. Whoever renames, replaces or shortens the file retires its handle first,
-/// so a reader never meets other bytes than it expects under the same path.
+/// A file that is opened or mapped on demand. Code that renames, replaces or shortens the file
+/// retires its handle first. A reader with the old handle then gets `Closed`, and never other bytes
+/// than it expects.
 pub struct Handle {
     path: PathBuf,
     slot: Mutex<Slot>,
@@ -27,7 +28,7 @@ pub struct Handle {
 #[derive(Default)]
 struct Slot {
     held: Held,
-    /// Since the last look by [`close_idle`].
+    /// Whether the handle was used since [`close_idle`] last ran.
     used: bool,
 }
 
@@ -59,7 +60,8 @@ impl Handle {
         Ok(file)
     }
 
-    /// The file, for a reader to keep.
+    /// The file, for a fetch response to keep until it has been sent. Fails if descriptors are
+    /// short.
     pub fn lend(self: &Arc<Self>) -> Result<Arc<File>> {
         if let Some(file) = Some(self.file()?).filter(|file| Holder::Reader.may_keep(file)) {
             return Ok(file);
@@ -69,7 +71,7 @@ impl Handle {
         file.ok_or(Errno::MFILE).during("lend", &self.path)
     }
 
-    /// The same, if that takes no system call and no waiting.
+    /// Like [`Self::lend`], but only if that takes no system call and no waiting.
     pub fn lend_if_open(&self) -> Option<Arc<File>> {
         let mut slot = self.slot.try_lock()?;
         slot.used = true;
@@ -125,9 +127,10 @@ impl Handle {
     fn hold(self: &Arc<Self>, slot: &mut Slot, held: Held) {
         if matches!(std::mem::replace(&mut slot.held, held), Held::Nothing) {
             let mut open = OPEN.lock();
-            // Two turns of the clock hand reach every handle that is not in use this instant.
+            // This is second-chance eviction. The first round clears `used`, so two rounds reach
+            // every handle that is not in use right now.
             for _ in 0..2 * open.len() {
-                if open.len() < open_files::most_log_files() {
+                if open.len() < open_files::max_log_files() {
                     break;
                 }
                 let survivor = open.pop_front().filter(stays_open);

@@ -1,4 +1,5 @@
-//! One index of one segment: a mapped file, and the newest entries in memory.
+//! A segment's offset, time and transaction indexes, in Kafka's format. Each is a mapped file, with
+//! the newest entries in memory.
 //!
 //! Entries reach the file by system call and the mapping is read-only. So the file is never larger
 //! than its entries, and a full disk is an error and not a SIGBUS.
@@ -7,16 +8,16 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use zurau_wire::ids::Offset;
+use bytes::{Buf, BufMut};
+use zurau_wire::ids::{Offset, ProducerId};
 
 use super::disk;
-use super::entries::{Entry, written};
 use super::error::{During, Result, if_present, if_space};
 use super::handle::Handle;
-use super::names::{FileName, Stage};
+use super::names::{FileKind, FileName, Stage};
 
 /// How many entries gather in memory before an append writes them.
-const MOST_PENDING: usize = 256;
+const MAX_PENDING: usize = 256;
 
 /// A clone is a consistent view that can be searched without the log's lock.
 #[derive(Clone)]
@@ -118,8 +119,8 @@ impl<E: Entry> Index<E> {
         self.pending.push(entry);
     }
 
-    pub fn store_if_crowded(&mut self) -> Result<()> {
-        if self.pending.len() < MOST_PENDING { Ok(()) } else { self.store() }
+    pub fn store_if_buffer_full(&mut self) -> Result<()> {
+        if self.pending.len() < MAX_PENDING { Ok(()) } else { self.store() }
     }
 
     /// Writes the entries that are only in memory.
@@ -152,7 +153,8 @@ impl<E: Entry> Index<E> {
         self.file = Handle::new(E::KIND.path(directory, self.base));
     }
 
-    /// The last entry that is `early`. That must hold for a first stretch of the entries only.
+    /// The last entry for which `early` holds. As for `partition_point`, it must hold for a prefix
+    /// of the entries and for no others.
     pub fn last_where(&self, early: impl Fn(&E) -> bool) -> Result<Option<E>> {
         match self.pending.partition_point(&early).checked_sub(1) {
             Some(found) => Ok(Some(self.pending[found])),
@@ -166,7 +168,8 @@ impl<E: Entry> Index<E> {
         self.last_stored.is_none_or(|last| last.offset() < offset)
     }
 
-    /// Shows `visit` the entries from `offset` on, until it returns false. Then so does this.
+    /// Calls `visit` with each entry from `offset` on. Stops and returns false as soon as `visit`
+    /// does.
     pub fn visit_from(&self, offset: Offset, mut visit: impl FnMut(E) -> bool) -> Result<bool> {
         if !self.is_in_memory_from(offset) {
             let (skipped, _) = self.search_file(|entry| entry.offset() < offset)?;
@@ -206,4 +209,113 @@ impl<E: Entry> Index<E> {
         (self.stored, self.last_stored) = (self.size() as usize, self.last());
         self.pending = Vec::new();
     }
+}
+
+/// A fixed-size entry. Within a file, entries rise by [`Entry::offset`].
+pub trait Entry: Copy {
+    const KIND: FileKind;
+    const SIZE: usize;
+
+    /// Reads [`Entry::SIZE`] bytes from the index of the segment that starts at `base`.
+    fn decode(bytes: &[u8], base: Offset) -> Self;
+    fn encode(&self, base: Offset, out: &mut Vec<u8>);
+    fn offset(&self) -> Offset;
+}
+
+/// The batch that ends with `offset` starts at `position`, or soon after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OffsetEntry {
+    pub offset: Offset,
+    pub position: u32,
+}
+
+impl Entry for OffsetEntry {
+    const KIND: FileKind = FileKind::OffsetIndex;
+    const SIZE: usize = 8;
+
+    fn decode(mut bytes: &[u8], base: Offset) -> Self {
+        Self { offset: base + i64::from(bytes.get_u32()), position: bytes.get_u32() }
+    }
+
+    fn encode(&self, base: Offset, out: &mut Vec<u8>) {
+        out.put_u32((self.offset - base) as u32);
+        out.put_u32(self.position);
+    }
+
+    fn offset(&self) -> Offset {
+        self.offset
+    }
+}
+
+/// No record of the segment up to `offset` is later than `timestamp`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TimeEntry {
+    pub timestamp: i64,
+    pub offset: Offset,
+}
+
+impl Entry for TimeEntry {
+    const KIND: FileKind = FileKind::TimeIndex;
+    const SIZE: usize = 12;
+
+    fn decode(mut bytes: &[u8], base: Offset) -> Self {
+        Self { timestamp: bytes.get_i64(), offset: base + i64::from(bytes.get_u32()) }
+    }
+
+    fn encode(&self, base: Offset, out: &mut Vec<u8>) {
+        out.put_i64(self.timestamp);
+        out.put_u32((self.offset - base) as u32);
+    }
+
+    fn offset(&self) -> Offset {
+        self.offset
+    }
+}
+
+/// Kept in the index of the segment that holds the transaction's marker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AbortedTransaction {
+    pub producer_id: ProducerId,
+    pub first_offset: Offset,
+    /// The offset of the marker.
+    pub last_offset: Offset,
+    /// Every transaction that began before this offset had ended by then.
+    pub last_stable_offset: Offset,
+}
+
+impl AbortedTransaction {
+    pub const VERSION: i16 = 0;
+}
+
+impl Entry for AbortedTransaction {
+    const KIND: FileKind = FileKind::TransactionIndex;
+    const SIZE: usize = 34;
+
+    fn decode(mut bytes: &[u8], _: Offset) -> Self {
+        bytes.advance(size_of_val(&Self::VERSION));
+        Self {
+            producer_id: ProducerId(bytes.get_i64()),
+            first_offset: Offset(bytes.get_i64()),
+            last_offset: Offset(bytes.get_i64()),
+            last_stable_offset: Offset(bytes.get_i64()),
+        }
+    }
+
+    fn encode(&self, _: Offset, out: &mut Vec<u8>) {
+        out.put_i16(Self::VERSION);
+        out.put_i64(self.producer_id.0);
+        out.put_i64(self.first_offset.0);
+        out.put_i64(self.last_offset.0);
+        out.put_i64(self.last_stable_offset.0);
+    }
+
+    fn offset(&self) -> Offset {
+        self.last_offset
+    }
+}
+
+/// Reads one entry, unless it is all zeros: a Java broker pads its open indexes with those, and
+/// so can a crash.
+pub(super) fn written<E: Entry>(bytes: &[u8], base: Offset) -> Option<E> {
+    bytes.iter().any(|&byte| byte != 0).then(|| E::decode(bytes, base))
 }

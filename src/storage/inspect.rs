@@ -7,9 +7,9 @@ use zurau_wire::ids::Offset;
 use zurau_wire::record::BatchHeader;
 
 use super::disk;
-use super::entries::written;
-pub use super::entries::{AbortedTransaction, Entry, OffsetEntry, TimeEntry};
 use super::error::{Damage, Result, if_present};
+use super::index::written;
+pub use super::index::{AbortedTransaction, Entry, OffsetEntry, TimeEntry};
 use super::names::{FileKind, FileName, Stage};
 pub use super::producers::snapshot::read_snapshot;
 use super::scanner::Scanner;

@@ -1,17 +1,18 @@
-//! Partitions on disk, in Kafka's files, names and bytes.
+//! Partitions on disk, in Kafka's file names and formats.
 //!
-//! A [`Log`] is one partition: a run of segments, with the leader epochs and the state of the
-//! producers that follow from its batches. The [`LogManager`] owns all logs, and the threads that
-//! sync, trim and compact them. Nothing here is `async`; a method that can wait for the disk says
-//! that it blocks.
+//! A [`Log`] (`log/`) is one partition: a sequence of segments, with the leader epochs and the
+//! producer state that follow from its batches. The [`LogManager`] (`manager/`) owns all logs, and
+//! the threads that flush them, apply retention and compact them (`cleaner/`).
+//!
+//! A *directory* is one entry of `log.dirs`, and a *folder* is one log's place in it, such as
+//! `orders-0`. Nothing here is `async`. A method that can wait for the disk says that it blocks.
 
-mod agenda;
 mod checkpoint;
 mod cleaner;
+mod context;
 mod decisions;
 mod directory;
 mod disk;
-mod entries;
 pub mod epochs;
 mod error;
 #[cfg(any(test, fuzzing))]
@@ -20,24 +21,24 @@ mod handle;
 mod index;
 pub mod inspect;
 mod lock;
+mod log;
 mod manager;
 mod names;
-mod partition;
 pub mod producers;
 pub mod resources;
 mod scanner;
+mod scheduler;
 mod segment;
 #[cfg(test)]
 mod tests;
-mod throttle;
 mod zookeeper_checkpoint;
 
 pub use directory::DirFailure;
 pub use error::{AppendError, ReadError, StorageError};
 pub use handle::close_unused_files;
 pub use lock::{Identity, LogDirs};
+pub use log::{Appended, FileSlice, Log, Offsets, Read, UpTo};
 pub use manager::{LogManager, ReplicaListing};
-pub use partition::{Appended, FileSlice, Log, Offsets, Read, UpTo};
 
 #[cfg(any(test, fuzzing))]
 zurau_wire::fuzz_targets! {

@@ -1,4 +1,4 @@
-//! The first step of a start: taking the log directories, and learning whose they are.
+//! The first step of a start: locking the log directories, and reading their `meta.properties`.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -34,7 +34,7 @@ pub enum OpenError {
         "{} and {} belong to different brokers or clusters: take one out of log.dirs",
         .0.display(), .1.display()
     )]
-    Strangers(PathBuf, PathBuf),
+    DifferentIdentities(PathBuf, PathBuf),
     #[error(
         "{partition} lies in both {} and {}: remove the copy that is not wanted",
         first.display(), second.display()
@@ -122,7 +122,9 @@ impl LogDirs {
                 || (other.cluster_id.is_some() && other.cluster_id != known.cluster_id)
         };
         match self.identities().find(differs) {
-            Some(other) => Err(OpenError::Strangers(other.file.clone(), known.file.clone())),
+            Some(other) => {
+                Err(OpenError::DifferentIdentities(other.file.clone(), known.file.clone()))
+            }
             None => Ok(()),
         }
     }

@@ -99,7 +99,7 @@ pub enum Folder {
     /// `orders-0.<uuid>-future`: the copy of a log that is moving here.
     Future(TopicPartition),
     /// `orders-0.<uuid>-delete`
-    Doomed,
+    Deleted,
     /// `orders~stray.<uuid>-0`: a log that was set aside. Kafka 2.4.1 does not start beside a folder
     /// whose name does not end in a partition's number, so this cannot be Kafka 3's `-stray`.
     Stray,
@@ -109,7 +109,7 @@ impl Folder {
     pub fn parse(name: &str) -> Option<Self> {
         let tagged =
             |tag| name.strip_suffix(tag)?.rsplit_once('.')?.0.parse::<TopicPartition>().ok();
-        (tagged("-delete").map(|_| Self::Doomed))
+        (tagged("-delete").map(|_| Self::Deleted))
             .or_else(|| tagged("-future").map(Self::Future))
             .or_else(|| name.contains(STRAY_TAG).then_some(Self::Stray))
             .or_else(|| name.parse().ok().map(Self::Current))
@@ -119,7 +119,7 @@ impl Folder {
         format!("{partition}.{}-future", Uuid::new_v4().simple())
     }
 
-    pub fn doomed_name(partition: &TopicPartition) -> String {
+    pub fn delete_name(partition: &TopicPartition) -> String {
         let suffix = format!("-{}.{}-delete", partition.partition, Uuid::new_v4().simple());
         with_suffix(&partition.topic, &suffix)
     }
@@ -162,8 +162,8 @@ mod tests {
             Folder::parse(&Folder::future_name(&partition)),
             Some(Folder::Future(partition))
         );
-        let longest = Folder::doomed_name(&TopicName::new(&"x".repeat(249)).unwrap().partition(7));
-        assert_eq!((longest.len(), Folder::parse(&longest)), (255, Some(Folder::Doomed)));
+        let longest = Folder::delete_name(&TopicName::new(&"x".repeat(249)).unwrap().partition(7));
+        assert_eq!((longest.len(), Folder::parse(&longest)), (255, Some(Folder::Deleted)));
         for stray in ["lost+found", "backup-2026-01", "to-delete", ".snapshot"] {
             assert_eq!(Folder::parse(stray), None, "{stray}");
         }

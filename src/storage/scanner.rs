@@ -13,7 +13,7 @@ use zurau_wire::record::{Batch, BatchHeader, Corrupt, Marker};
 use super::error::{Damage, During, Result};
 
 /// Reaches from one index entry to the next, at the default interval.
-const GLANCE_BYTES: usize = 8 << 10;
+const LOOKUP_BYTES: usize = 8 << 10;
 /// For a walk that reads every batch.
 pub const BULK_BYTES: usize = 512 << 10;
 
@@ -40,7 +40,7 @@ impl Scanner {
             current: range.start..range.start,
             end: range.end,
             offsets: base..base + i64::from(i32::MAX) + 1,
-            read_ahead: GLANCE_BYTES,
+            read_ahead: LOOKUP_BYTES,
             buffer: Vec::new(),
             buffered: 0..0,
         }

@@ -9,10 +9,10 @@ use zurau_wire::ids::Offset;
 use zurau_wire::record::{BatchHeader, Magic};
 
 use super::disk;
-use super::entries::{AbortedTransaction, OffsetEntry, TimeEntry};
 use super::error::{Damage, Result, StorageError, if_present};
 use super::handle::Handle;
 use super::index::Index;
+use super::index::{AbortedTransaction, OffsetEntry, TimeEntry};
 use super::names::{FileKind, FileName, Stage};
 use super::scanner::Scanner;
 
@@ -30,7 +30,7 @@ pub struct Segment {
     pub times: Index<TimeEntry>,
     pub aborts: Index<AbortedTransaction>,
     /// A reader found that the offset index does not fit the batches.
-    pub misled: Arc<AtomicBool>,
+    pub index_is_wrong: Arc<AtomicBool>,
 }
 
 impl Segment {
@@ -47,7 +47,7 @@ impl Segment {
             offsets: Index::empty(directory, base, stage),
             times: Index::empty(directory, base, stage),
             aborts: Index::empty(directory, base, stage),
-            misled: Arc::default(),
+            index_is_wrong: Arc::default(),
         }
     }
 
@@ -59,7 +59,7 @@ impl Segment {
         Ok(segment)
     }
 
-    /// Takes the files as they lie. `None` if an index is missing.
+    /// Opens an existing segment without checking it. `None` if an index is missing.
     pub fn open(directory: &Path, base: Offset) -> Result<Option<Self>> {
         let (Some(offsets), Some(times)) =
             (Index::open(directory, base)?, Index::<TimeEntry>::open(directory, base)?)
@@ -110,7 +110,7 @@ impl Segment {
         offset - self.base <= i32::MAX.into()
     }
 
-    /// Counts and indexes the next batch. Writing it is the caller's part.
+    /// Adds the next batch to the size and the indexes. The caller writes its bytes.
     pub fn note(&mut self, batch: &BatchHeader, index_interval: u64) {
         let (offset, timestamp) = (batch.last_offset, batch.max_timestamp);
         if timestamp > self.max_timestamp().unwrap_or(0) {
@@ -129,13 +129,13 @@ impl Segment {
         let position = self.size - pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
         self.unsynced = true;
         disk::write_at(&*self.file.file()?, self.file.path(), position, pieces)?;
-        self.store_crowded_indexes()
+        self.store_full_index_buffers()
     }
 
-    pub fn store_crowded_indexes(&mut self) -> Result<()> {
-        self.offsets.store_if_crowded()?;
-        self.times.store_if_crowded()?;
-        self.aborts.store_if_crowded()
+    pub fn store_full_index_buffers(&mut self) -> Result<()> {
+        self.offsets.store_if_buffer_full()?;
+        self.times.store_if_buffer_full()?;
+        self.aborts.store_if_buffer_full()
     }
 
     pub fn store_indexes(&mut self) -> Result<()> {
@@ -159,13 +159,13 @@ impl Segment {
 
     /// The paths of the files that have changed since the last call. The caller syncs them.
     pub fn take_unsynced(&mut self) -> impl Iterator<Item = PathBuf> + use<> {
-        let (log, offsets) = (self.take_unsynced_log(), self.offsets.take_unsynced());
+        let (log, offsets) = (self.take_unsynced_log_path(), self.offsets.take_unsynced());
         [log, offsets, self.times.take_unsynced(), self.aborts.take_unsynced()]
             .into_iter()
             .flatten()
     }
 
-    pub fn take_unsynced_log(&mut self) -> Option<PathBuf> {
+    pub fn take_unsynced_log_path(&mut self) -> Option<PathBuf> {
         std::mem::take(&mut self.unsynced).then(|| self.file.path().to_owned())
     }
 
@@ -173,13 +173,14 @@ impl Segment {
         Ok(Scanner::new(self.file.file()?, self.file.path(), self.base, position..self.size))
     }
 
-    /// Scans from the last index entry that is `early`. An entry is not taken on trust.
+    /// Scans from the last index entry for which `early` holds. If that entry does not point at a
+    /// batch, the index is marked for rebuilding and the scan starts at position 0.
     pub fn scan_near(&self, early: impl Fn(&OffsetEntry) -> bool) -> Result<Scanner> {
         if let Some(entry) = self.offsets.last_where(early)? {
             if let Some((scanner, _)) = self.follow(entry)? {
                 return Ok(scanner);
             }
-            self.misled.store(true, Relaxed);
+            self.index_is_wrong.store(true, Relaxed);
         }
         self.scan_at(0)
     }
@@ -275,7 +276,7 @@ impl Segment {
         [&self.file, self.offsets.file(), self.times.file(), self.aborts.file()].into_iter()
     }
 
-    /// Takes up the live files of this segment's name in `directory`.
+    /// Replaces the file handles by new ones for this segment's live files in `directory`.
     pub fn relocate(&mut self, directory: &Path) {
         self.retire();
         self.file = Handle::new(FileKind::Log.path(directory, self.base));
@@ -292,7 +293,11 @@ pub fn files_of(base: Offset, stage: Stage) -> impl DoubleEndedIterator<Item = F
 }
 
 /// Renames those of the files that exist, in order.
-pub fn restage(directory: &Path, files: impl Iterator<Item = FileName>, to: Stage) -> Result<()> {
+pub fn rename_to_stage(
+    directory: &Path,
+    files: impl Iterator<Item = FileName>,
+    to: Stage,
+) -> Result<()> {
     for file in files {
         if_present(disk::rename(&file.path(directory), &file.at(to).path(directory)))?;
     }
@@ -303,7 +308,8 @@ pub fn remove_files(directory: &Path, base: Offset, stage: Stage) -> Result<()> 
     files_of(base, stage).try_for_each(|file| disk::remove(&file.path(directory)))
 }
 
-/// Sets damage, which the caller has an answer to, apart from the errors that it passes on.
+/// Moves damage into the inner `Result`, so that the caller can handle it and pass every other
+/// error on with `?`.
 pub fn split_damage<T>(result: Result<T>) -> Result<Result<T, Damage>> {
     match result {
         Err(StorageError::Damaged(damage)) => Ok(Err(damage)),

@@ -1,6 +1,7 @@
 //! The lowest layer: what goes over the wire, and the few things that every other layer needs.
 //!
-//! Start at [`protocol`] for requests and their versions, and at [`record`] for batches.
+//! Start at [`protocol`] for requests, and at [`record`] for batches. The table of APIs and their
+//! versions is in `protocol/apis.rs`.
 //!
 //! This crate is a part of zurau and has no stable API of its own.
 

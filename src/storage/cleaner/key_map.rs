@@ -18,11 +18,11 @@ pub struct KeyMap {
 }
 
 impl KeyMap {
-    /// A map of at most `bytes`, and no larger than `most_keys` need. It holds at least one key.
-    pub fn new(bytes: usize, load_factor: f64, most_keys: usize) -> Self {
+    /// A map of at most `bytes`, and no larger than `max_keys` need. It holds at least one key.
+    pub fn new(bytes: usize, load_factor: f64, max_keys: usize) -> Self {
         // Linear probing crawls in a table that is nearly full.
         let load_factor = load_factor.clamp(0.01, 0.95);
-        let needed = (most_keys as f64 / load_factor.min(0.75)) as usize;
+        let needed = (max_keys as f64 / load_factor.min(0.75)) as usize;
         let size = (bytes / size_of::<Slot>()).min(needed.saturating_add(2)).max(2);
         let room = ((size as f64 * load_factor) as usize).max(1);
         Self { slots: vec![0; size], room, first: None, hashers: Default::default() }

@@ -1,8 +1,8 @@
 //! Compaction: keeping, of each key, only the latest record.
 
+mod filter;
 mod key_map;
 mod pass;
-mod sieve;
 
 use std::sync::Arc;
 
@@ -10,10 +10,10 @@ use zurau_wire::config::{Settings, keys};
 use zurau_wire::decision;
 
 use super::Log;
-use super::agenda::in_parallel;
 use super::decisions::{CompactionCause, Decision};
 use super::error::StorageError;
-use super::partition::Survey;
+use super::log::CompactionDue;
+use super::scheduler::in_parallel;
 
 /// What the cleaner may use, or one thread's share of it.
 #[derive(Clone, Copy)]
@@ -57,19 +57,20 @@ impl Limits {
 /// which more may be due.
 pub fn clean(logs: &[Arc<Log>], limits: Limits, now_ms: impl Fn() -> i64 + Sync) -> bool {
     let mut due: Vec<_> =
-        logs.iter().filter_map(|log| Some((log, log.survey(now_ms()).ok()??))).collect();
+        logs.iter().filter_map(|log| Some((log, log.compaction_due(now_ms()).ok()??))).collect();
     due.sort_by(|(_, a), (_, b)| b.dirty_ratio.total_cmp(&a.dirty_ratio));
     let limits = limits.shared(due.len());
-    let clean = |(log, survey): (_, Survey)| clean_log(log, survey.cause, &limits, now_ms());
+    let clean =
+        |(log, due_for): (_, CompactionDue)| clean_log(log, due_for.cause, &limits, now_ms());
     in_parallel(limits.threads, due, clean).contains(&true)
 }
 
 fn clean_log(log: &Arc<Log>, cause: CompactionCause, limits: &Limits, now_ms: i64) -> bool {
-    if log.services().stop.is_given() {
+    if log.context().stop.is_signalled() {
         return false;
     }
     let partition = log.partition().clone();
-    match log.watch(pass::run(log, limits, now_ms)) {
+    match log.report_error(pass::run(log, limits, now_ms)) {
         Ok(Some((end, pass))) => {
             decision::record(&Decision::Compacted { partition, end, pass, cause });
             return true;

@@ -10,18 +10,19 @@ use zurau_wire::ids::Offset;
 use zurau_wire::record::{Batch, BatchHeader, Corrupt};
 
 use super::Limits;
+use super::filter::{Aborts, Action, RecordFilter};
 use super::key_map::KeyMap;
-use super::sieve::{Aborts, Fate, Sieve};
 use crate::decisions::PassTotals;
 use crate::error::{Result, StorageError};
+use crate::log::{Cleanable, PassResult};
 use crate::names::Stage;
-use crate::partition::{Cleanable, PassResult};
+use crate::scheduler::Throttle;
 use crate::segment::{Segment, remove_files};
-use crate::throttle::Throttle;
 use crate::{Log, disk};
 
-/// `delete.retention.ms` is kept to within this fraction of it. That bounds both the segments that
-/// are held apart for the age of their tombstones, and the passes that only remove those.
+/// `delete.retention.ms` is divided into this many steps. Segments with tombstones are merged only
+/// if they were cleaned in the same step, and at most one pass in each step runs only to remove
+/// tombstones.
 const EXPIRY_STEPS: i64 = 4;
 
 struct Pass<'a> {
@@ -51,7 +52,7 @@ struct Output {
 /// Cleans as much of the log as the key map allows, and says up to where.
 pub fn run(log: &Arc<Log>, limits: &Limits, now_ms: i64) -> Result<Option<(Offset, PassTotals)>> {
     let started = Instant::now();
-    let Some(Cleanable { folder, config, segments, first_dirty, last_words }) =
+    let Some(Cleanable { folder, config, segments, first_dirty, last_batches }) =
         log.cleanable(now_ms)?
     else {
         return Ok(None);
@@ -62,7 +63,7 @@ pub fn run(log: &Arc<Log>, limits: &Limits, now_ms: i64) -> Result<Option<(Offse
         config: &config,
         first_dirty,
         limits,
-        throttle: Throttle::new(&log.services().stop, limits.bytes_per_second),
+        throttle: Throttle::new(&log.context().stop, limits.bytes_per_second),
         now_ms,
         totals: PassTotals::default(),
         expiring_since_ms: None,
@@ -71,10 +72,10 @@ pub fn run(log: &Arc<Log>, limits: &Limits, now_ms: i64) -> Result<Option<(Offse
     let aborts = Aborts::new(log.aborted_between(Offset(0)..cleanable_end)?);
     let (keys, mapped_end) = pass
         .map_keys(&segments, cleanable_end, &aborts)
-        .map_err(|error| excuse(&segments, error))?;
+        .map_err(|error| closed_if_replaced(&segments, error))?;
     let segments = &segments[..segments.partition_point(|(segment, _)| segment.base < mapped_end)];
     let end = segments.last().map_or(mapped_end, |(_, end)| *end);
-    pass.rewrite(segments, &mut Sieve::new(keys, mapped_end, end, aborts, last_words))?;
+    pass.rewrite(segments, &mut RecordFilter::new(keys, mapped_end, end, aborts, last_batches))?;
 
     let step_ms = config.delete_retention_ms / EXPIRY_STEPS;
     let not_before = now_ms - (config.delete_retention_ms - step_ms);
@@ -86,8 +87,9 @@ pub fn run(log: &Arc<Log>, limits: &Limits, now_ms: i64) -> Result<Option<(Offse
     Ok(Some((mapped_end, PassTotals { ms: started.elapsed().as_millis(), ..pass.totals })))
 }
 
-/// An error means nothing if the segments were cut, moved or deleted under the pass.
-fn excuse(segments: &[(Segment, Offset)], error: StorageError) -> StorageError {
+/// Replaces `error` by `Closed` if one of the segments was truncated, moved or deleted during the
+/// pass. The error then says nothing about the disk.
+fn closed_if_replaced(segments: &[(Segment, Offset)], error: StorageError) -> StorageError {
     segments.iter().find_map(|(segment, _)| segment.check_live().err()).unwrap_or(error)
 }
 
@@ -100,8 +102,8 @@ impl Pass<'_> {
         aborts: &Aborts,
     ) -> Result<(KeyMap, Offset)> {
         let first_dirty = self.first_dirty;
-        let most_keys = (end - first_dirty) as usize;
-        let mut keys = KeyMap::new(self.limits.map_bytes, self.limits.load_factor, most_keys);
+        let max_keys = (end - first_dirty) as usize;
+        let mut keys = KeyMap::new(self.limits.map_bytes, self.limits.load_factor, max_keys);
         let mut first_left_out = |batch: &Batch| -> Result<Option<Offset>, Corrupt> {
             for record in &batch.records()? {
                 let record = record?;
@@ -129,14 +131,18 @@ impl Pass<'_> {
 
     /// Goes from the oldest segment to the newest, so a crash never keeps a record and loses the
     /// one that displaced it.
-    fn rewrite(&mut self, mut segments: &[(Segment, Offset)], sieve: &mut Sieve) -> Result<()> {
+    fn rewrite(
+        &mut self,
+        mut segments: &[(Segment, Offset)],
+        filter: &mut RecordFilter,
+    ) -> Result<()> {
         while let Some((first, _)) = segments.first() {
-            match self.rewrite_group(segments, sieve) {
+            match self.rewrite_group(segments, filter) {
                 Ok(taken) => segments = &segments[taken..],
                 Err(error) => {
                     // If this fails too, the next start removes the files.
                     let _ = remove_files(self.folder, first.base, Stage::Cleaned);
-                    return Err(excuse(segments, error));
+                    return Err(closed_if_replaced(segments, error));
                 }
             }
         }
@@ -147,7 +153,7 @@ impl Pass<'_> {
     fn rewrite_group(
         &mut self,
         segments: &[(Segment, Offset)],
-        sieve: &mut Sieve,
+        filter: &mut RecordFilter,
     ) -> Result<usize> {
         let base = segments[0].0.base;
         remove_files(self.folder, base, Stage::Cleaned)?;
@@ -166,7 +172,7 @@ impl Pass<'_> {
                 break;
             }
             let expired = was_clean && self.now_ms - cleaned_ms >= self.config.delete_retention_ms;
-            self.copy(segment, expired, sieve, &mut output)?;
+            self.copy(segment, expired, filter, &mut output)?;
             output.cleaned_ms = output.cleaned_ms.max(cleaned_ms);
             output.replaces.push(segment.clone());
         }
@@ -187,11 +193,12 @@ impl Pass<'_> {
     fn may_join(&self, output: &Output, next: &Segment, end: Offset, cleaned_ms: i64) -> bool {
         let (merged, index_limit) = (&output.segment, self.config.segment_index_bytes);
         let step_ms = (self.config.delete_retention_ms / EXPIRY_STEPS).max(1);
-        merged.size + next.size <= self.config.segment_bytes.min(*disk::LARGEST_FILE)
+        merged.size + next.size <= self.config.segment_bytes.min(*disk::MAX_FILE_SIZE)
             && merged.offsets.size() + next.offsets.size() <= index_limit
             && merged.times.size() + next.times.size() <= index_limit
             && merged.reaches(end - 1)
-            // Joining younger records again and again would keep a tombstone for ever.
+            // A merged segment has the time of its newest part, so merging with newer segments
+            // again and again would keep a tombstone for ever.
             && (!output.expires || cleaned_ms / step_ms <= output.cleaned_ms / step_ms)
     }
 
@@ -199,23 +206,23 @@ impl Pass<'_> {
         &mut self,
         from: &Segment,
         expired: bool,
-        sieve: &mut Sieve,
+        filter: &mut RecordFilter,
         to: &mut Output,
     ) -> Result<()> {
         let interval = self.config.index_interval_bytes;
         let mut scanner = from.scan_at(0)?.reading_ahead(self.limits.io_bytes);
         while let Some(header) = scanner.next()? {
             let kept = scanner.inspect(|batch| {
-                let verdict = sieve.sift(batch, expired)?;
-                to.expires |= verdict.expires;
-                match verdict.fate {
-                    Fate::Kept => to.add(batch.bytes(), interval).map(Some),
-                    Fate::Rebuilt(bytes) => to.add(&bytes, interval).map(Some),
-                    Fate::Dropped => Ok(None),
+                let filtered = filter.filter_batch(batch, expired)?;
+                to.expires |= filtered.expires;
+                match filtered.action {
+                    Action::Keep => to.add(batch.bytes(), interval).map(Some),
+                    Action::Replace(bytes) => to.add(&bytes, interval).map(Some),
+                    Action::Drop => Ok(None),
                 }
             })?;
             if kept.is_some() && header.is_control {
-                sieve
+                filter
                     .aborts
                     .of(&header)
                     .into_iter()

@@ -1,20 +1,17 @@
-//! The manager's threads, and what every log shares with them.
+//! The manager's threads: flushing, checkpoints, retention, compaction, moves and file removal.
 
-use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use zurau_wire::clock;
-use zurau_wire::config::{LiveSettings, Settings, keys};
-use zurau_wire::ids::Offset;
+use itertools::Itertools;
+use zurau_wire::config::{Settings, keys};
+use zurau_wire::{clock, decision};
 
 use super::LogManager;
-use super::flusher::Flusher;
-use crate::agenda::{Agenda, Stop};
-use crate::directory::{DirFailure, Directory};
-use crate::names::Stage;
-use crate::{Log, cleaner, disk, handle, segment};
+use crate::context::{Flusher, LogContext, Task};
+use crate::decisions::{Decision, SyncCause};
+use crate::log::flush_all;
+use crate::{Log, cleaner, handle};
 
 /// A file that is not used for one to two of these is closed.
 const IDLE_INTERVAL: Duration = Duration::from_secs(30);
@@ -23,70 +20,11 @@ const FULL_DIRECTORY_INTERVAL: Duration = Duration::from_secs(1);
 /// An interval of 0 in the settings must not make a thread spin.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
-pub struct Services {
-    pub settings: Arc<LiveSettings>,
-    pub flusher: Flusher,
-    pub stop: Stop,
-    pub online_directories: AtomicUsize,
-    pub on_failure: Box<dyn Fn(DirFailure) + Send + Sync>,
-    removals: Agenda<Removal>,
-}
-
-/// A `-delete` folder, or the `.deleted` files of one segment in a folder.
-struct Removal {
-    home: Weak<Directory>,
-    folder: PathBuf,
-    segment: Option<Offset>,
-}
-
-impl Services {
-    pub fn new(
-        settings: Arc<LiveSettings>,
-        on_failure: Box<dyn Fn(DirFailure) + Send + Sync>,
-    ) -> Self {
-        Self {
-            flusher: Flusher::new(&settings.current()),
-            settings,
-            stop: Stop::default(),
-            online_directories: AtomicUsize::new(0),
-            on_failure,
-            removals: Agenda::default(),
-        }
-    }
-
-    pub fn remove_segment_later(
-        &self,
-        delay: Duration,
-        home: &Arc<Directory>,
-        folder: &Path,
-        base: Offset,
-    ) {
-        let (home, folder) = (Arc::downgrade(home), folder.to_owned());
-        self.removals.add(delay, Removal { home, folder, segment: Some(base) });
-    }
-
-    pub fn remove_folder_later(&self, delay: Duration, home: &Arc<Directory>, folder: PathBuf) {
-        self.removals.add(delay, Removal { home: Arc::downgrade(home), folder, segment: None });
-    }
-
-    fn run_removals(&self) {
-        let due = std::iter::from_fn(|| self.removals.take_due()).flatten();
-        for Removal { home, folder, segment } in due.take_while(|_| !self.stop.is_given()) {
-            if let Some(home) = home.upgrade().filter(|home| home.is_online()) {
-                let _ = home.watch(match segment {
-                    Some(base) => segment::remove_files(&folder, base, Stage::Deleted),
-                    None => disk::remove_directory(&folder),
-                });
-            }
-        }
-    }
-}
-
 // Errors are dropped below because each has been reported, and acted on, where it arose.
 impl LogManager {
     pub(super) fn start_threads(self: &Arc<Self>) {
-        self.spawn("log-flusher", |manager| manager.services.flusher.run(manager));
-        self.spawn("log-remover", |manager| manager.services.run_removals());
+        self.spawn("log-flusher", |manager| manager.context.flusher.run(manager));
+        self.spawn("log-remover", |manager| manager.context.run_removals());
         self.spawn("log-mover", |manager| while manager.advance_moves() {});
         self.spawn("log-space", Self::free_full_directories);
         self.every("log-checkpoints", checkpoint_interval, Self::checkpoint);
@@ -103,7 +41,7 @@ impl LogManager {
             },
             |manager| manager.expire_producers(clock::now_ms()),
         );
-        if self.services.settings.current().get(keys::LOG_CLEANER_ENABLE) {
+        if self.context.settings.current().get(keys::LOG_CLEANER_ENABLE) {
             self.every(
                 "log-cleaner",
                 |settings| settings.millis(keys::LOG_CLEANER_BACKOFF_MS),
@@ -113,9 +51,9 @@ impl LogManager {
     }
 
     pub(super) fn stop_threads(&self) {
-        self.services.stop.give();
-        self.services.flusher.stop();
-        self.services.removals.close();
+        self.context.stop.signal();
+        self.context.flusher.stop();
+        self.context.removals.close();
         self.moves.stop();
         for thread in self.threads.lock().drain(..) {
             thread.join().expect("a log thread does not panic");
@@ -130,16 +68,16 @@ impl LogManager {
     }
 
     fn every(self: &Arc<Self>, name: &str, interval: fn(&Settings) -> Duration, work: fn(&Self)) {
-        let asked = interval(&self.services.settings.current());
+        let asked = interval(&self.context.settings.current());
         if asked < SHORTEST_INTERVAL {
             let (shortest, asked) = (SHORTEST_INTERVAL.as_millis(), asked.as_millis());
             tracing::info!("{name} pauses {shortest} ms, the least it can, and not {asked} ms");
         }
         self.spawn(name, move |manager| {
-            let Services { stop, settings, .. } = &*manager.services;
+            let LogContext { stop, settings, .. } = &*manager.context;
             loop {
                 stop.sleep(interval(&settings.current()).max(SHORTEST_INTERVAL));
-                if stop.is_given() {
+                if stop.is_signalled() {
                     return;
                 }
                 work(manager);
@@ -149,7 +87,7 @@ impl LogManager {
 
     pub(crate) fn checkpoint(&self) {
         for directory in &self.directories {
-            let _ = directory.watch(directory.checkpoint());
+            let _ = directory.offline_on_disk_error(directory.checkpoint());
         }
     }
 
@@ -159,35 +97,38 @@ impl LogManager {
 
     /// Applies retention to the full directories, without its usual pause, until none is left.
     fn free_full_directories(&self) {
-        let full = || self.directories.iter().filter(|home| home.is_full() && home.is_online());
-        while full().next().is_some() && !self.services.stop.is_given() {
-            for home in full() {
-                self.apply_retention_to(&home.residents(), clock::now_ms());
-                let _ = home.watch(home.resume_if_freed());
+        let full =
+            || self.directories.iter().filter(|log_dir| log_dir.is_full() && log_dir.is_online());
+        while full().next().is_some() && !self.context.stop.is_signalled() {
+            for log_dir in full() {
+                self.apply_retention_to(&log_dir.current_logs(), clock::now_ms());
+                let _ = log_dir.offline_on_disk_error(log_dir.resume_if_freed());
             }
-            self.services.stop.sleep(FULL_DIRECTORY_INTERVAL);
+            self.context.stop.sleep(FULL_DIRECTORY_INTERVAL);
         }
     }
 
     fn apply_retention_to(&self, logs: &[Arc<Log>], now_ms: i64) {
         logs.iter().for_each(|log| _ = log.apply_retention(now_ms));
         self.checkpoint();
-        logs.iter().for_each(|log| _ = log.delete_old_segments().and_then(|()| log.mend_indexes()));
+        logs.iter().for_each(|log| {
+            _ = log.delete_old_segments().and_then(|()| log.rebuild_wrong_indexes())
+        });
     }
 
     fn compact(&self) {
-        let limits = || cleaner::Limits::new(&self.services.settings.current());
+        let limits = || cleaner::Limits::new(&self.context.settings.current());
         while cleaner::clean(&self.all(), limits(), clock::now_ms) {}
     }
 
     pub(crate) fn expire_producers(&self, now_ms: i64) {
-        let age_ms = self.services.settings.current().get(keys::TRANSACTIONAL_ID_EXPIRATION_MS);
+        let age_ms = self.context.settings.current().get(keys::TRANSACTIONAL_ID_EXPIRATION_MS);
         self.all().iter().for_each(|log| log.expire_producers(now_ms - i64::from(age_ms)));
     }
 
     fn release_idle(&self) {
         let now_ms = clock::now_ms();
-        self.all().iter().for_each(|log| log.cool(now_ms));
+        self.all().iter().for_each(|log| log.expire_tail(now_ms));
         handle::close_idle();
     }
 }
@@ -197,4 +138,78 @@ fn checkpoint_interval(settings: &Settings) -> Duration {
     (settings.millis(keys::REPLICA_HIGH_WATERMARK_CHECKPOINT_INTERVAL_MS))
         .min(settings.millis(keys::LOG_FLUSH_OFFSET_CHECKPOINT_INTERVAL_MS))
         .min(settings.millis(keys::LOG_FLUSH_START_OFFSET_CHECKPOINT_INTERVAL_MS))
+}
+
+/// Logs that are flushed together wait for each other, and so does their truncation.
+const MAX_LOGS_AT_ONCE: usize = 1024;
+/// After a checkpoint, the flusher writes no other for this many times as long as it took.
+const CHECKPOINT_PAUSE_FACTOR: u32 = 10;
+
+impl Flusher {
+    /// Flushes a log when a byte has waited too long in it, or too many bytes wait in all logs.
+    pub fn run(&self, manager: &LogManager) {
+        let (bytes, ms) = (self.max_bytes, self.longest_wait.as_millis());
+        decision::record(&Decision::FlushLimits { bytes, ms });
+        let (mut next_checkpoint, mut checkpoint_owed) = (Instant::now(), false);
+        while let Some(tasks) = self.tasks.take_due() {
+            let due = tasks.into_iter().filter_map(Task::if_still_due).into_group_map();
+            let mut synced = Vec::new();
+            due.into_iter().for_each(|(cause, logs)| flush(logs, cause, &mut synced));
+            if self.unflushed_bytes() > self.max_bytes {
+                flush(self.oldest(manager), SyncCause::DirtyRatio, &mut synced);
+                if self.unflushed_bytes() > self.max_bytes {
+                    // Appends are faster than the disk. `add_bytes` wakes this thread only when the
+                    // total crosses the limit, so while it stays above, the thread must wake
+                    // itself.
+                    self.tasks.add(Duration::from_millis(1), Task::Wake);
+                }
+            }
+
+            // A flush shortens the next recovery only once its recovery point is checkpointed.
+            let (now, wanted) = (Instant::now(), checkpoint_owed || !synced.is_empty());
+            if wanted && now >= next_checkpoint {
+                manager.checkpoint();
+                next_checkpoint = Instant::now() + now.elapsed() * CHECKPOINT_PAUSE_FACTOR;
+                checkpoint_owed = false;
+            } else if wanted && !std::mem::replace(&mut checkpoint_owed, true) {
+                self.tasks.add(next_checkpoint - now, Task::Wake);
+            }
+            synced.iter().for_each(decision::record);
+        }
+    }
+
+    /// The logs that have waited longest, as many as bring the total down to half the limit.
+    fn oldest(&self, manager: &LogManager) -> Vec<Arc<Log>> {
+        let mut excess = self.unflushed_bytes().saturating_sub(self.max_bytes / 2);
+        let waiting = manager.all().into_iter().filter_map(|log| Some((log.unflushed()?, log)));
+        let oldest =
+            waiting.sorted_by_key(|((since, _), _)| *since).map_while(|((_, bytes), log)| {
+                let needed = excess > 0;
+                excess = excess.saturating_sub(bytes);
+                needed.then_some(log)
+            });
+        oldest.collect()
+    }
+}
+
+impl Task {
+    fn if_still_due(self) -> Option<(SyncCause, Arc<Log>)> {
+        let Self::Flush { log, since, cause } = self else { return None };
+        let log = log.upgrade()?;
+        (log.unflushed()?.0 == since).then_some((cause, log))
+    }
+}
+
+fn flush(mut logs: Vec<Arc<Log>>, cause: SyncCause, synced: &mut Vec<Decision>) {
+    logs.retain(|log| log.unflushed().is_some());
+    let distinct = logs.into_iter().unique_by(Arc::as_ptr);
+    let by_directory = distinct.into_group_map_by(|log| Arc::as_ptr(&log.log_dir()));
+    for logs in by_directory.values().flat_map(|logs| logs.chunks(MAX_LOGS_AT_ONCE)) {
+        let started = Instant::now();
+        // A failure has taken the directory offline, and has been reported.
+        if let Ok(bytes) = flush_all(&logs[0].log_dir(), logs) {
+            let (partition, ms) = (logs[0].partition().clone(), started.elapsed().as_millis());
+            synced.push(Decision::Synced { partition, others: logs.len() - 1, bytes, ms, cause });
+        }
+    }
 }

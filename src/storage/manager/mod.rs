@@ -1,10 +1,9 @@
-//! All logs of a broker, over all of its log directories.
+//! All logs of a broker, over all of its log directories: finding, creating and deleting them, and
+//! setting aside those that ZooKeeper does not know.
 
 mod background;
-mod flusher;
 mod moves;
 mod open;
-mod strays;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -14,24 +13,27 @@ use std::thread::JoinHandle;
 use itertools::Itertools;
 use parking_lot::{Mutex, RwLock};
 use zurau_wire::config::TopicConfig;
+use zurau_wire::decision;
 use zurau_wire::ids::TopicPartition;
 
-pub(super) use self::background::Services;
+use self::moves::Moves;
+use crate::context::LogContext;
+use crate::decisions::Decision;
+use crate::directory::Directory;
+use crate::error::{Result, StorageError};
+use crate::log::flush_all;
+use crate::names::{Folder, INCARNATION_FILE};
+use crate::scheduler::in_parallel;
+use crate::{Log, disk};
+
 #[cfg(test)]
 pub use self::moves::MoveError;
-use self::moves::Moves;
 pub use self::moves::ReplicaListing;
-use super::agenda::in_parallel;
-use super::directory::Directory;
-use super::error::{Result, StorageError};
-use super::names::Folder;
-use super::partition::flush_all;
-use super::{Log, disk};
 
 pub struct LogManager {
-    services: Arc<Services>,
+    context: Arc<LogContext>,
     directories: Vec<Arc<Directory>>,
-    /// With those whose directory has gone offline.
+    /// Includes the logs whose directory has gone offline.
     logs: RwLock<HashMap<TopicPartition, Arc<Log>>>,
     /// Held while a log is created or deleted, so that `logs` is not held across the disk.
     membership: Mutex<()>,
@@ -42,30 +44,30 @@ pub struct LogManager {
 impl LogManager {
     /// `None` also if the log's directory is offline.
     pub fn get(&self, partition: &TopicPartition) -> Option<Arc<Log>> {
-        self.logs.read().get(partition).cloned().filter(|log| log.home().is_online())
+        self.logs.read().get(partition).cloned().filter(|log| log.log_dir().is_online())
     }
 
     /// The logs in the directories that are online.
     pub fn all(&self) -> Vec<Arc<Log>> {
         let mut logs: Vec<_> = self.logs.read().values().cloned().collect();
         if self.offline_directory().is_some() {
-            logs.retain(|log| log.home().is_online());
+            logs.retain(|log| log.log_dir().is_online());
         }
         logs
     }
 
     /// Whether the partition is known to lie in a directory that is offline.
     pub fn is_offline(&self, partition: &TopicPartition) -> bool {
-        self.logs.read().get(partition).is_some_and(|log| !log.home().is_online())
+        self.logs.read().get(partition).is_some_and(|log| !log.log_dir().is_online())
     }
 
     pub fn unflushed_bytes(&self) -> u64 {
-        self.services.flusher.unflushed_bytes()
+        self.context.flusher.unflushed_bytes()
     }
 
     /// The unflushed bytes past which logs are flushed: `zurau.flush.dirty.ratio` of memory.
     pub fn unflushed_limit(&self) -> u64 {
-        self.services.flusher.most_bytes
+        self.context.flusher.max_bytes
     }
 
     /// Creates a missing log in the directory that has the fewest. While a directory is offline,
@@ -77,23 +79,29 @@ impl LogManager {
         is_new: bool,
     ) -> Result<Arc<Log>> {
         let _membership = self.membership.lock();
-        if self.services.stop.is_given() {
+        if self.context.stop.is_signalled() {
             return Err(StorageError::Closed);
         }
         if let Some(log) = self.logs.read().get(partition) {
-            return log.home().check_online().map(|()| log.clone());
+            return log.log_dir().check_online().map(|()| log.clone());
         }
         if let Some(offline) = self.offline_directory().filter(|_| !is_new) {
             offline.check_online()?;
         }
         let preferred = self.moves.preferred.lock().remove(partition);
-        let emptiest_first =
-            self.directories.iter().sorted_by_key(|home| (home.is_full(), home.log_count()));
+        let emptiest_first = self
+            .directories
+            .iter()
+            .sorted_by_key(|log_dir| (log_dir.is_full(), log_dir.log_count()));
         let mut created = Err(StorageError::Closed);
-        for home in preferred.iter().chain(emptiest_first) {
-            created = home
-                .check_online()
-                .and_then(|()| home.watch(Log::create(home, partition.clone(), config.clone())));
+        for log_dir in preferred.iter().chain(emptiest_first) {
+            created = log_dir.check_online().and_then(|()| {
+                log_dir.offline_on_disk_error(Log::create(
+                    log_dir,
+                    partition.clone(),
+                    config.clone(),
+                ))
+            });
             if let Ok(log) = &created {
                 self.logs.write().insert(partition.clone(), log.clone());
                 break;
@@ -105,12 +113,12 @@ impl LogManager {
     /// Deletes logs, durably, with one checkpoint for each directory. There is one result for each
     /// partition, and one without a log is no error. Blocks.
     pub fn delete(&self, partitions: &[TopicPartition]) -> Vec<Result<()>> {
-        self.remove(partitions, Folder::doomed_name, |log, folder| {
-            self.services.remove_folder_later(log.delete_delay(), &log.home(), folder);
+        self.remove(partitions, Folder::delete_name, |log, folder| {
+            self.context.remove_folder_later(log.delete_delay(), &log.log_dir(), folder);
         })
     }
 
-    /// Takes logs out of service by giving their folders another name, and hands each folder on.
+    /// Closes logs and renames their folders to `name`. Calls `renamed` with each new path.
     fn remove(
         &self,
         partitions: &[TopicPartition],
@@ -119,21 +127,26 @@ impl LogManager {
     ) -> Vec<Result<()>> {
         let _membership = self.membership.lock();
         let remove = |partition| {
-            self.moves.call_off(partition);
+            self.moves.cancel(partition);
             let Some(log) = self.logs.read().get(partition).cloned() else { return Ok(None) };
-            let (folder, home) = (log.close_and_rename(&name(partition))?, log.home());
+            let (folder, log_dir) = (log.close_and_rename(&name(partition))?, log.log_dir());
             self.logs.write().remove(partition);
-            home.remove(&log);
+            log_dir.remove(&log);
             renamed(&log, folder);
-            Ok(Some(home))
+            Ok(Some(log_dir))
         };
-        let homes: Vec<Result<_>> = partitions.iter().map(remove).collect();
-        let touched = homes.iter().flatten().flatten().unique_by(|home| Arc::as_ptr(home));
-        for home in touched {
+        let log_dirs: Vec<Result<_>> = partitions.iter().map(remove).collect();
+        let touched = log_dirs.iter().flatten().flatten().unique_by(|log_dir| Arc::as_ptr(log_dir));
+        for log_dir in touched {
             // A new log of the same name must not inherit the old one's checkpoints.
-            let _ = home.fence(disk::sync(&home.path).and_then(|()| home.checkpoint()));
+            let _ = log_dir.offline_on_any_error(
+                disk::sync(&log_dir.path).and_then(|()| log_dir.checkpoint()),
+            );
         }
-        homes.into_iter().map(|home| home?.map_or(Ok(()), |home| home.check_online())).collect()
+        log_dirs
+            .into_iter()
+            .map(|log_dir| log_dir?.map_or(Ok(()), |log_dir| log_dir.check_online()))
+            .collect()
     }
 
     /// Stops the threads, flushes and closes every log, and last marks each directory as cleanly
@@ -141,10 +154,11 @@ impl LogManager {
     pub fn shutdown(&self) {
         self.stop_threads();
         let _membership = self.membership.lock();
-        in_parallel(self.directories.len(), self.directories.iter().collect(), |home| {
-            let logs = home.residents();
+        in_parallel(self.directories.len(), self.directories.iter().collect(), |log_dir| {
+            let logs = log_dir.current_logs();
             logs.iter().for_each(|log| log.stop());
-            let _ = flush_all(home, &logs).and_then(|_| home.fence(home.mark_clean()));
+            let _ = flush_all(log_dir, &logs)
+                .and_then(|_| log_dir.offline_on_any_error(log_dir.mark_clean()));
             logs.iter().for_each(|log| log.close());
         });
     }
@@ -155,5 +169,40 @@ impl LogManager {
 
     fn offline_directory(&self) -> Option<&Arc<Directory>> {
         self.directories.iter().find(|directory| !directory.is_online())
+    }
+}
+
+/// A folder that was set aside.
+#[derive(Clone, Debug)]
+pub struct Stray {
+    /// The folder's name up to the partition's number.
+    pub name: String,
+    pub partition: i32,
+    pub size: u64,
+}
+
+impl LogManager {
+    /// Takes logs out of service and keeps their files, under a name that no topic can have. There
+    /// is one result for each partition, and one without a log is no error. Blocks.
+    pub fn set_aside(&self, partitions: &[TopicPartition]) -> Vec<Result<()>> {
+        self.remove(partitions, Folder::stray_name, |log, path| {
+            // An operator who gives the folder its old name again wants it to join that topic.
+            let _ = disk::remove(&path.join(INCARNATION_FILE));
+            decision::record(&Decision::LogSetAside { partition: log.partition().clone(), path });
+        })
+    }
+
+    /// The logs that were set aside in one of the log directories. Blocks.
+    pub fn strays_in(directory: &Path) -> Vec<Stray> {
+        let names = disk::list(directory).into_iter().flatten().map(|(name, _)| name);
+        let strays = names.filter(|name| Folder::parse(name) == Some(Folder::Stray));
+        let describe = |folder: String| {
+            let (path, (name, partition)) = (directory.join(&folder), folder.rsplit_once('-')?);
+            let files =
+                disk::list(&path).ok()?.into_iter().filter(|(name, _)| name.ends_with(".log"));
+            let size = files.filter_map(|(name, _)| disk::size(&path.join(name)).ok()).sum();
+            Some(Stray { name: name.to_owned(), partition: partition.parse().ok()?, size })
+        };
+        strays.filter_map(describe).collect()
     }
 }

@@ -13,12 +13,12 @@ use zurau_wire::protocol::ErrorCode;
 
 use super::LogManager;
 use crate::Log;
-use crate::agenda::Agenda;
 use crate::decisions::Decision;
 use crate::directory::Directory;
 use crate::error::{Result, StorageError};
-use crate::partition::Relocation;
-use crate::throttle::Throttle;
+use crate::log::FutureLog;
+use crate::scheduler::DelayQueue;
+use crate::scheduler::Throttle;
 
 /// Moves take turns, each copying this much.
 const TURN_BYTES: u64 = 4 << 20;
@@ -65,9 +65,9 @@ pub struct ReplicaListing {
 
 #[derive(Default)]
 pub struct Moves {
-    /// Taking a move out of here calls it off.
+    /// The moves in progress. Removing an entry cancels its move.
     wanted: Mutex<HashMap<TopicPartition, Arc<Move>>>,
-    turns: Agenda<(Arc<Move>, Relocation)>,
+    turns: DelayQueue<(Arc<Move>, FutureLog)>,
     /// Where replicas that do not exist yet are to be created.
     pub preferred: Mutex<HashMap<TopicPartition, Arc<Directory>>>,
 }
@@ -84,23 +84,23 @@ impl Moves {
         self.turns.close();
     }
 
-    pub fn call_off(&self, partition: &TopicPartition) {
+    pub fn cancel(&self, partition: &TopicPartition) {
         self.wanted.lock().remove(partition);
     }
 
     pub fn begin(&self, log: Arc<Log>, to: &Arc<Directory>) -> Result<()> {
         let mut wanted = self.wanted.lock();
         let partition = log.partition().clone();
-        if log.lies_in(to) {
+        if log.is_in(to) {
             wanted.remove(&partition);
         } else if !wanted.get(&partition).is_some_and(|running| Arc::ptr_eq(&running.to, to)) {
             to.check_writable()?;
-            log.home().check_writable()?;
-            let relocation = Relocation::begin(log.clone(), to.clone())?;
-            let progress = Mutex::new((0, relocation.copied_end));
+            log.log_dir().check_writable()?;
+            let future_log = FutureLog::begin(log.clone(), to.clone())?;
+            let progress = Mutex::new((0, future_log.copied_end));
             let begun = Arc::new(Move { log, to: to.clone(), progress });
             wanted.insert(partition, begun.clone());
-            self.turns.add(Duration::ZERO, (begun, relocation));
+            self.turns.add(Duration::ZERO, (begun, future_log));
         }
         Ok(())
     }
@@ -126,12 +126,12 @@ impl LogManager {
             self.moves.preferred.lock().insert(partition.clone(), to.clone());
             return Err(MoveError::NoReplica(partition.clone()));
         };
-        log.home().check_online()?;
+        log.log_dir().check_online()?;
         match self.moves.begin(log, to) {
             Err(error) if error.is(rustix::io::Errno::NAMETOOLONG) => {
                 Err(MoveError::NameTooLong(partition.clone()))
             }
-            begun => Ok(to.watch(begun)?),
+            begun => Ok(to.offline_on_disk_error(begun)?),
         }
     }
 
@@ -151,10 +151,10 @@ impl LogManager {
             offset_lag,
             is_future,
         };
-        let current = directory.residents().into_iter();
+        let current = directory.current_logs().into_iter();
         let mut replicas: Vec<_> = current.map(|log| listing(&log, log.size(), 0, false)).collect();
         for Move { log, to, progress } in self.moves.wanted.lock().values().map(Arc::as_ref) {
-            if Arc::ptr_eq(to, directory) && !log.lies_in(to) {
+            if Arc::ptr_eq(to, directory) && !log.is_in(to) {
                 let (size, end) = *progress.lock();
                 replicas.push(listing(log, size, (log.offsets().log_end - end).max(0), true));
             }
@@ -165,18 +165,18 @@ impl LogManager {
 
     /// Waits for moves, and gives each one turn. False once the broker stops.
     pub(crate) fn advance_moves(&self) -> bool {
-        for (running, mut relocation) in self.moves.turns.take_due().unwrap_or_default() {
+        for (running, mut future_log) in self.moves.turns.take_due().unwrap_or_default() {
             let (partition, to) = (running.log.partition().clone(), running.to.path.clone());
-            match self.take_turn(&running, &mut relocation) {
-                Ok(false) => self.moves.turns.add(Duration::ZERO, (running, relocation)),
+            match self.take_turn(&running, &mut future_log) {
+                Ok(false) => self.moves.turns.add(Duration::ZERO, (running, future_log)),
                 Ok(true) => {
                     self.moves.end(&running);
                     decision::record(&Decision::LogMoved { partition, to });
                 }
-                // The future folder stays, and has the next start take the move up again.
-                Err(_) if self.services.stop.is_given() => break,
+                // The future folder stays, so that the next start begins the move again.
+                Err(_) if self.context.stop.is_signalled() => break,
                 Err(error) => {
-                    let _ = running.to.watch(relocation.abandon());
+                    let _ = running.to.offline_on_disk_error(future_log.abandon());
                     if self.moves.is_wanted(&running) {
                         self.moves.end(&running);
                         let cause = error.to_string();
@@ -185,28 +185,28 @@ impl LogManager {
                 }
             }
         }
-        !self.services.stop.is_given()
+        !self.context.stop.is_signalled()
     }
 
     /// Says whether the move is done.
-    fn take_turn(&self, running: &Arc<Move>, relocation: &mut Relocation) -> Result<bool> {
+    fn take_turn(&self, running: &Arc<Move>, future_log: &mut FutureLog) -> Result<bool> {
         if !self.moves.is_wanted(running) {
             return Err(StorageError::Closed);
         }
         running.to.check_online()?;
-        let settings = self.services.settings.current();
+        let settings = self.context.settings.current();
         let rate = settings.get(keys::REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND).max(1) as u64;
         // A turn takes a second at most, so that a change of the rate or of the plan is soon seen.
         let budget = TURN_BYTES.min(rate);
-        let mut throttle = Throttle::new(&self.services.stop, rate as f64);
-        let copied = relocation.advance(budget)?;
-        *running.progress.lock() = (relocation.copied_bytes(), relocation.copied_end);
+        let mut throttle = Throttle::new(&self.context.stop, rate as f64);
+        let copied = future_log.advance(budget)?;
+        *running.progress.lock() = (future_log.copied_bytes(), future_log.copied_end);
         throttle.wait_for(copied)?;
         if copied == budget {
             return Ok(false);
         }
-        let (old_home, doomed) = relocation.finish()?;
-        self.services.remove_folder_later(running.log.delete_delay(), &old_home, doomed);
+        let (old_log_dir, to_delete) = future_log.finish()?;
+        self.context.remove_folder_later(running.log.delete_delay(), &old_log_dir, to_delete);
         Ok(true)
     }
 }

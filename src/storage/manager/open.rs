@@ -10,18 +10,19 @@ use zurau_wire::config::{LiveSettings, TopicConfig, keys};
 use zurau_wire::decision;
 use zurau_wire::ids::{TopicName, TopicPartition};
 
-use super::{LogManager, Moves, Services};
-use crate::agenda::in_parallel;
+use super::{LogManager, Moves};
+use crate::context::LogContext;
 use crate::decisions::Decision;
 use crate::directory::{DirFailure, Directory};
 use crate::error::{Result, StorageError};
 use crate::lock::{LockedDir, LogDirs, OpenError};
+use crate::log::FutureLog;
 use crate::names::Folder;
-use crate::partition::Relocation;
+use crate::scheduler::in_parallel;
 use crate::{Log, disk};
 
 /// What one log directory holds.
-struct Found {
+struct ScannedDir {
     directory: Arc<Directory>,
     current: Vec<TopicPartition>,
     future: Vec<(TopicPartition, PathBuf)>,
@@ -49,24 +50,23 @@ impl LogManager {
         config_of: impl Fn(&TopicName) -> Arc<TopicConfig> + Sync,
         on_failure: impl Fn(DirFailure) + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
-        let services = Arc::new(Services::new(settings, Box::new(on_failure)));
-        let mut found: Vec<Found> =
-            dirs.0.into_iter().map(|dir| Found::survey(dir, &services)).collect();
-        let mut homes = homes(&found)?;
-        let all_seen = found.iter().all(|found| found.failure.is_none());
+        let context = Arc::new(LogContext::new(settings, Box::new(on_failure)));
+        let mut scanned: Vec<ScannedDir> =
+            dirs.0.into_iter().map(|dir| ScannedDir::scan(dir, &context)).collect();
+        let mut log_dirs = log_dirs(&scanned)?;
+        let all_seen = scanned.iter().all(|scanned| scanned.failure.is_none());
         let mut interrupted = Vec::new();
-        for found in &mut found {
-            match found.settle_futures(&mut homes, all_seen) {
-                Ok(moving) => {
-                    interrupted.extend(moving.into_iter().map(|log| (log, found.directory.clone())))
-                }
-                Err(error) => found.failure = Some(error),
+        for scanned in &mut scanned {
+            match scanned.recover_future_folders(&mut log_dirs, all_seen) {
+                Ok(moving) => interrupted
+                    .extend(moving.into_iter().map(|log| (log, scanned.directory.clone()))),
+                Err(error) => scanned.failure = Some(error),
             }
         }
 
-        let directories: Vec<_> = found.iter().map(|found| found.directory.clone()).collect();
-        let outcomes = in_parallel(found.len(), found, |found| {
-            (found.directory.clone(), found.load(&config_of))
+        let directories: Vec<_> = scanned.iter().map(|scanned| scanned.directory.clone()).collect();
+        let outcomes = in_parallel(scanned.len(), scanned, |scanned| {
+            (scanned.directory.clone(), scanned.load(&config_of))
         });
         let mut logs = HashMap::new();
         for (directory, outcome) in outcomes {
@@ -83,75 +83,75 @@ impl LogManager {
         let moves = Moves::default();
         for (partition, to) in interrupted {
             if let Some(log) = logs.get(&partition) {
-                let _ = to.watch(moves.begin(log.clone(), &to));
+                let _ = to.offline_on_disk_error(moves.begin(log.clone(), &to));
             }
         }
         let (logs, threads) = (RwLock::new(logs), Mutex::default());
-        Ok(Self { services, directories, logs, membership: Mutex::new(()), moves, threads })
+        Ok(Self { context, directories, logs, membership: Mutex::new(()), moves, threads })
     }
 }
 
 /// The directory of each partition.
-fn homes(found: &[Found]) -> Result<HashMap<TopicPartition, PathBuf>, OpenError> {
-    let mut homes = HashMap::new();
-    for Found { directory, current, .. } in found {
+fn log_dirs(scanned: &[ScannedDir]) -> Result<HashMap<TopicPartition, PathBuf>, OpenError> {
+    let mut log_dirs = HashMap::new();
+    for ScannedDir { directory, current, .. } in scanned {
         for partition in current {
-            if let Some(first) = homes.insert(partition.clone(), directory.path.clone()) {
+            if let Some(first) = log_dirs.insert(partition.clone(), directory.path.clone()) {
                 let (partition, second) = (partition.clone(), directory.path.clone());
                 return Err(OpenError::Duplicate { partition, first, second });
             }
         }
     }
-    Ok(homes)
+    Ok(log_dirs)
 }
 
-impl Found {
-    fn survey(locked: LockedDir, services: &Arc<Services>) -> Self {
+impl ScannedDir {
+    fn scan(locked: LockedDir, context: &Arc<LogContext>) -> Self {
         let (lock, names) = match locked.lock {
             Ok(lock) => (Some(lock), disk::list(&locked.path)),
             Err(error) => (None, Err(error)),
         };
-        let directory = Directory::new(locked.path, lock, services.clone());
+        let directory = Directory::new(locked.path, lock, context.clone());
         let failure = names.as_ref().err().cloned();
-        let mut found = Self { directory, current: Vec::new(), future: Vec::new(), failure };
+        let mut scanned = Self { directory, current: Vec::new(), future: Vec::new(), failure };
         for (name, _) in names.into_iter().flatten().filter(|(_, is_directory)| *is_directory) {
-            let path = found.directory.path.join(&name);
+            let path = scanned.directory.path.join(&name);
             match Folder::parse(&name) {
-                Some(Folder::Current(partition)) => found.current.push(partition),
-                Some(Folder::Future(partition)) => found.future.push((partition, path)),
-                Some(Folder::Doomed) => {
-                    services.remove_folder_later(Duration::ZERO, &found.directory, path)
+                Some(Folder::Current(partition)) => scanned.current.push(partition),
+                Some(Folder::Future(partition)) => scanned.future.push((partition, path)),
+                Some(Folder::Deleted) => {
+                    context.remove_folder_later(Duration::ZERO, &scanned.directory, path)
                 }
                 Some(Folder::Stray) => {}
                 None => decision::record(&Decision::FolderIgnored { path }),
             }
         }
-        found
+        scanned
     }
 
-    /// Lets a future folder take over where only its last rename was missing, and gives the
-    /// partitions whose move here has to begin anew. A future folder whose log may lie in an
-    /// offline directory is left alone.
-    fn settle_futures(
+    /// Deals with the `-future` folders of moves that a restart interrupted. A complete one whose
+    /// source is gone becomes the log. Any other is deleted, and its partition is returned so that
+    /// the move can begin again. One whose source may lie in an offline directory is left alone.
+    fn recover_future_folders(
         &mut self,
-        homes: &mut HashMap<TopicPartition, PathBuf>,
+        log_dirs: &mut HashMap<TopicPartition, PathBuf>,
         all_seen: bool,
     ) -> Result<Vec<TopicPartition>> {
         let (root, mut moving) = (&self.directory.path, Vec::new());
         for (partition, future) in self.future.drain(..) {
-            let has_current = homes.contains_key(&partition);
-            if !has_current && all_seen && Relocation::is_complete(&future) {
+            let has_current = log_dirs.contains_key(&partition);
+            if !has_current && all_seen && FutureLog::is_complete(&future) {
                 disk::rename(&future, &root.join(partition.to_string()))?;
                 disk::sync(root)?;
-                homes.insert(partition.clone(), root.clone());
+                log_dirs.insert(partition.clone(), root.clone());
                 self.current.push(partition);
             } else if has_current || all_seen {
-                let doomed = root.join(Folder::doomed_name(&partition));
-                disk::rename(&future, &doomed)?;
-                self.directory.services.remove_folder_later(
+                let to_delete = root.join(Folder::delete_name(&partition));
+                disk::rename(&future, &to_delete)?;
+                self.directory.context.remove_folder_later(
                     Duration::ZERO,
                     &self.directory,
-                    doomed,
+                    to_delete,
                 );
                 moving.push(partition);
             }
@@ -167,7 +167,7 @@ impl Found {
         failure.map_or(Ok(()), Err)?;
         let (started, clean) = (Instant::now(), directory.open()?);
         let threads =
-            directory.services.settings.current().get(keys::NUM_RECOVERY_THREADS_PER_DATA_DIR);
+            directory.context.settings.current().get(keys::NUM_RECOVERY_THREADS_PER_DATA_DIR);
         let loaded = in_parallel(threads as usize, current, |partition| {
             let config = config_of(&partition.topic);
             Log::load(&directory, partition, config, clean)

@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use zurau_wire::ids::{CoordinatorEpoch, Offset, ProducerEpoch, ProducerId};
 use zurau_wire::record::{BatchHeader, Marker, Outcome, sequence_after};
 
-use super::entries::AbortedTransaction;
+use super::index::AbortedTransaction;
 
 /// A producer has at most this many requests in flight, and may retry any of them.
 const REMEMBERED_BATCHES: usize = 5;
@@ -88,14 +88,15 @@ impl Producer {
     }
 }
 
-/// The batch that compaction must leave of a producer, so that its state can be rebuilt.
+/// Identifies a producer's last batch. Compaction keeps it, so that the producer's epoch and
+/// sequence can be rebuilt from the log.
 #[derive(Clone, Copy, Debug)]
-pub enum LastWord {
+pub enum LastBatch {
     Data { last_offset: Offset },
     Marker { epoch: ProducerEpoch },
 }
 
-impl LastWord {
+impl LastBatch {
     pub fn is(self, batch: &BatchHeader) -> bool {
         match self {
             Self::Data { last_offset } => batch.last_offset == last_offset,
@@ -109,15 +110,15 @@ pub struct Producers {
     by_id: HashMap<ProducerId, Producer>,
     /// The first offsets of the open transactions.
     open: BTreeSet<Offset>,
-    /// Those, and the first offsets of the transactions in `unreplicated`.
+    /// The offsets in `open`, and the first offsets of the transactions in `unreplicated`.
     unstable: BTreeSet<Offset>,
     /// First offset and marker of each transaction whose marker the high watermark has not passed.
     unreplicated: VecDeque<(Offset, Offset)>,
 }
 
 impl Producers {
-    /// Whether a leader may append this batch. If it is a retry, gives the original. The batches
-    /// of a coordinator are not `sequenced`.
+    /// Checks whether a leader may append this batch, and returns the original if it is a retry.
+    /// `sequenced` is false for a coordinator's batches, which have no sequence numbers.
     pub fn check(
         &self,
         batch: &BatchHeader,
@@ -218,11 +219,11 @@ impl Producers {
         self.by_id.shrink_to_fit();
     }
 
-    pub fn last_words(&self) -> HashMap<ProducerId, LastWord> {
-        let last_word = |producer: &Producer| match producer.batches.back() {
-            Some(batch) => LastWord::Data { last_offset: batch.last_offset },
-            None => LastWord::Marker { epoch: producer.epoch },
+    pub fn last_batches(&self) -> HashMap<ProducerId, LastBatch> {
+        let last_batch = |producer: &Producer| match producer.batches.back() {
+            Some(batch) => LastBatch::Data { last_offset: batch.last_offset },
+            None => LastBatch::Marker { epoch: producer.epoch },
         };
-        self.by_id.iter().map(|(&id, producer)| (id, last_word(producer))).collect()
+        self.by_id.iter().map(|(&id, producer)| (id, last_batch(producer))).collect()
     }
 }

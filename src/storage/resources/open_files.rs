@@ -20,7 +20,7 @@ static LIMIT: LazyLock<usize> = LazyLock::new(|| {
 
 /// The most files that the logs keep open or mapped. Half of Linux's 65,530 mappings are left to
 /// the allocator.
-pub fn most_log_files() -> usize {
+pub fn max_log_files() -> usize {
     (*LIMIT / 2).min(32_768)
 }
 

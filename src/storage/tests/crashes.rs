@@ -182,10 +182,10 @@ impl Story {
             }
             Operation::Move => {
                 let Store { manager, setup, .. } = self.store();
-                let to = if log.home().path.ends_with("a") { "b" } else { "a" };
+                let to = if log.log_dir().path.ends_with("a") { "b" } else { "a" };
                 manager.move_log(&orders(0), &setup.path(to)).unwrap();
                 manager.advance_moves();
-                assert!(log.home().path.ends_with(to));
+                assert!(log.log_dir().path.ends_with(to));
             }
             Operation::Restart => {
                 self.store = self.store.take().map(|store| store.stop().start());

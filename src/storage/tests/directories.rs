@@ -31,7 +31,7 @@ fn directories_must_agree_on_whose_they_are() {
     assert!(matches!(lock(["a", "b/../a/"]), Err(OpenError::Twice(_))));
 
     fs::write(setup.path("a/meta.properties"), "\u{feff}version=0\r\nbroker.id = 4 \r\n").unwrap();
-    assert!(matches!(lock(["a", "b"]), Err(OpenError::Strangers(..))));
+    assert!(matches!(lock(["a", "b"]), Err(OpenError::DifferentIdentities(..))));
     fs::write(setup.path("a/meta.properties"), "").unwrap();
     assert!(matches!(lock(["a", "b"]), Err(OpenError::NoIdentity(_))));
 }

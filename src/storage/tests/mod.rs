@@ -27,8 +27,8 @@ use zurau_wire::record::{
 use super::cleaner;
 use super::fuzz::scratch;
 use super::lock::OpenError;
+use super::log::flush_all;
 use super::names::FileKind;
-use super::partition::flush_all;
 use super::{AppendError, Appended, DirFailure, Log, LogDirs, LogManager, UpTo, inspect};
 
 /// The time at which the tests' records are written, unless they say otherwise.
@@ -103,7 +103,7 @@ impl Store {
     }
 
     fn flush(&self) {
-        flush_all(&self.log.home(), slice::from_ref(&self.log)).unwrap();
+        flush_all(&self.log.log_dir(), slice::from_ref(&self.log)).unwrap();
         self.manager.checkpoint();
     }
 
@@ -137,7 +137,7 @@ impl Store {
     }
 
     fn segments(&self) -> Vec<i64> {
-        let folder = self.log.home().path.join("orders-0");
+        let folder = self.log.log_dir().path.join("orders-0");
         inspect::segments(&folder).unwrap().into_iter().map(|base| base.0).collect()
     }
 

@@ -5,10 +5,10 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
+use super::definition::Type;
+use super::definition::{Support, Update};
 use super::security::limited_listener;
-use super::setting::{Support, Update};
 use super::table::{self, TOPIC_SETTINGS};
-use super::value::Type;
 use super::{Properties, Setting, Settings, TopicConfig, keys};
 
 /// Where a value comes from. The numbers are those of the wire.

@@ -76,7 +76,8 @@ impl TopicConfigs {
         config
     }
 
-    /// The topic's overrides cannot be read. Those that were known stay, and so does every record.
+    /// Records that the topic's overrides cannot be read from ZooKeeper. The last known ones stay
+    /// in force, and no record is deleted meanwhile.
     pub fn set_unreadable(&self, topic: &TopicName) -> Arc<TopicConfig> {
         let known = self.resolved.read().overridden.get(topic).map(|(known, _)| known.clone());
         let mut overrides = known.unwrap_or_default();

@@ -5,7 +5,7 @@ use std::path::Path;
 use itertools::Itertools;
 
 use super::Setting;
-use super::setting::{Range, Support, Update};
+use super::definition::{Range, Support, Update};
 use super::table::{self, TOPIC_SETTINGS};
 
 const MARK: &str = "<!-- The rest is generated: ZURAU_UPDATE_DOCS=1 cargo test --lib manual -->\n";

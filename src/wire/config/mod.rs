@@ -1,5 +1,6 @@
 //! Broker and topic settings. Parsing, DescribeConfigs and the manual all come from `table.rs`.
 
+mod definition;
 mod describe;
 pub mod environment;
 mod error;
@@ -14,27 +15,25 @@ pub mod placeholders;
 pub mod properties;
 mod release;
 mod security;
-mod setting;
 mod settings;
 mod table;
 #[cfg(test)]
 mod tests;
 pub mod text;
 mod topic;
-mod value;
 
+pub use definition::Key;
+use definition::Type;
+use definition::{Setting, Update};
 pub use describe::{Described, Source, Synonym};
 pub use error::ConfigError;
 pub use live::{LiveSettings, TopicConfigs};
 pub use properties::Properties;
 pub use release::MessageFormat;
 pub use security::Secret;
-pub use setting::Key;
-use setting::{Setting, Update};
 pub use settings::{Layer, Settings};
 pub use table::{AUTHORIZERS, keys};
 pub use topic::{CompressionType, ThrottledReplicas, TimestampType, TopicConfig};
-use value::Type;
 
 /// Whether a broker setting is one of the rates that slow reassignments down.
 pub fn is_throttle(name: &str) -> bool {

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
+use super::definition::{FromValue, Value};
+use super::definition::{Support, Update};
 use super::security::without_listener;
-use super::setting::{Support, Update};
 use super::table::{self, AUTHORIZERS, NO_JAVA, RACK_AWARE_SELECTOR};
-use super::value::{FromValue, Value};
 use super::{
     ConfigError, Key, Properties, Setting, keys, nearest, placeholders, properties, release,
 };

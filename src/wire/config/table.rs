@@ -4,9 +4,9 @@
 //! not only in the file. Only a setting that works has a key, and the compiler reports a key that
 //! nothing reads, so the table cannot claim more than the broker does.
 
-use super::setting::Range::{self, Between, OneOf, Release, Replicas};
-use super::setting::Support::{NoMeaning, Refused, Works};
-use super::value::{FromValue, Type};
+use super::definition::Range::{self, Between, OneOf, Release, Replicas};
+use super::definition::Support::{NoMeaning, Refused, Works};
+use super::definition::{FromValue, Type};
 use super::{Secret, Setting};
 
 const INT_MAX: &str = "2147483647";

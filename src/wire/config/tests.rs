@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::setting::Update;
+use super::definition::Update;
 use super::*;
 use crate::ids::{BrokerId, TopicName};
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use super::definition::{FromValue, Value};
 use super::table::{self, TOPIC_SETTINGS};
-use super::value::{FromValue, Value};
 use super::{ConfigError, MessageFormat, Properties, Setting, Settings};
 use crate::ids::BrokerId;
 

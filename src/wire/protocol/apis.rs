@@ -1,5 +1,13 @@
 //! The version tables: which versions this broker serves, which its client asks for, and which
 //! brokers send each other.
+//!
+//! To add a version of an API:
+//!
+//! - Raise `served` in its row of `apis!`, at the end of this file. A new API gets a new row, in
+//!   the order of the keys. `kafka-protocol` must know the version; it does the encoding.
+//! - Handle the new fields in the API's handler, under `src/broker/server/handlers/`. Fetch
+//!   responses are written by `fetch.rs` in this folder.
+//! - Raise `client` if the tools are to send it, and see [`Level::version_of`] if brokers are.
 
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{HeaderVersion, Request};

@@ -77,8 +77,8 @@ impl FrameReader {
         self.buffer.len()
     }
 
-    /// How much it may hold after the next read. That grows with the bytes that have come, not
-    /// with the size that the peer has announced.
+    /// How many bytes the reader may hold after the next read. The limit grows with the bytes that
+    /// have arrived, not with the size that the peer has announced.
     pub fn room(&self) -> Result<usize, FrameError> {
         let (held, frame) = (self.len(), self.next_size()?.map_or(0, |size| 4 + size));
         Ok(frame.min(2 * held).max(BUFFER).max(held + 1))
@@ -88,7 +88,7 @@ impl FrameReader {
         self.buffer.is_empty()
     }
 
-    /// Whether [`Self::buffered`] has anything to give, be it an error.
+    /// Whether [`Self::buffered`] would return a frame or an error.
     pub fn has_frame(&self) -> bool {
         self.next_size().map_or(true, |size| size.is_some_and(|size| self.buffer.len() >= 4 + size))
     }

@@ -4,7 +4,8 @@ use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::MetadataRequest;
 use kafka_protocol::protocol::{Decodable, Encodable, Message, Request};
 
-use super::shape::{self, Field, Limits, Misshapen};
+use super::probe::Field;
+use super::shape::{self, Limits, ShapeError};
 use super::{Api, RequestFrame, probe};
 
 /// `kafka-protocol`'s code for one message.
@@ -42,7 +43,7 @@ impl Codec {
         let encoded = (self.recode)(&mut rest, version)?;
         assert_eq!(body.len() - rest.len(), end);
         if let Some((_, cut)) = body[..end].split_last() {
-            assert_eq!(check(cut), Err(Misshapen::Truncated));
+            assert_eq!(check(cut), Err(ShapeError::Truncated));
         }
         assert!(encoded.len() <= end);
         Some(())

@@ -1,24 +1,26 @@
-//! The wire: framing, versions, the shape guard and error codes.
+//! Kafka's protocol: framing, headers, versions and error codes. To add an API or a version of one,
+//! start at `apis.rs`.
 //!
-//! The messages themselves are the types of the `kafka-protocol` crate.
+//! The messages themselves are the types of the `kafka-protocol` crate. Before it decodes one,
+//! `shape.rs` checks that the message's lengths and counts fit its size.
 
 mod apis;
-mod envelope;
+mod convert;
 mod fetch;
 pub mod fields;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod headers;
 mod probe;
 mod shape;
-mod wire;
 
 pub use apis::{Api, Level};
-pub use envelope::{
-    BadRequest, RequestFrame, begin_response, decode_response, encode_request, encode_response,
-};
+pub use convert::{Wire, broker_ids, by_topic, code, outcome, text};
 pub use fetch::FetchWriter;
 pub use frames::{FrameError, FrameReader};
+pub use headers::{
+    BadRequest, RequestFrame, begin_response, decode_response, encode_request, encode_response,
+};
 pub use kafka_protocol::ResponseError as ErrorCode;
 pub use kafka_protocol::protocol::{Request, StrBytes};
-pub use wire::{Wire, broker_ids, by_topic, code, outcome, text};

@@ -8,7 +8,20 @@
 
 use bytes::Bytes;
 
-use super::shape::Field;
+/// One field in the layout of a message.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Field {
+    /// A run of numbers, booleans and ids, of this many bytes.
+    Fixed(usize),
+    String,
+    Bytes,
+    /// A count, and that many times these fields.
+    Array(Box<[Field]>),
+    /// A byte, and these fields if it is 1.
+    Optional(Box<[Field]>),
+    /// The tagged fields that end a flexible struct, with the shape of each tag that is known.
+    Tagged(Box<[Box<[Field]>]>),
+}
 
 /// Decodes a message from the front of the bytes, and says whether it succeeded.
 pub type Decoder<'a> = &'a dyn Fn(&mut Bytes) -> bool;

@@ -6,33 +6,19 @@
 
 use std::sync::OnceLock;
 
-use super::probe::{self, Decoder};
+use super::probe::{self, Decoder, Field};
 
 /// `kafka-protocol` knows no API with more versions.
 const VERSIONS: usize = 18;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Misshapen {
+pub enum ShapeError {
     #[error("it ends before its fields do")]
     Truncated,
     #[error("it holds an invalid length")]
     BadLength,
     #[error("it holds more than {0} elements")]
     TooManyElements(usize),
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Field {
-    /// A run of numbers, booleans and ids, of this many bytes.
-    Fixed(usize),
-    String,
-    Bytes,
-    /// A count, and that many times these fields.
-    Array(Box<[Field]>),
-    /// A byte, and these fields if it is 1.
-    Optional(Box<[Field]>),
-    /// The tagged fields that end a flexible struct, with the shape of each tag that is known.
-    Tagged(Box<[Box<[Field]>]>),
 }
 
 /// The shapes of one message by version, each learnt when it is first needed.
@@ -72,14 +58,14 @@ pub fn check(
     flexible: bool,
     limits: Limits,
     bytes: &[u8],
-) -> Result<usize, Misshapen> {
+) -> Result<usize, ShapeError> {
     let mut walk = Walk { rest: bytes, flexible, limits, elements: 0 };
     walk.fields(shape)?;
     Ok(bytes.len() - walk.rest.len())
 }
 
 /// The size of the tagged fields that end a flexible header, at the front of `bytes`.
-pub fn check_header_tags(bytes: &[u8]) -> Result<usize, Misshapen> {
+pub fn check_header_tags(bytes: &[u8]) -> Result<usize, ShapeError> {
     check(&[Field::Tagged(Box::default())], true, Limits::request(false), bytes)
 }
 
@@ -92,7 +78,7 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn fields(&mut self, fields: &[Field]) -> Result<(), Misshapen> {
+    fn fields(&mut self, fields: &[Field]) -> Result<(), ShapeError> {
         fields.iter().try_for_each(|field| match field {
             Field::Fixed(width) => self.skip(*width),
             Field::String => self.string(),
@@ -106,7 +92,7 @@ impl Walk<'_> {
         })
     }
 
-    fn array(&mut self, element: &[Field]) -> Result<(), Misshapen> {
+    fn array(&mut self, element: &[Field]) -> Result<(), ShapeError> {
         let count = self.length()?;
         match element {
             [Field::Fixed(width @ ..=4)] if !self.limits.counts_numbers => self.skip(count * width),
@@ -114,7 +100,7 @@ impl Walk<'_> {
         }
     }
 
-    fn tagged_fields(&mut self, known: &[Box<[Field]>]) -> Result<(), Misshapen> {
+    fn tagged_fields(&mut self, known: &[Box<[Field]>]) -> Result<(), ShapeError> {
         let count = self.varint()?;
         for _ in 0..self.admit(count)? {
             let (tag, size) = (self.varint()?, self.varint()?);
@@ -127,28 +113,28 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn string(&mut self) -> Result<(), Misshapen> {
+    fn string(&mut self) -> Result<(), ShapeError> {
         let length = if self.flexible {
             self.length()?
         } else {
             nullable(i16::from_be_bytes(self.take()?).into())?
         };
         // Strings are stored and passed on in formats that have 16 bits for the length.
-        if length > i16::MAX as usize { Err(Misshapen::BadLength) } else { self.skip(length) }
+        if length > i16::MAX as usize { Err(ShapeError::BadLength) } else { self.skip(length) }
     }
 
-    fn admit(&mut self, count: usize) -> Result<usize, Misshapen> {
+    fn admit(&mut self, count: usize) -> Result<usize, ShapeError> {
         self.elements += count;
         if count > self.rest.len() {
-            Err(Misshapen::Truncated)
+            Err(ShapeError::Truncated)
         } else if self.elements > self.limits.most_elements {
-            Err(Misshapen::TooManyElements(self.limits.most_elements))
+            Err(ShapeError::TooManyElements(self.limits.most_elements))
         } else {
             Ok(count)
         }
     }
 
-    fn length(&mut self) -> Result<usize, Misshapen> {
+    fn length(&mut self) -> Result<usize, ShapeError> {
         if self.flexible {
             Ok(self.varint()?.saturating_sub(1))
         } else {
@@ -156,35 +142,35 @@ impl Walk<'_> {
         }
     }
 
-    fn varint(&mut self) -> Result<usize, Misshapen> {
+    fn varint(&mut self) -> Result<usize, ShapeError> {
         let mut value = 0;
         for shift in (0..35).step_by(7) {
             let [byte] = self.take()?;
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
-                return u32::try_from(value).map(|v| v as usize).map_err(|_| Misshapen::BadLength);
+                return u32::try_from(value).map(|v| v as usize).map_err(|_| ShapeError::BadLength);
             }
         }
-        Err(Misshapen::BadLength)
+        Err(ShapeError::BadLength)
     }
 
-    fn take<const N: usize>(&mut self) -> Result<[u8; N], Misshapen> {
-        let (bytes, rest) = self.rest.split_first_chunk().ok_or(Misshapen::Truncated)?;
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], ShapeError> {
+        let (bytes, rest) = self.rest.split_first_chunk().ok_or(ShapeError::Truncated)?;
         self.rest = rest;
         Ok(*bytes)
     }
 
-    fn skip(&mut self, length: usize) -> Result<(), Misshapen> {
-        self.rest = self.rest.get(length..).ok_or(Misshapen::Truncated)?;
+    fn skip(&mut self, length: usize) -> Result<(), ShapeError> {
+        self.rest = self.rest.get(length..).ok_or(ShapeError::Truncated)?;
         Ok(())
     }
 }
 
 /// A length of -1 is a null, which takes no more bytes than an empty value.
-fn nullable(length: i32) -> Result<usize, Misshapen> {
+fn nullable(length: i32) -> Result<usize, ShapeError> {
     match length {
         -1 => Ok(0),
-        _ => usize::try_from(length).map_err(|_| Misshapen::BadLength),
+        _ => usize::try_from(length).map_err(|_| ShapeError::BadLength),
     }
 }
 
@@ -197,7 +183,7 @@ mod tests {
     use super::*;
     use crate::protocol::{Api, Request, fuzz};
 
-    fn request<R: Request>(version: i16, body: &[u8]) -> Result<usize, Misshapen> {
+    fn request<R: Request>(version: i16, body: &[u8]) -> Result<usize, ShapeError> {
         let (api, flexible) = (Api::of::<R>(), R::header_version(version) == 2);
         let shape = api.codecs[0].shape(version, flexible);
         check(&shape, flexible, Limits::request(!api.lists_replicas()), body)
@@ -244,19 +230,19 @@ mod tests {
     #[test]
     fn a_count_without_bytes_behind_it_is_refused() {
         let outcome = request::<MetadataRequest>(1, &i32::MAX.to_be_bytes());
-        assert_eq!(outcome, Err(Misshapen::Truncated));
+        assert_eq!(outcome, Err(ShapeError::Truncated));
     }
 
     #[test]
     fn a_count_inside_a_known_tag_is_checked() {
         let shape = Api::of::<ApiVersionsRequest>().codecs[1].shape(3, true);
         let features = b"\0\0\x01\0\0\0\0\x01\0\x05\xff\xff\xff\xff\x0f";
-        assert_eq!(check(&shape, true, Limits::RESPONSE, features), Err(Misshapen::Truncated));
+        assert_eq!(check(&shape, true, Limits::RESPONSE, features), Err(ShapeError::Truncated));
     }
 
     #[test]
     fn too_many_elements_are_refused_although_they_fit() {
-        let too_many = Err(Misshapen::TooManyElements(500_000));
+        let too_many = Err(ShapeError::TooManyElements(500_000));
         assert_eq!(request::<MetadataRequest>(1, &array(500_000, 2)), Ok(1_000_004));
         assert_eq!(request::<MetadataRequest>(1, &array(500_001, 2)), too_many);
         let partitions = [&b"\0\0\0\x01\0\0"[..], &array(500_000, 4)].concat();

@@ -20,7 +20,8 @@ const SNAPPY_HEADER: &[u8; 16] = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01";
 const SNAPPY_BLOCK_BYTES: usize = 32 << 10;
 const ZSTD_LEVEL: i32 = 3;
 
-/// Huge batches take turns, so that memory does not grow with the number of threads.
+/// Only one very large batch is decompressed at a time, so that memory does not grow with the
+/// number of threads.
 static TURN: Mutex<()> = Mutex::new(());
 
 thread_local! {
@@ -133,8 +134,8 @@ pub fn take<'a>(data: &mut &'a [u8], length: usize) -> io::Result<&'a [u8]> {
     Ok(data.split_off(..length).ok_or(io::ErrorKind::UnexpectedEof)?)
 }
 
-/// Java ignores what follows a member unless it begins another. Whether it then reads that one
-/// depends on where its buffer ends.
+/// Java ignores the bytes after a gzip member unless they begin another member. Whether it reads
+/// that one depends on where its buffer ends.
 fn read_gzip(mut data: &[u8], plain: &mut Plain) -> io::Result<Framing> {
     plain.read_from(GzDecoder::new(&mut data))?;
     let framing = Framing::standard_if(data.is_empty());
@@ -151,7 +152,8 @@ fn read_gzip(mut data: &[u8], plain: &mut Plain) -> io::Result<Framing> {
 fn read_snappy(mut data: &[u8], plain: &mut Plain) -> io::Result<Framing> {
     let mut read_block = |block: &[u8]| {
         let length = snap::raw::decompress_len(block)?;
-        // Snappy's densest element turns 3 bytes into 64, so a larger claim earns no memory.
+        // Snappy expands 3 bytes to at most 64, so no memory is reserved for a block that claims
+        // more.
         require(length <= block.len() * 22, "a block claims more than it can hold")?;
         snap::raw::Decoder::new().decompress(block, plain.grow(length)?.1)?;
         Ok(Framing::Standard)

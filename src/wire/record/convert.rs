@@ -142,7 +142,8 @@ impl Batch<'_> {
         Ok(Retained::Some(builder.finish()))
     }
 
-    /// This batch of format 2 without its records, which still tells where its producer stood.
+    /// This batch of format 2 without its records. It still holds its producer's epoch and
+    /// sequence.
     pub fn emptied(&self) -> Bytes {
         debug_assert_eq!(self.magic, Magic::V2);
         let mut header = BatchHeader {

@@ -5,35 +5,25 @@
 
 mod batch;
 mod builder;
-mod check;
-mod checked;
 mod codec;
 mod convert;
-mod corrupt;
-mod format;
+mod validation;
 // The storage layer's fuzz targets take their batches from here, so it is in every build.
 pub mod fuzz;
 mod header;
 mod legacy;
 mod lz4;
-mod marker;
 mod records;
-mod refusal;
 #[cfg(test)]
 mod tests;
 mod varint;
 
-pub use batch::{Batch, Batches};
+pub use batch::{Batch, Batches, Corrupt, Marker, Outcome};
 pub use builder::BatchBuilder;
-pub use check::{Origin, Rules, check};
-pub use checked::Checked;
 pub use codec::{MAX_DECOMPRESSED_BYTES, decompressed_by_thread};
 pub use convert::{CannotConvert, Retained, down_convert};
-pub use corrupt::Corrupt;
-pub use format::{Compression, Magic, NO_TIMESTAMP};
-pub use header::{BatchHeader, sequence_after};
-pub use marker::{Marker, Outcome};
+pub use header::{BatchHeader, Compression, Magic, NO_TIMESTAMP, sequence_after};
 pub use records::{Header, Headers, Record, Records};
-pub use refusal::InvalidBatch;
+pub use validation::{Checked, InvalidBatch, Origin, Rules, check};
 
 pub use crate::config::TimestampType;

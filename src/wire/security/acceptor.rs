@@ -5,7 +5,7 @@ use std::io;
 use tokio::net::TcpStream;
 
 use super::sasl::{Offer, Rejected};
-use super::tls::{NameRules, TlsServer, Unnamed};
+use super::tls::{NameRules, PrincipalError, TlsServer};
 use super::{ANONYMOUS, SetupError, Stream};
 use crate::config::{Settings, keys};
 use crate::ids::Endpoint;
@@ -15,7 +15,7 @@ pub enum HandshakeError {
     #[error("its TLS handshake failed: {0}")]
     Tls(#[from] io::Error),
     #[error(transparent)]
-    Unnamed(#[from] Unnamed),
+    PrincipalError(#[from] PrincipalError),
     /// The peer has chosen the name, so the log shows it escaped and in quotes.
     #[error("its login as {user:?} was refused ({rejected})")]
     Login { user: String, rejected: Rejected },

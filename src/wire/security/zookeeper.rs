@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use tokio::net::TcpStream;
 use zurau_zk::{Login, Options, Protection};
 
-use super::tls::{Profile, Store, TlsClient, default_truststore};
+use super::tls::{Store, TlsClient, TlsOptions, default_truststore};
 use super::{SetupError, jaas};
 use crate::config::{Key, Properties, Settings, keys};
 
@@ -147,7 +147,7 @@ fn tls_client(settings: &Settings) -> Result<Arc<dyn zurau_zk::Tls>, SetupError>
             one => (key.name, vec![one]),
         };
     }
-    let profile = Profile {
+    let profile = TlsOptions {
         keystore: store(
             keys::ZOOKEEPER_SSL_KEYSTORE_LOCATION,
             keys::ZOOKEEPER_SSL_KEYSTORE_PASSWORD,

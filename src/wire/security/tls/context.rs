@@ -25,7 +25,7 @@ const SIGNATURES: &str = "ECDSA+SHA256:ECDSA+SHA384:ECDSA+SHA512:ed25519:ed448:\
     RSA+SHA256:RSA+SHA384:RSA+SHA512:DSA+SHA256";
 
 /// The settings of one side of a connection. Each list comes with the name of its setting.
-pub struct Profile {
+pub struct TlsOptions {
     pub keystore: Option<Store>,
     pub key_password: Option<String>,
     pub truststore: Option<Store>,
@@ -33,7 +33,7 @@ pub struct Profile {
     pub suites: (&'static str, Vec<String>),
 }
 
-impl Profile {
+impl TlsOptions {
     /// Without a truststore, a client trusts the system's authorities.
     pub fn for_client(&self) -> Result<SslContext, SetupError> {
         let mut builder = self.builder()?;

@@ -11,8 +11,8 @@ mod stores;
 use std::io;
 use std::pin::Pin;
 
-pub use context::Profile;
-pub use names::{NameRules, Unnamed};
+pub use context::TlsOptions;
+pub use names::{NameRules, PrincipalError};
 use openssl::error::ErrorStack;
 use openssl::ssl::{self, Ssl, SslContext, SslVerifyMode};
 use openssl::x509::{X509, X509VerifyResult};
@@ -83,7 +83,7 @@ impl TlsClient {
     }
 }
 
-fn profile(settings: &Settings) -> Result<Profile, SetupError> {
+fn profile(settings: &Settings) -> Result<TlsOptions, SetupError> {
     let file = |location, password, kind: Key<String>| {
         Store::at(settings, location, password, |_| settings.get(kind))
     };
@@ -99,7 +99,7 @@ fn profile(settings: &Settings) -> Result<Profile, SetupError> {
     let trusted = settings.get(keys::SSL_TRUSTSTORE_CERTIFICATES).map(|it| it.0);
     let truststore = file_or_text(truststore, keys::SSL_TRUSTSTORE_CERTIFICATES.name, trusted)?;
     let list = |key: Key<Vec<String>>| (key.name, settings.get(key));
-    Ok(Profile {
+    Ok(TlsOptions {
         keystore: file_or_text(keystore, keys::SSL_KEYSTORE_KEY.name, key)?,
         key_password: settings.get(keys::SSL_KEY_PASSWORD).map(|it| it.0),
         truststore: truststore.or_else(default_truststore),

@@ -25,7 +25,7 @@ const KEYWORDS: [(&str, &str); 9] = [
 ];
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unnamed {
+pub enum PrincipalError {
     #[error("the subject of its certificate cannot be read")]
     Unreadable,
     #[error("no rule of ssl.principal.mapping.rules applies to {0:?}")]
@@ -86,12 +86,12 @@ impl NameRules {
         Ok(Self(rules))
     }
 
-    pub fn user_of(&self, certificate: &X509Ref) -> Result<String, Unnamed> {
+    pub fn user_of(&self, certificate: &X509Ref) -> Result<String, PrincipalError> {
         let subject = certificate.subject_name().to_der().ok();
-        self.apply(subject.and_then(|der| rfc_2253(&der)).ok_or(Unnamed::Unreadable)?)
+        self.apply(subject.and_then(|der| rfc_2253(&der)).ok_or(PrincipalError::Unreadable)?)
     }
 
-    pub fn apply(&self, name: String) -> Result<String, Unnamed> {
+    pub fn apply(&self, name: String) -> Result<String, PrincipalError> {
         for rule in &self.0 {
             let Rule::Rewrite { whole, pattern, replacement, case, ignores_ascii_case } = rule
             else {
@@ -99,13 +99,13 @@ impl NameRules {
             };
             // These two, the Kelvin sign and the long s, are all that Unicode folds into ASCII.
             if *ignores_ascii_case && name.contains(['\u{212a}', '\u{17f}']) {
-                return Err(Unnamed::Ambiguous(name));
+                return Err(PrincipalError::Ambiguous(name));
             }
             if whole.is_match(&name) {
                 return Ok(case(&pattern.replace_all(&name, replacement)));
             }
         }
-        Err(Unnamed::NoRule(name))
+        Err(PrincipalError::NoRule(name))
     }
 }
 

@@ -5,7 +5,7 @@ use kafka_protocol::messages::RequestHeader;
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
 
 use super::probe::Decoder;
-use super::shape::{self, Limits, Misshapen};
+use super::shape::{self, Limits, ShapeError};
 use super::{Api, Request, StrBytes};
 
 #[derive(Debug, thiserror::Error)]
@@ -17,7 +17,7 @@ pub enum BadRequest {
     #[error("it sent {} v{version}, but the newest version is {}", api.0, api.1)]
     UnknownVersion { api: (&'static str, i16), version: i16 },
     #[error("its {0} request is malformed: {1}")]
-    Misshapen(&'static str, Misshapen),
+    ShapeError(&'static str, ShapeError),
     #[error("its {0} request is malformed: {1}")]
     Undecodable(&'static str, anyhow::Error),
 }
@@ -80,13 +80,13 @@ impl RequestFrame {
         }
         self.rest.advance(self.client_id_end().ok_or(BadRequest::Header)?);
         self.guard(&|bytes| R::decode(bytes, version).is_ok())
-            .map_err(|cause| BadRequest::Misshapen(api.name(), cause))?;
+            .map_err(|cause| BadRequest::ShapeError(api.name(), cause))?;
         R::decode(&mut self.rest, version)
             .map_err(|cause| BadRequest::Undecodable(api.name(), cause))
     }
 
     /// Skips the rest of the header, and checks the body.
-    fn guard(&mut self, decoder: Decoder) -> Result<(), Misshapen> {
+    fn guard(&mut self, decoder: Decoder) -> Result<(), ShapeError> {
         let flexible = self.api.is_flexible(self.version);
         if flexible {
             self.rest.advance(shape::check_header_tags(&self.rest)?);

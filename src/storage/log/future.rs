@@ -19,7 +19,7 @@ use crate::error::{Result, if_present};
 use crate::handle::Handle;
 use crate::names::{EPOCHS_FILE, FileKind, FileName, Folder, INCARNATION_FILE, Stage};
 
-pub struct Relocation {
+pub struct FutureLog {
     log: Arc<Log>,
     to: Arc<Directory>,
     future: PathBuf,
@@ -29,7 +29,7 @@ pub struct Relocation {
     pub copied_end: Offset,
 }
 
-impl Relocation {
+impl FutureLog {
     pub fn begin(log: Arc<Log>, to: Arc<Directory>) -> Result<Self> {
         let future = to.path.join(Folder::future_name(&log.partition));
         disk::create_directory(&future)?;
@@ -37,7 +37,7 @@ impl Relocation {
         Ok(Self { log, to, future, copied: BTreeMap::new(), copied_end })
     }
 
-    /// Whether a future folder was ready to take over. Its epochs are the last thing copied.
+    /// Whether a future folder holds a complete copy. The leader epoch file is copied last.
     pub fn is_complete(future: &Path) -> bool {
         future.join(EPOCHS_FILE).exists()
     }
@@ -83,10 +83,10 @@ impl Relocation {
         replaced.try_for_each(|(base, _)| disk::remove(&FileKind::Log.path(&self.future, base)))
     }
 
-    /// Copies the rest and switches the log over. Gives its old directory and its folder there,
-    /// which now has a `-delete` name.
+    /// Copies the rest, and switches the log to its new directory. Returns the old directory and
+    /// the old folder, which now has a `-delete` name.
     pub fn finish(&mut self) -> Result<(Arc<Directory>, PathBuf)> {
-        let (log, from) = (self.log.clone(), self.log.home());
+        let (log, from) = (self.log.clone(), self.log.log_dir());
         flush_all(&from, slice::from_ref(&log))?;
         let bulk = self.copied.iter().filter(|(_, (_, bytes))| *bytes > 0);
         let bulk: Vec<_> = bulk.map(|(&base, _)| FileKind::Log.path(&self.future, base)).collect();
@@ -98,29 +98,30 @@ impl Relocation {
         if !old.join(EPOCHS_FILE).exists() {
             disk::replace(&old.join(EPOCHS_FILE), Epochs::blank_text().as_bytes())?;
         }
-        let mut unsynced = mirror(&old, &self.future)?;
+        let mut unsynced = copy_new_bytes(&old, &self.future)?;
         unsynced.extend([self.future.clone(), self.to.path.clone()]);
         disk::sync_all(&self.to.path, &unsynced)?;
         self.to.add(&log);
-        self.to.watch(self.to.checkpoint())?;
+        self.to.offline_on_disk_error(self.to.checkpoint())?;
 
-        let doomed = from.path.join(Folder::doomed_name(&log.partition));
+        let to_delete = from.path.join(Folder::delete_name(&log.partition));
         let writer = log.writer.lock();
-        mirror(&old, &self.future)?;
-        from.fence(self.switch(&old, &doomed, &self.future))?;
+        copy_new_bytes(&old, &self.future)?;
+        from.offline_on_any_error(self.switch(&old, &to_delete, &self.future))?;
         drop(writer);
         self.to.note_change();
-        self.to.fence(self.to.checkpoint())?;
-        // Two current folders would stop the next start. And if the old one may come back then,
-        // nothing more may be written to the new.
-        self.to.fence(from.fence(disk::sync(&from.path)))?;
+        self.to.offline_on_any_error(self.to.checkpoint())?;
+        // The rename of the old folder must be durable before the new folder gets its final name,
+        // because a partition in two directories stops the next start. If the sync fails, the old
+        // folder may be current again after a restart, so the new directory goes offline too.
+        self.to.offline_on_any_error(from.offline_on_any_error(disk::sync(&from.path)))?;
         from.remove(&log);
-        let _ = from.fence(from.checkpoint());
+        let _ = from.offline_on_any_error(from.checkpoint());
 
         let current = self.to.path.join(log.partition.to_string());
         let _writer = log.writer.lock();
-        self.to.fence(self.switch(&self.future, &current, &current))?;
-        Ok((from, doomed))
+        self.to.offline_on_any_error(self.switch(&self.future, &current, &current))?;
+        Ok((from, to_delete))
     }
 
     /// Renames a folder, and carries on in the folder `next`.
@@ -129,18 +130,18 @@ impl Relocation {
         segments.iter().for_each(|segment| segment.retire());
         disk::rename(folder, renamed)?;
         let mut state = self.log.state.lock();
-        state.home = self.to.clone();
+        state.log_dir = self.to.clone();
         state.contents.path = next.to_owned();
         state.contents.segments.iter_mut().for_each(|segment| segment.relocate(next));
-        (state.contents.names_unsynced, state.backlog.folder_unsynced) = (true, true);
-        // The flusher may have passed the log over while it changed homes.
+        (state.contents.names_unsynced, state.unflushed.folder_unsynced) = (true, true);
+        // The flusher may have skipped the log while it changed directories.
         self.log.schedule_flush(&state);
         Ok(())
     }
 
     /// Undoes a move that was not finished.
     pub fn abandon(&self) -> Result<()> {
-        if self.log.lies_in(&self.to) {
+        if self.log.is_in(&self.to) {
             return Ok(());
         }
         self.to.remove(&self.log);
@@ -148,9 +149,9 @@ impl Relocation {
     }
 }
 
-/// Adds to `to` what its files lack of those in `from`, which may only have grown. Gives the files
-/// that have changed.
-fn mirror(from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
+/// Appends to each file in `to` the bytes that it lacks of its counterpart in `from`. Files in
+/// `from` must only have grown since the last call. Returns the files that changed.
+fn copy_new_bytes(from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
     let is_live = |name: &String| {
         name == INCARNATION_FILE || FileName::parse(name).is_some_and(|it| it.stage == Stage::Live)
     };

@@ -1,20 +1,20 @@
-//! The leader's check of what a producer sent.
+//! The leader's validation of what a producer sent, as in Kafka's `LogValidator`.
 //!
-//! A batch in the topic's own format and codec is walked where it lies, and never copied. Anything
-//! else is built anew, and so is a batch whose compression not every consumer could read.
+//! A batch in the topic's own format and codec is checked in place, and never copied. Any other is
+//! rebuilt, and so is a batch whose compression not every consumer could read.
 
 use std::cell::RefCell;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
+use kafka_protocol::ResponseError;
 
-use super::checked::Stored;
-use super::codec::Framing;
+use super::codec::{self, Framing};
 use super::{
-    Batch, BatchBuilder, BatchHeader, Batches, Checked, Compression, Corrupt, InvalidBatch, Magic,
-    NO_TIMESTAMP, Record, TimestampType, codec, legacy, records,
+    Batch, BatchBuilder, BatchHeader, Batches, Compression, Corrupt, Magic, Marker, NO_TIMESTAMP,
+    Record, TimestampType, legacy, records,
 };
 use crate::config::{CompressionType, MessageFormat, TopicConfig};
-use crate::ids::Offset;
+use crate::ids::{LeaderEpoch, Offset};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
@@ -101,13 +101,13 @@ pub fn check(records: Bytes, rules: &Rules, now_ms: i64) -> Result<Checked, Inva
     if compression == Compression::Zstd && rules.magic < Magic::V2 {
         return Err(InvalidBatch::Zstd);
     }
-    let mut walk = Walk { rules, now_ms, count: 0, max_timestamp: NO_TIMESTAMP };
+    let mut validator = Validator { rules, now_ms, count: 0, max_timestamp: NO_TIMESTAMP };
     let suits_topic =
         (first.magic, rules.magic, first.compression) == (Magic::V2, Magic::V2, compression);
-    let in_place = if suits_topic { walk.in_place(&first, &records)? } else { None };
+    let in_place = if suits_topic { validator.in_place(&first, &records)? } else { None };
     let (header, stored) = match in_place {
         Some(kept) => kept,
-        None => walk.rebuild(&first, &records, compression)?,
+        None => validator.rebuild(&first, &records, compression)?,
     };
     let checked = Checked::new(header, stored, first.marker()?);
 
@@ -177,14 +177,14 @@ thread_local! {
 }
 
 /// The pass over the records, and what it has learnt so far.
-struct Walk<'a> {
+struct Validator<'a> {
     rules: &'a Rules,
     now_ms: i64,
     count: i32,
     max_timestamp: i64,
 }
 
-impl Walk<'_> {
+impl Validator<'_> {
     #[inline(always)]
     fn visit(&mut self, record: &Record, magic: Magic) -> Result<(), InvalidBatch> {
         let (index, timestamp, now_ms) = (self.count, record.timestamp, self.now_ms);
@@ -260,7 +260,7 @@ impl Walk<'_> {
             _ => BatchHeader::blank(magic),
         };
         let mut builder = BatchBuilder::like(self.stamped(BatchHeader { compression, ..template }));
-        let mut payload_serves = true;
+        let mut can_reuse_payload = true;
         let mut batches = Batches::new(source);
         for batch in &mut batches {
             let batch = batch?;
@@ -270,7 +270,7 @@ impl Walk<'_> {
                 check_header(&batch, self.rules)?;
             }
             let (records, framing) = batch.unpack()?;
-            payload_serves &= may_keep(framing)? && records.shift() == 0;
+            can_reuse_payload &= may_keep(framing)? && records.shift() == 0;
             if batch.magic == Magic::V2 {
                 // The iterator below takes over-long varints, and headers are copied as they are.
                 records::visit_each(&batch, records.plain(), |_| Ok::<_, Corrupt>(()))?;
@@ -281,7 +281,7 @@ impl Walk<'_> {
                 if magic < Magic::V2 && record.headers.iter().next().is_some() {
                     return Err(InvalidBatch::NeedsFormat2);
                 }
-                payload_serves &= record.offset == offset;
+                can_reuse_payload &= record.offset == offset;
                 builder.append(&Record { offset, ..record });
             }
         }
@@ -291,12 +291,183 @@ impl Walk<'_> {
         let same_wrapping = (first.magic, magic, first.compression)
             == (Magic::V1, Magic::V1, compression)
             && compression != Compression::None;
-        if same_wrapping && payload_serves {
+        if same_wrapping && can_reuse_payload {
             // The offsets inside are relative and count from 0, so only the wrapper needs writing.
             let mut wrapper = Vec::new();
             legacy::write(&mut wrapper, &builder.header, None, Some(first.payload()?));
             return Ok((builder.header, Stored::Messages(wrapper)));
         }
         Ok(Stored::build(builder))
+    }
+}
+
+/// Records that have passed [`check`], and lack only their offsets and leader epoch. The log calls
+/// [`Self::assign`] and writes [`Self::slices`].
+#[derive(Clone, Debug)]
+pub struct Checked {
+    header: BatchHeader,
+    marker: Option<Marker>,
+    stored: Stored,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Stored {
+    /// The header is kept apart, so that it can be patched while the body stays in the request.
+    Batch { head: [u8; BatchHeader::SIZE], body: Bytes },
+    /// Messages of format 0 or 1 whose offsets can be changed without recompressing: a set of
+    /// uncompressed ones, or a compressed wrapper of format 1.
+    Messages(Vec<u8>),
+    /// A wrapper of format 0 holds absolute offsets, so it is compressed anew when they change.
+    Wrapper { plain: Box<BatchBuilder>, bytes: Vec<u8> },
+}
+
+impl Stored {
+    /// Returns the header of all that was built, too.
+    pub(super) fn build(builder: BatchBuilder) -> (BatchHeader, Self) {
+        let mut header = builder.header;
+        let stored = match (header.magic, header.compression) {
+            (Magic::V2, _) => {
+                let body = builder.finish().slice(BatchHeader::SIZE..);
+                Self::Batch { head: header.seal(&body), body }
+            }
+            (Magic::V1, _) | (_, Compression::None) => Self::Messages(builder.into_vec()),
+            _ => Self::Wrapper { plain: Box::new(builder.clone()), bytes: builder.into_vec() },
+        };
+        (header, stored)
+    }
+}
+
+impl Checked {
+    pub(super) fn new(header: BatchHeader, stored: Stored, marker: Option<Marker>) -> Self {
+        let mut checked = Self { header, marker, stored };
+        checked.measure();
+        checked
+    }
+
+    /// Describes the whole append as one batch, even when it is a set of old messages: its first
+    /// and last offset, size, count, maximum timestamp and producer.
+    pub fn header(&self) -> &BatchHeader {
+        &self.header
+    }
+
+    /// The time that a Produce answer reports, if the topic stamps records itself.
+    pub fn log_append_time(&self) -> Option<i64> {
+        let stamped = self.header.timestamp_type == TimestampType::LogAppendTime;
+        stamped.then_some(self.header.max_timestamp)
+    }
+
+    /// Present if this is a control batch that ends a transaction.
+    pub fn marker(&self) -> Option<Marker> {
+        self.marker
+    }
+
+    /// Sets the first offset and the leader epoch. May be repeated. The size can change, though
+    /// only for compressed messages of format 0.
+    pub fn assign(&mut self, base_offset: Offset, leader_epoch: LeaderEpoch) {
+        let header = &mut self.header;
+        header.last_offset = base_offset + (header.last_offset - header.base_offset);
+        header.base_offset = base_offset;
+        match &mut self.stored {
+            Stored::Batch { head, .. } => {
+                header.leader_epoch = leader_epoch;
+                (&mut head[..]).put_i64(base_offset.0);
+                (&mut head[12..]).put_i32(leader_epoch.0);
+            }
+            Stored::Messages(set) if header.compression == Compression::None => {
+                legacy::renumber(set, base_offset);
+            }
+            Stored::Messages(wrapper) => legacy::renumber(wrapper, header.last_offset),
+            Stored::Wrapper { plain, bytes } => {
+                plain.renumber(base_offset);
+                *bytes = plain.clone().into_vec();
+                self.measure();
+            }
+        }
+    }
+
+    /// The bytes to write, one slice after the other. Either may be empty.
+    pub fn slices(&self) -> [&[u8]; 2] {
+        match &self.stored {
+            Stored::Batch { head, body } => [head, body],
+            Stored::Messages(bytes) | Stored::Wrapper { bytes, .. } => [&[], bytes],
+        }
+    }
+
+    fn measure(&mut self) {
+        self.header.size = self.slices().iter().map(|slice| slice.len()).sum();
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidBatch {
+    #[error("The batch is corrupt: {0}.")]
+    Corrupt(#[from] Corrupt),
+    #[error("The batch is invalid: {0}.")]
+    Malformed(&'static str),
+    #[error("Kafka's consumers cannot read {0}.")]
+    Unreadable(&'static str),
+    #[error("The records do not suit this version of Produce: {0}.")]
+    Unsuited(&'static str),
+    #[error("The batch has {size} bytes, and max.message.bytes allows {limit}.")]
+    TooLarge { size: usize, limit: usize },
+    #[error("The records have {size} bytes, and segment.bytes allows {limit}.")]
+    LargerThanSegment { size: usize, limit: usize },
+    #[error("zstd needs Produce v7 or later.")]
+    ZstdTooEarly,
+    #[error("zstd needs a message.format.version of 0.11.0 or later.")]
+    Zstd,
+    #[error("Headers, idempotence and transactions need message.format.version 0.11.0 or later.")]
+    NeedsFormat2,
+    #[error("Record {index} of the batch does not have the next offset.")]
+    OffsetDelta { index: i32 },
+    #[error("Compacted topic cannot accept message without key.")]
+    MissingKey { index: i32 },
+    #[error(
+        "Timestamp {timestamp} is out of range: message.timestamp.difference.max.ms allows it to \
+         differ from {now_ms} by {limit_ms} ms."
+    )]
+    Timestamp { index: i32, timestamp: i64, now_ms: i64, limit_ms: u64 },
+    #[error("Producer should not set timestamp type to LogAppendTime.")]
+    TimestampType,
+}
+
+impl InvalidBatch {
+    pub fn code(&self) -> ResponseError {
+        use Corrupt::{Checksum, DecompressedSize, Magic, Size};
+        match self {
+            // Clients retry this code, so it is only for what may have been damaged on the way.
+            Self::Corrupt(Checksum { .. } | Magic(_) | Size(_)) => ResponseError::CorruptMessage,
+            Self::Corrupt(DecompressedSize) | Self::TooLarge { .. } => {
+                ResponseError::MessageTooLarge
+            }
+            Self::Corrupt(_)
+            | Self::Malformed(_)
+            | Self::Unreadable(_)
+            | Self::Unsuited(_)
+            | Self::OffsetDelta { .. }
+            | Self::MissingKey { .. } => ResponseError::InvalidRecord,
+            Self::LargerThanSegment { .. } => ResponseError::RecordListTooLarge,
+            Self::Zstd | Self::ZstdTooEarly => ResponseError::UnsupportedCompressionType,
+            Self::NeedsFormat2 => ResponseError::UnsupportedForMessageFormat,
+            Self::Timestamp { .. } | Self::TimestampType => ResponseError::InvalidTimestamp,
+        }
+    }
+
+    /// Whether Kafka gives the log start offset with this refusal.
+    pub fn tells_log_start(&self) -> bool {
+        use ResponseError::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
+        !matches!(self, Self::Unsuited(_) | Self::ZstdTooEarly)
+            && !matches!(self.code(), CorruptMessage | MessageTooLarge | RecordListTooLarge)
+    }
+
+    /// The first record at fault, for Produce v8's `record_errors`.
+    pub fn record_index(&self) -> Option<i32> {
+        match *self {
+            Self::OffsetDelta { index }
+            | Self::MissingKey { index }
+            | Self::Timestamp { index, .. } => Some(index),
+            Self::TimestampType => Some(0),
+            _ => None,
+        }
     }
 }

@@ -8,8 +8,8 @@ use zurau_wire::ids::{Offset, ProducerId};
 use zurau_wire::record::{Batch, BatchHeader, Corrupt, Magic, Record, Retained};
 
 use super::key_map::KeyMap;
-use crate::entries::AbortedTransaction;
-use crate::producers::LastWord;
+use crate::index::AbortedTransaction;
+use crate::producers::LastBatch;
 
 /// Each producer's aborted transactions, in order.
 pub struct Aborts(HashMap<ProducerId, Vec<AbortedTransaction>>);
@@ -28,46 +28,46 @@ impl Aborts {
     }
 }
 
-pub enum Fate {
-    Kept,
-    Rebuilt(Bytes),
-    Dropped,
+pub enum Action {
+    Keep,
+    Replace(Bytes),
+    Drop,
 }
 
-pub struct Verdict {
-    pub fate: Fate,
+pub struct Filtered {
+    pub action: Action,
     /// It leaves a tombstone or a marker that goes once `delete.retention.ms` has passed.
     pub expires: bool,
 }
 
-/// Sees every batch from the log's start, in order.
-pub struct Sieve {
+/// Decides which records a pass keeps. It must be given every batch from the log's start, in order.
+pub struct RecordFilter {
     keys: KeyMap,
     /// `keys` knows the records below this offset. Later ones all stay.
     mapped_end: Offset,
-    /// Where the last segment that will be sifted ends.
+    /// The end offset of the last segment that the pass rewrites.
     end: Offset,
     pub aborts: Aborts,
-    last_words: HashMap<ProducerId, LastWord>,
+    last_batches: HashMap<ProducerId, LastBatch>,
     /// The producers met inside a transaction, and whether any of its batches stays.
     in_transaction: HashMap<ProducerId, bool>,
 }
 
-impl Sieve {
+impl RecordFilter {
     pub fn new(
         keys: KeyMap,
         mapped_end: Offset,
         end: Offset,
         aborts: Aborts,
-        last_words: HashMap<ProducerId, LastWord>,
+        last_batches: HashMap<ProducerId, LastBatch>,
     ) -> Self {
-        Self { keys, mapped_end, end, aborts, last_words, in_transaction: HashMap::new() }
+        Self { keys, mapped_end, end, aborts, last_batches, in_transaction: HashMap::new() }
     }
 
     /// `expired` says that the batch has lain in the clean part for `delete.retention.ms`.
-    pub fn sift(&mut self, batch: &Batch, expired: bool) -> Result<Verdict, Corrupt> {
+    pub fn filter_batch(&mut self, batch: &Batch, expired: bool) -> Result<Filtered, Corrupt> {
         if batch.is_control {
-            return Ok(self.sift_marker(batch, expired));
+            return Ok(self.filter_marker(batch, expired));
         }
         let mut expires = false;
         let retained = match self.aborts.of(batch) {
@@ -78,17 +78,17 @@ impl Sieve {
                 stays
             })?,
         };
-        let fate = match retained {
-            Retained::All => Fate::Kept,
-            Retained::Some(bytes) => Fate::Rebuilt(bytes),
-            Retained::Nothing if self.is_needed(batch) => Fate::Rebuilt(batch.emptied()),
-            Retained::Nothing => Fate::Dropped,
+        let action = match retained {
+            Retained::All => Action::Keep,
+            Retained::Some(bytes) => Action::Replace(bytes),
+            Retained::Nothing if self.is_needed(batch) => Action::Replace(batch.emptied()),
+            Retained::Nothing => Action::Drop,
         };
         if batch.is_transactional {
             *self.in_transaction.entry(batch.producer_id).or_default() |=
-                !matches!(fate, Fate::Dropped);
+                !matches!(action, Action::Drop);
         }
-        Ok(Verdict { fate, expires })
+        Ok(Filtered { action, expires })
     }
 
     fn stays(&self, record: &Record, expired: bool) -> bool {
@@ -97,20 +97,23 @@ impl Sieve {
             || (record.key.is_some_and(is_latest) && (record.value.is_some() || !expired))
     }
 
-    /// A marker outlives its transaction's batches by a pass. Its key means nothing here.
-    fn sift_marker(&mut self, marker: &Batch, expired: bool) -> Verdict {
+    /// A transaction marker is dropped only by a pass that finds no batch of its transaction left.
+    /// A marker's key plays no part in compaction.
+    fn filter_marker(&mut self, marker: &Batch, expired: bool) -> Filtered {
         let data_stays = self.in_transaction.remove(&marker.producer_id);
         let expires = data_stays != Some(true) && !self.is_needed(marker);
         if expires && expired && data_stays.is_none() {
-            return Verdict { fate: Fate::Dropped, expires: false };
+            return Filtered { action: Action::Drop, expires: false };
         }
-        Verdict { fate: Fate::Kept, expires }
+        Filtered { action: Action::Keep, expires }
     }
 
-    /// Whether a batch must stay even if empty: it tells where its producer stands, or it is the
-    /// last, without which a reader could not step from the clean part to the log's end.
+    /// Whether a batch must be kept even without records. A producer's last batch holds its epoch
+    /// and sequence. The last batch of the pass holds the offset by which a consumer gets past the
+    /// removed records.
     fn is_needed(&self, batch: &BatchHeader) -> bool {
-        let last_word = self.last_words.get(&batch.producer_id).is_some_and(|word| word.is(batch));
-        batch.magic == Magic::V2 && (last_word || batch.next_offset() == self.end)
+        let last_batch =
+            self.last_batches.get(&batch.producer_id).is_some_and(|word| word.is(batch));
+        batch.magic == Magic::V2 && (last_batch || batch.next_offset() == self.end)
     }
 }

@@ -1,12 +1,15 @@
-//! How background work waits, and how it spreads over threads. None wakes without a reason.
+//! What the background threads are built from: a delay queue, a stop signal, a parallel map and a
+//! rate limit. None of them polls.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-/// Work that falls due at set times.
-pub struct Agenda<T> {
+use super::error::{Result, StorageError};
+
+/// A queue whose items can be taken once their delay has passed.
+pub struct DelayQueue<T> {
     items: Mutex<Items<T>>,
     changed: Condvar,
 }
@@ -17,14 +20,14 @@ struct Items<T> {
     closed: bool,
 }
 
-impl<T> Default for Agenda<T> {
+impl<T> Default for DelayQueue<T> {
     fn default() -> Self {
         let items = Items { by_time: BTreeMap::new(), added: 0, closed: false };
         Self { items: Mutex::new(items), changed: Condvar::new() }
     }
 }
 
-impl<T> Agenda<T> {
+impl<T> DelayQueue<T> {
     pub fn add(&self, delay: Duration, item: T) {
         let mut items = self.items.lock();
         let key = (Instant::now() + delay, items.added);
@@ -59,25 +62,25 @@ impl<T> Agenda<T> {
     }
 }
 
-/// The signal to end, which cuts every sleep short.
+/// Tells the background threads to end, and wakes those that sleep on it.
 #[derive(Default)]
-pub struct Stop {
-    given: Mutex<bool>,
+pub struct StopSignal {
+    signalled: Mutex<bool>,
     changed: Condvar,
 }
 
-impl Stop {
-    pub fn give(&self) {
-        *self.given.lock() = true;
+impl StopSignal {
+    pub fn signal(&self) {
+        *self.signalled.lock() = true;
         self.changed.notify_all();
     }
 
-    pub fn is_given(&self) -> bool {
-        *self.given.lock()
+    pub fn is_signalled(&self) -> bool {
+        *self.signalled.lock()
     }
 
     pub fn sleep(&self, duration: Duration) {
-        self.changed.wait_while_for(&mut self.given.lock(), |given| !*given, duration);
+        self.changed.wait_while_for(&mut self.signalled.lock(), |signalled| !*signalled, duration);
     }
 }
 
@@ -96,4 +99,40 @@ pub fn in_parallel<J: Send, R: Send>(
         worker();
     });
     results.into_inner()
+}
+
+/// The rate is checked once for this many bytes, so that a small batch does not read the clock.
+const CHECK_INTERVAL_BYTES: u64 = 32 << 10;
+
+pub struct Throttle<'a> {
+    stop: &'a StopSignal,
+    bytes_per_second: f64,
+    unchecked_bytes: u64,
+    last_check: Instant,
+}
+
+impl<'a> Throttle<'a> {
+    pub fn new(stop: &'a StopSignal, bytes_per_second: f64) -> Self {
+        Self { stop, bytes_per_second, unchecked_bytes: 0, last_check: Instant::now() }
+    }
+
+    /// Counts `bytes`, and sleeps if the work is ahead of the rate.
+    pub fn spend(&mut self, bytes: u64) -> Result<()> {
+        self.unchecked_bytes += bytes;
+        if self.unchecked_bytes < CHECK_INTERVAL_BYTES {
+            Ok(())
+        } else {
+            self.wait_for(self.unchecked_bytes)
+        }
+    }
+
+    /// Sleeps until `bytes` are allowed since the last wait. Fails as closed when the broker stops.
+    pub fn wait_for(&mut self, bytes: u64) -> Result<()> {
+        let allowed = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second.max(1.0));
+        if let Some(early) = allowed.checked_sub(self.last_check.elapsed()) {
+            self.stop.sleep(early);
+        }
+        (self.unchecked_bytes, self.last_check) = (0, Instant::now());
+        if self.stop.is_signalled() { Err(StorageError::Closed) } else { Ok(()) }
+    }
 }

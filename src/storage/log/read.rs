@@ -1,0 +1,432 @@
+//! Reading a log: by offset for Fetch, and by time for ListOffsets.
+//!
+//! A fetch gets a range of a file for `sendfile`, never the bytes themselves.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use zurau_wire::ids::{LeaderEpoch, Offset};
+
+use super::{Log, Offsets, State};
+use crate::disk;
+use crate::error::{ReadError, Result, StorageError, if_present};
+use crate::index::{AbortedTransaction, Index};
+use crate::segment::Segment;
+
+/// How far a reader may see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UpTo {
+    LogEnd,
+    HighWatermark,
+    LastStable,
+}
+
+impl UpTo {
+    pub fn of(self, offsets: &Offsets) -> Offset {
+        match self {
+            Self::LogEnd => offsets.log_end,
+            Self::HighWatermark => offsets.high_watermark,
+            Self::LastStable => offsets.last_stable,
+        }
+    }
+}
+
+/// Whole batches in a file. The range stays readable when its segment is deleted or compacted.
+/// After a truncation the file can end before it.
+#[derive(Clone, Debug)]
+pub struct FileSlice {
+    pub file: Arc<File>,
+    pub position: u64,
+    pub len: usize,
+}
+
+impl FileSlice {
+    fn new(file: Arc<File>, range: &Range<u64>) -> Self {
+        Self { file, position: range.start, len: (range.end - range.start) as usize }
+    }
+
+    pub fn read_bytes(&self) -> std::io::Result<Bytes> {
+        let mut bytes = vec![0; self.len];
+        self.file.read_exact_at(&mut bytes, self.position)?;
+        Ok(bytes.into())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Read<Slice = FileSlice> {
+    /// The log's offsets at the moment of the read.
+    pub offsets: Offsets,
+    pub slice: Option<Slice>,
+    /// The aborted transactions that overlap the slice, if the read is up to the stable offset.
+    pub aborted: Vec<AbortedTransaction>,
+    /// The slice runs to the end of a finished segment, so waiting would not make it longer.
+    pub ends_segment: bool,
+    /// The reader may see further batches, which did not fit.
+    pub leaves_more: bool,
+}
+
+impl Read {
+    fn empty(offsets: Offsets) -> Self {
+        Self { offsets, slice: None, aborted: Vec::new(), ends_segment: false, leaves_more: false }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct ReadRequest {
+    offset: Offset,
+    max_bytes: u64,
+    up_to: UpTo,
+    at_least_one: bool,
+}
+
+impl Log {
+    /// Finds the whole batches from the one that holds `offset`, within one segment and within
+    /// `max_bytes`; with `at_least_one`, the first batch is returned whatever its size.
+    ///
+    /// Without `wait`, only the latest batches are found, and with no system call. With it the
+    /// read blocks, and leaves the slice in the page cache.
+    pub fn read(
+        &self,
+        offset: Offset,
+        max_bytes: usize,
+        up_to: UpTo,
+        at_least_one: bool,
+        wait: bool,
+    ) -> Result<Read, ReadError> {
+        let request = ReadRequest { offset, max_bytes: max_bytes as u64, up_to, at_least_one };
+        loop {
+            let state = self.open_state()?;
+            let offsets = state.offsets();
+            if !(offsets.log_start..=offsets.log_end).contains(&offset) {
+                return Err(ReadError::OutOfRange(offsets));
+            }
+            if let Some(read) = state.read_from_memory(request, offsets) {
+                return Ok(read);
+            }
+            if !wait {
+                return Err(ReadError::WouldBlock);
+            }
+            let segment = state.contents.segments[state.contents.floor(offset)].clone();
+            drop(state);
+            if let Some(read) =
+                self.unless_replaced(&segment, self.read_from_disk(&segment, request, offsets))?
+            {
+                return Ok(read);
+            }
+        }
+    }
+
+    /// Checks the result of reading `segment` without a lock. Returns `None` if the segment was
+    /// truncated, compacted, moved or deleted meanwhile. That change has finished by the time this
+    /// returns, so the caller can repeat the read.
+    pub(super) fn unless_replaced<T>(
+        &self,
+        segment: &Segment,
+        read: Result<T>,
+    ) -> Result<Option<T>> {
+        if segment.file.is_retired() || matches!(read, Err(StorageError::Closed)) {
+            drop(self.maintenance.lock());
+            return Ok(None);
+        }
+        self.report_error(read).map(Some)
+    }
+
+    fn read_from_disk(
+        &self,
+        first: &Segment,
+        request: ReadRequest,
+        offsets: Offsets,
+    ) -> Result<Read> {
+        let mut read = Read::empty(offsets);
+        let wanted = request.offset..request.up_to.of(&offsets);
+        let mut segment = first.clone();
+        let (range, next_offset) = loop {
+            if let Some(found) = locate(&segment, wanted.clone(), request)? {
+                break found;
+            }
+            // Compaction has removed the rest of this segment.
+            let next = self.open_state()?.contents.after(segment.base).cloned();
+            segment.check_live()?;
+            match next {
+                Some(next) if next.base < wanted.end => segment = next,
+                _ => return Ok(read),
+            }
+        };
+        read.leaves_more = next_offset < wanted.end;
+        if range.is_empty() {
+            return Ok(read);
+        }
+        let file = segment.file.lend()?;
+        disk::warm(&file, segment.file.path(), range.clone())?;
+        read.slice = Some(FileSlice::new(file, &range));
+        read.ends_segment =
+            range.end == segment.size && self.open_state()?.contents.after(segment.base).is_some();
+        if request.up_to == UpTo::LastStable {
+            read.aborted = self.aborted_between(request.offset..next_offset)?;
+        }
+        // The cleaner removes an aborted transaction from the index only after it has replaced the
+        // segments with its records. So if this segment is still live, `aborted` is complete.
+        segment.check_live().map(|()| read)
+    }
+
+    /// The aborted transactions that overlap `offsets`, which are stable. Blocks.
+    pub(crate) fn aborted_between(
+        &self,
+        offsets: Range<Offset>,
+    ) -> Result<Vec<AbortedTransaction>> {
+        let (mut aborted, mut from) = (Vec::new(), offsets.start);
+        loop {
+            let state = self.open_state()?;
+            let contents = &state.contents;
+            let mut later =
+                contents.segments.range(contents.floor(from)..).map(|later| &later.aborts);
+            let next = later.find_map(|index| {
+                Some((index, index.last().filter(|last| last.last_offset >= from)?))
+            });
+            let Some((index, last)) = next.map(|(index, last)| (index.clone(), last)) else {
+                return Ok(aborted);
+            };
+            drop(state);
+            if !collect_aborted(&index, from..offsets.end, &mut aborted)? {
+                return Ok(aborted);
+            }
+            from = last.last_offset.next();
+        }
+    }
+}
+
+impl State {
+    /// `None` if the answer is not in memory.
+    fn read_from_memory(&self, request: ReadRequest, offsets: Offsets) -> Option<Read> {
+        let mut read = Read::empty(offsets);
+        let wanted = request.offset..request.up_to.of(&offsets);
+        if wanted.is_empty() || (request.max_bytes == 0 && !request.at_least_one) {
+            return Some(read);
+        }
+        let end = wanted.end;
+        let (range, next_offset) =
+            self.tail.locate(wanted, request.max_bytes, request.at_least_one)?;
+        read.leaves_more = next_offset < end;
+        if range.is_empty() {
+            return Some(read);
+        }
+        let active = self.contents.active();
+        read.slice = Some(FileSlice::new(active.file.lend_if_open()?, &range));
+        if request.up_to == UpTo::LastStable {
+            let aborts =
+                Some(&active.aborts).filter(|index| index.is_in_memory_from(request.offset))?;
+            collect_aborted(aborts, request.offset..next_offset, &mut read.aborted).ok()?;
+        }
+        Some(read)
+    }
+}
+
+/// Adds the index's transactions that overlap `offsets` to `found`. Returns whether the index of a
+/// later segment can hold more.
+fn collect_aborted(
+    index: &Index<AbortedTransaction>,
+    offsets: Range<Offset>,
+    found: &mut Vec<AbortedTransaction>,
+) -> Result<bool> {
+    index.visit_from(offsets.start, |aborted| {
+        if aborted.first_offset < offsets.end {
+            found.push(aborted);
+        }
+        aborted.last_stable_offset < offsets.end
+    })
+}
+
+/// The positions of the batches that answer a read, and an offset above all of theirs. `None` if
+/// the segment ends before the first offset.
+fn locate(
+    segment: &Segment,
+    offsets: Range<Offset>,
+    request: ReadRequest,
+) -> Result<Option<(Range<u64>, Offset)>> {
+    let mut scanner = segment.scan_from(offsets.start)?;
+    let Some(first) = scanner.next()? else { return Ok(None) };
+    let start = scanner.position();
+    let least = if request.at_least_one { first.size as u64 } else { 0 };
+    let limit = start.saturating_add(request.max_bytes.max(least));
+
+    let mut scanner = segment
+        .scan_near(|entry| entry.offset < offsets.end && u64::from(entry.position) < limit)?;
+    let (mut end, mut next_offset) = (start, offsets.start);
+    let walked = scanner.find(|batch, position| {
+        let batch_end = position + batch.size as u64;
+        let excluded = batch.last_offset >= offsets.end || batch_end > limit;
+        (end, next_offset) = match excluded {
+            true => (position, batch.base_offset),
+            false => (batch_end, batch.next_offset()),
+        };
+        excluded
+    });
+    match walked {
+        // The batches before the damage are served; the read that starts there reports it.
+        Err(StorageError::Damaged(_)) if end > start => {}
+        walked => _ = walked?,
+    }
+    Ok(Some((start..end.max(start), next_offset)))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timestamped {
+    pub offset: Offset,
+    pub timestamp: i64,
+    pub leader_epoch: Option<LeaderEpoch>,
+}
+
+impl Log {
+    /// The first record whose timestamp is `timestamp` or later. The caller hides it if it lies
+    /// past what its reader may see. Blocks.
+    pub fn offset_for_timestamp(&self, timestamp: i64) -> Result<Option<Timestamped>> {
+        let mut from = Offset(0);
+        loop {
+            let state = self.open_state()?;
+            let contents = &state.contents;
+            from = from.max(state.log_start);
+            let reaches = |&number: &usize| {
+                contents.segments[number].max_timestamp().unwrap_or(0) >= timestamp
+            };
+            let candidate = (contents.floor(from)..contents.segments.len()).find(reaches);
+            let Some(number) = candidate.filter(|_| from < state.log_end) else { return Ok(None) };
+            let (segment, end) = (contents.segments[number].clone(), contents.end_of(number));
+            drop(state);
+            match self.unless_replaced(&segment, search(&segment, from, timestamp))? {
+                Some(Some(found)) => return Ok(Some(found)),
+                Some(None) => from = end,
+                None => {}
+            }
+        }
+    }
+
+    /// The answer to version 0 of ListOffsets, in descending order: the start of each segment that
+    /// was last written at or before `timestamp`, and the log end offset. A `timestamp` of -1 asks
+    /// for all of them, and -2 for the earliest. Blocks.
+    pub fn segment_offsets_before(&self, timestamp: i64, now_ms: i64) -> Result<Vec<Offset>> {
+        let state = self.open_state()?;
+        let start_of =
+            |segment: &Segment| (segment.base.max(state.log_start), segment.file.clone());
+        let starts: Vec<_> = state.contents.segments.iter().map(start_of).collect();
+        let end = (state.contents.active().size > 0).then_some(state.log_end);
+        drop(state);
+
+        let mut offsets: Vec<Offset> = starts.iter().map(|(start, _)| *start).chain(end).collect();
+        let count = match timestamp {
+            -2 => 1,
+            -1 => offsets.len(),
+            _ if end.is_some() && now_ms <= timestamp => offsets.len(),
+            _ => {
+                let mut count = starts.len();
+                for (_, file) in starts.iter().rev() {
+                    let modified = self.report_error(if_present(disk::modified_ms(file.path())))?;
+                    if modified.is_some_and(|modified| modified <= timestamp) {
+                        break;
+                    }
+                    count -= 1;
+                }
+                count
+            }
+        };
+        offsets.truncate(count);
+        offsets.reverse();
+        Ok(offsets)
+    }
+}
+
+fn search(segment: &Segment, from: Offset, timestamp: i64) -> Result<Option<Timestamped>> {
+    let earlier = segment.times.last_where(|entry| entry.timestamp < timestamp)?;
+    let mut scanner = segment.scan_from(earlier.map_or(from, |entry| entry.offset.max(from)))?;
+    while let Some(header) = scanner.find(|batch, _| batch.max_timestamp >= timestamp)? {
+        let found = scanner.inspect(|batch| {
+            for record in &batch.records()? {
+                let record = record?;
+                if record.timestamp >= timestamp && record.offset >= from {
+                    return Ok(Some((record.offset, record.timestamp)));
+                }
+            }
+            Ok(None)
+        })?;
+        if let Some((offset, timestamp)) = found {
+            let leader_epoch = LeaderEpoch::known(header.leader_epoch.0);
+            return Ok(Some(Timestamped { offset, timestamp, leader_epoch }));
+        }
+    }
+    Ok(None)
+}
+
+const MAX_BATCHES: usize = 512;
+/// After this long, the kernel may have dropped a batch from the page cache.
+const WARM_SECONDS: u32 = 60;
+
+/// The positions of the latest batches of the active segment. With them, a consumer that keeps up
+/// is served without a system call.
+pub struct Tail {
+    /// The offset and the position at which the remembered batches begin.
+    start: (Offset, u64),
+    batches: VecDeque<Recent>,
+}
+
+struct Recent {
+    next_offset: Offset,
+    end_position: u32,
+    appended_second: u32,
+}
+
+impl Tail {
+    pub fn new(offset: Offset, position: u64) -> Self {
+        Self { start: (offset, position), batches: VecDeque::new() }
+    }
+
+    pub fn push(&mut self, next_offset: Offset, end_position: u64, now_ms: i64) {
+        if self.batches.len() == MAX_BATCHES {
+            self.forget_oldest();
+        }
+        let (end_position, appended_second) = (end_position as u32, (now_ms / 1000) as u32);
+        self.batches.push_back(Recent { next_offset, end_position, appended_second });
+    }
+
+    /// Forgets the batches that may have gone cold, and gives back their memory.
+    pub fn expire(&mut self, now_ms: i64) {
+        let horizon = ((now_ms / 1000) as u32).saturating_sub(WARM_SECONDS);
+        while self.batches.front().is_some_and(|oldest| oldest.appended_second < horizon) {
+            self.forget_oldest();
+        }
+        self.batches.shrink_to_fit();
+    }
+
+    fn forget_oldest(&mut self) {
+        if let Some(oldest) = self.batches.pop_front() {
+            self.start = (oldest.next_offset, oldest.end_position.into());
+        }
+    }
+
+    /// The positions of the whole batches that answer a read of `offsets`, and the offset that
+    /// follows them. `None` if the read starts before the tail.
+    pub fn locate(
+        &self,
+        offsets: Range<Offset>,
+        max_bytes: u64,
+        at_least_one: bool,
+    ) -> Option<(Range<u64>, Offset)> {
+        if offsets.start < self.start.0 {
+            return None;
+        }
+        let boundary = |batches_before: usize| match batches_before.checked_sub(1) {
+            Some(last) => (self.batches[last].next_offset, self.batches[last].end_position.into()),
+            None => self.start,
+        };
+        let first = self.batches.partition_point(|batch| batch.next_offset <= offsets.start);
+        let (_, position) = boundary(first);
+        let limit = position.saturating_add(max_bytes);
+        let fitting = self.batches.partition_point(|batch| u64::from(batch.end_position) <= limit);
+        let visible = self.batches.partition_point(|batch| batch.next_offset <= offsets.end);
+        let (next_offset, end) =
+            boundary(fitting.max(first + usize::from(at_least_one)).min(visible));
+        Some((position..end, next_offset))
+    }
+}
