@@ -269,14 +269,22 @@ impl Log {
         self.forget_unflushed(&mut state, unflushed);
     }
 
-    /// Closes the log and gives its folder another name. Returns the new path. Blocks.
+    /// Closes the log, renames its folder and returns the new path. Blocks.
+    ///
+    /// A full directory may have no room for the new name. It then stays online, and the call can
+    /// be repeated. The log stays closed, so that a new topic of the same name never gets its
+    /// records.
     pub(super) fn close_and_rename(&self, name: &str) -> Result<PathBuf> {
         self.close();
         let (log_dir, path) = (self.log_dir(), self.state.lock().contents.path.clone());
         log_dir.check_online()?;
         let renamed = log_dir.path.join(name);
-        log_dir.offline_on_any_error(disk::rename(&path, &renamed))?;
+        log_dir.offline_on_disk_error(disk::rename(&path, &renamed))?;
         Ok(renamed)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.state.lock().closed
     }
 
     fn open_state(&self) -> Result<MutexGuard<'_, State>> {

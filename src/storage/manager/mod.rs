@@ -83,6 +83,10 @@ impl LogManager {
             return Err(StorageError::Closed);
         }
         if let Some(log) = self.logs.read().get(partition) {
+            if log.is_closed() {
+                // Its directory is offline, or was too full to remove it.
+                return log.log_dir().check_writable().and(Err(StorageError::Closed));
+            }
             return log.log_dir().check_online().map(|()| log.clone());
         }
         if let Some(offline) = self.offline_directory().filter(|_| !is_new) {
@@ -156,9 +160,12 @@ impl LogManager {
         let _membership = self.membership.lock();
         in_parallel(self.directories.len(), self.directories.iter().collect(), |log_dir| {
             let logs = log_dir.current_logs();
+            // A log whose removal failed was closed without a flush, and needs recovery.
+            let can_flush_all = !logs.iter().any(|log| log.is_closed());
             logs.iter().for_each(|log| log.stop());
-            let _ = flush_all(log_dir, &logs)
-                .and_then(|_| log_dir.offline_on_any_error(log_dir.mark_clean()));
+            if flush_all(log_dir, &logs).is_ok() && can_flush_all {
+                let _ = log_dir.offline_on_any_error(log_dir.mark_clean());
+            }
             logs.iter().for_each(|log| log.close());
         });
     }

@@ -14,7 +14,7 @@ use super::{LogManager, Moves};
 use crate::context::LogContext;
 use crate::decisions::Decision;
 use crate::directory::{DirFailure, Directory};
-use crate::error::{Result, StorageError};
+use crate::error::{Result, StorageError, if_space};
 use crate::lock::{LockedDir, LogDirs, OpenError};
 use crate::log::FutureLog;
 use crate::names::Folder;
@@ -147,12 +147,16 @@ impl ScannedDir {
                 self.current.push(partition);
             } else if has_current || all_seen {
                 let to_delete = root.join(Folder::delete_name(&partition));
-                disk::rename(&future, &to_delete)?;
-                self.directory.context.remove_folder_later(
-                    Duration::ZERO,
-                    &self.directory,
-                    to_delete,
-                );
+                if if_space(disk::rename(&future, &to_delete))?.is_some() {
+                    self.directory.context.remove_folder_later(
+                        Duration::ZERO,
+                        &self.directory,
+                        to_delete,
+                    );
+                } else {
+                    // A full disk may have no room for another name.
+                    disk::remove_directory(&future)?;
+                }
                 moving.push(partition);
             }
         }

@@ -96,6 +96,19 @@ fn a_new_log_inherits_nothing_from_a_deleted_one() {
 }
 
 #[test]
+fn a_log_whose_removal_failed_is_not_reused_and_is_recovered_at_the_next_start() {
+    let store = Store::new(&[]);
+    store.fill(5);
+    // This is what a rename that fails on a full disk leaves behind.
+    store.log.close();
+    assert_eq!(create(&store, 0, true).err(), Some(ErrorCode::NotLeaderOrFollower));
+
+    let setup = store.stop();
+    assert!(!setup.path("a/.kafka_cleanshutdown").exists());
+    assert_eq!(setup.start().log.offsets().log_end, Offset(5));
+}
+
+#[test]
 fn only_logs_in_use_hold_files() {
     let store = Store::new(&[("segment.bytes", "100")]);
     (1..200).for_each(|partition| _ = create(&store, partition, true).unwrap());
