@@ -109,7 +109,8 @@ impl Directory {
         if if_space(self.checkpoint())?.is_none() || disk::is_full(&self.path)? {
             self.full.store(true, SeqCst);
             decision::record(&Decision::DirectoryFull { directory: self.path.clone() });
-            // These logs cannot be flushed, but the batches that a crash left unsynced can be synced.
+            // These logs cannot be flushed, but the batches that a crash left unsynced can be
+            // synced.
             self.logs().iter().try_for_each(|log| log.sync_for(SyncCause::DirectoryFull))?;
         }
         Ok(())
@@ -178,7 +179,8 @@ impl Directory {
         CheckpointOffsets { recovery_point, high_watermark, log_start, first_dirty }
     }
 
-    /// Records that some log's [`CheckpointOffsets`] have changed. Until then, `checkpoint` does nothing.
+    /// Records that some log's [`CheckpointOffsets`] have changed. Until then, `checkpoint` does
+    /// nothing.
     pub fn note_change(&self) {
         // Reading before writing keeps the threads that move high watermarks from contending for
         // this cache line.

@@ -235,7 +235,8 @@ pub fn create_directory(path: &Path) -> Result<()> {
     step(created, "create the directory", path)
 }
 
-/// Whether the file system of `directory` has too little space, or too few inodes, left for this user.
+/// Whether the file system of `directory` has too little space, or too few inodes, left for this
+/// user.
 pub fn is_full(directory: &Path) -> Result<bool> {
     let space = rustix::fs::statvfs(directory).during("ask for the free space of", directory)?;
     let free_blocks = if geteuid().is_root() { space.f_bfree } else { space.f_bavail };

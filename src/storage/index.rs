@@ -49,7 +49,8 @@ impl<E: Entry> Index<E> {
         }
     }
 
-    /// Makes the file. A full disk may refuse even an empty one, which then waits for [`Self::store`].
+    /// Makes the file. A full disk may refuse even an empty one, which then waits for
+    /// [`Self::store`].
     pub fn create_file(&mut self) -> Result<()> {
         self.missing = if_space(disk::create(self.file.path()))?.is_none();
         Ok(())

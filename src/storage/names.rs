@@ -100,8 +100,9 @@ pub enum Folder {
     Future(TopicPartition),
     /// `orders-0.<uuid>-delete`
     Deleted,
-    /// `orders~stray.<uuid>-0`: a log that was set aside. Kafka 2.4.1 does not start beside a folder
-    /// whose name does not end in a partition's number, so this cannot be Kafka 3's `-stray`.
+    /// `orders~stray.<uuid>-0`: a log that was set aside. Kafka 2.4.1 does not start beside a
+    /// folder whose name does not end in a partition's number, so this cannot be Kafka 3's
+    /// `-stray`.
     Stray,
 }
 

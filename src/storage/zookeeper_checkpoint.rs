@@ -1,4 +1,4 @@
-//! The file in each log directory that holds the latest state of ZooKeeper that the broker has seen.
+//! The file in each log directory that records the latest ZooKeeper state the broker has seen.
 
 use zurau_zk::Checkpoint;
 

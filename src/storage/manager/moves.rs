@@ -116,8 +116,8 @@ impl Moves {
 }
 
 impl LogManager {
-    /// Starts to move a log in the background, in place of any move under way. Naming the
-    /// directory that the log is in calls a move off.
+    /// Starts to move a log in the background, in place of any move under way. Naming the directory
+    /// that the log is in cancels a move.
     pub fn move_log(&self, partition: &TopicPartition, directory: &Path) -> Result<(), MoveError> {
         let to = self.directories.iter().find(|known| known.path == directory);
         let to = to.ok_or_else(|| MoveError::UnknownDirectory(directory.to_owned()))?;

@@ -30,7 +30,7 @@ pub fn settings(
             continue;
         };
         let value = value.to_str().ok_or_else(|| ConfigError::Variable(variable.to_string()))?;
-        // Kubernetes again.
+        // Kubernetes sets such variables for a service too.
         if name == "PORT" && value.starts_with("tcp://") {
             continue;
         }

@@ -105,8 +105,9 @@ impl ThrottledReplicas {
 }
 
 impl TopicConfig {
-    /// An override that is not valid is passed over, since any tool can write one to ZooKeeper.
-    /// If it was to protect records, the default is no substitute, and all cleanup is off.
+    /// An invalid override is ignored, since any tool can write one to ZooKeeper. If its setting
+    /// decides which records are kept, the default could delete too much, so retention and
+    /// compaction are turned off for the topic.
     pub fn resolve(settings: &Settings, overrides: &Properties) -> Self {
         let topic = Resolver { settings, overrides };
         let policies: Vec<String> = topic.get("cleanup.policy");

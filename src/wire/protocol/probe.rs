@@ -1,10 +1,10 @@
 //! Learns the shape of a message from `kafka-protocol`'s own decoder, which publishes no schema.
 //!
-//! The decoder reads fields in order, and takes a field's bytes either all or not at all. So how far
-//! it gets in a made-up message tells what the next field is. If it takes 4 more bytes but not 1 or
-//! 2, the field is 4 wide. If the shortest whole message grows when that field holds 1 instead of 0,
-//! the field is an array, and the added bytes are its element. The made-up lengths are tiny, so the
-//! decoder reserves no memory to speak of.
+//! The decoder reads fields in order, and takes a field's bytes either all or not at all. So how
+//! far it gets in a made-up message tells what the next field is. If it takes 4 more bytes but not
+//! 1 or 2, the field is 4 wide. If the shortest whole message grows when that field holds 1 instead
+//! of 0, the field is an array, and the added bytes are its element. The made-up lengths are tiny,
+//! so the decoder reserves no memory to speak of.
 
 use bytes::Bytes;
 

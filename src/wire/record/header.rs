@@ -70,10 +70,11 @@ impl FromStr for Compression {
     }
 }
 
-/// The offset and the length, which the length does not count.
+/// The size of the offset and length fields, which a batch's length does not include.
 pub(super) const LOG_OVERHEAD: usize = 12;
 const MAGIC_POSITION: usize = 16;
-/// Where the checksum's cover begins: the offset and the leader epoch lie before it.
+/// The position from which the checksum is computed. The offset and the leader epoch lie before it,
+/// so a leader can set them without computing it again.
 const CHECKED_FROM: usize = 21;
 
 const CODEC_BITS: u8 = 0x07;
@@ -88,7 +89,7 @@ pub struct BatchHeader {
     /// offset inside a compressed one, see [`super::Batch::first_offset`].
     pub base_offset: Offset,
     pub last_offset: Offset,
-    /// Of the whole batch, header included.
+    /// The size of the whole batch, header included.
     pub size: usize,
     pub leader_epoch: LeaderEpoch,
     pub magic: Magic,

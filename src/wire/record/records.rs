@@ -11,7 +11,7 @@ use crate::ids::Offset;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record<'a> {
     pub offset: Offset,
-    /// The batch's, under `LogAppendTime`.
+    /// Under `LogAppendTime`, this is the timestamp of the batch.
     pub timestamp: i64,
     pub key: Option<&'a [u8]>,
     /// `None` makes the record a tombstone.

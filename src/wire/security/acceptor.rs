@@ -1,4 +1,4 @@
-//! What one listener demands of those who connect.
+//! The TLS and SASL that a listener requires of incoming connections.
 
 use std::io;
 

@@ -18,7 +18,7 @@ pub struct Module {
     pub options: BTreeMap<String, String>,
 }
 
-/// Says where, but never what stands there.
+/// A syntax error. It gives the place but never the text there, which may be a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("expected {expected} on line {line}")]
 pub struct Malformed {

@@ -20,7 +20,7 @@ use crate::config::{Settings, keys};
 use crate::security::SetupError;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
-/// Whoever is refused must not be able to fill the disk with lines about it.
+/// Denials are logged at a limited rate, so that a denied client cannot fill the disk.
 const REPORT_INTERVAL_MS: i64 = 100;
 const REPORT_BURST: i64 = 100;
 
@@ -60,7 +60,8 @@ pub struct Authorizer {
     policy: Policy,
     index: RwLock<Index>,
     zookeeper: Zookeeper,
-    /// Held from a read of ZooKeeper until it is applied, so that none undoes a later one.
+    /// Held from a read of ZooKeeper until its result is applied, so that an older read never
+    /// overwrites a newer one.
     refreshing: tokio::sync::Mutex<()>,
     /// The time up to which the allowance for reports of denials has been used.
     reported_until_ms: AtomicI64,
@@ -98,7 +99,8 @@ impl Authorizer {
         filter.select(self.index.read().acls())
     }
 
-    /// In force on this broker when it returns, and on the others as soon as they hear of it.
+    /// The new ACLs are in force on this broker when this returns, and on the others once they see
+    /// the change notification.
     pub async fn add(&self, acls: &Acls) -> Result<()> {
         store::add(&self.zookeeper, acls).await?;
         self.refresh(acls.keys().cloned().collect()).await
@@ -111,7 +113,8 @@ impl Authorizer {
         Ok(removed)
     }
 
-    /// Runs until the connection to ZooKeeper is closed. Meanwhile the last ACLs read stay in force.
+    /// Runs until the connection to ZooKeeper is closed. Meanwhile the last ACLs read stay in
+    /// force.
     pub async fn follow(self: Arc<Self>, watcher: AclWatcher) {
         let mut watcher = Some(watcher);
         loop {
@@ -154,7 +157,8 @@ impl Authorizer {
         let mut stored = self.zookeeper.acls(&patterns).await?;
         // Once an ACL is in force, the broker must notice if ZooKeeper loses it.
         self.zookeeper.checkpoint().await?;
-        // All at once, so that no request sees a new permission without the denial that came with it.
+        // The changes are applied together, so that no request sees a new permission without the
+        // denial that came with it.
         let mut index = self.index.write();
         for pattern in patterns {
             match stored.remove(&pattern) {

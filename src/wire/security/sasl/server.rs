@@ -14,7 +14,7 @@ use crate::security::{SetupError, jaas};
 
 /// The mechanisms of one listener.
 pub struct Offer {
-    /// Each with the time after which a client must log in again, if it must.
+    /// Each mechanism, with the time after which a client must log in again, if there is one.
     pub mechanisms: Vec<(Mechanism, Option<Duration>)>,
     pub failure_delay: Duration,
     passwords: HashMap<String, String>,

@@ -29,7 +29,7 @@ pub type TlsStream = tokio_openssl::SslStream<TcpStream>;
 pub struct TlsServer(SslContext);
 
 impl TlsServer {
-    /// Only if it `may_ask` does the listener follow `ssl.client.auth`.
+    /// The listener follows `ssl.client.auth` only if `may_ask` is set.
     pub fn new(settings: &Settings, may_ask: bool) -> Result<Self, SetupError> {
         let client_auth = match settings.get(keys::SSL_CLIENT_AUTH).as_str() {
             "required" if may_ask => SslVerifyMode::PEER | SslVerifyMode::FAIL_IF_NO_PEER_CERT,
