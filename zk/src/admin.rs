@@ -75,10 +75,10 @@ impl Zookeeper {
 
     /// Creates a znode that the controller deletes when it has acted. False if it exists.
     pub(crate) async fn create_request(&self, path: &str, data: Vec<u8>) -> Result<bool> {
-        let verdict = self.transact(&[Operation::create(path, data.clone())]).await?;
-        let Err(conflict) = verdict else { return Ok(true) };
+        let result = self.transact(&[Operation::create(path, data.clone())]).await?;
+        let Err(conflict) = result else { return Ok(true) };
         let after_retry = conflict.after_retry;
-        conflict.lost_race()?;
+        conflict.fail_if_parent_missing()?;
         Ok(after_retry && self.get(path).await?.is_some_and(|(found, _)| found == data))
     }
 }

@@ -1,4 +1,5 @@
-//! The ephemeral registrations in `/brokers/ids`, and the HTTP addresses beside them.
+//! A broker's ephemeral znodes: its registration in `/brokers/ids`, its HTTP address in
+//! `/zurau/http`, and the peers that it cannot connect to in `/zurau/peer_failures`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,7 +16,7 @@ use crate::{
     Zookeeper, paths,
 };
 
-/// One life of a broker.
+/// A broker's znode under `/brokers/ids`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Registration {
     pub info: BrokerInfo,
@@ -51,7 +52,8 @@ impl Zookeeper {
         http: Option<&Address>,
     ) -> Result<Option<BrokerEpoch>> {
         let (path, data) = (paths::broker(broker.id), encode(broker, &timestamp()));
-        // Setting what was just created is how Kafka learns the czxid; it leaves version 1.
+        // The response to the set carries the czxid. Kafka does the same, so the znode has version
+        // 1.
         let mut operations = vec![
             Operation::create_as(Ephemeral, &path, data.clone()),
             Operation::set(&path, data, None),
@@ -65,7 +67,7 @@ impl Zookeeper {
             Ok(stat) => stat,
             Err(conflict) if conflict.path != path => return Err(conflict.into()),
             Err(conflict) => {
-                conflict.lost_race()?;
+                conflict.fail_if_parent_missing()?;
                 let session = self.client().await?.session_id().0;
                 let stat = self.get(&path).await?.map(|(_, stat)| stat);
                 stat.filter(|stat| stat.ephemeral_owner == session)
@@ -140,6 +142,33 @@ fn decode(path: &str, data: &[u8]) -> Result<(Vec<Endpoint>, Option<String>)> {
         endpoint(text).ok_or_else(|| Error::malformed(path, format!("{text:?} is no endpoint")))
     });
     Ok((endpoints.collect::<Result<_>>()?, znode.rack))
+}
+
+/// Why a connection fails, by the peer's broker epoch, so that no failure outlives a restart.
+type PeerFailures = BTreeMap<BrokerEpoch, String>;
+
+impl Zookeeper {
+    /// Replaces a broker's failures. Without any there is no znode, and no change writes nothing.
+    pub async fn set_peer_failures(&self, broker: BrokerId, all: &PeerFailures) -> Result<()> {
+        let path = paths::peer_failures(broker);
+        let stored = self.get(&path).await?.map(|(data, _)| data);
+        let wanted = (!all.is_empty()).then(|| to_json(all));
+        if stored == wanted {
+            return Ok(());
+        }
+        self.ensure(&[paths::PEER_FAILURES]).await?;
+        let deletion = stored.map(|_| Operation::delete(&path, None));
+        let creation = wanted.map(|data| Operation::create_as(Ephemeral, &path, data));
+        self.transact(&Vec::from_iter(deletion.into_iter().chain(creation))).await??;
+        Ok(())
+    }
+
+    /// By the broker that reports them.
+    pub async fn peer_failures(&self) -> Result<BTreeMap<BrokerId, PeerFailures>> {
+        let ids: Vec<BrokerId> = self.list_as(paths::PEER_FAILURES).await?;
+        self.get_each(&ids, |&id| paths::peer_failures(id), |path, data, _| parse_json(path, data))
+            .await
+    }
 }
 
 #[cfg(test)]

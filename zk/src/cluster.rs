@@ -1,4 +1,5 @@
-//! What a cluster has one of: its layout, its id, and the counters that hand out ids.
+//! Cluster-wide znodes: the top-level folders, the cluster id, and the counters of broker ids and
+//! producer ids.
 
 use std::ops::RangeInclusive;
 
@@ -78,7 +79,7 @@ impl Zookeeper {
             if let Err(conflict) =
                 self.transact(&[Operation::create(paths::CLUSTER_ID, data)]).await?
             {
-                conflict.lost_race()?;
+                conflict.fail_if_parent_missing()?;
             }
         }
     }
@@ -119,7 +120,7 @@ impl Zookeeper {
             match self.transact(&Vec::from_iter(creation.into_iter().chain([update]))).await? {
                 Ok(_) => return Ok(taken + 1..=end),
                 // If the conflict is with our own unanswered write, a block goes unused.
-                Err(conflict) => conflict.lost_race()?,
+                Err(conflict) => conflict.fail_if_parent_missing()?,
             }
         }
     }

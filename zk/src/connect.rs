@@ -2,6 +2,7 @@
 //! login, and the check of the server's version.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::net::lookup_host;
@@ -9,16 +10,44 @@ use tokio::time::timeout;
 use zookeeper_client::{Acls, Client, CreateMode, Error as ClientError, SaslOptions, SessionInfo};
 
 use crate::tunnel::Tunnel;
-use crate::{Error, Options, Result};
+use crate::{Error, Login, Result, Tls};
 
 const DEFAULT_PORT: u16 = 2181;
 
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// As `zookeeper.connect`: hosts separated by commas, then an optional chroot.
+    pub connect: String,
+    pub session_timeout: Duration,
+    /// How long the first connect may take.
+    pub connection_timeout: Duration,
+    pub create_chroot: bool,
+    pub login: Option<Login>,
+    pub tls: Option<Arc<dyn Tls>>,
+}
+
 impl Options {
+    /// For a short-lived command, which creates nothing by connecting.
+    pub fn for_tool(connect: &str) -> Self {
+        Self {
+            connect: connect.to_owned(),
+            session_timeout: Duration::from_secs(30),
+            connection_timeout: Duration::from_secs(10),
+            create_chroot: false,
+            login: None,
+            tls: None,
+        }
+    }
+
+    pub(crate) fn unreachable(&self, waited: Duration) -> Error {
+        Error::Unreachable { connect: self.connect.clone(), waited }
+    }
+
     pub(crate) fn invalid(&self, reason: &'static str) -> Error {
         Error::InvalidConnectString { connect: self.connect.clone(), reason }
     }
 
-    pub(crate) fn no_tunnel(&self, cause: &std::io::Error) -> Error {
+    pub(crate) fn tunnel_error(&self, cause: &std::io::Error) -> Error {
         let reason = format!("cannot listen on the loopback interface: {cause}");
         Error::Tls { server: self.connect.clone(), reason }
     }
@@ -62,7 +91,7 @@ impl Connector {
         if let Some(tls) = &options.tls {
             for (host, port) in &hosts {
                 let tunnel = Tunnel::new(host, *port, tls.clone(), options.session_timeout);
-                tunnels.push(tunnel.map_err(|cause| options.no_tunnel(&cause))?);
+                tunnels.push(tunnel.map_err(|cause| options.tunnel_error(&cause))?);
             }
         }
         Ok(Self { options, hosts, tunnels })
@@ -103,7 +132,7 @@ impl Connector {
     /// too, because the library looks it up at every reconnect, and its addresses may change.
     async fn endpoints(&self) -> Vec<String> {
         if self.options.tls.is_some() {
-            return self.tunnels.iter().map(|tunnel| tunnel.entrance.to_string()).collect();
+            return self.tunnels.iter().map(|tunnel| tunnel.local_address.to_string()).collect();
         }
         let of_hosts = self.hosts.iter().map(async |(host, port)| {
             // A name whose lookup is slow must not keep the session from the other hosts.

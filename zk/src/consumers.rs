@@ -22,7 +22,7 @@ impl Zookeeper {
             self.ensure(&[paths::parent(&path)]).await?;
             match self.transact(&[Operation::create(&path, data.clone())]).await? {
                 Ok(_) => break,
-                Err(conflict) => conflict.lost_race()?,
+                Err(conflict) => conflict.fail_if_parent_missing()?,
             }
         }
         Ok(())

@@ -1,4 +1,6 @@
-//! The race for `/controller`, and the epoch that fences every earlier winner.
+//! The controller election: the first broker to create `/controller` wins and raises
+//! `/controller_epoch`, which fences every earlier controller. Partition leaders are not elected
+//! here, but by the broker's `controller/machine/leader_election.rs`.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -48,7 +50,7 @@ impl Zookeeper {
             else {
                 let create = [Operation::create(paths::CONTROLLER_EPOCH, b"0".to_vec())];
                 if let Err(conflict) = self.transact(&create).await? {
-                    conflict.lost_race()?;
+                    conflict.fail_if_parent_missing()?;
                 }
                 continue;
             };

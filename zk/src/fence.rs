@@ -19,7 +19,8 @@ use zookeeper_client::Stat;
 
 use crate::{BrokerId, Error, Result, TopicName, ZkVersion, Zookeeper, Zxid, paths};
 
-/// Tells a topic from every other that has had its name: when its znode was created.
+/// Identifies a topic by when its znode was created, so that a topic that is deleted and created
+/// again under the same name counts as a different one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TopicIncarnation {
     pub zxid: Zxid,
@@ -122,8 +123,9 @@ impl Zookeeper {
         Ok((handle, checks))
     }
 
-    /// A write of a broker is one that it has acted on, so ZooKeeper must not lose it unnoticed.
-    pub(crate) fn wrote(&self) {
+    /// Requests a checkpoint after a broker's write. The broker acts on what it wrote, so it must
+    /// notice if ZooKeeper loses that write.
+    pub(crate) fn checkpoint_after_write(&self) {
         if self.fence.broker.is_some() {
             self.request_checkpoint();
         }

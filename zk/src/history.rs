@@ -1,12 +1,12 @@
-//! Noticing that ZooKeeper is not the one that a broker left: another cluster, or an older backup.
+//! Detects that ZooKeeper holds another cluster, or has been restored from an older backup.
 //!
 //! The server's own zxid cannot show a rollback, because it rises again with every session and
 //! jumps at every election of the ensemble. So each broker rewrites a znode of its own,
 //! `/zurau/checkpoints/ID`, whenever it acts on a change, and remembers the zxid of that write. No
 //! other process writes the znode: if it is older than remembered, ZooKeeper has lost writes.
 //!
-//! Every connection is checked before any request uses it. One that fails the check is treated
-//! like no connection at all, so the broker keeps its logs, ACLs and credentials as they are.
+//! Every connection is checked before any request uses it. One that fails the check is treated like
+//! no connection at all, so the broker keeps its logs, ACLs and credentials as they are.
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Notify, watch};
@@ -50,7 +50,7 @@ pub enum Mismatch {
 /// What a broker leaves in a ZooKeeper that it refuses to use, for `zurau status` to show.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MismatchReport {
-    /// The broker's own.
+    /// The id of the cluster that the broker belongs to.
     pub cluster_id: String,
     pub message: String,
 }
@@ -121,7 +121,8 @@ async fn compare(
     Ok(Some(Mismatch::RolledBack { connect, broker, seen: ours.zxid, is_accepted }))
 }
 
-/// A failure is passed over: the ZooKeeper of another cluster may well forbid the write.
+/// Writes a [`MismatchReport`]. Errors are ignored, because another cluster's ZooKeeper may well
+/// forbid the write.
 async fn report(ours: &Checkpoint, mismatch: &Mismatch, client: &Client, options: &Options) {
     let report =
         MismatchReport { cluster_id: ours.cluster_id.clone(), message: mismatch.to_string() };
@@ -143,7 +144,8 @@ impl Zookeeper {
                 report(&stored, &mismatch, &client, &self.options).await;
                 return Err(Error::Mismatch(mismatch));
             }
-            // Whoever wrote these notes meant the logs of the restored state, not those on disk.
+            // These orphan znodes describe the logs at the time of the backup, not those on disk
+            // now.
             let noted = self.orphans(stored.broker).await?.into_iter();
             self.forget_orphans(&Vec::from_iter(noted.map(|id| (stored.broker, id)))).await?;
         }

@@ -54,11 +54,11 @@ number_type! {
     BrokerId(i32)
 }
 number_type! {
-    /// One life of a broker: the czxid of its ephemeral registration.
+    /// The czxid of a broker's ephemeral registration. It rises each time the broker registers.
     BrokerEpoch(i64)
 }
 number_type! {
-    /// One reign of a controller: the number in `/controller_epoch`.
+    /// The number in `/controller_epoch`. It rises with each controller election.
     ControllerEpoch(i32)
 }
 number_type! {

@@ -1,7 +1,9 @@
 //! Kafka's state in ZooKeeper: the session, each znode's path and JSON, and fenced writes.
 //!
-//! Everything is a method of [`Zookeeper`], with a file for each family of znodes. A read of one
-//! znode fails if it is malformed; a read of many logs the malformed ones and skips them.
+//! Everything is a method of [`Zookeeper`], which does the job of Kafka's `KafkaZkClient`.
+//! `session.rs` keeps the connection, `read.rs`, `write.rs` and `watch.rs` are the primitives, and
+//! most other files cover one family of znodes. A read of one znode fails if it is malformed; a
+//! read of many logs the malformed ones and skips them.
 //!
 //! This crate is a part of zurau and has no stable API of its own.
 
@@ -14,7 +16,6 @@ mod connect;
 mod consumers;
 mod election;
 mod error;
-mod feed;
 mod fence;
 mod history;
 mod ids;
@@ -23,10 +24,8 @@ mod notifications;
 mod orphans;
 mod partitions;
 mod paths;
-mod peer_failures;
 mod protection;
 mod read;
-mod retry;
 mod session;
 mod topics;
 mod tunnel;
@@ -40,6 +39,7 @@ pub use acls::{
 pub use admin::ReassignmentPlan;
 pub use brokers::Registration;
 pub use configs::{ConfigChanges, ConfigEntity, ConfigWatcher, EntityConfig, QuotaName};
+pub use connect::Options;
 pub use election::{Claim, Controller};
 pub use error::{Error, Result};
 pub use fence::TopicIncarnation;
@@ -49,8 +49,7 @@ pub use orphans::Orphan;
 pub use partitions::{PartitionState, StateOutcome, StateWrite};
 pub use protection::{Login, Protection};
 pub use read::Versioned;
-pub use retry::persevere;
-pub use session::{Options, Zookeeper};
+pub use session::{Zookeeper, persevere};
 pub use topics::{MAX_REPLICAS, ReplicaAssignment, StoredTopic, TopicAssignment, are_replicas};
 pub use tunnel::{Stream, Tls};
 pub use watch::{Subject, Watch};

@@ -1,6 +1,7 @@
-//! Replicas that were moved off a broker and are yet to be deleted, noted under `/zurau/orphans`.
+//! Orphans: replicas that were moved off a broker and are yet to be deleted. Each has a znode under
+//! `/zurau/orphans`.
 //!
-//! A topic has only its name. Without these notes, a log that outlives its topic would pass for a
+//! Topics have no ids. Without these znodes, a log that outlives its topic would be mistaken for a
 //! replica of the next topic of that name.
 
 use std::collections::BTreeSet;
@@ -10,7 +11,7 @@ use futures_util::future::try_join_all;
 use crate::write::Operation;
 use crate::{BrokerId, Result, TopicPartition, Zookeeper, paths};
 
-/// What the note of a stopped replica holds. Any other note is empty.
+/// The data in the znode of a stopped replica. Any other orphan's znode is empty.
 const STOPPED: &[u8] = b"stopped";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,7 +35,7 @@ impl Zookeeper {
         self.transact_each(&Vec::from_iter(notes)).await.map(drop)
     }
 
-    /// A broker removes its own notes before it registers, so that write has no fence.
+    /// A broker removes its own orphan znodes before it registers, so that write has no fence.
     pub async fn forget_own_orphans(&self, replicas: &[(BrokerId, TopicPartition)]) -> Result<()> {
         self.unfenced().forget_orphans(replicas).await
     }
@@ -48,7 +49,7 @@ impl Zookeeper {
         self.list_as(&paths::orphans(broker)).await
     }
 
-    /// The notes of every broker, registered or not.
+    /// The orphans of every broker, registered or not.
     pub async fn all_orphans(&self) -> Result<Vec<Orphan>> {
         let brokers: Vec<BrokerId> = self.list_as(paths::ORPHANS).await?;
         let noted = try_join_all(brokers.iter().map(|&broker| self.orphans(broker))).await?;

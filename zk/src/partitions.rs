@@ -14,7 +14,7 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionState {
-    /// Of the controller that last changed the partition.
+    /// The epoch of the controller that last changed the partition.
     pub controller_epoch: ControllerEpoch,
     pub leader: Option<BrokerId>,
     pub leader_epoch: LeaderEpoch,
@@ -82,20 +82,20 @@ impl Zookeeper {
         self.create_missing(parents).await?;
 
         let transactions: Vec<_> = writes.iter().map(|write| vec![self.operation(write)]).collect();
-        let verdicts = self.transact_each(&transactions).await?;
-        let refused = writes.iter().zip(&verdicts).filter(|(_, verdict)| verdict.is_err());
+        let results = self.transact_each(&transactions).await?;
+        let refused = writes.iter().zip(&results).filter(|(_, result)| result.is_err());
         let refused: Vec<_> = refused.map(|(write, _)| write.partition.clone()).collect();
         let mut current = self.partition_states(&refused).await?;
 
-        let outcomes = writes.iter().zip(verdicts).map(|(write, verdict)| match verdict {
+        let outcomes = writes.iter().zip(results).map(|(write, result)| match result {
             Ok(()) => StateOutcome::Written(write.version()),
             Err(_) => write.after_refusal(current.remove(&write.partition)),
         });
         Ok(outcomes.collect())
     }
 
-    /// As [`Self::write_partition_states`], for a leader. A write is made only if its topic is still
-    /// the one that the leader was chosen for, and the znode still names the leader and its epoch.
+    /// As [`Self::write_partition_states`], for a leader. A write is made only if the topic has not
+    /// been deleted and created again, and the znode still names this leader and leader epoch.
     pub async fn write_isr_changes(
         &self,
         changes: &[(StateWrite, TopicIncarnation)],

@@ -32,7 +32,7 @@ pub const ROLLBACK_ACCEPTED: &str = "/zurau/rollback_accepted";
 
 /// The folders of requests and notifications. They hold no state, so operators do remove them to
 /// clear a backlog, and whoever next writes to one makes it again.
-pub const MAILBOXES: [&str; 7] = [
+pub const NOTIFICATION_FOLDERS: [&str; 7] = [
     "/admin",
     DELETIONS,
     CONFIG_CHANGES,
@@ -42,8 +42,8 @@ pub const MAILBOXES: [&str; 7] = [
     PREFIXED_ACL_CHANGES,
 ];
 
-/// With their ancestors, the znodes that a broker makes sure of when it starts. They are empty where
-/// Kafka's are null, so the block of producer ids, which Kafka parses, must not be among them.
+/// The znodes that a broker creates at startup if they are missing, with their ancestors. They are
+/// empty where Kafka's are null, so the producer id block, which Kafka parses, is not among them.
 pub const LAYOUT: [&str; 12] = [
     BROKERS,
     BROKER_SEQUENCE,
@@ -108,7 +108,7 @@ pub fn parent(path: &str) -> &str {
 }
 
 /// `/a`, `/a/b` and `/a/b/c` for `/a/b/c`.
-pub fn lineage(path: &str) -> impl Iterator<Item = &str> {
+pub fn with_ancestors(path: &str) -> impl Iterator<Item = &str> {
     let ancestors = path.match_indices('/').skip(1).map(|(end, _)| &path[..end]);
     ancestors.chain([path])
 }

@@ -40,7 +40,7 @@ impl fmt::Debug for Login {
 
 impl Zookeeper {
     /// Resolves [`Protection::AsTheBrokersDo`] for a handle that has just connected.
-    pub(crate) async fn settle_protection(mut self) -> Result<Self> {
+    pub(crate) async fn resolve_protection(mut self) -> Result<Self> {
         if self.options.login.as_ref().is_none_or(|it| it.protection != Protection::AsTheBrokersDo)
         {
             return Ok(self);

@@ -1,4 +1,10 @@
-//! The session: opened on a thread of its own, so that load cannot expire it, and kept open.
+//! Keeps a ZooKeeper session open, on its own thread so that load cannot make it expire.
+//!
+//! A session is connected, disconnected or ended. After a disconnect the client library reconnects,
+//! and requests wait until the new server has passed the rollback check in `history.rs`. When the
+//! library gives a session up, the thread resumes it if the ensemble still holds it, and otherwise
+//! opens a new one. Watches are lost in both cases, so the session number rises, and handles tied
+//! to the old number fail.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -13,42 +19,17 @@ use crate::fence::Fence;
 use crate::history::History;
 use crate::json::UnknownStateFields;
 use crate::protection::access_list;
-use crate::{Error, Login, Result, Tls};
+use crate::{Error, Options, Result};
 
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// How long a first connect may take before the log says what is being waited for.
-const PATIENCE: Duration = Duration::from_millis(500);
+const SLOW_CONNECT: Duration = Duration::from_millis(500);
 /// How often a ZooKeeper that holds the wrong data is looked at again.
 const MISMATCH_PAUSE: Duration = Duration::from_millis(500);
 const CLOSE_DEADLINE: Duration = Duration::from_secs(2);
 /// Some requests break the connection themselves, so none is repeated for ever.
 const ATTEMPTS: usize = 8;
-
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// As `zookeeper.connect`: hosts separated by commas, then an optional chroot.
-    pub connect: String,
-    pub session_timeout: Duration,
-    /// How long the first connect may take.
-    pub connection_timeout: Duration,
-    pub create_chroot: bool,
-    pub login: Option<Login>,
-    pub tls: Option<Arc<dyn Tls>>,
-}
-
-impl Options {
-    /// For a short-lived command, which creates nothing by connecting.
-    pub fn for_tool(connect: &str) -> Self {
-        Self {
-            connect: connect.to_owned(),
-            session_timeout: Duration::from_secs(30),
-            connection_timeout: Duration::from_secs(10),
-            create_chroot: false,
-            login: None,
-            tls: None,
-        }
-    }
-}
 
 /// A connection to the ensemble that outlives its sessions. Cheap to clone.
 ///
@@ -104,14 +85,15 @@ impl Zookeeper {
         if options.tls.is_some() {
             runtime.enable_io();
         }
-        let runtime = runtime.enable_time().build().map_err(|cause| options.no_tunnel(&cause))?;
-        let for_keeper = (options.clone(), shared.clone());
+        let runtime =
+            runtime.enable_time().build().map_err(|cause| options.tunnel_error(&cause))?;
+        let for_thread = (options.clone(), shared.clone());
         let keep = async move {
-            let (options, shared) = for_keeper;
+            let (options, shared) = for_thread;
             match Connector::new(options.clone()) {
                 Ok(connector) => {
-                    let keeper = Keeper { options, shared, connector, publisher };
-                    keeper.run(connected, close_requested).await;
+                    let thread = SessionThread { options, shared, connector, publisher };
+                    thread.run(connected, close_requested).await;
                 }
                 Err(error) => drop(connected.send(Err(error))),
             }
@@ -122,7 +104,7 @@ impl Zookeeper {
             .expect("the system can start a thread");
         first_outcome.await.map_err(|_| Error::Closed)??;
         let fence = Fence::default();
-        Self { options, current, closing, tied_to: None, fence, shared }.settle_protection().await
+        Self { options, current, closing, tied_to: None, fence, shared }.resolve_protection().await
     }
 
     /// Ends the session, so that its ephemeral znodes go at once. Gives up after two seconds.
@@ -216,21 +198,15 @@ fn went_unanswered(error: &ClientError) -> bool {
     )
 }
 
-impl Options {
-    fn unreachable(&self, waited: Duration) -> Error {
-        Error::Unreachable { connect: self.connect.clone(), waited }
-    }
-}
-
 /// The session's thread.
-struct Keeper {
+struct SessionThread {
     options: Arc<Options>,
     shared: Arc<Shared>,
     connector: Connector,
     publisher: watch::Sender<Option<Session>>,
 }
 
-impl Keeper {
+impl SessionThread {
     async fn run(self, connected: oneshot::Sender<Result<()>>, mut closing: watch::Receiver<bool>) {
         tokio::select! {
             () = self.keep_open(connected) => {}
@@ -240,7 +216,7 @@ impl Keeper {
         }
         let Some(Session { client, .. }) = self.publisher.send_replace(None) else { return };
         let mut states = client.state_watcher();
-        // The library says goodbye to the server when the last clone of the client is gone.
+        // The library closes the session when the last clone of the client is dropped.
         drop(client);
         let closed = async {
             while !states.state().is_terminated() {
@@ -316,7 +292,7 @@ impl Keeper {
         let Options { connect, connection_timeout: limit, .. } = &*self.options;
         let give_up = async {
             let deadline = sleep(*limit);
-            sleep(PATIENCE.min(*limit)).await;
+            sleep(SLOW_CONNECT.min(*limit)).await;
             tracing::info!("Waiting up to {} ms for ZooKeeper at {connect}", limit.as_millis());
             deadline.await;
         };
@@ -347,8 +323,9 @@ impl Keeper {
     /// The library gives a session up after a long silence, but an ensemble that was down all that
     /// time still honours it. Resuming it keeps the broker registered.
     ///
-    /// Each attempt to resume renews the session, answered or not. So a new session first proves
-    /// that answers arrive, or a broker that hears none would hold `/controller` for ever.
+    /// Each attempt to resume renews the session on the server, even if the response is lost. So a
+    /// new session is opened first, to prove that responses arrive. Otherwise a broker that can
+    /// send but not receive would hold `/controller` for ever.
     async fn reopen(&self, previous: &SessionInfo) -> Result<Client> {
         loop {
             let fresh = self.open().await?;
@@ -376,5 +353,20 @@ impl Keeper {
             made.map_err(|cause| Error::refused(chroot, cause))?;
         }
         client.chroot(chroot.to_owned()).map_err(|_| self.options.invalid("invalid chroot"))
+    }
+}
+
+/// Repeats an attempt until it succeeds. `None` once the connection has been closed for good.
+pub async fn persevere<T, F>(purpose: &str, attempt: impl Fn() -> F) -> Option<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    loop {
+        match attempt().await {
+            Ok(outcome) => return Some(outcome),
+            Err(Error::Closed) => return None,
+            Err(error) => tracing::warn!("cannot {purpose} yet: {error}"),
+        }
+        sleep(RETRY_PAUSE).await;
     }
 }

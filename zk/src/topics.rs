@@ -14,7 +14,7 @@ use crate::{
     ZkVersion, Zookeeper, paths,
 };
 
-/// Of one partition. Far more than is of any use, and few enough to be searched as a list.
+/// The most replicas of one partition: more than anyone needs, and few enough for a linear search.
 pub const MAX_REPLICAS: usize = 1000;
 
 /// Whether a partition can have this list as its replicas.
@@ -134,7 +134,7 @@ impl Zookeeper {
             ];
             let Err(conflict) = self.transact(&operations).await? else { return Ok(true) };
             let (exists, after_retry) = (conflict.path == path, conflict.after_retry);
-            conflict.lost_race()?;
+            conflict.fail_if_parent_missing()?;
             if exists {
                 return Ok(after_retry && self.holds(topic, assignment).await?);
             }
@@ -190,8 +190,8 @@ impl Zookeeper {
         let present: HashSet<String> = levels.next().into_iter().flatten().collect();
         let delete = |path: String| Operation::delete(path, None);
         let mut transactions: Vec<_> = levels.rev().flatten().map(|it| vec![delete(it)]).collect();
-        // These go together, or a topic created again at once would lose its settings or be
-        // deleted by the old mark.
+        // A topic's assignment, settings and deletion mark are removed in one multi. Otherwise a
+        // topic created again at once could lose its settings, or be deleted by the old mark.
         for roots in topics.iter().map(roots_of) {
             let roots = roots.into_iter().filter(|root| present.contains(root));
             transactions.push(roots.map(delete).chain([count_removal()]).collect());
@@ -222,7 +222,7 @@ impl Zookeeper {
     }
 }
 
-/// The version of `/brokers/topics`, which Kafka never reads, is what `fence.rs` checks.
+/// Raises the version of `/brokers/topics`, which `fence.rs` checks and Kafka never reads.
 fn count_removal() -> Operation {
     Operation::set(paths::TOPICS, Vec::new(), None)
 }

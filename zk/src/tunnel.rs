@@ -35,13 +35,13 @@ pub trait Tls: Debug + Send + Sync {
 }
 
 pub(crate) struct Tunnel {
-    pub entrance: SocketAddr,
+    pub local_address: SocketAddr,
     listener: TcpListener,
     host: String,
     port: u16,
     tls: Arc<dyn Tls>,
     /// The time after which the library has surely given a connection up.
-    patience: Duration,
+    io_timeout: Duration,
     /// Each connection begins with the next of the host's addresses.
     connections: AtomicUsize,
     failure: Mutex<Option<Error>>,
@@ -52,13 +52,22 @@ impl Tunnel {
         host: &str,
         port: u16,
         tls: Arc<dyn Tls>,
-        patience: Duration,
+        io_timeout: Duration,
     ) -> io::Result<Arc<Self>> {
         let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
-        let (entrance, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
+        let (local_address, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
         let (host, connections, failure) = (host.to_owned(), 0.into(), Mutex::default());
-        Ok(Arc::new(Self { entrance, listener, host, port, tls, patience, connections, failure }))
+        Ok(Arc::new(Self {
+            local_address,
+            listener,
+            host,
+            port,
+            tls,
+            io_timeout,
+            connections,
+            failure,
+        }))
     }
 
     pub fn failure(&self) -> Option<Error> {
@@ -71,28 +80,29 @@ impl Tunnel {
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let entrance = SocketAddrV4::new(Ipv4Addr::LOCALHOST, self.entrance.port());
-            match spawn_blocking(move || is_own_socket(peer, entrance)).await {
-                Ok(Ok(true)) => drop(tokio::spawn(self.clone().carry(local))),
+            let local_address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, self.local_address.port());
+            match spawn_blocking(move || is_own_socket(peer, local_address)).await {
+                Ok(Ok(true)) => drop(tokio::spawn(self.clone().forward(local))),
                 Ok(Err(cause)) => self.report(format!("cannot read /proc/self: {cause}")),
                 Ok(Ok(false)) | Err(_) => {}
             }
         }
     }
 
-    /// To end is to close the library's connection, which makes it try again or try another host.
-    async fn carry(self: Arc<Self>, mut local: TcpStream) {
-        let Ok(Ok(socket)) = timeout(self.patience, self.dial()).await else { return };
+    /// Forwards one connection. Returning closes it, which makes the library retry or try another
+    /// host.
+    async fn forward(self: Arc<Self>, mut local: TcpStream) {
+        let Ok(Ok(socket)) = timeout(self.io_timeout, self.dial()).await else { return };
         // Requests and answers are small, and must not wait for more to send.
         let _ = (local.set_nodelay(true), socket.set_nodelay(true));
-        let mut remote = match timeout(self.patience, self.tls.secure(socket, &self.host)).await {
+        let mut remote = match timeout(self.io_timeout, self.tls.secure(socket, &self.host)).await {
             Ok(Ok(remote)) => remote,
             Ok(Err(cause)) => return self.report(cause.to_string()),
             Err(_) => return,
         };
         let mut copy = std::pin::pin!(copy_bidirectional(&mut local, &mut remote));
         // Under TLS 1.3 a server refuses the client's certificate only after the handshake.
-        match timeout(self.patience, &mut copy).await {
+        match timeout(self.io_timeout, &mut copy).await {
             Ok(Err(cause)) if cause.raw_os_error().is_none() => self.report(cause.to_string()),
             Ok(_) => {}
             Err(_) => {

@@ -58,8 +58,8 @@ impl Operation {
     }
 }
 
-/// How a transaction ended: with the metadata of the last znode it set, or without any effect.
-pub(crate) type Verdict = Result<Option<Stat>, Conflict>;
+/// The metadata of the last znode that a transaction set, or the conflict that made it fail.
+pub(crate) type TransactionResult = Result<Option<Stat>, Conflict>;
 
 /// A znode was not as the transaction expected: present, absent, or at another version.
 #[derive(Clone, Debug)]
@@ -72,7 +72,7 @@ pub(crate) struct Conflict {
 
 impl Conflict {
     /// Lets a caller try again after losing a race, but not when a parent znode is missing.
-    pub fn lost_race(self) -> Result<()> {
+    pub fn fail_if_parent_missing(self) -> Result<()> {
         if self.cause == ClientError::NoNode { Err(self.into()) } else { Ok(()) }
     }
 }
@@ -85,27 +85,29 @@ impl From<Conflict> for Error {
 
 impl Zookeeper {
     /// Applies all of the operations or none.
-    pub(crate) async fn transact(&self, operations: &[Operation]) -> Result<Verdict> {
+    pub(crate) async fn transact(&self, operations: &[Operation]) -> Result<TransactionResult> {
         let transaction = [operations.iter().collect()];
-        match self.transact_apart(&transaction).await?.remove(0) {
-            Err(conflict) if self.restore_mailbox(&conflict).await? => {
-                Ok(self.transact_apart(&transaction).await?.remove(0))
+        match self.send_pipelined(&transaction).await?.remove(0) {
+            Err(conflict) if self.recreate_folder(&conflict).await? => {
+                Ok(self.send_pipelined(&transaction).await?.remove(0))
             }
-            verdict => Ok(verdict),
+            result => Ok(result),
         }
     }
 
-    /// Says whether the conflict may have come from a missing mailbox, which now exists.
-    pub(crate) async fn restore_mailbox(&self, conflict: &Conflict) -> Result<bool> {
+    /// Recreates a missing folder of notifications, and returns whether its absence may have caused
+    /// the conflict.
+    pub(crate) async fn recreate_folder(&self, conflict: &Conflict) -> Result<bool> {
         let folder = paths::parent(&conflict.path);
-        let may_lack = conflict.cause == ClientError::NoNode && paths::MAILBOXES.contains(&folder);
+        let may_lack =
+            conflict.cause == ClientError::NoNode && paths::NOTIFICATION_FOLDERS.contains(&folder);
         if may_lack {
             self.ensure(&[folder]).await?;
         }
         Ok(may_lack)
     }
 
-    /// Applies many transactions in order, hundreds to a request, and gives the verdict of each.
+    /// Applies many transactions in order, hundreds to a request, and returns the result of each.
     pub(crate) async fn transact_each(
         &self,
         transactions: &[Vec<Operation>],
@@ -113,17 +115,17 @@ impl Zookeeper {
         let batches = batches(transactions);
         let merged: Vec<Vec<&Operation>> =
             batches.iter().map(|batch| batch.iter().flatten().collect()).collect();
-        let mut verdicts = Vec::with_capacity(transactions.len());
-        for (verdict, batch) in self.transact_apart(&merged).await?.into_iter().zip(batches) {
-            if verdict.is_ok() || batch.len() == 1 {
-                verdicts.extend(std::iter::repeat_n(verdict.map(drop), batch.len()));
+        let mut results = Vec::with_capacity(transactions.len());
+        for (result, batch) in self.send_pipelined(&merged).await?.into_iter().zip(batches) {
+            if result.is_ok() || batch.len() == 1 {
+                results.extend(std::iter::repeat_n(result.map(drop), batch.len()));
                 continue;
             }
             // One conflict fails a whole multi, so its transactions are sent again one by one.
             let apart: Vec<Vec<&Operation>> = batch.iter().map(Vec::from_iter).collect();
-            verdicts.extend(self.transact_apart(&apart).await?.into_iter().map(|it| it.map(drop)));
+            results.extend(self.send_pipelined(&apart).await?.into_iter().map(|it| it.map(drop)));
         }
-        Ok(verdicts)
+        Ok(results)
     }
 
     /// Creates the znodes that do not exist yet, without data. Parents must come first.
@@ -139,9 +141,10 @@ impl Zookeeper {
         self.transact_each(&deletions).await.map(drop)
     }
 
-    /// Makes sure of these znodes and their ancestors, and writes nothing if they all exist.
+    /// Creates these znodes and their ancestors where they are missing.
     pub(crate) async fn ensure(&self, leaves: &[&str]) -> Result<()> {
-        let wanted: BTreeSet<&str> = leaves.iter().flat_map(|leaf| paths::lineage(leaf)).collect();
+        let wanted: BTreeSet<&str> =
+            leaves.iter().flat_map(|leaf| paths::with_ancestors(leaf)).collect();
         let wanted: Vec<String> = wanted.into_iter().map(str::to_owned).collect();
         let present: Vec<(String, ())> =
             self.get_each(&wanted, String::clone, |_, _, _| Ok(())).await?;
@@ -151,7 +154,10 @@ impl Zookeeper {
     }
 
     /// Sends a multi for each transaction, pipelined, and repeats those that go unanswered.
-    async fn transact_apart(&self, transactions: &[Vec<&Operation>]) -> Result<Vec<Verdict>> {
+    async fn send_pipelined(
+        &self,
+        transactions: &[Vec<&Operation>],
+    ) -> Result<Vec<TransactionResult>> {
         for operations in transactions {
             let bytes = size(operations.iter().copied());
             if bytes > MAX_REQUEST_BYTES {
@@ -160,12 +166,12 @@ impl Zookeeper {
                 return Err(Error::TooLarge { path, bytes });
             }
         }
-        let mut verdicts: Vec<Option<Verdict>> = vec![None; transactions.len()];
+        let mut results: Vec<Option<TransactionResult>> = vec![None; transactions.len()];
         let (login, mut after_retry) = (self.options.login.as_ref(), false);
         loop {
-            let open: Vec<usize> = (0..verdicts.len()).filter(|&i| verdicts[i].is_none()).collect();
+            let open: Vec<usize> = (0..results.len()).filter(|&i| results[i].is_none()).collect();
             if open.is_empty() {
-                return Ok(verdicts.into_iter().flatten().collect());
+                return Ok(results.into_iter().flatten().collect());
             }
             let ((handle, checks), mut attempts) = (self.checks().await?, 0);
             let (open, checks) = (&open, &checks);
@@ -190,26 +196,28 @@ impl Zookeeper {
                 }
             });
             let answers = answers.await.map_err(|error| match error {
-                // It is the fence that tied the write to the session of the registration.
+                // The caller did not ask for one session. The fence tied the write to the session
+                // of the broker's registration, which has ended with it.
                 Error::SessionEnded if self.tied_to.is_none() => Error::NotRegistered,
                 error => error,
             })?;
-            self.wrote();
+            self.checkpoint_after_write();
             after_retry |= attempts > 1;
             for (answer, &index) in answers.into_iter().zip(open) {
-                verdicts[index] = judge(answer, checks, &transactions[index], after_retry)?;
+                results[index] =
+                    interpret_response(answer, checks, &transactions[index], after_retry)?;
             }
         }
     }
 }
 
-/// `None` if the transaction has to be sent again with new checks.
-fn judge(
+/// Interprets the response to a multi. `None` if it has to be sent again with new checks.
+fn interpret_response(
     answer: Result<Vec<MultiWriteResult>, (usize, ClientError)>,
     checks: &[Check],
     operations: &[&Operation],
     after_retry: bool,
-) -> Result<Option<Verdict>> {
+) -> Result<Option<TransactionResult>> {
     use ClientError::{BadVersion, NoNode, NodeExists, NotEmpty};
     let (index, cause) = match answer {
         Ok(results) => {

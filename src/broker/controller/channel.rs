@@ -1,4 +1,5 @@
-//! The controller's line to one broker: one connection, one request at a time, in order.
+//! The controller's connection to one broker, like Kafka's `ControllerChannelManager`. Requests are
+//! sent in order, one at a time, and each is retried until the broker answers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,20 +12,20 @@ use zurau_wire::ids::{Address, BrokerId, BrokerInfo, TopicName, TopicPartition};
 use zurau_wire::protocol::{ErrorCode, Request, outcome};
 use zurau_wire::security::Dialer;
 
-use super::frames::{Stamp, inter_broker_version};
 use super::machine::{Event, Message};
+use super::requests::{ControlHeader, inter_broker_version};
 
 /// How many messages may wait for a broker that is registered but does not answer.
-const BACKLOG: usize = 1024;
+const QUEUE_CAPACITY: usize = 1024;
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 
-/// Dropping it drops whatever has not been delivered.
+/// The request queue of one broker. Dropping it discards the requests that are not yet delivered.
 pub struct Channel {
     queue: mpsc::Sender<Message>,
     queued: u64,
     progress: watch::Receiver<Progress>,
-    courier: JoinHandle<()>,
+    sender: JoinHandle<()>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -34,10 +35,10 @@ struct Progress {
 }
 
 impl Channel {
-    /// What the broker's answers mean for the controller goes to `events`.
+    /// Starts the sending task, which reports failed and deleted replicas to `events`.
     pub fn open(
         broker: &BrokerInfo,
-        stamp: Stamp,
+        header: ControlHeader,
         settings: Arc<Settings>,
         dialer: Dialer,
         events: mpsc::UnboundedSender<Event>,
@@ -48,15 +49,23 @@ impl Channel {
             tracing::warn!("Cannot reach broker {}: it has no listener {listener}", broker.id);
             return None;
         };
-        let (queue, messages) = mpsc::channel(BACKLOG);
+        let (queue, messages) = mpsc::channel(QUEUE_CAPACITY);
         let (reporter, progress) = watch::channel(Progress::default());
         let broker = broker.id;
-        let courier =
-            Courier { broker, address, stamp, settings, dialer, events, reporter, line: None };
-        Some(Self { queue, queued: 0, progress, courier: tokio::spawn(courier.run(messages)) })
+        let sender = RequestSender {
+            broker,
+            address,
+            header,
+            settings,
+            dialer,
+            events,
+            reporter,
+            connection: None,
+        };
+        Some(Self { queue, queued: 0, progress, sender: tokio::spawn(sender.run(messages)) })
     }
 
-    /// False if the backlog is full.
+    /// Queues a request. Returns false if the queue is full.
     pub fn send(&mut self, message: Message) -> bool {
         self.queued += 1;
         self.queue.try_send(message).is_ok()
@@ -74,33 +83,36 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.courier.abort();
+        self.sender.abort();
     }
 }
 
-struct Courier {
+/// The task that works through a [`Channel`]'s queue, like Kafka's `RequestSendThread`.
+struct RequestSender {
     broker: BrokerId,
     address: Address,
-    stamp: Stamp,
+    header: ControlHeader,
     settings: Arc<Settings>,
     dialer: Dialer,
     events: mpsc::UnboundedSender<Event>,
     reporter: watch::Sender<Progress>,
-    line: Option<Connection>,
+    connection: Option<Connection>,
 }
 
-impl Courier {
+impl RequestSender {
     async fn run(mut self, mut messages: mpsc::Receiver<Message>) {
         use ErrorCode::{StaleBrokerEpoch, StaleControllerEpoch};
         while let Some(message) = messages.recv().await {
             while let Err(error) = self.deliver(&message).await {
                 tracing::warn!("Broker {} refused the controller's request: {error}", self.broker);
-                // A newer controller, or the broker's newer registration, brings a new channel.
+                // A retry cannot cure a stale epoch. The newer controller, or the broker's newer
+                // registration, gets a new channel with the full state.
                 if matches!(error, StaleControllerEpoch | StaleBrokerEpoch) {
                     break;
                 }
-                // The broker takes orders only from the connection that it accepted last.
-                self.line = None;
+                // Reconnect, because a broker accepts control requests only on its newest
+                // connection.
+                self.connection = None;
                 tokio::time::sleep(REFUSAL_PAUSE).await;
             }
             self.reporter.send_modify(|progress| progress.delivered += 1);
@@ -109,23 +121,23 @@ impl Courier {
 
     /// Fails if the broker refuses the message as a whole.
     async fn deliver(&mut self, message: &Message) -> Result<(), ErrorCode> {
-        let (broker, stamp) = (self.broker, self.stamp);
+        let (broker, header) = (self.broker, self.header);
         match message {
             Message::UpdateMetadata(metadata) => {
-                outcome(self.call(&stamp.update_metadata(metadata)).await.error_code)
+                outcome(self.call(&header.update_metadata(metadata)).await.error_code)
             }
-            Message::LeaderAndIsr { roles, leaders } => {
+            Message::LeaderAndIsr { entries, leaders } => {
                 let listener = self.settings.inter_broker_listener();
-                let answer = self.call(&stamp.leader_and_isr(roles, leaders, &listener)).await;
+                let answer = self.call(&header.leader_and_isr(entries, leaders, &listener)).await;
                 let failed = (answer.partition_errors.iter())
                     .filter(|it| it.error_code == ErrorCode::KafkaStorageError.code())
                     .filter_map(|it| partition(&it.topic_name, it.partition_index));
-                let (epoch, partitions) = (stamp.broker_epoch, failed.collect());
+                let (epoch, partitions) = (header.broker_epoch, failed.collect());
                 self.report(Event::ReplicasFailed { broker, epoch, partitions });
                 outcome(answer.error_code)
             }
-            Message::StopReplica { partitions, delete, round } => {
-                let answer = self.call(&stamp.stop_replica(partitions, *delete)).await;
+            Message::StopReplica { partitions, delete, batch_id } => {
+                let answer = self.call(&header.stop_replica(partitions, *delete)).await;
                 outcome(answer.error_code)?;
                 if *delete {
                     let deleted = (answer.partition_errors.iter().filter(|it| it.error_code == 0))
@@ -138,8 +150,8 @@ impl Courier {
                             partitions.len() - deleted.len()
                         );
                     }
-                    let round = *round;
-                    self.report(Event::ReplicasDeleted { broker, round, partitions: deleted });
+                    let batch_id = *batch_id;
+                    self.report(Event::ReplicasDeleted { broker, batch_id, partitions: deleted });
                 }
                 Ok(())
             }
@@ -151,8 +163,8 @@ impl Courier {
         let _ = self.events.send(event);
     }
 
-    /// Repeats a request until it is answered. Only the end of the broker's registration, which
-    /// closes the channel, shows that it never will be.
+    /// Repeats a request until it is answered. There is no limit: if the broker is dead, its
+    /// registration expires and the controller drops the channel.
     async fn call<R: Request>(&mut self, request: &R) -> R::Response {
         loop {
             let answer = self.try_call(request).await;
@@ -171,19 +183,19 @@ impl Courier {
 
     async fn try_call<R: Request>(&mut self, request: &R) -> Result<R::Response, ClientError> {
         let version = inter_broker_version::<R>(&self.settings);
-        if let Some(mut line) = self.line.take() {
+        if let Some(mut connection) = self.connection.take() {
             // The broker may have closed the connection for being idle, which is no failure.
-            if let Ok(answer) = line.call_at(version, request).await {
-                self.line = Some(line);
+            if let Ok(answer) = connection.call_at(version, request).await {
+                self.connection = Some(connection);
                 return Ok(answer);
             }
         }
         let timeout = self.settings.millis(keys::CONTROLLER_SOCKET_TIMEOUT_MS);
-        let options = ConnectionOptions::new(self.stamp.controller.to_string(), timeout);
-        let mut line =
+        let options = ConnectionOptions::new(self.header.controller.to_string(), timeout);
+        let mut connection =
             Connection::open(&self.address, &options.secured(self.dialer.clone())).await?;
-        let answer = line.call_at(version, request).await?;
-        self.line = Some(line);
+        let answer = connection.call_at(version, request).await?;
+        self.connection = Some(connection);
         Ok(answer)
     }
 }

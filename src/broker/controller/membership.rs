@@ -1,4 +1,10 @@
-//! Being a member of the cluster: registered in every session, and standing for controller.
+//! Keeps the broker registered in ZooKeeper, and enters it in every controller election.
+//!
+//! A broker is unregistered, a standby or the active controller. Registering makes it a standby. A
+//! standby tries to create `/controller` whenever that znode changes, and becomes active if it
+//! succeeds. The active controller becomes a standby again when `/controller` changes or one of its
+//! writes is fenced. Losing the session makes any broker unregistered. Only a registered broker
+//! tries to become controller.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,11 +15,11 @@ use zurau_wire::decision::record;
 use zurau_wire::ids::{BrokerEpoch, BrokerId};
 use zurau_zk::{Claim, Error, Subject, Zookeeper};
 
-use super::Shared;
+use super::context::Shared;
 use super::decision::Decision;
-use super::reign::{Ending, reign};
+use super::driver::{ResignReason, run_controller};
 
-/// After an error that a new session does not cure, such as a znode's access list.
+/// The pause after an error that a new session does not cure, such as a denied access.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -31,8 +37,8 @@ pub enum StartError {
 /// After a crash the broker's own last session holds the id until it expires, so only an id that
 /// stays taken for longer belongs to another broker. A server ends sessions at its next tick,
 /// which can add half a timeout.
-pub async fn join(shared: &Shared) -> Result<(), StartError> {
-    // Not under the deadline, which is for the old session alone.
+pub async fn register_at_startup(shared: &Shared) -> Result<(), StartError> {
+    // This step has no deadline, because the one below only limits the wait for the old session.
     shared.replicas.prepare_registration(BrokerEpoch::NONE).await?;
     let longest = shared.zookeeper.session_timeout().await?.mul_f32(1.5) + RETRY_PAUSE;
     let registered = timeout(longest, register(shared, &shared.zookeeper)).await;
@@ -40,9 +46,9 @@ pub async fn join(shared: &Shared) -> Result<(), StartError> {
 }
 
 /// Takes part in the cluster, through any number of sessions, until ZooKeeper is closed.
-pub async fn stay(shared: &Shared) {
+pub async fn run(shared: &Shared) {
     while let Ok(session) = shared.zookeeper.session().await {
-        let Err(error) = take_part(shared, &session).await;
+        let Err(error) = run_session(shared, &session).await;
         if let Error::SessionEnded | Error::NotRegistered = error {
             shared.registered.store(false, Relaxed);
         } else {
@@ -52,8 +58,8 @@ pub async fn stay(shared: &Shared) {
     }
 }
 
-async fn take_part(shared: &Shared, session: &Zookeeper) -> Result<Infallible, Error> {
-    // A session that was given up here may have been resumed, and its registration with it.
+async fn run_session(shared: &Shared, session: &Zookeeper) -> Result<Infallible, Error> {
+    // The client may have resumed the earlier session, and then the registration still exists.
     let last = BrokerEpoch(shared.broker_epoch.load(Relaxed));
     let broker = shared.broker.id;
     let is_registered =
@@ -82,21 +88,23 @@ async fn take_part(shared: &Shared, session: &Zookeeper) -> Result<Infallible, E
             continue;
         };
         record(&Decision::BecameController { broker, epoch });
-        let Err(ending) = reign(shared, epoch, fenced).await;
+        let Err(reason) = run_controller(shared, epoch, fenced).await;
         shared.offline_partitions.store(0, Relaxed);
-        record(&match ending {
-            Ending::Zookeeper(Error::Fenced) => Decision::Fenced { broker, epoch },
-            _ => Decision::Resigned { broker, epoch, cause: ending.to_string() },
+        record(&match reason {
+            ResignReason::Zookeeper(Error::Fenced) => Decision::Fenced { broker, epoch },
+            _ => Decision::Resigned { broker, epoch, cause: reason.to_string() },
         });
-        // If `/controller` still names this broker, the next claim takes the role up again.
-        match ending {
-            Ending::Deposed | Ending::Zookeeper(Error::Fenced | Error::Malformed { .. }) => {}
-            Ending::Zookeeper(error) => return Err(error),
+        // If `/controller` still names this broker, the next claim wins under a new controller
+        // epoch.
+        match reason {
+            ResignReason::Deposed
+            | ResignReason::Zookeeper(Error::Fenced | Error::Malformed { .. }) => {}
+            ResignReason::Zookeeper(error) => return Err(error),
         }
     }
 }
 
-/// Registers, or finds that this session has done so, waiting for any other session to let go.
+/// Registers the broker unless this session has done so. Waits while another session holds the id.
 async fn register(shared: &Shared, session: &Zookeeper) -> Result<(), Error> {
     let broker = shared.broker.id;
     loop {

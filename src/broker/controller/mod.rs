@@ -1,17 +1,22 @@
-//! Membership, the election of a controller, and what the controller decides.
+//! The controller, and every broker's membership of the cluster.
 //!
-//! Every broker registers and stands for election (`membership`). The winner starts a `reign`,
-//! which reads ZooKeeper (`store`) into the state `machine`, stores what that decides, and tells
-//! each broker through its `channel`.
+//! **A partition's leader is chosen by `choose_leader_and_isr` in `machine/leader_election.rs`.**
+//!
+//! - `membership.rs` registers the broker in ZooKeeper and enters it in the controller election.
+//! - `driver.rs` runs on the winner. It feeds events to `machine/`, which makes every decision, and
+//!   does the I/O: ZooKeeper through `store.rs`, and requests to brokers through `channel.rs`.
+//! - `controlled_shutdown.rs` asks the controller to move leaders off this broker before it stops.
+//! - `topics.rs` and `placement.rs` create topics and assign their replicas, for tools too.
 
 mod channel;
+mod context;
+mod controlled_shutdown;
 mod decision;
-mod frames;
+mod driver;
 pub mod machine;
 mod membership;
 pub mod placement;
-mod reign;
-mod shutdown;
+mod requests;
 mod store;
 pub mod topics;
 
@@ -21,22 +26,23 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use zurau_wire::config::{LiveSettings, keys};
 use zurau_wire::ids::{Address, BrokerEpoch, BrokerId, BrokerInfo, TopicPartition};
 use zurau_wire::security::Peers;
 use zurau_zk::{ReplicaAssignment, Zookeeper};
 
+pub use self::context::Outcomes;
+use self::context::{Command, Shared};
 pub use self::machine::{Election, Refusal};
 pub use self::membership::StartError;
-use self::reign::Command;
-pub use self::reign::Outcomes;
 use crate::replication::ReplicaManager;
 
-/// How long an answer waits for a slow broker to hear of the change that it reports.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a response to a client waits for a slow broker to receive the change.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A broker's part in the cluster. Requests fail as [`Refusal::NotController`] unless it is active.
+/// How the rest of the broker reaches the controller thread. Requests fail as
+/// [`Refusal::NotController`] unless this broker is the active controller.
 #[derive(Clone)]
 pub struct Handle {
     shared: Arc<Shared>,
@@ -44,23 +50,7 @@ pub struct Handle {
     stopping: watch::Sender<bool>,
 }
 
-struct Shared {
-    zookeeper: Zookeeper,
-    broker: BrokerInfo,
-    http: Option<Address>,
-    settings: Arc<LiveSettings>,
-    peers: Peers,
-    replicas: Arc<ReplicaManager>,
-    runtime: tokio::runtime::Handle,
-    broker_epoch: AtomicI64,
-    registered: AtomicBool,
-    /// Into the latest reign, and closed once that has ended.
-    commands: Mutex<Option<mpsc::Sender<Command>>>,
-    offline_partitions: AtomicUsize,
-    unclean_elections: AtomicU64,
-}
-
-/// Registers the broker, whose listeners must be bound already, and has it stand for controller.
+/// Registers the broker, whose listeners must be bound already, and starts the controller thread.
 pub async fn start(
     zookeeper: Zookeeper,
     broker: BrokerInfo,
@@ -92,16 +82,17 @@ pub async fn start(
         offline_partitions: AtomicUsize::new(0),
         unclean_elections: AtomicU64::new(0),
     });
-    membership::join(&shared).await?;
+    membership::register_at_startup(&shared).await?;
     let (stopping, mut stop) = watch::channel(false);
     let handle = Handle { shared: shared.clone(), stopping };
-    // A thread of its own: a large failover must not hold up clients, nor their load a failover.
+    // The controller has its own thread, so that a large failover and client load cannot delay each
+    // other.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.expect("the system has descriptors for a runtime");
     let thread = std::thread::Builder::new().name("controller".to_owned()).spawn(move || {
         runtime.block_on(async {
             tokio::select! {
-                () = membership::stay(&shared) => {}
+                () = membership::run(&shared) => {}
                 _ = stop.wait_for(|&stop| stop) => {}
             }
         });
@@ -113,7 +104,7 @@ pub async fn start(
 }
 
 impl Handle {
-    /// Of the latest registration. The controller may learn of a new one before this does.
+    /// The epoch of the latest registration. The controller may see a new one before this does.
     pub fn broker_epoch(&self) -> BrokerEpoch {
         BrokerEpoch(self.shared.broker_epoch.load(Relaxed))
     }
@@ -132,18 +123,19 @@ impl Handle {
         self.shared.offline_partitions.load(Relaxed)
     }
 
-    /// How many this broker has held since it started.
+    /// How many unclean elections this broker has run as controller since it started.
     pub fn unclean_elections(&self) -> u64 {
         self.shared.unclean_elections.load(Relaxed)
     }
 
-    /// Has this broker's partitions led by others, as far as that can be done within a deadline.
-    /// The broker must go on serving requests meanwhile.
+    /// Asks the controller to move leadership off this broker, and waits up to a deadline. The
+    /// broker must go on serving requests meanwhile.
     pub async fn request_controlled_shutdown(&self) {
-        shutdown::hand_over(&self.shared).await;
+        controlled_shutdown::request_with_deadline(&self.shared).await;
     }
 
-    /// Stops acting as controller and standing for it. Closing ZooKeeper then lets another win.
+    /// Ends the controller thread. Closing the ZooKeeper session then lets another broker be
+    /// elected.
     pub async fn shutdown(&self) {
         self.stopping.send_replace(true);
         self.stopping.closed().await;
@@ -166,7 +158,7 @@ impl Handle {
         self.change(|reply| Command::Elect(election, partitions, reply)).await
     }
 
-    /// Starts to move each partition to its replicas, or cancels its move if it is given none.
+    /// Starts each partition's reassignment, or cancels it if the target is `None`.
     pub async fn reassign(
         &self,
         moves: Vec<(TopicPartition, Option<Vec<BrokerId>>)>,
@@ -185,8 +177,8 @@ impl Handle {
             self.ask(Command::Drain).await?.await;
             self.ask(Command::Drain).await
         };
-        // The change stands whether or not everybody has heard of it.
-        let _ = tokio::time::timeout(DRAIN_PATIENCE, round_trip).await;
+        // A timeout is no failure, because the change is in ZooKeeper already.
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, round_trip).await;
     }
 
     async fn change<T>(

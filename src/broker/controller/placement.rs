@@ -1,4 +1,5 @@
-//! Where new replicas go: leaders take turns, and a partition's replicas span the racks.
+//! Assigns the replicas of new partitions to brokers: leaders round-robin, and each partition's
+//! replicas across as many racks as possible.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use zurau_zk::TopicAssignment;
 /// What to do when only some brokers have a `broker.rack`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Racks {
-    /// Refuse.
+    /// Fail with [`PlacementError::MissingRack`].
     Required,
     /// Place as if none had one.
     IfAllHaveOne,
@@ -32,11 +33,11 @@ pub enum PlacementError {
 
 /// The brokers in a circle, in which neighbours are in different racks as far as that is possible.
 pub struct Ring<'a> {
-    seats: Vec<Seat<'a>>,
+    entries: Vec<RingEntry<'a>>,
 }
 
 #[derive(Clone, Copy)]
-struct Seat<'a> {
+struct RingEntry<'a> {
     broker: BrokerId,
     rack: Option<&'a str>,
 }
@@ -55,19 +56,20 @@ impl<'a> Ring<'a> {
             let rack = broker.rack.as_deref().filter(|_| use_racks);
             by_rack.entry(rack).or_default().push(broker.id);
         }
-        let mut seats = Vec::new();
+        let mut entries = Vec::new();
         for (rack, mut members) in by_rack {
             members.sort_unstable();
-            seats.extend(members.into_iter().map(|broker| Seat { broker, rack }).enumerate());
+            entries
+                .extend(members.into_iter().map(|broker| RingEntry { broker, rack }).enumerate());
         }
         // The first broker of each rack, then the second of each, and so on.
-        seats.sort_by_key(|&(turn, _)| turn);
-        Ok(Self { seats: seats.into_iter().map(|(_, seat)| seat).collect() })
+        entries.sort_by_key(|&(turn, _)| turn);
+        Ok(Self { entries: entries.into_iter().map(|(_, entry)| entry).collect() })
     }
 
     /// The `start` at which this broker leads partition 0, so that a topic grows as it began.
-    pub fn seat_of(&self, broker: BrokerId) -> usize {
-        self.seats.iter().position(|seat| seat.broker == broker).unwrap_or(0)
+    pub fn position_of(&self, broker: BrokerId) -> usize {
+        self.entries.iter().position(|entry| entry.broker == broker).unwrap_or(0)
     }
 
     /// Places the partitions. A random `start` keeps small topics from piling up on one broker.
@@ -77,7 +79,7 @@ impl<'a> Ring<'a> {
         replication_factor: i32,
         start: usize,
     ) -> Result<TopicAssignment, PlacementError> {
-        let brokers = self.seats.len();
+        let brokers = self.entries.len();
         let wanted = usize::try_from(replication_factor).unwrap_or(0);
         if wanted == 0 {
             return Err(PlacementError::NoReplicas);
@@ -92,20 +94,22 @@ impl<'a> Ring<'a> {
         Ok(partitions.map(|partition| (partition, place(partition))).collect())
     }
 
-    /// Followers sit further from the leader on each lap, so that the partitions of a broker that
-    /// fails are taken over by all the others.
+    /// The replicas of one partition, leader first. `lap` counts the trips round the ring. Each lap
+    /// puts the followers further from the leader, so that the partitions of a failed broker are
+    /// spread over all the others.
     fn replicas(&self, leader: usize, lap: usize, wanted: usize) -> Vec<BrokerId> {
-        let brokers = self.seats.len();
+        let brokers = self.entries.len();
         let distances = (0..brokers - 1).map(|nth| 1 + (lap + nth) % (brokers - 1));
-        let mut others: Vec<Seat> =
-            distances.map(|it| self.seats[(leader + it) % brokers]).collect();
-        let mut chosen = vec![self.seats[leader]];
+        let mut others: Vec<RingEntry> =
+            distances.map(|it| self.entries[(leader + it) % brokers]).collect();
+        let mut chosen = vec![self.entries[leader]];
         while chosen.len() < wanted {
-            let crowd = |seat: &Seat| chosen.iter().filter(|it| it.rack == seat.rack).count();
-            let emptiest = (0..others.len()).min_by_key(|&index| crowd(&others[index]));
+            let in_same_rack =
+                |entry: &RingEntry| chosen.iter().filter(|it| it.rack == entry.rack).count();
+            let emptiest = (0..others.len()).min_by_key(|&index| in_same_rack(&others[index]));
             chosen.extend(emptiest.map(|index| others.remove(index)));
         }
-        chosen.into_iter().map(|seat| seat.broker).collect()
+        chosen.into_iter().map(|entry| entry.broker).collect()
     }
 }
 

@@ -18,20 +18,22 @@ use super::decision::Decision;
 use super::machine::{Answer, Assignments, Request, Snapshot};
 
 pub struct Store {
-    /// Tied to one session, and fenced by one controller epoch.
+    /// This handle works in one session only, and its writes fail once a newer controller is
+    /// elected.
     pub zookeeper: Zookeeper,
-    /// Each topic as it was last read. A write to its assignment is fenced by this.
+    /// The incarnation of each topic as last read. A write to the assignment checks it, and so
+    /// cannot reach a new topic of the same name.
     incarnations: HashMap<TopicName, TopicIncarnation>,
     watched: HashSet<Subject>,
     watches: FuturesUnordered<LocalBoxFuture<'static, Subject>>,
 }
 
 pub struct Topics {
-    /// Sorted.
+    /// Every topic, sorted.
     pub all: Vec<TopicName>,
     /// The assignments that are new or have changed since they were last read.
     pub changed: Assignments,
-    /// Those that were removed by hand and created again since they were last read.
+    /// The topics whose znodes were removed by hand and created again since the last read.
     pub replaced: Vec<TopicName>,
 }
 
@@ -68,7 +70,8 @@ impl Store {
         lists.unique().collect()
     }
 
-    /// Partitions are without leaders meanwhile, so whatever can be asked at once is.
+    /// Reads the cluster's state for a new controller. Partitions may be without a leader until
+    /// this returns, so independent reads run concurrently.
     pub async fn snapshot(&mut self) -> Result<Snapshot> {
         use Subject::*;
         self.watch([Brokers, Topics, Deletions, IsrChanges, LogDirEvents, ConfigChanges]).await?;
@@ -76,7 +79,8 @@ impl Store {
         let (brokers, deletions, ..) = tokio::try_join!(
             zookeeper.brokers(),
             zookeeper.deletions(),
-            // The states read below, and the answers to LeaderAndIsr, say all that these do.
+            // Pending notifications are discarded. The state znodes read below and the responses to
+            // LeaderAndIsr carry the same information.
             zookeeper.take_isr_changes(),
             zookeeper.take_log_dir_failures(),
         )?;
@@ -163,7 +167,8 @@ impl Store {
                 });
                 try_join_all(writes).await.map(Answer::Assignments)
             }
-            // Read from ZooKeeper each time: a copy could still allow what was just forbidden.
+            // The setting is read from ZooKeeper each time, because a cached value could allow an
+            // unclean election that the operator has just forbidden.
             Request::ReadUncleanSettings(topics) => {
                 let entities = topics.iter().cloned().map(ConfigEntity::Topic).collect_vec();
                 let (configs, none) = (zookeeper.configs(&entities).await?, Properties::new());

@@ -12,7 +12,7 @@ use zurau_zk::{
 
 use super::placement::{PlacementError, Racks, Ring};
 
-/// About as many as the largest znode can describe.
+/// This is about as many partitions as fit in the largest znode.
 pub const MAX_PARTITIONS_PER_REQUEST: usize = 50_000;
 
 #[derive(Debug, thiserror::Error)]
@@ -176,7 +176,7 @@ impl<'a> TopicEditor<'a> {
         let model = model.ok_or_else(|| invalid("The topic's partition numbers have a gap."))?;
         let Some(given) = given else {
             let ring = Ring::new(&self.brokers, self.racks)?;
-            let start = ring.seat_of(model.replicas[0]);
+            let start = ring.position_of(model.replicas[0]);
             return Ok(ring.assign(numbers, model.replicas.len() as i32, start)?);
         };
         let running = |id: &BrokerId| self.brokers.iter().any(|broker| broker.id == *id);

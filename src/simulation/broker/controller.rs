@@ -1,4 +1,5 @@
-//! Drives the real controller through one reign, as `controller::{reign, store, channel}` do.
+//! Runs the real controller state machine for one controller epoch, in place of the broker's
+//! `controller::{driver, store, channel}`.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -7,7 +8,7 @@ use std::rc::Rc;
 use itertools::Itertools;
 use tokio::sync::{mpsc, oneshot};
 use zurau_broker::controller::machine::{
-    Answer, Controller, Effect, Event, Message, Policy, Request, Role, Snapshot,
+    Answer, Controller, Effect, Event, LeaderAndIsrEntry, Message, Policy, Request, Snapshot,
 };
 use zurau_broker::replication::{
     LeaderAndIsr, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata, RequestOrigin,
@@ -48,11 +49,11 @@ impl Broker {
 struct Store<'a> {
     broker: &'a Rc<Broker>,
     epoch: ControllerEpoch,
-    /// How each subject stood when it was last watched.
+    /// The zxid of each subject's last change, as of when its watch was set.
     watched: [Zxid; Subject::ALL.len()],
 }
 
-struct Reign<'a> {
+struct ControllerDriver<'a> {
     store: Store<'a>,
     controller: Controller,
     channels: BTreeMap<BrokerId, (mpsc::UnboundedSender<Message>, Task)>,
@@ -63,45 +64,49 @@ pub(super) async fn reign(
     broker: &Rc<Broker>,
     epoch: ControllerEpoch,
 ) -> Result<Infallible, Ending> {
-    let (commands, mut inbox) = mpsc::unbounded_channel();
+    let (commands, mut command_queue) = mpsc::unbounded_channel();
     broker.commands.replace(Some(commands.clone()));
     let store = Store { broker, epoch, watched: broker.world.zookeeper.read().changed };
-    let controller = Controller::take_over(epoch, POLICY, store.snapshot().await?);
-    let mut reign = Reign { store, controller, channels: BTreeMap::new(), commands };
-    reign.settle().await?;
+    let controller = Controller::from_snapshot(epoch, POLICY, store.snapshot().await?);
+    let mut driver = ControllerDriver { store, controller, channels: BTreeMap::new(), commands };
+    driver.run_until_idle().await?;
     for subject in [Subject::Controller, Subject::Brokers, Subject::Plan] {
-        reign.look_at(subject).await?;
+        driver.read_subject(subject).await?;
     }
     loop {
         tokio::select! {
             biased;
-            Some(command) = inbox.recv() => {
-                command(&mut reign.controller);
-                reign.settle().await?;
+            Some(command) = command_queue.recv() => {
+                command(&mut driver.controller);
+                driver.run_until_idle().await?;
             }
-            subjects = reign.store.changes() => {
+            subjects = driver.store.changes() => {
                 for subject in subjects {
-                    reign.look_at(subject).await?;
+                    driver.read_subject(subject).await?;
                 }
             }
         }
     }
 }
 
-impl Reign<'_> {
-    async fn look_at(&mut self, subject: Subject) -> Result<(), Ending> {
+impl ControllerDriver<'_> {
+    async fn read_subject(&mut self, subject: Subject) -> Result<(), Ending> {
         self.store.watch(subject);
         let (broker, epoch) = (self.store.broker, self.store.epoch);
         let event = match subject {
             Subject::Controller => {
-                let title =
+                let is_still_controller =
                     |it: &mut Znodes| it.controller.is_some() && it.controller_epoch == epoch;
-                return broker.in_session(title).await?.then_some(()).ok_or(Ending::Deposed);
+                return broker
+                    .in_session(is_still_controller)
+                    .await?
+                    .then_some(())
+                    .ok_or(Ending::Deposed);
             }
             Subject::Brokers => {
                 Event::BrokersListed(broker.in_session(|it| it.registrations()).await?)
             }
-            Subject::Topics => return self.look_at_topics().await,
+            Subject::Topics => return self.read_topics().await,
             Subject::Deletions => Event::DeletionsListed(
                 broker.in_session(|it| it.deletions.iter().cloned().collect()).await?,
             ),
@@ -110,20 +115,20 @@ impl Reign<'_> {
             Subject::LogDirEvents => self.store.take_log_dir_failures().await?,
         };
         if let Event::DeletionsListed(_) | Event::PlanRead(Some(_)) = event {
-            self.look_at_topics().await?;
+            self.read_topics().await?;
         }
         self.controller.handle(event);
-        self.settle().await
+        self.run_until_idle().await
     }
 
-    async fn look_at_topics(&mut self) -> Result<(), Ending> {
+    async fn read_topics(&mut self) -> Result<(), Ending> {
         let changed = self.store.broker.in_session(|it| it.assignments.clone()).await?;
         let all = changed.keys().cloned().collect();
         self.controller.handle(Event::TopicsListed { all, changed });
-        self.settle().await
+        self.run_until_idle().await
     }
 
-    async fn settle(&mut self) -> Result<(), Ending> {
+    async fn run_until_idle(&mut self) -> Result<(), Ending> {
         while let Some(request) = self.controller.next_request() {
             self.controller.answered(self.store.perform(request).await?);
         }
@@ -185,14 +190,14 @@ async fn deliver(
                 .collect()
         };
         let event = match &*message {
-            Message::LeaderAndIsr { roles, .. } => {
-                let ids = roles.iter().map(|it| it.partition.clone()).collect();
+            Message::LeaderAndIsr { entries, .. } => {
+                let ids = entries.iter().map(|it| it.partition.clone()).collect();
                 let partitions = those_with(Err(ErrorCode::KafkaStorageError), ids);
                 Event::ReplicasFailed { broker: id, epoch: to.epoch, partitions }
             }
-            &Message::StopReplica { delete: true, round, ref partitions } => {
+            &Message::StopReplica { delete: true, batch_id, ref partitions } => {
                 let partitions = those_with(Ok(()), partitions.clone());
-                Event::ReplicasDeleted { broker: id, round, partitions }
+                Event::ReplicasDeleted { broker: id, batch_id, partitions }
             }
             _ => continue,
         };
@@ -212,13 +217,36 @@ impl Broker {
         let own_epoch =
             BrokerEpoch::known(self.epoch.get().0).ok_or(ErrorCode::NetworkException)?;
         match message {
-            Message::LeaderAndIsr { roles, leaders } => {
-                let partitions = roles.iter().map(|Role { partition, assignment, state, is_new }| {
-                    let Versioned { value: PartitionState { controller_epoch, leader, leader_epoch: epoch, isr }, version } = state.clone();
-                    let replicas = assignment.replicas.clone();
-                    let state = LeaderAndIsr { leader, epoch, controller_epoch, replicas, isr, version };
-                    LeaderAndIsrPartition { partition: partition.clone(), state, is_new: *is_new }
-                });
+            Message::LeaderAndIsr { entries, leaders } => {
+                let partitions =
+                    entries.iter().map(
+                        |LeaderAndIsrEntry { partition, assignment, state, is_new }| {
+                            let Versioned {
+                                value:
+                                    PartitionState {
+                                        controller_epoch,
+                                        leader,
+                                        leader_epoch: epoch,
+                                        isr,
+                                    },
+                                version,
+                            } = state.clone();
+                            let replicas = assignment.replicas.clone();
+                            let state = LeaderAndIsr {
+                                leader,
+                                epoch,
+                                controller_epoch,
+                                replicas,
+                                isr,
+                                version,
+                            };
+                            LeaderAndIsrPartition {
+                                partition: partition.clone(),
+                                state,
+                                is_new: *is_new,
+                            }
+                        },
+                    );
                 let nowhere = Address { host: String::new(), port: 0 };
                 let leaders = leaders.iter().map(|it| (it.id, nowhere.clone())).collect();
                 self.replicas
@@ -267,7 +295,8 @@ impl Store<'_> {
         fired
     }
 
-    /// Read piece by piece, so it need not be a state that ZooKeeper was ever in.
+    /// Reads in several requests, as the real driver does, so the parts may be from different
+    /// times.
     async fn snapshot(&self) -> Result<Snapshot, Ending> {
         let lists = |it: &mut Znodes| (it.registrations(), it.deletions.iter().cloned().collect());
         let (brokers, deletions): (Vec<Registration>, _) = self.broker.in_session(lists).await?;

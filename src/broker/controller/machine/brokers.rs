@@ -1,11 +1,12 @@
-//! Which brokers are alive, and what their coming and going means for their partitions.
+//! Tracks the live brokers, and reacts to startup, failure, controlled shutdown and failed log
+//! directories by marking the affected partitions as dirty.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use zurau_wire::ids::{BrokerEpoch, BrokerId, TopicPartition};
 use zurau_zk::{Registration, Zxid};
 
-use super::rules::Health;
+use super::leader_election::Health;
 use super::{Controller, Partition, Refusal};
 use crate::controller::decision::{Cause, Decision};
 
@@ -13,7 +14,7 @@ use crate::controller::decision::{Cause, Decision};
 #[derive(Default)]
 pub struct Brokers(BTreeMap<BrokerId, Broker>);
 
-/// What is known of one life of a broker. It is all forgotten when the broker registers again.
+/// What is known of a broker in one broker epoch. It is reset when the broker registers again.
 struct Broker {
     registration: Registration,
     stopping: bool,
@@ -29,7 +30,7 @@ impl Brokers {
         self.0.values().map(|broker| &broker.registration)
     }
 
-    pub fn is_staying(&self, id: BrokerId) -> bool {
+    pub fn is_live_and_not_stopping(&self, id: BrokerId) -> bool {
         self.0.get(&id).is_some_and(|broker| !broker.stopping)
     }
 
@@ -60,18 +61,19 @@ impl Controller {
             let (broker, epoch) = (registration.info.id, registration.epoch);
             match self.brokers.0.get_mut(&broker) {
                 None => {
-                    self.outbox.record(Decision::BrokerJoined { broker, epoch });
+                    self.batch.record(Decision::BrokerJoined { broker, epoch });
                     self.broker_joined(registration);
                 }
-                // A known id with a new epoch is a death followed by a start.
+                // A known id with a new broker epoch means that the broker restarted between two
+                // reads.
                 Some(known) if known.registration.epoch != epoch => {
-                    self.outbox.record(Decision::BrokerRestarted { broker, epoch });
+                    self.batch.record(Decision::BrokerRestarted { broker, epoch });
                     self.broker_joined(registration);
                     self.broker_restarted(broker);
                 }
                 Some(known) if known.registration != registration => {
                     known.registration = registration;
-                    self.outbox.start_afresh(broker);
+                    self.batch.send_full_state(broker);
                 }
                 Some(_) => {}
             }
@@ -79,13 +81,13 @@ impl Controller {
     }
 
     fn broker_left(&mut self, broker: BrokerId) {
-        self.outbox.record(Decision::BrokerLeft { broker });
-        self.outbox.disconnect(broker);
+        self.batch.record(Decision::BrokerLeft { broker });
+        self.batch.disconnect(broker);
         self.orphans.broker_left(broker);
         self.finish_deletions(Vec::from_iter(self.deletions.keys().cloned()));
         for id in self.partitions_on(broker) {
-            self.outbox.publish(&id);
-            self.revisit(id, |pending| pending.distrust_cache = true);
+            self.batch.add_update_metadata(&id);
+            self.mark_dirty(id, |pending| pending.reread_state = true);
         }
     }
 
@@ -93,24 +95,26 @@ impl Controller {
         let id = registration.info.id;
         let broker = Broker { registration, stopping: false, failed_logs: BTreeSet::new() };
         self.brokers.0.insert(id, broker);
-        self.outbox.start_afresh(id);
+        self.batch.send_full_state(id);
         for partition in self.partitions_on(id) {
-            // The broker has deleted what was noted, and this is a later topic of the same name.
+            // A broker deletes its orphans before it registers, so an orphan with this name
+            // belonged to an earlier topic.
             self.orphans.remove(id, &partition);
-            self.outbox.publish(&partition);
-            self.to_review.insert(partition);
+            self.batch.add_update_metadata(&partition);
+            self.dirty_partitions.insert(partition);
         }
     }
 
     fn broker_restarted(&mut self, broker: BrokerId) {
         for id in self.partitions_on(broker) {
             let led = self.partitions[&id].leader() == Some(broker);
-            self.revisit(id, |pending| {
-                pending.distrust_cache = true;
+            self.mark_dirty(id, |pending| {
+                pending.reread_state = true;
                 pending.restarted.push(broker);
                 if led {
-                    // Its log may be shorter now, and an offset must not mean two records.
-                    pending.wishes.new_epoch = Some(Cause::Restarted(broker));
+                    // The leader may have lost unflushed records. A new leader epoch lets followers
+                    // tell the records that reuse those offsets from the lost ones.
+                    pending.options.new_epoch = Some(Cause::Restarted(broker));
                 }
             });
         }
@@ -123,12 +127,12 @@ impl Controller {
             return Err(Refusal::StaleBrokerEpoch);
         }
         broker.stopping = true;
-        self.outbox.record(Decision::BrokerStopping { broker: id });
+        self.batch.record(Decision::BrokerStopping { broker: id });
         for partition in self.partitions_on(id) {
             if self.partitions[&partition].leader() != Some(id) {
-                self.outbox.stop(id, &partition);
+                self.batch.add_stop_replica(id, &partition);
             }
-            self.revisit(partition, |pending| pending.distrust_cache = true);
+            self.mark_dirty(partition, |pending| pending.reread_state = true);
         }
         Ok(())
     }
@@ -141,11 +145,12 @@ impl Controller {
         led.map(|(id, _)| id.clone()).collect()
     }
 
-    /// The notification does not say which replicas failed. The answer to LeaderAndIsr does.
+    /// Sends these brokers LeaderAndIsr for all of their partitions. A log directory notification
+    /// does not say which replicas failed, but the errors in the response do.
     pub(super) fn log_dirs_failed(&mut self, brokers: &[BrokerId]) {
         for &broker in brokers {
             for partition in self.partitions_on(broker) {
-                self.outbox.instruct(broker, &partition, false);
+                self.batch.add_leader_and_isr(broker, &partition, false);
             }
         }
     }
@@ -163,15 +168,16 @@ impl Controller {
                 && broker.failed_logs.insert(partition.clone())
         });
         if !partitions.is_empty() {
-            self.outbox.record(Decision::ReplicasFailed { broker: id, replicas: partitions.len() });
+            self.batch.record(Decision::ReplicasFailed { broker: id, replicas: partitions.len() });
         }
         for partition in partitions {
-            self.outbox.publish(&partition);
-            self.revisit(partition, |pending| pending.distrust_cache = true);
+            self.batch.add_update_metadata(&partition);
+            self.mark_dirty(partition, |pending| pending.reread_state = true);
         }
     }
 
-    /// A later replica of the same name is a new log, which may well be in a healthy directory.
+    /// Forgets that a replica's log failed, because a later replica of the same name gets a new
+    /// log, possibly in a healthy directory.
     pub(super) fn forget_failure(&mut self, broker: BrokerId, partition: &TopicPartition) {
         if let Some(broker) = self.brokers.0.get_mut(&broker) {
             broker.failed_logs.remove(partition);

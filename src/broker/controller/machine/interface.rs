@@ -57,11 +57,11 @@ pub enum Event {
     /// A broker answered StopReplica, and no longer has these partitions.
     ReplicasDeleted {
         broker: BrokerId,
-        round: Round,
+        batch_id: BatchId,
         partitions: Vec<TopicPartition>,
     },
-    /// So much is waiting to be sent to a broker that starting afresh is better.
-    Backlogged(BrokerId),
+    /// A broker's request queue is full. It gets a new channel and the full state instead.
+    QueueFull(BrokerId),
 }
 
 /// Something that the controller needs of ZooKeeper before it can go on.
@@ -77,12 +77,12 @@ pub enum Request {
     ReadUncleanSettings(Vec<TopicName>),
     RemoveTopics(Vec<TopicName>),
     UnmarkForDeletion(Vec<TopicName>),
-    /// Notes the logs that brokers are to delete, and removes the notes that are settled.
+    /// Writes the znodes of logs that brokers have to delete, and removes those no longer needed.
     StoreOrphans {
         noted: Vec<Orphan>,
         forgotten: Vec<(BrokerId, TopicPartition)>,
     },
-    /// Leaves only this much of the plan that has this version.
+    /// Replaces the reassignment plan with what remains of it, if its znode still has this version.
     TrimPlan(Versioned<ReassignmentPlan>),
 }
 
@@ -96,7 +96,7 @@ pub enum Answer {
     Done,
 }
 
-/// What follows once ZooKeeper holds every change.
+/// What the driver must do once ZooKeeper holds every change.
 #[derive(Debug)]
 pub enum Effect {
     /// Opens a channel to the broker, in place of any earlier one and what was queued on it.
@@ -108,18 +108,19 @@ pub enum Effect {
 
 #[derive(Debug)]
 pub enum Message {
-    LeaderAndIsr { roles: Vec<Role>, leaders: Vec<BrokerInfo> },
+    LeaderAndIsr { entries: Vec<LeaderAndIsrEntry>, leaders: Vec<BrokerInfo> },
     UpdateMetadata(Arc<Metadata>),
-    StopReplica { partitions: Vec<TopicPartition>, delete: bool, round: Round },
+    StopReplica { partitions: Vec<TopicPartition>, delete: bool, batch_id: BatchId },
 }
 
-/// Tells apart the orders of one reign, so that an answer counts only for its own.
+/// Numbers the batches of requests that one controller sends, so that a StopReplica response can be
+/// matched to its request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Round(pub(super) u64);
+pub struct BatchId(pub(super) u64);
 
-/// Tells a replica whether to lead, or whom to follow.
+/// One partition of a LeaderAndIsr request. It tells a replica to lead, or whom to follow.
 #[derive(Debug)]
-pub struct Role {
+pub struct LeaderAndIsrEntry {
     pub partition: TopicPartition,
     pub assignment: ReplicaAssignment,
     pub state: Versioned<PartitionState>,

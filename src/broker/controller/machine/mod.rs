@@ -1,23 +1,36 @@
-//! The controller's decisions, without any I/O. One [`Controller`] lives for one controller epoch.
+//! The controller's state machine, without any I/O. One [`Controller`] lives for one controller
+//! epoch. Leaders are chosen in `leader_election.rs`.
 //!
-//! Every event is handled in the same three steps:
+//! **States.** A partition is new (it has no state znode yet), online (it has a live leader) or
+//! offline, and may also be under reassignment. A topic is in service or being deleted. A broker is
+//! absent, live or shutting down.
 //!
-//! 1. [`Controller::handle`] notes what happened and which partitions need another look.
-//! 2. [`Controller::next_request`] looks at them, and asks ZooKeeper to store what must change.
-//!    Each answer goes to [`Controller::answered`], until nothing is left to ask.
-//! 3. [`Controller::effects`] tells the brokers. So they hear only of what ZooKeeper holds.
+//! **Events** are the variants of [`Event`], and the admin requests [`Controller::elect`],
+//! [`Controller::reassign`] and [`Controller::shut_down`]. Each is handled in three steps:
 //!
-//! To follow a failover, read `brokers.rs` (who is alive), `rules.rs` (who leads), `review.rs`
-//! (storing that) and `outbox.rs` (announcing it).
+//! 1. [`Controller::handle`] records what happened, and marks the affected partitions as dirty
+//!    (`brokers.rs`, `topics.rs`, `reassignment.rs`).
+//! 2. [`Controller::next_request`] reconciles the dirty partitions, and returns the ZooKeeper reads
+//!    and writes that this takes (`partition_state.rs`). Each result goes to
+//!    [`Controller::answered`], until no request is left.
+//! 3. [`Controller::effects`] returns the requests for the brokers (`request_batch.rs`).
+//!
+//! **Invariants.**
+//!
+//! - Brokers hear of a change only after ZooKeeper has stored it.
+//! - Every write of a partition's state raises its leader epoch, and is conditional on the znode
+//!   version that the decision was based on.
+//! - The leader is a member of the ISR, and the ISR never becomes empty. The controller adds a
+//!   replica to an existing ISR only in an unclean election.
+//! - A reassignment never deletes the log of a replica that is still in the ISR.
 
 mod brokers;
-mod elections;
 mod interface;
+mod leader_election;
 mod orphans;
-mod outbox;
+mod partition_state;
 mod reassignment;
-mod review;
-mod rules;
+mod request_batch;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -30,8 +43,8 @@ use zurau_zk::{PartitionState, ReassignmentPlan, ReplicaAssignment, Versioned};
 use self::brokers::Brokers;
 pub use self::interface::*;
 use self::orphans::Orphans;
-use self::outbox::{Awaited, Outbox};
-use self::review::Pending;
+use self::partition_state::Pending;
+use self::request_batch::{PendingDeletes, RequestBatch};
 use self::topics::Deletion;
 use super::decision::{Cause, Decision};
 
@@ -49,17 +62,18 @@ pub struct Controller {
     /// What `/admin/reassign_partitions` holds.
     plan: Option<Versioned<ReassignmentPlan>>,
     plan_may_have_progressed: bool,
-    to_review: BTreeSet<TopicPartition>,
+    /// The partitions whose leader, ISR or assignment may have to change.
+    dirty_partitions: BTreeSet<TopicPartition>,
     requests: VecDeque<Request>,
-    outbox: Outbox,
-    awaited: Awaited,
+    batch: RequestBatch,
+    pending_deletes: PendingDeletes,
 }
 
 #[derive(Default)]
 struct Partition {
     assignment: ReplicaAssignment,
-    /// As last read or written. Its leader may have changed the ISR since, so nothing is decided
-    /// from it but under its version. `None` until a replica has been there to lead.
+    /// The state znode as last read or written. The leader may have changed the ISR since, so every
+    /// write is conditional on this version. `None` until the partition has had its first leader.
     state: Option<Versioned<PartitionState>>,
     /// Former replicas, whose logs are deleted once they have left the ISR.
     dropped: Vec<BrokerId>,
@@ -76,18 +90,19 @@ impl Partition {
     }
 
     /// Every broker that has, or should have, a log of this partition.
-    fn holders(&self) -> impl Iterator<Item = BrokerId> {
+    fn brokers_with_log(&self) -> impl Iterator<Item = BrokerId> {
         self.assignment.replicas.iter().chain(&self.dropped).copied()
     }
 
     fn is_on(&self, broker: BrokerId) -> bool {
-        self.holders().any(|holder| holder == broker)
+        self.brokers_with_log().any(|it| it == broker)
     }
 }
 
 impl Controller {
-    /// Takes over. Whatever the last controller left undone shows in the snapshot and is done now.
-    pub fn take_over(epoch: ControllerEpoch, policy: Policy, snapshot: Snapshot) -> Self {
+    /// Starts a controller from what ZooKeeper holds. Work that the previous controller left
+    /// unfinished shows in the snapshot, and is resumed.
+    pub fn from_snapshot(epoch: ControllerEpoch, policy: Policy, snapshot: Snapshot) -> Self {
         let mut controller = Self {
             epoch,
             policy,
@@ -99,14 +114,14 @@ impl Controller {
             orphans: Orphans::default(),
             plan: None,
             plan_may_have_progressed: false,
-            to_review: BTreeSet::new(),
+            dirty_partitions: BTreeSet::new(),
             requests: VecDeque::new(),
-            outbox: Outbox::default(),
-            awaited: Awaited::default(),
+            batch: RequestBatch::default(),
+            pending_deletes: PendingDeletes::default(),
         };
         controller.brokers_listed(snapshot.brokers);
         for (topic, assignment) in snapshot.assignments {
-            controller.adopt_assignment(&topic, assignment);
+            controller.apply_assignment(&topic, assignment);
         }
         for (id, (state, written)) in snapshot.states {
             let Some(partition) = controller.partitions.get_mut(&id) else { continue };
@@ -115,7 +130,7 @@ impl Controller {
             // A broker can die and come back while there is no controller to see it.
             let restarted = |&id: &BrokerId| controller.brokers.registered_after(id, written);
             partition.pending.restarted = isr.iter().copied().filter(restarted).collect();
-            partition.pending.wishes.new_epoch = match leader.filter(restarted) {
+            partition.pending.options.new_epoch = match leader.filter(restarted) {
                 Some(leader) if replicas.len() > 1 => Some(Cause::Restarted(leader)),
                 _ => partition.assignment.is_moving().then_some(Cause::Reassignment),
             };
@@ -124,7 +139,7 @@ impl Controller {
         // Deletions come first, so that none waits for the orphan of a broker that is away.
         controller.deletions_listed(snapshot.deletions);
         for orphan in snapshot.orphans {
-            controller.adopt_orphan(orphan);
+            controller.resume_orphan(orphan);
         }
         controller
     }
@@ -137,25 +152,25 @@ impl Controller {
             Event::PlanRead(plan) => self.plan_read(plan),
             Event::IsrsChanged(partitions) => self.isrs_changed(partitions),
             Event::LogDirsFailed(brokers) => self.log_dirs_failed(&brokers),
-            Event::SettingsChanged => self.to_review.extend(self.offline.iter().cloned()),
+            Event::SettingsChanged => self.dirty_partitions.extend(self.offline.iter().cloned()),
             Event::RebalanceDue => self.rebalance(),
             Event::ReplicasFailed { broker, epoch, partitions } => {
                 self.replicas_failed(broker, epoch, partitions);
             }
-            Event::ReplicasDeleted { broker, round, mut partitions } => {
-                partitions.retain(|id| self.awaited.confirm(broker, id, round));
+            Event::ReplicasDeleted { broker, batch_id, mut partitions } => {
+                partitions.retain(|id| self.pending_deletes.confirm(broker, id, batch_id));
                 self.replicas_deleted(broker, &partitions);
             }
-            Event::Backlogged(broker) => self.outbox.start_afresh(broker),
+            Event::QueueFull(broker) => self.batch.send_full_state(broker),
         }
     }
 
-    /// The next thing to ask of ZooKeeper. Its answer must come before any other call.
+    /// The next ZooKeeper request. Pass its result to [`Self::answered`] before any other call.
     pub fn next_request(&mut self) -> Option<Request> {
         if self.requests.is_empty() {
-            self.review();
+            self.reconcile();
         }
-        // Orphans are noted before their assignment or their topic is gone.
+        // An orphan's znode must be stored before the write that drops its replica or its topic.
         let request = self.orphans.take_request().or_else(|| self.requests.pop_front());
         request.or_else(|| self.trim_plan())
     }
@@ -180,11 +195,11 @@ impl Controller {
         self.partitions.get(id).ok_or(missing)
     }
 
-    /// Notes something about a partition, to be acted on at its next review.
-    fn revisit(&mut self, id: TopicPartition, note: impl FnOnce(&mut Pending)) {
+    /// Updates a partition's pending work, and has the partition reconciled.
+    fn mark_dirty(&mut self, id: TopicPartition, note: impl FnOnce(&mut Pending)) {
         if let Some(partition) = self.partitions.get_mut(&id) {
             note(&mut partition.pending);
-            self.to_review.insert(id);
+            self.dirty_partitions.insert(id);
         }
     }
 
@@ -201,6 +216,6 @@ impl Controller {
     }
 
     fn skip(&mut self, what: String, cause: impl ToString) {
-        self.outbox.record(Decision::Skipped { what, cause: cause.to_string() });
+        self.batch.record(Decision::Skipped { what, cause: cause.to_string() });
     }
 }

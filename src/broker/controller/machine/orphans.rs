@@ -1,8 +1,10 @@
-//! Logs of former replicas that their brokers have yet to delete.
+//! Orphans: logs of replicas that a reassignment has removed, and that their brokers have yet to
+//! delete.
 //!
-//! No such log may pass for a replica of a later topic of its name. Each is noted in ZooKeeper before
-//! the assignment forgets it, because this controller may be gone before the broker has obeyed. A
-//! topic's deletion waits for a broker that can obey; any other reads its notes when it returns.
+//! An orphan must not be mistaken for a replica of a later topic of the same name. So each gets a
+//! znode under `/zurau/orphans` before the assignment drops it, which survives a controller
+//! failover. A topic's deletion waits for its online orphans. A broker that is down reads its
+//! orphan znodes when it returns, and deletes the logs before it registers.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -14,18 +16,21 @@ use super::Request;
 
 #[derive(Default)]
 pub struct Orphans {
-    /// Each with whether it is offline, so that its broker cannot delete it now.
+    /// Each broker's orphans. The value is true if the log is offline, and so cannot be deleted
+    /// now.
     by_broker: BTreeMap<BrokerId, BTreeMap<TopicPartition, bool>>,
-    unstored: BTreeMap<(BrokerId, TopicPartition), Note>,
+    /// The changes that have yet to be written to ZooKeeper.
+    unstored: BTreeMap<(BrokerId, TopicPartition), OrphanZnode>,
 }
 
-/// What ZooKeeper is to say of a former replica.
+/// What the orphan znode of a replica should hold.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Note {
+enum OrphanZnode {
     /// The assignment is about to drop it.
     Dropped,
     /// It is out of the ISR, under a leader epoch that began after it was dropped.
     Stopped,
+    /// The znode should not exist.
     None,
 }
 
@@ -35,7 +40,7 @@ impl Orphans {
     }
 
     /// Whether a broker that can delete a log of the topic has yet to confirm that.
-    pub fn hold_up(&self, topic: &TopicName) -> bool {
+    pub fn block_deletion_of(&self, topic: &TopicName) -> bool {
         let partitions = || topic.partition(0)..=topic.partition(i32::MAX);
         let mut logs = self.by_broker.values().flat_map(|orphans| orphans.range(partitions()));
         logs.any(|(_, is_offline)| !is_offline)
@@ -43,22 +48,23 @@ impl Orphans {
 
     pub fn add(&mut self, broker: BrokerId, id: &TopicPartition, is_offline: bool) {
         *self.by_broker.entry(broker).or_default().entry(id.clone()).or_default() |= is_offline;
-        self.unstored.insert((broker, id.clone()), Note::Stopped);
+        self.unstored.insert((broker, id.clone()), OrphanZnode::Stopped);
     }
 
-    pub fn note(&mut self, broker: BrokerId, id: &TopicPartition) {
-        self.unstored.insert((broker, id.clone()), Note::Dropped);
+    pub fn record_dropped(&mut self, broker: BrokerId, id: &TopicPartition) {
+        self.unstored.insert((broker, id.clone()), OrphanZnode::Dropped);
     }
 
-    /// Takes back a note whose replica has stayed, or its broker would delete a log in use.
+    /// Removes the znode of a replica that stays after all, or its broker would delete a log in
+    /// use.
     pub fn retract(&mut self, broker: BrokerId, id: &TopicPartition) {
-        self.unstored.insert((broker, id.clone()), Note::None);
+        self.unstored.insert((broker, id.clone()), OrphanZnode::None);
     }
 
-    /// The log is deleted, or is a replica again.
+    /// Forgets an orphan whose log has been deleted, or that is an assigned replica again.
     pub fn remove(&mut self, broker: BrokerId, id: &TopicPartition) {
         if self.by_broker.get_mut(&broker).and_then(|orphans| orphans.remove(id)).is_some() {
-            self.unstored.insert((broker, id.clone()), Note::None);
+            self.unstored.insert((broker, id.clone()), OrphanZnode::None);
         }
     }
 
@@ -71,8 +77,12 @@ impl Orphans {
         let (mut noted, mut forgotten) = (Vec::new(), Vec::new());
         for ((broker, partition), note) in take(&mut self.unstored) {
             match note {
-                Note::None => forgotten.push((broker, partition)),
-                _ => noted.push(Orphan { broker, partition, is_stopped: note == Note::Stopped }),
+                OrphanZnode::None => forgotten.push((broker, partition)),
+                _ => noted.push(Orphan {
+                    broker,
+                    partition,
+                    is_stopped: note == OrphanZnode::Stopped,
+                }),
             }
         }
         let has_changed = !(noted.is_empty() && forgotten.is_empty());

@@ -10,7 +10,7 @@ use zurau_zk::{
     Orphan, ReassignmentPlan, ReplicaAssignment, TopicAssignment, Versioned, are_replicas,
 };
 
-use super::rules::Health;
+use super::leader_election::Health;
 use super::{Assignments, Controller, Partition, Refusal, Request};
 use crate::controller::decision::{Cause, Decision};
 
@@ -18,8 +18,10 @@ fn without(brokers: &[BrokerId], others: &[BrokerId]) -> Vec<BrokerId> {
     brokers.iter().copied().filter(|id| !others.contains(id)).collect()
 }
 
-/// A move always starts from the original replicas, even if it replaces one that is under way.
-fn towards(current: &ReplicaAssignment, target: &[BrokerId]) -> ReplicaAssignment {
+/// The assignment during a reassignment to `target`: `[3,1]` to `[1,2]` gives replicas `[1,2,3]`,
+/// adding `[2]`, removing `[3]`. It starts from the original replicas even if it replaces a
+/// reassignment in progress.
+fn reassigning_to(current: &ReplicaAssignment, target: &[BrokerId]) -> ReplicaAssignment {
     let origin = current.origin();
     let removing = without(&origin, target);
     let replicas = [target, &removing].concat();
@@ -27,9 +29,10 @@ fn towards(current: &ReplicaAssignment, target: &[BrokerId]) -> ReplicaAssignmen
 }
 
 impl Partition {
-    /// An assignment that takes dropped replicas back as ones being removed, if the ISR cannot do
-    /// without them. Only an assigned replica may lead, and these may hold the only copy: after an
-    /// edit of the znode by hand, or if the new replicas fail just as a move ends.
+    /// Returns an assignment with the dropped ISR members put back as "removing", if no assigned
+    /// ISR member is healthy. They may hold the only copy, and only an assigned replica may lead.
+    /// This happens after the znode is edited by hand, or if the new replicas fail just as a
+    /// reassignment ends.
     pub(super) fn assignment_with_last_copy(
         &self,
         health: impl Fn(BrokerId) -> Health,
@@ -51,7 +54,8 @@ impl Partition {
         &self,
         health: impl Fn(BrokerId) -> Health,
     ) -> Option<ReplicaAssignment> {
-        let asked = self.pending.target.as_ref().map(|target| towards(&self.assignment, target));
+        let asked =
+            self.pending.target.as_ref().map(|target| reassigning_to(&self.assignment, target));
         let next = asked.as_ref().unwrap_or(&self.assignment);
         if asked.is_none() && !next.is_moving() {
             return None;
@@ -64,8 +68,8 @@ impl Partition {
 }
 
 impl Controller {
-    /// Starts a move to `target`, or without one cancels the move that is under way. Returns the
-    /// replicas aimed at, which [`Self::is_heading_for`] then confirms.
+    /// Starts a reassignment, or cancels the one in progress if `target` is `None`. Returns the
+    /// target replicas; [`Self::has_target`] later tells whether they were stored.
     pub fn reassign(
         &mut self,
         id: &TopicPartition,
@@ -75,14 +79,15 @@ impl Controller {
         let origin = current.origin();
         let target = target.or_else(|| current.is_moving().then(|| origin.clone()));
         let target = target.ok_or(Refusal::NotMoving)?;
-        let unavailable = |id: &&BrokerId| !origin.contains(id) && !self.brokers.is_staying(**id);
+        let unavailable =
+            |id: &&BrokerId| !origin.contains(id) && !self.brokers.is_live_and_not_stopping(**id);
         if let Some(&absent) = target.iter().find(unavailable) {
             return Err(Refusal::ReplicaNotRunning(absent));
         }
-        self.aim(id, target.clone()).map(|()| target)
+        self.set_target(id, target.clone()).map(|()| target)
     }
 
-    pub fn is_heading_for(&self, id: &TopicPartition, target: &[BrokerId]) -> bool {
+    pub fn has_target(&self, id: &TopicPartition, target: &[BrokerId]) -> bool {
         self.partitions.get(id).is_some_and(|partition| partition.assignment.target() == target)
     }
 
@@ -91,22 +96,23 @@ impl Controller {
         moving.map(|(id, partition)| (id.clone(), partition.assignment.clone())).collect()
     }
 
-    fn aim(&mut self, id: &TopicPartition, target: Vec<BrokerId>) -> Result<(), Refusal> {
+    fn set_target(&mut self, id: &TopicPartition, target: Vec<BrokerId>) -> Result<(), Refusal> {
         let partition = self.partition(id)?;
-        let (kept, isr) = (towards(&partition.assignment, &target).replicas, partition.isr());
+        let (kept, isr) =
+            (reassigning_to(&partition.assignment, &target).replicas, partition.isr());
         if target.is_empty() || !are_replicas(&kept) {
             return Err(Refusal::InvalidReplicas);
         }
         if !isr.is_empty() && !isr.iter().any(|member| kept.contains(member)) {
             return Err(Refusal::DropsWholeIsr);
         }
-        self.revisit(id.clone(), |pending| pending.target = Some(target));
+        self.mark_dirty(id.clone(), |pending| pending.target = Some(target));
         Ok(())
     }
 
     pub(super) fn plan_read(&mut self, plan: Option<Versioned<ReassignmentPlan>>) {
         for (id, target) in plan.iter().flat_map(|plan| &plan.value) {
-            if let Err(refusal) = self.aim(id, target.clone()) {
+            if let Err(refusal) = self.set_target(id, target.clone()) {
                 self.skip(format!("the reassignment of {id}"), refusal);
             }
         }
@@ -114,7 +120,8 @@ impl Controller {
         self.plan_may_have_progressed = true;
     }
 
-    /// Takes out of the plan what is done, was refused, or has been overridden through the API.
+    /// Removes from `/admin/reassign_partitions` the entries that are complete, were refused, or
+    /// have been overridden through the API.
     pub(super) fn trim_plan(&mut self) -> Option<Request> {
         if !std::mem::take(&mut self.plan_may_have_progressed) {
             return None;
@@ -122,7 +129,7 @@ impl Controller {
         let Versioned { value: mut remaining, version } = self.plan.take()?;
         let planned = remaining.len();
         remaining.retain(|id, target| {
-            self.is_heading_for(id, target) && self.partitions[id].assignment.is_moving()
+            self.has_target(id, target) && self.partitions[id].assignment.is_moving()
         });
         if remaining.is_empty() {
             return Some(Request::TrimPlan(Versioned { value: remaining, version }));
@@ -134,7 +141,7 @@ impl Controller {
         Some(Request::TrimPlan(Versioned { value: remaining, version }))
     }
 
-    /// The whole assignment of each topic that these partitions are in, with them replaced.
+    /// Builds the topic znodes that store these partitions' new assignments.
     pub(super) fn assignments_with(
         &mut self,
         moves: Vec<(TopicPartition, ReplicaAssignment)>,
@@ -142,7 +149,7 @@ impl Controller {
         let mut assignments = Assignments::new();
         for (id, assignment) in moves {
             for broker in without(&self.partitions[&id].assignment.replicas, &assignment.replicas) {
-                self.orphans.note(broker, &id);
+                self.orphans.record_dropped(broker, &id);
             }
             let topic = assignments.entry(id.topic.clone()).or_insert_with(|| {
                 let rows = self.partitions_of(&id.topic);
@@ -150,8 +157,8 @@ impl Controller {
                 Versioned { value, version: self.topics[&id.topic] }
             });
             topic.value.insert(id.partition, assignment);
-            // If a tool grew the topic meanwhile the write is refused, and the review repeats it.
-            self.to_review.insert(id);
+            // If a tool added partitions meanwhile, the write fails and the next pass repeats it.
+            self.dirty_partitions.insert(id);
         }
         assignments
     }
@@ -162,21 +169,21 @@ impl Controller {
     ) {
         for (topic, assignment) in stored {
             if let Some(assignment) = assignment {
-                self.adopt_assignment(&topic, assignment);
+                self.apply_assignment(&topic, assignment);
                 continue;
             }
             self.skip(format!("the reassignment of topic {topic}"), Refusal::NotStored);
             for id in self.partitions_of(&topic).map(|(id, _)| id.clone()).collect_vec() {
-                self.to_review.remove(&id);
-                self.end_review(&id);
+                self.dirty_partitions.remove(&id);
+                self.finish_reconciling(&id);
             }
         }
     }
 
-    /// A partition's replicas have changed in ZooKeeper.
+    /// Handles a change of a partition's assignment in ZooKeeper, whoever wrote it.
     pub(super) fn reassigned(&mut self, id: TopicPartition, assignment: ReplicaAssignment) {
         let Some(partition) = self.partitions.get_mut(&id) else { return };
-        self.outbox.record(if assignment.is_moving() {
+        self.batch.record(if assignment.is_moving() {
             let (from, to) = (assignment.origin(), assignment.target());
             Decision::ReassignmentStarted { partition: id.clone(), from, to }
         } else {
@@ -186,37 +193,37 @@ impl Controller {
         for &kept in partition.dropped.iter().filter(|it| assignment.replicas.contains(it)) {
             self.orphans.retract(kept, &id);
         }
-        // After an edit by hand nothing has been noted yet.
+        // If the znode was edited by hand, the dropped replicas have no orphan znodes yet.
         for broker in without(&partition.assignment.replicas, &assignment.replicas) {
-            self.orphans.note(broker, &id);
+            self.orphans.record_dropped(broker, &id);
         }
-        let holders = partition.holders().collect_vec();
-        partition.dropped = without(&holders, &assignment.replicas);
-        partition.pending.added.extend(without(&assignment.replicas, &holders));
-        partition.pending.wishes.new_epoch = Some(Cause::Reassignment);
+        let brokers_with_log = partition.brokers_with_log().collect_vec();
+        partition.dropped = without(&brokers_with_log, &assignment.replicas);
+        partition.pending.added.extend(without(&assignment.replicas, &brokers_with_log));
+        partition.pending.options.new_epoch = Some(Cause::Reassignment);
         partition.pending.target.take_if(|target| *target == assignment.target());
-        // The log on a broker that is away may be of an earlier topic, so its note stays.
+        // The log on an absent broker may belong to an earlier topic, so its orphan znode stays.
         for broker in assignment.replicas.iter().filter(|&&it| self.brokers.get(it).is_some()) {
             self.orphans.remove(*broker, &id);
         }
         partition.assignment = assignment;
         self.plan_may_have_progressed = true;
-        self.to_review.insert(id);
+        self.dirty_partitions.insert(id);
     }
 
-    /// Takes in a note that an earlier controller left.
-    pub(super) fn adopt_orphan(&mut self, Orphan { broker, partition, is_stopped }: Orphan) {
+    /// Resumes the deletion of an orphan that an earlier controller recorded.
+    pub(super) fn resume_orphan(&mut self, Orphan { broker, partition, is_stopped }: Orphan) {
         let id = &partition;
-        // A broker that is away acts on its notes when it returns.
+        // An absent broker deletes its own orphans when it returns.
         let is_registered = self.brokers.get(broker).is_some();
         match self.partitions.get_mut(id) {
             Some(partition) if is_stopped && !partition.is_on(broker) => {
                 self.orphans.add(broker, id, !is_registered);
             }
             Some(partition) if !partition.is_on(broker) => {
-                // Until its leader has heard, the dropped replica could be let into the ISR. It
-                // fetches whether or not its broker is registered.
-                partition.pending.wishes.new_epoch.get_or_insert(Cause::Reassignment);
+                // Until the leader gets the new assignment, it could add the dropped replica to the
+                // ISR, because a follower fetches even while its broker is unregistered.
+                partition.pending.options.new_epoch.get_or_insert(Cause::Reassignment);
                 partition.dropped.push(broker);
             }
             Some(partition) if is_registered && partition.assignment.replicas.contains(&broker) => {
@@ -236,7 +243,7 @@ impl Controller {
             let health = self.brokers.health(broker, id, &self.partitions[id]);
             self.orphans.add(broker, id, !health.is_online());
             self.forget_failure(broker, id);
-            self.outbox.delete(broker, id);
+            self.batch.add_delete_replica(broker, id);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Topics as they appear, grow and are deleted.
+//! Handles new topics, added partitions and topic deletion (Kafka's `TopicDeletionManager`).
 
 use std::collections::BTreeSet;
 
@@ -9,11 +9,12 @@ use zurau_zk::{PartitionState, TopicAssignment, Versioned};
 use super::{Assignments, Controller, Partition, PartitionMetadata, Request};
 use crate::controller::decision::Decision;
 
-/// A topic that no longer serves. Its znodes stay until every replica is known to be deleted, or a
+/// A topic that is being deleted. Its znodes stay until every replica is known to be deleted, or a
 /// broker that was down would bring old records into a new topic of the same name.
 pub struct Deletion {
-    /// What tells a broker to take the topic out of its metadata.
-    pub farewell: Vec<PartitionMetadata>,
+    /// The UpdateMetadata entries that remove the topic from a broker's metadata cache.
+    pub deleted_metadata: Vec<PartitionMetadata>,
+    /// The replicas, as broker and partition number, whose deletion is not confirmed yet.
     remaining: BTreeSet<(BrokerId, i32)>,
 }
 
@@ -30,17 +31,17 @@ impl Controller {
         for topic in vanished.collect_vec() {
             self.skip(format!("topic {topic}"), "its znode was removed by hand; its logs are kept");
             self.deletions.remove(&topic);
-            self.retire(&topic);
+            self.take_out_of_service(&topic);
         }
         for (topic, assignment) in changed {
             if !self.deletions.contains_key(&topic) {
-                self.adopt_assignment(&topic, assignment);
+                self.apply_assignment(&topic, assignment);
             }
         }
     }
 
-    /// Takes in what a topic's znode holds, whoever wrote it.
-    pub(super) fn adopt_assignment(
+    /// Applies the assignment in a topic's znode, whoever wrote it.
+    pub(super) fn apply_assignment(
         &mut self,
         topic: &TopicName,
         stored: Versioned<TopicAssignment>,
@@ -52,7 +53,7 @@ impl Controller {
                 None => {
                     self.partitions
                         .insert(id.clone(), Partition { assignment, ..Default::default() });
-                    self.to_review.insert(id);
+                    self.dirty_partitions.insert(id);
                 }
                 Some(known) if known.assignment != assignment => self.reassigned(id, assignment),
                 Some(_) => {}
@@ -81,22 +82,23 @@ impl Controller {
     }
 
     fn start_deletion(&mut self, topic: TopicName) {
-        let deletion = self.retire(&topic);
+        let deletion = self.take_out_of_service(&topic);
         for &(broker, partition) in &deletion.remaining {
-            self.outbox.delete(broker, &topic.partition(partition));
+            self.batch.add_delete_replica(broker, &topic.partition(partition));
         }
-        let holders = deletion.remaining.iter().map(|&(broker, _)| broker).dedup();
-        let absent = holders.filter(|&broker| self.brokers.get(broker).is_none()).collect();
-        self.outbox.record(Decision::DeletionStarted { topic: topic.clone(), absent });
+        let brokers_with_log = deletion.remaining.iter().map(|&(broker, _)| broker).dedup();
+        let absent =
+            brokers_with_log.filter(|&broker| self.brokers.get(broker).is_none()).collect();
+        self.batch.record(Decision::DeletionStarted { topic: topic.clone(), absent });
         self.deletions.insert(topic.clone(), deletion);
         self.finish_deletions([topic]);
     }
 
     /// Takes a topic out of service: out of the metadata, and with every replica stopped.
-    fn retire(&mut self, topic: &TopicName) -> Deletion {
+    fn take_out_of_service(&mut self, topic: &TopicName) -> Deletion {
         self.topics.remove(topic);
         self.plan_may_have_progressed = true;
-        let mut deletion = Deletion { farewell: Vec::new(), remaining: BTreeSet::new() };
+        let mut deletion = Deletion { deleted_metadata: Vec::new(), remaining: BTreeSet::new() };
         let blank = PartitionState {
             controller_epoch: self.epoch,
             leader: None,
@@ -104,19 +106,22 @@ impl Controller {
             isr: Vec::new(),
         };
         for id in self.partitions_of(topic).map(|(id, _)| id.clone()).collect_vec() {
-            // Without a state too: a broker may still list it, from an earlier topic of this name.
+            // A partition without a state is announced as deleted too, because a broker may still
+            // list it from an earlier topic of this name.
             let blank = Versioned { value: blank.clone(), version: ZkVersion(0) };
             self.partitions.entry(id.clone()).or_default().state.get_or_insert(blank);
             let metadata = self.metadata_of(&id);
-            deletion.farewell.extend(metadata.map(|it| PartitionMetadata { deleted: true, ..it }));
+            deletion
+                .deleted_metadata
+                .extend(metadata.map(|it| PartitionMetadata { deleted: true, ..it }));
             self.offline.remove(&id);
-            for broker in self.partitions.remove(&id).iter().flat_map(Partition::holders) {
+            for broker in self.partitions.remove(&id).iter().flat_map(Partition::brokers_with_log) {
                 self.forget_failure(broker, &id);
-                self.outbox.stop(broker, &id);
+                self.batch.add_stop_replica(broker, &id);
                 deletion.remaining.insert((broker, id.partition));
             }
         }
-        self.outbox.unpublish(&deletion.farewell);
+        self.batch.add_deleted_metadata(&deletion.deleted_metadata);
         deletion
     }
 
@@ -134,12 +139,12 @@ impl Controller {
 
     pub(super) fn finish_deletions(&mut self, topics: impl IntoIterator<Item = TopicName>) {
         let done = |topic: &TopicName| {
-            self.deletions[topic].remaining.is_empty() && !self.orphans.hold_up(topic)
+            self.deletions[topic].remaining.is_empty() && !self.orphans.block_deletion_of(topic)
         };
         let finished = topics.into_iter().filter(done).collect_vec();
         for topic in &finished {
             self.deletions.remove(topic);
-            self.outbox.record(Decision::TopicDeleted { topic: topic.clone() });
+            self.batch.record(Decision::TopicDeleted { topic: topic.clone() });
         }
         if !finished.is_empty() {
             self.requests.push_back(Request::RemoveTopics(finished));

@@ -1,4 +1,4 @@
-//! A stage for stories about the controller: ZooKeeper as a few maps, and brokers that listen.
+//! The controller's test cluster: ZooKeeper is a few maps, and brokers only record their requests.
 
 mod failover;
 mod reassignment;
@@ -134,31 +134,31 @@ impl Znodes {
     }
 }
 
-struct Stage {
+struct TestCluster {
     znodes: Znodes,
     controller: Controller,
     /// What is on each open channel.
     channels: BTreeMap<BrokerId, Vec<Message>>,
     decisions: Vec<Decision>,
     /// When each broker was last told to delete each log.
-    delete_orders: BTreeMap<(BrokerId, TopicPartition), Round>,
+    delete_requests: BTreeMap<(BrokerId, TopicPartition), BatchId>,
 }
 
-impl Stage {
+impl TestCluster {
     fn with_brokers(count: i32) -> Self {
         let mut znodes = Znodes::default();
         (1..=count).for_each(|broker| znodes.register(broker));
-        let controller = Controller::take_over(ControllerEpoch(1), POLICY, znodes.snapshot());
-        let (channels, decisions, delete_orders) = Default::default();
-        let mut stage = Self { znodes, controller, channels, decisions, delete_orders };
-        stage.settle();
-        stage
+        let controller = Controller::from_snapshot(ControllerEpoch(1), POLICY, znodes.snapshot());
+        let (channels, decisions, delete_requests) = Default::default();
+        let mut cluster = Self { znodes, controller, channels, decisions, delete_requests };
+        cluster.run_until_idle();
+        cluster
     }
 
     /// Creates a topic, and forgets all that has been said so far.
     fn topic(mut self, topic: &str, partitions: &[&[i32]]) -> Self {
         self.write_topic(topic, partitions);
-        self.look_at_topics();
+        self.read_topics();
         self.channels.values_mut().for_each(Vec::clear);
         self.decisions.clear();
         self.znodes.requests = 0;
@@ -172,25 +172,26 @@ impl Stage {
         self.znodes.assignments.insert(name(topic), Versioned { value, version });
     }
 
-    fn look_at_topics(&mut self) {
+    fn read_topics(&mut self) {
         let changed = self.znodes.assignments.clone();
         self.handle(Event::TopicsListed { all: changed.keys().cloned().collect(), changed });
     }
 
     fn handle(&mut self, event: Event) {
         self.controller.handle(event);
-        self.settle();
+        self.run_until_idle();
     }
 
-    fn settle(&mut self) {
+    fn run_until_idle(&mut self) {
         while let Some(request) = self.controller.next_request() {
             self.controller.answered(self.znodes.perform(request));
         }
         for effect in self.controller.effects() {
-            if let Effect::Send(to, Message::StopReplica { partitions, delete: true, round }) =
+            if let Effect::Send(to, Message::StopReplica { partitions, delete: true, batch_id }) =
                 &effect
             {
-                self.delete_orders.extend(partitions.iter().map(|id| ((*to, id.clone()), *round)));
+                self.delete_requests
+                    .extend(partitions.iter().map(|id| ((*to, id.clone()), *batch_id)));
             }
             match effect {
                 Effect::Connect(broker) => drop(self.channels.insert(broker.info.id, Vec::new())),
@@ -208,25 +209,25 @@ impl Stage {
 
     fn take_over_from(&mut self, snapshot: Snapshot) {
         let epoch = self.controller.epoch.next();
-        self.controller = Controller::take_over(epoch, POLICY, snapshot);
+        self.controller = Controller::from_snapshot(epoch, POLICY, snapshot);
         self.channels.clear();
-        self.settle();
+        self.run_until_idle();
         self.handle(Event::PlanRead(self.znodes.plan.clone()));
     }
 
-    fn look_at_brokers(&mut self) {
+    fn read_brokers(&mut self) {
         self.handle(Event::BrokersListed(self.znodes.brokers.values().cloned().collect()));
     }
 
     fn kill(&mut self, broker: i32) {
         self.znodes.brokers.remove(&BrokerId(broker));
-        self.look_at_brokers();
+        self.read_brokers();
     }
 
     /// If the broker is registered already, the controller never sees it absent.
     fn start(&mut self, broker: i32) {
         self.znodes.register(broker);
-        self.look_at_brokers();
+        self.read_brokers();
     }
 
     /// The leader writes an ISR, and has not announced it yet.
@@ -247,7 +248,7 @@ impl Stage {
 
     fn elect(&mut self, election: Election, partition: &str) -> Result<(), Refusal> {
         self.controller.elect(election, &id(partition))?;
-        self.settle();
+        self.run_until_idle();
         self.controller.election_outcome(election, &id(partition))
     }
 
@@ -275,12 +276,13 @@ impl Stage {
 
 fn summary(message: &Message) -> String {
     match message {
-        Message::LeaderAndIsr { roles, .. } => {
-            let role = |Role { partition, assignment, is_new, .. }: &Role| {
-                let new = if *is_new { " new" } else { "" };
-                format!("{partition} on {}{new}", list(&assignment.replicas))
-            };
-            format!("LeaderAndIsr {}", roles.iter().map(role).format(", "))
+        Message::LeaderAndIsr { entries, .. } => {
+            let entry =
+                |LeaderAndIsrEntry { partition, assignment, is_new, .. }: &LeaderAndIsrEntry| {
+                    let new = if *is_new { " new" } else { "" };
+                    format!("{partition} on {}{new}", list(&assignment.replicas))
+                };
+            format!("LeaderAndIsr {}", entries.iter().map(entry).format(", "))
         }
         Message::UpdateMetadata(metadata) => {
             let partitions = metadata.partitions.iter().map(|it| match &it.offline_replicas[..] {

@@ -2,10 +2,10 @@
 
 use super::*;
 
-impl Stage {
+impl TestCluster {
     fn reassign(&mut self, partition: &str, target: Option<&[i32]>) -> Result<(), Refusal> {
         self.controller.reassign(&id(partition), target.map(ids))?;
-        self.settle();
+        self.run_until_idle();
         Ok(())
     }
 
@@ -34,265 +34,268 @@ impl Stage {
 }
 
 /// `t-0` is on its way from [3,1] to [1,2].
-fn moving() -> Stage {
-    let mut stage = Stage::with_brokers(4).topic("t", &[&[3, 1]]);
-    stage.submit_plan(&[("t-0", &[1, 2])]);
-    stage
+fn moving() -> TestCluster {
+    let mut cluster = TestCluster::with_brokers(4).topic("t", &[&[3, 1]]);
+    cluster.submit_plan(&[("t-0", &[1, 2])]);
+    cluster
 }
 
 #[test]
 fn the_old_replica_is_deleted_only_after_the_new_one_has_caught_up() {
-    let mut stage = moving();
-    assert_eq!(stage.replicas("t-0"), "[1,2,3] +[2] -[3]");
-    assert_eq!(stage.state("t-0"), "leader 3, epoch 1, isr [3,1]");
-    assert_eq!(stage.told(2)[0], "LeaderAndIsr t-0 on [1,2,3] new");
-    assert_eq!(stage.told(3), ["LeaderAndIsr t-0 on [1,2,3]", "UpdateMetadata [1,2,3,4], t-0"]);
+    let mut cluster = moving();
+    assert_eq!(cluster.replicas("t-0"), "[1,2,3] +[2] -[3]");
+    assert_eq!(cluster.state("t-0"), "leader 3, epoch 1, isr [3,1]");
+    assert_eq!(cluster.told(2)[0], "LeaderAndIsr t-0 on [1,2,3] new");
+    assert_eq!(cluster.told(3), ["LeaderAndIsr t-0 on [1,2,3]", "UpdateMetadata [1,2,3,4], t-0"]);
 
-    stage.leader_announces("t-0", &[3, 1, 2]);
+    cluster.leader_announces("t-0", &[3, 1, 2]);
 
-    assert_eq!(stage.replicas("t-0"), "[1,2] +[] -[]");
-    assert_eq!(stage.state("t-0"), "leader 1, epoch 2, isr [1,2]");
-    assert_eq!(stage.told(2)[0], "LeaderAndIsr t-0 on [1,2]");
-    assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0", "Stop t-0", "Delete t-0"]);
-    assert!(stage.znodes.plan.is_none());
+    assert_eq!(cluster.replicas("t-0"), "[1,2] +[] -[]");
+    assert_eq!(cluster.state("t-0"), "leader 1, epoch 2, isr [1,2]");
+    assert_eq!(cluster.told(2)[0], "LeaderAndIsr t-0 on [1,2]");
+    assert_eq!(cluster.told(3), ["UpdateMetadata [1,2,3,4], t-0", "Stop t-0", "Delete t-0"]);
+    assert!(cluster.znodes.plan.is_none());
 }
 
 #[test]
 fn a_new_controller_finishes_the_move_and_deletes_the_old_replica_when_it_returns() {
-    let mut stage = moving();
-    stage.znodes.brokers.remove(&BrokerId(3));
-    stage.fail_over();
-    assert_eq!(stage.planned(), ["t-0"]);
+    let mut cluster = moving();
+    cluster.znodes.brokers.remove(&BrokerId(3));
+    cluster.fail_over();
+    assert_eq!(cluster.planned(), ["t-0"]);
 
-    stage.leader_announces("t-0", &[1, 2]);
-    assert_eq!(stage.replicas("t-0"), "[1,2] +[] -[]");
-    stage.start(3);
-    assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0", "Delete t-0"]);
+    cluster.leader_announces("t-0", &[1, 2]);
+    assert_eq!(cluster.replicas("t-0"), "[1,2] +[] -[]");
+    cluster.start(3);
+    assert_eq!(cluster.told(3), ["UpdateMetadata [1,2,3,4], t-0", "Delete t-0"]);
 
-    stage.confirm_deletion(3, "t-0");
-    stage.start(3);
-    assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0"]);
+    cluster.confirm_deletion(3, "t-0");
+    cluster.start(3);
+    assert_eq!(cluster.told(3), ["UpdateMetadata [1,2,3,4], t-0"]);
 }
 
 #[test]
 fn a_broker_in_the_isr_that_never_was_a_replica_neither_leads_nor_is_told_to_delete() {
-    let mut stage = Stage::with_brokers(3).topic("t", &[&[1, 2]]);
-    stage.leader_writes("t-0", &[3]);
+    let mut cluster = TestCluster::with_brokers(3).topic("t", &[&[1, 2]]);
+    cluster.leader_writes("t-0", &[3]);
 
-    stage.fail_over();
+    cluster.fail_over();
 
-    assert_eq!(stage.znodes.states[&id("t-0")].0.value.leader, None);
-    assert!(stage.told(3).iter().all(|message| message.starts_with("UpdateMetadata")));
+    assert_eq!(cluster.znodes.states[&id("t-0")].0.value.leader, None);
+    assert!(cluster.told(3).iter().all(|message| message.starts_with("UpdateMetadata")));
 }
 
 #[test]
 fn a_new_controller_finishes_a_move_whose_last_assignment_was_just_written() {
-    let mut stage = moving();
-    stage.leader_writes("t-0", &[3, 1, 2]);
-    stage.znodes.orphans.insert((BrokerId(3), id("t-0")));
-    stage.write_topic("t", &[&[1, 2]]);
+    let mut cluster = moving();
+    cluster.leader_writes("t-0", &[3, 1, 2]);
+    cluster.znodes.orphans.insert((BrokerId(3), id("t-0")));
+    cluster.write_topic("t", &[&[1, 2]]);
 
-    stage.fail_over();
+    cluster.fail_over();
 
-    assert_eq!(stage.state("t-0"), "leader 1, epoch 2, isr [1,2]");
-    assert_eq!(stage.told(3).last().unwrap(), "Delete t-0");
-    assert!(stage.znodes.plan.is_none());
+    assert_eq!(cluster.state("t-0"), "leader 1, epoch 2, isr [1,2]");
+    assert_eq!(cluster.told(3).last().unwrap(), "Delete t-0");
+    assert!(cluster.znodes.plan.is_none());
 }
 
 #[test]
 fn an_old_replica_is_noted_in_zookeeper_until_it_is_deleted() {
-    let mut stage = moving();
-    stage.leader_announces("t-0", &[3, 1, 2]);
-    assert_eq!(stage.znodes.orphans, [(BrokerId(3), id("t-0"))].into());
+    let mut cluster = moving();
+    cluster.leader_announces("t-0", &[3, 1, 2]);
+    assert_eq!(cluster.znodes.orphans, [(BrokerId(3), id("t-0"))].into());
 
-    stage.fail_over();
-    assert_eq!(stage.told(3).last().unwrap(), "Delete t-0");
-    stage.kill(3);
-    assert_eq!(stage.znodes.orphans, [(BrokerId(3), id("t-0"))].into());
+    cluster.fail_over();
+    assert_eq!(cluster.told(3).last().unwrap(), "Delete t-0");
+    cluster.kill(3);
+    assert_eq!(cluster.znodes.orphans, [(BrokerId(3), id("t-0"))].into());
 
-    stage.start(3);
-    stage.confirm_deletion(3, "t-0");
-    assert!(stage.znodes.orphans.is_empty());
+    cluster.start(3);
+    cluster.confirm_deletion(3, "t-0");
+    assert!(cluster.znodes.orphans.is_empty());
 }
 
 #[test]
 fn an_old_replica_in_a_failed_log_directory_is_noted_too() {
-    let mut stage = moving();
+    let mut cluster = moving();
     let (broker, partitions) = (BrokerId(3), vec![id("t-0")]);
-    let epoch = stage.znodes.brokers[&broker].epoch;
-    stage.handle(Event::ReplicasFailed { broker, epoch, partitions });
+    let epoch = cluster.znodes.brokers[&broker].epoch;
+    cluster.handle(Event::ReplicasFailed { broker, epoch, partitions });
 
-    stage.leader_announces("t-0", &[1, 2]);
+    cluster.leader_announces("t-0", &[1, 2]);
 
-    assert_eq!(stage.znodes.orphans, [(broker, id("t-0"))].into());
+    assert_eq!(cluster.znodes.orphans, [(broker, id("t-0"))].into());
 }
 
 #[test]
 fn a_topic_is_not_removed_until_its_old_replica_is_deleted_or_noted() {
-    let endings: [fn(&mut Stage); 2] = [|it| it.confirm_deletion(3, "t-0"), |it| it.kill(3)];
+    let endings: [fn(&mut TestCluster); 2] = [|it| it.confirm_deletion(3, "t-0"), |it| it.kill(3)];
     for end in endings {
-        let mut stage = moving();
-        stage.leader_announces("t-0", &[3, 1, 2]);
-        stage.mark("t");
-        stage.confirm_deletion(1, "t-0");
-        stage.confirm_deletion(2, "t-0");
-        assert!(stage.znodes.assignments.contains_key("t"));
+        let mut cluster = moving();
+        cluster.leader_announces("t-0", &[3, 1, 2]);
+        cluster.mark("t");
+        cluster.confirm_deletion(1, "t-0");
+        cluster.confirm_deletion(2, "t-0");
+        assert!(cluster.znodes.assignments.contains_key("t"));
 
-        end(&mut stage);
+        end(&mut cluster);
 
-        assert!(stage.znodes.assignments.is_empty());
+        assert!(cluster.znodes.assignments.is_empty());
     }
 }
 
 #[test]
 fn a_replica_that_is_valid_again_is_not_deleted_late() {
-    let mut stage = moving();
-    stage.kill(3);
-    stage.leader_announces("t-0", &[1, 2]);
-    stage.submit_plan(&[("t-0", &[1, 3])]);
+    let mut cluster = moving();
+    cluster.kill(3);
+    cluster.leader_announces("t-0", &[1, 2]);
+    cluster.submit_plan(&[("t-0", &[1, 3])]);
 
-    stage.start(3);
+    cluster.start(3);
 
-    assert_eq!(stage.told(3), ["UpdateMetadata [1,2,3,4], t-0", "LeaderAndIsr t-0 on [1,3,2]"]);
-    assert!(stage.znodes.orphans.is_empty());
+    assert_eq!(cluster.told(3), ["UpdateMetadata [1,2,3,4], t-0", "LeaderAndIsr t-0 on [1,3,2]"]);
+    assert!(cluster.znodes.orphans.is_empty());
 }
 
 #[test]
 fn a_cancelled_move_drops_the_new_replica_and_leaves_the_plan() {
-    let mut stage = moving();
+    let mut cluster = moving();
 
-    assert_eq!(stage.reassign("t-0", None), Ok(()));
+    assert_eq!(cluster.reassign("t-0", None), Ok(()));
 
-    assert_eq!(stage.replicas("t-0"), "[1,3] +[] -[]");
-    assert_eq!(stage.told(2).last().unwrap(), "Delete t-0");
-    assert!(stage.znodes.plan.is_none());
-    assert_eq!(stage.reassign("t-0", None), Err(Refusal::NotMoving));
+    assert_eq!(cluster.replicas("t-0"), "[1,3] +[] -[]");
+    assert_eq!(cluster.told(2).last().unwrap(), "Delete t-0");
+    assert!(cluster.znodes.plan.is_none());
+    assert_eq!(cluster.reassign("t-0", None), Err(Refusal::NotMoving));
 }
 
 #[test]
 fn a_second_move_starts_from_the_original_replicas() {
-    let mut stage = moving();
-    stage.reassign("t-0", Some(&[1, 4])).unwrap();
-    assert_eq!(stage.replicas("t-0"), "[1,4,3] +[4] -[3]");
-    assert_eq!(stage.told(2).last().unwrap(), "Delete t-0");
+    let mut cluster = moving();
+    cluster.reassign("t-0", Some(&[1, 4])).unwrap();
+    assert_eq!(cluster.replicas("t-0"), "[1,4,3] +[4] -[3]");
+    assert_eq!(cluster.told(2).last().unwrap(), "Delete t-0");
 }
 
 #[test]
 fn the_only_copy_in_sync_survives_a_cancellation() {
-    let mut stage = Stage::with_brokers(3).topic("t", &[&[1]]);
-    stage.reassign("t-0", Some(&[2, 3])).unwrap();
-    stage.leader_announces("t-0", &[1, 2]);
-    stage.kill(1);
-    assert_eq!(stage.reassign("t-0", None), Err(Refusal::DropsWholeIsr));
+    let mut cluster = TestCluster::with_brokers(3).topic("t", &[&[1]]);
+    cluster.reassign("t-0", Some(&[2, 3])).unwrap();
+    cluster.leader_announces("t-0", &[1, 2]);
+    cluster.kill(1);
+    assert_eq!(cluster.reassign("t-0", None), Err(Refusal::DropsWholeIsr));
 }
 
 #[test]
 fn replicas_replaced_by_hand_serve_until_the_new_ones_have_caught_up() {
-    let mut stage = Stage::with_brokers(2).topic("t", &[&[1]]);
-    stage.write_topic("t", &[&[2]]);
-    stage.look_at_topics();
-    assert_eq!(stage.told(1), ["LeaderAndIsr t-0 on [2,1]", "UpdateMetadata [1,2], t-0"]);
+    let mut cluster = TestCluster::with_brokers(2).topic("t", &[&[1]]);
+    cluster.write_topic("t", &[&[2]]);
+    cluster.read_topics();
+    assert_eq!(cluster.told(1), ["LeaderAndIsr t-0 on [2,1]", "UpdateMetadata [1,2], t-0"]);
 
-    stage.leader_announces("t-0", &[1, 2]);
+    cluster.leader_announces("t-0", &[1, 2]);
 
-    assert_eq!(stage.state("t-0"), "leader 2, epoch 2, isr [2]");
-    assert_eq!(stage.told(1).last().unwrap(), "Delete t-0");
+    assert_eq!(cluster.state("t-0"), "leader 2, epoch 2, isr [2]");
+    assert_eq!(cluster.told(1).last().unwrap(), "Delete t-0");
 }
 
 #[test]
 fn a_move_keeps_partitions_that_a_tool_has_just_added() {
-    let mut stage = Stage::with_brokers(2).topic("t", &[&[1]]);
-    stage.write_topic("t", &[&[1], &[2]]);
-    stage.reassign("t-0", Some(&[2])).unwrap();
-    assert_eq!([stage.replicas("t-0"), stage.replicas("t-1")], ["[2,1] +[2] -[1]", "[2] +[] -[]"]);
+    let mut cluster = TestCluster::with_brokers(2).topic("t", &[&[1]]);
+    cluster.write_topic("t", &[&[1], &[2]]);
+    cluster.reassign("t-0", Some(&[2])).unwrap();
+    assert_eq!(
+        [cluster.replicas("t-0"), cluster.replicas("t-1")],
+        ["[2,1] +[2] -[1]", "[2] +[] -[]"]
+    );
 }
 
 #[test]
 fn bad_entries_of_a_plan_are_reported_and_the_rest_carried_out() {
-    let mut stage = Stage::with_brokers(2).topic("t", &[&[1], &[1], &[1, 2]]);
+    let mut cluster = TestCluster::with_brokers(2).topic("t", &[&[1], &[1], &[1, 2]]);
 
-    stage.submit_plan(&[("t-0", &[2, 2]), ("t-1", &[2]), ("t-2", &[2, 1]), ("u-0", &[1])]);
+    cluster.submit_plan(&[("t-0", &[2, 2]), ("t-1", &[2]), ("t-2", &[2, 1]), ("u-0", &[1])]);
 
-    assert_eq!(stage.planned(), ["t-1"]);
-    assert_eq!(stage.replicas("t-2"), "[2,1] +[] -[]");
+    assert_eq!(cluster.planned(), ["t-1"]);
+    assert_eq!(cluster.replicas("t-2"), "[2,1] +[] -[]");
     assert_eq!(
-        stage.log()[..2],
+        cluster.log()[..2],
         [
             "Skipping the reassignment of t-0: The replicas must be 1 to 1000 distinct broker ids.",
             "Skipping the reassignment of u-0: The partition does not exist."
         ]
     );
-    assert_eq!(stage.reassign("t-0", Some(&[7])), Err(Refusal::ReplicaNotRunning(BrokerId(7))));
+    assert_eq!(cluster.reassign("t-0", Some(&[7])), Err(Refusal::ReplicaNotRunning(BrokerId(7))));
 }
 
 #[test]
 fn a_new_controller_takes_back_the_note_of_a_replica_that_was_never_dropped() {
-    let mut stage = moving();
-    stage.znodes.orphans.insert((BrokerId(3), id("t-0")));
+    let mut cluster = moving();
+    cluster.znodes.orphans.insert((BrokerId(3), id("t-0")));
 
-    stage.fail_over();
+    cluster.fail_over();
 
-    assert!(stage.znodes.orphans.is_empty());
-    assert!(!stage.told(3).contains(&"Delete t-0".to_owned()));
+    assert!(cluster.znodes.orphans.is_empty());
+    assert!(!cluster.told(3).contains(&"Delete t-0".to_owned()));
 }
 
 #[test]
 fn a_new_controller_tells_the_leader_of_a_dropped_replica_that_was_out_of_sync() {
-    let mut stage = Stage::with_brokers(3).topic("t", &[&[1, 2, 3]]);
-    stage.leader_announces("t-0", &[1, 2]);
-    stage.znodes.orphans.insert((BrokerId(3), id("t-0")));
-    stage.write_topic("t", &[&[1, 2]]);
+    let mut cluster = TestCluster::with_brokers(3).topic("t", &[&[1, 2, 3]]);
+    cluster.leader_announces("t-0", &[1, 2]);
+    cluster.znodes.orphans.insert((BrokerId(3), id("t-0")));
+    cluster.write_topic("t", &[&[1, 2]]);
 
-    stage.fail_over();
+    cluster.fail_over();
 
     // A leader ignores an assignment that comes under the epoch that it has.
-    assert_eq!(stage.state("t-0"), "leader 1, epoch 1, isr [1,2]");
-    assert_eq!(stage.told(3).last().unwrap(), "Delete t-0");
+    assert_eq!(cluster.state("t-0"), "leader 1, epoch 1, isr [1,2]");
+    assert_eq!(cluster.told(3).last().unwrap(), "Delete t-0");
 }
 
 #[test]
 fn a_dropped_replica_that_enters_the_isr_during_a_failover_is_kept_if_it_must_lead() {
-    let mut stage = Stage::with_brokers(3).topic("t", &[&[1, 2, 3]]);
-    stage.leader_announces("t-0", &[1]);
-    stage.znodes.orphans.insert((BrokerId(3), id("t-0")));
-    stage.write_topic("t", &[&[1, 2]]);
-    stage.znodes.brokers.remove(&BrokerId(1));
-    let snapshot = stage.znodes.snapshot();
-    stage.leader_writes("t-0", &[1, 3]);
+    let mut cluster = TestCluster::with_brokers(3).topic("t", &[&[1, 2, 3]]);
+    cluster.leader_announces("t-0", &[1]);
+    cluster.znodes.orphans.insert((BrokerId(3), id("t-0")));
+    cluster.write_topic("t", &[&[1, 2]]);
+    cluster.znodes.brokers.remove(&BrokerId(1));
+    let snapshot = cluster.znodes.snapshot();
+    cluster.leader_writes("t-0", &[1, 3]);
 
-    stage.take_over_from(snapshot);
+    cluster.take_over_from(snapshot);
 
-    assert_eq!(stage.state("t-0"), "leader 3, epoch 1, isr [3]");
-    assert!(!stage.told(3).contains(&"Delete t-0".to_owned()));
+    assert_eq!(cluster.state("t-0"), "leader 3, epoch 1, isr [3]");
+    assert!(!cluster.told(3).contains(&"Delete t-0".to_owned()));
 }
 
 #[test]
 fn an_inherited_deletion_does_not_wait_for_the_orphan_of_a_broker_that_is_away() {
-    let mut stage = Stage::with_brokers(1).topic("t", &[&[1]]);
-    stage.znodes.orphans.insert((BrokerId(2), id("t-0")));
-    stage.znodes.marks.insert(id("t-0").topic);
+    let mut cluster = TestCluster::with_brokers(1).topic("t", &[&[1]]);
+    cluster.znodes.orphans.insert((BrokerId(2), id("t-0")));
+    cluster.znodes.marks.insert(id("t-0").topic);
 
-    stage.fail_over();
-    stage.confirm_deletion(1, "t-0");
+    cluster.fail_over();
+    cluster.confirm_deletion(1, "t-0");
 
-    assert!(stage.znodes.assignments.is_empty());
-    assert_eq!(stage.znodes.orphans.len(), 1);
+    assert!(cluster.znodes.assignments.is_empty());
+    assert_eq!(cluster.znodes.orphans.len(), 1);
 }
 
 #[test]
 fn the_answer_to_an_earlier_deletion_does_not_count_for_a_later_one() {
-    let mut stage = moving();
-    stage.leader_announces("t-0", &[3, 1, 2]);
+    let mut cluster = moving();
+    cluster.leader_announces("t-0", &[3, 1, 2]);
     let (broker, partitions) = (BrokerId(3), vec![id("t-0")]);
-    let round = stage.delete_orders[&(broker, id("t-0"))];
-    stage.reassign("t-0", Some(&[1, 2, 3])).unwrap();
-    stage.mark("t");
-    stage.confirm_deletion(1, "t-0");
-    stage.confirm_deletion(2, "t-0");
+    let batch_id = cluster.delete_requests[&(broker, id("t-0"))];
+    cluster.reassign("t-0", Some(&[1, 2, 3])).unwrap();
+    cluster.mark("t");
+    cluster.confirm_deletion(1, "t-0");
+    cluster.confirm_deletion(2, "t-0");
 
-    stage.handle(Event::ReplicasDeleted { broker, round, partitions });
-    assert!(stage.znodes.assignments.contains_key("t"));
+    cluster.handle(Event::ReplicasDeleted { broker, batch_id, partitions });
+    assert!(cluster.znodes.assignments.contains_key("t"));
 
-    stage.confirm_deletion(3, "t-0");
-    assert!(stage.znodes.assignments.is_empty());
+    cluster.confirm_deletion(3, "t-0");
+    assert!(cluster.znodes.assignments.is_empty());
 }

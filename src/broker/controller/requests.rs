@@ -1,4 +1,4 @@
-//! The controller's messages as Kafka's requests.
+//! Builds LeaderAndIsr, UpdateMetadata and StopReplica requests from the state machine's messages.
 
 use kafka_protocol::messages::leader_and_isr_request::{
     LeaderAndIsrLiveLeader, LeaderAndIsrPartitionState, LeaderAndIsrTopicState,
@@ -15,7 +15,7 @@ use zurau_wire::ids::{
 };
 use zurau_wire::protocol::{Level, Request, Wire, by_topic, text};
 
-use super::machine::{Metadata, PartitionMetadata, Role};
+use super::machine::{LeaderAndIsrEntry, Metadata, PartitionMetadata};
 
 /// The leader that UpdateMetadata names for a partition that is being deleted.
 const LEADER_DURING_DELETE: BrokerId = BrokerId(-2);
@@ -25,23 +25,24 @@ pub fn inter_broker_version<R: Request>(settings: &Settings) -> i16 {
     Level::of(settings).version_of::<R>()
 }
 
-/// What every control request starts with, so that a broker can turn a stale one away.
+/// The first fields of every control request, by which a broker recognises a stale one.
 #[derive(Clone, Copy, Debug)]
-pub struct Stamp {
+pub struct ControlHeader {
     pub controller: BrokerId,
     pub controller_epoch: ControllerEpoch,
     pub broker_epoch: BrokerEpoch,
 }
 
-impl Stamp {
+impl ControlHeader {
     /// `listener` is the one through which followers reach the `leaders`.
     pub fn leader_and_isr(
         self,
-        roles: &[Role],
+        entries: &[LeaderAndIsrEntry],
         leaders: &[BrokerInfo],
         listener: &str,
     ) -> LeaderAndIsrRequest {
-        let topics = by_topic(roles.iter().map(|role| (&role.partition, role_state(role))));
+        let topics =
+            by_topic(entries.iter().map(|entry| (&entry.partition, leader_and_isr_state(entry))));
         let topics = topics.map(|(topic, states)| {
             LeaderAndIsrTopicState::default().with_topic_name(topic).with_partition_states(states)
         });
@@ -91,7 +92,9 @@ impl Stamp {
     }
 }
 
-fn role_state(Role { partition, assignment, state, is_new }: &Role) -> LeaderAndIsrPartitionState {
+fn leader_and_isr_state(
+    LeaderAndIsrEntry { partition, assignment, state, is_new }: &LeaderAndIsrEntry,
+) -> LeaderAndIsrPartitionState {
     LeaderAndIsrPartitionState::default()
         .with_partition_index(partition.partition)
         .with_controller_epoch(state.value.controller_epoch.0)

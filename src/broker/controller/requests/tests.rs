@@ -28,9 +28,9 @@ fn assert_recorded<R: Request>(recording: &str, request: R) {
     assert_eq!(format!("{:02x}", frame.iter().format("")), recorded, "{recording}");
 }
 
-fn to(broker_epoch: i64) -> Stamp {
+fn to(broker_epoch: i64) -> ControlHeader {
     let broker_epoch = BrokerEpoch(broker_epoch);
-    Stamp { controller: BrokerId(1), controller_epoch: ControllerEpoch(1), broker_epoch }
+    ControlHeader { controller: BrokerId(1), controller_epoch: ControllerEpoch(1), broker_epoch }
 }
 
 fn ids(brokers: &[i32]) -> Vec<BrokerId> {
@@ -56,7 +56,12 @@ fn id(topic: &str, partition: i32) -> TopicPartition {
 }
 
 /// A partition led by the first of its ISR, after this many changes.
-fn role(partition: TopicPartition, replicas: &[i32], isr: &[i32], changes: i32) -> Role {
+fn entry(
+    partition: TopicPartition,
+    replicas: &[i32],
+    isr: &[i32],
+    changes: i32,
+) -> LeaderAndIsrEntry {
     let value = PartitionState {
         controller_epoch: ControllerEpoch(1),
         leader: Some(BrokerId(isr[0])),
@@ -64,13 +69,13 @@ fn role(partition: TopicPartition, replicas: &[i32], isr: &[i32], changes: i32) 
         isr: ids(isr),
     };
     let state = Versioned { value, version: ZkVersion(changes) };
-    Role { partition, assignment: ids(replicas).into(), state, is_new: changes == 0 }
+    LeaderAndIsrEntry { partition, assignment: ids(replicas).into(), state, is_new: changes == 0 }
 }
 
-fn new_orders() -> [Role; 2] {
+fn new_orders() -> [LeaderAndIsrEntry; 2] {
     [
-        role(id("orders", 1), &[2, 3, 1], &[2, 3, 1], 0),
-        role(id("orders", 0), &[3, 2, 1], &[3, 2, 1], 0),
+        entry(id("orders", 1), &[2, 3, 1], &[2, 3, 1], 0),
+        entry(id("orders", 0), &[3, 2, 1], &[3, 2, 1], 0),
     ]
 }
 
@@ -80,13 +85,13 @@ fn leader_and_isr_is_kafkas_byte_for_byte() {
     let created = to(25).leader_and_isr(&new_orders(), &brokers(&[3, 2]), LISTENER);
     assert_recorded("leader-and-isr-create", created);
 
-    let handed_over = [role(id("orders", 0), &[3, 2, 1], &[2, 1], 1)];
+    let handed_over = [entry(id("orders", 0), &[3, 2, 1], &[2, 1], 1)];
     let handed_over = to(59).leader_and_isr(&handed_over, &brokers(&[2]), LISTENER);
     assert_recorded("leader-and-isr-shutdown", handed_over);
 
     let assignment =
         ReplicaAssignment { replicas: ids(&[1, 3, 2]), adding: ids(&[3]), removing: ids(&[2]) };
-    let moving = [Role { assignment, ..role(id("moved", 0), &[], &[1, 2], 1) }];
+    let moving = [LeaderAndIsrEntry { assignment, ..entry(id("moved", 0), &[], &[1, 2], 1) }];
     assert_recorded(
         "leader-and-isr-reassign",
         to(58).leader_and_isr(&moving, &brokers(&[1]), LISTENER),
@@ -96,17 +101,25 @@ fn leader_and_isr_is_kafkas_byte_for_byte() {
 #[test]
 #[ignore = "needs ZURAU_KAFKA_FIXTURES"]
 fn update_metadata_is_kafkas_byte_for_byte() {
-    let update = |broker_epoch, roles: Vec<Role>, deleted| {
-        let partitions = roles.into_iter().map(|Role { partition, assignment, state, .. }| {
-            let replicas = assignment.replicas;
-            PartitionMetadata { partition, replicas, offline_replicas: Vec::new(), state, deleted }
-        });
+    let update = |broker_epoch, entries: Vec<LeaderAndIsrEntry>, deleted| {
+        let partitions = entries.into_iter().map(
+            |LeaderAndIsrEntry { partition, assignment, state, .. }| {
+                let replicas = assignment.replicas;
+                PartitionMetadata {
+                    partition,
+                    replicas,
+                    offline_replicas: Vec::new(),
+                    state,
+                    deleted,
+                }
+            },
+        );
         let metadata = Metadata { brokers: brokers(&[1, 3, 2]), partitions: partitions.collect() };
         to(broker_epoch).update_metadata(&metadata)
     };
     assert_recorded("update-metadata-brokers", update(25, Vec::new(), false));
     assert_recorded("update-metadata-create", update(58, new_orders().into(), false));
-    let gone = role(id("gone", 0), &[2, 3], &[2, 3], 4);
+    let gone = entry(id("gone", 0), &[2, 3], &[2, 3], 4);
     assert_recorded("update-metadata-delete", update(58, vec![gone], true));
 }
 

@@ -1,4 +1,5 @@
-//! One term as controller: feeds the state machine, and carries out what it decides.
+//! Runs the controller for one controller epoch: turns ZooKeeper watches, brokers' responses and
+//! admin requests into events for the state machine, and carries out what it decides.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -6,19 +7,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::join_all;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use zurau_wire::config::keys;
 use zurau_wire::decision::record;
-use zurau_wire::ids::{BrokerEpoch, BrokerId, ControllerEpoch, TopicPartition};
-use zurau_zk::{ReplicaAssignment, Subject, Zookeeper};
+use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicPartition};
+use zurau_zk::{Subject, Zookeeper};
 
-use super::Shared;
 use super::channel::Channel;
+use super::context::{Command, Outcomes, Shared};
 use super::decision::Decision;
-use super::frames::Stamp;
 use super::machine::{Controller, Effect, Election, Event, Policy, Refusal};
+use super::requests::ControlHeader;
 use super::store::{Store, Topics};
 
 /// How many requests of brokers and tools may wait for their turn.
@@ -26,27 +27,16 @@ const WAITING_COMMANDS: usize = 64;
 /// Beyond any process's life, and short enough for the timers' arithmetic.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(u32::MAX as u64);
 
-/// One result for each partition of a request, in its order.
-pub type Outcomes = Vec<Result<(), Refusal>>;
-
-pub enum Command {
-    ShutDown(BrokerId, Option<BrokerEpoch>, oneshot::Sender<Result<Vec<TopicPartition>, Refusal>>),
-    Elect(Election, Vec<TopicPartition>, oneshot::Sender<Outcomes>),
-    Reassign(Vec<(TopicPartition, Option<Vec<BrokerId>>)>, oneshot::Sender<Outcomes>),
-    ListReassignments(oneshot::Sender<Vec<(TopicPartition, ReplicaAssignment)>>),
-    /// Answered with a wait for the brokers to have heard all that has been decided so far.
-    Drain(oneshot::Sender<BoxFuture<'static, ()>>),
-}
-
+/// Why the controller resigns.
 #[derive(Debug, thiserror::Error)]
-pub enum Ending {
+pub enum ResignReason {
     #[error("/controller was deleted or changed")]
     Deposed,
     #[error(transparent)]
     Zookeeper(#[from] zurau_zk::Error),
 }
 
-struct Reign<'a> {
+struct ControllerDriver<'a> {
     shared: &'a Shared,
     epoch: ControllerEpoch,
     controller: Controller,
@@ -56,14 +46,14 @@ struct Reign<'a> {
 }
 
 /// Acts as the controller until that is no longer possible.
-pub async fn reign(
+pub async fn run_controller(
     shared: &Shared,
     epoch: ControllerEpoch,
     fenced: Zookeeper,
-) -> Result<Infallible, Ending> {
+) -> Result<Infallible, ResignReason> {
     // The broker counts as the active controller for as long as `commands` lives.
-    let (inbox, mut commands) = mpsc::channel(WAITING_COMMANDS);
-    *shared.commands.lock() = Some(inbox);
+    let (command_queue, mut commands) = mpsc::channel(WAITING_COMMANDS);
+    *shared.commands.lock() = Some(command_queue);
     let mut settings_changes = shared.settings.watch();
     let settings = shared.settings.current();
     let policy = Policy {
@@ -78,61 +68,63 @@ pub async fn reign(
     rebalance.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
     let mut store = Store::new(fenced);
-    let controller = Controller::take_over(epoch, policy, store.snapshot().await?);
-    // At most one event for each request that a channel delivers.
+    let controller = Controller::from_snapshot(epoch, policy, store.snapshot().await?);
+    // This queue needs no bound of its own, because each delivered request yields at most one
+    // event.
     let (events, mut answers) = mpsc::unbounded_channel();
-    let mut reign = Reign { shared, epoch, controller, store, channels: HashMap::new(), events };
-    reign.settle().await?;
-    // The watches that the snapshot leaves out, because no new leader has to wait for them.
+    let mut driver =
+        ControllerDriver { shared, epoch, controller, store, channels: HashMap::new(), events };
+    driver.run_until_idle().await?;
+    // These watches are set only now, so that they do not delay the election of new leaders.
     for subject in
         [Subject::Controller, Subject::Brokers, Subject::Reassignments, Subject::PreferredElections]
     {
-        reign.look_at(subject).await?;
+        driver.read_subject(subject).await?;
     }
     loop {
         tokio::select! {
-            subjects = reign.store.changes() => {
+            subjects = driver.store.changes() => {
                 for subject in subjects {
-                    reign.look_at(subject).await?;
+                    driver.read_subject(subject).await?;
                 }
             }
-            Some(event) = answers.recv() => reign.handle(event).await?,
+            Some(event) = answers.recv() => driver.handle(event).await?,
             Some(command) = commands.recv() => {
-                // Whoever waited for the brokers' answers expects to find them acted on.
+                // Responses come first: a caller that waited for them expects to see their effects.
                 while let Ok(event) = answers.try_recv() {
-                    reign.handle(event).await?;
+                    driver.handle(event).await?;
                 }
-                reign.obey(command).await?;
+                driver.handle_command(command).await?;
             }
-            Ok(()) = settings_changes.changed() => reign.handle(Event::SettingsChanged).await?,
-            _ = rebalance.tick(), if rebalances => reign.handle(Event::RebalanceDue).await?,
+            Ok(()) = settings_changes.changed() => driver.handle(Event::SettingsChanged).await?,
+            _ = rebalance.tick(), if rebalances => driver.handle(Event::RebalanceDue).await?,
         }
     }
 }
 
-impl Reign<'_> {
-    async fn handle(&mut self, event: Event) -> Result<(), Ending> {
+impl ControllerDriver<'_> {
+    async fn handle(&mut self, event: Event) -> Result<(), ResignReason> {
         self.controller.handle(event);
-        self.settle().await
+        self.run_until_idle().await
     }
 
     /// Stores what the state machine has decided, and only then tells the brokers.
-    async fn settle(&mut self) -> Result<(), Ending> {
+    async fn run_until_idle(&mut self) -> Result<(), ResignReason> {
         while let Some(request) = self.controller.next_request() {
             let answer = self.store.perform(request, &self.shared.settings.current()).await?;
             self.controller.answered(answer);
         }
         for effect in self.controller.effects() {
-            self.carry_out(effect).await;
+            self.apply_effect(effect).await;
         }
         self.shared.offline_partitions.store(self.controller.offline_partitions(), Relaxed);
         Ok(())
     }
 
-    async fn carry_out(&mut self, effect: Effect) {
+    async fn apply_effect(&mut self, effect: Effect) {
         match effect {
             Effect::Connect(broker) => {
-                let stamp = Stamp {
+                let header = ControlHeader {
                     controller: self.shared.broker.id,
                     controller_epoch: self.epoch,
                     broker_epoch: broker.epoch,
@@ -141,14 +133,14 @@ impl Reign<'_> {
                 self.channels.remove(&id);
                 let (dialer, events) =
                     (self.shared.peers.as_controller.clone(), self.events.clone());
-                let channel = Channel::open(&broker.info, stamp, settings, dialer, events);
+                let channel = Channel::open(&broker.info, header, settings, dialer, events);
                 self.channels.extend(channel.map(|channel| (id, channel)));
             }
             Effect::Disconnect(broker) => drop(self.channels.remove(&broker)),
             Effect::Send(broker, message) => {
                 if self.channels.get_mut(&broker).is_some_and(|channel| !channel.send(message)) {
                     self.channels.remove(&broker);
-                    self.events.send(Event::Backlogged(broker)).expect("the reign is listening");
+                    self.events.send(Event::QueueFull(broker)).expect("the driver is listening");
                 }
             }
             Effect::Record(decision) => {
@@ -162,16 +154,16 @@ impl Reign<'_> {
         }
     }
 
-    /// Watches a subject again, reads it, and acts on what it holds now.
-    async fn look_at(&mut self, subject: Subject) -> Result<(), Ending> {
+    /// Renews the watch on a subject, reads its znodes, and passes the result to the state machine.
+    async fn read_subject(&mut self, subject: Subject) -> Result<(), ResignReason> {
         self.store.watch([subject.clone()]).await?;
         let zookeeper = &self.store.zookeeper;
         let event = match subject {
-            Subject::Controller => return self.check_title().await,
+            Subject::Controller => return self.check_still_controller().await,
             Subject::Brokers | Subject::Registration(_) => {
                 Event::BrokersListed(self.store.brokers().await?)
             }
-            Subject::Topics | Subject::Assignment(_) => return self.look_at_topics().await,
+            Subject::Topics | Subject::Assignment(_) => return self.read_topics().await,
             Subject::Deletions => Event::DeletionsListed(zookeeper.deletions().await?),
             Subject::Reassignments => Event::PlanRead(self.store.plan().await?),
             Subject::PreferredElections => return self.elect_as_requested().await,
@@ -181,13 +173,13 @@ impl Reign<'_> {
             Subject::ConfigChanges => Event::SettingsChanged,
         };
         if let Event::DeletionsListed(_) | Event::PlanRead(Some(_)) = event {
-            // These may name a topic so new that its own watch has not had its turn.
-            self.look_at_topics().await?;
+            // A deletion or a plan may name a new topic whose own watch has not been handled yet.
+            self.read_topics().await?;
         }
         self.handle(event).await
     }
 
-    async fn look_at_topics(&mut self) -> Result<(), Ending> {
+    async fn read_topics(&mut self) -> Result<(), ResignReason> {
         let Topics { all, changed, replaced } = self.store.topics().await?;
         if !replaced.is_empty() {
             let all = all.iter().filter(|topic| !replaced.contains(topic)).cloned().collect();
@@ -196,16 +188,16 @@ impl Reign<'_> {
         self.handle(Event::TopicsListed { all, changed }).await
     }
 
-    async fn check_title(&self) -> Result<(), Ending> {
+    async fn check_still_controller(&self) -> Result<(), ResignReason> {
         let me = zurau_zk::Controller { broker: self.shared.broker.id, epoch: self.epoch };
         if self.store.zookeeper.controller().await? == Some(me) {
             Ok(())
         } else {
-            Err(Ending::Deposed)
+            Err(ResignReason::Deposed)
         }
     }
 
-    async fn elect_as_requested(&mut self) -> Result<(), Ending> {
+    async fn elect_as_requested(&mut self) -> Result<(), ResignReason> {
         let Some(partitions) = self.store.preferred_elections().await? else { return Ok(()) };
         let outcomes = self.elect(Election::Preferred, &partitions).await?;
         for (partition, outcome) in partitions.iter().zip(outcomes) {
@@ -217,21 +209,23 @@ impl Reign<'_> {
         Ok(self.store.zookeeper.clear_preferred_elections().await?)
     }
 
-    async fn obey(&mut self, command: Command) -> Result<(), Ending> {
+    async fn handle_command(&mut self, command: Command) -> Result<(), ResignReason> {
         match command {
-            Command::ShutDown(broker, epoch, asker) => {
+            Command::ShutDown(broker, epoch, reply_to) => {
                 let accepted = self.controller.shut_down(broker, epoch);
-                self.settle().await?;
-                reply(asker, accepted.map(|()| self.controller.still_led_by(broker)));
+                self.run_until_idle().await?;
+                reply(reply_to, accepted.map(|()| self.controller.still_led_by(broker)));
             }
-            Command::Elect(election, partitions, asker) => {
-                reply(asker, self.elect(election, &partitions).await?);
+            Command::Elect(election, partitions, reply_to) => {
+                reply(reply_to, self.elect(election, &partitions).await?);
             }
-            Command::Reassign(moves, asker) => reply(asker, self.reassign(moves).await?),
-            Command::ListReassignments(asker) => reply(asker, self.controller.reassignments()),
-            Command::Drain(asker) => {
+            Command::Reassign(moves, reply_to) => reply(reply_to, self.reassign(moves).await?),
+            Command::ListReassignments(reply_to) => {
+                reply(reply_to, self.controller.reassignments())
+            }
+            Command::Drain(reply_to) => {
                 let drained = join_all(self.channels.values().map(Channel::drained));
-                reply(asker, drained.map(drop).boxed());
+                reply(reply_to, drained.map(drop).boxed());
             }
         }
         Ok(())
@@ -241,10 +235,10 @@ impl Reign<'_> {
         &mut self,
         election: Election,
         partitions: &[TopicPartition],
-    ) -> Result<Outcomes, Ending> {
+    ) -> Result<Outcomes, ResignReason> {
         let started: Outcomes =
             partitions.iter().map(|id| self.controller.elect(election, id)).collect();
-        self.settle().await?;
+        self.run_until_idle().await?;
         let ended = |(started, id): (Result<(), Refusal>, _)| {
             started.and_then(|()| self.controller.election_outcome(election, id))
         };
@@ -254,18 +248,18 @@ impl Reign<'_> {
     async fn reassign(
         &mut self,
         moves: Vec<(TopicPartition, Option<Vec<BrokerId>>)>,
-    ) -> Result<Outcomes, Ending> {
+    ) -> Result<Outcomes, ResignReason> {
         let start = |(id, target)| self.controller.reassign(&id, target).map(|target| (id, target));
         let started: Vec<_> = moves.into_iter().map(start).collect();
-        self.settle().await?;
+        self.run_until_idle().await?;
         let stored = |(id, target): (TopicPartition, Vec<BrokerId>)| {
-            self.controller.is_heading_for(&id, &target).then_some(()).ok_or(Refusal::NotStored)
+            self.controller.has_target(&id, &target).then_some(()).ok_or(Refusal::NotStored)
         };
         Ok(started.into_iter().map(|started| started.and_then(stored)).collect())
     }
 }
 
-fn reply<T>(asker: oneshot::Sender<T>, answer: T) {
-    // The asker may have gone; what it asked for stands all the same.
-    let _ = asker.send(answer);
+fn reply<T>(reply_to: oneshot::Sender<T>, answer: T) {
+    // The caller may have stopped waiting, which does not undo its request.
+    let _ = reply_to.send(answer);
 }

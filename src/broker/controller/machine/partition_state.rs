@@ -1,5 +1,8 @@
-//! Bringing partitions in line with the rules: decide, write under the znode's version, and
-//! decide again on whatever ZooKeeper answers, until nothing is left to change.
+//! Reconciles dirty partitions: runs the leader election for each, and stores the result in its
+//! state znode. This is the job of Kafka's `PartitionStateMachine` and `ReplicaStateMachine`.
+//!
+//! A write is conditional on the znode's version. If the leader changed the ISR first, the write
+//! fails and the election runs again on the new state, until nothing is left to change.
 
 use std::collections::{BTreeSet, HashMap};
 use std::mem::take;
@@ -7,22 +10,25 @@ use std::mem::take;
 use zurau_wire::ids::{BrokerId, ControllerEpoch, LeaderEpoch, TopicName, TopicPartition};
 use zurau_zk::{PartitionState, StateOutcome, StateWrite, Versioned};
 
-use super::rules::{self, Change, Verdict, Wishes};
+use super::leader_election::{Change, ElectionOptions, ElectionResult, choose_leader_and_isr};
 use super::{Controller, Partition, Request};
 use crate::controller::decision::{Cause, Decision, Transition};
 
-/// What the event being handled means for a partition. Empty again when its review ends.
+/// The work that the current event has left for one partition. It is reset once the partition is
+/// reconciled.
 #[derive(Default)]
 pub struct Pending {
-    pub wishes: Wishes,
+    pub options: ElectionOptions,
+    /// The replicas whose brokers have restarted.
     pub restarted: Vec<BrokerId>,
     /// Replicas that have just been assigned.
     pub added: Vec<BrokerId>,
-    /// The replicas that somebody asked for.
+    /// The target replicas of a requested reassignment.
     pub target: Option<Vec<BrokerId>>,
-    /// Even "nothing to do" must rest on the znode, in case an ISR change is still unannounced.
-    pub distrust_cache: bool,
-    /// Of the write in flight.
+    /// Read the state znode before concluding that nothing must change, because the leader may have
+    /// written an ISR that it has not announced yet.
+    pub reread_state: bool,
+    /// The cause of the state write that is in flight.
     cause: Option<Cause>,
 }
 
@@ -47,11 +53,11 @@ impl Partition {
 }
 
 impl Controller {
-    /// Looks at every partition that needs it, and batches what they need of ZooKeeper.
-    pub(super) fn review(&mut self) {
+    /// Takes every dirty partition one step further, and batches their ZooKeeper requests.
+    pub(super) fn reconcile(&mut self) {
         let (mut writes, mut reads, mut moves) = (Vec::new(), Vec::new(), Vec::new());
         let mut unclean_topics = BTreeSet::new();
-        for id in take(&mut self.to_review) {
+        for id in take(&mut self.dirty_partitions) {
             let Some(partition) = self.partitions.get_mut(&id) else { continue };
             let health = |replica| self.brokers.health(replica, &id, partition);
             if let Some(assignment) = partition.assignment_with_last_copy(health) {
@@ -60,20 +66,22 @@ impl Controller {
             }
             let state = partition.state.as_ref().map(|state| &state.value);
             let replicas = &partition.assignment.replicas;
-            match rules::decide(replicas, state, partition.pending.wishes, health) {
-                Verdict::Change(change) => writes.push(partition.propose(id, self.epoch, change)),
-                Verdict::NeedsUncleanSetting => {
+            match choose_leader_and_isr(replicas, state, partition.pending.options, health) {
+                ElectionResult::Change(change) => {
+                    writes.push(partition.propose(id, self.epoch, change))
+                }
+                ElectionResult::NeedsUncleanSetting => {
                     unclean_topics.insert(id.topic.clone());
-                    self.to_review.insert(id);
+                    self.dirty_partitions.insert(id);
                 }
-                Verdict::Keep if partition.pending.distrust_cache => {
-                    partition.pending.distrust_cache = false;
+                ElectionResult::Keep if partition.pending.reread_state => {
+                    partition.pending.reread_state = false;
                     reads.push(id.clone());
-                    self.to_review.insert(id);
+                    self.dirty_partitions.insert(id);
                 }
-                Verdict::Keep => match partition.next_assignment(health) {
+                ElectionResult::Keep => match partition.next_assignment(health) {
                     Some(assignment) => moves.push((id, assignment)),
-                    None => self.end_review(&id),
+                    None => self.finish_reconciling(&id),
                 },
             }
         }
@@ -92,7 +100,7 @@ impl Controller {
         }
     }
 
-    pub(super) fn end_review(&mut self, id: &TopicPartition) {
+    pub(super) fn finish_reconciling(&mut self, id: &TopicPartition) {
         let Some(partition) = self.partitions.get_mut(id) else { return };
         partition.pending = Pending::default();
         if partition.leader().is_some_and(|leader| self.brokers.get(leader).is_some()) {
@@ -108,13 +116,13 @@ impl Controller {
             match outcome {
                 StateOutcome::Written(version) => {
                     self.state_written(&id, Versioned { value: state, version });
-                    self.to_review.insert(id);
+                    self.dirty_partitions.insert(id);
                 }
                 // The leader changed the ISR first. The decision is made again from what it wrote.
-                StateOutcome::Conflict(found) => self.adopt_state(id, found),
+                StateOutcome::Conflict(found) => self.apply_state(id, found),
                 StateOutcome::Gone => {
                     self.skip(format!("partition {id}"), "its state znode is missing or malformed");
-                    self.end_review(&id);
+                    self.finish_reconciling(&id);
                 }
             }
         }
@@ -122,18 +130,18 @@ impl Controller {
 
     fn state_written(&mut self, id: &TopicPartition, state: Versioned<PartitionState>) {
         let Some(partition) = self.partitions.get_mut(id) else { return };
-        let Pending { wishes, target, added, cause, .. } = take(&mut partition.pending);
+        let Pending { options, target, added, cause, .. } = take(&mut partition.pending);
         let cause = cause.expect("a write was proposed");
-        partition.pending.wishes.unclean = wishes.unclean;
+        partition.pending.options.unclean = options.unclean;
         partition.pending.target = target;
 
-        self.outbox.record(describe(id, partition, &state.value, cause));
-        self.outbox.publish(id);
-        for replica in partition.holders() {
+        self.batch.record(describe(id, partition, &state.value, cause));
+        self.batch.add_update_metadata(id);
+        for replica in partition.brokers_with_log() {
             // A stopping broker must hear that it no longer leads, but should not follow again.
             let leads_or_led = [partition.leader(), state.value.leader].contains(&Some(replica));
-            if leads_or_led || self.brokers.is_staying(replica) {
-                self.outbox.instruct(
+            if leads_or_led || self.brokers.is_live_and_not_stopping(replica) {
+                self.batch.add_leader_and_isr(
                     replica,
                     id,
                     cause == Cause::Created || added.contains(&replica),
@@ -155,35 +163,37 @@ impl Controller {
         states: HashMap<TopicPartition, Versioned<PartitionState>>,
     ) {
         for (id, state) in states {
-            self.adopt_state(id, state);
+            self.apply_state(id, state);
         }
     }
 
-    /// Takes in a state that somebody else wrote. It is reviewed like any other, so a dead broker
-    /// that a leader let into the ISR is put out again.
-    fn adopt_state(&mut self, id: TopicPartition, found: Versioned<PartitionState>) {
+    /// Caches a state read from ZooKeeper and marks the partition as dirty. If the leader has added
+    /// a dead broker to the ISR, for example, the controller then removes it again.
+    fn apply_state(&mut self, id: TopicPartition, found: Versioned<PartitionState>) {
         let Some(partition) = self.partitions.get_mut(&id) else { return };
         let known = partition.state.as_ref();
         if known != Some(&found) {
-            self.outbox.publish(&id);
+            self.batch.add_update_metadata(&id);
         }
         if known.map(|state| state.value.leader_epoch) != Some(found.value.leader_epoch) {
-            partition.holders().for_each(|replica| self.outbox.instruct(replica, &id, false));
+            partition
+                .brokers_with_log()
+                .for_each(|replica| self.batch.add_leader_and_isr(replica, &id, false));
         }
         partition.state = Some(found);
-        partition.pending.distrust_cache = false;
-        self.to_review.insert(id);
+        partition.pending.reread_state = false;
+        self.dirty_partitions.insert(id);
     }
 
     pub(super) fn unclean_settings_read(&mut self, settings: Vec<(TopicName, bool)>) {
         let settings: HashMap<TopicName, bool> = settings.into_iter().collect();
-        for id in &self.to_review {
+        for id in &self.dirty_partitions {
             let (Some(&enabled), Some(partition)) =
                 (settings.get(&id.topic), self.partitions.get_mut(id))
             else {
                 continue;
             };
-            partition.pending.wishes.unclean.get_or_insert(enabled);
+            partition.pending.options.unclean.get_or_insert(enabled);
         }
     }
 }

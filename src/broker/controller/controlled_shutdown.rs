@@ -14,16 +14,17 @@ use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::protocol::{ErrorCode, Wire, outcome};
 use zurau_zk::{Registration, Subject};
 
-use super::Shared;
-use super::frames::inter_broker_version;
+use super::context::Shared;
+use super::requests::inter_broker_version;
 
 /// However many retries are configured, a broker that was told to stop does stop.
 const DEADLINE: Duration = Duration::from_secs(30);
 /// No leader can move without ZooKeeper, so there is no point in waiting long for it.
-const ZOOKEEPER_PATIENCE: Duration = Duration::from_secs(5);
+const ZOOKEEPER_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Why one attempt at a controlled shutdown failed.
 #[derive(Debug, thiserror::Error)]
-enum Setback {
+enum AttemptError {
     #[error("there is no controller")]
     NoController,
     #[error("the controller changed")]
@@ -40,47 +41,48 @@ enum Setback {
     Zookeeper(#[from] zurau_zk::Error),
 }
 
-pub async fn hand_over(shared: &Shared) {
+pub async fn request_with_deadline(shared: &Shared) {
     let settings = shared.settings.current();
     if !settings.get(keys::CONTROLLED_SHUTDOWN_ENABLE) {
         return;
     }
-    match timeout(DEADLINE, keep_asking(shared, &settings)).await {
+    match timeout(DEADLINE, request_with_retries(shared, &settings)).await {
         Ok(Ok(())) => tracing::info!("Controlled shutdown has moved every leader that can move"),
-        Ok(Err(setback)) => tracing::warn!("Stopping without a controlled shutdown: {setback}"),
+        Ok(Err(failure)) => tracing::warn!("Stopping without a controlled shutdown: {failure}"),
         Err(_) => tracing::warn!("Stopping without a controlled shutdown: it took too long"),
     }
 }
 
-async fn keep_asking(shared: &Shared, settings: &Settings) -> Result<(), Setback> {
+async fn request_with_retries(shared: &Shared, settings: &Settings) -> Result<(), AttemptError> {
     let zookeeper = &shared.zookeeper;
     let backoff = settings.get(keys::CONTROLLED_SHUTDOWN_RETRY_BACKOFF_MS).max(0).unsigned_abs();
     let mut attempts_left = settings.get(keys::CONTROLLED_SHUTDOWN_MAX_RETRIES);
     loop {
-        let look = async {
+        let read_cluster = async {
             let controller_watch = zookeeper.watch(&Subject::Controller).await?;
             let brokers_watch = zookeeper.watch(&Subject::Brokers).await?;
             let controller = zookeeper.controller().await?.map(|it| it.broker);
             Ok((controller_watch, brokers_watch, controller, zookeeper.brokers().await?))
         };
-        let seen: zurau_zk::Result<_> =
-            timeout(ZOOKEEPER_PATIENCE, look).await.map_err(|_| Setback::ZookeeperSilent)?;
+        let seen: zurau_zk::Result<_> = timeout(ZOOKEEPER_TIMEOUT, read_cluster)
+            .await
+            .map_err(|_| AttemptError::ZookeeperSilent)?;
         let (controller_watch, brokers_watch, controller, brokers) = seen?;
 
         let mut controller_changed = Box::pin(controller_watch.fired());
-        let setback = tokio::select! {
-            asked = ask(shared, settings, controller, &brokers) => match asked {
+        let failure = tokio::select! {
+            asked = request_once(shared, settings, controller, &brokers) => match asked {
                 Ok(()) => return Ok(()),
-                Err(setback) => setback,
+                Err(failure) => failure,
             },
-            () = &mut controller_changed => Setback::ControllerChanged,
+            () = &mut controller_changed => AttemptError::ControllerChanged,
         };
         attempts_left -= 1;
         if attempts_left <= 0 {
-            return Err(setback);
+            return Err(failure);
         }
-        tracing::info!("Controlled shutdown will try again: {setback}");
-        if !matches!(setback, Setback::ControllerChanged) {
+        tracing::info!("Controlled shutdown will try again: {failure}");
+        if !matches!(failure, AttemptError::ControllerChanged) {
             let cluster_changed = select(controller_changed, Box::pin(brokers_watch.fired()));
             tokio::select! {
                 _ = cluster_changed => {}
@@ -90,12 +92,12 @@ async fn keep_asking(shared: &Shared, settings: &Settings) -> Result<(), Setback
     }
 }
 
-async fn ask(
+async fn request_once(
     shared: &Shared,
     settings: &Settings,
     controller: Option<BrokerId>,
     brokers: &[Registration],
-) -> Result<(), Setback> {
+) -> Result<(), AttemptError> {
     let me = shared.broker.id;
     let others = brokers.iter().map(|it| it.info.id).filter(|&id| id != me).collect_vec();
     if others.is_empty() {
@@ -106,7 +108,8 @@ async fn ask(
     let timeout = settings.millis(keys::CONTROLLER_SOCKET_TIMEOUT_MS);
     let options =
         ConnectionOptions::new(me.to_string(), timeout).secured(shared.peers.as_broker.clone());
-    let mut connection = Connection::open(address.ok_or(Setback::NoController)?, &options).await?;
+    let mut connection =
+        Connection::open(address.ok_or(AttemptError::NoController)?, &options).await?;
     let request = ControlledShutdownRequest::default()
         .with_broker_id(me.wire())
         .with_broker_epoch(shared.broker_epoch.load(Relaxed));
@@ -115,7 +118,7 @@ async fn ask(
     outcome(answer.error_code)?;
     match movable(shared, &answer.remaining_partitions, &others).await? {
         0 => Ok(()),
-        partitions => Err(Setback::StillLeading(partitions)),
+        partitions => Err(AttemptError::StillLeading(partitions)),
     }
 }
 
