@@ -7,11 +7,11 @@ use tokio::time::{Instant, timeout_at};
 use zurau_client::ConnectionOptions;
 use zurau_client::cluster::Cluster;
 use zurau_client::consumer::{Consumer, ConsumerConfig, Event, Offsets, Subscription};
-use zurau_client::producer::{Outgoing, Producer, ProducerConfig};
+use zurau_client::producer::{Producer, ProducerConfig, ProducerRecord};
 use zurau_wire::ids::TopicName;
 use zurau_wire::record::Outcome;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_LIMIT: Duration = Duration::from_secs(60);
 const GATHERING: Duration = Duration::from_millis(50);
 
 #[tokio::main(flavor = "current_thread")]
@@ -19,7 +19,7 @@ async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [bootstrap, name, source, sink] = arguments.as_array().context("expected 4 arguments")?;
     let brokers = bootstrap.split(',').map(str::parse).collect::<Result<_, _>>()?;
-    let cluster = Cluster::new(brokers, ConnectionOptions::new(name, PATIENCE));
+    let cluster = Cluster::new(brokers, ConnectionOptions::new(name, WAIT_LIMIT));
     let settings = [
         ("transactional.id", name.as_str()),
         ("group.id", name),
@@ -81,7 +81,9 @@ async fn write(
 ) -> Result<()> {
     producer.begin_transaction()?;
     for value in values {
-        producer.send(Outgoing { key: Some(value), ..Outgoing::new(sink, value) }).await?;
+        producer
+            .send(ProducerRecord { key: Some(value), ..ProducerRecord::new(sink, value) })
+            .await?;
     }
     Ok(producer.send_offsets(group, offsets).await?)
 }

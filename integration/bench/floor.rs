@@ -1,4 +1,5 @@
-//! The floor: a server that only copies frames from a socket to a file, and answers each.
+//! The floor, a baseline for the broker: a server that only copies each request to a file and
+//! answers it.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -11,7 +12,7 @@ use anyhow::Result;
 use crate::frames::Script;
 use crate::replay::{self, Tally, Until};
 
-/// About the size of an answer to Produce, and free of errors wherever one looks.
+/// A response of about the size of Produce's. It is all zeros, so any error code reads as none.
 const ANSWER: [u8; 64] = {
     let mut answer = [0; 64];
     answer[3] = 60;

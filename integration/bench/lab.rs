@@ -26,7 +26,7 @@ use crate::{serving, usage};
 pub const CONNECTIONS: u64 = 3;
 pub const CLIENT: &str = "bench";
 
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const WAIT_LIMIT: Duration = Duration::from_secs(120);
 /// What differs from Kafka's defaults in every subject.
 const SETTINGS: &str = "\
     socket.send.buffer.bytes=-1\n\
@@ -88,7 +88,7 @@ impl Lab {
     }
 
     pub fn client(&self) -> Cluster {
-        Cluster::new(self.cluster.bootstrap(), ConnectionOptions::new(CLIENT, PATIENCE))
+        Cluster::new(self.cluster.bootstrap(), ConnectionOptions::new(CLIENT, WAIT_LIMIT))
     }
 
     /// Runs `zurau` with arguments that hold no spaces.
@@ -102,7 +102,7 @@ impl Lab {
         serving::until_led(self.client(), &partitions).await?;
         // A Kafka that leads a partition refuses writes until its metadata lists it too.
         for address in self.cluster.bootstrap() {
-            let alone = Cluster::new(vec![address], ConnectionOptions::new(CLIENT, PATIENCE));
+            let alone = Cluster::new(vec![address], ConnectionOptions::new(CLIENT, WAIT_LIMIT));
             serving::until_in_sync(alone, &partitions).await?;
         }
         Ok(partitions)
@@ -205,7 +205,7 @@ pub fn run(command: &mut Command) -> Result<String> {
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     let started = Instant::now();
     while !holds().await? {
-        ensure!(started.elapsed() < PATIENCE, "waited in vain for {what}");
+        ensure!(started.elapsed() < WAIT_LIMIT, "waited in vain for {what}");
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     Ok(())

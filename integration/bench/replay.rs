@@ -168,7 +168,7 @@ fn write_all(stream: &mut impl Write, mut pieces: &mut [IoSlice]) -> Result<()> 
     Ok(stream.flush()?)
 }
 
-/// Reads one answer, and returns its size. That to a throttled fetch names no partition.
+/// Reads one response, and returns its size. A throttled fetch's response may have no partition.
 fn check_answer(stream: &mut impl BufRead, error_at: usize) -> Result<u64> {
     let mut size = [0; 4];
     stream.read_exact(&mut size)?;

@@ -86,7 +86,7 @@ impl fmt::Display for Goal {
 pub struct Row {
     what: String,
     samples: Samples,
-    /// Of a unit per second more is better, and of any other less.
+    /// For a rate (per second) higher is better, and for any other unit lower is.
     unit: &'static str,
     goal: Option<Goal>,
     times_better: Option<f64>,

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use zurau_client::admin::{Admin, Isolation, Position};
+use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec};
 use zurau_client::cluster::{Cluster, Topics};
 use zurau_wire::ids::{BrokerId, TopicPartition};
 
-use crate::lab::PATIENCE;
+use crate::lab::WAIT_LIMIT;
 
 /// Until each partition's leader has told a client where it ends.
 pub async fn until_led(client: Cluster, partitions: &[TopicPartition]) -> Result<()> {
@@ -19,9 +19,13 @@ pub async fn until_led(client: Cluster, partitions: &[TopicPartition]) -> Result
         let led = left.iter().filter_map(|each| Some((known.leader(each).ok()?, each.clone())));
         for (leader, some) in led.into_group_map() {
             let latest: BTreeMap<_, _> =
-                some.into_iter().map(|it| (it, Position::Latest)).collect();
-            let ends =
-                admin.list_offsets_at(leader, latest, Isolation::ReadUncommitted, BrokerId::NONE);
+                some.into_iter().map(|it| (it, OffsetSpec::Latest)).collect();
+            let ends = admin.list_offsets_at(
+                leader,
+                latest,
+                IsolationLevel::ReadUncommitted,
+                BrokerId::NONE,
+            );
             for (partition, _) in ends.await.iter().flatten().filter(|(_, end)| end.is_ok()) {
                 left.remove(partition);
             }
@@ -55,7 +59,7 @@ pub async fn until_in_sync(client: Cluster, partitions: &[TopicPartition]) -> Re
     .await
 }
 
-/// The pause between probes is a thirtieth of the time so far, and that is the error too.
+/// Pauses between probes for a thirtieth of the elapsed time, which bounds the measurement's error.
 async fn until_none_left(
     partitions: &[TopicPartition],
     mut probe: impl AsyncFnMut(&mut BTreeSet<TopicPartition>),
@@ -64,7 +68,7 @@ async fn until_none_left(
     loop {
         probe(&mut left).await;
         let Some(first) = left.first() else { return Ok(()) };
-        ensure!(started.elapsed() < PATIENCE, "waited in vain for {first}, of {}", left.len());
+        ensure!(started.elapsed() < WAIT_LIMIT, "waited in vain for {first}, of {}", left.len());
         tokio::time::sleep((started.elapsed() / 30).max(Duration::from_millis(1))).await;
     }
 }

@@ -1,4 +1,4 @@
-//! One connection to one broker.
+//! One connection to one broker: TLS, version negotiation, the SASL login, and requests.
 
 use std::io;
 use std::marker::PhantomData;
@@ -7,19 +7,20 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
-use kafka_protocol::messages::ApiVersionsRequest;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::{ApiVersionsRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use zurau_wire::ids::Address;
-use zurau_wire::protocol::{self, Api, FrameError, FrameReader, Level, Request, StrBytes};
+use zurau_wire::protocol::{
+    self, Api, ErrorCode, FrameError, FrameReader, Level, Request, StrBytes, outcome, text,
+};
 use zurau_wire::security::sasl::Login;
 use zurau_wire::security::{Dialer, Stream, socket_of};
 
-use super::login::log_in;
-
-/// A response's size is trusted up to here; text such as `HTTP` reads as more.
+/// The largest response accepted. Text from another protocol, such as `HTTP`, decodes as a larger
+/// size and is refused.
 const MAX_RESPONSE: usize = 1 << 30;
 /// Smaller responses are copied, so that keeping one does not pin the read buffer.
 const SMALL_RESPONSE: usize = 4096;
@@ -94,7 +95,7 @@ pub struct Connection {
     unanswered: usize,
     served: Vec<ApiVersion>,
     level: Option<Level>,
-    /// When to log in again, for a broker that limits the life of a login.
+    /// When to re-authenticate, if the broker sets `connections.max.reauth.ms`.
     renewal: Option<(Instant, Arc<Login>)>,
 }
 
@@ -147,7 +148,7 @@ impl Connection {
         &self.served
     }
 
-    /// Changes the limit for later requests, for those that a broker holds, such as JoinGroup.
+    /// Changes the timeout of later requests. A broker may delay some for long, such as JoinGroup.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
     }
@@ -213,7 +214,8 @@ impl Connection {
         self.unanswered -= 1;
     }
 
-    /// A login can be renewed only with no answer outstanding, so whoever pipelines must pause.
+    /// Whether it is time to re-authenticate. That needs a connection with no request in flight, so
+    /// a caller that pipelines must let them drain.
     pub fn login_is_due(&self) -> bool {
         self.renewal.as_ref().is_some_and(|(at, _)| *at <= Instant::now())
     }
@@ -263,4 +265,48 @@ async fn within<T>(
     work: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
     timeout(limit, work).await.map_err(|_| Failure::TimedOut(limit))?
+}
+
+/// The part of a login's lifetime after which it is renewed.
+const RENEW_AFTER: f64 = 0.8;
+
+/// Logs in with SASL. Returns when to re-authenticate, if the broker requires that.
+pub(super) async fn log_in(
+    connection: &mut Connection,
+    login: &Login,
+) -> Result<Option<Instant>, ClientError> {
+    let (started, address) = (Instant::now(), connection.address().clone());
+    let refused = |reason: String| ClientError {
+        address: address.clone(),
+        failure: Failure::Refused(reason),
+    };
+    let name = login.mechanism.name();
+    let answer =
+        connection.call(&SaslHandshakeRequest::default().with_mechanism(text(name))).await?;
+    outcome(answer.error_code).map_err(|code| match code {
+        ErrorCode::UnsupportedSaslMechanism => {
+            let offered: Vec<&str> = answer.mechanisms.iter().map(|name| name.as_str()).collect();
+            refused(format!(
+                "the listener offers {}, not {name} (sasl.mechanism)",
+                offered.join(", ")
+            ))
+        }
+        _ => refused("the listener takes no SASL login (security.protocol)".to_owned()),
+    })?;
+    let (mut attempt, mut token) = login.begin();
+    loop {
+        let request = SaslAuthenticateRequest::default().with_auth_bytes(token.into());
+        let answer = connection.call(&request).await?;
+        outcome(answer.error_code).map_err(|code| {
+            refused(answer.error_message.as_ref().map_or(code.to_string(), ToString::to_string))
+        })?;
+        match login.step(attempt, &answer.auth_bytes).map_err(|cause| refused(cause.to_string()))? {
+            Some(next) => (attempt, token) = next,
+            None => {
+                let lifetime = u64::try_from(answer.session_lifetime_ms).ok().filter(|&ms| ms > 0);
+                let span = lifetime.map(|ms| Duration::from_millis(ms).mul_f64(RENEW_AFTER));
+                return Ok(span.and_then(|span| started.checked_add(span)));
+            }
+        }
+    }
 }

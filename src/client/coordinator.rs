@@ -1,4 +1,5 @@
-//! A line to the coordinator of one group or transactional id, wherever that moves.
+//! A connection to the coordinator of one group or transactional id, which follows it when it
+//! moves.
 
 use std::time::Duration;
 
@@ -6,27 +7,37 @@ use zurau_wire::ids::BrokerId;
 use zurau_wire::protocol::{self, ErrorCode, Request};
 
 use super::Connection;
-use super::cluster::{Cluster, ClusterError, Coordinated, Patience};
+use super::cluster::{Backoff, Cluster, ClusterError, CoordinatorKey};
 
 pub(super) struct Coordinator {
     cluster: Cluster,
     id: String,
-    kind: fn(&str) -> Coordinated<'_>,
+    kind: fn(&str) -> CoordinatorKey<'_>,
     /// How long one call keeps trying.
-    patience: Duration,
+    retry_timeout: Duration,
     /// How much longer than usual the coordinator may take to answer.
-    hold: Duration,
-    line: Option<(BrokerId, Connection)>,
+    extra_timeout: Duration,
+    connected: Option<(BrokerId, Connection)>,
 }
 
 impl Coordinator {
-    pub fn of_group(cluster: Cluster, id: &str, patience: Duration) -> Self {
-        let (id, hold) = (id.to_owned(), Duration::ZERO);
-        Self { cluster, id, kind: |id| Coordinated::Group(id), patience, hold, line: None }
+    pub fn of_group(cluster: Cluster, id: &str, retry_timeout: Duration) -> Self {
+        let (id, extra_timeout) = (id.to_owned(), Duration::ZERO);
+        Self {
+            cluster,
+            id,
+            kind: |id| CoordinatorKey::Group(id),
+            retry_timeout,
+            extra_timeout,
+            connected: None,
+        }
     }
 
-    pub fn of_transaction(cluster: Cluster, id: &str, patience: Duration) -> Self {
-        Self { kind: |id| Coordinated::Transaction(id), ..Self::of_group(cluster, id, patience) }
+    pub fn of_transaction(cluster: Cluster, id: &str, retry_timeout: Duration) -> Self {
+        Self {
+            kind: |id| CoordinatorKey::Transaction(id),
+            ..Self::of_group(cluster, id, retry_timeout)
+        }
     }
 
     pub fn id<Field: From<protocol::StrBytes>>(&self) -> Field {
@@ -35,21 +46,21 @@ impl Coordinator {
 
     /// The broker that answered the last call.
     pub fn broker(&self) -> Option<(BrokerId, &Connection)> {
-        self.line.as_ref().map(|(broker, connection)| (*broker, connection))
+        self.connected.as_ref().map(|(broker, connection)| (*broker, connection))
     }
 
-    pub fn allow_hold(&mut self, hold: Duration) {
-        self.hold = hold;
+    pub fn set_extra_timeout(&mut self, extra_timeout: Duration) {
+        self.extra_timeout = extra_timeout;
     }
 
-    /// Repeats the request while the code that `error_code` finds in the answer may pass. Any other
-    /// code is the error. Cancel-safe.
+    /// Sends a request, and retries while the code that `error_code` extracts from the response is
+    /// retriable. Any other error code is returned. Cancel-safe.
     pub async fn call<R: Request>(
         &mut self,
         request: &R,
         error_code: impl Fn(&R::Response) -> i16,
     ) -> Result<R::Response, ClusterError> {
-        let mut patience = Patience::new(self.patience);
+        let mut backoff = Backoff::new(self.retry_timeout);
         loop {
             let error = match self.call_once(request).await {
                 Ok(response) => match protocol::outcome(error_code(&response)) {
@@ -62,26 +73,26 @@ impl Coordinator {
             let busy =
                 matches!(error.code(), Some(ConcurrentTransactions | CoordinatorLoadInProgress));
             if !busy && error.is_retriable() {
-                self.line = None;
+                self.connected = None;
             }
-            if !(busy || error.is_retriable()) || !patience.pause().await {
+            if !(busy || error.is_retriable()) || !backoff.pause().await {
                 return Err(error);
             }
         }
     }
 
     async fn call_once<R: Request>(&mut self, request: &R) -> Result<R::Response, ClusterError> {
-        let (broker, mut connection) = match self.line.take() {
-            Some(line) => line,
+        let (broker, mut connection) = match self.connected.take() {
+            Some(connected) => connected,
             None => {
                 let broker = self.cluster.coordinator((self.kind)(&self.id)).await?;
                 (broker, self.cluster.connect(broker).await?)
             }
         };
-        connection.set_timeout(self.cluster.options().timeout + self.hold);
+        connection.set_timeout(self.cluster.options().timeout + self.extra_timeout);
         let response = connection.call(request).await;
         let response = response.map_err(|error| ClusterError::Failed(broker, error))?;
-        self.line = Some((broker, connection));
+        self.connected = Some((broker, connection));
         Ok(response)
     }
 }

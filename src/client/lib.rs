@@ -5,15 +5,14 @@ pub mod cluster;
 mod connection;
 pub mod consumer;
 mod coordinator;
-mod login;
 pub mod producer;
 pub mod settings;
 
 pub use connection::{ClientError, Connection, ConnectionOptions, Failure, Sent};
 use zurau_wire::ids::{TopicName, TopicPartition};
 
-/// Undoes a response's nesting of partitions under topics. Entries under a name that no topic can
-/// have answer nothing that we asked, and are dropped.
+/// Turns a response's partitions, nested under topics, into one sequence. Entries with an invalid
+/// topic name cannot have been requested, and are dropped.
 pub fn flatten<'a, Entry: 'a, T>(
     topics: impl IntoIterator<Item = (&'a str, &'a Vec<Entry>)>,
     read: impl Fn(&Entry) -> (i32, T) + Copy,

@@ -14,7 +14,7 @@ pub enum InvalidSetting {
     Conflict(&'static str),
 }
 
-/// Takes each setting out of the properties, so that those which nobody knows are left over.
+/// Removes each setting from the properties as it is read, so that only unknown ones remain.
 pub struct Settings<'a>(pub &'a mut Properties);
 
 impl Settings<'_> {

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use zurau_client::admin::{Admin, Isolation, Position};
+use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec};
 use zurau_wire::ids::{TopicName, TopicPartition};
 
 use crate::contender::kafka_home;
@@ -99,7 +99,8 @@ async fn time_client(
 
 /// Records and transaction markers.
 async fn stored(lab: &Lab, partitions: &[TopicPartition]) -> Result<u64> {
-    let latest = partitions.iter().map(|each| (each.clone(), Position::Latest)).collect();
-    let ends = Admin::new(lab.client()).list_offsets(&latest, Isolation::ReadUncommitted).await?;
+    let latest = partitions.iter().map(|each| (each.clone(), OffsetSpec::Latest)).collect();
+    let ends =
+        Admin::new(lab.client()).list_offsets(&latest, IsolationLevel::ReadUncommitted).await?;
     Ok(ends.into_values().flatten().flatten().map(|end| end.0.cast_unsigned()).sum())
 }

@@ -17,7 +17,7 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     let mut lab = trial.lab(1, "").await?;
     let partitions = lab.new_topic(CONNECTIONS).await?;
     let readers = fill_for_readers(&lab, &partitions, trial.of(GB)).await?;
-    // Or the kernel would write it out in the middle of some round.
+    // Sync now, or the kernel would write the data out in the middle of a round.
     rustix::fs::sync();
     replay::play(readers.clone(), Until::elapsed(trial.warm_up(10))).await?;
 

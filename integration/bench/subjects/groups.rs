@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 };
 use tokio::time::sleep;
 use zurau_client::Connection;
-use zurau_client::cluster::{Cluster, Coordinated};
+use zurau_client::cluster::{Cluster, CoordinatorKey};
 use zurau_wire::ids::{BrokerId, TopicPartition};
 use zurau_wire::protocol::{Wire, outcome, text};
 
@@ -38,7 +38,7 @@ const JOIN_VERSION: i16 = 3;
 pub async fn measure(trial: &mut Trial) -> Result<()> {
     let mut lab = trial.lab(1, SETTINGS).await?;
     let client = lab.client();
-    client.retry(|| client.coordinator(Coordinated::Group("any"))).await?;
+    client.retry(|| client.coordinator(CoordinatorKey::Group("any"))).await?;
     eventually("the coordinator", async || Ok(commits_of(&client, 0).await.is_ok())).await?;
 
     let members = trial.of(1000);

@@ -92,7 +92,7 @@ impl Load {
         Ok(Round { floor, broker, cpu_seconds, peak_mb })
     }
 
-    /// Connections and partitions are dealt out to each other like cards.
+    /// Pairs connections with partitions in round-robin order.
     fn scripts(&self, lab: &Lab, partitions: &[TopicPartition]) -> Vec<Script> {
         let batch = frames::random_batch(self.records_per_batch, self.compression);
         let leaders = match &self.tls {

@@ -61,7 +61,7 @@ async fn costs(trial: &Trial, topics: u64, idle: Duration) -> Result<Costs> {
 
 async fn add_round(trial: &Trial, topics: u64, idle: Duration, costs: &mut Costs) -> Result<()> {
     let mut lab = trial.lab(3, "").await?;
-    // So that no class is loaded, and no code runs, for the first time.
+    // A warm-up, so that the JVM loads no class and runs no code for the first time while timed.
     let rehearsal = lab.new_topic(trial.of(PER_TOPIC / 10)).await?;
     Admin::new(lab.client()).delete_topics(&[rehearsal[0].topic.clone()]).await?;
     rustix::fs::sync();

@@ -1,4 +1,4 @@
-//! How a group's leader shares the partitions out among the members.
+//! The partition assignors, with which a group's leader divides partitions among the members.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,28 +10,28 @@ use crate::settings::simple_name;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Assignor {
-    /// Each topic by itself, in consecutive runs. The first members get what is left over.
+    /// Gives each member a consecutive range of each topic. The first members get the remainder.
     Range,
-    /// All partitions, dealt like cards.
+    /// Gives the partitions of all topics to the members in turn.
     RoundRobin,
     /// As even as round-robin, but a partition stays with its owner where it can.
     Sticky,
 }
 
-/// What a member asks for.
+/// What a member sends in JoinGroup.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Wish {
+pub(super) struct MemberSubscription {
     pub topics: BTreeSet<TopicName>,
-    /// What it had in `generation`. Only the sticky assignor's members tell.
+    /// The partitions that the member owned in `generation`. Only the sticky assignor sends them.
     pub owned: Vec<TopicPartition>,
     pub generation: Generation,
 }
 
 /// How many partitions each topic has.
-pub(super) type Sizes = BTreeMap<TopicName, i32>;
+pub(super) type PartitionCounts = BTreeMap<TopicName, i32>;
 
-/// The partitions of each member, in the order of their wishes.
-type Shares = Vec<Vec<TopicPartition>>;
+/// The partitions of each member, in the same order as the subscriptions.
+type Assignments = Vec<Vec<TopicPartition>>;
 
 impl FromStr for Assignor {
     type Err = &'static str;
@@ -54,34 +54,39 @@ impl Assignor {
         }
     }
 
-    pub(super) fn assign(self, wishes: &[Wish], sizes: &Sizes) -> Shares {
-        let subscribers =
-            |topic| (0..wishes.len()).filter(move |&m| wishes[m].topics.contains(topic));
-        let topics: Vec<Topic> = (sizes.iter())
+    pub(super) fn assign(
+        self,
+        subscriptions: &[MemberSubscription],
+        partition_counts: &PartitionCounts,
+    ) -> Assignments {
+        let subscribers = |topic| {
+            (0..subscriptions.len()).filter(move |&m| subscriptions[m].topics.contains(topic))
+        };
+        let topics: Vec<Topic> = (partition_counts.iter())
             .map(|(name, &size)| Topic { name, size, members: subscribers(name).collect() })
             .filter(|topic| !topic.members.is_empty())
             .collect();
         let owners = match self {
             Self::Range => range(&topics),
             Self::RoundRobin => round_robin(&topics),
-            Self::Sticky => sticky(&topics, wishes),
+            Self::Sticky => sticky(&topics, subscriptions),
         };
-        let mut shares = vec![Vec::new(); wishes.len()];
+        let mut assignments = vec![Vec::new(); subscriptions.len()];
         for ((topic, index), owner) in partitions(&topics).zip(owners) {
-            shares[owner].push(topic.name.partition(index));
+            assignments[owner].push(topic.name.partition(index));
         }
-        shares
+        assignments
     }
 }
 
-/// A topic that somebody wants. Members are numbered by their wishes.
+/// A topic with at least one subscriber. `members` holds indexes into the subscriptions.
 struct Topic<'a> {
     name: &'a TopicName,
     size: i32,
     members: Vec<usize>,
 }
 
-/// Each of the rules below gives the owners of the partitions in this order.
+/// Every partition, in the order in which the assignor functions below return their owners.
 fn partitions<'a>(topics: &'a [Topic]) -> impl Iterator<Item = (&'a Topic<'a>, i32)> {
     topics.iter().flat_map(|topic| (0..topic.size).map(move |index| (topic, index)))
 }
@@ -107,22 +112,22 @@ fn round_robin(topics: &[Topic]) -> Vec<usize> {
     partitions(topics).map(deal).collect()
 }
 
-fn sticky(topics: &[Topic], wishes: &[Wish]) -> Vec<usize> {
-    // Of two members that claim a partition, the one that missed a generation is wrong.
+fn sticky(topics: &[Topic], subscriptions: &[MemberSubscription]) -> Vec<usize> {
+    // If two members claim a partition, the one with the later generation keeps it.
     let mut claims = BTreeMap::new();
-    for (member, wish) in wishes.iter().enumerate() {
-        for id in wish.owned.iter().filter(|id| wish.topics.contains(&id.topic)) {
-            let claim = (wish.generation, Reverse(member));
+    for (member, subscription) in subscriptions.iter().enumerate() {
+        for id in subscription.owned.iter().filter(|id| subscription.topics.contains(&id.topic)) {
+            let claim = (subscription.generation, Reverse(member));
             let best = claims.entry((&id.topic, id.partition)).or_insert(claim);
             *best = claim.max(*best);
         }
     }
-    let mut loads = vec![0usize; wishes.len()];
+    let mut loads = vec![0usize; subscriptions.len()];
     let claimant = |(topic, index): (&Topic, i32)| claims.get(&(topic.name, index)).map(|c| c.1.0);
     let mut owners: Vec<Option<usize>> = partitions(topics).map(claimant).collect();
     owners.iter().flatten().for_each(|&owner| loads[owner] += 1);
 
-    // Orphans go first, and of those the ones that the fewest members can take.
+    // Unowned partitions go first, starting with those that have the fewest subscribers.
     let mut order: Vec<_> = partitions(topics).map(|(topic, _)| topic).enumerate().collect();
     order.sort_by_key(|&(place, topic)| (owners[place].is_some(), topic.members.len()));
     // Every move lowers the sum of the squared loads, so this ends.
@@ -135,7 +140,7 @@ fn sticky(topics: &[Topic], wishes: &[Wish]) -> Vec<usize> {
             let heaviest = members.iter().map(|&member| loads[member]).max();
             match owners[place] {
                 Some(owner) if loads[owner] <= loads[lightest] + 1 => continue,
-                // Taking from a member in the middle would only have to be made good later.
+                // Take only from the most loaded member, to avoid moves that must be undone later.
                 Some(owner) if moved && Some(loads[owner]) < heaviest => continue,
                 Some(owner) => loads[owner] -= 1,
                 None => {}
@@ -154,58 +159,72 @@ mod tests {
 
     use super::*;
 
-    fn wish(topics: &str) -> Wish {
-        Wish {
+    fn subscription(topics: &str) -> MemberSubscription {
+        MemberSubscription {
             topics: topics.split(' ').map(|name| name.parse().unwrap()).collect(),
-            ..Wish::default()
+            ..MemberSubscription::default()
         }
     }
 
-    fn sizes(sizes: &[i32]) -> Sizes {
+    fn partition_counts(partition_counts: &[i32]) -> PartitionCounts {
         ["a", "b", "c"]
             .iter()
             .map(|name| name.parse().unwrap())
-            .zip(sizes.iter().copied())
+            .zip(partition_counts.iter().copied())
             .collect()
     }
 
-    fn shown(assignor: Assignor, wishes: &[Wish], counts: &[i32]) -> Vec<String> {
-        assignor.assign(wishes, &sizes(counts)).iter().map(|share| share.iter().join(" ")).collect()
+    fn shown(
+        assignor: Assignor,
+        subscriptions: &[MemberSubscription],
+        counts: &[i32],
+    ) -> Vec<String> {
+        assignor
+            .assign(subscriptions, &partition_counts(counts))
+            .iter()
+            .map(|assignment| assignment.iter().join(" "))
+            .collect()
     }
 
     #[test]
     fn range_favours_the_first_member_and_round_robin_does_not() {
-        let both = [wish("a b"), wish("a b")];
+        let both = [subscription("a b"), subscription("a b")];
         assert_eq!(shown(Assignor::Range, &both, &[3, 3]), ["a-0 a-1 b-0 b-1", "a-2 b-2"]);
         assert_eq!(shown(Assignor::RoundRobin, &both, &[3, 3]), ["a-0 a-2 b-1", "a-1 b-0 b-2"]);
     }
 
     #[test]
     fn sticky_is_more_even_than_round_robin_when_subscriptions_differ() {
-        let wishes = [wish("a"), wish("a b"), wish("a b c")];
+        let subscriptions = [subscription("a"), subscription("a b"), subscription("a b c")];
         assert_eq!(
-            shown(Assignor::RoundRobin, &wishes, &[1, 2, 3]),
+            shown(Assignor::RoundRobin, &subscriptions, &[1, 2, 3]),
             ["a-0", "b-0", "b-1 c-0 c-1 c-2"]
         );
-        assert_eq!(shown(Assignor::Sticky, &wishes, &[1, 2, 3]), ["a-0", "b-0 b-1", "c-0 c-1 c-2"]);
+        assert_eq!(
+            shown(Assignor::Sticky, &subscriptions, &[1, 2, 3]),
+            ["a-0", "b-0 b-1", "c-0 c-1 c-2"]
+        );
     }
 
     #[test]
     fn the_later_generation_wins_a_disputed_partition() {
         let owned = vec![TopicName::new("a").unwrap().partition(0)];
-        let claim =
-            |number| Wish { owned: owned.clone(), generation: Generation(number), ..wish("a") };
+        let claim = |number| MemberSubscription {
+            owned: owned.clone(),
+            generation: Generation(number),
+            ..subscription("a")
+        };
         assert_eq!(shown(Assignor::Sticky, &[claim(3), claim(4)], &[2]), ["a-1", "a-0"]);
     }
 
     proptest! {
         #[test]
         fn sticky_moves_only_what_a_newcomer_needs(members in 1..8usize, a in 1..30, b in 0..30) {
-            let sizes = sizes(&[a, b]);
-            let before = Assignor::Sticky.assign(&vec![wish("a b"); members], &sizes);
-            let owning = |owned: &Vec<_>| Wish { owned: owned.clone(), ..wish("a b") };
-            let wishes = before.iter().map(owning).chain([wish("a b")]).collect_vec();
-            let after = Assignor::Sticky.assign(&wishes, &sizes);
+            let partition_counts = partition_counts(&[a, b]);
+            let before = Assignor::Sticky.assign(&vec![subscription("a b"); members], &partition_counts);
+            let owning = |owned: &Vec<_>| MemberSubscription { owned: owned.clone(), ..subscription("a b") };
+            let subscriptions = before.iter().map(owning).chain([subscription("a b")]).collect_vec();
+            let after = Assignor::Sticky.assign(&subscriptions, &partition_counts);
 
             prop_assert_eq!(after.iter().flatten().unique().count(), (a + b) as usize);
             let (least, most) = after.iter().map(Vec::len).minmax().into_option().unwrap();

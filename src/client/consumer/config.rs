@@ -5,7 +5,7 @@ use std::time::Duration;
 use zurau_wire::config::Properties;
 
 use super::Assignor;
-use crate::admin::{Isolation, Position};
+use crate::admin::{IsolationLevel, OffsetSpec};
 use crate::settings::{InvalidSetting, Settings};
 
 #[derive(Clone, Debug)]
@@ -21,8 +21,8 @@ pub struct ConsumerConfig {
     /// `None` leaves committing to the caller.
     pub auto_commit_interval: Option<Duration>,
     /// Where to start without a valid offset. `None` makes that an error.
-    pub auto_offset_reset: Option<Position>,
-    pub isolation: Isolation,
+    pub auto_offset_reset: Option<OffsetSpec>,
+    pub isolation: IsolationLevel,
     pub fetch_min_bytes: i32,
     pub fetch_max_bytes: i32,
     pub max_partition_fetch_bytes: i32,
@@ -46,14 +46,14 @@ impl ConsumerConfig {
             list.split(',').map(str::parse).collect()
         })?;
         let reset = settings.take_with("auto.offset.reset", |text| match text {
-            "earliest" => Ok(Some(Position::Earliest)),
-            "latest" => Ok(Some(Position::Latest)),
+            "earliest" => Ok(Some(OffsetSpec::Earliest)),
+            "latest" => Ok(Some(OffsetSpec::Latest)),
             "none" => Ok(None),
             _ => Err("expected earliest, latest or none"),
         })?;
         let isolation = settings.take_with("isolation.level", |text| match text {
-            "read_uncommitted" => Ok(Isolation::ReadUncommitted),
-            "read_committed" => Ok(Isolation::ReadCommitted),
+            "read_uncommitted" => Ok(IsolationLevel::ReadUncommitted),
+            "read_committed" => Ok(IsolationLevel::ReadCommitted),
             _ => Err("expected read_uncommitted or read_committed"),
         })?;
         let config = Self {
@@ -64,8 +64,8 @@ impl ConsumerConfig {
             heartbeat_interval: settings.millis("heartbeat.interval.ms", 3000)?,
             max_poll_interval: settings.millis("max.poll.interval.ms", 300_000)?,
             auto_commit_interval: auto_commit.then_some(commit_interval),
-            auto_offset_reset: reset.unwrap_or(Some(Position::Latest)),
-            isolation: isolation.unwrap_or(Isolation::ReadUncommitted),
+            auto_offset_reset: reset.unwrap_or(Some(OffsetSpec::Latest)),
+            isolation: isolation.unwrap_or(IsolationLevel::ReadUncommitted),
             fetch_min_bytes: settings.count("fetch.min.bytes", 1)?,
             fetch_max_bytes: settings.count("fetch.max.bytes", 50 << 20)?,
             max_partition_fetch_bytes: settings.count("max.partition.fetch.bytes", 1 << 20)?,

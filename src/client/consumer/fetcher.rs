@@ -1,12 +1,19 @@
-//! Reads the assigned partitions: finds where each starts and who leads it, and fetches ahead.
+//! Fetches the assigned partitions, and returns their records one batch at a time.
 //!
-//! Every request runs as a job of its own. An answer is taken up only once the one before has been
-//! handed out, and the next fetch starts at that moment. So each broker works while the caller
-//! does, and at most one answer from each waits in memory.
+//! A partition is in one of two states:
+//!
+//! - Unresolved: its offset or its leader is unknown. A lookup job asks for both.
+//! - Fetchable: it is part of every Fetch request to its leader. A retriable error clears the
+//!   leader, and `OffsetOutOfRange` clears the offset, which makes it unresolved again.
+//!
+//! Every request runs as a separate job. A response is processed only when the previous one has
+//! been consumed, and the next fetch starts at that moment. So brokers work while the caller does,
+//! and at most one response from each waits in memory.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
+use bytes::{Buf, Bytes};
 use itertools::Itertools;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
@@ -15,26 +22,26 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use zurau_wire::ids::{BrokerId, Offset, ProducerId, TopicName, TopicPartition};
 use zurau_wire::protocol::{self, ErrorCode, by_topic};
+use zurau_wire::record::{Batch, BatchHeader, Batches, Corrupt, Outcome, Record, Records};
 
-use super::chunk::Chunk;
 use super::{ConsumerConfig, ConsumerError, Event, Group, Offsets, Start};
 use crate::Connection;
-use crate::admin::{Admin, Position};
+use crate::admin::{Admin, OffsetSpec};
 use crate::cluster::{Cluster, ClusterError, Topics};
 
 struct Cursor {
-    /// An offset, once it is known: that of the next record to hand out.
+    /// Where to read next. Once resolved, it is the offset of the next record to return.
     position: Start,
-    /// Where the next fetch begins, which is past what waits in the chunks.
+    /// The offset of the next fetch, which is past the records that are already buffered.
     fetched_to: Offset,
     leader: Option<BrokerId>,
 }
 
 /// What a lookup found out about one partition.
-type Located = (TopicPartition, Option<Offset>, Option<BrokerId>);
+type LookupResult = (TopicPartition, Option<Offset>, Option<BrokerId>);
 
-enum Done {
-    Lookup(Result<Vec<Located>, ConsumerError>),
+enum JobResult {
+    Lookup(Result<Vec<LookupResult>, ConsumerError>),
     Fetch(BrokerId, Result<Box<(Connection, FetchResponse)>, ClusterError>),
 }
 
@@ -42,10 +49,10 @@ pub(super) struct Fetcher {
     cluster: Cluster,
     config: Arc<ConsumerConfig>,
     cursors: BTreeMap<TopicPartition, Cursor>,
-    chunks: VecDeque<Chunk>,
-    jobs: JoinSet<Done>,
-    /// Whether anything has happened that may call for new jobs.
-    unplanned: bool,
+    completed_fetches: VecDeque<CompletedFetch>,
+    jobs: JoinSet<JobResult>,
+    /// Whether the state has changed since `plan` last started jobs.
+    needs_planning: bool,
     looking_up: bool,
     next_lookup: Instant,
     fetching: HashSet<BrokerId>,
@@ -59,9 +66,9 @@ impl Fetcher {
             cluster,
             config,
             cursors: BTreeMap::new(),
-            chunks: VecDeque::new(),
+            completed_fetches: VecDeque::new(),
             jobs: JoinSet::new(),
-            unplanned: false,
+            needs_planning: false,
             looking_up: false,
             next_lookup: Instant::now(),
             fetching: HashSet::new(),
@@ -96,28 +103,29 @@ impl Fetcher {
         self.cursors.iter().filter_map(known).collect()
     }
 
-    /// Drops all that was fetched or asked for, so that no answer can be out of date.
+    /// Drops buffered records and cancels all jobs, so that no stale response is used.
     fn discard(&mut self) {
         self.jobs = JoinSet::new();
-        self.chunks.clear();
+        self.completed_fetches.clear();
         self.fetching.clear();
-        (self.looking_up, self.unplanned) = (false, true);
+        (self.looking_up, self.needs_planning) = (false, true);
     }
 
     /// Cancel-safe. With no partitions it waits for ever.
     pub async fn next(&mut self) -> Result<Event, ConsumerError> {
         loop {
-            if std::mem::take(&mut self.unplanned) {
+            if std::mem::take(&mut self.needs_planning) {
                 self.plan();
             }
-            if let Some(event) = self.hand_out()? {
+            if let Some(event) = self.next_buffered()? {
                 return Ok(event);
             }
             let Some(done) = self.jobs.join_next().await else {
                 return std::future::pending().await;
             };
-            self.unplanned = true;
-            match self.take_up(done.expect("a job neither panics nor is aborted while awaited")) {
+            self.needs_planning = true;
+            match self.on_job_done(done.expect("a job neither panics nor is aborted while awaited"))
+            {
                 Err(ConsumerError::Cluster(error)) if error.is_retriable() => {
                     if !matches!(error, ClusterError::Failed(..) | ClusterError::Refused { .. }) {
                         return Ok(Event::Delayed(error));
@@ -128,55 +136,58 @@ impl Fetcher {
         }
     }
 
-    fn hand_out(&mut self) -> Result<Option<Event>, ConsumerError> {
-        while let Some(chunk) = self.chunks.front_mut() {
-            let cursor = self.cursors.get_mut(&chunk.partition);
+    fn next_buffered(&mut self) -> Result<Option<Event>, ConsumerError> {
+        while let Some(completed) = self.completed_fetches.front_mut() {
+            let cursor = self.cursors.get_mut(&completed.partition);
             if let Some(Cursor { position: Start::Offset(position), .. }) = cursor {
-                let fetched = chunk.next(position, self.config.check_crcs).map_err(|cause| {
-                    ConsumerError::Corrupt {
-                        partition: chunk.partition.clone(),
-                        offset: *position,
-                        cause,
-                    }
-                })?;
+                let fetched =
+                    completed.next(position, self.config.check_crcs).map_err(|cause| {
+                        ConsumerError::Corrupt {
+                            partition: completed.partition.clone(),
+                            offset: *position,
+                            cause,
+                        }
+                    })?;
                 if let Some(fetched) = fetched {
                     return Ok(Some(Event::Records(fetched)));
                 }
             }
-            self.chunks.pop_front();
+            self.completed_fetches.pop_front();
         }
         Ok(None)
     }
 
     fn plan(&mut self) {
-        let mut lost = Vec::new();
+        let mut unresolved = Vec::new();
         let mut ready: HashMap<BrokerId, Vec<_>> = HashMap::new();
-        let buffered: HashSet<_> = self.chunks.iter().map(|chunk| &chunk.partition).collect();
+        let buffered: HashSet<_> =
+            self.completed_fetches.iter().map(|completed| &completed.partition).collect();
         for (id, cursor) in &mut self.cursors {
             match (cursor.position, cursor.leader) {
-                (_, Some(leader)) if self.fetching.contains(&leader) && cursor.is_placed() => {}
+                (_, Some(leader)) if self.fetching.contains(&leader) && cursor.has_position() => {}
                 (Start::Offset(position), Some(leader)) => {
                     if !buffered.contains(id) {
                         cursor.fetched_to = position;
                     }
                     ready.entry(leader).or_default().push((id.clone(), cursor.fetched_to));
                 }
-                (start, _) => lost.push((id.clone(), start)),
+                (start, _) => unresolved.push((id.clone(), start)),
             }
         }
         ready.into_iter().for_each(|(broker, partitions)| self.start_fetch(broker, partitions));
-        if !lost.is_empty() && !std::mem::replace(&mut self.looking_up, true) {
+        if !unresolved.is_empty() && !std::mem::replace(&mut self.looking_up, true) {
             let (cluster, config) = (self.cluster.clone(), self.config.clone());
             let not_before = self.next_lookup;
             self.jobs.spawn(async move {
                 sleep_until(not_before).await;
-                Done::Lookup(look_up(cluster, &config, lost).await)
+                JobResult::Lookup(look_up(cluster, &config, unresolved).await)
             });
         }
     }
 
     fn start_fetch(&mut self, broker: BrokerId, mut partitions: Vec<(TopicPartition, Offset)>) {
-        // A full answer leaves out the last partitions, so each must come first in its turn.
+        // A response that reaches `fetch.max.bytes` omits the last partitions. Rotating the order
+        // keeps them from starving.
         let turn = self.fetches as usize % partitions.len();
         partitions.rotate_left(turn);
         let config = self.config.clone();
@@ -209,14 +220,14 @@ impl Fetcher {
             protocol::outcome(response.error_code)?;
             Ok(Box::new((connection, response)))
         };
-        self.jobs.spawn(async move { Done::Fetch(broker, fetch.await) });
+        self.jobs.spawn(async move { JobResult::Fetch(broker, fetch.await) });
         self.fetching.insert(broker);
         self.fetches += 1;
     }
 
-    fn take_up(&mut self, done: Done) -> Result<(), ConsumerError> {
+    fn on_job_done(&mut self, done: JobResult) -> Result<(), ConsumerError> {
         match done {
-            Done::Lookup(found) => {
+            JobResult::Lookup(found) => {
                 self.looking_up = false;
                 self.next_lookup = Instant::now() + self.config.retry_backoff;
                 for (id, offset, leader) in found? {
@@ -226,19 +237,19 @@ impl Fetcher {
                 }
                 Ok(())
             }
-            Done::Fetch(broker, Ok(answered)) => {
+            JobResult::Fetch(broker, Ok(answered)) => {
                 let (connection, response) = *answered;
                 self.fetching.remove(&broker);
                 self.idle.insert(broker, connection);
                 for topic in response.responses {
                     let Ok(name) = TopicName::new(&topic.topic) else { continue };
                     for data in topic.partitions {
-                        self.take_partition(name.partition(data.partition_index), data)?;
+                        self.on_partition_data(name.partition(data.partition_index), data)?;
                     }
                 }
                 Ok(())
             }
-            Done::Fetch(broker, Err(error)) => {
+            JobResult::Fetch(broker, Err(error)) => {
                 self.fetching.remove(&broker);
                 let led = self.cursors.values_mut().filter(|cursor| cursor.leader == Some(broker));
                 led.for_each(|cursor| cursor.leader = None);
@@ -247,7 +258,7 @@ impl Fetcher {
         }
     }
 
-    fn take_partition(
+    fn on_partition_data(
         &mut self,
         id: TopicPartition,
         data: PartitionData,
@@ -261,9 +272,9 @@ impl Fetcher {
                 let aborts = data.aborted_transactions.into_iter().flatten();
                 let aborts =
                     aborts.map(|one| (Offset(one.first_offset), ProducerId(one.producer_id.0)));
-                let chunk = Chunk::new(id, records, aborts.collect());
-                cursor.fetched_to = cursor.fetched_to.max(chunk.end().unwrap_or(Offset::NONE));
-                self.chunks.push_back(chunk);
+                let completed = CompletedFetch::new(id, records, aborts.collect());
+                cursor.fetched_to = cursor.fetched_to.max(completed.end().unwrap_or(Offset::NONE));
+                self.completed_fetches.push_back(completed);
             }
             Err(ErrorCode::OffsetOutOfRange) => match self.config.auto_offset_reset {
                 Some(position) => cursor.position = Start::At(position),
@@ -279,7 +290,7 @@ impl Fetcher {
 }
 
 impl Cursor {
-    fn is_placed(&self) -> bool {
+    fn has_position(&self) -> bool {
         matches!(self.position, Start::Offset(_))
     }
 }
@@ -288,16 +299,16 @@ impl Cursor {
 async fn look_up(
     cluster: Cluster,
     config: &ConsumerConfig,
-    lost: Vec<(TopicPartition, Start)>,
-) -> Result<Vec<Located>, ConsumerError> {
+    unresolved: Vec<(TopicPartition, Start)>,
+) -> Result<Vec<LookupResult>, ConsumerError> {
     let mut committed = Offsets::new();
     if let Some(group) = &config.group_id
-        && lost.iter().any(|(_, start)| *start == Start::Committed)
+        && unresolved.iter().any(|(_, start)| *start == Start::Committed)
     {
         committed = Group::new(&cluster, group).committed().await?;
     }
     let (mut offsets, mut questions) = (Offsets::new(), BTreeMap::new());
-    for (id, start) in &lost {
+    for (id, start) in &unresolved {
         match (*start, committed.get(id), config.auto_offset_reset) {
             (Start::Offset(_), ..) => {}
             (Start::Committed, Some(&offset), _) => drop(offsets.insert(id.clone(), offset)),
@@ -308,7 +319,7 @@ async fn look_up(
         }
     }
     let admin = Admin::new(cluster.clone());
-    // The second round asks for the end of each partition that has no record as late as a time.
+    // If a lookup by time finds no record, the second round asks for the partition's end.
     for _ in 0..2 {
         if questions.is_empty() {
             break;
@@ -318,17 +329,106 @@ async fn look_up(
         {
             match found {
                 Ok(Some(offset)) => drop(offsets.insert(id, offset)),
-                Ok(None) => drop(questions.insert(id, Position::Latest)),
+                Ok(None) => drop(questions.insert(id, OffsetSpec::Latest)),
                 Err(code) if code.is_retriable() => {}
                 Err(code) => return Err(ConsumerError::Refused(id, code)),
             }
         }
     }
-    let topics = lost.iter().map(|(id, _)| id.topic.clone()).dedup().collect_vec();
+    let topics = unresolved.iter().map(|(id, _)| id.topic.clone()).dedup().collect_vec();
     let metadata = cluster.metadata(Topics::Named(&topics)).await?;
     let located = |(id, _): (TopicPartition, Start)| {
         let (offset, leader) = (offsets.get(&id).copied(), metadata.leader(&id).ok());
         (id, offset, leader)
     };
-    Ok(lost.into_iter().map(located).collect())
+    Ok(unresolved.into_iter().map(located).collect())
+}
+
+/// The records of one batch, from the consumer's position on.
+pub struct Fetched {
+    pub partition: TopicPartition,
+    records: Records<Bytes>,
+    from: Offset,
+}
+
+impl Fetched {
+    pub fn header(&self) -> &BatchHeader {
+        self.records.header()
+    }
+
+    /// The offset at which these records start. Compaction may have removed the record there.
+    pub fn first_offset(&self) -> Offset {
+        self.from
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = Result<Record<'_>, Corrupt>> {
+        self.records
+            .iter()
+            .filter(|record| !matches!(record, Ok(early) if early.offset < self.from))
+    }
+}
+
+/// One partition's part of a Fetch response, consumed a batch at a time.
+struct CompletedFetch {
+    pub partition: TopicPartition,
+    bytes: Bytes,
+    /// The aborted transactions that have not been reached yet, the latest first.
+    upcoming_aborts: Vec<(Offset, ProducerId)>,
+    /// The producers whose current transaction is known to end in an abort.
+    aborting: HashSet<ProducerId>,
+}
+
+impl CompletedFetch {
+    /// `aborts` holds the first offset and the producer of each aborted transaction.
+    pub fn new(
+        partition: TopicPartition,
+        bytes: Bytes,
+        mut aborts: Vec<(Offset, ProducerId)>,
+    ) -> Self {
+        aborts.sort_by(|a, b| b.cmp(a));
+        Self { partition, bytes, upcoming_aborts: aborts, aborting: HashSet::new() }
+    }
+
+    /// The offset after the last whole batch.
+    pub fn end(&self) -> Option<Offset> {
+        Batches::new(&self.bytes).map_while(Result::ok).last().map(|batch| batch.next_offset())
+    }
+
+    /// The next batch that the application may see. `position` moves past it, and past the markers
+    /// and aborted batches before it.
+    pub fn next(
+        &mut self,
+        position: &mut Offset,
+        check_crcs: bool,
+    ) -> Result<Option<Fetched>, Corrupt> {
+        loop {
+            let bytes = self.bytes.clone();
+            let Some(batch) = Batches::new(&bytes).next().transpose()? else { return Ok(None) };
+            if check_crcs {
+                batch.verify()?;
+            }
+            let from = *position;
+            let visible = self.is_visible(&batch)? && batch.last_offset >= from;
+            let records = visible.then(|| batch.records()).transpose()?;
+            self.bytes.advance(batch.size);
+            *position = from.max(batch.next_offset());
+            if let Some(records) = records {
+                let (partition, records) = (self.partition.clone(), records.share(&bytes));
+                return Ok(Some(Fetched { partition, records, from }));
+            }
+        }
+    }
+
+    fn is_visible(&mut self, batch: &Batch) -> Result<bool, Corrupt> {
+        while let Some((_, producer)) =
+            self.upcoming_aborts.pop_if(|abort| abort.0 <= batch.last_offset)
+        {
+            self.aborting.insert(producer);
+        }
+        if batch.marker()?.is_some_and(|marker| marker.outcome == Outcome::Abort) {
+            self.aborting.remove(&batch.producer_id);
+        }
+        let aborted = batch.is_transactional && self.aborting.contains(&batch.producer_id);
+        Ok(!batch.is_control && !aborted && batch.record_count > 0)
+    }
 }

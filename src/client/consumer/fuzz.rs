@@ -4,26 +4,35 @@ use itertools::sorted;
 use zurau_wire::ids::{Generation, TopicName};
 
 use super::Assignor;
-use super::assignor::Wish;
-use super::embedded::{read_share, read_wish, write_share, write_wish};
+use super::assignor::MemberSubscription;
+use super::consumer_protocol::{
+    read_assignment, read_subscription, write_assignment, write_subscription,
+};
 
 /// What can be read as either names the same topics and partitions once written and read again.
 pub fn consumer_protocol(data: &[u8]) -> Option<()> {
-    let share = read_share(data).map(|share| {
-        assert!(sorted(read_share(&write_share(&share)).unwrap()).eq(sorted(share)));
+    let assignment = read_assignment(data).map(|assignment| {
+        assert!(
+            sorted(read_assignment(&write_assignment(&assignment)).unwrap()).eq(sorted(assignment))
+        );
     });
-    let wish = read_wish(data).map(|wish| {
-        let again = read_wish(&write_wish(&wish, Assignor::Sticky)).unwrap();
-        assert!(wish.owned.is_empty() || again.generation == wish.generation);
-        assert_eq!(again.topics, wish.topics);
-        assert!(sorted(again.owned).eq(sorted(wish.owned)));
+    let subscription = read_subscription(data).map(|subscription| {
+        let again =
+            read_subscription(&write_subscription(&subscription, Assignor::Sticky)).unwrap();
+        assert!(subscription.owned.is_empty() || again.generation == subscription.generation);
+        assert_eq!(again.topics, subscription.topics);
+        assert!(sorted(again.owned).eq(sorted(subscription.owned)));
     });
-    share.or(wish).ok()
+    assignment.or(subscription).ok()
 }
 
 pub fn consumer_protocol_seeds() -> Vec<Vec<u8>> {
     let [a, b] = ["a", "b"].map(|name| TopicName::new(name).unwrap());
     let owned = vec![a.partition(2), b.partition(0), a.partition(1)];
-    let wish = Wish { owned, topics: [a, b].into(), generation: Generation(9) };
-    vec![write_share(&wish.owned).into(), write_wish(&wish, Assignor::Sticky).into()]
+    let subscription =
+        MemberSubscription { owned, topics: [a, b].into(), generation: Generation(9) };
+    vec![
+        write_assignment(&subscription.owned).into(),
+        write_subscription(&subscription, Assignor::Sticky).into(),
+    ]
 }

@@ -17,7 +17,7 @@ use serde::Serialize;
 use zurau_wire::ids::{Address, BrokerId, Generation, Offset, TopicPartition};
 use zurau_wire::protocol::{self, ErrorCode, StrBytes, by_topic};
 
-use super::embedded::{self, PROTOCOL_TYPE};
+use super::consumer_protocol::{self, PROTOCOL_TYPE};
 use crate::admin::PerPartition;
 use crate::cluster::{Cluster, ClusterError, Topics};
 use crate::coordinator::{Coordinator, first_error};
@@ -26,17 +26,17 @@ use crate::flatten;
 /// For each partition, the offset of the next record to read.
 pub type Offsets = BTreeMap<TopicPartition, Offset>;
 
-/// A member's place in one generation of its group.
+/// A member's identity in one generation of its group, as sent with heartbeats and commits.
 #[derive(Clone, Debug)]
-pub(super) struct Seat {
+pub(super) struct ConsumerGroupMetadata {
     pub generation: Generation,
     pub member_id: StrBytes,
     pub instance_id: Option<StrBytes>,
 }
 
-impl Seat {
-    /// Of somebody who is no member, and so may commit only while the group is empty.
-    pub fn outside() -> Self {
+impl ConsumerGroupMetadata {
+    /// The identity of a client outside the group, which may commit only while the group is empty.
+    pub fn non_member() -> Self {
         Self { generation: Generation::NONE, member_id: StrBytes::default(), instance_id: None }
     }
 }
@@ -91,14 +91,14 @@ impl Group {
         });
         let group = response.await?.groups.pop().ok_or(ErrorCode::GroupIdNotFound)?;
         let members = group.members.iter().map(|member| {
-            let share = embedded::read_share(&member.member_assignment).ok();
-            let share = share.filter(|_| group.protocol_type.as_str() == PROTOCOL_TYPE);
+            let assignment = consumer_protocol::read_assignment(&member.member_assignment).ok();
+            let assignment = assignment.filter(|_| group.protocol_type.as_str() == PROTOCOL_TYPE);
             MemberDescription {
                 member_id: member.member_id.to_string(),
                 instance_id: member.group_instance_id.as_deref().map(str::to_owned),
                 client_id: member.client_id.to_string(),
                 host: member.client_host.to_string(),
-                assignment: share.into_iter().flatten().collect(),
+                assignment: assignment.into_iter().flatten().collect(),
             }
         });
         let (coordinator, line) = self.0.broker().expect("it has just answered");
@@ -126,12 +126,12 @@ impl Group {
 
     /// Sets the offsets of a group that has no members.
     pub async fn commit(&mut self, offsets: &Offsets) -> Result<(), ClusterError> {
-        self.commit_from(Seat::outside(), offsets).await
+        self.commit_from(ConsumerGroupMetadata::non_member(), offsets).await
     }
 
     pub(super) async fn commit_from(
         &mut self,
-        seat: Seat,
+        group_metadata: ConsumerGroupMetadata,
         offsets: &Offsets,
     ) -> Result<(), ClusterError> {
         if offsets.is_empty() {
@@ -146,9 +146,9 @@ impl Group {
         });
         let request = OffsetCommitRequest::default()
             .with_group_id(self.0.id())
-            .with_generation_id_or_member_epoch(seat.generation.0)
-            .with_member_id(seat.member_id)
-            .with_group_instance_id(seat.instance_id)
+            .with_generation_id_or_member_epoch(group_metadata.generation.0)
+            .with_member_id(group_metadata.member_id)
+            .with_group_instance_id(group_metadata.instance_id)
             .with_topics(topics.collect());
         let response = self.0.call(&request, |response| {
             let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);

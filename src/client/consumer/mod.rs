@@ -4,9 +4,8 @@
 //! that is. Commits go through one more task, which keeps them in order.
 
 mod assignor;
-mod chunk;
 mod config;
-mod embedded;
+mod consumer_protocol;
 mod fetcher;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -24,14 +23,14 @@ use zurau_wire::protocol::fields::Unreadable;
 use zurau_wire::record::Corrupt;
 
 pub use self::assignor::Assignor;
-pub use self::chunk::Fetched;
 pub use self::config::ConsumerConfig;
+pub use self::fetcher::Fetched;
 use self::fetcher::Fetcher;
-use self::group::Seat;
+use self::group::ConsumerGroupMetadata;
 pub use self::group::{Group, GroupDescription, MemberDescription, Offsets, list_groups};
 pub use self::member::Subscription;
-use self::member::{AwaySince, Member, News};
-use super::admin::Position;
+use self::member::{LastPoll, Member, MemberEvent};
+use super::admin::OffsetSpec;
 use super::cluster::{Cluster, ClusterError};
 
 /// Where to read a partition from.
@@ -39,17 +38,18 @@ use super::cluster::{Cluster, ClusterError};
 pub enum Start {
     /// The group's offset, or else where `auto.offset.reset` says.
     Committed,
-    At(Position),
+    At(OffsetSpec),
     Offset(Offset),
 }
 
 pub enum Event {
     Records(Fetched),
-    /// The group gave us these. Whoever keeps offsets elsewhere seeks now.
+    /// The group assigned these partitions. A caller that stores offsets elsewhere should seek now.
     Assigned(Vec<TopicPartition>),
-    /// These are ours until the next poll. Whoever commits by hand does so now.
+    /// These partitions are given up at the next poll. A caller that commits manually should do so
+    /// now.
     Revoked(Vec<TopicPartition>),
-    /// Something is out of reach, and the consumer keeps trying.
+    /// A broker or coordinator is unavailable, and the consumer keeps retrying.
     Delayed(ClusterError),
 }
 
@@ -76,30 +76,30 @@ pub enum ConsumerError {
 }
 
 /// Takes the outcome of a commit.
-type Receipt = oneshot::Sender<Result<(), ClusterError>>;
+type Reply = oneshot::Sender<Result<(), ClusterError>>;
 
 pub struct Consumer {
     config: Arc<ConsumerConfig>,
     fetcher: Fetcher,
     membership: Option<Membership>,
-    seat: Seat,
-    /// Holds one commit beside the one that is under way.
-    commits: Option<mpsc::Sender<(Seat, Offsets, Receipt)>>,
+    group_metadata: ConsumerGroupMetadata,
+    /// The queue of the commit task. It holds one commit besides the one in flight.
+    commits: Option<mpsc::Sender<(ConsumerGroupMetadata, Offsets, Reply)>>,
     last_auto_commit: Instant,
 }
 
 struct Membership {
-    news: mpsc::Receiver<News>,
-    away_since: AwaySince,
+    events: mpsc::Receiver<MemberEvent>,
+    last_poll: LastPoll,
     /// Present from [`Event::Revoked`] until the next poll.
-    revoked: Option<Receipt>,
+    revoked: Option<Reply>,
     task: JoinHandle<()>,
 }
 
-/// Marks the consumer as away when `poll` returns or is cancelled.
-struct Polling(AwaySince);
+/// Records the time at which `poll` returns or is cancelled.
+struct PollGuard(LastPoll);
 
-impl Drop for Polling {
+impl Drop for PollGuard {
     fn drop(&mut self) {
         *self.0.lock() = Some(Instant::now());
     }
@@ -113,11 +113,11 @@ impl Consumer {
         partitions: Vec<TopicPartition>,
     ) -> Self {
         let commits = config.group_id.as_ref().map(|id| {
-            let (commits, mut queue) = mpsc::channel::<(Seat, Offsets, Receipt)>(1);
+            let (commits, mut queue) = mpsc::channel::<(ConsumerGroupMetadata, Offsets, Reply)>(1);
             let mut group = Group::new(&cluster, id);
             tokio::spawn(async move {
-                while let Some((seat, offsets, receipt)) = queue.recv().await {
-                    let _ = receipt.send(group.commit_from(seat, &offsets).await);
+                while let Some((group_metadata, offsets, reply)) = queue.recv().await {
+                    let _ = reply.send(group.commit_from(group_metadata, &offsets).await);
                 }
             });
             commits
@@ -125,8 +125,9 @@ impl Consumer {
         let config = Arc::new(config);
         let mut fetcher = Fetcher::new(cluster, config.clone());
         fetcher.assign(partitions);
-        let (seat, last_auto_commit) = (Seat::outside(), Instant::now());
-        Self { config, fetcher, membership: None, seat, commits, last_auto_commit }
+        let (group_metadata, last_auto_commit) =
+            (ConsumerGroupMetadata::non_member(), Instant::now());
+        Self { config, fetcher, membership: None, group_metadata, commits, last_auto_commit }
     }
 
     /// Joins the group of `group.id`, and reads what that assigns.
@@ -137,11 +138,11 @@ impl Consumer {
     ) -> Result<Self, ConsumerError> {
         let group = config.group_id.clone().ok_or(ConsumerError::NoGroup)?;
         let mut consumer = Self::assign(cluster.clone(), config, Vec::new());
-        let (sender, news) = mpsc::channel(4);
-        let (config, away_since) = (consumer.config.clone(), AwaySince::default());
-        let member = Member::new(cluster, config, &group, subscription, sender, away_since.clone());
+        let (sender, events) = mpsc::channel(4);
+        let (config, last_poll) = (consumer.config.clone(), LastPoll::default());
+        let member = Member::new(cluster, config, &group, subscription, sender, last_poll.clone());
         let task = tokio::spawn(member.run());
-        consumer.membership = Some(Membership { news, away_since, revoked: None, task });
+        consumer.membership = Some(Membership { events, last_poll, revoked: None, task });
         Ok(consumer)
     }
 
@@ -162,8 +163,8 @@ impl Consumer {
     /// with, and so may be committed. Cancel-safe.
     pub async fn poll(&mut self) -> Result<Event, ConsumerError> {
         let _polling = self.membership.as_ref().map(|membership| {
-            *membership.away_since.lock() = None;
-            Polling(membership.away_since.clone())
+            *membership.last_poll.lock() = None;
+            PollGuard(membership.last_poll.clone())
         });
         self.release_revoked().await;
         loop {
@@ -171,40 +172,40 @@ impl Consumer {
             let next_commit = self.last_auto_commit + interval.unwrap_or_default();
             if interval.is_some() && next_commit <= Instant::now() {
                 self.auto_commit();
-                // Even an interval of 0 must let the records through.
+                // The added backoff lets records through even with `auto.commit.interval.ms=0`.
                 self.last_auto_commit = Instant::now() + self.config.retry_backoff;
                 continue;
             }
-            let news = async {
+            let events = async {
                 match &mut self.membership {
-                    Some(membership) => membership.news.recv().await,
+                    Some(membership) => membership.events.recv().await,
                     None => std::future::pending().await,
                 }
             };
             tokio::select! {
                 biased;
-                news = news => return self.hear(news.ok_or(ConsumerError::Left)?),
+                events = events => return self.on_member_event(events.ok_or(ConsumerError::Left)?),
                 event = self.fetcher.next() => return event,
                 () = sleep_until(next_commit), if interval.is_some() => {}
             }
         }
     }
 
-    fn hear(&mut self, news: News) -> Result<Event, ConsumerError> {
-        match news {
-            News::Assigned(seat, partitions) => {
-                self.seat = seat;
+    fn on_member_event(&mut self, events: MemberEvent) -> Result<Event, ConsumerError> {
+        match events {
+            MemberEvent::Assigned(group_metadata, partitions) => {
+                self.group_metadata = group_metadata;
                 self.fetcher.assign(partitions);
                 Ok(Event::Assigned(self.fetcher.assignment()))
             }
-            News::Revoked(receipt) => {
+            MemberEvent::Revoked(reply) => {
                 if let Some(membership) = &mut self.membership {
-                    membership.revoked = Some(receipt);
+                    membership.revoked = Some(reply);
                 }
                 Ok(Event::Revoked(self.fetcher.assignment()))
             }
-            News::Delayed(error) => Ok(Event::Delayed(error)),
-            News::Failed(error) => {
+            MemberEvent::Delayed(error) => Ok(Event::Delayed(error)),
+            MemberEvent::Failed(error) => {
                 self.fetcher.assign([]);
                 Err(error)
             }
@@ -220,24 +221,28 @@ impl Consumer {
             (Some(commits), Some(_)) => commits.reserve().await.ok(),
             _ => None,
         };
-        if let (Some(receipt), Some(place)) = (revoked.take(), place) {
-            place.send((self.seat.clone(), self.fetcher.positions(), receipt));
+        if let (Some(reply), Some(place)) = (revoked.take(), place) {
+            place.send((self.group_metadata.clone(), self.fetcher.positions(), reply));
         }
         self.fetcher.assign([]);
     }
 
-    /// A commit that fails, or finds the queue full, is made good by the next.
+    /// Commits without waiting. If that fails or the queue is full, the next commit covers it.
     fn auto_commit(&self) {
         if let Some(commits) = &self.commits {
-            let _ = commits.try_send((self.seat.clone(), self.positions(), oneshot::channel().0));
+            let _ = commits.try_send((
+                self.group_metadata.clone(),
+                self.positions(),
+                oneshot::channel().0,
+            ));
         }
     }
 
     /// Commits these offsets, usually [`Self::positions`], and waits for the coordinator.
     pub async fn commit(&self, offsets: Offsets) -> Result<(), ConsumerError> {
         let commits = self.commits.as_ref().ok_or(ConsumerError::NoGroup)?;
-        let (receipt, outcome) = oneshot::channel();
-        let _ = commits.send((self.seat.clone(), offsets, receipt)).await;
+        let (reply, outcome) = oneshot::channel();
+        let _ = commits.send((self.group_metadata.clone(), offsets, reply)).await;
         Ok(outcome.await.expect("the committing task lives as long as its queue")?)
     }
 
@@ -247,8 +252,8 @@ impl Consumer {
             Some(_) => self.commit(self.positions()).await,
             None => Ok(()),
         };
-        if let Some(Membership { news, task, .. }) = self.membership {
-            drop(news);
+        if let Some(Membership { events, task, .. }) = self.membership {
+            drop(events);
             let _ = task.await;
         }
         committed

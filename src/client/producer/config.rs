@@ -6,13 +6,13 @@ use std::time::Duration;
 use zurau_wire::config::Properties;
 use zurau_wire::record::Compression;
 
-use super::partitioner::{self, ByKey, Partitioner};
+use super::partitioner::{self, DefaultPartitioner, Partitioner};
 use crate::settings::{InvalidSetting, Settings};
 
-/// A broker recognises the repeat of only this many of a producer's latest batches.
+/// A broker detects duplicates among only this many of a producer's latest batches.
 const IDEMPOTENT_WINDOW: usize = 5;
 
-/// Who must have a batch before it counts as delivered. The numbers are the wire's.
+/// Which replicas must have a batch before it is acknowledged. The numbers are the protocol's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {
     None = 0,
@@ -76,7 +76,7 @@ impl ProducerConfig {
             idempotence_is_optional: false,
             transactional_id,
             transaction_timeout_ms: settings.count("transaction.timeout.ms", 60_000)?,
-            partitioner: partitioner.unwrap_or_else(|| Box::new(ByKey)),
+            partitioner: partitioner.unwrap_or_else(|| Box::new(DefaultPartitioner)),
         };
         config.conflict().map_or(Ok(config), |conflict| Err(InvalidSetting::Conflict(conflict)))
     }

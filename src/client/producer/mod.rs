@@ -1,64 +1,41 @@
 //! A producer with the behaviour and the settings of Java's.
 //!
-//! `send` only appends to a batch in the [`buffer`]. A task for each leader ([`link`]) carries the
-//! batches away, and others keep the metadata fresh, expire what is overdue, and enlist partitions
-//! in the open transaction.
+//! `send` only appends to a batch in the [`accumulator`]. One `Sender` task for each leader sends
+//! the batches, several requests at a time. Other tasks refresh the metadata, expire old batches,
+//! and add partitions to the open transaction.
 
-mod buffer;
+mod accumulator;
 mod config;
-mod delivery;
-mod link;
 mod partitioner;
 mod queue;
+mod record;
 #[cfg(test)]
 mod tests;
 mod transaction;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::produce_response::PartitionProduceResponse;
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use zurau_wire::clock::now_ms;
-use zurau_wire::ids::TopicName;
-use zurau_wire::protocol::ErrorCode;
-use zurau_wire::record::Header;
+use zurau_wire::ids::{BrokerId, Offset};
+use zurau_wire::protocol::{self, ErrorCode, by_topic};
 
-pub use self::buffer::ProducerMetrics;
-use self::buffer::{Buffer, Obstacle, Pushed};
+use self::accumulator::{BlockReason, Pushed, RecordAccumulator};
+use self::queue::{Attempt, BatchResponse};
+use crate::cluster::{Cluster, ClusterError, Topics};
+use crate::{ClientError, Connection, Sent};
+
+pub use self::accumulator::ProducerMetrics;
 pub use self::config::{Acks, ProducerConfig};
-pub use self::delivery::{Delivered, Delivery, ProducerError};
-use self::link::Link;
 pub use self::partitioner::Partitioner;
-use super::cluster::{Cluster, Topics};
-
-/// A record to be sent.
-#[derive(Clone, Copy)]
-pub struct Outgoing<'a> {
-    pub topic: &'a TopicName,
-    /// `None` leaves the choice to the partitioner.
-    pub partition: Option<i32>,
-    /// `None` is now.
-    pub timestamp: Option<i64>,
-    pub key: Option<&'a [u8]>,
-    pub value: Option<&'a [u8]>,
-    pub headers: &'a [Header<'a>],
-}
-
-impl<'a> Outgoing<'a> {
-    pub fn new(topic: &'a TopicName, value: &'a [u8]) -> Self {
-        Self {
-            topic,
-            partition: None,
-            timestamp: None,
-            key: None,
-            value: Some(value),
-            headers: &[],
-        }
-    }
-}
+pub use self::record::{Delivery, ProducerError, ProducerRecord, RecordMetadata};
 
 /// Dropping it fails whatever is not delivered yet, so [`Self::flush`] first.
 pub struct Producer {
@@ -68,24 +45,24 @@ pub struct Producer {
 
 struct Shared {
     cluster: Cluster,
-    buffer: Mutex<Buffer>,
-    /// Wakes every task. It is rung for a batch, never for a record.
+    accumulator: Mutex<RecordAccumulator>,
+    /// Wakes every task. It is notified once for each batch, not for each record.
     changed: Notify,
-    session: Option<transaction::Session>,
+    transaction_manager: Option<transaction::TransactionManager>,
 }
 
 impl Shared {
-    fn change<T>(&self, edit: impl FnOnce(&mut Buffer) -> T) -> T {
-        let result = edit(&mut self.buffer.lock());
+    fn change<T>(&self, edit: impl FnOnce(&mut RecordAccumulator) -> T) -> T {
+        let result = edit(&mut self.accumulator.lock());
         self.changed.notify_waiters();
         result
     }
 
-    /// Looks at the buffer after each change, until `probe` finds something.
-    async fn until<T>(&self, mut probe: impl FnMut(&mut Buffer) -> Option<T>) -> T {
+    /// Calls `probe` now and after each change of the accumulator, until it returns a value.
+    async fn until<T>(&self, mut probe: impl FnMut(&mut RecordAccumulator) -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
-            if let Some(found) = probe(&mut self.buffer.lock()) {
+            if let Some(found) = probe(&mut self.accumulator.lock()) {
                 return found;
             }
             changed.await;
@@ -100,7 +77,9 @@ impl Producer {
     ) -> Result<Self, ProducerError> {
         // A wrong address fails here at once, rather than after max.block.ms.
         cluster.retry(|| cluster.metadata(Topics::Named(&[]))).await?;
-        let (stamp, session) = match transaction::identify(&cluster, &config).await {
+        let (identity, transaction_manager) = match transaction::init_producer_id(&cluster, &config)
+            .await
+        {
             Err(error)
                 if config.idempotence_is_optional
                     && error.code() == Some(ErrorCode::ClusterAuthorizationFailed) =>
@@ -109,26 +88,27 @@ impl Producer {
                     "This user lacks IdempotentWrite on the cluster, so a record that has to be \
                      sent again may be stored twice"
                 );
-                // Without sequence numbers, only this keeps a retried batch in its place.
+                // Without sequence numbers, one request at a time is what keeps retries in order.
                 config.max_in_flight = 1;
                 (None, None)
             }
             identity => identity?,
         };
-        let buffer = Mutex::new(Buffer::new(config, stamp));
-        let shared = Arc::new(Shared { cluster, buffer, changed: Notify::new(), session });
+        let accumulator = Mutex::new(RecordAccumulator::new(config, identity));
+        let shared =
+            Arc::new(Shared { cluster, accumulator, changed: Notify::new(), transaction_manager });
         let mut tasks = JoinSet::new();
-        tasks.spawn(follow_leaders(shared.clone()));
+        tasks.spawn(refresh_metadata(shared.clone()));
         tasks.spawn(expire_batches(shared.clone()));
-        tasks.spawn(transaction::keep_enlisting(shared.clone()));
+        tasks.spawn(transaction::add_partitions_loop(shared.clone()));
         Ok(Self { shared, _tasks: tasks })
     }
 
     /// Queues a record. It waits, up to `max.block.ms`, only for a new topic's partitions or for
     /// room in the buffer.
-    pub async fn send(&self, record: Outgoing<'_>) -> Result<Delivery, ProducerError> {
+    pub async fn send(&self, record: ProducerRecord<'_>) -> Result<Delivery, ProducerError> {
         let timestamp = record.timestamp.unwrap_or_else(now_ms);
-        let pushed = self.shared.buffer.lock().push(&record, timestamp, Instant::now)?;
+        let pushed = self.shared.accumulator.lock().push(&record, timestamp, Instant::now)?;
         match pushed {
             Pushed::Taken { delivery, opened_batch } => {
                 if opened_batch {
@@ -138,91 +118,97 @@ impl Producer {
                 }
                 Ok(delivery)
             }
-            Pushed::Blocked(obstacle) => self.send_when_possible(record, timestamp, obstacle).await,
+            Pushed::Blocked(reason) => self.send_when_possible(record, timestamp, reason).await,
         }
     }
 
     async fn send_when_possible(
         &self,
-        record: Outgoing<'_>,
+        record: ProducerRecord<'_>,
         timestamp: i64,
-        mut obstacle: Obstacle,
+        mut reason: BlockReason,
     ) -> Result<Delivery, ProducerError> {
-        let max_block = self.shared.change(|buffer| {
-            if matches!(obstacle, Obstacle::Full) {
-                buffer.hurry(Instant::now());
+        let max_block = self.shared.change(|accumulator| {
+            if matches!(reason, BlockReason::Full) {
+                accumulator.end_linger(Instant::now());
             }
-            buffer.config.max_block
+            accumulator.config.max_block
         });
-        let taken =
-            self.shared.until(|buffer| match buffer.push(&record, timestamp, Instant::now) {
+        let taken = self.shared.until(|accumulator| {
+            match accumulator.push(&record, timestamp, Instant::now) {
                 Ok(Pushed::Taken { delivery, .. }) => Some(Ok(delivery)),
                 Ok(Pushed::Blocked(latest)) => {
-                    obstacle = latest;
+                    reason = latest;
                     None
                 }
                 Err(error) => Some(Err(error)),
-            });
-        let taken = timeout(max_block, taken).await;
-        self.shared.change(|buffer| match (taken, obstacle) {
-            (Ok(outcome), _) => outcome,
-            (Err(_), Obstacle::Full) => Err(ProducerError::BufferFull(max_block)),
-            (Err(_), Obstacle::UnknownTopic) => {
-                Err(buffer.trouble.clone().unwrap_or(ProducerError::NoTopic(record.topic.clone())))
             }
+        });
+        let taken = timeout(max_block, taken).await;
+        self.shared.change(|accumulator| match (taken, reason) {
+            (Ok(outcome), _) => outcome,
+            (Err(_), BlockReason::Full) => Err(ProducerError::BufferFull(max_block)),
+            (Err(_), BlockReason::UnknownTopic) => Err(accumulator
+                .retriable_error
+                .clone()
+                .unwrap_or(ProducerError::NoTopic(record.topic.clone()))),
         })
     }
 
     /// Sends what is queued without lingering, and waits until each record is delivered or failed.
     pub async fn flush(&self) {
-        let fates: Vec<_> = self.shared.change(|buffer| {
-            buffer.hurry(Instant::now());
-            buffer.queues().flat_map(|queue| queue.fates().cloned()).collect()
+        let batch_results: Vec<_> = self.shared.change(|accumulator| {
+            accumulator.end_linger(Instant::now());
+            accumulator.queues().flat_map(|queue| queue.batch_results().cloned()).collect()
         });
-        for fate in fates {
-            fate.wait().await;
+        for batch_result in batch_results {
+            batch_result.wait().await;
         }
     }
 
-    /// Waits until a batch is being retried because its partition has too few in-sync replicas,
-    /// which unlike a change of leader may not pass by itself.
-    pub async fn short_of_replicas(&self) -> ProducerError {
+    /// Waits until a batch is retried because its partition has too few in-sync replicas. Unlike a
+    /// change of leader, that may need an operator.
+    pub async fn not_enough_replicas(&self) -> ProducerError {
         let is_short = |error: &ProducerError| error.code() == Some(ErrorCode::NotEnoughReplicas);
-        self.shared.until(|buffer| buffer.trouble.clone().filter(is_short)).await
+        self.shared.until(|accumulator| accumulator.retriable_error.clone().filter(is_short)).await
     }
 
     pub fn metrics(&self) -> ProducerMetrics {
-        self.shared.buffer.lock().metrics
+        self.shared.accumulator.lock().metrics
     }
 }
 
 impl Drop for Producer {
     fn drop(&mut self) {
-        self.shared.buffer.lock().fail(ProducerError::Dropped);
+        self.shared.accumulator.lock().fail(ProducerError::Dropped);
     }
 }
 
-/// Fetches metadata when it is stale or old, and keeps a link to every leader.
-async fn follow_leaders(shared: Arc<Shared>) {
-    let (max_age, backoff) =
-        shared.change(|buffer| (buffer.config.metadata_max_age, buffer.config.retry_backoff));
-    let (mut linked, mut links) = (BTreeSet::new(), JoinSet::new());
+/// Fetches metadata when it is stale or old, and starts a `Sender` for each new leader.
+async fn refresh_metadata(shared: Arc<Shared>) {
+    let (max_age, backoff) = shared.change(|accumulator| {
+        (accumulator.config.metadata_max_age, accumulator.config.retry_backoff)
+    });
+    let (mut started, mut senders) = (BTreeSet::new(), JoinSet::new());
     loop {
-        let _ = timeout(max_age, shared.until(|buffer| buffer.stale.then_some(()))).await;
-        let topics = shared.change(|buffer| {
-            buffer.stale = false;
-            buffer.topics()
+        let _ =
+            timeout(max_age, shared.until(|accumulator| accumulator.metadata_stale.then_some(())))
+                .await;
+        let topics = shared.change(|accumulator| {
+            accumulator.metadata_stale = false;
+            accumulator.topics()
         });
         let metadata = shared.cluster.metadata(Topics::CreatedIfMissing(&topics)).await;
-        let leaders = shared.change(|buffer| match metadata {
-            Ok(metadata) => buffer.learn(&metadata),
+        let leaders = shared.change(|accumulator| match metadata {
+            Ok(metadata) => accumulator.update_metadata(&metadata),
             Err(error) => {
-                (buffer.stale, buffer.trouble) = (true, Some(error.into()));
+                (accumulator.metadata_stale, accumulator.retriable_error) =
+                    (true, Some(error.into()));
                 BTreeSet::new()
             }
         });
-        for leader in leaders.into_iter().filter(|&leader| linked.insert(leader)) {
-            links.spawn(Link::new(shared.clone(), leader).run());
+        for leader in leaders.into_iter().filter(|&leader| started.insert(leader)) {
+            senders.spawn(Sender::new(shared.clone(), leader).run());
         }
         sleep(backoff).await;
     }
@@ -230,6 +216,153 @@ async fn follow_leaders(shared: Arc<Shared>) {
 
 async fn expire_batches(shared: Arc<Shared>) {
     loop {
-        sleep_until(shared.change(|buffer| buffer.expire(Instant::now()))).await;
+        sleep_until(shared.change(|accumulator| accumulator.expire(Instant::now()))).await;
+    }
+}
+
+/// The task that sends batches to one broker, several requests at a time.
+struct Sender {
+    shared: Arc<Shared>,
+    broker: BrokerId,
+    /// The fields that all Produce requests share.
+    template: ProduceRequest,
+    max_in_flight: usize,
+    /// The requests in flight, oldest first. `Sent` is `None` while a request is being written.
+    in_flight: VecDeque<(Option<Sent<ProduceRequest>>, Vec<Attempt>)>,
+}
+
+impl Sender {
+    fn new(shared: Arc<Shared>, broker: BrokerId) -> Self {
+        let accumulator = shared.accumulator.lock();
+        let config = &accumulator.config;
+        let template = ProduceRequest::default()
+            .with_acks(config.acks as i16)
+            .with_timeout_ms(shared.cluster.options().timeout.as_millis() as i32)
+            .with_transactional_id(
+                config.transactional_id.as_ref().map(|id| protocol::text(id).into()),
+            );
+        let max_in_flight = config.max_in_flight;
+        drop(accumulator);
+        Self { shared, broker, template, max_in_flight, in_flight: VecDeque::new() }
+    }
+
+    async fn run(mut self) {
+        let broker = self.broker;
+        loop {
+            self.shared.until(|accumulator| accumulator.ready_at(broker)).await;
+            let error = ProducerError::from(match self.shared.cluster.connect(broker).await {
+                Ok(connection) => ClusterError::Failed(broker, self.serve(connection).await),
+                Err(error) => error,
+            });
+            let backoff = self.shared.change(|accumulator| {
+                let lost = BatchResponse::Failed { error: error.clone(), log_start: None };
+                for attempt in self.in_flight.drain(..).flat_map(|(_, attempts)| attempts) {
+                    accumulator.answer(&attempt, lost.clone(), Instant::now());
+                }
+                (accumulator.metadata_stale, accumulator.retriable_error) = (true, Some(error));
+                accumulator.config.retry_backoff
+            });
+            sleep(backoff).await;
+        }
+    }
+
+    /// Uses the connection until it fails.
+    async fn serve(&mut self, mut connection: Connection) -> ClientError {
+        connection.set_buffer_sizes(self.shared.accumulator.lock().config.send_buffer, None);
+        loop {
+            if let Err(error) = self.step(&mut connection).await {
+                return error;
+            }
+        }
+    }
+
+    async fn step(&mut self, connection: &mut Connection) -> Result<(), ClientError> {
+        let shared = self.shared.clone();
+        let changed = shared.changed.notified();
+        let window = if connection.login_is_due() { 1 } else { self.max_in_flight };
+        let has_room = self.in_flight.len() < window;
+        let due = has_room.then(|| shared.accumulator.lock().ready_at(self.broker)).flatten();
+        let now = Instant::now();
+        if due.is_some_and(|due| due <= now) {
+            let attempts = shared.accumulator.lock().drain_for(self.broker, now);
+            return self.send(connection, attempts).await;
+        }
+        let answer = async {
+            match self.in_flight.front() {
+                Some((Some(sent), _)) => connection.receive(sent).await,
+                _ => Err(connection.closed().await),
+            }
+        };
+        tokio::select! {
+            biased;
+            response = answer => self.complete_request(Some(&response?)),
+            () = changed, if has_room => {}
+            () = sleep_until(due.unwrap_or(now)), if due.is_some() => {}
+        }
+        Ok(())
+    }
+
+    async fn send(
+        &mut self,
+        connection: &mut Connection,
+        attempts: Vec<Attempt>,
+    ) -> Result<(), ClientError> {
+        let transactional = self.template.transactional_id.is_some();
+        let partitions = attempts.iter().map(|attempt| {
+            let data = PartitionProduceData::default().with_index(attempt.partition.partition);
+            (&attempt.partition, data.with_records(Some(attempt.encode(transactional))))
+        });
+        let topics = by_topic(partitions).map(|(name, data)| {
+            TopicProduceData::default().with_name(name).with_partition_data(data)
+        });
+        let request = self.template.clone().with_topic_data(topics.collect());
+        let (awaited, _) = self.in_flight.push_back_mut((None, attempts));
+        let sent = connection.send(&request).await?;
+        if request.acks == Acks::None as i16 {
+            connection.expect_no_answer(sent);
+            self.complete_request(None);
+        } else {
+            *awaited = Some(sent);
+        }
+        Ok(())
+    }
+
+    /// Completes the oldest request in flight. Under `acks=0` there is no response.
+    fn complete_request(&mut self, response: Option<&ProduceResponse>) {
+        let topics = response.iter().flat_map(|response| &response.responses);
+        let entries: HashMap<_, _> = topics
+            .flat_map(|topic| {
+                let name = topic.name.as_str();
+                topic.partition_responses.iter().map(move |entry| ((name, entry.index), entry))
+            })
+            .collect();
+        let Some((_, attempts)) = self.in_flight.pop_front() else { return };
+        let now = Instant::now();
+        self.shared.change(|accumulator| {
+            for attempt in &attempts {
+                let entry =
+                    entries.get(&(attempt.partition.topic.as_str(), attempt.partition.partition));
+                let answer = if response.is_some() {
+                    read(entry.copied())
+                } else {
+                    BatchResponse::Stored(None)
+                };
+                accumulator.answer(attempt, answer, now);
+            }
+        });
+    }
+}
+
+fn read(entry: Option<&PartitionProduceResponse>) -> BatchResponse {
+    let Some(entry) = entry else {
+        let error = ClusterError::from(ErrorCode::UnknownServerError).into();
+        return BatchResponse::Failed { error, log_start: None };
+    };
+    match ClusterError::check(entry.error_code, &entry.error_message) {
+        Ok(()) => BatchResponse::Stored(Offset::known(entry.base_offset)),
+        Err(error) => BatchResponse::Failed {
+            error: error.into(),
+            log_start: Offset::known(entry.log_start_offset),
+        },
     }
 }

@@ -4,19 +4,19 @@ use std::collections::HashMap;
 
 use zurau_wire::ids::TopicName;
 
-use super::Outgoing;
+use super::record::ProducerRecord;
 use crate::settings::simple_name;
 
 pub trait Partitioner: Send + Sync {
     /// `available` says for each partition of the topic whether it has a leader. `None` takes the
     /// sticky partition, which changes with every batch.
-    fn partition(&mut self, record: &Outgoing, available: &[bool]) -> Option<i32>;
+    fn partition(&mut self, record: &ProducerRecord, available: &[bool]) -> Option<i32>;
 }
 
 /// The partitioner for a value of `partitioner.class`.
 pub(super) fn named(class: &str) -> Result<Box<dyn Partitioner>, &'static str> {
     match simple_name(class) {
-        "DefaultPartitioner" => Ok(Box::new(ByKey)),
+        "DefaultPartitioner" => Ok(Box::new(DefaultPartitioner)),
         "RoundRobinPartitioner" => Ok(Box::<RoundRobin>::default()),
         "UniformStickyPartitioner" => Ok(Box::new(UniformSticky)),
         _ => Err("expected DefaultPartitioner, RoundRobinPartitioner or UniformStickyPartitioner"),
@@ -24,10 +24,10 @@ pub(super) fn named(class: &str) -> Result<Box<dyn Partitioner>, &'static str> {
 }
 
 /// The key's hash, and the sticky partition for a record without a key.
-pub(super) struct ByKey;
+pub(super) struct DefaultPartitioner;
 
-impl Partitioner for ByKey {
-    fn partition(&mut self, record: &Outgoing, available: &[bool]) -> Option<i32> {
+impl Partitioner for DefaultPartitioner {
+    fn partition(&mut self, record: &ProducerRecord, available: &[bool]) -> Option<i32> {
         record.key.map(|key| (murmur2(key) & i32::MAX) % available.len() as i32)
     }
 }
@@ -36,7 +36,7 @@ impl Partitioner for ByKey {
 struct UniformSticky;
 
 impl Partitioner for UniformSticky {
-    fn partition(&mut self, _: &Outgoing, _: &[bool]) -> Option<i32> {
+    fn partition(&mut self, _: &ProducerRecord, _: &[bool]) -> Option<i32> {
         None
     }
 }
@@ -48,7 +48,7 @@ struct RoundRobin {
 }
 
 impl Partitioner for RoundRobin {
-    fn partition(&mut self, record: &Outgoing, available: &[bool]) -> Option<i32> {
+    fn partition(&mut self, record: &ProducerRecord, available: &[bool]) -> Option<i32> {
         let next = self.next.entry(record.topic.clone()).or_default();
         let chosen = first_available(available, *next);
         *next = chosen + 1;
@@ -87,7 +87,7 @@ mod tests {
     #[test]
     fn only_the_default_partitioner_looks_at_the_key() {
         let topic = TopicName::new("t").unwrap();
-        let keyed = Outgoing { key: Some(b"k"), ..Outgoing::new(&topic, b"") };
+        let keyed = ProducerRecord { key: Some(b"k"), ..ProducerRecord::new(&topic, b"") };
         let chosen = |class| named(class).unwrap().partition(&keyed, &[true]);
         assert_eq!(chosen("DefaultPartitioner"), Some(0));
         assert_eq!(chosen("UniformStickyPartitioner"), None);
@@ -98,7 +98,8 @@ mod tests {
         let topic = TopicName::new("t").unwrap();
         let mut partitioner =
             named("org.apache.kafka.clients.producer.RoundRobinPartitioner").unwrap();
-        let mut next = || partitioner.partition(&Outgoing::new(&topic, b""), &[true, false, true]);
+        let mut next =
+            || partitioner.partition(&ProducerRecord::new(&topic, b""), &[true, false, true]);
         assert_eq!([next(), next(), next()], [Some(0), Some(2), Some(0)]);
     }
 }

@@ -1,40 +1,47 @@
 use std::time::Duration;
 
-use zurau_wire::ids::{BrokerId, Offset, ProducerEpoch, ProducerId};
+use zurau_wire::ids::{BrokerId, Offset, ProducerEpoch, ProducerId, TopicName};
 
-use super::queue::{Answer, Attempt, Stamp};
+use super::queue::{Attempt, BatchIdentity, BatchResponse};
 use super::*;
 use crate::cluster::{ClusterError, Metadata, PartitionMetadata};
 
 const LEADER: BrokerId = BrokerId(1);
 
-/// A buffer that knows one topic, and a clock that the test winds.
-struct Bench {
-    buffer: Buffer,
+/// An accumulator with one topic, and a clock that the test advances.
+struct Fixture {
+    accumulator: RecordAccumulator,
     topic: TopicName,
     elapsed: Duration,
 }
 
-impl Bench {
+impl Fixture {
     fn new(partitions: i32, settings: &[(&str, &str)]) -> Self {
         let mut properties =
             settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let config = ProducerConfig::take_from(&mut properties).unwrap();
-        let stamp = Stamp { producer: ProducerId(7), epoch: ProducerEpoch(0), sequence: 0 };
-        let (stamp, transactional) =
-            (config.idempotent.then_some(stamp), config.transactional_id.is_some());
-        let (mut buffer, topic) = (Buffer::new(config, stamp), TopicName::new("t").unwrap());
-        buffer.transaction = transactional.then(Default::default);
-        buffer.push(&Outgoing::new(&topic, b""), 0, Instant::now).unwrap();
+        let identity =
+            BatchIdentity { producer: ProducerId(7), epoch: ProducerEpoch(0), sequence: 0 };
+        let (identity, transactional) =
+            (config.idempotent.then_some(identity), config.transactional_id.is_some());
+        let (mut accumulator, topic) =
+            (RecordAccumulator::new(config, identity), TopicName::new("t").unwrap());
+        accumulator.transaction = transactional.then(Default::default);
+        accumulator.push(&ProducerRecord::new(&topic, b""), 0, Instant::now).unwrap();
         let partition = |partition| {
             let (leader_epoch, replicas, isr, offline_replicas) = Default::default();
             let leader = Some(LEADER);
             PartitionMetadata { partition, leader, leader_epoch, replicas, isr, offline_replicas }
         };
         let topics = [(topic.clone(), Ok((0..partitions).map(partition).collect()))].into();
-        buffer.learn(&Metadata { cluster_id: None, controller: None, brokers: [].into(), topics });
-        buffer.queues().for_each(|queue| queue.enlisted = true);
-        Self { buffer, topic, elapsed: Duration::ZERO }
+        accumulator.update_metadata(&Metadata {
+            cluster_id: None,
+            controller: None,
+            brokers: [].into(),
+            topics,
+        });
+        accumulator.queues().for_each(|queue| queue.added_to_transaction = true);
+        Self { accumulator, topic, elapsed: Duration::ZERO }
     }
 
     fn idempotent() -> Self {
@@ -43,8 +50,8 @@ impl Bench {
 
     fn push(&mut self, partition: Option<i32>, size: usize) -> Result<Pushed, ProducerError> {
         let value = vec![0; size];
-        self.buffer.push(
-            &Outgoing { partition, ..Outgoing::new(&self.topic, &value) },
+        self.accumulator.push(
+            &ProducerRecord { partition, ..ProducerRecord::new(&self.topic, &value) },
             0,
             Instant::now,
         )
@@ -61,31 +68,33 @@ impl Bench {
     fn take_after(&mut self, millis: u64) -> Vec<Attempt> {
         self.elapsed += Duration::from_millis(millis);
         let now = Instant::now() + self.elapsed;
-        let requests = std::iter::repeat_with(|| self.buffer.take_for(LEADER, now));
+        let requests = std::iter::repeat_with(|| self.accumulator.drain_for(LEADER, now));
         requests.take_while(|request| !request.is_empty()).flatten().collect()
     }
 
     fn answer(&mut self, attempt: &Attempt, result: Result<i64, ErrorCode>) {
         let answer = match result {
-            Ok(offset) => Answer::Stored(Some(Offset(offset))),
-            Err(code) => Answer::Failed { error: ClusterError::from(code).into(), log_start: None },
+            Ok(offset) => BatchResponse::Stored(Some(Offset(offset))),
+            Err(code) => {
+                BatchResponse::Failed { error: ClusterError::from(code).into(), log_start: None }
+            }
         };
-        self.buffer.answer(attempt, answer, Instant::now() + self.elapsed);
+        self.accumulator.answer(attempt, answer, Instant::now() + self.elapsed);
     }
 }
 
 /// The epoch and sequence of each.
-fn stamps(attempts: &[Attempt]) -> Vec<(i16, i32)> {
+fn identities(attempts: &[Attempt]) -> Vec<(i16, i32)> {
     attempts
         .iter()
-        .filter_map(|one| one.stamp)
-        .map(|stamp| (stamp.epoch.0, stamp.sequence))
+        .filter_map(|one| one.identity)
+        .map(|identity| (identity.epoch.0, identity.sequence))
         .collect()
 }
 
 #[test]
 fn a_batch_leaves_when_it_is_full_or_has_lingered() {
-    let mut bench = Bench::new(1, &[("batch.size", "420"), ("linger.ms", "60000")]);
+    let mut bench = Fixture::new(1, &[("batch.size", "420"), ("linger.ms", "60000")]);
     let deliveries: Vec<_> = (0..4).map(|_| bench.send()).collect();
 
     let full = bench.take_after(0);
@@ -98,7 +107,7 @@ fn a_batch_leaves_when_it_is_full_or_has_lingered() {
 
 #[test]
 fn records_without_keys_stick_to_a_partition_for_one_batch() {
-    let mut bench = Bench::new(3, &[("batch.size", "420")]);
+    let mut bench = Fixture::new(3, &[("batch.size", "420")]);
     (0..9).for_each(|_| drop(bench.send()));
     let attempts = bench.take_after(0);
     let batches = attempts.iter().map(|one| (one.partition.partition, one.record_count()));
@@ -109,12 +118,12 @@ fn records_without_keys_stick_to_a_partition_for_one_batch() {
 fn an_explicit_partition_beats_the_callers_partitioner() {
     struct Last;
     impl Partitioner for Last {
-        fn partition(&mut self, _: &Outgoing, available: &[bool]) -> Option<i32> {
+        fn partition(&mut self, _: &ProducerRecord, available: &[bool]) -> Option<i32> {
             Some(available.len() as i32 - 1)
         }
     }
-    let mut bench = Bench::new(3, &[]);
-    bench.buffer.config.partitioner = Box::new(Last);
+    let mut bench = Fixture::new(3, &[]);
+    bench.accumulator.config.partitioner = Box::new(Last);
     bench.push(Some(1), 1).unwrap();
     bench.push(None, 1).unwrap();
     assert!(matches!(bench.push(Some(3), 1), Err(ProducerError::NoPartition(_))));
@@ -123,10 +132,10 @@ fn an_explicit_partition_beats_the_callers_partitioner() {
 
 #[test]
 fn a_full_buffer_blocks_until_a_batch_is_settled() {
-    let mut bench = Bench::new(1, &[("buffer.memory", "300")]);
+    let mut bench = Fixture::new(1, &[("buffer.memory", "300")]);
     assert!(matches!(bench.push(None, 300), Err(ProducerError::TooLarge { .. })));
     bench.send();
-    assert!(matches!(bench.push(None, 100), Ok(Pushed::Blocked(Obstacle::Full))));
+    assert!(matches!(bench.push(None, 100), Ok(Pushed::Blocked(BlockReason::Full))));
     let sent = bench.take_after(0);
     bench.answer(&sent[0], Ok(0));
     bench.send();
@@ -134,7 +143,7 @@ fn a_full_buffer_blocks_until_a_batch_is_settled() {
 
 #[test]
 fn after_a_failure_batches_are_repeated_in_order_with_their_sequences() {
-    let mut bench = Bench::idempotent();
+    let mut bench = Fixture::idempotent();
     (0..3).for_each(|_| drop(bench.send()));
     let sent = bench.take_after(0);
     bench.answer(&sent[0], Err(ErrorCode::NotEnoughReplicas));
@@ -143,28 +152,28 @@ fn after_a_failure_batches_are_repeated_in_order_with_their_sequences() {
     bench.answer(&sent[2], Err(ErrorCode::OutOfOrderSequenceNumber));
 
     let probe = bench.take_after(1000);
-    assert_eq!(stamps(&probe), [(0, 0)]);
+    assert_eq!(identities(&probe), [(0, 0)]);
     bench.answer(&probe[0], Ok(0));
-    assert_eq!(stamps(&bench.take_after(0)), [(0, 1), (0, 2)]);
+    assert_eq!(identities(&bench.take_after(0)), [(0, 1), (0, 2)]);
 }
 
 #[test]
 fn a_refused_batch_does_not_take_the_later_ones_with_it() {
-    let mut bench = Bench::idempotent();
+    let mut bench = Fixture::idempotent();
     let (refused, later) = (bench.send(), bench.send());
     let sent = bench.take_after(0);
     bench.answer(&sent[0], Err(ErrorCode::MessageTooLarge));
     bench.answer(&sent[1], Err(ErrorCode::OutOfOrderSequenceNumber));
 
     let again = bench.take_after(0);
-    assert_eq!(stamps(&again), [(1, 0)]);
+    assert_eq!(identities(&again), [(1, 0)]);
     bench.answer(&again[0], Ok(0));
     assert!(refused.outcome().unwrap().is_err() && later.outcome().unwrap().is_ok());
 }
 
 #[test]
 fn a_hole_that_we_did_not_make_is_reported() {
-    let mut bench = Bench::idempotent();
+    let mut bench = Fixture::idempotent();
     let delivery = bench.send();
     let sent = bench.take_after(0);
     bench.answer(&sent[0], Err(ErrorCode::OutOfOrderSequenceNumber));
@@ -173,7 +182,7 @@ fn a_hole_that_we_did_not_make_is_reported() {
 
 #[test]
 fn retries_and_the_delivery_timeout_both_end_the_trying() {
-    let mut bench = Bench::new(1, &[("retries", "1")]);
+    let mut bench = Fixture::new(1, &[("retries", "1")]);
     let delivery = bench.send();
     for _ in 0..2 {
         assert!(delivery.outcome().is_none());
@@ -183,13 +192,13 @@ fn retries_and_the_delivery_timeout_both_end_the_trying() {
     assert!(delivery.outcome().unwrap().is_err());
 
     let unsent = bench.send();
-    bench.buffer.expire(Instant::now() + Duration::from_secs(120));
+    bench.accumulator.expire(Instant::now() + Duration::from_secs(120));
     assert!(matches!(unsent.outcome(), Some(Err(ProducerError::Expired(_)))));
 }
 
 #[test]
 fn a_transaction_survives_a_refusal_by_aborting_but_not_a_doubt() {
-    let mut bench = Bench::new(1, &[("transactional.id", "x"), ("retries", "1")]);
+    let mut bench = Fixture::new(1, &[("transactional.id", "x"), ("retries", "1")]);
     for result in [Ok(0), Err(ErrorCode::MessageTooLarge)] {
         bench.send();
         let sent = bench.take_after(0);
@@ -197,14 +206,14 @@ fn a_transaction_survives_a_refusal_by_aborting_but_not_a_doubt() {
     }
     assert!(matches!(bench.push(None, 1), Err(ProducerError::MustAbort(_))));
 
-    bench.buffer.transaction = Some(Default::default());
+    bench.accumulator.transaction = Some(Default::default());
     bench.send();
     let sent = bench.take_after(0);
     bench.answer(&sent[0], Err(ErrorCode::OutOfOrderSequenceNumber));
     for _ in 0..2 {
         let sent = bench.take_after(1000);
-        assert_eq!(stamps(&sent), [(0, 1)]);
+        assert_eq!(identities(&sent), [(0, 1)]);
         bench.answer(&sent[0], Err(ErrorCode::RequestTimedOut));
     }
-    assert!(bench.buffer.fatal.is_some());
+    assert!(bench.accumulator.fatal.is_some());
 }

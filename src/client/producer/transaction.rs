@@ -1,4 +1,4 @@
-//! The producer's dealings with the transaction coordinator.
+//! The producer's requests to the transaction coordinator.
 
 use std::sync::Arc;
 
@@ -15,25 +15,25 @@ use zurau_wire::ids::{ProducerEpoch, ProducerId, TopicPartition};
 use zurau_wire::protocol::{self, ErrorCode, Wire, by_topic};
 use zurau_wire::record::Outcome;
 
-use super::buffer::Transaction;
-use super::queue::Stamp;
+use super::accumulator::Transaction;
+use super::queue::BatchIdentity;
 use super::{Producer, ProducerConfig, ProducerError, Shared};
 use crate::cluster::{Cluster, ClusterError};
 use crate::consumer::Offsets;
 use crate::coordinator::{Coordinator, first_error};
 
-/// A transactional producer's identity, and its line to the coordinator.
-pub struct Session {
+/// A transactional producer's id and epoch, and its connection to the coordinator.
+pub struct TransactionManager {
     coordinator: Mutex<Coordinator>,
-    stamp: Stamp,
+    identity: BatchIdentity,
 }
 
 /// Obtains a producer id, if the settings call for one. With a transactional id, this fences its
 /// earlier holders and aborts what they left open.
-pub async fn identify(
+pub async fn init_producer_id(
     cluster: &Cluster,
     config: &ProducerConfig,
-) -> Result<(Option<Stamp>, Option<Session>), ClusterError> {
+) -> Result<(Option<BatchIdentity>, Option<TransactionManager>), ClusterError> {
     let request = InitProducerIdRequest::default()
         .with_transactional_id(None)
         .with_transaction_timeout_ms(config.transaction_timeout_ms);
@@ -56,35 +56,44 @@ pub async fn identify(
     };
     let (producer, epoch) =
         (ProducerId(response.producer_id.0), ProducerEpoch(response.producer_epoch));
-    let stamp = Stamp { producer, epoch, sequence: 0 };
-    Ok((Some(stamp), coordinator.map(|line| Session { coordinator: Mutex::new(line), stamp })))
+    let identity = BatchIdentity { producer, epoch, sequence: 0 };
+    Ok((
+        Some(identity),
+        coordinator
+            .map(|connected| TransactionManager { coordinator: Mutex::new(connected), identity }),
+    ))
 }
 
 /// Tells the coordinator of each partition that the open transaction is about to write to.
-pub async fn keep_enlisting(shared: Arc<Shared>) {
-    let Some(session) = &shared.session else { return };
+pub async fn add_partitions_loop(shared: Arc<Shared>) {
+    let Some(transaction_manager) = &shared.transaction_manager else { return };
     loop {
-        let waiting = shared.until(|buffer| {
-            let waiting = buffer.queues().filter(|queue| !queue.enlisted && !queue.is_empty());
+        let waiting = shared.until(|accumulator| {
+            let waiting = accumulator
+                .queues()
+                .filter(|queue| !queue.added_to_transaction && !queue.is_empty());
             let waiting: Vec<_> = waiting.map(|queue| queue.id.clone()).collect();
-            let transaction = buffer.transaction.as_mut().filter(|_| !waiting.is_empty())?;
+            let transaction = accumulator.transaction.as_mut().filter(|_| !waiting.is_empty())?;
             transaction.started = true;
             Some(waiting)
         });
         let waiting = waiting.await;
-        // Held until the queues are marked, so that the transaction cannot end in between.
-        let mut coordinator = session.coordinator.lock().await;
-        let outcome = enlist(&mut coordinator, session.stamp, &waiting).await;
-        shared.change(|buffer| match outcome {
-            Ok(()) => waiting.iter().for_each(|id| buffer.queue(id).enlisted = true),
-            Err(error) => buffer.fail(error.into()),
+        // The lock is held until the queues are marked, so the transaction cannot end in between.
+        let mut coordinator = transaction_manager.coordinator.lock().await;
+        let outcome =
+            add_partitions(&mut coordinator, transaction_manager.identity, &waiting).await;
+        shared.change(|accumulator| match outcome {
+            Ok(()) => {
+                waiting.iter().for_each(|id| accumulator.queue(id).added_to_transaction = true)
+            }
+            Err(error) => accumulator.fail(error.into()),
         });
     }
 }
 
-async fn enlist(
+async fn add_partitions(
     coordinator: &mut Coordinator,
-    stamp: Stamp,
+    identity: BatchIdentity,
     partitions: &[TopicPartition],
 ) -> Result<(), ClusterError> {
     let topics = by_topic(partitions.iter().map(|id| (id, id.partition))).map(|(name, list)| {
@@ -92,8 +101,8 @@ async fn enlist(
     });
     let request = AddPartitionsToTxnRequest::default()
         .with_v3_and_below_transactional_id(coordinator.id())
-        .with_v3_and_below_producer_id(stamp.producer.wire())
-        .with_v3_and_below_producer_epoch(stamp.epoch.0)
+        .with_v3_and_below_producer_id(identity.producer.wire())
+        .with_v3_and_below_producer_epoch(identity.epoch.0)
         .with_v3_and_below_topics(topics.collect());
     let cause = |response: &AddPartitionsToTxnResponse| {
         let topics = response.results_by_topic_v3_and_below.iter();
@@ -106,13 +115,13 @@ async fn enlist(
 
 impl Producer {
     pub fn begin_transaction(&mut self) -> Result<(), ProducerError> {
-        self.session()?;
-        let mut buffer = self.shared.buffer.lock();
-        if buffer.transaction.is_some() {
+        self.transaction_manager()?;
+        let mut accumulator = self.shared.accumulator.lock();
+        if accumulator.transaction.is_some() {
             return Err(ProducerError::Misuse("a transaction is open already"));
         }
-        buffer.transaction = Some(Transaction::default());
-        buffer.queues().for_each(|queue| queue.enlisted = false);
+        accumulator.transaction = Some(Transaction::default());
+        accumulator.queues().for_each(|queue| queue.added_to_transaction = false);
         Ok(())
     }
 
@@ -122,16 +131,16 @@ impl Producer {
         group: &str,
         offsets: &Offsets,
     ) -> Result<(), ProducerError> {
-        let Session { coordinator, stamp } = self.session()?;
-        let patience = self
-            .shared
-            .change(|buffer| buffer.healthy_transaction().map(|()| buffer.config.max_block))?;
+        let TransactionManager { coordinator, identity } = self.transaction_manager()?;
+        let retry_timeout = self.shared.change(|accumulator| {
+            accumulator.healthy_transaction().map(|()| accumulator.config.max_block)
+        })?;
         let mut coordinator = coordinator.lock().await;
-        let mut group = Coordinator::of_group(self.shared.cluster.clone(), group, patience);
+        let mut group = Coordinator::of_group(self.shared.cluster.clone(), group, retry_timeout);
         let add = AddOffsetsToTxnRequest::default()
             .with_transactional_id(coordinator.id())
-            .with_producer_id(stamp.producer.wire())
-            .with_producer_epoch(stamp.epoch.0)
+            .with_producer_id(identity.producer.wire())
+            .with_producer_epoch(identity.epoch.0)
             .with_group_id(group.id());
         let added = coordinator.call(&add, |response| response.error_code).await;
         self.or_fail(added)?;
@@ -155,45 +164,49 @@ impl Producer {
             first_error(partitions.map(|entry| entry.error_code))
         });
         let committed = committed.await.map(drop).map_err(ProducerError::from);
-        if let Some(transaction) = &mut self.shared.buffer.lock().transaction {
+        if let Some(transaction) = &mut self.shared.accumulator.lock().transaction {
             transaction.started = true;
             transaction.failure = transaction.failure.take().or(committed.clone().err());
         }
         committed
     }
 
-    /// Waits for the transaction's records, and then commits or aborts it. After
-    /// [`ProducerError::MustAbort`] it is still open. Any other error ends the producer's life.
+    /// Flushes, and then commits or aborts the transaction. After [`ProducerError::MustAbort`] the
+    /// transaction is still open. Any other error is fatal to the producer.
     pub async fn end_transaction(&mut self, outcome: Outcome) -> Result<(), ProducerError> {
         self.flush().await;
-        let Session { coordinator, stamp } = self.session()?;
+        let TransactionManager { coordinator, identity } = self.transaction_manager()?;
         let mut coordinator = coordinator.lock().await;
-        match self.shared.buffer.lock().healthy_transaction() {
+        match self.shared.accumulator.lock().healthy_transaction() {
             Err(ProducerError::MustAbort(_)) if outcome == Outcome::Abort => {}
             health => health?,
         }
-        let ended = self.shared.buffer.lock().transaction.take();
+        let ended = self.shared.accumulator.lock().transaction.take();
         if !ended.is_some_and(|transaction| transaction.started) {
             return Ok(());
         }
         let request = EndTxnRequest::default()
             .with_transactional_id(coordinator.id())
-            .with_producer_id(stamp.producer.wire())
-            .with_producer_epoch(stamp.epoch.0)
+            .with_producer_id(identity.producer.wire())
+            .with_producer_epoch(identity.epoch.0)
             .with_committed(outcome == Outcome::Commit);
         self.or_fail(coordinator.call(&request, |response| response.error_code).await)
     }
 
-    fn session(&self) -> Result<&Session, ProducerError> {
-        if let Some(error) = &self.shared.buffer.lock().fatal {
+    fn transaction_manager(&self) -> Result<&TransactionManager, ProducerError> {
+        if let Some(error) = &self.shared.accumulator.lock().fatal {
             return Err(error.clone());
         }
-        self.shared.session.as_ref().ok_or(ProducerError::Misuse("it has no transactional.id"))
+        self.shared
+            .transaction_manager
+            .as_ref()
+            .ok_or(ProducerError::Misuse("it has no transactional.id"))
     }
 
-    /// After a failed call to the coordinator, the transaction's state is anyone's guess.
+    /// Makes an error from the coordinator fatal, because the transaction's state is then unknown.
     fn or_fail<T>(&self, result: Result<T, ClusterError>) -> Result<(), ProducerError> {
         let result = result.map(drop).map_err(ProducerError::from);
-        result.inspect_err(|error| self.shared.change(|buffer| buffer.fail(error.clone())))
+        result
+            .inspect_err(|error| self.shared.change(|accumulator| accumulator.fail(error.clone())))
     }
 }

@@ -11,7 +11,7 @@ use zurau_wire::config::{properties, text};
 use zurau_wire::security::Dialer;
 
 use super::output::say;
-use crate::console::{Access, Listener, Login, Observer, Route};
+use crate::console::{Access, ClusterAddress, Listener, Login, Observer};
 
 pub const DEFAULT_PORT: u16 = 8048;
 
@@ -52,7 +52,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let dialer = Dialer::for_client(&settings.unwrap_or_default())?;
     let listener = serving.bind(DEFAULT_PORT, Login::by_link()).await?;
     let (observer, _observing) =
-        Observer::start(Route { zookeeper, dialer, command_config }).await?;
+        Observer::start(ClusterAddress { zookeeper, dialer, command_config }).await?;
     let mut stop = StopSignals::install()?;
     tokio::select! {
         failure = print_links(listener.url(), listener.tokens()) => failure,

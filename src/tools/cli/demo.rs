@@ -12,8 +12,8 @@ use zurau_wire::ids::BrokerId;
 use super::console::{DEFAULT_PORT, Serving};
 use super::output::{ignore_closed_pipe, say};
 use crate::console::{Classroom, Lane, Listener, Login, Observer};
-use crate::demo::remote::{self, Remote};
-use crate::demo::{CLASSROOM, Fault, KAFKA_PORT, LocalCluster, Order, Plan};
+use crate::demo::remote::{self, FaultSocket};
+use crate::demo::{CLASSROOM, Fault, FaultRequest, KAFKA_PORT, LocalCluster, Plan};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  zurau demo --brokers 5 --port 0 --dir ./cluster\n  \
@@ -44,9 +44,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some((fault, broker)) = args.fault.zip(args.broker) {
-        let order = Order { fault, broker };
-        remote::send(order, args.dir.as_deref()).await?;
-        say!("{order}");
+        let request = FaultRequest { fault, broker };
+        remote::send(request, args.dir.as_deref()).await?;
+        say!("{request}");
         return Ok(());
     }
     let bind = |port| args.serving.bind(port, Login::Open);
@@ -69,7 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let directory = &plan.directory;
         fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
     } else if temporary {
-        // Logs stay, for the error names them; a directory without any goes.
+        // This removes only an empty directory. One with logs stays, because the error names them.
         let _ = fs::remove_dir(&plan.directory);
     }
     outcome
@@ -84,7 +84,7 @@ async fn show(plan: &Plan, listener: Listener) -> anyhow::Result<()> {
         _ = stop.received() => return Ok(()),
     };
     let outcome = tokio::select! {
-        failure = hold(&mut cluster, &plan.directory, listener) => failure,
+        failure = serve_until_failure(&mut cluster, &plan.directory, listener) => failure,
         _ = stop.received() => tell("Stopping the cluster"),
     };
     // A second interruption drops the cluster, which kills it.
@@ -95,13 +95,13 @@ async fn show(plan: &Plan, listener: Listener) -> anyhow::Result<()> {
     outcome
 }
 
-/// Serves the console and takes orders from other terminals, until one of these fails.
-async fn hold(
+/// Serves the console and fault requests from other terminals, until one of these fails.
+async fn serve_until_failure(
     cluster: &mut LocalCluster,
     directory: &Path,
     console: Listener,
 ) -> anyhow::Result<()> {
-    let remote = Remote::open(directory)?;
+    let remote = FaultSocket::open(directory)?;
     let introduction = introduce(cluster, &console.url()).await?;
     let (classroom, operating) = Classroom::open(cluster).await?;
     say!("{introduction}");
@@ -113,12 +113,12 @@ async fn hold(
     }
 }
 
-/// Tells what is done to the brokers and what changes in ZooKeeper. Their own decisions are for
-/// their logs and the console.
+/// Prints injected faults and changes in ZooKeeper. The brokers' own decisions appear only in their
+/// logs and the console.
 async fn narrate(observer: &Observer) -> anyhow::Result<()> {
     let (mut timeline, mut told) = (observer.timeline.subscribe(), 0);
     let mut layout = observer.layout.subscribe();
-    let mut was_blind = false;
+    let mut was_disconnected = false;
     loop {
         let mut news = Vec::new();
         {
@@ -131,7 +131,7 @@ async fn narrate(observer: &Observer) -> anyhow::Result<()> {
             told = timeline.revision();
         }
         let trouble = layout.borrow_and_update().trouble.clone();
-        if !std::mem::replace(&mut was_blind, trouble.is_some()) {
+        if !std::mem::replace(&mut was_disconnected, trouble.is_some()) {
             news.extend(trouble.map(|trouble| format!("Cannot see the cluster: {trouble}")));
         }
         news.into_iter().try_for_each(tell)?;

@@ -1,13 +1,13 @@
 //! A tool's two output streams, and the choice between text and JSON.
 //!
-//! A reader that has gone, such as `head`, must neither leave a change half made nor alter the
-//! exit code. Only a tool that would otherwise print for ever ends because of it.
+//! A closed pipe, as after `| head`, must neither interrupt a change nor alter the exit code. It
+//! ends only a tool that would otherwise print for ever.
 
 use std::io::{self, Write};
 
 use serde::Serialize;
 
-/// `println!` that goes on when the reader has gone.
+/// `println!` that ignores a closed pipe.
 macro_rules! say {
     ($($line:tt)*) => {{
         use std::io::Write as _;
@@ -26,7 +26,7 @@ macro_rules! say_error {
 }
 pub(crate) use say_error;
 
-/// Turns the failure to write to a reader that has gone into success.
+/// Turns a broken pipe error into success.
 pub fn ignore_closed_pipe(outcome: anyhow::Result<()>) -> anyhow::Result<()> {
     let kind = outcome.as_ref().err().and_then(|error| error.downcast_ref()).map(io::Error::kind);
     if kind == Some(io::ErrorKind::BrokenPipe) { Ok(()) } else { outcome }

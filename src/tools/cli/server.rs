@@ -36,7 +36,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if !args.daemon {
         return zurau_broker::server::run(&args.file, &overrides).await;
     }
-    // A mistake in the settings is told while somebody is still looking.
+    // Settings are checked before detaching, so that a mistake shows in the terminal.
     Settings::load(&args.file, &overrides)?;
     let mut broker = Command::new(env::current_exe()?);
     broker.arg("server").arg(&args.file);

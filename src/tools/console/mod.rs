@@ -1,8 +1,8 @@
 //! The web console, and the lessons that run in it and in a terminal.
 //!
-//! The [`observer`] follows any cluster through ZooKeeper and the Kafka protocol. The [`api`] hands
-//! what it sees to the files in `page/`. Around a cluster of the launcher's own, a [`classroom`]
-//! adds faults and clients, with which the [`lessons`] act. All wording is in `words/`.
+//! The [`observer`] follows any cluster through ZooKeeper and the Kafka protocol. The [`api`]
+//! serves that state to the JavaScript in `page/`. Under `zurau demo`, the [`classroom`] adds
+//! faults and clients, which the [`lessons`] use. All text for users is in `words/`.
 
 mod api;
 mod classroom;
@@ -15,18 +15,18 @@ use std::time::Duration;
 use anyhow::Context;
 pub use api::{Access, Listener, Login};
 pub use classroom::Classroom;
-pub use observer::{Lane, Observer, Route};
+pub use observer::{ClusterAddress, Lane, Observer};
 use tokio::sync::watch;
 use tokio::time::timeout;
 pub use words::{Language, Phrase};
 
-/// After this long, something that should happen within seconds counts as never happening.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The timeout for anything that should happen within seconds.
+const WAIT_LIMIT: Duration = Duration::from_secs(60);
 
-/// Gives `work` its time. `what` completes "waited for".
-async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> anyhow::Result<T> {
-    let outcome = timeout(PATIENCE, work).await.ok();
-    outcome.with_context(|| format!("Waited {} s in vain for {what}", PATIENCE.as_secs()))
+/// Awaits `work` for up to [`WAIT_LIMIT`]. `what` names it in the error, as in "the new topic".
+async fn wait_for<T>(what: &str, work: impl Future<Output = T>) -> anyhow::Result<T> {
+    let outcome = timeout(WAIT_LIMIT, work).await.ok();
+    outcome.with_context(|| format!("Waited {} s in vain for {what}", WAIT_LIMIT.as_secs()))
 }
 
 /// Looks at a value now and after each change, until `probe` finds something in it.

@@ -62,7 +62,7 @@ impl Phrase {
         }
     }
 
-    /// Puts a fact in the place of each `{name}`. All of them must be there.
+    /// Replaces each `{name}` with its value in `facts`. Panics if one is missing.
     pub fn fill(&self, facts: &Value) -> Self {
         let fill = |text: &str| {
             let fact = |found: &Captures| match facts.get(&found[1]) {
@@ -84,7 +84,7 @@ fn plain(fact: &Value) -> String {
     }
 }
 
-/// Reads one of the embedded files, which the tests have all read before.
+/// Reads an embedded file. It panics on a malformed one, which the unit tests rule out.
 pub fn load<T: DeserializeOwned>(name: &str) -> T {
     let file = Files::get(&format!("{name}.toml")).expect("the file is embedded");
     toml::from_slice(&file.data).unwrap_or_else(|error| panic!("words/{name}.toml: {error}"))

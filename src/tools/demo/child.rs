@@ -37,7 +37,8 @@ impl fmt::Display for Exit {
 impl Child {
     /// Starts nothing yet. Both output streams will be appended to `log`.
     pub(super) fn new(name: String, mut command: Command, log: PathBuf) -> Self {
-        // In a group of its own it misses the terminal's Ctrl-C, so the launcher orders the stops.
+        // In its own process group the child gets no Ctrl-C, so the demo controls the shutdown
+        // order.
         command.process_group(0).stdin(Stdio::null()).kill_on_drop(true);
         die_with_this_process(&mut command);
         Self { name, command, log, running: None }
@@ -69,8 +70,8 @@ impl Child {
             }
             exit = self.exit() => {
                 let output = fs::read_to_string(&log).unwrap_or_default();
-                let last_words = output.lines().last().map_or(exit.to_string(), str::to_owned);
-                Err(LaunchError::Ended { name, last_words, log })
+                let last_line = output.lines().last().map_or(exit.to_string(), str::to_owned);
+                Err(LaunchError::Ended { name, last_line, log })
             }
         }
     }

@@ -15,17 +15,16 @@ use zurau_wire::ids::{Address, BrokerId};
 use zurau_zk::{Options, Zookeeper};
 
 use super::port::Reservation;
-use super::relay::Network;
-use super::wiring::Wiring;
-use super::zookeeper::LocalZookeeper;
+use super::relay::{BrokerRelays, Network};
+use super::zookeeper::{LocalZookeeper, ZOOKEEPER_PORT};
 use super::{Child, Exit, LaunchError};
 
 /// Timeouts short enough to watch.
 pub const CLASSROOM: &str = include_str!("classroom.properties");
 
-/// With the brokers at their customary port, ZooKeeper takes its own too if that is free.
+/// Kafka's default port. If broker 1 uses it, ZooKeeper also takes its default port if that is
+/// free.
 pub const KAFKA_PORT: u16 = 9092;
-pub(super) const ZOOKEEPER_PORT: u16 = 2181;
 
 const SETTINGS_FILE: &str = "server.properties";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -44,7 +43,7 @@ pub struct Plan {
     pub first_port: u16,
     /// An ensemble to use, instead of starting a server.
     pub zookeeper: Option<String>,
-    /// Whether the brokers reach ZooKeeper and each other through relays, and can be watched.
+    /// Whether brokers get an HTTP listener, and reach ZooKeeper and each other through relays.
     pub relays: bool,
     /// Lines for every broker's settings file.
     pub settings: String,
@@ -67,7 +66,7 @@ pub struct LocalBroker {
     pub process: Child,
     directory: PathBuf,
     port: Reservation,
-    wiring: Option<Wiring>,
+    relays: Option<BrokerRelays>,
 }
 
 impl LocalCluster {
@@ -80,8 +79,8 @@ impl LocalCluster {
             Some(connect) => {
                 let options = Options { create_chroot: true, ..Options::for_tool(connect) };
                 let session = Zookeeper::connect(options).await?;
-                // In a real cluster these brokers would be given replicas, or take the place of
-                // stopped brokers with their empty logs.
+                // Refuse to join an existing cluster: it would give these brokers replicas, or
+                // mistake them for its stopped brokers with empty logs.
                 let is_new = !broker_directory(&directory, BrokerId(1)).exists();
                 if is_new && session.cluster_id().await?.is_some() {
                     return Err(LaunchError::OtherCluster(connect.clone()));
@@ -102,7 +101,7 @@ impl LocalCluster {
             brokers.push(broker);
         }
         let size = brokers.len();
-        try_join_all(brokers.iter_mut().map(|broker| broker.until_it_knows(size))).await?;
+        try_join_all(brokers.iter_mut().map(|broker| broker.wait_for_brokers(size))).await?;
         Ok(Self {
             brokers,
             network,
@@ -155,7 +154,7 @@ impl LocalCluster {
 impl LocalBroker {
     /// Where its peers reach it, if that is through a relay.
     pub fn relay(&self) -> Option<&Address> {
-        self.wiring.as_ref().map(Wiring::relay)
+        self.relays.as_ref().map(BrokerRelays::relay)
     }
 
     pub fn address(&self) -> &Address {
@@ -170,7 +169,7 @@ impl LocalBroker {
         self.directory.join("data")
     }
 
-    async fn until_it_knows(&mut self, brokers: usize) -> Result<(), LaunchError> {
+    async fn wait_for_brokers(&mut self, brokers: usize) -> Result<(), LaunchError> {
         let options = ConnectionOptions::new("zurau-demo", REQUEST_TIMEOUT);
         let address = self.address().clone();
         let knows_all = || async {
@@ -246,16 +245,16 @@ impl Plan {
         let mut command = Command::new(&self.program);
         command.arg("server").arg(directory.join(SETTINGS_FILE));
         let process = Child::new(format!("Broker {id}"), command, directory.join("server.log"));
-        let wiring =
-            self.relays.then(|| Wiring::lay(id, zookeeper_connect, network)).transpose()?;
-        let connections = match &wiring {
-            Some(wiring) => wiring.settings(&port.address),
+        let relays =
+            self.relays.then(|| BrokerRelays::open(id, zookeeper_connect, network)).transpose()?;
+        let connections = match &relays {
+            Some(relays) => relays.settings(&port.address),
             None => format!(
                 "listeners=PLAINTEXT://{}\nzookeeper.connect={zookeeper_connect}",
                 port.address
             ),
         };
-        let broker = LocalBroker { id, process, directory, port, wiring };
+        let broker = LocalBroker { id, process, directory, port, relays };
 
         let copies = self.brokers.min(3);
         let settings = format!(

@@ -1,4 +1,4 @@
-//! What can be done to the launcher's own brokers, and the task that does it.
+//! The faults that can be injected into the demo's brokers, and the task that injects them.
 
 use std::convert::Infallible;
 use std::fmt;
@@ -34,15 +34,15 @@ pub enum Fault {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct FaultRequest {
     pub fault: Fault,
     pub broker: BrokerId,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Incident {
-    Fault(Order),
+pub enum DemoEvent {
+    Fault(FaultRequest),
     ProcessEnded {
         /// `None` is ZooKeeper.
         broker: Option<BrokerId>,
@@ -67,40 +67,40 @@ pub enum FaultError {
     Launch(#[from] LaunchError),
 }
 
-type Receipt = oneshot::Sender<Result<(), FaultError>>;
+type Reply = oneshot::Sender<Result<(), FaultError>>;
 
-/// Cheap to clone. It works while its [`Operator`] runs.
+/// A handle for injecting faults, cheap to clone. It works while its [`FaultInjector`] runs.
 #[derive(Clone)]
 pub struct Faults {
     pub network: Arc<Network>,
-    orders: mpsc::Sender<(Order, Receipt)>,
+    requests: mpsc::Sender<(FaultRequest, Reply)>,
 }
 
-pub struct Operator(mpsc::Receiver<(Order, Receipt)>);
+pub struct FaultInjector(mpsc::Receiver<(FaultRequest, Reply)>);
 
 impl Faults {
-    pub fn new(cluster: &LocalCluster) -> (Self, Operator) {
-        let (orders, queue) = mpsc::channel(1);
+    pub fn new(cluster: &LocalCluster) -> (Self, FaultInjector) {
+        let (requests, queue) = mpsc::channel(1);
         let conditions = cluster.brokers.iter().map(|broker| (broker.id, Condition::default()));
         cluster.network.conditions.send_replace(conditions.collect());
-        (Self { network: cluster.network.clone(), orders }, Operator(queue))
+        (Self { network: cluster.network.clone(), requests }, FaultInjector(queue))
     }
 
     /// A broker that is killed or stopped has ended when this returns.
-    pub async fn apply(&self, order: Order) -> Result<(), FaultError> {
-        let (receipt, outcome) = oneshot::channel();
-        self.orders.send((order, receipt)).await.map_err(|_| FaultError::Over)?;
+    pub async fn apply(&self, request: FaultRequest) -> Result<(), FaultError> {
+        let (reply, outcome) = oneshot::channel();
+        self.requests.send((request, reply)).await.map_err(|_| FaultError::Over)?;
         outcome.await.map_err(|_| FaultError::Over)??;
-        if matches!(order.fault, Fault::Kill | Fault::Stop) {
+        if matches!(request.fault, Fault::Kill | Fault::Stop) {
             let mut conditions = self.network.conditions.subscribe();
             let _ =
-                conditions.wait_for(|now| now[&order.broker].process != Process::Stopping).await;
+                conditions.wait_for(|now| now[&request.broker].process != Process::Stopping).await;
         }
         Ok(())
     }
 
     /// Undoes every fault.
-    pub async fn mend(&self) -> Result<(), FaultError> {
+    pub async fn undo_all(&self) -> Result<(), FaultError> {
         let conditions = self.network.conditions.borrow().clone();
         for (broker, condition) in conditions {
             let heal = condition.cut_from_zookeeper || condition.cut_from_peers;
@@ -111,39 +111,42 @@ impl Faults {
                 Process::Down => &[Fault::Start],
             };
             for &fault in heal.then_some(&Fault::Heal).into_iter().chain(revive) {
-                self.apply(Order { fault, broker }).await?;
+                self.apply(FaultRequest { fault, broker }).await?;
             }
         }
         Ok(())
     }
 }
 
-impl Operator {
-    /// Carries out orders, and reports them and the end of any process.
+impl FaultInjector {
+    /// Executes fault requests. It reports each of them, and the exit of any process.
     pub async fn run(
         mut self,
         cluster: &mut LocalCluster,
-        report: impl Fn(Incident),
+        report: impl Fn(DemoEvent),
     ) -> Infallible {
         loop {
             tokio::select! {
-                Some((order, receipt)) = self.0.recv() => {
-                    let outcome = carry_out(cluster, order);
-                    let _ = receipt.send(outcome.map(|()| report(Incident::Fault(order))));
+                Some((request, reply)) = self.0.recv() => {
+                    let outcome = execute(cluster, request);
+                    let _ = reply.send(outcome.map(|()| report(DemoEvent::Fault(request))));
                 }
                 exit = cluster.next_exit() => {
-                    report(Incident::ProcessEnded { broker: mark_as_down(cluster), exit });
+                    report(DemoEvent::ProcessEnded { broker: mark_as_down(cluster), exit });
                 }
             }
         }
     }
 }
 
-fn carry_out(cluster: &mut LocalCluster, Order { fault, broker }: Order) -> Result<(), FaultError> {
+fn execute(
+    cluster: &mut LocalCluster,
+    FaultRequest { fault, broker }: FaultRequest,
+) -> Result<(), FaultError> {
     let local = cluster.brokers.iter_mut().find(|local| local.id == broker);
     let local = local.ok_or(FaultError::NoBroker(broker))?;
     let before = cluster.network.conditions.borrow()[&broker];
-    let after = fault.inflict(local, before)?;
+    let after = fault.inject(local, before)?;
     cluster.network.conditions.send_modify(|all| all.extend([(broker, after)]));
     Ok(())
 }
@@ -159,7 +162,7 @@ fn mark_as_down(cluster: &LocalCluster) -> Option<BrokerId> {
 }
 
 impl Fault {
-    fn inflict(self, broker: &mut LocalBroker, before: Condition) -> Result<Condition, FaultError> {
+    fn inject(self, broker: &mut LocalBroker, before: Condition) -> Result<Condition, FaultError> {
         let signal = |signals: &[Signal], process| {
             signals.iter().for_each(|&signal| broker.process.signal(signal));
             Ok(Condition { process, ..before })
@@ -185,18 +188,18 @@ impl Fault {
     }
 }
 
-impl Decision for Incident {}
+impl Decision for DemoEvent {}
 
-impl fmt::Display for Incident {
+impl fmt::Display for DemoEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Fault(order) => order.fmt(f),
+            Self::Fault(request) => request.fmt(f),
             Self::ProcessEnded { exit, .. } => exit.fmt(f),
         }
     }
 }
 
-impl fmt::Display for Order {
+impl fmt::Display for FaultRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let done = match self.fault {
             Fault::Kill => "killed",

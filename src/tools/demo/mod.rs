@@ -6,7 +6,6 @@ mod faults;
 mod port;
 mod relay;
 pub mod remote;
-mod wiring;
 mod zookeeper;
 
 use std::io;
@@ -14,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub use child::{Child, Exit};
 pub use cluster::{CLASSROOM, KAFKA_PORT, LocalBroker, LocalCluster, Plan};
-pub use faults::{Fault, Faults, Incident, Order};
+pub use faults::{DemoEvent, Fault, FaultRequest, Faults};
 pub use relay::{Condition, Loss, Network, Process};
 pub use zookeeper::zookeeper_command;
 
@@ -43,8 +42,8 @@ pub enum LaunchError {
     NoZookeeper(PathBuf),
     #[error("Cannot run {}: {cause}; check that it is installed", program.display())]
     Spawn { program: PathBuf, cause: io::Error },
-    #[error("{name} did not start: {last_words} (from {})", log.display())]
-    Ended { name: String, last_words: String, log: PathBuf },
+    #[error("{name} did not start: {last_line} (from {})", log.display())]
+    Ended { name: String, last_line: String, log: PathBuf },
     #[error("{name} was not ready in time; see {}", log.display())]
     TooSlow { name: String, log: PathBuf },
     #[error(transparent)]

@@ -1,13 +1,15 @@
-//! Relays on the way to ZooKeeper and between the brokers, which can be cut without being root.
+//! TCP proxies between the brokers and to ZooKeeper, which simulate network partitions without
+//! root.
 //!
-//! A cut is silence, as when a cable is pulled: nothing passes and nothing is closed. The
-//! connections that it has touched are closed when it heals.
+//! A cut acts like a pulled cable: no bytes pass and no connection is closed. The affected
+//! connections are closed when the cut heals.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -17,6 +19,8 @@ use tokio::task::JoinSet;
 use zurau_wire::ids::{Address, BrokerId};
 
 use super::LaunchError;
+use super::port::Reservation;
+use super::zookeeper::ZOOKEEPER_PORT;
 
 const BUFFER: usize = 64 << 10;
 /// A request's size, API key, version and correlation id come before its client id.
@@ -42,26 +46,26 @@ pub enum Process {
 
 pub type Conditions = BTreeMap<BrokerId, Condition>;
 
-/// One message that a client is to lose.
+/// Which message of a client to drop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// It vanishes without a trace.
+    /// The request is dropped, and the connection stays open.
     Request,
-    /// The connection breaks instead.
+    /// The response is dropped, and the connection is closed.
     Answer,
 }
 
-/// What all relays of a cluster obey.
+/// The state that all relays of a cluster share: the cuts, and the next message to drop.
 #[derive(Default)]
 pub struct Network {
     pub conditions: watch::Sender<Conditions>,
-    trap: Mutex<Option<Trap>>,
+    pending_loss: Mutex<Option<PendingLoss>>,
 }
 
-struct Trap {
+struct PendingLoss {
     client_id: String,
     loss: Loss,
-    sprung: oneshot::Sender<()>,
+    lost: oneshot::Sender<()>,
 }
 
 #[derive(Clone, Copy)]
@@ -105,11 +109,12 @@ impl Relay {
 }
 
 impl Network {
-    /// Has a client that talks through the relays lose its next request or answer. The receiver
-    /// hears when that has happened.
+    /// Drops the next request or response of a client that connects through the relays. The
+    /// receiver completes once that has happened.
     pub fn lose_next(&self, loss: Loss, client_id: &str) -> oneshot::Receiver<()> {
-        let (sprung, heard) = oneshot::channel();
-        *self.trap.lock() = Some(Trap { client_id: client_id.to_owned(), loss, sprung });
+        let (lost, heard) = oneshot::channel();
+        *self.pending_loss.lock() =
+            Some(PendingLoss { client_id: client_id.to_owned(), loss, lost });
         heard
     }
 
@@ -158,8 +163,9 @@ impl Network {
     ) -> io::Result<()> {
         let mut buffer = Vec::with_capacity(BUFFER);
         while from.read_buf(&mut buffer).await? > 0 {
-            let trap = self.trap.lock().take_if(|it| it.loss == loss && it.client_id == client_id);
-            match trap.map(|trap| trap.sprung.send(())) {
+            let pending_loss =
+                self.pending_loss.lock().take_if(|it| it.loss == loss && it.client_id == client_id);
+            match pending_loss.map(|pending_loss| pending_loss.lost.send(())) {
                 None => to.write_all(&buffer).await?,
                 Some(_) if loss == Loss::Answer => break,
                 Some(_) => {}
@@ -181,8 +187,66 @@ async fn read_client_id(caller: &mut TcpStream) -> io::Result<(io::Cursor<Vec<u8
     Ok((io::Cursor::new(opening), String::from_utf8_lossy(&client_id).into_owned()))
 }
 
-/// A broker calls itself `2` as the controller, and `broker-2-...` otherwise.
+/// The broker that a client id belongs to. Broker 2 uses `2` as the controller, and `broker-2-...`
+/// otherwise.
 fn broker_behind(client_id: &str) -> Option<BrokerId> {
     let named = client_id.strip_prefix("broker-").and_then(|rest| rest.split('-').next());
     named.unwrap_or(client_id).parse().ok()
+}
+
+/// One broker's relays. Clients and the console reach the broker directly. Other brokers use its
+/// `PEERS` listener, which advertises a relay's address.
+pub struct BrokerRelays {
+    /// One for each server of the ensemble.
+    to_zookeeper: Vec<Relay>,
+    chroot: String,
+    from_peers: Relay,
+    peer_port: Reservation,
+    http_port: Reservation,
+}
+
+impl BrokerRelays {
+    pub fn open(
+        id: BrokerId,
+        zookeeper: &str,
+        network: &Arc<Network>,
+    ) -> Result<Self, LaunchError> {
+        let (servers, chroot) = zookeeper.split_at(zookeeper.find('/').unwrap_or(zookeeper.len()));
+        let to_zookeeper = servers.split(',').map(str::trim).map(|server| {
+            let without_port = |_| Address { host: server.to_owned(), port: ZOOKEEPER_PORT };
+            Relay::open(
+                network,
+                Route::ToZookeeper(id),
+                server.parse().unwrap_or_else(without_port),
+            )
+        });
+        let peer_port = Reservation::new(0)?;
+        Ok(Self {
+            to_zookeeper: to_zookeeper.try_collect()?,
+            chroot: chroot.to_owned(),
+            from_peers: Relay::open(network, Route::ToBroker(id), peer_port.address.clone())?,
+            peer_port,
+            http_port: Reservation::new(0)?,
+        })
+    }
+
+    pub fn relay(&self) -> &Address {
+        &self.from_peers.address
+    }
+
+    pub fn settings(&self, for_clients: &Address) -> String {
+        format!(
+            "listeners=PLAINTEXT://{for_clients},PEERS://{peer_port}\n\
+             advertised.listeners=PLAINTEXT://{for_clients},PEERS://{relay}\n\
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT\n\
+             inter.broker.listener.name=PEERS\n\
+             zurau.http.listener={http_port}\n\
+             zookeeper.connect={servers}{chroot}",
+            peer_port = self.peer_port.address,
+            relay = self.relay(),
+            http_port = self.http_port.address,
+            servers = self.to_zookeeper.iter().map(|relay| &relay.address).join(","),
+            chroot = self.chroot,
+        )
+    }
 }

@@ -1,7 +1,8 @@
-//! Faults from another terminal: a socket in the demo's directory, for the demo's own user alone.
+//! Lets `zurau demo FAULT BROKER` reach a running demo, through a Unix socket in the demo's
+//! directory. Only the same user may connect.
 //!
-//! Every demo has an entry named `zurau-demo-*` in the temporary directory, by which it is found:
-//! its directory, or a link to that.
+//! A demo is found by its `zurau-demo-*` entry in the temporary directory, which is the demo's
+//! directory or a link to it.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -15,7 +16,7 @@ use itertools::Itertools;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{Faults, LaunchError, Order};
+use super::{FaultRequest, Faults, LaunchError};
 
 const PREFIX: &str = "zurau-demo-";
 const SOCKET: &str = "faults.sock";
@@ -27,13 +28,13 @@ pub fn fresh_entry() -> PathBuf {
 }
 
 /// Dropping it removes the socket and the link.
-pub struct Remote {
+pub struct FaultSocket {
     socket: UnixListener,
     files: Vec<PathBuf>,
 }
 
-impl Remote {
-    /// The caller holds the directory's lock, so a socket that is there already is a dead one's.
+impl FaultSocket {
+    /// The caller holds the directory's lock, so an existing socket is stale and is replaced.
     pub fn open(directory: &Path) -> Result<Self, LaunchError> {
         let open = || {
             let directory = directory.canonicalize()?;
@@ -54,22 +55,22 @@ impl Remote {
             let (mut caller, faults) = (self.socket.accept().await?.0, faults.clone());
             tokio::spawn(async move {
                 check_user(&caller)?;
-                let order = serde_json::from_str(&read(&mut caller).await?)?;
-                let outcome = faults.apply(order).await.map_err(|error| error.to_string());
+                let request = serde_json::from_str(&read(&mut caller).await?)?;
+                let outcome = faults.apply(request).await.map_err(|error| error.to_string());
                 caller.write_all(&serde_json::to_vec(&outcome)?).await
             });
         }
     }
 }
 
-impl Drop for Remote {
+impl Drop for FaultSocket {
     fn drop(&mut self) {
         self.files.iter().for_each(|file| drop(fs::remove_file(file)));
     }
 }
 
-/// Gives an order to the demo in `directory`, or else to the only one that this user runs.
-pub async fn send(order: Order, directory: Option<&Path>) -> anyhow::Result<()> {
+/// Sends a fault to the demo in `directory`, or else to the only one that this user runs.
+pub async fn send(request: FaultRequest, directory: Option<&Path>) -> anyhow::Result<()> {
     let candidates = directory.map_or_else(entries, |named| [named.to_owned()].into());
     let mut running = Vec::new();
     for candidate in candidates {
@@ -84,8 +85,8 @@ pub async fn send(order: Order, directory: Option<&Path>) -> anyhow::Result<()> 
             several.iter().map(|(directory, _)| directory.display()).join(", ")
         ),
     };
-    // Passed on as it is, a broken pipe would be taken for that of standard output, and ignored.
-    let sent = demo.write_all(&serde_json::to_vec(&order)?).await.and(demo.shutdown().await);
+    // The error becomes text, because `main` ignores a broken pipe as a closed standard output.
+    let sent = demo.write_all(&serde_json::to_vec(&request)?).await.and(demo.shutdown().await);
     sent.map_err(|error| anyhow!("The demo cannot be reached: {error}"))?;
     let outcome: Result<(), String> = serde_json::from_str(&read(demo).await?)
         .ok()
@@ -106,7 +107,7 @@ async fn connect(directory: &Path) -> io::Result<UnixStream> {
     check_user(&demo).map(|()| demo)
 }
 
-/// A socket's path may have 107 bytes, and a directory's alone may have more.
+/// A path to the socket through `/proc`, because a socket's path is limited to 107 bytes.
 fn short_path(directory: &File) -> String {
     format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd())
 }

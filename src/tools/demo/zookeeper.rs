@@ -8,6 +8,7 @@ use std::{env, fs};
 use super::port::Reservation;
 use super::{Child, LaunchError};
 
+pub(super) const ZOOKEEPER_PORT: u16 = 2181;
 const SHIPPED_SETTINGS: &str = include_str!("zookeeper.properties");
 const SETTINGS_FILE: &str = "./zookeeper.properties";
 const PACKAGED_JAR: &str = "/usr/share/java/zookeeper.jar";

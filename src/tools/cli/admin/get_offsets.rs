@@ -3,7 +3,7 @@
 use anyhow::{bail, ensure};
 use itertools::Itertools;
 use serde::Serialize;
-use zurau_client::admin::{Admin, Isolation, Position};
+use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec};
 use zurau_wire::ids::{Offset, TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 
@@ -48,16 +48,16 @@ struct Found {
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
         let position = match self.time {
-            -2 => Position::Earliest,
-            -1 => Position::Latest,
-            ms @ 0.. => Position::Time(ms),
+            -2 => OffsetSpec::Earliest,
+            -1 => OffsetSpec::Latest,
+            ms @ 0.. => OffsetSpec::Time(ms),
             other => bail!("--time {other} is not -1, -2 or milliseconds since 1970"),
         };
         let admin = Admin::new(self.cluster.cluster()?);
         let all = 0..partition_count(admin.cluster(), &self.topic).await??;
         let numbers = if self.partitions.0.is_empty() { all.collect() } else { self.partitions.0 };
         let positions = numbers.into_iter().map(|n| (self.topic.partition(n), position)).collect();
-        let results = admin.list_offsets(&positions, Isolation::ReadUncommitted).await?;
+        let results = admin.list_offsets(&positions, IsolationLevel::ReadUncommitted).await?;
 
         let (found, failures): (Vec<_>, Vec<_>) = (results.into_iter())
             .map(|(partition, result)| match result {

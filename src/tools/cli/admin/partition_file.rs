@@ -24,7 +24,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<BTreeMap<TopicPa
     ensure!(!file.partitions.is_empty(), "{} lists no partitions", path.display());
     let mut entries = BTreeMap::new();
     for (entry, number) in file.partitions.into_iter().zip(1..) {
-        // An optional field in another case would be passed over in silence.
+        // Keys are lowercased, or an optional field such as `Log_Dirs` would be silently ignored.
         let entry: &Value =
             &entry.into_iter().map(|(name, it)| (name.to_lowercase(), it)).collect();
         let which = || format!("Entry {number} of {} is not valid: {entry}", path.display());

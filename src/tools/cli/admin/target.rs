@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use itertools::Itertools;
 use zurau_client::admin::Admin;
-use zurau_client::cluster::{LiveBroker, PartitionMetadata, Patience, Topics};
+use zurau_client::cluster::{Backoff, LiveBroker, PartitionMetadata, Topics};
 use zurau_wire::config::{Properties, Settings, Source, TopicConfig};
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::security::zookeeper::tool_options;
@@ -17,8 +17,8 @@ use crate::cli::bootstrap::Bootstrap;
 use crate::cli::output::say_error;
 use crate::cli::topic_names::check_absence;
 
-/// How long a tool waits for its change to show, so that the next command in a script finds it.
-const SETTLING: Duration = Duration::from_secs(2);
+/// How long a tool waits for its change to become visible, so that a script's next command sees it.
+const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -41,7 +41,7 @@ pub enum Target {
 }
 
 /// The live brokers, and some of the topics.
-pub struct Survey {
+pub struct ClusterSnapshot {
     pub controller: Option<BrokerId>,
     pub brokers: BTreeMap<BrokerId, LiveBroker>,
     pub topics: Vec<Topic>,
@@ -49,7 +49,7 @@ pub struct Survey {
 
 pub struct Topic {
     pub name: TopicName,
-    /// The overrides; brokers also count those of their own settings that are not defaults.
+    /// The topic's overrides. Through brokers, it also holds their non-default settings.
     pub configs: Properties,
     pub resolved: TopicConfig,
     /// Only ZooKeeper knows.
@@ -57,8 +57,9 @@ pub struct Topic {
     pub partitions: Vec<PartitionMetadata>,
 }
 
-impl Survey {
-    /// ZooKeeper still names a dead leader while there is no controller.
+impl ClusterSnapshot {
+    /// The leader, if it is alive. ZooKeeper still names a dead leader while there is no
+    /// controller.
     pub fn live_leader(&self, partition: &PartitionMetadata) -> Option<BrokerId> {
         partition.leader.filter(|leader| self.brokers.contains_key(leader))
     }
@@ -160,23 +161,22 @@ impl Target {
     }
 
     /// Topics that do not exist are left out.
-    pub async fn survey(&self, topics: &[TopicName]) -> anyhow::Result<Survey> {
+    pub async fn snapshot(&self, topics: &[TopicName]) -> anyhow::Result<ClusterSnapshot> {
         match self {
-            Self::Brokers(admin) => survey_brokers(admin, topics).await,
-            Self::Zookeeper(zookeeper) => survey_zookeeper(zookeeper, topics).await,
+            Self::Brokers(admin) => snapshot_from_brokers(admin, topics).await,
+            Self::Zookeeper(zookeeper) => snapshot_from_zookeeper(zookeeper, topics).await,
         }
     }
 
-    /// Waits a little for each topic to have this many partitions with a leader; none is a topic
-    /// that has gone. The change itself has been made, so nothing that happens here is a failure.
-    pub async fn settle(&self, topics: &[TopicName], partitions: usize) {
+    /// Waits briefly until each topic has this many partitions with a leader, where 0 means
+    /// deleted. The change is already stored, so a timeout or error here is not a failure.
+    pub async fn await_propagation(&self, topics: &[TopicName], partitions: usize) {
         let wait = async {
-            let mut patience = Patience::new(SETTLING);
-            while matches!(self.lags(topics, partitions).await, Ok(true)) && patience.pause().await
-            {
+            let mut backoff = Backoff::new(PROPAGATION_TIMEOUT);
+            while matches!(self.lags(topics, partitions).await, Ok(true)) && backoff.pause().await {
             }
         };
-        tokio::time::timeout(SETTLING, wait).await.ok();
+        tokio::time::timeout(PROPAGATION_TIMEOUT, wait).await.ok();
     }
 
     async fn lags(&self, topics: &[TopicName], expected: usize) -> anyhow::Result<bool> {
@@ -195,9 +195,9 @@ impl Target {
                 }))
             }
             Self::Zookeeper(zookeeper) => {
-                let survey = survey_zookeeper(zookeeper, topics).await?;
-                let pending = survey.topics.iter().any(|topic| lags(&topic.partitions));
-                Ok(pending && survey.controller.is_some())
+                let snapshot = snapshot_from_zookeeper(zookeeper, topics).await?;
+                let pending = snapshot.topics.iter().any(|topic| lags(&topic.partitions));
+                Ok(pending && snapshot.controller.is_some())
             }
         }
     }
@@ -215,7 +215,10 @@ pub async fn effective_configs(
     Ok(configs.collect())
 }
 
-async fn survey_brokers(admin: &Admin, names: &[TopicName]) -> anyhow::Result<Survey> {
+async fn snapshot_from_brokers(
+    admin: &Admin,
+    names: &[TopicName],
+) -> anyhow::Result<ClusterSnapshot> {
     let metadata = admin.metadata(Topics::Named(names)).await?;
     for (topic, partitions) in &metadata.topics {
         if let &Err(code) = partitions {
@@ -228,10 +231,13 @@ async fn survey_brokers(admin: &Admin, names: &[TopicName]) -> anyhow::Result<Su
         Some(Topic::new(name, configs, partitions.ok()?))
     });
     let (controller, brokers) = (metadata.controller, metadata.brokers);
-    Ok(Survey { controller, brokers, topics: topics.collect() })
+    Ok(ClusterSnapshot { controller, brokers, topics: topics.collect() })
 }
 
-async fn survey_zookeeper(zookeeper: &Zookeeper, names: &[TopicName]) -> anyhow::Result<Survey> {
+async fn snapshot_from_zookeeper(
+    zookeeper: &Zookeeper,
+    names: &[TopicName],
+) -> anyhow::Result<ClusterSnapshot> {
     let entities = names.iter().cloned().map(ConfigEntity::Topic).collect_vec();
     let (controller, brokers, assignments, mut configs, deletions) = tokio::try_join!(
         zookeeper.controller(),
@@ -267,5 +273,5 @@ async fn survey_zookeeper(zookeeper: &Zookeeper, names: &[TopicName]) -> anyhow:
         Some((broker.info.id, LiveBroker { address, rack: broker.info.rack }))
     });
     let controller = controller.map(|controller| controller.broker);
-    Ok(Survey { controller, brokers: brokers.collect(), topics: topics.collect() })
+    Ok(ClusterSnapshot { controller, brokers: brokers.collect(), topics: topics.collect() })
 }

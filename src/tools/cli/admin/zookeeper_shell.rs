@@ -77,13 +77,13 @@ impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
         with_zookeeper(&self.connect, async |zookeeper| match &self.command {
             Some(query) => self.answer(zookeeper, query).await,
-            None => self.converse(zookeeper).await,
+            None => self.read_commands(zookeeper).await,
         })
         .await
     }
 
     /// At a terminal a mistake is reported and the next line read; in a script it ends the run.
-    async fn converse(&self, zookeeper: &Zookeeper) -> anyhow::Result<()> {
+    async fn read_commands(&self, zookeeper: &Zookeeper) -> anyhow::Result<()> {
         let interactive = io::stdin().is_terminal();
         let mut lines = BufReader::new(tokio::io::stdin()).lines();
         loop {

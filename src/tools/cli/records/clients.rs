@@ -15,7 +15,7 @@ use crate::cli::output::{say, say_error};
 pub type Pair = (String, String);
 
 /// Settings that the tools deal with themselves, or that Kafka's tools overwrite.
-const SETTLED: [&str; 7] = [
+const HANDLED_BY_TOOL: [&str; 7] = [
     "bootstrap.servers",
     "client.id",
     "request.timeout.ms",
@@ -34,14 +34,14 @@ pub fn verbatim_pair(text: &str) -> Result<Pair, &'static str> {
 pub struct ClientSettings(pub Properties);
 
 impl ClientSettings {
-    /// A pair beats the file.
+    /// Reads the file and the `NAME=VALUE` pairs, which take precedence over it.
     pub fn gather(file: Option<&Path>, pairs: &[Pair]) -> anyhow::Result<Self> {
         let mut settings = file.map(properties::read).transpose()?.unwrap_or_default();
         settings.extend(pairs.iter().cloned());
         Ok(Self(placeholders::resolve(settings, |_| true)?))
     }
 
-    /// A flag that was given beats both.
+    /// Applies a flag, if it was given. It takes precedence over the file and the pairs.
     pub fn flag(&mut self, name: &str, value: Option<impl ToString>) -> &mut Self {
         self.0.extend(value.map(|value| (name.to_owned(), value.to_string())));
         self
@@ -80,7 +80,7 @@ impl ClientSettings {
             }
         };
         let cluster = bootstrap.cluster(client_id, &self.0)?;
-        self.0.retain(|name, _| !SETTLED.contains(&name.as_str()) && !Dialer::reads(name));
+        self.0.retain(|name, _| !HANDLED_BY_TOOL.contains(&name.as_str()) && !Dialer::reads(name));
         for name in self.0.keys() {
             say_error!("Warning: the setting {name} is unknown here, and has no effect");
         }

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use itertools::Itertools;
 use tokio::time::{Instant, sleep_until};
 use zurau_broker::signals::StopSignals;
-use zurau_client::admin::Position;
+use zurau_client::admin::OffsetSpec;
 use zurau_client::cluster::{Cluster, Topics};
 use zurau_client::consumer::{Consumer, ConsumerConfig, Event, Fetched, Start, Subscription};
 use zurau_wire::config::{Properties, properties};
@@ -91,8 +91,8 @@ pub struct Args {
 
 fn start(text: &str) -> Result<Start, &'static str> {
     match text.to_ascii_lowercase().as_str() {
-        "earliest" => Ok(Start::At(Position::Earliest)),
-        "latest" => Ok(Start::At(Position::Latest)),
+        "earliest" => Ok(Start::At(OffsetSpec::Earliest)),
+        "latest" => Ok(Start::At(OffsetSpec::Latest)),
         number => (number.parse().ok().and_then(Offset::known).map(Start::Offset))
             .ok_or("expected earliest, latest or a number from 0"),
     }
@@ -113,8 +113,9 @@ impl Args {
             settings.consumer(self.bootstrap_server.clone(), "console-consumer")?;
         let awaited = self.awaited_topic(&cluster, &config).await?;
         if awaited.is_some() && !reset_is_chosen {
-            // Whatever the topic will hold is newer than this moment.
-            config.auto_offset_reset = Some(Position::Earliest);
+            // The topic does not exist yet, so all its records will be new and none should be
+            // skipped.
+            config.auto_offset_reset = Some(OffsetSpec::Earliest);
         }
         let mut consumer = self.consumer(cluster.clone(), config).await?;
 
@@ -204,7 +205,8 @@ impl Args {
                     "Topic '{topic}' has the partitions 0 to {}",
                     count - 1
                 );
-                let end = if self.from_beginning { Position::Earliest } else { Position::Latest };
+                let end =
+                    if self.from_beginning { OffsetSpec::Earliest } else { OffsetSpec::Latest };
                 let partition = topic.partition(index);
                 let mut consumer = Consumer::assign(cluster, config, vec![partition.clone()]);
                 consumer.seek(&partition, self.offset.unwrap_or(Start::At(end)))?;
@@ -261,8 +263,8 @@ impl Printer {
         Ok(())
     }
 
-    /// Puts the consumer back to the first record that was not printed, so that only what reached
-    /// standard output is ever committed.
+    /// Prints a batch, and seeks back to the first record that was not printed. So only records
+    /// that reached standard output are ever committed.
     fn print(&mut self, batch: &Fetched, consumer: &mut Consumer) -> anyhow::Result<()> {
         let mut next = batch.first_offset();
         let formatted = self.format(batch, &mut next);

@@ -7,14 +7,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use zurau_broker::signals::StopSignals;
-use zurau_client::producer::{Delivery, Outgoing, Producer};
+use zurau_client::producer::{Delivery, Producer, ProducerRecord};
 use zurau_wire::config::properties;
 use zurau_wire::ids::TopicName;
 use zurau_wire::record::{Compression, Outcome};
 
 use super::clients::{ClientSettings, Pair, verbatim_pair};
-use super::line_format::{Fields, LineFormat};
-use super::lines::Lines;
+use super::line_format::{Fields, LineFormat, Lines};
 use crate::cli::bootstrap::Bootstrap;
 use crate::cli::output::say_error;
 
@@ -107,7 +106,7 @@ impl Args {
         let mut stop = StopSignals::install()?;
         let mut sent = Sent::default();
         let pump = sent.pump(lines, &format, &producer, &self.topic, self.sync);
-        let mut shortage = Box::pin(warn_of_shortage(&producer));
+        let mut shortage = Box::pin(warn_of_too_few_replicas(&producer));
         let read = tokio::select! {
             read = pump => read.map(|()| Outcome::Commit),
             _ = stop.received() => Ok(Outcome::Abort),
@@ -119,7 +118,7 @@ impl Args {
             never = shortage => match never {},
         }
         let finish = async {
-            sent.reap();
+            sent.collect_deliveries();
             let complete = matches!(read, Ok(Outcome::Commit)) && sent.failed == 0;
             if transactional {
                 let outcome = if complete { Outcome::Commit } else { Outcome::Abort };
@@ -165,8 +164,8 @@ impl Args {
 }
 
 /// Says once why lines are held up, which would otherwise show only after `delivery.timeout.ms`.
-async fn warn_of_shortage(producer: &Producer) -> Infallible {
-    say_error!("Warning: still trying. {}", producer.short_of_replicas().await);
+async fn warn_of_too_few_replicas(producer: &Producer) -> Infallible {
+    say_error!("Warning: still trying. {}", producer.not_enough_replicas().await);
     std::future::pending().await
 }
 
@@ -193,7 +192,7 @@ impl Sent {
             lines.prompt();
             // A failure is reported when it happens, also while nobody types.
             let more = loop {
-                self.reap();
+                self.collect_deliveries();
                 let oldest = async { Some(self.pending.front()?.1.wait().await) };
                 tokio::select! {
                     biased;
@@ -206,7 +205,8 @@ impl Sent {
             }
             let number = lines.number;
             let Fields { headers, key, value } = format.split(lines.current(), number)?;
-            let record = Outgoing { key, value, headers: &headers, ..Outgoing::new(topic, b"") };
+            let record =
+                ProducerRecord { key, value, headers: &headers, ..ProducerRecord::new(topic, b"") };
             self.holds_line = true;
             let delivery = producer.send(record).await;
             self.holds_line = false;
@@ -214,13 +214,13 @@ impl Sent {
             self.pending.push_back((number, delivery));
             if sync {
                 producer.flush().await;
-                self.reap();
+                self.collect_deliveries();
                 ensure!(self.failed == 0, "Because of --sync, no line after it was read");
             }
         }
     }
 
-    fn reap(&mut self) {
+    fn collect_deliveries(&mut self) {
         while let Some((line, delivery)) = self.pending.front()
             && let Some(outcome) = delivery.outcome()
         {

@@ -71,7 +71,7 @@ pub struct Args {
     _fetch_threads: Option<u32>,
 }
 
-/// What had been read at one moment, and how much of the time until then went on joining.
+/// The totals at one moment, and how much of the time so far was spent joining the group.
 #[derive(Clone, Copy)]
 struct Progress {
     at: Instant,
@@ -127,12 +127,12 @@ impl Args {
     }
 
     async fn consume(&self, consumer: &mut Consumer, start: Progress) -> anyhow::Result<Progress> {
-        let [patience, interval] =
+        let [backoff, interval] =
             [self.timeout, self.reporting_interval].map(|ms| Duration::from_millis(ms.into()));
         let (mut progress, mut reported) = (start, start);
         let (mut last_record, mut join_start) = (start.at, start.at);
         while progress.records < self.messages {
-            let event = timeout_at(last_record + patience, consumer.poll()).await;
+            let event = timeout_at(last_record + backoff, consumer.poll()).await;
             progress.at = Instant::now();
             match event.ok().transpose()? {
                 None => break,

@@ -8,7 +8,6 @@ mod consumer_perf;
 mod dump_log;
 mod formatter;
 mod line_format;
-mod lines;
 mod producer_perf;
 mod tool_properties;
 

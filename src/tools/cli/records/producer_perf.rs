@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use hdrhistogram::Histogram;
 use regex::Regex;
 use tokio::time::{Instant, sleep_until};
-use zurau_client::producer::{Delivery, Outgoing, Producer, ProducerMetrics};
+use zurau_client::producer::{Delivery, Producer, ProducerMetrics, ProducerRecord};
 use zurau_wire::config::properties;
 use zurau_wire::ids::TopicName;
 use zurau_wire::record::Outcome;
@@ -88,7 +88,7 @@ impl Args {
         let mut producer = Producer::connect(cluster.clone(), config).await?;
         let mut meter = Meter::new();
         self.send_all(&mut producer, &payloads, &mut meter).await?;
-        meter.reap()?;
+        meter.collect_deliveries()?;
         meter.print_total()?;
 
         if self.print_metrics {
@@ -120,9 +120,9 @@ impl Args {
                 transaction_start = Some(now);
             }
             let payload = &payloads[random.usize(..payloads.len())];
-            let delivery = producer.send(Outgoing::new(&self.topic, payload)).await?;
+            let delivery = producer.send(ProducerRecord::new(&self.topic, payload)).await?;
             meter.pending.push_back((now, payload.len(), delivery));
-            meter.reap()?;
+            meter.collect_deliveries()?;
             let is_last = index == self.num_records;
             if transaction_start
                 .take_if(|start| is_last || now - *start >= transaction_length)
@@ -202,7 +202,7 @@ impl Meter {
     }
 
     /// Counts the records that have been acknowledged. One that failed ends the test.
-    fn reap(&mut self) -> anyhow::Result<()> {
+    fn collect_deliveries(&mut self) -> anyhow::Result<()> {
         while let Some((sent, bytes, delivery)) = self.pending.front()
             && let Some(outcome) = delivery.outcome()
         {

@@ -1,4 +1,4 @@
-//! What the page can do under `zurau demo` alone: faults, clients and lessons.
+//! The routes that exist only under `zurau demo`: faults, clients and lessons.
 
 use std::sync::Arc;
 
@@ -13,25 +13,25 @@ use zurau_wire::config::Properties;
 use zurau_wire::ids::TopicName;
 
 use super::Answer;
-use crate::console::lessons::{Beat, Cue, Lesson};
-use crate::console::{Classroom, patiently, until};
-use crate::demo::Order;
+use crate::console::lessons::{Lesson, LessonEvent, Prediction};
+use crate::console::{Classroom, until, wait_for};
+use crate::demo::FaultRequest;
 
 const MOST_READERS: usize = 9;
 
 pub struct Demo {
     pub classroom: Arc<Classroom>,
-    pub recital: watch::Sender<Option<Recital>>,
-    teaching: Mutex<JoinSet<()>>,
+    pub progress: watch::Sender<Option<LessonProgress>>,
+    lesson_task: Mutex<JoinSet<()>>,
 }
 
-/// The lesson that is being given, as far as it has come. All pages see the same.
+/// The running lesson and its events so far. All browsers see the same one.
 #[derive(Serialize)]
-pub struct Recital {
+pub struct LessonProgress {
     name: &'static str,
-    beats: Vec<Beat>,
+    beats: Vec<LessonEvent>,
     #[serde(skip)]
-    cues: mpsc::Sender<Cue>,
+    inputs: mpsc::Sender<Prediction>,
 }
 
 #[derive(Deserialize)]
@@ -51,13 +51,13 @@ enum Clients {
 
 #[derive(Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
-enum Teaching {
+enum LessonAction {
     Begin {
         name: String,
     },
-    /// `after` counts the beats that the page has seen, so that a double click is one cue.
+    /// `after` is the number of events that the page has seen, so that a double click counts once.
     Cue {
-        prediction: Cue,
+        prediction: Prediction,
         after: usize,
     },
     End,
@@ -67,7 +67,11 @@ type State = axum::extract::State<Arc<Demo>>;
 
 impl Demo {
     pub fn new(classroom: Arc<Classroom>) -> Arc<Self> {
-        Arc::new(Self { classroom, recital: watch::Sender::default(), teaching: Mutex::default() })
+        Arc::new(Self {
+            classroom,
+            progress: watch::Sender::default(),
+            lesson_task: Mutex::default(),
+        })
     }
 
     pub fn routes<Outer>(self: &Arc<Self>) -> Router<Outer> {
@@ -83,7 +87,7 @@ impl Demo {
         let layout = Layout::Spread { partitions: Some(3), replication_factor: None };
         observer.admin().create_topic(&topic, &layout, &Properties::new()).await?;
         let seen = until(&observer.layout, |layout| layout.leader(&topic.partition(0)));
-        patiently("the new topic", seen).await.map(|_| topic)
+        wait_for("the new topic", seen).await.map(|_| topic)
     }
 
     fn add_reader(&self, topic: TopicName) -> anyhow::Result<()> {
@@ -93,44 +97,48 @@ impl Demo {
     }
 
     async fn begin(&self, lesson: &'static Lesson) {
-        let mut teaching = self.teaching.lock().await;
-        teaching.shutdown().await;
-        let (cues, cued) = mpsc::channel(1);
-        self.recital.send_replace(Some(Recital { name: lesson.name, beats: Vec::new(), cues }));
-        let (classroom, recital) = (self.classroom.clone(), self.recital.clone());
+        let mut lesson_task = self.lesson_task.lock().await;
+        lesson_task.shutdown().await;
+        let (inputs, input_queue) = mpsc::channel(1);
+        self.progress.send_replace(Some(LessonProgress {
+            name: lesson.name,
+            beats: Vec::new(),
+            inputs,
+        }));
+        let (classroom, progress) = (self.classroom.clone(), self.progress.clone());
         let tell = move |beat| {
-            recital.send_modify(|recital| {
-                if let Some(recital) = recital {
-                    recital.beats.push(beat);
+            progress.send_modify(|progress| {
+                if let Some(progress) = progress {
+                    progress.beats.push(beat);
                 }
             });
         };
-        // A failure is told as the last beat.
-        teaching.spawn(async move { drop(lesson.give(classroom, tell, cued).await) });
+        // The result can be dropped, because a failure is also sent as the lesson's last event.
+        lesson_task.spawn(async move { drop(lesson.run(classroom, tell, input_queue).await) });
     }
 
     async fn end(&self) -> anyhow::Result<()> {
-        let mut teaching = self.teaching.lock().await;
-        teaching.shutdown().await;
-        self.recital.send_replace(None);
-        self.classroom.tidy().await
+        let mut lesson_task = self.lesson_task.lock().await;
+        lesson_task.shutdown().await;
+        self.progress.send_replace(None);
+        self.classroom.reset().await
     }
 
-    fn cue(&self, prediction: Cue, after: usize) {
-        self.recital.send_modify(|recital| {
-            if let Some(Recital { beats, cues, .. }) = recital
+    fn cue(&self, prediction: Prediction, after: usize) {
+        self.progress.send_modify(|progress| {
+            if let Some(LessonProgress { beats, inputs, .. }) = progress
                 && beats.len() == after
-                && beats.last().is_some_and(Beat::awaits_cue)
-                && cues.try_send(prediction).is_ok()
+                && beats.last().is_some_and(LessonEvent::awaits_input)
+                && inputs.try_send(prediction).is_ok()
             {
-                beats.push(Beat::Cued { prediction });
+                beats.push(LessonEvent::Cued { prediction });
             }
         });
     }
 }
 
-async fn fault(demo: State, Json(order): Json<Order>) -> Answer<()> {
-    Ok(demo.classroom.faults.apply(order).await?)
+async fn fault(demo: State, Json(request): Json<FaultRequest>) -> Answer<()> {
+    Ok(demo.classroom.faults.apply(request).await?)
 }
 
 async fn clients(demo: State, Json(action): Json<Clients>) -> Answer<()> {
@@ -150,13 +158,13 @@ async fn clients(demo: State, Json(action): Json<Clients>) -> Answer<()> {
     Ok(())
 }
 
-async fn lesson(demo: State, Json(action): Json<Teaching>) -> Answer<()> {
+async fn lesson(demo: State, Json(action): Json<LessonAction>) -> Answer<()> {
     match action {
-        Teaching::Begin { name } => {
+        LessonAction::Begin { name } => {
             demo.begin(Lesson::named(&name).context("There is no such lesson")?).await;
         }
-        Teaching::Cue { prediction, after } => demo.cue(prediction, after),
-        Teaching::End => demo.end().await?,
+        LessonAction::Cue { prediction, after } => demo.cue(prediction, after),
+        LessonAction::End => demo.end().await?,
     }
     Ok(())
 }

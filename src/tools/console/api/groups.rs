@@ -1,4 +1,4 @@
-//! Consumer groups: a line about each, and everything about one.
+//! The routes for consumer groups: a summary of all, and the details of one.
 
 use anyhow::Context;
 use axum::Json;

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
-use super::{Answer, Refusal, State};
+use super::{Answer, ApiError, State};
 
 const SESSIONS_KEPT: usize = 1000;
 const WRONG_GUESSES_ALLOWED: usize = 5;
@@ -52,7 +52,8 @@ type Secret = [u8; 32];
 
 pub struct Guard {
     access: Access,
-    /// Holds the port, because a browser shares its cookies between the ports of a host.
+    /// The cookie's name. It includes the port, because browsers share cookies between a host's
+    /// ports.
     cookie: String,
     sessions: Mutex<VecDeque<Secret>>,
     wrong_guesses: Mutex<Vec<Instant>>,
@@ -80,7 +81,8 @@ impl Guard {
         Self { access, cookie: format!("zurau-console-{port}="), sessions, wrong_guesses }
     }
 
-    /// A hostile page can have its own name resolve to this machine, but cannot be an IP address.
+    /// Checks the Host header, against DNS rebinding: a hostile site can point its own name at this
+    /// machine, so only IP addresses and known names are accepted.
     fn knows_host(&self, host: &str) -> bool {
         let Ok(authority) = host.parse::<Authority>() else { return false };
         let mut names = self.access.hosts.iter().map(String::as_str).chain(["localhost"]);
@@ -145,7 +147,7 @@ fn redeem(current: &watch::Sender<String>, given: &str) -> Answer<()> {
 }
 
 fn refuse<T>(status: StatusCode, reason: &str) -> Answer<T> {
-    Err(Refusal(status, reason.to_owned()))
+    Err(ApiError(status, reason.to_owned()))
 }
 
 /// Turns away other sites' pages, and tells the browser to load nothing from elsewhere.
@@ -168,7 +170,7 @@ pub async fn check_origin(console: State, request: Request, next: Next) -> Answe
     Ok(response)
 }
 
-/// Guards everything that tells of the cluster, or changes it.
+/// Requires a login for every route that reads the cluster, and enforces `--read-only`.
 pub async fn check_rights(console: State, request: Request, next: Next) -> Answer<Response> {
     if !console.guard.admits(request.headers()) {
         return refuse(StatusCode::UNAUTHORIZED, "Log in first");

@@ -11,15 +11,15 @@ use itertools::Itertools;
 use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use zurau_client::admin::{Isolation, Position};
-use zurau_client::producer::{Outgoing, Producer, ProducerConfig};
+use zurau_client::admin::{IsolationLevel, OffsetSpec};
+use zurau_client::producer::{Producer, ProducerConfig, ProducerRecord};
 use zurau_wire::ids::{Offset, TopicName, TopicPartition};
 use zurau_wire::record::{Header, Record};
 
 use super::{Answer, State};
 use crate::console::Observer;
 use crate::console::classroom::properties;
-use crate::console::observer::Shown;
+use crate::console::observer::RecordView;
 
 const PAGE: usize = 100;
 const SHOWN_BYTES: usize = 2048;
@@ -33,7 +33,7 @@ pub struct Search {
     topic: TopicName,
     /// `None` is all of them.
     partition: Option<i32>,
-    /// With neither of these, the newest messages are found.
+    /// With neither `offset` nor `time`, the search finds the newest messages.
     offset: Option<Offset>,
     time: Option<i64>,
     /// Text that the key, the value or a header must hold, in either case.
@@ -54,11 +54,11 @@ pub struct Message {
 #[derive(Default, Serialize)]
 pub struct Found {
     /// Each with its partition.
-    messages: Vec<(i32, Shown)>,
+    messages: Vec<(i32, RecordView)>,
     scanned: u64,
     /// Whether records that might have matched were left unread, for lack of time or depth.
     cut_short: bool,
-    /// For each partition that was not read to its end, where to go on.
+    /// The offset at which to continue, for each partition that was not read to its end.
     next: BTreeMap<i32, Offset>,
     /// The partitions that could not be read, and why.
     unread: BTreeMap<i32, String>,
@@ -78,9 +78,9 @@ pub async fn find(console: State, Query(search): Query<Search>) -> Answer<Json<F
     let admin = observer.admin();
     let at = |position| partitions.iter().map(|id| (id.clone(), position)).collect();
     let (starts, ends) =
-        (at(search.time.map_or(Position::Earliest, Position::Time)), at(Position::Latest));
-    let starts = admin.list_offsets(&starts, Isolation::ReadUncommitted).await?;
-    let ends = admin.list_offsets(&ends, Isolation::ReadUncommitted).await?;
+        (at(search.time.map_or(OffsetSpec::Earliest, OffsetSpec::Time)), at(OffsetSpec::Latest));
+    let starts = admin.list_offsets(&starts, IsolationLevel::ReadUncommitted).await?;
+    let ends = admin.list_offsets(&ends, IsolationLevel::ReadUncommitted).await?;
 
     let deadline = Instant::now() + LONGEST_SEARCH;
     let mut scan = Scan { observer, search: &search, filter, deadline, found: Found::default() };
@@ -126,14 +126,14 @@ impl Scan<'_> {
 
         let (mut matches, mut next) = (VecDeque::new(), start);
         if Instant::now() < self.deadline {
-            let leader = self.observer.contact(leader)?;
+            let leader = self.observer.broker_client(leader)?;
             let scan = leader.scan(id, start..held.end, |batch, record| {
                 if (!newest_first && matches.len() == PAGE) || Instant::now() > self.deadline {
                     return ControlFlow::Break(());
                 }
                 self.found.scanned += 1;
                 if self.filter.as_ref().is_none_or(|filter| holds(record, filter)) {
-                    matches.push_back((id.partition, Shown::new(batch, record, SHOWN_BYTES)));
+                    matches.push_back((id.partition, RecordView::new(batch, record, SHOWN_BYTES)));
                     matches.drain(..matches.len().saturating_sub(PAGE));
                 }
                 ControlFlow::Continue(())
@@ -171,7 +171,7 @@ pub async fn send(console: State, Json(message): Json<Message>) -> Answer {
     let headers = (message.headers.iter())
         .map(|(key, value)| Header { key: key.as_bytes(), value: Some(value.as_bytes()) })
         .collect_vec();
-    let record = Outgoing {
+    let record = ProducerRecord {
         topic: &message.topic,
         partition: message.partition,
         timestamp: None,

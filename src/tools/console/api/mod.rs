@@ -43,18 +43,18 @@ struct Console {
 }
 
 type State = axum::extract::State<Arc<Console>>;
-type Answer<T = Json<Value>> = Result<T, Refusal>;
+type Answer<T = Json<Value>> = Result<T, ApiError>;
 
 /// A request that has failed, with a sentence that says why.
-struct Refusal(StatusCode, String);
+struct ApiError(StatusCode, String);
 
-impl<Error: Into<anyhow::Error>> From<Error> for Refusal {
+impl<Error: Into<anyhow::Error>> From<Error> for ApiError {
     fn from(error: Error) -> Self {
         Self(StatusCode::UNPROCESSABLE_ENTITY, format!("{:#}", error.into()))
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.0, self.1).into_response()
     }
@@ -115,7 +115,7 @@ impl Listener {
             .route("/api/words", get(page::words))
             .fallback(page::file)
             .layer(middleware::from_fn_with_state(console.clone(), guard::check_origin));
-        // A pushed change is small, and must not wait for the acknowledgement of the last.
+        // Pushed events are small, and Nagle's algorithm would delay them.
         let socket = self.socket.tap_io(|connection| drop(connection.set_nodelay(true)));
         Ok(axum::serve(socket, routes.with_state(console)).await?)
     }

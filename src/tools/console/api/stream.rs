@@ -1,4 +1,5 @@
-//! Pushes the state of everything to a page: each part at first, and again when it changes.
+//! Streams the cluster's state to a page as server-sent events: each part once, and again when it
+//! changes.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -19,11 +20,11 @@ use zurau_wire::ids::{TopicName, TopicPartition};
 
 use super::{State, groups};
 use crate::console::Observer;
-use crate::console::observer::Vitals;
+use crate::console::observer::ClusterStats;
 
 /// The least time between two pushes of one part. Changes meanwhile go out together.
-const PROMPT: Duration = Duration::from_millis(30);
-const LEISURELY: Duration = Duration::from_millis(400);
+const FAST_PUSH: Duration = Duration::from_millis(30);
+const SLOW_PUSH: Duration = Duration::from_millis(400);
 
 type Part = BoxStream<'static, Event>;
 
@@ -38,10 +39,10 @@ pub struct Focus {
 pub async fn subscribe(console: State, Query(focus): Query<Focus>) -> impl IntoResponse {
     let (observer, mut seen) = (&console.observer, 0);
     let mut parts = vec![
-        changes(&observer.layout, PROMPT, |layout| event("layout", layout)),
-        changes(&observer.vitals, LEISURELY, |vitals| event("vitals", summary(vitals))),
-        changes(&observer.groups, LEISURELY, |all| event("groups", groups::summary(all))),
-        changes(&observer.timeline, PROMPT, move |timeline| {
+        changes(&observer.layout, FAST_PUSH, |layout| event("layout", layout)),
+        changes(&observer.stats, SLOW_PUSH, |stats| event("vitals", summary(stats))),
+        changes(&observer.groups, SLOW_PUSH, |all| event("groups", groups::summary(all))),
+        changes(&observer.timeline, FAST_PUSH, move |timeline| {
             let entries = timeline.since(std::mem::replace(&mut seen, timeline.revision()));
             event("events", entries.collect_vec())
         }),
@@ -49,9 +50,9 @@ pub async fn subscribe(console: State, Query(focus): Query<Focus>) -> impl IntoR
     if let Some(demo) = &console.demo {
         let conditions = &demo.classroom.faults.network.conditions;
         parts.extend([
-            changes(conditions, PROMPT, |conditions| event("conditions", conditions)),
-            changes(&demo.classroom.scene, PROMPT * 4, |scene| event("scene", scene)),
-            changes(&demo.recital, PROMPT, |recital| event("lesson", recital)),
+            changes(conditions, FAST_PUSH, |conditions| event("conditions", conditions)),
+            changes(&demo.classroom.scene, FAST_PUSH * 4, |scene| event("scene", scene)),
+            changes(&demo.progress, FAST_PUSH, |progress| event("lesson", progress)),
         ]);
     }
     if let Some(topic) = focus.topic {
@@ -81,27 +82,27 @@ fn changes<T: Send + Sync + 'static>(
     stream::iter([first]).chain(later).boxed()
 }
 
-fn summary(vitals: &Vitals) -> Value {
-    let extents = vitals.extents.iter();
+fn summary(stats: &ClusterStats) -> Value {
+    let extents = stats.extents.iter();
     let records = extents.map(|(id, extent)| (&id.topic, extent.high_watermark - extent.log_start));
-    let rates = vitals.topic_traffic.iter().map(|(topic, series)| (topic, series.latest(30)));
+    let rates = stats.topic_traffic.iter().map(|(topic, series)| (topic, series.latest(30)));
     json!({
         "now_ms": now_ms(),
-        "brokers": vitals.brokers,
-        "traffic": vitals.traffic,
+        "brokers": stats.brokers,
+        "traffic": stats.traffic,
         "records": records.into_grouping_map().sum(),
         "topic_traffic": rates.collect::<HashMap<_, _>>(),
     })
 }
 
-/// A part for each replica, so that a silent one holds up no other. Each begins with where its
-/// log was last seen to end, which is all that is known of a broker that is down.
+/// One stream for each replica, so that an unresponsive broker delays no other. Each begins with
+/// the last known log end offset, which is all there is to show for a broker that is down.
 fn replicas(observer: &Arc<Observer>, partition: TopicPartition) -> Vec<Part> {
     let layout = observer.layout();
     let brokers = layout.partition(&partition).into_iter().flat_map(|it| it.replicas.clone());
     let parts = brokers.map(|broker| {
-        let vitals = observer.vitals.borrow();
-        let log_end = vitals.brokers.get(&broker).and_then(|it| it.log_ends.get(&partition));
+        let stats = observer.stats.borrow();
+        let log_end = stats.brokers.get(&broker).and_then(|it| it.log_ends.get(&partition));
         let first = event("replica", json!({"broker": broker, "log_end": log_end}));
         let start = (observer.clone(), partition.clone(), None);
         let later = stream::unfold(start, move |(observer, partition, known)| async move {

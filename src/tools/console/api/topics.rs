@@ -54,13 +54,13 @@ pub struct Setting {
 }
 
 pub async fn describe(console: State, Query(Topic { topic }): Query<Topic>) -> Answer {
-    let (layout, vitals) = (console.observer.layout(), console.observer.vitals.borrow());
+    let (layout, stats) = (console.observer.layout(), console.observer.stats.borrow());
     let partitions = layout.topics.get(&topic).context("There is no such topic")?;
     let offsets = partitions.iter().map(|(&index, partition)| {
         let id = topic.partition(index);
-        let log_end = |broker| vitals.brokers.get(broker)?.log_ends.get(&id);
+        let log_end = |broker| stats.brokers.get(broker)?.log_ends.get(&id);
         let log_ends = partition.replicas.iter().map(log_end).collect_vec();
-        (index, json!({"extent": vitals.extents.get(&id), "log_ends": log_ends}))
+        (index, json!({"extent": stats.extents.get(&id), "log_ends": log_ends}))
     });
     let groups = console.observer.groups.borrow();
     let groups = groups.known.iter().filter_map(|(name, group)| {
@@ -71,7 +71,7 @@ pub async fn describe(console: State, Query(Topic { topic }): Query<Topic>) -> A
     });
     Ok(Json(json!({
         "offsets": offsets.collect::<BTreeMap<_, _>>(),
-        "traffic": vitals.topic_traffic.get(&topic),
+        "traffic": stats.topic_traffic.get(&topic),
         "groups": groups.collect_vec(),
     })))
 }
@@ -84,14 +84,14 @@ pub async fn settings(console: State, Query(Topic { topic }): Query<Topic>) -> A
     Ok(Json(settings.collect()))
 }
 
-/// The broker's own page, to which the query's `offset` is passed on.
+/// Proxies the broker's segments page, passing on the query's `offset`.
 pub async fn segments(
     console: State,
     Query(Replica { topic, partition, broker }): Query<Replica>,
     RawQuery(query): RawQuery,
 ) -> Answer<Bytes> {
     let path = format!("/partitions/{topic}/{partition}/segments?{}", query.unwrap_or_default());
-    Ok(console.observer.contact(broker)?.page(&path).await?)
+    Ok(console.observer.broker_client(broker)?.page(&path).await?)
 }
 
 pub async fn create(console: State, Json(new): Json<Creation>) -> Answer<()> {
@@ -137,7 +137,8 @@ pub async fn elect(console: State, Json(Topic { topic }): Json<Topic>) -> Answer
     Ok(())
 }
 
-/// Groups and transactions are found by hashing over their topic's partitions.
+/// Internal topics cannot change, because a group's or transaction's partition is a hash modulo the
+/// partition count.
 fn refuse_internal(topic: &TopicName) -> anyhow::Result<()> {
     ensure!(!topic.is_internal(), "{topic} belongs to the brokers, and stays as it is");
     Ok(())

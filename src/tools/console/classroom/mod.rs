@@ -1,4 +1,4 @@
-//! A cluster that may be broken, with the clients that a teacher or a lesson runs against it.
+//! The demo's cluster, with the faults and the clients that a teacher or a lesson runs against it.
 
 mod reader;
 mod traffic;
@@ -16,15 +16,15 @@ use zurau_wire::clock::now_ms;
 use zurau_wire::config::Properties;
 use zurau_wire::ids::{Address, BrokerId, TopicName};
 
-use self::reader::{Reader, ReaderScene};
+use self::reader::{Reader, ReaderView};
 use self::traffic::{Tally, Traffic};
-use super::{Lane, Observer, Route, patiently, until};
-use crate::demo::{Faults, Incident, LocalCluster, Order};
+use super::{ClusterAddress, Lane, Observer, until, wait_for};
+use crate::demo::{DemoEvent, FaultRequest, Faults, LocalCluster};
 
 pub struct Classroom {
     pub observer: Arc<Observer>,
     pub faults: Faults,
-    pub(super) scene: watch::Sender<Scene>,
+    pub(super) scene: watch::Sender<ClientsView>,
     /// A client that starts from these addresses talks through the relays.
     pub(super) relays: Vec<Address>,
     traffic: Mutex<Option<Traffic>>,
@@ -33,32 +33,37 @@ pub struct Classroom {
 
 /// What the classroom's own clients are doing.
 #[derive(Default, Serialize)]
-pub struct Scene {
+pub struct ClientsView {
     /// The topic that traffic goes to.
     producing: Option<TopicName>,
     pub tally: Option<Tally>,
     /// By client id.
-    pub readers: BTreeMap<String, ReaderScene>,
+    pub readers: BTreeMap<String, ReaderView>,
 }
 
 impl Classroom {
-    /// Returns once the cluster has been seen. The future carries out the faults, and must be
-    /// polled for as long as the classroom is used.
+    /// Returns once the observer has read the cluster. The returned future injects the faults, and
+    /// must be polled for as long as the classroom is used.
     pub async fn open(
         cluster: &mut LocalCluster,
     ) -> anyhow::Result<(Arc<Self>, impl Future<Output = Infallible>)> {
-        let route = Route { zookeeper: cluster.zookeeper_connect().to_owned(), ..Route::default() };
+        let route = ClusterAddress {
+            zookeeper: cluster.zookeeper_connect().to_owned(),
+            ..ClusterAddress::default()
+        };
         let (observer, observing) = Observer::start(route).await?;
         let seen = until(&observer.layout, |layout| layout.complete.then_some(()));
-        patiently("a first look at ZooKeeper", seen).await?;
-        let (faults, operator) = Faults::new(cluster);
+        wait_for("a first look at ZooKeeper", seen).await?;
+        let (faults, injector) = Faults::new(cluster);
         let relays = cluster.brokers.iter().filter_map(|broker| broker.relay().cloned()).collect();
         let (scene, traffic, readers) = Default::default();
         let room = Self { observer: observer.clone(), faults, scene, relays, traffic, readers };
         let operating = async move {
             let _observing = observing;
-            operator
-                .run(cluster, |incident| observer.note(lane_of(&incident), now_ms(), &incident))
+            injector
+                .run(cluster, |demo_event| {
+                    observer.note(lane_of(&demo_event), now_ms(), &demo_event)
+                })
                 .await
         };
         Ok((Arc::new(room), operating))
@@ -77,7 +82,7 @@ impl Classroom {
         Ok(())
     }
 
-    /// What has been acknowledged goes on being checked.
+    /// Stops producing. Acknowledged records are still audited.
     pub(super) fn stop_traffic(&self) {
         self.traffic.lock().iter_mut().for_each(Traffic::stop_writing);
         self.scene.send_modify(|scene| scene.producing = None);
@@ -90,8 +95,8 @@ impl Classroom {
 
     /// Checks every acknowledged record again, now.
     pub(super) async fn audit(&self) -> anyhow::Result<Tally> {
-        let ledger = self.traffic.lock().as_ref().map(Traffic::ledger);
-        ledger.context("There has been no traffic")?.audit_all().await
+        let auditor = self.traffic.lock().as_ref().map(Traffic::auditor);
+        auditor.context("There has been no traffic")?.audit_all().await
     }
 
     /// Starts a consumer, and gives its client id.
@@ -117,19 +122,19 @@ impl Classroom {
         join_all(leaving.into_iter().map(Reader::close)).await;
     }
 
-    /// Undoes every fault, and sends all clients away.
-    pub(super) async fn tidy(&self) -> anyhow::Result<()> {
+    /// Undoes every fault, and stops all clients.
+    pub(super) async fn reset(&self) -> anyhow::Result<()> {
         self.stop_traffic();
-        self.faults.mend().await?;
+        self.faults.undo_all().await?;
         self.remove_readers(usize::MAX).await;
         Ok(())
     }
 }
 
-fn lane_of(incident: &Incident) -> Lane {
-    match *incident {
-        Incident::Fault(Order { broker, .. }) => Lane::Launcher(broker),
-        Incident::ProcessEnded { broker, .. } => broker.map_or(Lane::Zookeeper, Lane::Launcher),
+fn lane_of(demo_event: &DemoEvent) -> Lane {
+    match *demo_event {
+        DemoEvent::Fault(FaultRequest { broker, .. }) => Lane::Launcher(broker),
+        DemoEvent::ProcessEnded { broker, .. } => broker.map_or(Lane::Zookeeper, Lane::Launcher),
     }
 }
 

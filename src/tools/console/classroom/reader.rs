@@ -1,4 +1,4 @@
-//! A member of a consumer group that does nothing but read, and say what it has been given.
+//! A demo consumer, which reports its assignment and how many records it has read.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use zurau_client::consumer::{Consumer, ConsumerConfig, Event, Subscription};
 use zurau_wire::config::Properties;
 use zurau_wire::ids::{TopicName, TopicPartition};
 
-use super::{Classroom, Scene, properties};
+use super::{Classroom, ClientsView, properties};
 
 const AFTER_AN_ERROR: Duration = Duration::from_millis(500);
 /// Short times, so that a rebalance and a commit show at once.
@@ -24,7 +24,7 @@ const DEFAULTS: [(&str, &str); 6] = [
 ];
 
 #[derive(Clone, Default, Serialize)]
-pub struct ReaderScene {
+pub struct ReaderView {
     group: Option<String>,
     /// `None` while the group rebalances.
     pub partitions: Option<Vec<TopicPartition>>,
@@ -45,7 +45,7 @@ impl Reader {
     ) -> anyhow::Result<Self> {
         let mut settings = properties(&DEFAULTS).into_iter().chain(settings).collect();
         let config = ConsumerConfig::take_from(&mut settings)?;
-        let entry = ReaderScene { group: config.group_id.clone(), ..ReaderScene::default() };
+        let entry = ReaderView { group: config.group_id.clone(), ..ReaderView::default() };
         let subscription = Subscription::Topics(topics.to_vec());
         let consumer = Consumer::subscribe(room.observer.client(name), config, subscription)?;
         room.scene.send_modify(|scene| scene.readers.extend([(name.to_owned(), entry)]));
@@ -63,7 +63,7 @@ impl Reader {
 async fn read(
     mut consumer: Consumer,
     name: String,
-    scene: watch::Sender<Scene>,
+    scene: watch::Sender<ClientsView>,
     mut told_to_leave: oneshot::Receiver<()>,
 ) {
     loop {

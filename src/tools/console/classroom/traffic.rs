@@ -1,4 +1,5 @@
-//! Numbered records at a pace that the eye can follow, and a check that none of them is lost.
+//! The demo's producer: it writes numbered records slowly, and checks that no acknowledged one is
+//! lost.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::ControlFlow;
@@ -15,17 +16,17 @@ use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use zurau_client::ConnectionOptions;
 use zurau_client::cluster::Cluster;
-use zurau_client::producer::{Delivered, Outgoing, Producer, ProducerConfig};
+use zurau_client::producer::{Producer, ProducerConfig, ProducerRecord, RecordMetadata};
 use zurau_wire::ids::{LeaderEpoch, Offset, TopicName};
 
-use super::{Classroom, Scene, properties};
+use super::{Classroom, ClientsView, properties};
 use crate::console::Observer;
 
 const BETWEEN_RECORDS: Duration = Duration::from_millis(150);
 const BETWEEN_AUDITS: Duration = Duration::from_secs(1);
 /// Longer than it takes to drop a stalled follower, which a write may have to wait for.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(6);
-/// Of each partition. An older record keeps the verdict that it had.
+/// How many acknowledged records of each partition are audited. Older ones keep their last result.
 const REMEMBERED: usize = 10_000;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]
@@ -33,34 +34,35 @@ pub struct Tally {
     pub acknowledged: u64,
     /// Refused, or given up on.
     pub failed: u64,
-    /// Acknowledged, and not in the leader's log at the offset that was promised.
+    /// Acknowledged, but missing from the leader's log at the acknowledged offset.
     pub lost: u64,
 }
 
 /// Dropping it ends both the writing and the checking.
 pub struct Traffic {
-    ledger: Arc<Ledger>,
+    auditor: Arc<Auditor>,
     writing: JoinSet<()>,
     _auditing: JoinSet<()>,
 }
 
-pub struct Ledger {
+pub struct Auditor {
     topic: TopicName,
     observer: Arc<Observer>,
-    scene: watch::Sender<Scene>,
-    book: Mutex<Book>,
+    scene: watch::Sender<ClientsView>,
+    audit_state: Mutex<AuditState>,
 }
 
 #[derive(Default)]
-struct Book {
+struct AuditState {
     tally: Tally,
-    promises: BTreeMap<i32, VecDeque<Promise>>,
+    acked_records: BTreeMap<i32, VecDeque<AckedRecord>>,
 }
 
-struct Promise {
+struct AckedRecord {
     offset: Offset,
     number: u64,
-    /// The leader epoch in which it was last looked for. Within one, a log only grows.
+    /// The leader epoch of the last check. A log only grows within an epoch, so one check is
+    /// enough.
     checked_in: Option<LeaderEpoch>,
     lost: bool,
 }
@@ -78,23 +80,23 @@ impl Traffic {
         let producer = Producer::connect(cluster, config).await?;
 
         let (topic, observer, scene) = (topic.clone(), room.observer.clone(), room.scene.clone());
-        let ledger = Arc::new(Ledger { topic, observer, scene, book: Mutex::default() });
+        let auditor = Arc::new(Auditor { topic, observer, scene, audit_state: Mutex::default() });
         let (mut writing, mut auditing) = (JoinSet::new(), JoinSet::new());
-        writing.spawn(ledger.clone().write(producer));
-        auditing.spawn(ledger.clone().keep_auditing());
-        Ok(Self { ledger, writing, _auditing: auditing })
+        writing.spawn(auditor.clone().write(producer));
+        auditing.spawn(auditor.clone().keep_auditing());
+        Ok(Self { auditor, writing, _auditing: auditing })
     }
 
     pub fn stop_writing(&mut self) {
         self.writing.abort_all();
     }
 
-    pub fn ledger(&self) -> Arc<Ledger> {
-        self.ledger.clone()
+    pub fn auditor(&self) -> Arc<Auditor> {
+        self.auditor.clone()
     }
 }
 
-impl Ledger {
+impl Auditor {
     async fn write(self: Arc<Self>, producer: Producer) {
         let (mut pace, mut pending) = (interval(BETWEEN_RECORDS), FuturesUnordered::new());
         pace.set_missed_tick_behavior(MissedTickBehavior::Skip);
@@ -112,10 +114,10 @@ impl Ledger {
     async fn send(&self, producer: &Producer, number: u64) {
         let value = format!("order {number}");
         let send = async {
-            producer.send(Outgoing::new(&self.topic, value.as_bytes())).await?.wait().await
+            producer.send(ProducerRecord::new(&self.topic, value.as_bytes())).await?.wait().await
         };
         let delivered = send.await.ok();
-        self.edit(|book| book.enter(number, delivered));
+        self.edit(|audit_state| audit_state.enter(number, delivered));
     }
 
     async fn keep_auditing(self: Arc<Self>) {
@@ -129,26 +131,30 @@ impl Ledger {
     }
 
     pub async fn audit_all(&self) -> anyhow::Result<Tally> {
-        self.edit(|book| book.promises.values_mut().flatten().for_each(|it| it.checked_in = None));
+        self.edit(|audit_state| {
+            audit_state.acked_records.values_mut().flatten().for_each(|it| it.checked_in = None)
+        });
         for index in self.partitions() {
             self.audit(index).await?;
         }
-        Ok(self.book.lock().tally)
+        Ok(self.audit_state.lock().tally)
     }
 
     fn partitions(&self) -> Vec<i32> {
-        self.book.lock().promises.keys().copied().collect()
+        self.audit_state.lock().acked_records.keys().copied().collect()
     }
 
-    /// Looks in the leader's log for the records that have not been looked for in its epoch.
+    /// Looks in the leader's log for the records that have not been checked in its leader epoch.
     async fn audit(&self, index: i32) -> anyhow::Result<()> {
         let (partition, layout) = (self.topic.partition(index), self.observer.layout());
         let state = layout.partition(&partition).context("The topic has been deleted")?;
-        let leader = self.observer.contact(state.leader.context("A partition has no leader")?)?;
+        let leader =
+            self.observer.broker_client(state.leader.context("A partition has no leader")?)?;
         let due: BTreeMap<u64, Offset> = {
-            let book = self.book.lock();
-            let unchecked = book.promises[&index].iter().filter(|it| it.checked_in != state.epoch);
-            unchecked.map(|promise| (promise.number, promise.offset)).collect()
+            let audit_state = self.audit_state.lock();
+            let unchecked =
+                audit_state.acked_records[&index].iter().filter(|it| it.checked_in != state.epoch);
+            unchecked.map(|acked| (acked.number, acked.offset)).collect()
         };
         let Some(&first) = due.values().min() else { return Ok(()) };
 
@@ -160,37 +166,37 @@ impl Ledger {
             ControlFlow::Continue(())
         });
         scan.await?;
-        self.edit(|Book { tally, promises }| {
-            let promises = promises.entry(index).or_default().iter_mut();
-            for promise in promises.filter(|promise| due.contains_key(&promise.number)) {
-                let kept = found.get(&promise.offset) == Some(&promise.number);
-                let lost = !kept && promise.offset >= held.start;
-                tally.lost = tally.lost + u64::from(lost) - u64::from(promise.lost);
-                (promise.lost, promise.checked_in) = (lost, state.epoch);
+        self.edit(|AuditState { tally, acked_records }| {
+            let acked_records = acked_records.entry(index).or_default().iter_mut();
+            for acked in acked_records.filter(|acked| due.contains_key(&acked.number)) {
+                let kept = found.get(&acked.offset) == Some(&acked.number);
+                let lost = !kept && acked.offset >= held.start;
+                tally.lost = tally.lost + u64::from(lost) - u64::from(acked.lost);
+                (acked.lost, acked.checked_in) = (lost, state.epoch);
             }
         });
         Ok(())
     }
 
-    fn edit(&self, edit: impl FnOnce(&mut Book)) {
-        let mut book = self.book.lock();
-        edit(&mut book);
-        self.scene.send_if_modified(|scene| scene.tally.replace(book.tally) != scene.tally);
+    fn edit(&self, edit: impl FnOnce(&mut AuditState)) {
+        let mut audit_state = self.audit_state.lock();
+        edit(&mut audit_state);
+        self.scene.send_if_modified(|scene| scene.tally.replace(audit_state.tally) != scene.tally);
     }
 }
 
-impl Book {
-    fn enter(&mut self, number: u64, delivered: Option<Delivered>) {
-        let Some(Delivered { partition, offset: Some(offset), .. }) = delivered else {
+impl AuditState {
+    fn enter(&mut self, number: u64, delivered: Option<RecordMetadata>) {
+        let Some(RecordMetadata { partition, offset: Some(offset), .. }) = delivered else {
             self.tally.failed += 1;
             return;
         };
         self.tally.acknowledged += 1;
-        let promises = self.promises.entry(partition).or_default();
-        if promises.len() == REMEMBERED {
-            promises.pop_front();
+        let acked_records = self.acked_records.entry(partition).or_default();
+        if acked_records.len() == REMEMBERED {
+            acked_records.pop_front();
         }
-        promises.push_back(Promise { offset, number, checked_in: None, lost: false });
+        acked_records.push_back(AckedRecord { offset, number, checked_in: None, lost: false });
     }
 }
 

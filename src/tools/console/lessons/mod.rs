@@ -1,16 +1,17 @@
-//! The lessons: each a script of real actions and observations, for the page and the terminal.
+//! The lessons: scripts of real actions and observations, for the page and the terminal.
 //!
-//! A lesson's actions are a file here, and its words are the file of its name in `words/lessons/`.
-//! It speaks to a [`Class`], which turns what it says into [`Beat`]s for whoever presents them.
+//! A lesson's actions are a file here, and its text is the file of the same name in
+//! `words/lessons/`. It reports to a [`LessonRun`], which sends [`LessonEvent`]s to the page or the
+//! terminal.
 
-mod acts;
-mod class;
+mod actions;
 mod controller_failover;
 mod delivery;
 mod isr;
 mod partitioning;
 mod quota;
 mod rebalance;
+mod run;
 mod split_brain;
 mod storage;
 mod terminal;
@@ -24,13 +25,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use zurau_wire::ids::TopicPartition;
 
-use self::class::Class;
+use self::run::LessonRun;
 pub use self::terminal::present;
 use super::{Classroom, Phrase, words};
 
 pub struct Lesson {
     pub name: &'static str,
-    teach: for<'a> fn(&'a mut Class) -> BoxFuture<'a, anyhow::Result<()>>,
+    teach: for<'a> fn(&'a mut LessonRun) -> BoxFuture<'a, anyhow::Result<()>>,
 }
 
 pub const LESSONS: [Lesson; 9] = [
@@ -63,15 +64,15 @@ pub struct StepWords {
     about: Phrase,
     question: Phrase,
     choices: Vec<Phrase>,
-    /// The choice that the step's claims bear out, counted from 1.
+    /// The correct choice, counted from 1.
     answer: usize,
     why: Phrase,
 }
 
-/// One thing that a lesson has to tell.
+/// What a running lesson reports to the page or the terminal.
 #[derive(Serialize)]
 #[serde(tag = "beat", rename_all = "snake_case")]
-pub enum Beat {
+pub enum LessonEvent {
     /// Awaits a prediction.
     Step {
         number: usize,
@@ -81,15 +82,15 @@ pub enum Beat {
         question: Phrase,
         choices: Vec<Phrase>,
     },
-    /// A presenter's own record of the cue that it gave.
+    /// The user's input, which the console records so that every browser shows it.
     Cued {
-        prediction: Cue,
+        prediction: Prediction,
     },
-    /// Where to look.
+    /// The partition that the page should show.
     Focus {
         partition: TopicPartition,
     },
-    /// A measurement. If it was made to test a claim, whether that held.
+    /// A measurement. If it tests a claim, `held` says whether the claim was true.
     Finding {
         text: Phrase,
         held: Option<bool>,
@@ -99,18 +100,18 @@ pub enum Beat {
         choice: usize,
         why: Phrase,
     },
-    /// Awaits a cue to go on to the next step.
+    /// Waits for the user before the next step.
     Pause,
     End {
         failure: Option<String>,
     },
 }
 
-/// The word to go on, with the predicted choice, counted from 1, if there is one.
-pub type Cue = Option<usize>;
+/// The choice that the user predicts, counted from 1. `None` continues without a prediction.
+pub type Prediction = Option<usize>;
 
-impl Beat {
-    pub fn awaits_cue(&self) -> bool {
+impl LessonEvent {
+    pub fn awaits_input(&self) -> bool {
         matches!(self, Self::Step { .. } | Self::Pause)
     }
 }
@@ -124,16 +125,16 @@ impl Lesson {
         words::load(&format!("lessons/{}", self.name))
     }
 
-    /// Mends the cluster first. Fails as soon as one of the lesson's claims does not hold.
-    pub(super) async fn give(
+    /// Runs the lesson, after undoing all faults. Fails as soon as a claim does not hold.
+    pub(super) async fn run(
         &self,
         room: Arc<Classroom>,
-        tell: impl Fn(Beat) + Send + Sync + 'static,
-        cues: mpsc::Receiver<Cue>,
+        tell: impl Fn(LessonEvent) + Send + Sync + 'static,
+        inputs: mpsc::Receiver<Prediction>,
     ) -> anyhow::Result<()> {
-        let mut class = Class::new(room, self.words(), Box::new(tell), cues);
-        let outcome = (self.teach)(&mut class).await;
-        class.end(&outcome);
+        let mut run = LessonRun::new(room, self.words(), Box::new(tell), inputs);
+        let outcome = (self.teach)(&mut run).await;
+        run.end(&outcome);
         outcome
     }
 }

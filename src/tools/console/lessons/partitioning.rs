@@ -5,13 +5,13 @@ use itertools::Itertools;
 use serde_json::json;
 use zurau_client::ConnectionOptions;
 use zurau_client::cluster::{Cluster, Topics};
-use zurau_client::producer::{Acks, Outgoing, Partitioner, Producer, ProducerConfig};
+use zurau_client::producer::{Acks, Partitioner, Producer, ProducerConfig, ProducerRecord};
 use zurau_wire::config::Properties;
 use zurau_wire::ids::TopicName;
 
-use super::Class;
-use super::acts::{producer, verdict};
-use crate::console::PATIENCE;
+use super::LessonRun;
+use super::actions::{error_name, producer};
+use crate::console::WAIT_LIMIT;
 
 const NAMES: [&str; 6] = ["ann", "bob", "eve", "ann", "bob", "eve"];
 
@@ -19,61 +19,61 @@ const NAMES: [&str; 6] = ["ann", "bob", "eve", "ann", "bob", "eve"];
 struct VipsFirst;
 
 impl Partitioner for VipsFirst {
-    fn partition(&mut self, record: &Outgoing, available: &[bool]) -> Option<i32> {
+    fn partition(&mut self, record: &ProducerRecord, available: &[bool]) -> Option<i32> {
         let is_vip = record.key.is_some_and(|key| key.starts_with(b"vip"));
         if is_vip { Some(0) } else { (available.len() - 1).try_into().ok() }
     }
 }
 
-pub async fn teach(class: &mut Class) -> Result<()> {
-    let [c, a, b] = class.cast().await?;
-    let first = class.topic("keys", &[&[a, b], &[b, c], &[c, a]], &[]).await?;
+pub async fn teach(run: &mut LessonRun) -> Result<()> {
+    let [c, a, b] = run.pick_brokers().await?;
+    let first = run.topic("keys", &[&[a, b], &[b, c], &[c, a]], &[]).await?;
     let topic = &first.topic;
-    let options = ConnectionOptions::new(topic.as_str(), PATIENCE);
-    let only_b = Cluster::new(vec![class.contact(b)?.address], options);
+    let options = ConnectionOptions::new(topic.as_str(), WAIT_LIMIT);
+    let only_b = Cluster::new(vec![run.broker_client(b)?.address], options);
 
-    class.step("metadata").await?;
-    let answer = class.pen(b, &first).await?.write(Acks::Leader, ["x"]).await?;
-    class.claim("not_leader", answer.is_err(), json!({"answer": verdict(&answer)}))?;
-    let metadata = class.contact(b)?.admin.metadata_at(b, Topics::All).await?;
+    run.step("metadata").await?;
+    let answer = run.raw_producer(b, &first).await?.write(Acks::Leader, ["x"]).await?;
+    run.claim("not_leader", answer.is_err(), json!({"answer": error_name(&answer)}))?;
+    let metadata = run.broker_client(b)?.admin.metadata_at(b, Topics::All).await?;
     let leader = metadata.leader(&first)?;
     let address = metadata.brokers.get(&leader).map(|broker| broker.address.to_string());
-    class.claim("metadata", leader == a, json!({"leader": leader, "address": address}))?;
+    run.claim("metadata", leader == a, json!({"leader": leader, "address": address}))?;
     let plain = producer(only_b.clone(), &[]).await?;
     let placed = place(&plain, topic, Some(0), &[None]).await?;
-    let stored = class.values(a, &first).await?.len();
-    class.claim("found", placed == [0] && stored == 1, json!({"count": stored}))?;
+    let stored = run.values(a, &first).await?.len();
+    run.claim("found", placed == [0] && stored == 1, json!({"count": stored}))?;
 
-    class.step("explicit").await?;
+    run.step("explicit").await?;
     let mut config = ProducerConfig::take_from(&mut Properties::new())?;
     config.partitioner = Box::new(VipsFirst);
     let custom = Producer::connect(only_b.clone(), config).await?;
     let keys = ["vip-ann", "bob", "vip-eve"].map(Some);
     let placed = place(&custom, topic, None, &keys).await?;
-    class.claim("keys", placed == [0, 2, 0], json!({"keys": keys, "placed": placed}))?;
+    run.claim("keys", placed == [0, 2, 0], json!({"keys": keys, "placed": placed}))?;
     let placed = place(&custom, topic, Some(1), &keys).await?;
-    class.claim("explicit", placed == [1, 1, 1], json!({"placed": placed}))?;
+    run.claim("explicit", placed == [1, 1, 1], json!({"placed": placed}))?;
 
-    class.step("sticky").await?;
+    run.step("sticky").await?;
     let lingering = producer(only_b.clone(), &[("linger.ms", "60000")]).await?;
     let placed = place(&lingering, topic, None, &[None; 6]).await?;
     let batches = lingering.metrics().batches;
     let facts = json!({"placed": placed, "batches": batches});
-    class.claim("sticky", placed.iter().all_equal() && batches == 1, facts)?;
+    run.claim("sticky", placed.iter().all_equal() && batches == 1, facts)?;
     let settings = [("linger.ms", "60000"), ("partitioner.class", "RoundRobinPartitioner")];
     let dealing = producer(only_b.clone(), &settings).await?;
     let placed = place(&dealing, topic, None, &[None; 6]).await?;
     let facts = json!({"placed": placed, "batches": dealing.metrics().batches});
-    class.claim("round_robin", placed.iter().counts().values().eq(&[2; 3]), facts)?;
+    run.claim("round_robin", placed.iter().counts().values().eq(&[2; 3]), facts)?;
 
-    class.step("hash").await?;
+    run.step("hash").await?;
     let keys = NAMES.map(Some);
     let before = place(&plain, topic, None, &keys).await?;
-    class.claim("keys", before[..3] == before[3..], json!({"keys": keys, "placed": before}))?;
-    class.room.observer.admin().grow_topic(topic, 4, Some(&[vec![a, b]])).await?;
-    class.until_known(topic, 4).await?;
+    run.claim("keys", before[..3] == before[3..], json!({"keys": keys, "placed": before}))?;
+    run.room.observer.admin().grow_topic(topic, 4, Some(&[vec![a, b]])).await?;
+    run.until_known(topic, 4).await?;
     let after = place(&producer(only_b, &[]).await?, topic, None, &keys).await?;
-    class.claim("grown", after != before, json!({"placed": after}))
+    run.claim("grown", after != before, json!({"placed": after}))
 }
 
 /// Sends a record for each key, all at once, and gives the partitions that they went to.
@@ -85,9 +85,9 @@ async fn place(
 ) -> Result<Vec<i32>> {
     let mut deliveries = Vec::new();
     for key in keys {
-        let record = Outgoing::new(topic, key.unwrap_or("x").as_bytes());
+        let record = ProducerRecord::new(topic, key.unwrap_or("x").as_bytes());
         let key = key.map(str::as_bytes);
-        deliveries.push(producer.send(Outgoing { partition, key, ..record }).await?);
+        deliveries.push(producer.send(ProducerRecord { partition, key, ..record }).await?);
     }
     producer.flush().await;
     let mut partitions = Vec::new();

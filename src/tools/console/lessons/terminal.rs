@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin, stdin};
 use tokio::sync::mpsc;
 
-use super::{Beat, Cue, Lesson};
+use super::{Lesson, LessonEvent, Prediction};
 use crate::console::{Classroom, Language, Phrase, words};
 
 #[derive(Deserialize)]
@@ -26,10 +26,10 @@ struct Terminal {
     language: Language,
     /// `None` asks nothing.
     keyboard: Option<Lines<BufReader<Stdin>>>,
-    prediction: Cue,
+    prediction: Prediction,
 }
 
-/// Gives a lesson. With `auto` it asks for no predictions.
+/// Runs a lesson in the terminal. With `auto` it asks for no predictions.
 pub async fn present(
     lesson: &Lesson,
     room: Arc<Classroom>,
@@ -43,13 +43,14 @@ pub async fn present(
     terminal.say("", &heading.title)?;
     terminal.say("", &heading.summary)?;
 
-    let ((beats, mut heard), (cues, cued)) = (mpsc::unbounded_channel(), mpsc::channel(1));
-    let giving = async { Ok(lesson.give(room, move |beat| drop(beats.send(beat)), cued).await) };
+    let ((beats, mut heard), (inputs, input_queue)) = (mpsc::unbounded_channel(), mpsc::channel(1));
+    let giving =
+        async { Ok(lesson.run(room, move |beat| drop(beats.send(beat)), input_queue).await) };
     let showing = async {
         while let Some(beat) = heard.recv().await {
             terminal.show(&beat).await?;
-            if beat.awaits_cue() {
-                let _ = cues.send(terminal.prediction).await;
+            if beat.awaits_input() {
+                let _ = inputs.send(terminal.prediction).await;
             }
         }
         io::Result::Ok(())
@@ -58,9 +59,9 @@ pub async fn present(
 }
 
 impl Terminal {
-    async fn show(&mut self, beat: &Beat) -> io::Result<()> {
+    async fn show(&mut self, beat: &LessonEvent) -> io::Result<()> {
         match beat {
-            Beat::Step { number, of, title, about, question, choices } => {
+            LessonEvent::Step { number, of, title, about, question, choices } => {
                 let step = self.words.step.fill(&json!({"number": number, "of": of}));
                 self.say(&format!("\n{}", step.text(self.language)), title)?;
                 self.say("  ", about)?;
@@ -71,25 +72,28 @@ impl Terminal {
                 self.prediction = self.ask(choices.len()).await?;
                 writeln!(io::stdout())
             }
-            Beat::Finding { text, held: None } => self.say("  · ", text),
-            Beat::Finding { text, held: Some(true) } => self.say("  ✓ ", text),
-            Beat::Finding { text, held: Some(false) } => self.say("  ✗ ", text),
-            Beat::Answer { choice, why } => {
-                let verdict = match self.prediction {
+            LessonEvent::Finding { text, held: None } => self.say("  · ", text),
+            LessonEvent::Finding { text, held: Some(true) } => self.say("  ✓ ", text),
+            LessonEvent::Finding { text, held: Some(false) } => self.say("  ✗ ", text),
+            LessonEvent::Answer { choice, why } => {
+                let error_name = match self.prediction {
                     None => &self.words.answer,
                     Some(prediction) if prediction == *choice => &self.words.right,
                     Some(_) => &self.words.wrong,
                 };
-                let verdict = verdict.fill(&json!({"choice": choice}));
-                self.say(&format!("\n  {}", verdict.text(self.language)), why)
+                let error_name = error_name.fill(&json!({"choice": choice}));
+                self.say(&format!("\n  {}", error_name.text(self.language)), why)
             }
-            Beat::End { failure: None } => self.say("\n", &self.words.passed),
-            Beat::End { .. } | Beat::Cued { .. } | Beat::Focus { .. } | Beat::Pause => Ok(()),
+            LessonEvent::End { failure: None } => self.say("\n", &self.words.passed),
+            LessonEvent::End { .. }
+            | LessonEvent::Cued { .. }
+            | LessonEvent::Focus { .. }
+            | LessonEvent::Pause => Ok(()),
         }
     }
 
     /// An empty line, or the end of the input, predicts nothing.
-    async fn ask(&mut self, choices: usize) -> io::Result<Cue> {
+    async fn ask(&mut self, choices: usize) -> io::Result<Prediction> {
         let prompt = self.words.prompt.fill(&json!({"choices": choices}));
         while let Some(keyboard) = &mut self.keyboard {
             write!(io::stdout(), "  {}", prompt.text(self.language))?;

@@ -1,4 +1,4 @@
-//! A zurau broker's HTTP listener, as a client: its pages, and its stream of decisions.
+//! A client of a zurau broker's HTTP listener: its pages, and its stream of decisions.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use tokio::time::{sleep, timeout};
 
-use super::{Contact, Event, GLANCE, Lane, Observer};
+use super::{BrokerClient, Event, Lane, Observer, POLL_TIMEOUT};
 
 const LARGEST_PAGE: usize = 8 << 20;
 const LONGEST_LINE: usize = 1 << 20;
@@ -22,10 +22,10 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(45);
 static CLIENT: LazyLock<Client<HttpConnector, Body>> =
     LazyLock::new(|| Client::builder(TokioExecutor::new()).build_http());
 
-impl Contact {
+impl BrokerClient {
     pub async fn page(&self, path: &str) -> anyhow::Result<Bytes> {
         let read = async { anyhow::Ok(to_bytes(self.open(path).await?, LARGEST_PAGE).await?) };
-        let page = timeout(GLANCE * 5, read).await;
+        let page = timeout(POLL_TIMEOUT * 5, read).await;
         page.with_context(|| format!("Broker {} does not answer", self.id))?
     }
 
@@ -45,7 +45,7 @@ impl Contact {
 }
 
 /// Copies a broker's decisions to the timeline, through its restarts.
-pub async fn follow(observer: &Observer, broker: &Contact) {
+pub async fn follow(observer: &Observer, broker: &BrokerClient) {
     let lane = Lane::Broker(broker.id);
     while broker.http.is_some() {
         // A stream begins with the recent past, some of which has been copied already.
@@ -53,7 +53,7 @@ pub async fn follow(observer: &Observer, broker: &Contact) {
             let timeline = observer.timeline.borrow();
             timeline.since(0).filter(|it| it.lane == lane).map(|it| it.event.time_ms).max()
         };
-        // The probe reports a broker that is out of reach.
+        // Errors are ignored here, because the `probe` module reports an unreachable broker.
         let _ = read_stream(broker, |event| {
             if Some(event.time_ms) > copied_until {
                 observer.timeline.send_modify(|timeline| timeline.push(lane, event));
@@ -64,8 +64,8 @@ pub async fn follow(observer: &Observer, broker: &Contact) {
     }
 }
 
-async fn read_stream(broker: &Contact, mut take: impl FnMut(Event)) -> anyhow::Result<()> {
-    let mut stream = timeout(GLANCE, broker.open("/decisions")).await??.into_data_stream();
+async fn read_stream(broker: &BrokerClient, mut take: impl FnMut(Event)) -> anyhow::Result<()> {
+    let mut stream = timeout(POLL_TIMEOUT, broker.open("/decisions")).await??.into_data_stream();
     let mut pending = Vec::new();
     while pending.len() < LONGEST_LINE
         && let Some(chunk) = timeout(LONGEST_SILENCE, stream.next()).await?

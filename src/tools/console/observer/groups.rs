@@ -12,7 +12,7 @@ use zurau_wire::clock::now_ms;
 use zurau_wire::ids::{Offset, TopicPartition};
 
 use super::series::Series;
-use super::{Observer, ROUND, Vitals, rest};
+use super::{ClusterStats, Observer, POLL_INTERVAL, pause_between_polls};
 
 const ASKED_AT_ONCE: usize = 8;
 
@@ -43,12 +43,12 @@ pub struct Progress {
 }
 
 pub async fn follow(observer: Arc<Observer>) {
-    let (mut bootstrap, mut cluster) = (Vec::new(), observer.glancing(Vec::new()));
+    let (mut bootstrap, mut cluster) = (Vec::new(), observer.polling_client(Vec::new()));
     loop {
         let began = Instant::now();
         let registered = observer.layout().bootstrap();
         if registered != bootstrap {
-            (cluster, bootstrap) = (observer.glancing(registered.clone()), registered);
+            (cluster, bootstrap) = (observer.polling_client(registered.clone()), registered);
         }
         let listed = list_groups(&cluster).await;
         observer.groups.send_modify(|groups| {
@@ -60,14 +60,14 @@ pub async fn follow(observer: Arc<Observer>) {
         let looks = stream::iter(names).map(|name| look_at(&observer, &cluster, name));
         // A group that does not answer stays as it was, and shows its age.
         looks.buffer_unordered(ASKED_AT_ONCE).count().await;
-        rest(ROUND, began).await;
+        pause_between_polls(POLL_INTERVAL, began).await;
     }
 }
 
 async fn look_at(observer: &Observer, cluster: &Cluster, name: String) -> Result<(), ClusterError> {
     let mut group = Group::new(cluster, &name);
     let (description, committed) = (group.describe().await?, group.committed().await?);
-    let partitions = progress(&description, &committed, &observer.vitals.borrow());
+    let partitions = progress(&description, &committed, &observer.stats.borrow());
     let lag = partitions.iter().filter_map(|progress| progress.lag).sum();
     observer.groups.send_modify(|groups| {
         let mut history = groups.known.remove(&name).map(|view| view.history).unwrap_or_default();
@@ -78,12 +78,12 @@ async fn look_at(observer: &Observer, cluster: &Cluster, name: String) -> Result
     Ok(())
 }
 
-fn progress(group: &GroupDescription, committed: &Offsets, vitals: &Vitals) -> Vec<Progress> {
+fn progress(group: &GroupDescription, committed: &Offsets, stats: &ClusterStats) -> Vec<Progress> {
     let assigned = group.members.iter().flat_map(|member| &member.assignment);
     let partitions: BTreeSet<_> = assigned.chain(committed.keys()).collect();
     let progress = partitions.into_iter().map(|partition| {
         let committed = committed.get(partition).copied();
-        let high_watermark = vitals.extents.get(partition).map(|extent| extent.high_watermark);
+        let high_watermark = stats.extents.get(partition).map(|extent| extent.high_watermark);
         // The two are read at different moments, so a commit may seem to be ahead.
         let lag = high_watermark.zip(committed).map(|(end, done)| (end - done).max(0));
         Progress { partition: partition.clone(), committed, high_watermark, lag }

@@ -1,4 +1,5 @@
-//! Who is alive and who leads, as ZooKeeper has it, and the changes between two such moments.
+//! The brokers, controller and leaders as ZooKeeper has them, and the differences between two
+//! snapshots.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -14,9 +15,9 @@ use zurau_wire::ids::{
 pub struct Layout {
     /// Whether everything has been read at least once.
     pub complete: bool,
-    /// Why ZooKeeper cannot be seen. The rest is then the last that was.
+    /// Why ZooKeeper is unreachable. The other fields then hold the last known state.
     pub trouble: Option<String>,
-    pub controller: Option<Reign>,
+    pub controller: Option<ActiveController>,
     pub brokers: BTreeMap<BrokerId, Registered>,
     pub topics: BTreeMap<TopicName, BTreeMap<i32, PartitionLayout>>,
     /// The topics that are marked for deletion.
@@ -24,7 +25,7 @@ pub struct Layout {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Reign {
+pub struct ActiveController {
     pub broker: BrokerId,
     pub epoch: ControllerEpoch,
 }
@@ -33,7 +34,7 @@ pub struct Reign {
 pub struct Registered {
     pub epoch: BrokerEpoch,
     pub rack: Option<String>,
-    /// Of its first listener with the console's security protocol.
+    /// The address of the broker's first listener with the console's security protocol.
     pub address: Option<Address>,
     pub http: Option<Address>,
 }
@@ -57,7 +58,7 @@ pub enum Change {
         broker: BrokerId,
     },
     ControllerVacant,
-    ControllerChosen(Reign),
+    ControllerChosen(ActiveController),
     LeaderSet {
         partition: TopicPartition,
         leader: BrokerId,
@@ -109,7 +110,7 @@ impl Layout {
         let come = self.brokers_not_in(before).map(|broker| Change::RegistrationMade { broker });
         let mut changes = gone.chain(come).collect_vec();
         if self.controller != before.controller {
-            // A znode must go before it can be made again, even if nobody saw it missing.
+            // `/controller` was deleted before it was created again, even if no read saw that.
             changes.extend(before.controller.map(|_| Change::ControllerVacant));
             changes.extend(self.controller.map(Change::ControllerChosen));
         }
@@ -120,7 +121,7 @@ impl Layout {
         changes
     }
 
-    /// A broker that has come back with a new epoch is not the same broker.
+    /// Compares broker epochs, so a broker that has registered again counts as gone and new.
     fn brokers_not_in(&self, other: &Self) -> impl Iterator<Item = BrokerId> {
         let epoch = |layout: &Self, id| layout.brokers.get(&id).map(|broker| broker.epoch);
         self.brokers.keys().copied().filter(move |&id| epoch(self, id) != epoch(other, id))
@@ -163,7 +164,7 @@ impl fmt::Display for Change {
             Self::ControllerVacant => {
                 write!(f, "There is no controller: the brokers race to create /controller")
             }
-            Self::ControllerChosen(Reign { broker, epoch }) => {
+            Self::ControllerChosen(ActiveController { broker, epoch }) => {
                 write!(f, "Broker {broker} is the controller, in epoch {epoch}")
             }
             Self::LeaderSet { partition, leader, isr } => {
@@ -200,7 +201,10 @@ mod tests {
         let partitions = (0..).zip(partitions.iter().map(state)).collect();
         Layout {
             brokers: brokers.iter().map(|&id| (BrokerId(id), Registered::default())).collect(),
-            controller: Some(Reign { broker: BrokerId(brokers[0]), epoch: ControllerEpoch(epoch) }),
+            controller: Some(ActiveController {
+                broker: BrokerId(brokers[0]),
+                epoch: ControllerEpoch(epoch),
+            }),
             topics: [(TopicName::new("orders").unwrap(), partitions)].into(),
             ..Layout::default()
         }

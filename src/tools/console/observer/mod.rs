@@ -1,13 +1,12 @@
-//! Follows a cluster from outside, and keeps the last that it saw of whatever has gone silent.
+//! Follows a cluster from outside, and keeps the last known state of anything unreachable.
 //!
-//! ZooKeeper's side comes by watches ([`znodes`]). Brokers and groups are asked once a second
+//! ZooKeeper is followed through watches ([`znodes`]). Brokers and groups are polled once a second
 //! ([`probe`], [`groups`]), and zurau brokers also stream their decisions ([`decisions`]).
 
 mod decisions;
 mod groups;
 mod layout;
 mod probe;
-mod reading;
 mod replica;
 mod series;
 mod timeline;
@@ -34,21 +33,20 @@ use zurau_zk::Zookeeper;
 
 pub use self::groups::Groups;
 pub use self::layout::{Layout, PartitionLayout};
-pub use self::probe::{Contact, Vitals};
-pub use self::reading::{Payload, Shown};
-pub use self::replica::ReplicaView;
+pub use self::probe::{BrokerClient, ClusterStats};
+pub use self::replica::{Payload, RecordView, ReplicaView};
 pub use self::timeline::{Event, Lane, Timeline};
 
 const CLIENT_ID: &str = "zurau-console";
-/// For a question that is asked again and again: a broker that takes longer counts as silent.
-const GLANCE: Duration = Duration::from_secs(2);
-/// For what a person has asked for.
-const ERRAND: Duration = Duration::from_secs(20);
-const ROUND: Duration = Duration::from_secs(1);
+/// The timeout of periodic requests. A broker that takes longer is shown as unresponsive.
+const POLL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The timeout of requests that a user started.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How the cluster is reached.
 #[derive(Default)]
-pub struct Route {
+pub struct ClusterAddress {
     pub zookeeper: String,
     /// A broker is called at its first listener with this dialer's protocol.
     pub dialer: Dialer,
@@ -57,20 +55,20 @@ pub struct Route {
 }
 
 pub struct Observer {
-    pub route: Route,
+    pub route: ClusterAddress,
     pub layout: watch::Sender<Arc<Layout>>,
-    pub vitals: watch::Sender<Vitals>,
+    pub stats: watch::Sender<ClusterStats>,
     pub groups: watch::Sender<Groups>,
     pub timeline: watch::Sender<Timeline>,
     session: Mutex<Option<Zookeeper>>,
     /// Every broker that has been seen registered, where it was last seen.
-    contacts: Mutex<BTreeMap<BrokerId, Contact>>,
+    broker_clients: Mutex<BTreeMap<BrokerId, BrokerClient>>,
 }
 
 impl Observer {
     /// Observes until the tasks are dropped. Only a malformed address or login is an error: a
     /// ZooKeeper that is down is waited for.
-    pub async fn start(route: Route) -> anyhow::Result<(Arc<Self>, JoinSet<()>)> {
+    pub async fn start(route: ClusterAddress) -> anyhow::Result<(Arc<Self>, JoinSet<()>)> {
         let options = znodes::options(&route.zookeeper)?;
         let first_attempt = Zookeeper::connect(options.clone()).await;
         if let Err(error @ zurau_zk::Error::InvalidConnectString { .. }) = first_attempt {
@@ -79,11 +77,11 @@ impl Observer {
         let observer = Arc::new(Self {
             route,
             layout: watch::Sender::default(),
-            vitals: watch::Sender::default(),
+            stats: watch::Sender::default(),
             groups: watch::Sender::default(),
             timeline: watch::Sender::default(),
             session: Mutex::default(),
-            contacts: Mutex::default(),
+            broker_clients: Mutex::default(),
         });
         let mut tasks = JoinSet::new();
         tasks.spawn(znodes::follow(observer.clone(), options, first_attempt));
@@ -101,20 +99,20 @@ impl Observer {
         self.session.lock().clone().context("ZooKeeper is out of reach")
     }
 
-    pub fn contact(&self, broker: BrokerId) -> anyhow::Result<Contact> {
-        let contact = self.contacts.lock().get(&broker).cloned();
+    pub fn broker_client(&self, broker: BrokerId) -> anyhow::Result<BrokerClient> {
+        let broker_client = self.broker_clients.lock().get(&broker).cloned();
         let protocol = self.route.dialer.protocol().name();
-        contact
+        broker_client
             .with_context(|| format!("Broker {broker} has not been seen listening for {protocol}"))
     }
 
     /// A new client of the brokers that are registered.
     pub fn client(&self, client_id: &str) -> Cluster {
-        self.dial(self.layout().bootstrap(), client_id, ERRAND)
+        self.dial(self.layout().bootstrap(), client_id, REQUEST_TIMEOUT)
     }
 
-    fn glancing(&self, bootstrap: Vec<Address>) -> Cluster {
-        self.dial(bootstrap, CLIENT_ID, GLANCE)
+    fn polling_client(&self, bootstrap: Vec<Address>) -> Cluster {
+        self.dial(bootstrap, CLIENT_ID, POLL_TIMEOUT)
     }
 
     fn dial(&self, bootstrap: Vec<Address>, client_id: &str, timeout: Duration) -> Cluster {
@@ -132,11 +130,11 @@ impl Observer {
     }
 }
 
-/// The pause after a round of questions. It grows with the cluster, so that asking stays a small
-/// part of what the brokers do. It ends on a beat of the clock, so that all are asked at the same
+/// Sleeps between two polls. The pause grows with the time that the poll took, to limit the load on
+/// a large cluster. It ends on a multiple of `beat`, so that all brokers are polled at the same
 /// moment and no follower seems to be ahead of its leader.
-async fn rest(beat: Duration, round_began: Instant) {
-    sleep((round_began.elapsed() * 3).min(4 * ROUND)).await;
+async fn pause_between_polls(beat: Duration, round_began: Instant) {
+    sleep((round_began.elapsed() * 3).min(4 * POLL_INTERVAL)).await;
     let beat_ms = beat.as_millis() as u64;
     sleep(Duration::from_millis(beat_ms - now_ms() as u64 % beat_ms)).await;
 }

@@ -1,4 +1,4 @@
-//! Asks each broker what it believes, where its logs end and how busy it is.
+//! Polls each broker for its view of the controller, its offsets and its metrics.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -7,17 +7,17 @@ use itertools::Itertools;
 use serde::Serialize;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
-use zurau_client::admin::{Admin, Isolation, PerPartition, Position};
+use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec, PerPartition};
 use zurau_client::cluster::{ClusterError, Topics};
 use zurau_wire::clock::now_ms;
 use zurau_wire::ids::{Address, BrokerId, Offset, TopicName, TopicPartition};
 
 use super::series::Series;
-use super::{Observer, ROUND, decisions, rest};
+use super::{Observer, POLL_INTERVAL, decisions, pause_between_polls};
 
-/// A line to one broker in particular, whether or not the cluster still counts it.
+/// A client of one particular broker, which works even if that broker is no longer registered.
 #[derive(Clone)]
-pub struct Contact {
+pub struct BrokerClient {
     pub id: BrokerId,
     pub address: Address,
     pub admin: Admin,
@@ -25,10 +25,10 @@ pub struct Contact {
 }
 
 #[derive(Default)]
-pub struct Vitals {
-    pub brokers: BTreeMap<BrokerId, BrokerVitals>,
-    /// As each partition's leader last told them.
-    pub extents: HashMap<TopicPartition, Extent>,
+pub struct ClusterStats {
+    pub brokers: BTreeMap<BrokerId, BrokerStats>,
+    /// Each partition's offsets, as its leader last reported them.
+    pub extents: HashMap<TopicPartition, OffsetRange>,
     /// Records committed each second, outside the internal topics.
     pub traffic: Series,
     /// The same for each topic that has had any.
@@ -36,13 +36,13 @@ pub struct Vitals {
 }
 
 #[derive(Default, Serialize)]
-pub struct BrokerVitals {
+pub struct BrokerStats {
     pub address: String,
-    /// When it last answered. The rest is from then.
+    /// When the broker last answered. The fields below date from then.
     pub heard_ms: Option<i64>,
     /// Why it did not answer last time.
     pub trouble: Option<String>,
-    /// Whom it takes for the controller.
+    /// The controller according to this broker.
     pub controller: Option<BrokerId>,
     /// A zurau broker's plain metrics, without their prefix.
     pub metrics: Metrics,
@@ -54,7 +54,7 @@ pub struct BrokerVitals {
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct Extent {
+pub struct OffsetRange {
     pub log_start: Offset,
     pub high_watermark: Offset,
     /// How far the high watermark has risen since the traffic was last measured.
@@ -81,18 +81,19 @@ pub async fn follow_brokers(observer: Arc<Observer>) {
         let brokers = layout.borrow_and_update().brokers.clone();
         for (id, broker) in brokers {
             let Some(address) = broker.address else { continue };
-            let unmoved = |known: Contact| known.address == address && known.http == broker.http;
-            if observer.contact(id).is_ok_and(unmoved) {
+            let unmoved =
+                |known: BrokerClient| known.address == address && known.http == broker.http;
+            if observer.broker_client(id).is_ok_and(unmoved) {
                 continue;
             }
-            let admin = Admin::new(observer.glancing(vec![address.clone()]));
-            let contact = Contact { id, address, admin, http: broker.http };
-            observer.contacts.lock().insert(id, contact.clone());
+            let admin = Admin::new(observer.polling_client(vec![address.clone()]));
+            let broker_client = BrokerClient { id, address, admin, http: broker.http };
+            observer.broker_clients.lock().insert(id, broker_client.clone());
             let (observer, mut probe) = (observer.clone(), JoinSet::new());
             probe.spawn(async move {
                 tokio::join!(
-                    keep_asking(&observer, &contact),
-                    decisions::follow(&observer, &contact)
+                    keep_asking(&observer, &broker_client),
+                    decisions::follow(&observer, &broker_client)
                 )
             });
             probes.insert(id, probe);
@@ -101,30 +102,34 @@ pub async fn follow_brokers(observer: Arc<Observer>) {
     }
 }
 
-async fn keep_asking(observer: &Observer, broker: &Contact) {
+async fn keep_asking(observer: &Observer, broker: &BrokerClient) {
     loop {
         let began = Instant::now();
         let answers = ask(observer, broker).await;
         let answered = answers.is_ok();
-        observer.vitals.send_modify(|vitals| vitals.take(broker, answers));
-        if answered { rest(ROUND, began).await } else { sleep(ROUND / 4).await }
+        observer.stats.send_modify(|stats| stats.take(broker, answers));
+        if answered {
+            pause_between_polls(POLL_INTERVAL, began).await
+        } else {
+            sleep(POLL_INTERVAL / 4).await
+        }
     }
 }
 
-async fn ask(observer: &Observer, broker: &Contact) -> Result<Answers, ClusterError> {
+async fn ask(observer: &Observer, broker: &BrokerClient) -> Result<Answers, ClusterError> {
     let (id, admin, layout) = (broker.id, &broker.admin, observer.layout());
     let held = layout.partitions().filter(|(_, it)| it.replicas.contains(&id)).collect_vec();
     let offsets = async |position| {
         let led = held.iter().filter(|(_, partition)| partition.leader == Some(id));
         let positions = led.map(|(partition, _)| (partition.clone(), position)).collect();
-        let isolation = Isolation::ReadUncommitted;
+        let isolation = IsolationLevel::ReadUncommitted;
         admin.list_offsets_at(id, positions, isolation, BrokerId::NONE).await.map(known)
     };
     let held_ids = held.iter().map(|(partition, _)| partition.clone()).collect_vec();
     Ok(Answers {
         controller: admin.metadata_at(id, Topics::Named(&[])).await?.controller,
-        log_starts: offsets(Position::Earliest).await?,
-        high_watermarks: offsets(Position::Latest).await?,
+        log_starts: offsets(OffsetSpec::Earliest).await?,
+        high_watermarks: offsets(OffsetSpec::Latest).await?,
         log_ends: known(admin.log_ends(id, held_ids).await?),
         metrics: broker.metrics().await.unwrap_or_default(),
     })
@@ -134,7 +139,7 @@ fn known(offsets: PerPartition<Option<Offset>>) -> Offsets {
     offsets.into_iter().filter_map(|(partition, offset)| Some((partition, offset.ok()??))).collect()
 }
 
-impl Contact {
+impl BrokerClient {
     pub async fn metrics(&self) -> anyhow::Result<Metrics> {
         let page = self.page("/metrics").await?;
         let samples = str::from_utf8(&page)?.lines().filter_map(|line| {
@@ -145,35 +150,35 @@ impl Contact {
     }
 }
 
-impl Vitals {
-    fn take(&mut self, broker: &Contact, answers: Result<Answers, ClusterError>) {
-        let vitals = self.brokers.entry(broker.id).or_default();
-        vitals.address = broker.address.to_string();
-        vitals.trouble = answers.as_ref().err().map(ClusterError::to_string);
+impl ClusterStats {
+    fn take(&mut self, broker: &BrokerClient, answers: Result<Answers, ClusterError>) {
+        let stats = self.brokers.entry(broker.id).or_default();
+        stats.address = broker.address.to_string();
+        stats.trouble = answers.as_ref().err().map(ClusterError::to_string);
         let Ok(answers) = answers else { return };
 
         let now = now_ms();
-        let elapsed_ms = (now - vitals.heard_ms.replace(now).unwrap_or(now)).max(1);
+        let elapsed_ms = (now - stats.heard_ms.replace(now).unwrap_or(now)).max(1);
         for (series, counter) in [
-            (&mut vitals.produced, "produced_bytes_total"),
-            (&mut vitals.fetched, "fetched_bytes_total"),
+            (&mut stats.produced, "produced_bytes_total"),
+            (&mut stats.fetched, "fetched_bytes_total"),
         ] {
             if let Some((now, before)) =
-                answers.metrics.get(counter).zip(vitals.metrics.get(counter))
+                answers.metrics.get(counter).zip(stats.metrics.get(counter))
             {
                 series.push((now - before).max(0) * 1000 / elapsed_ms);
             }
         }
-        vitals.controller = answers.controller;
-        vitals.metrics = answers.metrics;
-        vitals.log_ends = answers.log_ends;
+        stats.controller = answers.controller;
+        stats.metrics = answers.metrics;
+        stats.log_ends = answers.log_ends;
 
         for (partition, high_watermark) in answers.high_watermarks {
             let Some(&log_start) = answers.log_starts.get(&partition) else { continue };
-            let first_sight = Extent { log_start, high_watermark, uncounted: 0 };
+            let first_sight = OffsetRange { log_start, high_watermark, uncounted: 0 };
             let extent = self.extents.entry(partition).or_insert(first_sight);
             let uncounted = extent.uncounted + (high_watermark - extent.high_watermark).max(0);
-            *extent = Extent { uncounted, ..first_sight };
+            *extent = OffsetRange { uncounted, ..first_sight };
         }
     }
 }
@@ -182,24 +187,24 @@ impl Vitals {
 pub async fn measure_traffic(observer: Arc<Observer>) {
     loop {
         let began = Instant::now();
-        // Longer than a probe's round, so that each stretch has at least one answer in it.
-        sleep(2 * ROUND).await;
+        // This is longer than the poll interval, so that each sample covers at least one poll.
+        sleep(2 * POLL_INTERVAL).await;
         let rate = |records: i64| (records as f64 / began.elapsed().as_secs_f64()).round() as i64;
         let layout = observer.layout();
-        observer.vitals.send_modify(|vitals| {
-            vitals.extents.retain(|partition, _| layout.partition(partition).is_some());
+        observer.stats.send_modify(|stats| {
+            stats.extents.retain(|partition, _| layout.partition(partition).is_some());
             let mut risen = HashMap::<TopicName, i64>::new();
-            for (id, extent) in vitals.extents.iter_mut().filter(|(_, it)| it.uncounted > 0) {
+            for (id, extent) in stats.extents.iter_mut().filter(|(_, it)| it.uncounted > 0) {
                 *risen.entry(id.topic.clone()).or_default() +=
                     std::mem::take(&mut extent.uncounted);
-                vitals.topic_traffic.entry(id.topic.clone()).or_default();
+                stats.topic_traffic.entry(id.topic.clone()).or_default();
             }
-            vitals.topic_traffic.retain(|topic, _| layout.topics.contains_key(topic));
-            for (topic, series) in &mut vitals.topic_traffic {
+            stats.topic_traffic.retain(|topic, _| layout.topics.contains_key(topic));
+            for (topic, series) in &mut stats.topic_traffic {
                 series.push(rate(risen.get(topic).copied().unwrap_or(0)));
             }
             risen.retain(|topic, _| !topic.is_internal());
-            vitals.traffic.push(rate(risen.values().sum()));
+            stats.traffic.push(rate(risen.values().sum()));
         });
     }
 }

@@ -7,7 +7,7 @@ use zurau_wire::clock::now_ms;
 
 const KEPT: usize = 300;
 /// About five seconds, which is how often a consumer commits by default.
-const STRETCH: usize = 5;
+const WINDOW: usize = 5;
 
 /// Pairs of a time and a value, oldest first.
 #[derive(Clone, Default, Serialize)]
@@ -25,11 +25,11 @@ impl Series {
         Self(self.0.range(self.0.len().saturating_sub(count)..).copied().collect())
     }
 
-    /// Whether the least value has risen over three stretches, to above anything in the first. The
-    /// sawtooth of a consumer that keeps up does not count.
+    /// Whether the minimum has risen over three windows, to above the first window's maximum. The
+    /// sawtooth lag of a consumer that keeps up does not count.
     pub fn keeps_growing(&self) -> bool {
-        let values: Vec<_> = self.latest(3 * STRETCH).0.iter().map(|&(_, value)| value).collect();
-        let [first, second, third] = values.as_chunks::<STRETCH>().0 else { return false };
+        let values: Vec<_> = self.latest(3 * WINDOW).0.iter().map(|&(_, value)| value).collect();
+        let [first, second, third] = values.as_chunks::<WINDOW>().0 else { return false };
         let floors = [first, second, third].map(|stretch| stretch.iter().min());
         floors[0] < floors[1] && floors[1] < floors[2] && first.iter().max() < floors[2]
     }

@@ -8,8 +8,8 @@ use zurau_wire::decision::Decision;
 use zurau_wire::ids::BrokerId;
 
 const KEPT: usize = 1500;
-/// Of one kind of event in one lane, so many are kept each second. The rest are only counted, so
-/// that a thousand elections do not push their cause off the timeline.
+/// How many events of one kind are kept in a lane each second. The rest are only counted, so that a
+/// thousand elections do not push their cause off the timeline.
 const BURST: usize = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -69,7 +69,7 @@ impl Timeline {
         self.revision
     }
 
-    /// The entries that are new, or have counted more, after a revision.
+    /// The entries that were added, or whose `more` count rose, after a revision.
     pub fn since(&self, revision: u64) -> impl Iterator<Item = &Entry> {
         self.entries.iter().filter(move |entry| entry.revision > revision)
     }

@@ -15,17 +15,17 @@ use zurau_wire::ids::{SecurityProtocol, TopicName, TopicPartition};
 use zurau_wire::security::zookeeper::tool_options;
 use zurau_zk::{Options, Registration, Result, Subject, Zookeeper};
 
-use super::layout::{Change, Layout, Registered, Reign};
-use super::{GLANCE, Lane, Observer, ROUND};
+use super::layout::{ActiveController, Change, Layout, Registered};
+use super::{Lane, Observer, POLL_INTERVAL, POLL_TIMEOUT};
 
 /// Short, because a lost ZooKeeper is noticed only when the session ends.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(4);
-/// So many partitions are read between two publications, so that a flood of them does not hold up
-/// the news of its cause.
+/// How many partitions are read between two updates of the layout. The limit keeps a failover of
+/// thousands of partitions from delaying the event that caused it.
 const PARTITIONS_AT_ONCE: usize = 500;
 
 pub fn options(connect: &str) -> anyhow::Result<Options> {
-    let (session_timeout, connection_timeout) = (SESSION_TIMEOUT, GLANCE);
+    let (session_timeout, connection_timeout) = (SESSION_TIMEOUT, POLL_TIMEOUT);
     Ok(Options { session_timeout, connection_timeout, ..tool_options(connect)? })
 }
 
@@ -34,7 +34,7 @@ pub async fn follow(observer: Arc<Observer>, options: Options, mut attempt: Resu
         let error = match attempt {
             Ok(zookeeper) => {
                 *observer.session.lock() = Some(zookeeper.clone());
-                let Err(error) = Follower::run(&observer, &zookeeper).await;
+                let Err(error) = ZnodeWatcher::run(&observer, &zookeeper).await;
                 *observer.session.lock() = None;
                 zookeeper.close().await;
                 error
@@ -43,13 +43,13 @@ pub async fn follow(observer: Arc<Observer>, options: Options, mut attempt: Resu
         };
         let trouble = Some(error.to_string());
         observer.layout.send_modify(|layout| Arc::make_mut(layout).trouble = trouble);
-        sleep(ROUND).await;
+        sleep(POLL_INTERVAL).await;
         attempt = Zookeeper::connect(options.clone()).await;
     }
 }
 
-/// Follows for as long as one session lasts.
-struct Follower {
+/// Follows ZooKeeper for the length of one session.
+struct ZnodeWatcher {
     session: Zookeeper,
     layout: Layout,
     /// The subjects that have an entry in `watches`.
@@ -59,7 +59,7 @@ struct Follower {
     stale_partitions: Vec<TopicPartition>,
 }
 
-impl Follower {
+impl ZnodeWatcher {
     async fn run(observer: &Observer, zookeeper: &Zookeeper) -> Result<Infallible> {
         let session = zookeeper.session().await?;
         let layout = Layout { trouble: None, ..Layout::clone(&observer.layout()) };
@@ -68,7 +68,8 @@ impl Follower {
         loop {
             let woken_ms = now_ms();
             this.read_topics().await?;
-            // Effects are read before their causes, so that none is told without its cause.
+            // Partitions are read before brokers, so that a leader change is never published
+            // without the broker failure that caused it.
             this.read_partitions().await?;
             this.read_brokers(observer.route.dialer.protocol()).await?;
             this.publish(observer, woken_ms);
@@ -147,17 +148,19 @@ impl Follower {
             (info.id, Registered { epoch, rack: info.rack, address, http: http.remove(&info.id) })
         });
         self.layout.brokers = brokers.collect();
-        self.layout.controller = controller.map(|it| Reign { broker: it.broker, epoch: it.epoch });
+        self.layout.controller =
+            controller.map(|it| ActiveController { broker: it.broker, epoch: it.epoch });
         Ok(())
     }
 
-    /// What the cluster looks like at first sight is not news.
+    /// Publishes the layout, and puts its changes on the timeline, except after the first read.
     fn publish(&mut self, observer: &Observer, woken_ms: i64) {
         self.layout.complete |= self.stale_partitions.is_empty();
         let before = observer.layout();
         if before.complete {
             for change in self.layout.changes(&before) {
-                // Brokers react to these while we still read, and must not seem to come first.
+                // These get the time of the watch event, so they sort before the brokers'
+                // reactions.
                 let is_cause =
                     matches!(change, Change::RegistrationGone { .. } | Change::ControllerVacant);
                 observer.note(Lane::Zookeeper, if is_cause { woken_ms } else { now_ms() }, &change);

@@ -82,7 +82,8 @@ impl Args {
             }
         }
         let connect = connect.unwrap_or_default();
-        // A denial that went to a mistyped chroot would leave the real cluster open.
+        // Only ACLs that allow may create a missing chroot. A denial stored under a mistyped chroot
+        // would leave the real cluster open.
         let allows = |entry: &Entry| entry.permission == Permission::Allow;
         if self.add && self.additions()?.values().flatten().all(allows) {
             ensure_chroot(&connect).await?;
@@ -132,7 +133,8 @@ impl Args {
         for (named, entries) in self.selection.entries()? {
             if self.force || confirm_removal(&named, &entries)? {
                 filters.extend(entries.iter().map(|entry| named.filter().with_entry(entry)));
-                // Other tools store a host as it was typed, and this one as brokers spell it.
+                // Other tools store a host as typed, and this one normalises it, so remove both
+                // forms.
                 let respelt = entries.iter().cloned().flat_map(with_matchable_host);
                 let respelt = respelt.filter(|entry| !entries.contains(entry));
                 filters.extend(respelt.map(|entry| named.filter().with_entry(&entry)));

@@ -10,7 +10,8 @@ use zurau_zk::{ConfigEntity, QuotaName};
 
 const TYPES: [&str; 5] = ["topics", "brokers", "broker-loggers", "users", "clients"];
 
-/// The n-th name belongs to the n-th type, whichever flag gave it, so the flags are read by hand.
+/// The n-th name belongs to the n-th type, whether it came from `--entity-name` or
+/// `--entity-default`. Clap's derive loses that order, so the flags are read by hand.
 pub struct EntityArgs {
     types: Vec<String>,
     names: Vec<QuotaName>,

@@ -1,7 +1,6 @@
 //! `kafka-configs.sh`: the settings that change while a cluster runs.
 
 mod entity;
-mod scram;
 mod stored;
 
 use std::collections::BTreeMap;
@@ -94,7 +93,7 @@ impl Args {
 }
 
 impl Change {
-    /// Deleting what is not set is more likely a slip than a wish.
+    /// Refuses to delete a setting that is not set, because its name is probably mistyped.
     fn check_deleted(&self, is_set: impl Fn(&str) -> bool) -> anyhow::Result<()> {
         let unset = self.deleted.iter().filter(|name| !is_set(name)).join(",");
         ensure!(unset.is_empty(), "Invalid config(s): {unset}; only what is set can be deleted");

@@ -1,15 +1,16 @@
 //! `configs --zookeeper`: the settings as they are stored under `/config`.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use itertools::Itertools;
 use serde_json::json;
-use zurau_wire::config::{self, Layer, TopicConfig};
+use zurau_wire::config;
+use zurau_wire::config::{Layer, TopicConfig};
 use zurau_wire::ids::{BrokerId, TopicName};
-use zurau_wire::security::sasl::Mechanism;
+use zurau_wire::security::sasl::{Credential, Hash, Mechanism};
 use zurau_zk::{ConfigEntity, Zookeeper};
 
+use super::Change;
 use super::entity::{EntityArgs, title};
-use super::{Change, scram};
 use crate::cli::admin::secrets;
 use crate::cli::output::{OutputArgs, say};
 use crate::cli::topic_names::no_such_topic;
@@ -56,7 +57,7 @@ pub fn prepare(entity: &ConfigEntity, change: &mut Change) -> anyhow::Result<()>
             (ConfigEntity::Topic(_), _) => {}
             (&ConfigEntity::Broker(id), _) => Layer::of(id).check(name, value)?,
             (ConfigEntity::User(_), Some(Mechanism::Scram(hash))) => {
-                *value = scram::credential(hash, value)?;
+                *value = credential(hash, value)?;
             }
             _ => config::check_quota(name, value)?,
         }
@@ -96,8 +97,8 @@ async fn check_exists(zookeeper: &Zookeeper, topic: &TopicName) -> anyhow::Resul
     }
 }
 
-/// Only a broker can tell whether a setting fits its file, so a running one has to be asked.
-/// The replication throttles fit any file.
+/// Asks a running broker to check the change, because only it knows its `server.properties`.
+/// Replication throttles need no such check.
 async fn check_broker_change(
     zookeeper: &Zookeeper,
     broker: Option<BrokerId>,
@@ -111,4 +112,26 @@ async fn check_broker_change(
         "Use --bootstrap-server to change {names} while the broker is running"
     );
     Ok(())
+}
+
+/// From `[iterations=N,]password=TEXT`. No error repeats the text, which holds the password.
+pub fn credential(hash: Hash, text: &str) -> anyhow::Result<String> {
+    let malformed = "A SCRAM credential is written [iterations=4096,password=SECRET]";
+    let (least, most) = Credential::ITERATIONS.into_inner();
+    let (iterations, rest) = match text.strip_prefix("iterations=") {
+        Some(rest) => {
+            let (number, rest) = rest.split_once(',').context(malformed)?;
+            (number.parse().ok().context(malformed)?, rest)
+        }
+        None => (least, text),
+    };
+    let password = rest.strip_prefix("password=").context(malformed)?;
+    // An unset shell variable, or the two parts in the wrong order, would become the password.
+    ensure!(!password.is_empty(), "The SCRAM password is empty");
+    ensure!(!password.contains(",iterations="), "{malformed}, in this order");
+    ensure!(
+        (least..=most).contains(&iterations),
+        "SCRAM iterations must be from {least} to {most}"
+    );
+    Ok(Credential::new(hash, password, iterations).to_string())
 }

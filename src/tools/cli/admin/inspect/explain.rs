@@ -10,14 +10,14 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use zurau_client::admin::{Admin, Isolation, PerPartition, Position};
+use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec, PerPartition};
 use zurau_client::cluster::PartitionMetadata;
 use zurau_wire::ids::{
     Address, BrokerId, LeaderEpoch, Offset, ProducerId, TopicName, TopicPartition,
 };
 
-use super::trouble::{Standing, Trouble};
-use super::{Inspection, detail};
+use super::diagnosis::{Diagnosis, ReplicaState};
+use super::{Inspection, best_effort};
 use crate::cli::admin::target::{Target, TargetArgs, Topic};
 use crate::cli::output::OutputArgs;
 use crate::cli::topic_names::no_such_topic;
@@ -52,13 +52,13 @@ struct Explanation {
     last_stable_offset: Option<Offset>,
     open_transactions: Vec<OpenTransaction>,
     next_leader: Option<Successor>,
-    trouble: Option<Trouble>,
+    trouble: Option<Diagnosis>,
 }
 
 #[derive(Serialize)]
 struct Replica {
     broker: BrokerId,
-    standing: Standing,
+    standing: ReplicaState,
     in_isr: bool,
     log_end_offset: Option<Offset>,
 }
@@ -99,7 +99,7 @@ impl Args {
     async fn explain(&self, target: &Target) -> anyhow::Result<Vec<Explanation>> {
         let admin = self.target.brokers(target).await?;
         let inspection = Inspection::of(target, admin, std::slice::from_ref(&self.topic)).await?;
-        let Some(topic) = inspection.survey.topics.first() else {
+        let Some(topic) = inspection.snapshot.topics.first() else {
             return Err(no_such_topic(&self.topic, &target.topic_names().await?));
         };
         let is_wanted = |it: &&PartitionMetadata| self.partition.is_none_or(|n| n == it.partition);
@@ -122,7 +122,7 @@ impl Args {
             join_all(open.map(|explanation| async {
                 let listener = listeners.get(&explanation.leader?)?;
                 explanation.open_transactions =
-                    detail(open_transactions(listener, &explanation.id)).await?;
+                    best_effort(open_transactions(listener, &explanation.id)).await?;
                 Some(())
             }))
             .await;
@@ -141,19 +141,20 @@ impl Offsets {
         let id = |partition: &PartitionMetadata| topic.name.partition(partition.partition);
         let by_leader = (partitions.iter())
             .filter_map(|partition| {
-                Some((inspection.survey.live_leader(partition)?, id(partition)))
+                Some((inspection.snapshot.live_leader(partition)?, id(partition)))
             })
             .into_group_map();
-        // Each leader is asked apart, so that a frozen one does not cost the others' answers.
+        // Each leader is asked separately, so that a frozen one does not lose the others' results.
         let from_leaders = join_all(by_leader.values().map(|led| async move {
             let list = async |position, isolation| {
                 let positions = led.iter().map(|id| (id.clone(), position)).collect();
-                detail(admin.list_offsets(&positions, isolation)).await
+                best_effort(admin.list_offsets(&positions, isolation)).await
             };
-            let starts = list(Position::Earliest, Isolation::ReadUncommitted).await?;
-            // In the other order, records that arrive in between would look like a transaction.
-            let watermarks = list(Position::Latest, Isolation::ReadUncommitted).await?;
-            let stable = list(Position::Latest, Isolation::ReadCommitted).await?;
+            let starts = list(OffsetSpec::Earliest, IsolationLevel::ReadUncommitted).await?;
+            // The high watermark is read first. Otherwise, records that arrive in between would put
+            // it above the last stable offset, and look like an open transaction.
+            let watermarks = list(OffsetSpec::Latest, IsolationLevel::ReadUncommitted).await?;
+            let stable = list(OffsetSpec::Latest, IsolationLevel::ReadCommitted).await?;
             Some((starts, stable, watermarks))
         }));
         let mut offsets = Self::default();
@@ -165,10 +166,10 @@ impl Offsets {
 
         let by_broker = (partitions.iter())
             .flat_map(|partition| partition.replicas.iter().map(|&broker| (broker, id(partition))))
-            .filter(|(broker, _)| inspection.survey.brokers.contains_key(broker))
+            .filter(|(broker, _)| inspection.snapshot.brokers.contains_key(broker))
             .into_group_map();
         let ends = join_all(by_broker.into_iter().map(|(broker, held)| async move {
-            Some((broker, detail(admin.log_ends(broker, held)).await?))
+            Some((broker, best_effort(admin.log_ends(broker, held)).await?))
         }));
         offsets.ends = ends.await.into_iter().flatten().collect();
         offsets
@@ -184,8 +185,8 @@ impl Explanation {
     ) -> Self {
         let id = topic.name.partition(partition.partition);
         let offset = |answers: &PerPartition<Option<Offset>>| answers.get(&id)?.ok()?;
-        let standings = inspection.standings(topic, partition);
-        let replicas = standings.iter().map(|&(broker, standing)| Replica {
+        let replica_states = inspection.replica_states(topic, partition);
+        let replicas = replica_states.iter().map(|&(broker, standing)| Replica {
             broker,
             standing,
             in_isr: partition.isr.contains(&broker),
@@ -195,7 +196,7 @@ impl Explanation {
         let last_stable_offset = offset(&offsets.stable).zip(high_watermark).map(|(a, b)| a.min(b));
         let oldest_open = last_stable_offset.filter(|&stable| Some(stable) < high_watermark);
         Self {
-            leader: inspection.survey.live_leader(partition),
+            leader: inspection.snapshot.live_leader(partition),
             leader_epoch: partition.leader_epoch,
             replicas: replicas.collect(),
             log_start_offset: offset(&offsets.starts),
@@ -204,8 +205,8 @@ impl Explanation {
             open_transactions: Vec::from_iter(
                 oldest_open.map(|first_offset| OpenTransaction { producer_id: None, first_offset }),
             ),
-            next_leader: successor(topic, &standings),
-            trouble: inspection.trouble(topic, partition),
+            next_leader: successor(topic, &replica_states),
+            trouble: inspection.diagnose(topic, partition),
             id,
         }
     }
@@ -240,21 +241,21 @@ impl Explanation {
             None => "nobody, since no other replica is alive and in sync".to_owned(),
         };
         writeln!(out, "  Next leader:         {next}")?;
-        self.trouble.iter().try_for_each(|Trouble { condition, cause, way_out }| {
+        self.trouble.iter().try_for_each(|Diagnosis { condition, cause, way_out }| {
             writeln!(out, "  {condition}\n    Cause:   {cause}\n    Way out: {way_out}")
         })
     }
 }
 
 /// Whom the controller would elect if the leader went now.
-fn successor(topic: &Topic, standings: &[(BrokerId, Standing)]) -> Option<Successor> {
-    let first = |wanted: &[Standing], unclean| {
-        let &(broker, _) = standings.iter().find(|(_, standing)| wanted.contains(standing))?;
+fn successor(topic: &Topic, replica_states: &[(BrokerId, ReplicaState)]) -> Option<Successor> {
+    let first = |wanted: &[ReplicaState], unclean| {
+        let &(broker, _) = replica_states.iter().find(|(_, standing)| wanted.contains(standing))?;
         Some(Successor { broker, unclean })
     };
     let may_lose_records = topic.resolved.unclean_leader_election_enable;
-    first(&[Standing::InSync], false).or_else(|| {
-        first(&[Standing::Behind, Standing::Disconnected, Standing::BeingAdded], true)
+    first(&[ReplicaState::InSync], false).or_else(|| {
+        first(&[ReplicaState::Behind, ReplicaState::Disconnected, ReplicaState::BeingAdded], true)
             .filter(|_| may_lose_records)
     })
 }

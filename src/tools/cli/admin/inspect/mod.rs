@@ -1,30 +1,34 @@
-//! The tools that answer "why?", from everything that the cluster will tell.
+//! Gathers the facts for `zurau status` and `zurau explain` from the brokers and ZooKeeper:
+//! connection failures, mismatched settings, refusals to use ZooKeeper, and stray logs.
 
-mod connections;
+mod diagnosis;
 pub mod explain;
-mod lost_state;
 pub mod status;
-mod trouble;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use itertools::Itertools;
+use tokio::time::timeout;
+use zurau_client::Failure;
 use zurau_client::admin::{Admin, ConfigResource};
 use zurau_client::cluster::Topics;
 use zurau_wire::config::{Properties, keys};
-use zurau_wire::ids::{BrokerId, TopicName, TopicPartition};
+use zurau_wire::ids::{Address, BrokerId, TopicName, TopicPartition};
 use zurau_wire::security::zookeeper::tool_options;
-use zurau_zk::Zookeeper;
+use zurau_zk::{MismatchReport, Registration, Zookeeper};
 
-use self::connections::Membership;
-use super::target::{Survey, Target, effective_configs};
+use super::target::{ClusterSnapshot, Target, effective_configs};
 
 /// These tools are run when something is broken, so they wait only this long for any one detail.
 const DETAIL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The cluster from both sides: the one that the user named, and the other if it can be reached.
+/// The cluster as seen through both the brokers and ZooKeeper. The side that the user did not name
+/// is used only if it can be reached.
 struct Inspection {
-    survey: Survey,
+    snapshot: ClusterSnapshot,
     admin: Option<Admin>,
     /// The replicas that each moving partition is gaining.
     moves: BTreeMap<TopicPartition, Vec<BrokerId>>,
@@ -33,8 +37,8 @@ struct Inspection {
     membership: Membership,
 }
 
-/// What can be had in good time.
-async fn detail<T, E>(asking: impl Future<Output = Result<T, E>>) -> Option<T> {
+/// The result of a query, or `None` if it fails or exceeds [`DETAIL_TIMEOUT`].
+async fn best_effort<T, E>(asking: impl Future<Output = Result<T, E>>) -> Option<T> {
     tokio::time::timeout(DETAIL_TIMEOUT, asking).await.ok()?.ok()
 }
 
@@ -44,31 +48,31 @@ impl Inspection {
         admin: Option<Admin>,
         topics: &[TopicName],
     ) -> anyhow::Result<Self> {
-        let survey = target.survey(topics).await?;
+        let snapshot = target.snapshot(topics).await?;
         let (moves, settings, membership) = Default::default();
-        let mut inspection = Self { survey, admin: None, moves, settings, membership };
+        let mut inspection = Self { snapshot, admin: None, moves, settings, membership };
         let Some(admin) = admin else { return Ok(inspection) };
 
         let inherited = async {
             let Target::Zookeeper(_) = target else { return None };
-            detail(effective_configs(&admin, topics)).await
+            best_effort(effective_configs(&admin, topics)).await
         };
         // ZooKeeper does not record which replicas are on a failed disk, but the brokers know.
         let metadata = async {
             let Target::Zookeeper(_) = target else { return None };
-            detail(async {
+            best_effort(async {
                 admin.metadata_at(admin.cluster().controller().await?, Topics::Named(topics)).await
             })
             .await
         };
         let (moves, settings, inherited, metadata) = tokio::join!(
-            detail(admin.reassignments()),
-            detail(broker_settings(&admin)),
+            best_effort(admin.reassignments()),
+            best_effort(broker_settings(&admin)),
             inherited,
             metadata
         );
         let mut inherited = inherited.unwrap_or_default();
-        for topic in &mut inspection.survey.topics {
+        for topic in &mut inspection.snapshot.topics {
             let configs = inherited.remove(&topic.name);
             topic.inherit(configs.unwrap_or_default());
             for partition in &mut topic.partitions {
@@ -94,14 +98,14 @@ impl Inspection {
         read: impl AsyncFnOnce(&Zookeeper) -> zurau_zk::Result<T>,
     ) -> Option<T> {
         let admin = match target {
-            Target::Zookeeper(zookeeper) => return detail(read(zookeeper)).await,
+            Target::Zookeeper(zookeeper) => return best_effort(read(zookeeper)).await,
             Target::Brokers(admin) => admin,
         };
-        let cluster_id = detail(admin.metadata(Topics::Named(&[]))).await?.cluster_id;
+        let cluster_id = best_effort(admin.metadata(Topics::Named(&[]))).await?.cluster_id;
         let connect = self.settings.get(keys::ZOOKEEPER_CONNECT.name)?;
-        let zookeeper = detail(Zookeeper::connect(tool_options(connect).ok()?)).await?;
-        let is_ours = detail(zookeeper.cluster_id()).await == Some(cluster_id);
-        let found = if is_ours { detail(read(&zookeeper)).await } else { None };
+        let zookeeper = best_effort(Zookeeper::connect(tool_options(connect).ok()?)).await?;
+        let is_ours = best_effort(zookeeper.cluster_id()).await == Some(cluster_id);
+        let found = if is_ours { best_effort(read(&zookeeper)).await } else { None };
         zookeeper.close().await;
         found
     }
@@ -111,4 +115,142 @@ async fn broker_settings(admin: &Admin) -> anyhow::Result<Properties> {
     let controller = admin.cluster().controller().await?;
     let entries = admin.config(&ConfigResource::Broker(Some(controller))).await?;
     Ok(entries.into_iter().filter_map(|entry| Some((entry.name, entry.value?))).collect())
+}
+
+/// The live brokers' registrations and connection failures. Empty if ZooKeeper is unreachable.
+#[derive(Default)]
+pub struct Membership {
+    registrations: Vec<Registration>,
+    /// Why the first broker cannot connect to the second.
+    failures: BTreeMap<(BrokerId, BrokerId), String>,
+}
+
+impl Membership {
+    pub async fn read(zookeeper: &Zookeeper) -> zurau_zk::Result<Self> {
+        let (registrations, reports) =
+            tokio::try_join!(zookeeper.brokers(), zookeeper.peer_failures())?;
+        let failures =
+            registrations.iter().cartesian_product(&registrations).filter_map(|(from, to)| {
+                let cause = reports.get(&from.info.id)?.get(&to.epoch)?;
+                Some(((from.info.id, to.info.id), cause.clone()))
+            });
+        let failures = failures.collect();
+        Ok(Self { registrations, failures })
+    }
+
+    pub fn cannot_connect(&self, from: BrokerId, to: BrokerId) -> bool {
+        self.failures.contains_key(&(from, to))
+    }
+
+    /// A sentence for each mismatch between brokers.
+    pub fn mismatches(&self) -> Vec<String> {
+        let pairs = self.registrations.iter().map(|it| &it.info).array_combinations();
+        let shared = pairs.filter_map(|[first, second]| {
+            let address = &first.endpoint_shared_with(second)?.address;
+            Some(format!(
+                "Brokers {} and {} both advertise {address}; give each its own \
+                 advertised.listeners.",
+                first.id, second.id
+            ))
+        });
+        let failed = self.failures.iter().map(|((from, to), cause)| {
+            format!(
+                "Broker {from} cannot connect to broker {to} ({cause}); compare their listeners, \
+                 certificates and SASL settings."
+            )
+        });
+        shared.chain(failed).collect()
+    }
+}
+
+impl Inspection {
+    /// Checks that a broker answers, and returns the reason if not. With `--zookeeper` the user has
+    /// chosen no listener, so any with this tool's security protocol will do.
+    pub async fn check_answers(
+        &self,
+        target: &Target,
+        id: BrokerId,
+        address: &Address,
+    ) -> Result<(), String> {
+        let mut problem = format!(
+            "Broker {id} is registered but does not answer at {address}; check that it runs, and \
+             its advertised.listeners."
+        );
+        let Some(admin) = &self.admin else { return Err(problem) };
+        let mut addresses = vec![address];
+        let registration = self.membership.registrations.iter().find(|it| it.info.id == id);
+        if let (Target::Zookeeper(_), Some(Registration { info, .. })) = (target, registration) {
+            let ours = admin.cluster().options().dialer.protocol();
+            let usable = info.endpoints.iter().filter(|endpoint| endpoint.protocol == ours);
+            addresses = usable.map(|endpoint| &endpoint.address).collect();
+            if addresses.is_empty() {
+                let theirs =
+                    info.endpoints.iter().map(|it| it.protocol.name()).unique().join(" or ");
+                return Err(format!(
+                    "Broker {id} cannot be asked, because it takes only {theirs}; give this tool \
+                     such a security.protocol with --command-config."
+                ));
+            }
+        }
+        let ask = async |at| (at, timeout(DETAIL_TIMEOUT, admin.is_other_broker(at, id)).await);
+        let mut answers: FuturesUnordered<_> = addresses.into_iter().map(ask).collect();
+        while let Some((at, answer)) = answers.next().await {
+            problem = match answer.map(|answer| answer.map_err(|error| error.failure)) {
+                Ok(Ok(false)) => return Ok(()),
+                Ok(Ok(true)) => format!(
+                    "Another broker answers at {at}, which broker {id} advertises; correct its \
+                     advertised.listeners."
+                ),
+                Ok(Err(cause @ (Failure::Tls(_) | Failure::Refused(_)))) => format!(
+                    "Broker {id} at {at} refuses this tool ({cause}); check --command-config, and \
+                     the broker's users and certificates."
+                ),
+                _ => continue,
+            };
+        }
+        Err(problem)
+    }
+}
+
+impl Inspection {
+    /// What each broker said on refusing to use ZooKeeper.
+    pub async fn zookeeper_refusals(&self, target: &Target) -> Vec<String> {
+        let reports = match target {
+            Target::Zookeeper(zookeeper) => best_effort(zookeeper.mismatch_reports()).await,
+            Target::Brokers(_) => self.reports_via_brokers().await,
+        };
+        reports.into_iter().flatten().map(|(_, report)| report.message).collect()
+    }
+
+    /// Reads the reports through the brokers' `zookeeper.connect`. From this machine that may lead
+    /// to another cluster, so reports are filtered by the brokers' cluster id. ZooKeeper's own
+    /// cluster id is not used, because it may be the very thing that is wrong.
+    async fn reports_via_brokers(&self) -> Option<Vec<(BrokerId, MismatchReport)>> {
+        let cluster_id =
+            best_effort(self.admin.as_ref()?.metadata(Topics::Named(&[]))).await?.cluster_id;
+        let connect = self.settings.get(keys::ZOOKEEPER_CONNECT.name)?;
+        let zookeeper = best_effort(Zookeeper::connect(tool_options(connect).ok()?)).await?;
+        let reports = best_effort(zookeeper.mismatch_reports()).await;
+        zookeeper.close().await;
+        let is_ours = |(_, it): &(_, MismatchReport)| cluster_id.as_ref() == Some(&it.cluster_id);
+        Some(reports?.into_iter().filter(is_ours).collect())
+    }
+
+    /// A note for each log that a broker has set aside.
+    pub async fn strays(&self) -> Vec<String> {
+        let Some(admin) = &self.admin else { return Vec::new() };
+        let notes = self.snapshot.brokers.keys().map(|&id| async move {
+            let directories = best_effort(admin.log_dirs(id)).await.into_iter().flatten();
+            directories.flat_map(move |directory| {
+                directory.strays.into_iter().map(move |(folder, bytes)| {
+                    format!(
+                        "Broker {id} has set aside {}/{folder} ({bytes} bytes), a log that \
+                         ZooKeeper does not know; read it with `zurau dump-log`, or remove it.",
+                        directory.path
+                    )
+                })
+            })
+        });
+        join_all(notes).await.into_iter().flatten().collect()
+    }
 }

@@ -13,7 +13,7 @@ use zurau_wire::config::keys;
 use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicName, TopicPartition};
 
 use super::Inspection;
-use super::trouble::Trouble;
+use super::diagnosis::Diagnosis;
 use crate::cli::admin::target::{Target, TargetArgs};
 use crate::cli::output::{OutputArgs, say_error};
 
@@ -47,8 +47,8 @@ struct Status {
     partitions: usize,
     /// What is wrong with the cluster as a whole.
     problems: Vec<String>,
-    troubled_partitions: Vec<Troubled>,
-    /// What is worth knowing, but not ill health.
+    troubled_partitions: Vec<UnhealthyPartitions>,
+    /// Remarks that do not make the cluster unhealthy.
     notes: Vec<String>,
 }
 
@@ -65,11 +65,11 @@ struct BrokerStatus {
     replicas: usize,
 }
 
-/// Partitions with one and the same trouble.
+/// Partitions that have the same diagnosis.
 #[derive(Serialize)]
-struct Troubled {
+struct UnhealthyPartitions {
     #[serde(flatten)]
-    trouble: Trouble,
+    trouble: Diagnosis,
     partitions: Vec<TopicPartition>,
 }
 
@@ -112,7 +112,7 @@ impl Status {
     async fn of(flags: &TargetArgs, target: &Target) -> anyhow::Result<Self> {
         let admin = flags.brokers(target).await?;
         let inspection = Inspection::of(target, admin, &target.topic_names().await?).await?;
-        let survey = &inspection.survey;
+        let snapshot = &inspection.snapshot;
         let (mut problems, strays, brokers, elected) = tokio::join!(
             inspection.zookeeper_refusals(target),
             inspection.strays(),
@@ -120,15 +120,15 @@ impl Status {
             inspection.ask_zookeeper(target, async |zookeeper| zookeeper.controller().await)
         );
         // A broker names the last controller that it heard from; ZooKeeper knows better.
-        let controller = elected.map_or(survey.controller, |it| it.map(|it| it.broker));
+        let controller = elected.map_or(snapshot.controller, |it| it.map(|it| it.broker));
         let (further, mut notes) = remarks(&inspection, controller, &brokers);
         problems.extend(further);
         notes.extend(strays);
 
-        let mut troubles: BTreeMap<Trouble, Vec<TopicPartition>> = BTreeMap::new();
-        for topic in survey.topics.iter().filter(|topic| !topic.marked_for_deletion) {
+        let mut troubles: BTreeMap<Diagnosis, Vec<TopicPartition>> = BTreeMap::new();
+        for topic in snapshot.topics.iter().filter(|topic| !topic.marked_for_deletion) {
             for partition in &topic.partitions {
-                if let Some(trouble) = inspection.trouble(topic, partition) {
+                if let Some(trouble) = inspection.diagnose(topic, partition) {
                     let id = topic.name.partition(partition.partition);
                     troubles.entry(trouble).or_default().push(id);
                 }
@@ -139,11 +139,11 @@ impl Status {
             controller,
             controller_epoch: elected.flatten().map(|controller| controller.epoch),
             brokers,
-            topics: survey.topics.len(),
-            partitions: survey.topics.iter().map(|topic| topic.partitions.len()).sum(),
+            topics: snapshot.topics.len(),
+            partitions: snapshot.topics.iter().map(|topic| topic.partitions.len()).sum(),
             problems,
             troubled_partitions: (troubles.into_iter())
-                .map(|(trouble, partitions)| Troubled { trouble, partitions })
+                .map(|(trouble, partitions)| UnhealthyPartitions { trouble, partitions })
                 .collect(),
             notes,
         })
@@ -169,7 +169,7 @@ impl Status {
         for problem in &self.problems {
             writeln!(out, "\n{problem}")?;
         }
-        for Troubled { trouble, partitions } in &self.troubled_partitions {
+        for UnhealthyPartitions { trouble, partitions } in &self.troubled_partitions {
             writeln!(out, "\n{}: {}", trouble.condition, partitions.iter().format(", "))?;
             writeln!(out, "  Cause:   {}\n  Way out: {}", trouble.cause, trouble.way_out)?;
         }
@@ -181,10 +181,10 @@ impl Status {
 }
 
 async fn brokers(inspection: &Inspection, target: &Target) -> Vec<BrokerStatus> {
-    let partitions = || inspection.survey.topics.iter().flat_map(|topic| &topic.partitions);
+    let partitions = || inspection.snapshot.topics.iter().flat_map(|topic| &topic.partitions);
     let leads = &partitions().filter_map(|partition| partition.leader).counts();
     let replicas = &partitions().flat_map(|partition| &partition.replicas).counts();
-    join_all(inspection.survey.brokers.iter().map(|(&id, place)| async move {
+    join_all(inspection.snapshot.brokers.iter().map(|(&id, place)| async move {
         let problem = inspection.check_answers(target, id, &place.address).await.err();
         BrokerStatus {
             id,
@@ -204,7 +204,7 @@ fn remarks(
     controller: Option<BrokerId>,
     brokers: &[BrokerStatus],
 ) -> (Vec<String>, Vec<String>) {
-    let topics = &inspection.survey.topics;
+    let topics = &inspection.snapshot.topics;
     let (mut problems, mut notes) = (Vec::new(), Vec::new());
     if brokers.is_empty() {
         problems.push("No broker is running.".to_owned());

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::json;
 use zurau_broker::controller::placement::{Racks, Ring};
 use zurau_client::admin::Admin;
-use zurau_client::cluster::Patience;
+use zurau_client::cluster::Backoff;
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{ReassignmentPlan, Zookeeper};
@@ -192,18 +192,18 @@ impl Args {
         }
         self.throttle.mark_replicas(zookeeper, plan, current).await?;
         self.throttle.set_rates(zookeeper, plan, current).await?;
-        // A broker that is told the directory first creates its new replica right there.
+        // Directories are requested first, so that a broker creates a new replica in the right one.
         let mut log_dirs = plan.log_dirs.clone();
         request_log_dirs(admin, &mut log_dirs).await?;
         ensure!(
             zookeeper.request_reassignment(&plan.replicas).await?,
             "Another plan was started at the same moment; run this one when that is complete"
         );
-        let mut patience = Patience::new(Duration::from_millis(self.timeout.into()));
+        let mut backoff = Backoff::new(Duration::from_millis(self.timeout.into()));
         while !log_dirs.is_empty() {
             let brokers = log_dirs.keys().join(", ");
             ensure!(
-                patience.pause().await,
+                backoff.pause().await,
                 "The plan has started, but within --timeout broker {brokers} had no replica to move"
             );
             request_log_dirs(admin, &mut log_dirs).await?;

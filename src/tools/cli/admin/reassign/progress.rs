@@ -37,7 +37,8 @@ pub struct Step {
 }
 
 pub async fn steps(zookeeper: &Zookeeper, admin: &Admin, plan: &Plan) -> anyhow::Result<Vec<Step>> {
-    // In this order, since the controller stores a new assignment before it shortens the request.
+    // The plan is read first, because the controller stores a new assignment before it removes the
+    // partition from the plan.
     let running = zookeeper.reassignment_plan().await?.map(|it| it.value).unwrap_or_default();
     let assignments = zookeeper.assignments(&plan.topics()).await?;
     let moves = plan.replicas.iter().map(|(id, wanted)| {
@@ -106,7 +107,8 @@ async fn origins(zookeeper: &Zookeeper, plan: &Plan) -> anyhow::Result<Reassignm
     Ok(origins.collect())
 }
 
-/// The bytes that the new copies hold, and the bytes that they will: each as much as the largest.
+/// The bytes copied so far, and the expected total. Each new replica is expected to reach the size
+/// of the partition's largest.
 fn bytes_copied(
     plan: &Plan,
     origins: &ReassignmentPlan,

@@ -8,7 +8,7 @@ use zurau_client::cluster::PartitionMetadata;
 use zurau_wire::config::Properties;
 use zurau_wire::ids::TopicName;
 
-use crate::cli::admin::target::{Survey, Target, Topic};
+use crate::cli::admin::target::{ClusterSnapshot, Target, Topic};
 use crate::cli::output::OutputArgs;
 
 #[derive(clap::Args)]
@@ -67,9 +67,9 @@ pub async fn list(
 }
 
 impl Filter {
-    pub fn describe(&self, survey: &Survey, output: &OutputArgs) -> anyhow::Result<()> {
-        let described = survey.topics.iter().filter_map(|topic| {
-            let shown = topic.partitions.iter().filter(|it| self.shows(survey, topic, it));
+    pub fn describe(&self, snapshot: &ClusterSnapshot, output: &OutputArgs) -> anyhow::Result<()> {
+        let described = snapshot.topics.iter().filter_map(|topic| {
+            let shown = topic.partitions.iter().filter(|it| self.shows(snapshot, topic, it));
             let partitions = shown.collect_vec();
             let has_overrides = self.topics_with_overrides && !topic.configs.is_empty();
             (has_overrides || !partitions.is_empty()).then(|| Description {
@@ -93,12 +93,17 @@ impl Filter {
             || self.at_min_isr_partitions
     }
 
-    fn shows(&self, survey: &Survey, topic: &Topic, partition: &PartitionMetadata) -> bool {
+    fn shows(
+        &self,
+        snapshot: &ClusterSnapshot,
+        topic: &Topic,
+        partition: &PartitionMetadata,
+    ) -> bool {
         let in_sync = partition.isr.len();
         if self.under_replicated_partitions {
             in_sync < partition.replicas.len()
         } else if self.unavailable_partitions {
-            survey.live_leader(partition).is_none()
+            snapshot.live_leader(partition).is_none()
         } else if self.under_min_isr_partitions {
             partition.leader.is_none() || in_sync < topic.resolved.min_insync_replicas
         } else if self.at_min_isr_partitions {

@@ -111,7 +111,7 @@ impl Args {
             if self.list {
                 describe::list(target, &topics, &self.output).await
             } else if self.describe {
-                self.filter.describe(&target.survey(&topics).await?, &self.output)
+                self.filter.describe(&target.snapshot(&topics).await?, &self.output)
             } else if self.alter {
                 self.alter(target, &topics, &config).await
             } else {
@@ -187,7 +187,7 @@ impl Args {
                 say!("Created topic {topic}.");
             }
         }
-        target.settle(&[topic], 1).await;
+        target.await_propagation(&[topic], 1).await;
         Ok(())
     }
 
@@ -206,11 +206,12 @@ impl Args {
             &topics.iter().filter(|topic| !pattern.names(topic)).cloned().collect_vec(),
             "a pattern cannot change its settings (name it, or add --exclude-internal)",
         )?;
-        let topics_before = target.survey(topics).await?.topics;
+        let topics_before = target.snapshot(topics).await?.topics;
         if let (Target::Zookeeper(zookeeper), Some(total)) = (target, self.partitions)
             && self.changes_settings()
         {
-            // A number that is refused must not leave the settings changed.
+            // Validate first, so that a refused partition count does not leave the settings
+            // changed.
             let mut editor = self.editor(zookeeper).await?.validate_only(true);
             for topic in &topics_before {
                 editor.grow(&topic.name, total, self.added_to(topic)).await?;
@@ -235,7 +236,7 @@ impl Args {
             }
         }
         if let Some(total) = self.partitions {
-            target.settle(topics, total.try_into()?).await;
+            target.await_propagation(topics, total.try_into()?).await;
         }
         Ok(())
     }
@@ -302,7 +303,7 @@ async fn delete(target: &Target, topics: &[TopicName]) -> anyhow::Result<()> {
             }
         }
     }
-    target.settle(topics, 0).await;
+    target.await_propagation(topics, 0).await;
     Ok(())
 }
 

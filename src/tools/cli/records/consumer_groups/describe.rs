@@ -7,7 +7,7 @@ use std::io::{self, Write};
 
 use itertools::Itertools;
 use serde::Serialize;
-use zurau_client::admin::{Admin, Isolation, Position};
+use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec};
 use zurau_client::cluster::Cluster;
 use zurau_client::consumer::{Group, GroupDescription, MemberDescription};
 use zurau_wire::ids::{Offset, TopicPartition};
@@ -101,9 +101,10 @@ async fn progress(
         busiest_first.flat_map(|member| member.assignment.iter().map(move |id| (id, Some(member))));
     let rows =
         assigned.chain(committed.keys().map(|id| (id, None))).unique_by(|row| row.0).collect_vec();
-    let questions = rows.iter().map(|row| (row.0.clone(), Position::Latest)).collect();
-    let ends =
-        Admin::new(cluster.clone()).list_offsets(&questions, Isolation::ReadUncommitted).await?;
+    let questions = rows.iter().map(|row| (row.0.clone(), OffsetSpec::Latest)).collect();
+    let ends = Admin::new(cluster.clone())
+        .list_offsets(&questions, IsolationLevel::ReadUncommitted)
+        .await?;
     let row = |(id, member): (&TopicPartition, Option<&MemberDescription>)| {
         let current_offset = committed.get(id).copied();
         let log_end_offset = ends.get(id).and_then(|end| end.ok().flatten());

@@ -145,7 +145,7 @@ async fn select(
     Ok(selected)
 }
 
-/// What could be done for the other groups has been; now these make the command fail.
+/// Fails the command with the groups' problems, after the other groups have been handled.
 fn fail_with(problems: &[String]) -> anyhow::Result<()> {
     ensure!(problems.is_empty(), "{}", problems.join("\n"));
     Ok(())

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, ensure};
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
-use zurau_client::admin::{Admin, Isolation, Position};
+use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec};
 use zurau_client::cluster::Cluster;
 use zurau_client::consumer::{Group, Offsets};
 use zurau_wire::ids::{Offset, TopicPartition};
@@ -96,7 +96,7 @@ impl Reset {
         }
         let selected = select(cluster, topics).await?;
 
-        // Nothing is committed until every group's plan stands.
+        // Nothing is committed until the new offsets of every group are known.
         let (mut plan, mut problems) = (Plan::new(), Vec::new());
         for id in ids {
             let mut group = Group::new(cluster, id);
@@ -145,9 +145,9 @@ impl Reset {
         listed: Option<&Offsets>,
     ) -> anyhow::Result<Offsets> {
         let (starts, ends) =
-            (log.find(Position::Earliest).await?, log.find(Position::Latest).await?);
+            (log.find(OffsetSpec::Earliest).await?, log.find(OffsetSpec::Latest).await?);
         let by_time = match self.to_datetime.or(self.by_duration) {
-            Some(moment) => log.find(Position::Time(moment.as_millisecond())).await?,
+            Some(moment) => log.find(OffsetSpec::Time(moment.as_millisecond())).await?,
             None => Offsets::new(),
         };
         let mut offsets = Offsets::new();
@@ -181,10 +181,10 @@ struct Log {
 
 impl Log {
     /// Leaves a partition out only if it has no record as late as the time asked for.
-    async fn find(&self, position: Position) -> anyhow::Result<Offsets> {
+    async fn find(&self, position: OffsetSpec) -> anyhow::Result<Offsets> {
         let questions: BTreeMap<_, _> =
             self.partitions.iter().map(|id| (id.clone(), position)).collect();
-        let answers = self.admin.list_offsets(&questions, Isolation::ReadUncommitted).await?;
+        let answers = self.admin.list_offsets(&questions, IsolationLevel::ReadUncommitted).await?;
         let found = answers.into_iter().filter_map(|(id, answer)| match answer {
             Ok(offset) => Some(Ok((id, offset?))),
             Err(ErrorCode::UnknownTopicOrPartition) => {

@@ -15,7 +15,7 @@ use super::Report;
 use super::segment::Segment;
 use crate::cli::output::say_error;
 
-/// How much is shown. From `Text` on, the contents of records are.
+/// How much is printed. `Text` and the later levels include the records' contents.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
     Batches,

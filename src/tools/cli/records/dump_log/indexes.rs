@@ -22,7 +22,7 @@ pub enum Depth {
     Print,
 }
 
-/// Reports the entries that do not rise. Returns the segment, unless that is all that was asked.
+/// Reports index entries that are out of order. Returns the segment, unless `depth` is `Sanity`.
 fn check_order<E>(
     report: &mut Report,
     path: &Path,

@@ -10,7 +10,7 @@ use zurau_wire::ids::BrokerId;
 use super::Inspection;
 use crate::cli::admin::target::Topic;
 
-/// From the worst down.
+/// Ordered from the most severe to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Condition {
@@ -20,7 +20,7 @@ pub enum Condition {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Trouble {
+pub struct Diagnosis {
     pub condition: Condition,
     pub cause: String,
     pub way_out: String,
@@ -28,7 +28,7 @@ pub struct Trouble {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum ReplicaState {
     Leader,
     InSync,
     /// A reassignment is filling it.
@@ -40,7 +40,7 @@ pub enum Standing {
     Down,
 }
 
-impl Standing {
+impl ReplicaState {
     pub fn is_online(self) -> bool {
         !matches!(self, Self::Down | Self::LogDirFailed)
     }
@@ -69,45 +69,45 @@ impl Standing {
 }
 
 impl Inspection {
-    /// Each replica's standing, in assignment order.
-    pub fn standings(
+    /// Each replica's state, in assignment order.
+    pub fn replica_states(
         &self,
         topic: &Topic,
         partition: &PartitionMetadata,
-    ) -> Vec<(BrokerId, Standing)> {
+    ) -> Vec<(BrokerId, ReplicaState)> {
         let adding = self.moves.get(&topic.name.partition(partition.partition));
         let is_disconnected = |id: BrokerId| {
             partition.leader.is_some_and(|leader| self.membership.cannot_connect(id, leader))
-                || self.survey.controller.is_some_and(|it| self.membership.cannot_connect(it, id))
+                || self.snapshot.controller.is_some_and(|it| self.membership.cannot_connect(it, id))
         };
-        let standing = |id: BrokerId| {
-            if !self.survey.brokers.contains_key(&id) {
-                Standing::Down
+        let state = |id: BrokerId| {
+            if !self.snapshot.brokers.contains_key(&id) {
+                ReplicaState::Down
             } else if partition.offline_replicas.contains(&id) {
-                Standing::LogDirFailed
+                ReplicaState::LogDirFailed
             } else if partition.leader == Some(id) {
-                Standing::Leader
+                ReplicaState::Leader
             } else if partition.isr.contains(&id) {
-                Standing::InSync
+                ReplicaState::InSync
             } else if is_disconnected(id) {
-                Standing::Disconnected
+                ReplicaState::Disconnected
             } else if adding.is_some_and(|adding| adding.contains(&id)) {
-                Standing::BeingAdded
+                ReplicaState::BeingAdded
             } else {
-                Standing::Behind
+                ReplicaState::Behind
             }
         };
-        partition.replicas.iter().map(|&id| (id, standing(id))).collect()
+        partition.replicas.iter().map(|&id| (id, state(id))).collect()
     }
 
-    pub fn trouble(&self, topic: &Topic, partition: &PartitionMetadata) -> Option<Trouble> {
-        let standings = self.standings(topic, partition);
-        if !standings.iter().any(|&(_, standing)| standing == Standing::Leader) {
-            return Some(offline(topic, partition, &standings));
+    pub fn diagnose(&self, topic: &Topic, partition: &PartitionMetadata) -> Option<Diagnosis> {
+        let replica_states = self.replica_states(topic, partition);
+        if !replica_states.iter().any(|&(_, state)| state == ReplicaState::Leader) {
+            return Some(offline(topic, partition, &replica_states));
         }
-        let (required, assigned) = (topic.resolved.min_insync_replicas, standings.len());
+        let (required, assigned) = (topic.resolved.min_insync_replicas, replica_states.len());
         if assigned < required {
-            return Some(Trouble {
+            return Some(Diagnosis {
                 condition: Condition::UnderMinIsr,
                 cause: format!("min.insync.replicas is {required}, with only {assigned} assigned"),
                 way_out: "lower it with `zurau configs`, or add replicas with `zurau \
@@ -115,15 +115,15 @@ impl Inspection {
                     .to_owned(),
             });
         }
-        let missing = standings.iter().filter(|(_, standing)| {
-            !matches!(standing, Standing::Leader | Standing::InSync | Standing::BeingAdded)
+        let missing = replica_states.iter().filter(|(_, state)| {
+            !matches!(state, ReplicaState::Leader | ReplicaState::InSync | ReplicaState::BeingAdded)
         });
         let missing = missing.collect_vec();
         let too_few = partition.isr.len() < required;
-        (!missing.is_empty()).then(|| Trouble {
+        (!missing.is_empty()).then(|| Diagnosis {
             condition: if too_few { Condition::UnderMinIsr } else { Condition::UnderReplicated },
-            cause: missing.iter().map(|(id, standing)| standing.cause(*id)).join("; "),
-            way_out: missing.iter().map(|(id, standing)| standing.way_out(*id)).join("; "),
+            cause: missing.iter().map(|(id, state)| state.cause(*id)).join("; "),
+            way_out: missing.iter().map(|(id, state)| state.way_out(*id)).join("; "),
         })
     }
 }
@@ -131,34 +131,34 @@ impl Inspection {
 fn offline(
     topic: &Topic,
     partition: &PartitionMetadata,
-    standings: &[(BrokerId, Standing)],
-) -> Trouble {
+    replica_states: &[(BrokerId, ReplicaState)],
+) -> Diagnosis {
     let condition = Condition::Offline;
     // A partition that never had a leader can start on any of its replicas.
     let is_eligible = |id: &BrokerId| partition.isr.is_empty() || partition.isr.contains(id);
-    let eligible = standings.iter().filter(|(id, _)| is_eligible(id)).collect_vec();
-    if let Some((id, _)) = eligible.iter().find(|(_, standing)| standing.is_online()) {
-        return Trouble {
+    let eligible = replica_states.iter().filter(|(id, _)| is_eligible(id)).collect_vec();
+    if let Some((id, _)) = eligible.iter().find(|(_, state)| state.is_online()) {
+        return Diagnosis {
             condition,
             cause: format!("broker {id} could lead, but has not been elected"),
             way_out: format!("look at the logs of the controller and of broker {id}"),
         };
     }
-    let mut causes = eligible.iter().map(|(id, standing)| standing.cause(*id)).join("; ");
-    let mut way_out = eligible.iter().map(|(id, standing)| standing.way_out(*id)).join(", or ");
+    let mut causes = eligible.iter().map(|(id, state)| state.cause(*id)).join("; ");
+    let mut way_out = eligible.iter().map(|(id, state)| state.way_out(*id)).join(", or ");
     if eligible.is_empty() {
         let isr = partition.isr.iter().join(",");
         causes = format!("the ISR names only broker {isr}, which is no replica");
         way_out = format!("if broker {isr} holds the records, add it to the replicas");
     }
-    if let Some((id, _)) = standings.iter().find(|(_, standing)| standing.is_online()) {
+    if let Some((id, _)) = replica_states.iter().find(|(_, state)| state.is_online()) {
         way_out += &format!(
             "; or give up the records that broker {id} lacks, with `zurau leader-election \
              --election-type unclean --topic {} --partition {}`",
             topic.name, partition.partition
         );
     }
-    Trouble { condition, cause: format!("no in-sync replica is left: {causes}"), way_out }
+    Diagnosis { condition, cause: format!("no in-sync replica is left: {causes}"), way_out }
 }
 
 impl fmt::Display for Condition {
@@ -171,7 +171,7 @@ impl fmt::Display for Condition {
     }
 }
 
-impl fmt::Display for Standing {
+impl fmt::Display for ReplicaState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Leader => "leader",

@@ -1,4 +1,4 @@
-//! How a lesson speaks: steps, findings and claims, each by the name of its words.
+//! One run of a lesson. It reports steps, findings and claims, and looks up their text by name.
 
 use std::sync::Arc;
 
@@ -7,45 +7,45 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use zurau_wire::ids::TopicPartition;
 
-use super::{Beat, Cue, LessonWords};
+use super::{LessonEvent, LessonWords, Prediction};
 use crate::console::{Classroom, Language, Phrase};
 
-pub struct Class {
+pub struct LessonRun {
     pub room: Arc<Classroom>,
     words: LessonWords,
-    /// What any later phrase may mention.
+    /// The values for placeholders, which all later phrases may use.
     known: Value,
     steps_begun: usize,
     /// The timeline's revision when the current step began to act.
     pub since: u64,
-    tell: Box<dyn Fn(Beat) + Send + Sync>,
-    cues: mpsc::Receiver<Cue>,
+    tell: Box<dyn Fn(LessonEvent) + Send + Sync>,
+    inputs: mpsc::Receiver<Prediction>,
 }
 
-impl Class {
+impl LessonRun {
     pub fn new(
         room: Arc<Classroom>,
         words: LessonWords,
-        tell: Box<dyn Fn(Beat) + Send + Sync>,
-        cues: mpsc::Receiver<Cue>,
+        tell: Box<dyn Fn(LessonEvent) + Send + Sync>,
+        inputs: mpsc::Receiver<Prediction>,
     ) -> Self {
-        Self { room, words, known: Value::Null, steps_begun: 0, since: 0, tell, cues }
+        Self { room, words, known: Value::Null, steps_begun: 0, since: 0, tell, inputs }
     }
 
-    /// Gives names to facts, for the words of all that follows.
-    pub fn know(&mut self, facts: Value) {
+    /// Adds values for the placeholders of all later phrases.
+    pub fn add_facts(&mut self, facts: Value) {
         self.known = self.with(facts);
     }
 
     /// Ends the last step, announces the next, and waits for the prediction.
     pub async fn step(&mut self, name: &str) -> anyhow::Result<()> {
         if self.answer() {
-            self.ask(Beat::Pause).await?;
+            self.ask(LessonEvent::Pause).await?;
         }
         let step = &self.words.steps[self.steps_begun];
         assert_eq!(step.name, name, "the words list the steps in the order of the actions");
         self.steps_begun += 1;
-        let beat = Beat::Step {
+        let beat = LessonEvent::Step {
             number: self.steps_begun,
             of: self.words.steps.len(),
             title: step.title.clone(),
@@ -59,18 +59,18 @@ impl Class {
     }
 
     pub fn focus(&self, partition: &TopicPartition) {
-        (self.tell)(Beat::Focus { partition: partition.clone() });
+        (self.tell)(LessonEvent::Focus { partition: partition.clone() });
     }
 
-    /// Tells what was measured.
+    /// Reports a measurement.
     pub fn note(&self, finding: &str, facts: Value) {
-        (self.tell)(Beat::Finding { text: self.word(finding, facts), held: None });
+        (self.tell)(LessonEvent::Finding { text: self.word(finding, facts), held: None });
     }
 
-    /// Tells what was measured, and ends the lesson unless it is what the lesson teaches.
+    /// Reports a measurement, and fails the lesson unless `held` is true.
     pub fn claim(&self, finding: &str, held: bool, facts: Value) -> anyhow::Result<()> {
         let text = self.word(finding, facts);
-        (self.tell)(Beat::Finding { text: text.clone(), held: Some(held) });
+        (self.tell)(LessonEvent::Finding { text: text.clone(), held: Some(held) });
         ensure!(held, "This is not what the lesson claims: {}", text.text(Language::En));
         Ok(())
     }
@@ -80,19 +80,21 @@ impl Class {
             assert_eq!(self.steps_begun, self.words.steps.len(), "every step has its actions");
             self.answer();
         }
-        (self.tell)(Beat::End { failure: outcome.as_ref().err().map(|why| format!("{why:#}")) });
+        (self.tell)(LessonEvent::End {
+            failure: outcome.as_ref().err().map(|why| format!("{why:#}")),
+        });
     }
 
     /// Answers the current step's question, if a step has begun.
     fn answer(&self) -> bool {
         let Some(step) = self.words.steps[..self.steps_begun].last() else { return false };
-        (self.tell)(Beat::Answer { choice: step.answer, why: step.why.fill(&self.known) });
+        (self.tell)(LessonEvent::Answer { choice: step.answer, why: step.why.fill(&self.known) });
         true
     }
 
-    async fn ask(&mut self, beat: Beat) -> anyhow::Result<()> {
+    async fn ask(&mut self, beat: LessonEvent) -> anyhow::Result<()> {
         (self.tell)(beat);
-        self.cues.recv().await.map(drop).context("The lesson was broken off")
+        self.inputs.recv().await.map(drop).context("The lesson was broken off")
     }
 
     fn word(&self, finding: &str, facts: Value) -> Phrase {

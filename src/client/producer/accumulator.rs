@@ -1,6 +1,7 @@
-//! Everything that the producer holds: its topics, their queues, and the open transaction.
+//! The producer's state: its topics, a queue of batches for each partition, and the open
+//! transaction.
 //!
-//! It has no socket and no clock. The caller's `send` fills it, and the tasks empty it.
+//! It does no I/O and reads no clock. `Producer::send` fills it, and the senders drain it.
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -11,30 +12,31 @@ use zurau_wire::ids::{BrokerId, TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::{BatchBuilder, BatchHeader};
 
+use super::config::ProducerConfig;
 use super::partitioner::first_available;
-use super::queue::{Answer, Attempt, Queue, Settled, Stamp};
-use super::{Delivery, Outgoing, ProducerConfig, ProducerError};
+use super::queue::{Attempt, BatchIdentity, BatchResponse, Completed, PartitionQueue};
+use super::record::{Delivery, ProducerError, ProducerRecord};
 use crate::cluster::{ClusterError, Metadata};
 
 /// Why a record could not be taken yet.
-pub enum Obstacle {
+pub enum BlockReason {
     UnknownTopic,
     Full,
 }
 
 pub enum Pushed {
     Taken { delivery: Delivery, opened_batch: bool },
-    Blocked(Obstacle),
+    Blocked(BlockReason),
 }
 
 #[derive(Default)]
 pub struct Transaction {
-    /// Whether the coordinator has heard of it.
+    /// Whether the coordinator knows of the transaction, so that ending it takes an EndTxn request.
     pub started: bool,
     pub failure: Option<ProducerError>,
 }
 
-/// What has been sent, repeats included.
+/// Counts of what has been sent, including retries.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProducerMetrics {
     pub requests: u64,
@@ -46,38 +48,49 @@ pub struct ProducerMetrics {
 #[derive(Default)]
 struct Topic {
     /// Indexed by partition, like `available`. Empty until the topic is known to exist.
-    queues: Vec<Queue>,
+    queues: Vec<PartitionQueue>,
     available: Vec<bool>,
     sticky: usize,
-    /// What the cluster last said in place of the topic's partitions.
+    /// The topic's error code in the latest metadata.
     error: Option<ErrorCode>,
 }
 
-pub struct Buffer {
+pub struct RecordAccumulator {
     pub config: ProducerConfig,
-    pub first_stamp: Option<Stamp>,
+    pub first_identity: Option<BatchIdentity>,
     pub transaction: Option<Transaction>,
     /// Set once, after which nothing more is taken or sent.
     pub fatal: Option<ProducerError>,
-    /// The latest failure that may pass, to explain a wait or a time-out with.
-    pub trouble: Option<ProducerError>,
-    /// A leader is suspected to have moved.
-    pub stale: bool,
+    /// The latest retriable error, which is reported as the cause if a record times out.
+    pub retriable_error: Option<ProducerError>,
+    /// Whether metadata must be refreshed, because a topic is new or a leader may have moved.
+    pub metadata_stale: bool,
     pub metrics: ProducerMetrics,
     topics: IndexMap<TopicName, Topic>,
     bytes: usize,
 }
 
-impl Buffer {
-    pub fn new(config: ProducerConfig, first_stamp: Option<Stamp>) -> Self {
-        let (transaction, fatal, trouble, stale, metrics, topics, bytes) = Default::default();
-        Self { config, first_stamp, transaction, fatal, trouble, stale, metrics, topics, bytes }
+impl RecordAccumulator {
+    pub fn new(config: ProducerConfig, first_identity: Option<BatchIdentity>) -> Self {
+        let (transaction, fatal, retriable_error, metadata_stale, metrics, topics, bytes) =
+            Default::default();
+        Self {
+            config,
+            first_identity,
+            transaction,
+            fatal,
+            retriable_error,
+            metadata_stale,
+            metrics,
+            topics,
+            bytes,
+        }
     }
 
-    /// `now` is asked only when a batch ends or begins.
+    /// Appends a record to a batch. `now` is called only when a batch ends or begins.
     pub fn push(
         &mut self,
-        record: &Outgoing,
+        record: &ProducerRecord,
         timestamp: i64,
         now: impl FnOnce() -> Instant,
     ) -> Result<Pushed, ProducerError> {
@@ -85,17 +98,17 @@ impl Buffer {
         self.admit(size + BatchHeader::SIZE)?;
         let Some(topic) = self.topics.get_mut(record.topic) else {
             self.topics.insert(record.topic.clone(), Topic::default());
-            self.stale = true;
-            return Ok(Pushed::Blocked(Obstacle::UnknownTopic));
+            self.metadata_stale = true;
+            return Ok(Pushed::Blocked(BlockReason::UnknownTopic));
         };
         if topic.queues.is_empty() {
             return match topic.error.filter(|code| !code.is_retriable()) {
                 Some(code) => Err(ClusterError::from(code).into()),
-                None => Ok(Pushed::Blocked(Obstacle::UnknownTopic)),
+                None => Ok(Pushed::Blocked(BlockReason::UnknownTopic)),
             };
         }
         if self.bytes + size + BatchHeader::SIZE > self.config.buffer_memory {
-            return Ok(Pushed::Blocked(Obstacle::Full));
+            return Ok(Pushed::Blocked(BlockReason::Full));
         }
 
         let config = &mut self.config;
@@ -104,7 +117,7 @@ impl Buffer {
             record.partition.or_else(|| config.partitioner.partition(record, &topic.available));
         let partition = chosen.unwrap_or_else(|| {
             if !topic.queues[topic.sticky].has_room(size, config) {
-                topic.queues[topic.sticky].hurry(*now);
+                topic.queues[topic.sticky].end_linger(*now);
                 topic.sticky = first_available(&topic.available, topic.sticky + 1);
             }
             topic.sticky as i32
@@ -116,7 +129,7 @@ impl Buffer {
         if opened_batch {
             queue.open_batch(config, *now);
             self.bytes += BatchHeader::SIZE;
-            self.stale |= queue.leader.is_none();
+            self.metadata_stale |= queue.leader.is_none();
         }
         let (delivery, grown) = queue.push(record, timestamp);
         self.bytes += grown;
@@ -148,11 +161,11 @@ impl Buffer {
         }
     }
 
-    pub fn queues(&mut self) -> impl Iterator<Item = &mut Queue> {
+    pub fn queues(&mut self) -> impl Iterator<Item = &mut PartitionQueue> {
         self.topics.values_mut().flat_map(|topic| &mut topic.queues)
     }
 
-    pub fn queue(&mut self, id: &TopicPartition) -> &mut Queue {
+    pub fn queue(&mut self, id: &TopicPartition) -> &mut PartitionQueue {
         &mut self.topics[&id.topic].queues[id.partition as usize]
     }
 
@@ -160,14 +173,14 @@ impl Buffer {
         self.topics.keys().cloned().collect()
     }
 
-    /// Ends all lingering.
-    pub fn hurry(&mut self, now: Instant) {
-        self.queues().for_each(|queue| queue.hurry(now));
+    /// Makes every batch ready to send, without waiting for `linger.ms`.
+    pub fn end_linger(&mut self, now: Instant) {
+        self.queues().for_each(|queue| queue.end_linger(now));
     }
 
-    /// Takes in new metadata, and gives the leaders.
-    pub fn learn(&mut self, metadata: &Metadata) -> BTreeSet<BrokerId> {
-        let enlisted = self.config.transactional_id.is_none();
+    /// Applies new metadata, and returns the brokers that lead any of the partitions.
+    pub fn update_metadata(&mut self, metadata: &Metadata) -> BTreeSet<BrokerId> {
+        let added_to_transaction = self.config.transactional_id.is_none();
         for (name, topic) in &mut self.topics {
             let partitions = metadata.partitions(name);
             topic.error = partitions.err();
@@ -177,28 +190,33 @@ impl Buffer {
             }
             for index in topic.queues.len()..partitions.len() {
                 let id = name.partition(index as i32);
-                topic.queues.push(Queue::new(id, self.first_stamp, enlisted));
+                topic.queues.push(PartitionQueue::new(
+                    id,
+                    self.first_identity,
+                    added_to_transaction,
+                ));
             }
             for queue in &mut topic.queues {
                 queue.leader = metadata.leader(&queue.id).ok();
-                self.stale |= queue.leader.is_none() && !queue.is_empty();
+                self.metadata_stale |= queue.leader.is_none() && !queue.is_empty();
             }
             topic.available = topic.queues.iter().map(|queue| queue.leader.is_some()).collect();
-            self.stale |= topic.queues.is_empty() && topic.error.is_none_or(|e| e.is_retriable());
+            self.metadata_stale |=
+                topic.queues.is_empty() && topic.error.is_none_or(|e| e.is_retriable());
         }
         self.queues().filter_map(|queue| queue.leader).collect()
     }
 
-    /// When there will be something to send to `broker`, if time alone can bring that about.
-    pub fn next_for(&mut self, broker: BrokerId) -> Option<Instant> {
-        self.queues().filter_map(|queue| Some(queue.next_for(broker)?.0)).min()
+    /// When the next batch for `broker` is ready. `None` if that takes an event other than time.
+    pub fn ready_at(&mut self, broker: BrokerId) -> Option<Instant> {
+        self.queues().filter_map(|queue| Some(queue.ready_at(broker)?.0)).min()
     }
 
-    /// The batches for one request: at most one from each partition, the longest due first.
-    pub fn take_for(&mut self, broker: BrokerId, now: Instant) -> Vec<Attempt> {
+    /// The batches for one request: at most one from each partition, the longest waiting first.
+    pub fn drain_for(&mut self, broker: BrokerId, now: Instant) -> Vec<Attempt> {
         let limit = self.config.max_request_size;
         let mut due: Vec<_> = (self.queues())
-            .filter_map(|queue| Some((queue.next_for(broker).filter(|next| next.0 <= now)?, queue)))
+            .filter_map(|queue| Some((queue.ready_at(broker).filter(|next| next.0 <= now)?, queue)))
             .collect();
         due.sort_by_key(|&((since, _), _)| since);
         let (mut attempts, mut total) = (Vec::new(), 0);
@@ -215,34 +233,34 @@ impl Buffer {
         attempts
     }
 
-    pub fn answer(&mut self, attempt: &Attempt, answer: Answer, now: Instant) {
+    pub fn answer(&mut self, attempt: &Attempt, answer: BatchResponse, now: Instant) {
         match &answer {
-            Answer::Stored(_) => self.trouble = None,
-            Answer::Failed { error, .. } if error.is_retriable() => {
-                (self.stale, self.trouble) = (true, Some(error.clone()));
+            BatchResponse::Stored(_) => self.retriable_error = None,
+            BatchResponse::Failed { error, .. } if error.is_retriable() => {
+                (self.metadata_stale, self.retriable_error) = (true, Some(error.clone()));
             }
-            Answer::Failed { .. } => {}
+            BatchResponse::Failed { .. } => {}
         }
         let TopicPartition { topic, partition } = &attempt.partition;
         let queue = &mut self.topics[topic].queues[*partition as usize];
         match queue.answer(attempt, answer, &self.config, now) {
-            Some(settled) => self.account(settled),
+            Some(completed) => self.on_completed(completed),
             None => self.metrics.retried_records += attempt.record_count(),
         }
     }
 
-    /// Gives up what is overdue, and says when to look again.
+    /// Fails the batches that are past `delivery.timeout.ms`, and returns when to check again.
     pub fn expire(&mut self, now: Instant) -> Instant {
-        let (mut expired, trouble) = (Vec::new(), self.trouble.clone());
+        let (mut expired, retriable_error) = (Vec::new(), self.retriable_error.clone());
         for queue in self.queues() {
-            expired.extend(std::iter::from_fn(|| queue.expire(now, trouble.as_ref())));
+            expired.extend(std::iter::from_fn(|| queue.expire(now, retriable_error.as_ref())));
         }
-        expired.into_iter().for_each(|settled| self.account(settled));
+        expired.into_iter().for_each(|completed| self.on_completed(completed));
         let earliest = self.queues().filter_map(|queue| queue.next_deadline(now)).min();
         earliest.unwrap_or(now + self.config.delivery_timeout)
     }
 
-    fn account(&mut self, Settled { size, error, in_doubt }: Settled) {
+    fn on_completed(&mut self, Completed { size, error, in_doubt }: Completed) {
         self.bytes -= size;
         let Some(error) = error else { return };
         let Some(transaction) = &mut self.transaction else { return };
@@ -253,9 +271,9 @@ impl Buffer {
         }
     }
 
-    /// Ends the producer's life.
+    /// Fails every batch, and all later calls, with a fatal error.
     pub fn fail(&mut self, error: ProducerError) {
-        self.queues().for_each(|queue| queue.abandon(&error));
+        self.queues().for_each(|queue| queue.fail_all(&error));
         self.fatal.get_or_insert(error);
     }
 }

@@ -1,4 +1,4 @@
-//! What lessons do to a cluster, and how they look at it.
+//! The actions and observations from which lessons are built.
 
 use std::ops::{ControlFlow, RangeInclusive};
 use std::time::Duration;
@@ -19,25 +19,25 @@ use zurau_wire::ids::{BrokerId, Offset, TopicName, TopicPartition};
 use zurau_wire::protocol::{ErrorCode, Wire, outcome};
 use zurau_wire::record::{BatchBuilder, Compression};
 
-use super::Class;
+use super::LessonRun;
 use crate::console::classroom::properties;
-use crate::console::observer::{Contact, Event, Layout, PartitionLayout, ReplicaView};
-use crate::console::{Lane, PATIENCE, patiently, until};
-use crate::demo::{Fault, Order};
+use crate::console::observer::{BrokerClient, Event, Layout, PartitionLayout, ReplicaView};
+use crate::console::{Lane, WAIT_LIMIT, until, wait_for};
+use crate::demo::{Fault, FaultRequest};
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(20);
 
-/// Writes to one broker, with no client's retries in between.
-pub struct Pen {
+/// Sends Produce requests straight to one broker, without a producer's retries or metadata.
+pub struct RawProducer {
     connection: Connection,
     partition: TopicPartition,
     /// How long the broker may wait for its followers.
     pub timeout: Duration,
-    /// What the latest answer asked the client to wait.
+    /// The throttle time in the latest response.
     pub throttle_ms: i32,
 }
 
-impl Pen {
+impl RawProducer {
     /// Sends one batch, and gives its first offset or the broker's refusal.
     pub async fn write(
         &mut self,
@@ -64,11 +64,11 @@ impl Pen {
     }
 }
 
-/// A broker's answer under the name that the protocol gives it.
-pub fn verdict<T>(answer: &Result<T, ErrorCode>) -> String {
+/// The protocol's name for a result, such as `NOT_ENOUGH_REPLICAS`.
+pub fn error_name<T>(answer: &Result<T, ErrorCode>) -> String {
     let name = match answer {
         Ok(_) => "Ok".to_owned(),
-        // Later releases renamed it.
+        // Kafka renamed this code after 2.4.1.
         Err(ErrorCode::NotLeaderOrFollower) => "NotLeaderForPartition".to_owned(),
         Err(code) => format!("{code:?}"),
     };
@@ -89,36 +89,37 @@ pub async fn eventually<T, Probe: Future<Output = Result<Option<T>>>>(
             sleep(ASK_AGAIN_AFTER).await;
         }
     };
-    patiently(what, ask).await
+    wait_for(what, ask).await
 }
 
 pub async fn producer(cluster: Cluster, settings: &[(&str, &str)]) -> Result<Producer> {
     Ok(Producer::connect(cluster, ProducerConfig::take_from(&mut properties(settings))?).await?)
 }
 
-impl Class {
-    /// Mends the cluster, and gives the controller and two other brokers. The words know them as
-    /// `c`, `a` and `b`.
-    pub async fn cast(&mut self) -> Result<[BrokerId; 3]> {
+impl LessonRun {
+    /// Undoes all faults, and returns the controller and two other brokers. The lesson's text
+    /// refers to them as `{c}`, `{a}` and `{b}`.
+    pub async fn pick_brokers(&mut self) -> Result<[BrokerId; 3]> {
         let brokers = self.room.brokers();
         if brokers.len() < 3 {
             bail!("Lessons need three brokers, and this demo has {}", brokers.len());
         }
         self.room.forget_traffic();
-        self.room.tidy().await?;
+        self.room.reset().await?;
         for &broker in &brokers {
             self.until_serving(broker).await?;
         }
-        let c = self.see("a controller", |layout| layout.controller).await?.broker;
+        let c = self.wait_for_layout("a controller", |layout| layout.controller).await?.broker;
         let [a, b] = brokers.into_iter().filter(|&id| id != c).next_array().context("No cast")?;
-        self.know(json!({"c": c, "a": a, "b": b}));
+        self.add_facts(json!({"c": c, "a": a, "b": b}));
         Ok([c, a, b])
     }
 
     /// Waits until a broker is registered and has heard from the present controller.
     pub async fn until_serving(&self, broker: BrokerId) -> Result<()> {
         eventually(&format!("broker {broker} to serve"), || async {
-            let heard = self.contact(broker)?.admin.metadata_at(broker, Topics::Named(&[])).await?;
+            let heard =
+                self.broker_client(broker)?.admin.metadata_at(broker, Topics::Named(&[])).await?;
             let layout = self.room.observer.layout();
             let agrees = heard.controller == layout.controller.map(|reign| reign.broker);
             Ok((agrees && heard.brokers.keys().eq(layout.brokers.keys())).then_some(()))
@@ -126,8 +127,8 @@ impl Class {
         .await
     }
 
-    /// Creates a topic under a name that is free, and turns the page to its first partition. The
-    /// words know that as `partition`.
+    /// Creates a topic with an unused name, and shows its first partition in the page. The lesson's
+    /// text refers to it as `{partition}`.
     pub async fn topic(
         &mut self,
         stem: &str,
@@ -143,7 +144,7 @@ impl Class {
         self.room.observer.admin().create_topic(&topic, &placement, &properties(settings)).await?;
         self.until_known(&topic, replicas.len()).await?;
         let first = topic.partition(0);
-        self.know(json!({"topic": topic, "partition": first.to_string()}));
+        self.add_facts(json!({"topic": topic, "partition": first.to_string()}));
         self.focus(&first);
         Ok(first)
     }
@@ -151,11 +152,13 @@ impl Class {
     /// Waits until every broker can name the leaders of so many partitions.
     pub async fn until_known(&self, topic: &TopicName, partitions: usize) -> Result<()> {
         let last = topic.partition(i32::try_from(partitions)? - 1);
-        let layout = self.see("a new partition", |it| it.leader(&last).map(|_| it.clone())).await?;
+        let layout = self
+            .wait_for_layout("a new partition", |it| it.leader(&last).map(|_| it.clone()))
+            .await?;
         let (topics, last) = (std::slice::from_ref(topic), &last);
         let known_at = |&broker: &BrokerId| {
             eventually("every broker to hear of a topic", move || async move {
-                let admin = self.contact(broker)?.admin;
+                let admin = self.broker_client(broker)?.admin;
                 Ok(admin.metadata_at(broker, Topics::Named(topics)).await?.leader(last).ok())
             })
         };
@@ -175,20 +178,24 @@ impl Class {
         Ok(value.with_context(|| format!("Broker {broker} does not tell its {name}"))?.parse()?)
     }
 
-    /// Gives the time at which it was done.
-    pub async fn inflict(&self, fault: Fault, broker: BrokerId) -> Result<i64> {
+    /// Injects a fault, and returns the time at which it did.
+    pub async fn inject(&self, fault: Fault, broker: BrokerId) -> Result<i64> {
         let now = now_ms();
-        self.room.faults.apply(Order { fault, broker }).await?;
+        self.room.faults.apply(FaultRequest { fault, broker }).await?;
         Ok(now)
     }
 
-    pub fn contact(&self, broker: BrokerId) -> Result<Contact> {
-        self.room.observer.contact(broker)
+    pub fn broker_client(&self, broker: BrokerId) -> Result<BrokerClient> {
+        self.room.observer.broker_client(broker)
     }
 
     /// Waits until `probe` finds something in what ZooKeeper holds.
-    pub async fn see<T>(&self, what: &str, probe: impl Fn(&Layout) -> Option<T>) -> Result<T> {
-        patiently(what, until(&self.room.observer.layout, |layout| probe(layout))).await
+    pub async fn wait_for_layout<T>(
+        &self,
+        what: &str,
+        probe: impl Fn(&Layout) -> Option<T>,
+    ) -> Result<T> {
+        wait_for(what, until(&self.room.observer.layout, |layout| probe(layout))).await
     }
 
     /// Waits until a partition's state in ZooKeeper passes a test.
@@ -198,7 +205,10 @@ impl Class {
         partition: &TopicPartition,
         test: impl Fn(&PartitionLayout) -> bool,
     ) -> Result<PartitionLayout> {
-        self.see(what, |layout| layout.partition(partition).filter(|it| test(it)).cloned()).await
+        self.wait_for_layout(what, |layout| {
+            layout.partition(partition).filter(|it| test(it)).cloned()
+        })
+        .await
     }
 
     /// Waits for an event of this step that has all of these facts.
@@ -209,14 +219,23 @@ impl Class {
             let mut ours = timeline.since(self.since).filter(|entry| entry.lane == lane);
             ours.find(|entry| fits(&entry.event)).map(|entry| entry.event.clone())
         });
-        patiently(&format!("the event {facts}"), seen).await
+        wait_for(&format!("the event {facts}"), seen).await
     }
 
-    /// A pen whose client id is the topic's name.
-    pub async fn pen(&self, broker: BrokerId, partition: &TopicPartition) -> Result<Pen> {
-        let options = ConnectionOptions::new(partition.topic.as_str(), PATIENCE);
-        let connection = Connection::open(&self.contact(broker)?.address, &options).await?;
-        Ok(Pen { connection, partition: partition.clone(), timeout: PATIENCE / 2, throttle_ms: 0 })
+    /// Connects a [`RawProducer`] to a broker, with the topic's name as its client id.
+    pub async fn raw_producer(
+        &self,
+        broker: BrokerId,
+        partition: &TopicPartition,
+    ) -> Result<RawProducer> {
+        let options = ConnectionOptions::new(partition.topic.as_str(), WAIT_LIMIT);
+        let connection = Connection::open(&self.broker_client(broker)?.address, &options).await?;
+        Ok(RawProducer {
+            connection,
+            partition: partition.clone(),
+            timeout: WAIT_LIMIT / 2,
+            throttle_ms: 0,
+        })
     }
 
     /// Has the leader commit these numbers, with `acks=all`. Gives the first one's offset.
@@ -227,21 +246,22 @@ impl Class {
     ) -> Result<Offset> {
         let answer = eventually("a leader to take a write", || async {
             let leader = self.room.observer.layout().leader(id).context("No leader")?;
-            let answer = self.pen(leader, id).await?.write(Acks::All, numbers.clone()).await?;
+            let answer =
+                self.raw_producer(leader, id).await?.write(Acks::All, numbers.clone()).await?;
             Ok((answer != Err(ErrorCode::NotLeaderOrFollower)).then_some(answer))
         });
         answer.await?.with_context(|| format!("{id} refused a write"))
     }
 
     pub async fn replica(&self, broker: BrokerId, id: &TopicPartition) -> Result<ReplicaView> {
-        let look = || async { self.contact(broker)?.replica(id).await.map(Some) };
+        let look = || async { self.broker_client(broker)?.replica(id).await.map(Some) };
         eventually(&format!("broker {broker} to show {id}"), look).await
     }
 
-    /// The values in one replica's log, committed or not.
+    /// The values in one replica's log, including those above the high watermark.
     pub async fn values(&self, broker: BrokerId, id: &TopicPartition) -> Result<Vec<String>> {
-        let (contact, mut values) = (self.contact(broker)?, Vec::new());
-        let scan = contact.scan(id, contact.span(id).await?, |_, record| {
+        let (broker_client, mut values) = (self.broker_client(broker)?, Vec::new());
+        let scan = broker_client.scan(id, broker_client.span(id).await?, |_, record| {
             values.extend(record.value.map(|value| String::from_utf8_lossy(value).into_owned()));
             ControlFlow::Continue(())
         });
@@ -250,7 +270,7 @@ impl Class {
     }
 }
 
-/// Values as [`Class::values`] gives them.
+/// Numbers in the form in which [`LessonRun::values`] returns them.
 pub fn numbers(numbers: impl IntoIterator<Item = u32>) -> Vec<String> {
     numbers.into_iter().map(|number| number.to_string()).collect()
 }

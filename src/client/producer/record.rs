@@ -1,4 +1,4 @@
-//! What becomes of a record that was handed to the producer.
+//! A record to be sent, the result of sending it, and the producer's errors.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,8 +7,35 @@ use tokio::sync::SetOnce;
 use tokio::time::Instant;
 use zurau_wire::ids::{Offset, TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
+use zurau_wire::record::Header;
 
 use crate::cluster::ClusterError;
+
+/// A record to be sent.
+#[derive(Clone, Copy)]
+pub struct ProducerRecord<'a> {
+    pub topic: &'a TopicName,
+    /// `None` leaves the choice to the partitioner.
+    pub partition: Option<i32>,
+    /// `None` means the current time.
+    pub timestamp: Option<i64>,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    pub headers: &'a [Header<'a>],
+}
+
+impl<'a> ProducerRecord<'a> {
+    pub fn new(topic: &'a TopicName, value: &'a [u8]) -> Self {
+        Self {
+            topic,
+            partition: None,
+            timestamp: None,
+            key: None,
+            value: Some(value),
+            headers: &[],
+        }
+    }
+}
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ProducerError {
@@ -60,37 +87,40 @@ impl ProducerError {
 
 /// Where and when a record was stored.
 #[derive(Clone, Copy, Debug)]
-pub struct Delivered {
+pub struct RecordMetadata {
     pub partition: i32,
     /// Unknown under `acks=0`.
     pub offset: Option<Offset>,
     pub acknowledged: Instant,
 }
 
-/// The fate of a batch, told as that of its first record. All of its records share it.
-pub(super) type Fate = Arc<SetOnce<Result<Delivered, ProducerError>>>;
+/// The result shared by all records of a batch. Its offset is that of the first record.
+pub(super) type BatchResult = Arc<SetOnce<Result<RecordMetadata, ProducerError>>>;
 
-/// A claim on one record's fate. The record is sent whether or not this is kept.
+/// A handle to one record's result. The record is sent even if the handle is dropped.
 pub struct Delivery {
-    pub(super) fate: Fate,
+    pub(super) batch_result: BatchResult,
     pub(super) index: i32,
 }
 
 impl Delivery {
     /// `None` while the record is on its way.
-    pub fn outcome(&self) -> Option<Result<Delivered, ProducerError>> {
-        self.fate.get().map(|fate| self.of_record(fate))
+    pub fn outcome(&self) -> Option<Result<RecordMetadata, ProducerError>> {
+        self.batch_result.get().map(|batch_result| self.of_record(batch_result))
     }
 
-    pub async fn wait(&self) -> Result<Delivered, ProducerError> {
-        self.of_record(self.fate.wait().await)
+    pub async fn wait(&self) -> Result<RecordMetadata, ProducerError> {
+        self.of_record(self.batch_result.wait().await)
     }
 
     fn of_record(
         &self,
-        fate: &Result<Delivered, ProducerError>,
-    ) -> Result<Delivered, ProducerError> {
-        let first = fate.clone()?;
-        Ok(Delivered { offset: first.offset.map(|base| base + i64::from(self.index)), ..first })
+        batch_result: &Result<RecordMetadata, ProducerError>,
+    ) -> Result<RecordMetadata, ProducerError> {
+        let first = batch_result.clone()?;
+        Ok(RecordMetadata {
+            offset: first.offset.map(|base| base + i64::from(self.index)),
+            ..first
+        })
     }
 }
