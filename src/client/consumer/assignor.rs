@@ -221,9 +221,12 @@ mod tests {
         #[test]
         fn sticky_moves_only_what_a_newcomer_needs(members in 1..8usize, a in 1..30, b in 0..30) {
             let partition_counts = partition_counts(&[a, b]);
-            let before = Assignor::Sticky.assign(&vec![subscription("a b"); members], &partition_counts);
-            let owning = |owned: &Vec<_>| MemberSubscription { owned: owned.clone(), ..subscription("a b") };
-            let subscriptions = before.iter().map(owning).chain([subscription("a b")]).collect_vec();
+            let before =
+                Assignor::Sticky.assign(&vec![subscription("a b"); members], &partition_counts);
+            let owning =
+                |owned: &Vec<_>| MemberSubscription { owned: owned.clone(), ..subscription("a b") };
+            let subscriptions =
+                before.iter().map(owning).chain([subscription("a b")]).collect_vec();
             let after = Assignor::Sticky.assign(&subscriptions, &partition_counts);
 
             prop_assert_eq!(after.iter().flatten().unique().count(), (a + b) as usize);

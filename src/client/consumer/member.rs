@@ -101,7 +101,9 @@ impl Member {
     pub async fn run(mut self) {
         let events = self.events.clone();
         tokio::select! {
-            Err(error) = self.rebalance_loop() => drop(events.send(MemberEvent::Failed(error)).await),
+            Err(error) = self.rebalance_loop() => {
+                drop(events.send(MemberEvent::Failed(error)).await);
+            }
             () = events.closed() => {}
         }
         self.leave().await;
