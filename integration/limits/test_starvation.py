@@ -212,3 +212,48 @@ def test_large_fetches_that_wait_share_a_limit(new_cluster):
         wait_until(lambda: len(select.select(sockets, [], [], 0)[0]) == 2, "two early answers")
         cluster.write(topic, [b"x"])
         assert sorted(len(records_in(wire.receive_fetch().records)) for wire in wires) == [0, 0, 1]
+
+
+def test_other_large_requests_that_wait_share_a_limit(new_cluster):
+    settings = {
+        "queued.max.request.bytes": MEGABYTE,
+        "group.initial.rebalance.delay.ms": 0,
+        "offsets.topic.replication.factor": 1,
+    }
+    broker = new_cluster(size=1, settings=settings)[1]
+
+    def send_join(wire, size, member_id=""):
+        wire.send(
+            "JoinGroup",
+            1,
+            group_id="shop",
+            member_id=member_id,
+            session_timeout_ms=600_000,
+            rebalance_timeout_ms=AN_HOUR_MS,
+            protocol_type="consumer",
+            protocols=[{"name": "range", "metadata": bytes(size)}],
+        )
+
+    def join_first():
+        first.call("FindCoordinator", 0, key="shop")
+        send_join(first, 10)
+        answer = first.receive()
+        return answer.error_code == Error.NONE and answer.member_id
+
+    with contextlib.ExitStack() as stack:
+        first, small, *large = [stack.enter_context(broker.wire()) for _ in range(5)]
+        member_id = wait_until(join_first, "a first member")
+        # The others wait until the first member joins again.
+        send_join(small, 10)
+        for wire in large:
+            send_join(wire, 600_000)
+
+        def closed():
+            return select.select([wire.socket for wire in large], [], [], 0)[0]
+
+        wait_until(lambda: len(closed()) == 2, "two closed connections")
+        (kept,) = [wire for wire in large if wire.socket not in closed()]
+        assert all(wire.is_closed_by_peer() for wire in large if wire is not kept)
+        broker.wait_for_log("its large request had to wait")
+        send_join(first, 10, member_id)
+        assert [wire.receive().error_code for wire in (first, small, kept)] == [Error.NONE] * 3

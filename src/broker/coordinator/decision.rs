@@ -1,4 +1,4 @@
-//! What became of this broker's coordinators.
+//! The decisions that report a coordinator's loading and resignation.
 
 use std::fmt;
 

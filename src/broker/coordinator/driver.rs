@@ -21,25 +21,23 @@ use super::load::load;
 use super::{Coordinator, Effect, Entry, InternalRecord, Now};
 use crate::replication::{Acks, ReplicaManager};
 
-/// How long a write that too few replicas could take waits before it fails. Clients try again at
-/// once, and a group would rebalance thousands of times a second.
+/// How long a write that failed `min.insync.replicas` waits before it reports that. Clients retry
+/// at once, so without the pause a group would rebalance thousands of times a second.
 const PAUSE_BELOW_MIN_ISR: Duration = Duration::from_millis(500);
 
-/// Something to be done to a coordinator, in its own task.
+/// A request or a result, which the driver applies to its coordinator.
 pub type Job<C> = Box<dyn FnOnce(&mut C, Now) + Send>;
 
-/// Carries out an errand, and gives the job that reports on it.
-pub type Runner<C> = Box<
-    dyn Fn(<C as Coordinator>::Errand, CoordinatorEpoch) -> BoxFuture<'static, Job<C>>
-        + Send
-        + Sync,
+/// Runs a coordinator's task, and returns the job that reports its result.
+pub type TaskRunner<C> = Box<
+    dyn Fn(<C as Coordinator>::Task, CoordinatorEpoch) -> BoxFuture<'static, Job<C>> + Send + Sync,
 >;
 
 /// How the coordinators of one topic are run.
 pub struct Setup<C: Coordinator> {
     pub replicas: Arc<ReplicaManager>,
     pub settings: C::Settings,
-    pub runner: Runner<C>,
+    pub runner: TaskRunner<C>,
     /// Whether what was loaded must reach the whole ISR before anything is answered from it.
     pub resumes_when_committed: bool,
     pub load_buffer: usize,
@@ -50,7 +48,8 @@ pub struct Setup<C: Coordinator> {
 
 /// What a driver shares with those who send it jobs.
 pub(super) struct Status {
-    /// It can rise while this broker stays the leader. The log stays too, and so does the state.
+    /// The partition's leader epoch. It can rise while this broker stays the leader, and then the
+    /// coordinator keeps its state without loading again.
     pub epoch: AtomicI32,
     pub is_loaded: AtomicBool,
 }
@@ -74,7 +73,7 @@ pub(super) async fn drive<C: Coordinator>(
     let mut coordinator = C::resume(stored, setup.settings.clone(), now());
     status.is_loaded.store(true, Ordering::Relaxed);
 
-    let (mut writes, mut errands) = (FuturesOrdered::new(), FuturesUnordered::new());
+    let (mut writes, mut tasks) = (FuturesOrdered::new(), FuturesUnordered::new());
     loop {
         for effect in coordinator.take_effects() {
             match effect {
@@ -82,8 +81,8 @@ pub(super) async fn drive<C: Coordinator>(
                     writes.push_back(setup.write(log.partition(), &entry, &status))
                 }
                 Effect::Decide(decided) => decision::record(&decided),
-                Effect::Run(errand) => {
-                    errands.push((setup.runner)(errand, CoordinatorEpoch(status.epoch().0)));
+                Effect::Run(task) => {
+                    tasks.push((setup.runner)(task, CoordinatorEpoch(status.epoch().0)));
                 }
             }
         }
@@ -93,7 +92,7 @@ pub(super) async fn drive<C: Coordinator>(
                 None => return,
             },
             Some(result) = writes.next() => coordinator.written(result, now()),
-            Some(report) = errands.next() => report(&mut coordinator, now()),
+            Some(report) = tasks.next() => report(&mut coordinator, now()),
             () = sleep_until(coordinator.deadline().into()) => coordinator.tick(now()),
         }
     }

@@ -15,11 +15,11 @@ use zurau_wire::record::{Batch, Batches, Corrupt, Record};
 use super::decision::Decision;
 use super::{Coordinator, Entry, InternalRecord, Producer, Unreadable};
 
-/// A failover hands a broker dozens of partitions at once, and each read fills a buffer.
+/// Limits concurrent reads: a failover starts dozens of loads, and each read fills a buffer.
 static READS: Semaphore = Semaphore::const_new(4);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 /// Past this many, unreadable records are only counted.
-const MOST_REPORTED: u64 = 100;
+const MAX_REPORTED: u64 = 100;
 
 struct Load<C: Coordinator> {
     log: Arc<Log>,
@@ -39,7 +39,7 @@ enum Failure {
     Corrupt(#[from] Corrupt),
 }
 
-/// Never gives up: to serve half of the state would be to forget groups in silence.
+/// Retries a failed read for ever, because serving a part of the state would silently lose groups.
 pub async fn load<C: Coordinator>(log: Arc<Log>, epoch: LeaderEpoch, buffer: usize) -> C::Stored {
     let (partition, started, offsets) = (log.partition().clone(), Instant::now(), log.offsets());
     let stored = C::Stored::default();
@@ -73,7 +73,7 @@ impl<C: Coordinator> Load<C> {
             return Ok(());
         };
         let bytes = slice.read_bytes()?;
-        // Without a whole batch at the start, the next step would stand where this one did.
+        // A read that does not start with a whole batch would make no progress, so it must fail.
         Batch::parse(&bytes)?;
         let least_next = self.next.next();
         for batch in Batches::new(&bytes) {
@@ -83,7 +83,8 @@ impl<C: Coordinator> Load<C> {
                     entry.iter().for_each(|entry| C::replay(&mut self.stored, entry));
                     batch.next_offset()
                 }
-                // Its last offset may be part of the damage, and must not lead past the rest.
+                // The batch's last offset may be corrupt too, and trusting it could skip good
+                // batches.
                 Err(corrupt) => {
                     self.skip(batch.base_offset, None, &corrupt);
                     batch.base_offset.next()
@@ -118,7 +119,7 @@ impl<C: Coordinator> Load<C> {
 
     fn skip(&mut self, offset: Offset, key: Option<&[u8]>, reason: &impl ToString) {
         self.unreadable += 1;
-        if self.unreadable <= MOST_REPORTED {
+        if self.unreadable <= MAX_REPORTED {
             let (partition, reason) = (self.log.partition().clone(), reason.to_string());
             let owner = key.and_then(owner);
             record(&Decision::RecordUnreadable { partition, offset, owner, reason });

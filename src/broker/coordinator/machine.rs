@@ -1,4 +1,7 @@
-//! The contract between a coordinator, which only decides, and whoever drives it.
+//! The interface between a coordinator, which is a state machine without I/O, and its driver.
+//!
+//! A coordinator gets requests, the time and the results of its work. It returns [`Effect`]s:
+//! batches to append, decisions to log and tasks to run. Write results arrive in log order.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,18 +18,19 @@ use super::Unreadable;
 pub trait Coordinator: Sized + Send + 'static {
     type Settings: Clone + Send + Sync;
     type Record: InternalRecord + Send + Sync;
-    /// What the log amounts to.
+    /// The state that replaying the partition's log builds.
     type Stored: Default + Send;
     type Decision: Decision + Send;
-    /// Work for the driver besides writing.
-    type Errand: Send;
+    /// Work for the driver other than appending, such as sending transaction markers.
+    type Task: Send;
 
     fn replay(stored: &mut Self::Stored, entry: &Entry<Self::Record>);
 
-    /// Takes over from the coordinators before, once the log has been replayed to its end.
+    /// Creates the coordinator from the state of a log that has been replayed to its end.
     fn resume(stored: Self::Stored, settings: Self::Settings, now: Now) -> Self;
 
-    /// The oldest [`Effect::Write`] without a result was committed, or may not have been.
+    /// Reports the result of the oldest [`Effect::Write`] that has none yet. After an error, such
+    /// as a timeout, the batch may still be in the log.
     fn written(&mut self, result: Result<(), ErrorCode>, now: Now);
 
     /// When [`Self::tick`] is next due.
@@ -41,7 +45,7 @@ pub trait Coordinator: Sized + Send + 'static {
 pub enum Effect<C: Coordinator> {
     Write(Arc<Entry<C::Record>>),
     Decide(C::Decision),
-    Run(C::Errand),
+    Run(C::Task),
 }
 
 /// A record of an internal topic. One without a value is a tombstone.
@@ -77,7 +81,7 @@ pub struct Producer {
     pub epoch: ProducerEpoch,
 }
 
-/// The time, twice: setting the wall clock must not end every session.
+/// The time by both clocks. Timeouts use `instant`, so that setting the wall clock ends no session.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     pub instant: Instant,
@@ -85,13 +89,13 @@ pub struct Now {
     pub timestamp: i64,
 }
 
-/// A duration from a request or a record, where nothing keeps it from being negative.
+/// Converts milliseconds from a request or a record. A negative value counts as zero.
 pub fn millis(field: i32) -> Duration {
     Duration::from_millis(field.try_into().unwrap_or(0))
 }
 
-/// Where the answer to a request goes. Dropping it, as a deposed coordinator does with all that it
-/// holds, tells the client to look for the new one.
+/// Where the response to a request goes. Dropping it, as a coordinator does when it resigns,
+/// answers NOT_COORDINATOR.
 pub struct Reply<T>(Box<dyn FnOnce(Result<T, ErrorCode>) + Send>);
 
 impl<T> Reply<T> {
@@ -105,7 +109,7 @@ impl<T> Reply<T> {
     }
 }
 
-/// A coordinator's effects, and for each write in flight the sequel `S` that awaits its result.
+/// A coordinator's effects, and for each write in flight the action `S` to take on its result.
 pub struct Outbox<C: Coordinator, S> {
     effects: Vec<Effect<C>>,
     in_flight: VecDeque<(Arc<Entry<C::Record>>, S)>,
@@ -118,18 +122,18 @@ impl<C: Coordinator, S> Default for Outbox<C, S> {
 }
 
 impl<C: Coordinator, S> Outbox<C, S> {
-    pub fn write(&mut self, entry: Entry<C::Record>, sequel: S) {
+    pub fn write(&mut self, entry: Entry<C::Record>, after_write: S) {
         let entry = Arc::new(entry);
         self.effects.push(Effect::Write(entry.clone()));
-        self.in_flight.push_back((entry, sequel));
+        self.in_flight.push_back((entry, after_write));
     }
 
     pub fn decide(&mut self, decision: C::Decision) {
         self.effects.push(Effect::Decide(decision));
     }
 
-    pub fn run(&mut self, errand: C::Errand) {
-        self.effects.push(Effect::Run(errand));
+    pub fn run(&mut self, task: C::Task) {
+        self.effects.push(Effect::Run(task));
     }
 
     pub fn take_effects(&mut self) -> Vec<Effect<C>> {
@@ -169,8 +173,8 @@ pub fn is_too_large(error: ErrorCode) -> bool {
     matches!(error, ErrorCode::MessageTooLarge | ErrorCode::RecordListTooLarge)
 }
 
-/// What a client is told of a failed write. It knows nothing of the partition behind its
-/// coordinator, and the codes for a timeout and for too large a record depend on the request.
+/// Translates the error of a failed append for a client, which knows nothing of the internal
+/// partition. The codes for a timeout and for too large a record depend on the request.
 pub fn write_error(error: ErrorCode, timed_out: ErrorCode, too_large: ErrorCode) -> ErrorCode {
     use ErrorCode::*;
     match error {

@@ -12,7 +12,7 @@ pub enum Decision {
     RebalanceStarted { group: GroupId, generation: Generation, cause: RebalanceCause },
     GenerationFormed { group: GroupId, generation: Generation, members: usize, leader: MemberId },
     GroupEmptied { group: GroupId, generation: Generation },
-    MemberRemoved { group: GroupId, member: MemberId, cause: Departure },
+    MemberRemoved { group: GroupId, member: MemberId, cause: RemovalCause },
     InstanceReplaced { group: GroupId, instance: InstanceId, member: MemberId },
     OffsetsDropped { group: GroupId, offsets: usize, cause: DropCause },
     GroupDropped { group: GroupId, cause: DropCause },
@@ -31,7 +31,7 @@ pub enum RebalanceCause {
 
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Departure {
+pub enum RemovalCause {
     Left,
     SessionExpired,
     DidNotRejoin,
@@ -94,7 +94,7 @@ impl fmt::Display for RebalanceCause {
     }
 }
 
-impl fmt::Display for Departure {
+impl fmt::Display for RemovalCause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Left => "it left",

@@ -3,8 +3,8 @@
 use super::OffsetsRecord;
 use crate::coordinator::InternalRecord;
 
-/// What can be read is the same, and prints the same, once written and read again. The first byte
-/// is the key's length.
+/// Checks that a record which decodes is unchanged by encoding and decoding it again. The first
+/// byte of `data` is the key's length.
 pub fn offset_records(data: &[u8]) -> Option<()> {
     let (&length, rest) = data.split_first()?;
     let (key, value) = rest.split_at_checked(length.into())?;

@@ -1,4 +1,4 @@
-//! The members of one group, with the tallies that spare each request a walk over them all.
+//! The members of one group, indexed so that no request has to scan them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,29 +7,29 @@ use bytes::Bytes;
 use itertools::Itertools;
 use zurau_wire::protocol::ErrorCode;
 
-use super::{Identity, InstanceId, MemberId, MemberRecord, Profile, Protocol};
+use super::{Identity, InstanceId, MemberId, MemberMetadata, MemberRecord, Protocol};
 use crate::coordinator::millis;
 
-/// How long a newcomer may wait for its first generation. It cannot send heartbeats yet, so
+/// How long a new member may wait for its first generation. It cannot send heartbeats yet, so
 /// nothing else tells whether its client is still there.
-const NEWCOMER_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+const NEW_MEMBER_JOIN_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
 pub struct Member {
     instance: Option<InstanceId>,
-    profile: Profile,
+    profile: MemberMetadata,
     pub assignment: Bytes,
-    /// Until its first rebalance ends.
-    pub is_newcomer: bool,
+    /// True until the member's first rebalance ends.
+    pub is_new: bool,
 }
 
 impl Member {
-    pub fn newcomer(instance: Option<InstanceId>, profile: Profile) -> Self {
-        Self { instance, profile, assignment: Bytes::new(), is_newcomer: true }
+    pub fn new(instance: Option<InstanceId>, profile: MemberMetadata) -> Self {
+        Self { instance, profile, assignment: Bytes::new(), is_new: true }
     }
 
     /// Of a member's protocols, only the group's is stored.
     pub fn restored(record: MemberRecord, protocol: &str) -> Self {
-        let profile = Profile {
+        let profile = MemberMetadata {
             client_id: record.client_id,
             client_host: record.client_host,
             session_timeout_ms: record.session_timeout_ms,
@@ -37,7 +37,7 @@ impl Member {
             protocols: vec![Protocol { name: protocol.to_owned(), metadata: record.subscription }],
         };
         let (instance, assignment) = (record.instance, record.assignment);
-        Self { instance, profile, assignment, is_newcomer: false }
+        Self { instance, profile, assignment, is_new: false }
     }
 
     pub fn record(&self, id: &MemberId, protocol: &str) -> MemberRecord {
@@ -59,8 +59,8 @@ impl Member {
 
     /// Never zero, or a deadline that is renewed would be due again at once.
     pub fn session_timeout(&self) -> Duration {
-        if self.is_newcomer {
-            NEWCOMER_TIMEOUT
+        if self.is_new {
+            NEW_MEMBER_JOIN_TIMEOUT
         } else {
             millis(self.profile.session_timeout_ms.max(1))
         }
@@ -106,14 +106,16 @@ impl Members {
     }
 
     /// The member that holds this identity's instance id, if it names one.
-    pub fn holder(&self, identity: &Identity) -> Option<&MemberId> {
+    pub fn static_member_id(&self, identity: &Identity) -> Option<&MemberId> {
         self.by_instance.get(identity.instance.as_ref()?)
     }
 
-    /// Turns away a static member whose place a later process has taken.
+    /// Refuses a static member whose `group.instance.id` a later process has taken over.
     pub fn check_fence(&self, identity: &Identity) -> Result<(), ErrorCode> {
-        match self.holder(identity) {
-            Some(holder) if *holder != identity.member => Err(ErrorCode::FencedInstanceId),
+        match self.static_member_id(identity) {
+            Some(static_member_id) if *static_member_id != identity.member => {
+                Err(ErrorCode::FencedInstanceId)
+            }
             _ => Ok(()),
         }
     }
@@ -142,7 +144,7 @@ impl Members {
     }
 
     /// Gives a member a new profile, and the id `to`. It keeps its assignment.
-    pub fn update(&mut self, from: &MemberId, to: &MemberId, profile: Profile) {
+    pub fn update(&mut self, from: &MemberId, to: &MemberId, profile: MemberMetadata) {
         if let Some(member) = self.remove(from) {
             self.insert(to.clone(), Member { profile, ..member });
         }

@@ -22,8 +22,8 @@ mod text;
 pub use machine::GroupCoordinator;
 pub use record::{Commit, GroupRecord, MemberRecord, OffsetsRecord};
 pub use requests::{
-    Admission, Caller, Committer, Description, Identity, Join, Joined, PartitionErrors, Profile,
-    Protocol,
+    Caller, Committer, Description, Identity, Join, JoinResult, Joined, MemberMetadata,
+    PartitionErrors, Protocol,
 };
 pub use service::Groups;
 pub use settings::GroupSettings;

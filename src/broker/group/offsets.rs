@@ -13,7 +13,7 @@ use crate::coordinator::Entry;
 
 #[derive(Default)]
 pub struct Offsets {
-    /// No group here is without offsets.
+    /// Every group in this map has at least one committed or pending offset.
     groups: BTreeMap<GroupId, GroupOffsets>,
     /// The groups in which each producer's open transaction has offsets.
     transactions: BTreeMap<ProducerId, BTreeSet<GroupId>>,
@@ -29,10 +29,11 @@ struct GroupOffsets {
 
 /// By topic first, so that a topic's name is kept once however many partitions it has.
 #[derive(Default)]
-struct Table(BTreeMap<TopicName, BTreeMap<i32, Placed>>);
+struct Table(BTreeMap<TopicName, BTreeMap<i32, CommitInLog>>);
 
-/// Of two commits the later record wins, whichever took effect last: compaction keeps that one.
-struct Placed {
+/// A commit with its position in the log. The later record wins, even over a transaction that
+/// commits after it, because compaction keeps the later record too.
+struct CommitInLog {
     position: u64,
     commit: Commit,
 }
@@ -99,7 +100,7 @@ impl Offsets {
         table.put(
             &partition.topic,
             partition.partition,
-            Placed { position: self.position, commit },
+            CommitInLog { position: self.position, commit },
         );
     }
 
@@ -119,7 +120,7 @@ impl Offsets {
             self.change(&group, |offsets| {
                 let pending = offsets.pending.remove(&producer).unwrap_or_default();
                 if outcome == Outcome::Commit {
-                    offsets.committed.absorb(pending);
+                    offsets.committed.merge(pending);
                 }
             });
         }
@@ -135,26 +136,26 @@ impl Offsets {
 }
 
 impl Table {
-    fn get(&self, partition: &TopicPartition) -> Option<&Placed> {
+    fn get(&self, partition: &TopicPartition) -> Option<&CommitInLog> {
         self.0.get(&partition.topic)?.get(&partition.partition)
     }
 
     fn iter(&self) -> impl Iterator<Item = (TopicPartition, &Commit)> {
         self.0.iter().flat_map(|(topic, partitions)| {
-            partitions.iter().map(|(&index, placed)| (topic.partition(index), &placed.commit))
+            partitions.iter().map(|(&index, logged)| (topic.partition(index), &logged.commit))
         })
     }
 
-    fn put(&mut self, topic: &TopicName, index: i32, placed: Placed) {
+    fn put(&mut self, topic: &TopicName, index: i32, logged: CommitInLog) {
         let partitions = self.0.entry(topic.clone()).or_default();
-        if partitions.get(&index).is_none_or(|held| held.position < placed.position) {
-            partitions.insert(index, placed);
+        if partitions.get(&index).is_none_or(|held| held.position < logged.position) {
+            partitions.insert(index, logged);
         }
     }
 
-    fn absorb(&mut self, other: Table) {
+    fn merge(&mut self, other: Table) {
         for (topic, partitions) in other.0 {
-            partitions.into_iter().for_each(|(index, placed)| self.put(&topic, index, placed));
+            partitions.into_iter().for_each(|(index, logged)| self.put(&topic, index, logged));
         }
     }
 

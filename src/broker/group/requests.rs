@@ -34,8 +34,8 @@ pub enum Committer {
 pub struct Join {
     pub identity: Identity,
     pub protocol_type: String,
-    pub profile: Profile,
-    /// Whether a newcomer must come back with its id, so that its retries leave no ghost members.
+    pub profile: MemberMetadata,
+    /// Whether a new member gets MEMBER_ID_REQUIRED first, so that its retries add no more members.
     pub needs_member_id: bool,
     /// What makes the member id unique, should one be given out.
     pub nonce: Uuid,
@@ -43,7 +43,7 @@ pub struct Join {
 
 /// What a member says about itself when it joins.
 #[derive(Clone, Debug)]
-pub struct Profile {
+pub struct MemberMetadata {
     pub client_id: String,
     pub client_host: String,
     pub session_timeout_ms: i32,
@@ -60,7 +60,7 @@ pub struct Protocol {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Admission {
+pub enum JoinResult {
     Joined(Joined),
     MemberIdRequired(MemberId),
 }

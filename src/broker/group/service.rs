@@ -9,11 +9,11 @@ use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::{Compression, Marker};
 
 use super::{GroupCoordinator, GroupId, GroupSettings};
-use crate::coordinator::{Producer, Roster, Seat, Setup};
+use crate::coordinator::{CoordinatorHandle, CoordinatorManager, Producer, Setup};
 use crate::replication::{Acks, MetadataCache, ReplicaManager};
 
 pub struct Groups {
-    roster: Arc<Roster<GroupCoordinator>>,
+    manager: Arc<CoordinatorManager<GroupCoordinator>>,
     settings: GroupSettings,
 }
 
@@ -37,31 +37,34 @@ impl Groups {
             write_timeout: settings.millis(keys::OFFSETS_COMMIT_TIMEOUT_MS),
         };
         let mut deletions = metadata.watch_deletions();
-        let roster = Roster::start(TopicName::consumer_offsets(), metadata, setup);
-        let seated = roster.clone();
+        let manager = CoordinatorManager::start(TopicName::consumer_offsets(), metadata, setup);
+        let coordinators = manager.clone();
         tokio::spawn(async move {
             while let Some(deleted) = deletions.recv().await {
-                drop_deleted(seated.seats(), deleted);
+                drop_deleted(coordinators.handles(), deleted);
             }
         });
-        Self { roster, settings: group_settings }
+        Self { manager, settings: group_settings }
     }
 
     pub fn settings(&self) -> &GroupSettings {
         &self.settings
     }
 
-    pub fn coordinator(&self, group: &str) -> Result<Seat<GroupCoordinator>, ErrorCode> {
-        self.roster.coordinator(group)
+    pub fn coordinator(
+        &self,
+        group: &str,
+    ) -> Result<CoordinatorHandle<GroupCoordinator>, ErrorCode> {
+        self.manager.coordinator(group)
     }
 
     /// Every group here with its protocol type, and an error if a load leaves the list incomplete.
     pub async fn list(&self) -> (Vec<(GroupId, String)>, Result<(), ErrorCode>) {
         let (mut groups, mut completeness) = (Vec::new(), Ok(()));
-        for seat in self.roster.seats() {
-            if seat.is_loaded() {
+        for handle in self.manager.handles() {
+            if handle.is_loaded() {
                 // A coordinator that has just resigned has no groups.
-                groups.extend(seat.call(|groups, _| groups.list()).await.unwrap_or_default());
+                groups.extend(handle.call(|groups, _| groups.list()).await.unwrap_or_default());
             } else {
                 completeness = Err(ErrorCode::CoordinatorLoadInProgress);
             }
@@ -77,9 +80,9 @@ impl Groups {
         marker: Marker,
     ) -> Result<(), ErrorCode> {
         // Waiting out a load would hold up the markers of other transactions. The sender retries.
-        let seat = self.roster.seat(partition).filter(|seat| seat.is_loaded());
-        let seat = seat.ok_or(ErrorCode::NotLeaderOrFollower)?;
-        match seat
+        let handle = self.manager.handle(partition).filter(|handle| handle.is_loaded());
+        let handle = handle.ok_or(ErrorCode::NotLeaderOrFollower)?;
+        match handle
             .ask(move |groups, _, reply| groups.end_transaction(producer, marker, reply))
             .await
         {
@@ -89,13 +92,13 @@ impl Groups {
     }
 }
 
-/// Each in a task of its own, so that one that is still loading holds up no other.
-fn drop_deleted(seats: Vec<Seat<GroupCoordinator>>, deleted: Vec<TopicPartition>) {
+/// Tells each coordinator in a task of its own, so that one that is loading delays no other.
+fn drop_deleted(handles: Vec<CoordinatorHandle<GroupCoordinator>>, deleted: Vec<TopicPartition>) {
     let deleted = Arc::new(BTreeSet::from_iter(deleted));
-    for seat in seats {
+    for handle in handles {
         let deleted = deleted.clone();
         tokio::spawn(
-            async move { seat.call(move |groups, _| groups.drop_deleted(&deleted)).await },
+            async move { handle.call(move |groups, _| groups.drop_deleted(&deleted)).await },
         );
     }
 }

@@ -23,7 +23,7 @@ pub struct Bucket {
 
 impl Bucket {
     /// No single use costs more, so that a quota of zero holds a client without overflowing.
-    const LONGEST_DEBT: Duration = Duration::from_secs(3600);
+    const MAX_DEBT: Duration = Duration::from_secs(3600);
 
     pub fn full(now: Instant) -> Self {
         Self { paid_at: now }
@@ -32,7 +32,7 @@ impl Bucket {
     pub fn spend(&mut self, amount: f64, rate: Rate, now: Instant) {
         if amount > 0.0 {
             let cost = Duration::try_from_secs_f64(amount / rate.per_second);
-            let cost = cost.unwrap_or(Duration::MAX).min(Self::LONGEST_DEBT);
+            let cost = cost.unwrap_or(Duration::MAX).min(Self::MAX_DEBT);
             self.paid_at = self.paid_at.max(now) + cost;
         }
     }

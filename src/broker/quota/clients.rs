@@ -37,19 +37,19 @@ pub struct Client<'a> {
     pub id: &'a str,
 }
 
-/// Those who share a bucket. A quota for a user alone is shared by all of its client ids, and one
-/// for a client id alone by all users.
+/// Identifies the clients that share a bucket. A quota for a user alone is shared by all of its
+/// client ids, and one for a client id alone by all users.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Group {
+struct BucketKey {
     resource: Resource,
     user: Option<String>,
     client_id: Option<String>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct QuotaState {
     limits: HashMap<(ConfigEntity, Resource), f64>,
-    buckets: HashMap<Group, Bucket>,
+    buckets: HashMap<BucketKey, Bucket>,
 }
 
 pub struct Quotas {
@@ -58,7 +58,7 @@ pub struct Quotas {
     fallbacks: HashMap<Resource, f64>,
     /// Spares requests the lock for each resource on which nobody has a quota.
     limited: [AtomicBool; 3],
-    ledger: Mutex<Ledger>,
+    state: Mutex<QuotaState>,
 }
 
 impl Quotas {
@@ -74,13 +74,13 @@ impl Quotas {
             burst: Duration::from_secs(settings.get(keys::QUOTA_WINDOW_SIZE_SECONDS) as u64),
             limited: Resource::ALL.map(|resource| fallbacks.contains_key(&resource).into()),
             fallbacks,
-            ledger: Mutex::default(),
+            state: Mutex::default(),
         }
     }
 
     /// Replaces the quotas of a user, a client id or both.
     pub fn set(&self, entity: &ConfigEntity, properties: &Properties) {
-        let mut ledger = self.ledger.lock();
+        let mut state = self.state.lock();
         for resource in Resource::ALL {
             let (name, unit) = resource.setting();
             let limit = properties.get(name).and_then(|text| {
@@ -91,14 +91,14 @@ impl Quotas {
                 Some(limit? * unit)
             });
             let earlier = match limit {
-                Some(limit) => ledger.limits.insert((entity.clone(), resource), limit),
-                None => ledger.limits.remove(&(entity.clone(), resource)),
+                Some(limit) => state.limits.insert((entity.clone(), resource), limit),
+                None => state.limits.remove(&(entity.clone(), resource)),
             };
             if earlier != limit {
-                // Debts were run up at the old rates.
-                ledger.buckets.retain(|group, _| group.resource != resource);
+                // The buckets start afresh, because their debts were computed at the old rates.
+                state.buckets.retain(|key, _| key.resource != resource);
                 let limited = self.fallbacks.contains_key(&resource)
-                    || ledger.limits.keys().any(|(_, limited)| *limited == resource);
+                    || state.limits.keys().any(|(_, limited)| *limited == resource);
                 self.limited[resource as usize].store(limited, Ordering::Relaxed);
             }
         }
@@ -111,8 +111,7 @@ impl Quotas {
 
     /// The most that a client may use at once without being made to wait.
     pub fn burst(&self, resource: Resource, client: Client) -> Option<f64> {
-        let quota =
-            self.limits(resource).then(|| self.quota(&self.ledger.lock(), resource, client));
+        let quota = self.limits(resource).then(|| self.quota(&self.state.lock(), resource, client));
         Some(quota??.1.capacity())
     }
 
@@ -121,23 +120,28 @@ impl Quotas {
         if !self.limits(resource) {
             return Duration::ZERO;
         }
-        let mut ledger = self.ledger.lock();
-        let Some((group, rate)) = self.quota(&ledger, resource, client) else {
+        let mut state = self.state.lock();
+        let Some((key, rate)) = self.quota(&state, resource, client) else {
             return Duration::ZERO;
         };
         // Clients choose their own ids, so buckets that hold no debt must not pile up.
-        if ledger.buckets.len() == ledger.buckets.capacity() {
-            ledger.buckets.retain(|_, bucket| !bucket.is_full(now));
-            let kept = ledger.buckets.len();
-            ledger.buckets.reserve(kept);
+        if state.buckets.len() == state.buckets.capacity() {
+            state.buckets.retain(|_, bucket| !bucket.is_full(now));
+            let kept = state.buckets.len();
+            state.buckets.reserve(kept);
         }
-        let bucket = ledger.buckets.entry(group).or_insert(Bucket::full(now));
+        let bucket = state.buckets.entry(key).or_insert(Bucket::full(now));
         bucket.spend(amount, rate, now);
         bucket.debt(rate.burst, now)
     }
 
     /// The most specific quota that is set, in Kafka's order of precedence.
-    fn quota(&self, ledger: &Ledger, resource: Resource, client: Client) -> Option<(Group, Rate)> {
+    fn quota(
+        &self,
+        state: &QuotaState,
+        resource: Resource,
+        client: Client,
+    ) -> Option<(BucketKey, Rate)> {
         let names = |name: &str| [QuotaName::Named(name.to_owned()), QuotaName::Default];
         let of_users = names(client.user).into_iter().flat_map(|user| {
             let with_id = names(client.id).map(|id| ConfigEntity::UserClient(user.clone(), id));
@@ -145,17 +149,17 @@ impl Quotas {
         });
         let (entity, per_second) = of_users
             .chain(names(client.id).map(ConfigEntity::Client))
-            .find_map(|entity| ledger.limits.get_key_value(&(entity, resource)))
+            .find_map(|entity| state.limits.get_key_value(&(entity, resource)))
             .map(|((entity, _), limit)| (entity, *limit))
             .or_else(|| {
                 Some((&ConfigEntity::Client(QuotaName::Default), *self.fallbacks.get(&resource)?))
             })?;
-        let group = Group {
+        let key = BucketKey {
             resource,
             user: (!matches!(entity, ConfigEntity::Client(_))).then(|| client.user.to_owned()),
             client_id: (!matches!(entity, ConfigEntity::User(_))).then(|| client.id.to_owned()),
         };
-        Some((group, Rate { per_second, burst: self.burst }))
+        Some((key, Rate { per_second, burst: self.burst }))
     }
 }
 

@@ -1,4 +1,7 @@
-//! What a request handler is given: the broker's parts, and who is asking.
+//! What a request handler is given: the broker's parts, the caller, and the checks of its rights.
+//!
+//! Without an authorizer a caller may do everything. A handler authorizes before it looks anything
+//! up, so that a refusal does not reveal what exists.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,7 +10,8 @@ use std::time::Instant;
 use zurau_storage::LogManager;
 use zurau_wire::config::{LiveSettings, TopicConfigs};
 use zurau_wire::ids::BrokerId;
-use zurau_wire::security::acl::Authorizer;
+use zurau_wire::protocol::ErrorCode;
+use zurau_wire::security::acl::{Authorizer, Operation, Operations, Requester, Resource};
 use zurau_wire::security::sasl::Credentials;
 use zurau_zk::Zookeeper;
 
@@ -41,7 +45,7 @@ pub struct Broker {
     pub(super) budget: Arc<Budget>,
 }
 
-/// The circumstances of one request.
+/// The header and origin of one request, like Kafka's `RequestContext`.
 pub struct Call {
     pub version: i16,
     pub client_id: String,
@@ -55,5 +59,44 @@ pub struct Call {
 impl Call {
     pub fn client(&self) -> quota::Client<'_> {
         quota::Client { user: &self.user, id: &self.client_id }
+    }
+}
+
+impl Broker {
+    /// Fails with the error code for that type of resource, and logs the denial.
+    pub fn authorize(
+        &self,
+        call: &Call,
+        operation: Operation,
+        resource: Resource,
+    ) -> Result<(), ErrorCode> {
+        match &self.authorizer {
+            Some(authorizer) if !self.allows(call, operation, resource) => {
+                authorizer.report_denial(call.requester(), operation, resource);
+                Err(resource.refusal())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Like [`Self::authorize`], but logs no denial. It suits filtering a list of resources.
+    pub fn allows(&self, call: &Call, operation: Operation, resource: Resource) -> bool {
+        self.granted(call, resource).contains(operation)
+    }
+
+    /// The `authorized_operations` field of a response.
+    pub fn authorized_operations(&self, call: &Call, resource: Resource) -> i32 {
+        self.granted(call, resource).field_for(resource)
+    }
+
+    fn granted(&self, call: &Call, resource: Resource) -> Operations {
+        let authorizer = self.authorizer.as_ref();
+        authorizer.map_or(Operations::ALL, |it| it.granted(call.requester(), resource))
+    }
+}
+
+impl Call {
+    fn requester(&self) -> Requester<'_> {
+        Requester { user: &self.user, host: self.peer.ip() }
     }
 }

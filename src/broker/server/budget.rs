@@ -1,11 +1,11 @@
-//! The memory for requests that have only partly arrived, for fetches that wait and for answers
-//! that are not being read, shared by all connections.
+//! The memory that all connections share (`queued.max.request.bytes`): for requests that have
+//! partly arrived, for large requests that wait, and for responses that are not being read.
 //!
-//! While memory is plentiful, a connection pays for the bytes that it has sent. Once it is not, an
-//! ordinary request waits unread until it can pay for all of itself, so that the memory is not
-//! spread over many requests of which none can finish. While somebody waits, connections that have
-//! stalled are closed; one that is merely slow is not. Huge requests have a pool of their own, so
-//! that a queue of them holds up no ordinary one.
+//! While memory is plentiful, a connection reserves only the bytes that it has sent. Once it is
+//! short, an ordinary request waits unread until its whole size can be reserved, so that the memory
+//! is not spread over many requests of which none can finish. While a request waits, connections
+//! that have stalled are closed; one that is merely slow is not. Huge requests have a pool of their
+//! own, so that a queue of them delays no ordinary one.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -19,40 +19,42 @@ use zurau_wire::config::{Settings, keys};
 use zurau_wire::protocol::{FrameError, FrameReader};
 use zurau_wire::security::Stream;
 
-use super::connection::Hangup;
+use super::close::CloseReason;
 
 /// When `queued.max.request.bytes` is not set, huge requests share this much. Ordinary ones share
 /// an eighth of the memory, but no less.
-const LEAST_DEFAULT_POOL: usize = 32 << 20;
-/// What a connection may hold without paying, so that small requests never wait.
+const MIN_DEFAULT_POOL: usize = 32 << 20;
+/// What a connection may hold without a reservation, so that small requests never wait.
 const FREE_BYTES: usize = 32 << 10;
 /// A request is ordinary up to this size, which a batch of the default `message.max.bytes` fits,
 /// or if the pool for ordinary requests could hold 64 like it.
 const ALWAYS_ORDINARY: usize = 2 << 20;
 const UNIT: usize = 1 << 10;
-/// A request has stalled when [`PROGRESS_BYTES`] more of it have not come for this long. It is
-/// also how long a fetch may wait, or an answer take to leave, before it must pay.
+/// A request has stalled when [`PROGRESS_BYTES`] more of it have not come for this long. It is also
+/// how long a whole request or a response may be held before it needs a reservation.
 const GRACE: Duration = Duration::from_secs(2);
 const PROGRESS_BYTES: usize = 4 << 10;
-/// How long a request may wait for memory: the clients' default `request.timeout.ms`. Those who
-/// wait hold some too, and may have stalled unnoticed.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a request may wait for memory: the clients' default `request.timeout.ms`. A waiting
+/// connection holds some memory too, and its client may have stalled unnoticed.
+const MAX_MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Budget {
     ordinary: Pool,
     huge: Pool,
-    /// As large as the other two together. Nobody waits for it.
+    /// For responses that are slow to leave. It is as large as both pools, and nobody waits for it.
     answers: Semaphore,
     /// Like `answers`, for the requests of fetches that wait for records.
     fetches: Semaphore,
+    /// Like `answers`, for every other request that waits, such as a JoinGroup.
+    requests: Semaphore,
     units: usize,
 }
 
 struct Pool {
     units: Arc<Semaphore>,
     capacity: usize,
-    /// Lets one request at a time finish without paying, so that those who each hold a part of
-    /// the budget never all wait for each other.
+    /// Lets one request at a time finish without a reservation. Otherwise requests that each hold a
+    /// part of the pool could deadlock.
     overdraft: Arc<Semaphore>,
     waiting: watch::Sender<usize>,
 }
@@ -62,15 +64,15 @@ impl Budget {
         let chosen = usize::try_from(settings.get(keys::QUEUED_MAX_REQUEST_BYTES)).ok();
         let sizes = match chosen.filter(|&bytes| bytes > 0) {
             Some(bytes) => [bytes.div_ceil(2); 2],
-            None => [(memory::usable() as usize / 8).max(LEAST_DEFAULT_POOL), LEAST_DEFAULT_POOL],
+            None => [(memory::usable() as usize / 8).max(MIN_DEFAULT_POOL), MIN_DEFAULT_POOL],
         };
         let [ordinary, huge] = sizes.map(Pool::new);
         let units = ordinary.capacity + huge.capacity;
-        let [answers, fetches] = [units; 2].map(Semaphore::new);
-        Arc::new(Self { ordinary, huge, answers, fetches, units })
+        let [answers, fetches, requests] = [units; 3].map(Semaphore::new);
+        Arc::new(Self { ordinary, huge, answers, fetches, requests, units })
     }
 
-    /// Pays for memory that is held past [`GRACE`], until dropped. Returns only if it cannot.
+    /// Reserves memory that is held past [`GRACE`], until dropped. Returns only if there is none.
     async fn hold(&self, pool: &Semaphore, bytes: usize) {
         if bytes <= FREE_BYTES {
             return pending().await;
@@ -81,7 +83,7 @@ impl Budget {
         }
     }
 
-    /// The pool for the request that is arriving, and how many bytes it must pay for by now.
+    /// The pool for the request that is arriving, and how many bytes must be reserved by now.
     fn price(&self, reader: &FrameReader) -> Result<(&Pool, usize), FrameError> {
         let (size, room, pool) = (reader.next_size()?.unwrap_or(0), reader.room()?, &self.ordinary);
         if size > ALWAYS_ORDINARY.max(pool.capacity * UNIT / 64) {
@@ -137,7 +139,7 @@ impl Drop for Waiting<'_> {
 }
 
 /// What one connection holds of the budget.
-pub struct Share {
+pub struct Allocation {
     budget: Arc<Budget>,
     permits: Vec<OwnedSemaphorePermit>,
     paid_units: usize,
@@ -146,7 +148,7 @@ pub struct Share {
     waited: Duration,
 }
 
-impl Share {
+impl Allocation {
     pub fn new(budget: Arc<Budget>) -> Self {
         Self { budget, permits: Vec::new(), paid_units: 0, progress: None, waited: Duration::ZERO }
     }
@@ -157,10 +159,10 @@ impl Share {
         (self.paid_units, self.progress, self.waited) = (0, None, Duration::ZERO);
     }
 
-    /// Pays for an answer that is slow to leave, until dropped. Returns only if it cannot.
-    pub async fn hold_answer(&self, bytes: usize) -> Hangup {
+    /// Reserves memory for a slow response, until dropped. Returns only if there is none.
+    pub async fn hold_answer(&self, bytes: usize) -> CloseReason {
         self.budget.hold(&self.budget.answers, bytes).await;
-        Hangup::Deaf
+        CloseReason::SlowReader
     }
 
     /// Likewise for the request of a fetch that waits.
@@ -168,12 +170,18 @@ impl Share {
         self.budget.hold(&self.budget.fetches, bytes).await;
     }
 
-    /// Reads once, having paid for the room that the read may fill. Cancel-safe.
+    /// Likewise for any other request while its handler runs.
+    pub async fn hold_request(&self, bytes: usize) -> CloseReason {
+        self.budget.hold(&self.budget.requests, bytes).await;
+        CloseReason::LargeRequestWaited
+    }
+
+    /// Reads once, after reserving the room that the read may fill. Cancel-safe.
     pub async fn fill(
         &mut self,
         reader: &mut FrameReader,
         stream: &mut Stream,
-    ) -> Result<(), Hangup> {
+    ) -> Result<(), CloseReason> {
         if reader.len() <= FREE_BYTES {
             // While memory is short, not even one read may go far past what is free.
             let most = if self.budget.is_short() { FREE_BYTES as u64 } else { u64::MAX };
@@ -185,9 +193,10 @@ impl Share {
         let (_, progress_at) = self.progress.get_or_insert((held, now));
         let owed = price.div_ceil(UNIT).saturating_sub(self.paid_units);
         if owed > 0 {
-            let (permit, units) = timeout(PATIENCE.saturating_sub(self.waited), pool.take(owed))
-                .await
-                .map_err(|_| Hangup::ShortOfMemory)?;
+            let (permit, units) =
+                timeout(MAX_MEMORY_WAIT.saturating_sub(self.waited), pool.take(owed))
+                    .await
+                    .map_err(|_| CloseReason::ShortOfMemory)?;
             self.permits.push(permit);
             self.paid_units = self.paid_units.saturating_add(units);
             let waited = now.elapsed();
@@ -197,7 +206,7 @@ impl Share {
         tokio::select! {
             biased;
             read = reader.fill(stream) => Ok(read?),
-            () = pool.is_short_after(*progress_at + GRACE) => Err(Hangup::Stalled),
+            () = pool.is_short_after(*progress_at + GRACE) => Err(CloseReason::Stalled),
         }
     }
 }

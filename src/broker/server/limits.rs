@@ -97,7 +97,7 @@ impl ConnectionLimits {
         }))
     }
 
-    /// Keeps the overrides up with the settings, whose host names no accept should wait for.
+    /// Resolves `max.connections.per.ip.overrides` at each change, so that no accept waits for DNS.
     pub async fn follow(self: Arc<Self>, settings: Arc<LiveSettings>) {
         let mut changes = settings.watch();
         changes.mark_changed();
@@ -212,7 +212,7 @@ impl ConnectionLimits {
         Ok(Admitted { stream, slot, unconfirmed: Some((unconfirmed, displacement)) })
     }
 
-    /// Says whether there was one.
+    /// Returns whether there was a connection to close.
     fn close_oldest_unconfirmed(&self) -> bool {
         self.open.lock().unconfirmed.pop_first().is_some()
     }

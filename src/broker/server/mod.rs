@@ -1,10 +1,10 @@
 //! A broker process: start-up, serving, and shutdown.
 
-mod access;
 mod addresses;
 mod broker;
 mod budget;
 mod checkpoints;
+mod close;
 mod connection;
 mod handlers;
 mod http;
@@ -39,13 +39,13 @@ pub async fn run(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
     prepare_process();
     let (loggers, _flush_guard) = logging::Loggers::install()?;
     let mut signals = StopSignals::install()?;
-    let claimed = start::Claimed::take(Settings::load(file, overrides)?)?;
+    let resources = start::LocalResources::acquire(Settings::load(file, overrides)?)?;
     let zookeeper = tokio::select! {
-        connected = Zookeeper::connect(claimed.zookeeper_options()) => connected?,
+        connected = Zookeeper::connect(resources.zookeeper_options()) => connected?,
         _ = signals.received() => return Ok(()),
     };
     let started = tokio::select! {
-        started = claimed.start(zookeeper.clone(), loggers) => Some(started),
+        started = resources.start(zookeeper.clone(), loggers) => Some(started),
         _ = signals.received() => None,
     };
     match started {
@@ -94,7 +94,9 @@ impl Running {
         if outcome.is_ok() {
             tokio::select! {
                 () = broker.controller.request_controlled_shutdown() => {}
-                name = signals.received() => tracing::info!("not handing over, because of another {name}"),
+                name = signals.received() => {
+                    tracing::info!("not handing over, because of another {name}");
+                }
             }
         }
         broker.replicas.shutdown();

@@ -1,4 +1,4 @@
-//! Takes up the settings under `/config`: all of them at the start, and then each change.
+//! Applies the dynamic configs under `/config`: all of them at the start, and then each change.
 
 use std::fmt;
 use std::sync::Arc;
@@ -35,10 +35,10 @@ enum Reconfiguration {
     CleanupSuspended { topic: TopicName },
 }
 
-pub struct Follower(ConfigWatcher);
+pub struct DynamicConfigWatcher(ConfigWatcher);
 
 /// The parts of a broker that hold settings.
-struct Holders<'a> {
+struct ConfigTargets<'a> {
     id: BrokerId,
     settings: &'a LiveSettings,
     topics: &'a TopicConfigs,
@@ -46,8 +46,8 @@ struct Holders<'a> {
     credentials: &'a Credentials,
 }
 
-/// Reads everything. A setting that is malformed is reported and skipped, but a broker does not
-/// start without protection, or on other listeners, than a Java broker would have.
+/// Applies every stored config. A malformed setting is reported and skipped. One that would leave
+/// the broker with less protection or other listeners than a Java broker stops the start.
 pub async fn load(
     id: BrokerId,
     zookeeper: &Zookeeper,
@@ -55,26 +55,27 @@ pub async fn load(
     topics: &TopicConfigs,
     quotas: &Quotas,
     credentials: &Credentials,
-) -> Result<Follower, LoadError> {
+) -> Result<DynamicConfigWatcher, LoadError> {
     let mut watcher = ConfigWatcher::new(zookeeper.clone());
     let stored = watcher.changes().await.ok_or(zurau_zk::Error::Closed)?;
-    let holders = Holders { id, settings, topics, quotas, credentials };
-    for (entity, properties) in stored.into_iter().filter(|(entity, _)| holders.concerns(entity)) {
-        for cause in holders.take_up(&entity, properties) {
+    let targets = ConfigTargets { id, settings, topics, quotas, credentials };
+    for (entity, properties) in stored.into_iter().filter(|(entity, _)| targets.concerns(entity)) {
+        for cause in targets.apply(&entity, properties) {
             if let ConfigError::Refused { .. } | ConfigError::NeedsRestart(_) = cause {
                 return Err(LoadError::Unsupported { entity, cause });
             }
             report_ignored(&entity, &cause);
         }
     }
-    Ok(Follower(watcher))
+    Ok(DynamicConfigWatcher(watcher))
 }
 
-impl Follower {
+impl DynamicConfigWatcher {
     /// Runs until the connection to ZooKeeper is closed.
     pub async fn follow(mut self, broker: Arc<Broker>) {
         while let Some(changes) = self.0.changes().await {
-            // Not while the controller's orders are opening logs with the settings that they read.
+            // The lock keeps a LeaderAndIsr from opening logs with settings that are being
+            // replaced.
             let _turn = broker.replicas.fence.lock().await;
             apply(&broker, changes);
         }
@@ -83,10 +84,10 @@ impl Follower {
 
 fn apply(broker: &Broker, mut changes: ConfigChanges) {
     let Broker { id, settings, topic_configs: topics, quotas, credentials, .. } = broker;
-    let holders = Holders { id: *id, settings, topics, quotas, credentials };
-    changes.retain(|entity, _| holders.concerns(entity));
+    let targets = ConfigTargets { id: *id, settings, topics, quotas, credentials };
+    changes.retain(|entity, _| targets.concerns(entity));
     for (entity, properties) in &changes {
-        for error in holders.take_up(entity, properties.clone()) {
+        for error in targets.apply(entity, properties.clone()) {
             report_ignored(entity, &error);
         }
     }
@@ -108,13 +109,13 @@ fn apply(broker: &Broker, mut changes: ConfigChanges) {
     }
 }
 
-impl Holders<'_> {
+impl ConfigTargets<'_> {
     fn concerns(&self, entity: &ConfigEntity) -> bool {
         !matches!(*entity, ConfigEntity::Broker(Some(other)) if other != self.id)
     }
 
-    /// Gives what had to be left out. Without `properties` the znode is malformed.
-    fn take_up(&self, entity: &ConfigEntity, properties: Option<Properties>) -> Vec<ConfigError> {
+    /// Returns the errors of the settings that were skipped. `None` stands for a malformed znode.
+    fn apply(&self, entity: &ConfigEntity, properties: Option<Properties>) -> Vec<ConfigError> {
         match (entity, properties) {
             (ConfigEntity::Topic(topic), None) => {
                 self.topics.set_unreadable(topic);
@@ -135,11 +136,11 @@ impl Holders<'_> {
                 self.topics.refresh();
                 errors
             }
-            (quota_holder, Some(properties)) => {
-                if let ConfigEntity::User(QuotaName::Named(user)) = quota_holder {
+            (quota_entity, Some(properties)) => {
+                if let ConfigEntity::User(QuotaName::Named(user)) = quota_entity {
                     self.credentials.set(user, &properties);
                 }
-                self.quotas.set(quota_holder, &properties);
+                self.quotas.set(quota_entity, &properties);
                 Vec::new()
             }
         }

@@ -1,8 +1,7 @@
-//! Finds a request's handler, and does what all handlers share: decode, throttle, encode.
+//! Wraps a handler in what all handlers share: decoding, throttling and encoding.
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -10,8 +9,8 @@ use futures_util::future::BoxFuture;
 use kafka_protocol::messages::*;
 use zurau_wire::protocol::{self, Api, Request, RequestFrame};
 
-use super::connection::Hangup;
-use super::{Broker, Call, handlers};
+use super::close::CloseReason;
+use super::{Broker, Call};
 use crate::quota::Resource;
 
 /// Appends the response, and gives the time for which the connection is then muted.
@@ -20,7 +19,7 @@ type Serve = for<'a> fn(
     &'a Call,
     RequestFrame,
     &'a mut BytesMut,
-) -> BoxFuture<'a, Result<Duration, Hangup>>;
+) -> BoxFuture<'a, Result<Duration, CloseReason>>;
 
 pub struct Route {
     pub key: i16,
@@ -41,29 +40,13 @@ macro_rules! route {
 }
 pub(crate) use route;
 
-static ROUTES: LazyLock<Vec<&Route>> = LazyLock::new(|| {
-    let mut routes: Vec<&Route> = handlers::FAMILIES.iter().copied().flatten().collect();
-    routes.sort_by_key(|route| route.key);
-    routes
-});
-
-pub fn find(key: i16) -> Option<&'static Route> {
-    ROUTES.binary_search_by_key(&key, |route| route.key).ok().map(|index| ROUTES[index])
-}
-
-/// Every API that is served. The connection itself serves Produce and Fetch.
-pub fn served() -> impl Iterator<Item = &'static Api> {
-    let routed = ROUTES.iter().map(|route| route.key);
-    [ProduceRequest::KEY, FetchRequest::KEY].into_iter().chain(routed).filter_map(Api::by_key)
-}
-
 pub async fn answer<R: Throttled, F: Future<Output = R::Response>>(
     broker: &Broker,
     call: &Call,
     frame: RequestFrame,
     buffer: &mut BytesMut,
     handle: impl FnOnce(R) -> F,
-) -> Result<Duration, Hangup> {
+) -> Result<Duration, CloseReason> {
     let correlation_id = frame.correlation_id;
     let (mut response, busy) = timed(handle(frame.decode()?)).await;
     let mut throttle = Duration::ZERO;
@@ -72,11 +55,11 @@ pub async fn answer<R: Throttled, F: Future<Output = R::Response>>(
         *field = millis(throttle);
     }
     protocol::encode_response::<R>(buffer, call.version, correlation_id, &response)
-        .map_err(|cause| Hangup::Unencodable(Api::of::<R>().name(), cause))?;
+        .map_err(|cause| CloseReason::Unencodable(Api::of::<R>().name(), cause))?;
     Ok(throttle)
 }
 
-/// Also gives the time for which the work kept a thread, as opposed to waiting.
+/// Awaits `work`, and also returns how long it kept a thread busy, as opposed to waiting.
 pub async fn timed<T>(work: impl Future<Output = T>) -> (T, Duration) {
     let (mut work, mut busy) = (pin!(work), Duration::ZERO);
     let outcome = poll_fn(|context| {

@@ -17,7 +17,7 @@ use zurau_zk::Zookeeper;
 use super::addresses::{PeerCheck, self_check};
 use super::budget::Budget;
 use super::limits::ConnectionLimits;
-use super::listener::Listener;
+use super::listener::{self, Listener};
 use super::logging::Loggers;
 use super::{Broker, Running, addresses, checkpoints, http, identity, reconfigure};
 use crate::controller;
@@ -27,7 +27,7 @@ use crate::replication::{MetadataCache, System};
 use crate::transaction::Transactions;
 
 /// The log directories and the ports, held but not yet used.
-pub struct Claimed {
+pub struct LocalResources {
     settings: Settings,
     peers: Peers,
     policy: Option<Policy>,
@@ -37,8 +37,8 @@ pub struct Claimed {
     http: Option<(TcpListener, Address)>,
 }
 
-impl Claimed {
-    pub fn take(settings: Settings) -> anyhow::Result<Self> {
+impl LocalResources {
+    pub fn acquire(settings: Settings) -> anyhow::Result<Self> {
         let listeners = Listener::bind_all(&settings)?;
         let (peers, policy) = (Peers::new(&settings)?, Policy::new(&settings)?);
         let zookeeper_options = security::zookeeper::broker_options(&settings)?;
@@ -57,7 +57,7 @@ impl Claimed {
         let endpoints = addresses::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
         dirs.write_identity(id, &cluster_id)?;
-        // The folders of the ACLs are the last thing that a broker creates without being registered.
+        // The ACLs' parent znodes are the last that a broker creates before it registers.
         if policy.is_some() {
             zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;
         }
@@ -100,7 +100,7 @@ impl Claimed {
         };
         let replicas = system.start(topic_configs.clone(), metadata.clone());
 
-        // The controller's first orders wait in the listeners' backlog until all is in place.
+        // The controller's first requests wait in the listeners' backlog until the broker is ready.
         let current = settings.current();
         let (http, http_address) = http.unzip();
         let controller = controller::start(
@@ -162,7 +162,7 @@ impl Claimed {
 /// Also gives the address to publish. For a listener on every interface that is the host which
 /// the broker advertises to its peers.
 fn bind_http(mut at: Address, settings: &Settings) -> anyhow::Result<(TcpListener, Address)> {
-    let socket = addresses::bind(&at, settings)
+    let socket = listener::bind(&at, settings)
         .with_context(|| format!("Cannot listen on {at} (setting: zurau.http.listener)"))?;
     let bound = socket.local_addr()?;
     at.port = bound.port();

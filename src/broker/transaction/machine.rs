@@ -1,44 +1,71 @@
 //! The coordinator of the transactional ids in one partition of `__transaction_state`.
+//!
+//! `rules.rs` has the states of one id. The events are InitProducerId, AddPartitionsToTxn, EndTxn,
+//! the results of writes and markers, and the checks for timeouts and expiry. The invariants:
+//!
+//! - An id has at most one write in flight, and its state changes only when that is committed.
+//! - No marker is sent before PrepareCommit or PrepareAbort is committed.
+//! - Every prepared transaction has one [`Completion`], which retries until it is complete.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
+use zurau_wire::config::{Settings, keys};
 use zurau_wire::ids::{ProducerId, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::Outcome;
 
 use super::decision::{Decision, FenceCause};
 use super::rules::{Init, Transaction};
-use super::{State, StateRecord, TransactionRecord, TransactionSettings, TransactionalId};
+use super::{State, StateRecord, TransactionRecord, TransactionalId};
 use crate::coordinator::{
     Coordinator, Deadlines, Effect, Entry, Now, Outbox, Producer, Reply, is_too_large,
     tombstone_batches, write_error,
 };
 
-/// The pause after a failed step of an ending doubles, from the first to the longest.
+/// The pause after a failed step of a [`Completion`] doubles, from the first value to the second.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// Leaders move all the time. Only markers that have failed this often, some ten seconds' worth,
-/// are worth a warning.
+const MAX_PAUSE: Duration = Duration::from_millis(500);
+/// Markers fail whenever a leader moves, so only this many failures, about ten seconds' worth, are
+/// logged as a warning.
 const FAILURES_TO_WARN: u32 = 25;
+
+#[derive(Clone, Debug)]
+pub struct TransactionSettings {
+    pub timeout_check_interval: Duration,
+    pub id_expiration_ms: i64,
+    pub expiration_check_interval: Duration,
+}
+
+impl TransactionSettings {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            timeout_check_interval: settings
+                .millis(keys::TRANSACTION_ABORT_TIMED_OUT_TRANSACTION_CLEANUP_INTERVAL_MS),
+            id_expiration_ms: settings.get(keys::TRANSACTIONAL_ID_EXPIRATION_MS).into(),
+            expiration_check_interval: settings
+                .millis(keys::TRANSACTION_REMOVE_EXPIRED_TRANSACTION_CLEANUP_INTERVAL_MS),
+        }
+    }
+}
 
 pub struct TransactionCoordinator {
     settings: TransactionSettings,
     transactions: BTreeMap<TransactionalId, Transaction>,
-    /// One for each transaction in a Prepare state. Either one step of it is under way, or it waits
-    /// in `retries`, so it completes exactly once.
-    endings: BTreeMap<TransactionalId, Ending>,
+    /// Has an entry for each transaction in a Prepare state. Each either has one step under way or
+    /// waits in `retries`, so the transaction completes exactly once.
+    completions: BTreeMap<TransactionalId, Completion>,
     retries: Deadlines<TransactionalId>,
     next_timeout_check: Instant,
     next_expiration_check: Instant,
-    outbox: Outbox<Self, Sequel>,
+    outbox: Outbox<Self, AfterWrite>,
 }
 
-struct Ending {
+struct Completion {
     outcome: Outcome,
-    /// False for an outcome that was loaded: the log's tail may not have reached the followers,
-    /// and no partition may hear of an outcome that could still be lost.
+    /// False if the Prepare record was loaded from the log, whose tail may not have reached the
+    /// followers. It is then written again first, so that no marker carries a losable outcome.
     is_committed: bool,
     unmarked: BTreeSet<TopicPartition>,
     failures: u32,
@@ -54,16 +81,17 @@ pub struct Markers {
     pub partitions: Vec<TopicPartition>,
 }
 
-/// What awaits the result of a write.
-enum Sequel {
+/// What to do once a write has succeeded or failed.
+enum AfterWrite {
     Nothing,
     Answer(Reply<()>),
-    /// A step of an [`Ending`], to be taken again if it fails.
+    /// A step of an [`Completion`], to be taken again if it fails.
     Retry,
 }
 
 impl TransactionCoordinator {
-    /// InitProducerId. The answer `None` means: ask again, with a `fresh` producer id.
+    /// Handles InitProducerId. The answer `None` tells the caller to allocate a producer id, and to
+    /// call again with it as `fresh`.
     pub fn init(
         &mut self,
         id: &TransactionalId,
@@ -74,7 +102,7 @@ impl TransactionCoordinator {
     ) {
         if !self.transactions.contains_key(id) {
             let Some(fresh) = fresh else { return reply.send(Ok(None)) };
-            self.transactions.insert(id.clone(), Transaction::unclaimed(fresh, now.timestamp));
+            self.transactions.insert(id.clone(), Transaction::unused(fresh, now.timestamp));
         }
         match self.transactions[id].init(timeout_ms, fresh, now.timestamp) {
             Err(error) => reply.send(Err(error)),
@@ -82,12 +110,12 @@ impl TransactionCoordinator {
             Ok(Init::Store(next)) => {
                 let producer = next.producer();
                 let reply = Reply::new(move |result| reply.send(result.map(|()| Some(producer))));
-                self.store(id, next, Sequel::Answer(reply));
+                self.store(id, next, AfterWrite::Answer(reply));
             }
             Ok(Init::Fence) => {
                 let ask_again = Err(ErrorCode::ConcurrentTransactions);
                 let reply = Reply::new(move |result| reply.send(result.and(ask_again)));
-                self.fence(id, FenceCause::Replaced, Sequel::Answer(reply), now);
+                self.fence(id, FenceCause::Replaced, AfterWrite::Answer(reply), now);
             }
         }
     }
@@ -115,30 +143,33 @@ impl TransactionCoordinator {
         self.change(id, reply, |transaction| transaction.end(producer, outcome, now.timestamp));
     }
 
-    /// A partition without a result is tried again, like one that failed.
+    /// Takes the results of a [`Markers`] task. A partition that failed or has no result is
+    /// retried.
     pub fn markers_answered(
         &mut self,
         id: &TransactionalId,
         results: Vec<(TopicPartition, Result<(), ErrorCode>)>,
         now: Now,
     ) {
-        let Some(ending) = self.endings.get_mut(id) else { return };
+        let Some(completion) = self.completions.get_mut(id) else { return };
         let mut failure = None;
         for (partition, result) in results {
             match result {
-                // A partition that has seen a later epoch, or whose format knows no transactions,
-                // has none of this producer's left to end.
+                // A partition that has seen a later producer epoch, or whose message format has no
+                // transactions, has no open transaction of this producer.
                 Ok(())
                 | Err(ErrorCode::InvalidProducerEpoch | ErrorCode::UnsupportedForMessageFormat) => {
-                    ending.unmarked.remove(&partition);
+                    completion.unmarked.remove(&partition);
                 }
                 Err(error) => failure = Some((partition, error)),
             }
         }
-        if ending.unmarked.is_empty() {
+        if completion.unmarked.is_empty() {
             return self.advance(id, now);
         }
-        if let Some((partition, error)) = failure.filter(|_| ending.failures == FAILURES_TO_WARN) {
+        if let Some((partition, error)) =
+            failure.filter(|_| completion.failures == FAILURES_TO_WARN)
+        {
             let (id, error) = (id.clone(), error.to_string());
             self.outbox.decide(Decision::MarkerDelayed { id, partition, error });
         }
@@ -152,82 +183,92 @@ impl TransactionCoordinator {
         rule: impl FnOnce(&Transaction) -> Result<TransactionRecord, ErrorCode>,
     ) {
         match self.transactions.get(id).ok_or(ErrorCode::InvalidProducerIdMapping).and_then(rule) {
-            Ok(next) => self.store(id, next, Sequel::Answer(reply)),
+            Ok(next) => self.store(id, next, AfterWrite::Answer(reply)),
             Err(error) => reply.send(Err(error)),
         }
     }
 
-    fn fence(&mut self, id: &TransactionalId, cause: FenceCause, sequel: Sequel, now: Now) {
+    fn fence(
+        &mut self,
+        id: &TransactionalId,
+        cause: FenceCause,
+        after_write: AfterWrite,
+        now: Now,
+    ) {
         let Some(transaction) = self.transactions.get_mut(id) else { return };
         if !transaction.is_fenced {
             let (id, epoch) = (id.clone(), transaction.stored.producer_epoch);
             self.outbox.decide(Decision::ProducerFenced { id, epoch, cause });
         }
         let abort = transaction.fence(now.timestamp);
-        self.store(id, abort, sequel);
+        self.store(id, abort, after_write);
     }
 
-    fn store(&mut self, id: &TransactionalId, next: TransactionRecord, sequel: Sequel) {
-        self.write(vec![StateRecord { id: id.clone(), value: Some(next) }], sequel);
+    fn store(&mut self, id: &TransactionalId, next: TransactionRecord, after_write: AfterWrite) {
+        self.write(vec![StateRecord { id: id.clone(), value: Some(next) }], after_write);
     }
 
-    fn write(&mut self, records: Vec<StateRecord>, sequel: Sequel) {
-        self.set_changing(&records, true);
-        self.outbox.write(Entry::Records(records), sequel);
+    fn write(&mut self, records: Vec<StateRecord>, after_write: AfterWrite) {
+        self.set_pending_write(&records, true);
+        self.outbox.write(Entry::Records(records), after_write);
     }
 
-    fn set_changing(&mut self, records: &[StateRecord], is_changing: bool) {
+    fn set_pending_write(&mut self, records: &[StateRecord], has_pending_write: bool) {
         for record in records {
             if let Some(transaction) = self.transactions.get_mut(&record.id) {
-                transaction.is_changing = is_changing;
+                transaction.has_pending_write = has_pending_write;
             }
         }
     }
 
     fn apply(&mut self, StateRecord { id, value }: &StateRecord, now: Now) {
-        self.endings.remove(id);
+        self.completions.remove(id);
         let Some(stored) = value else { return drop(self.transactions.remove(id)) };
         self.transactions.insert(id.clone(), Transaction::new(stored.clone()));
         if stored.state == State::Empty {
             let Producer { id: producer_id, epoch } = stored.producer();
             self.outbox.decide(Decision::ProducerStarted { id: id.clone(), producer_id, epoch });
         }
-        self.begin_ending(id, true, now);
+        self.begin_completion(id, true, now);
     }
 
     /// Does nothing unless the transaction is in a Prepare state.
-    fn begin_ending(&mut self, id: &TransactionalId, is_committed: bool, now: Now) {
+    fn begin_completion(&mut self, id: &TransactionalId, is_committed: bool, now: Now) {
         let stored = &self.transactions[id].stored;
         if let Some(outcome) = stored.prepared() {
             let unmarked = stored.partitions.clone();
-            self.endings
-                .insert(id.clone(), Ending { outcome, is_committed, unmarked, failures: 0 });
+            self.completions
+                .insert(id.clone(), Completion { outcome, is_committed, unmarked, failures: 0 });
             self.advance(id, now);
         }
     }
 
-    /// Takes the next step of an ending.
+    /// Takes a completion's next step: commit the Prepare record, send markers, or store Complete.
     fn advance(&mut self, id: &TransactionalId, now: Now) {
-        let (ending, transaction) = (&self.endings[id], &self.transactions[id]);
-        if !ending.is_committed {
-            self.store(id, transaction.stored.clone(), Sequel::Retry);
-        } else if ending.unmarked.is_empty() {
-            self.store(id, transaction.complete(ending.outcome, now.timestamp), Sequel::Retry);
+        let (completion, transaction) = (&self.completions[id], &self.transactions[id]);
+        if !completion.is_committed {
+            self.store(id, transaction.stored.clone(), AfterWrite::Retry);
+        } else if completion.unmarked.is_empty() {
+            self.store(
+                id,
+                transaction.complete(completion.outcome, now.timestamp),
+                AfterWrite::Retry,
+            );
         } else {
             self.outbox.run(Markers {
                 id: id.clone(),
                 producer: transaction.stored.producer(),
-                outcome: ending.outcome,
-                partitions: ending.unmarked.iter().cloned().collect(),
+                outcome: completion.outcome,
+                partitions: completion.unmarked.iter().cloned().collect(),
             });
         }
     }
 
     fn retry_later(&mut self, id: &TransactionalId, now: Now) {
-        if let Some(ending) = self.endings.get_mut(id) {
-            let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(ending.failures));
-            ending.failures = ending.failures.saturating_add(1);
-            self.retries.set(id, now.instant + pause.min(LONGEST_PAUSE));
+        if let Some(completion) = self.completions.get_mut(id) {
+            let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(completion.failures));
+            completion.failures = completion.failures.saturating_add(1);
+            self.retries.set(id, now.instant + pause.min(MAX_PAUSE));
         }
     }
 
@@ -244,11 +285,12 @@ impl TransactionCoordinator {
         }
         let tombstones = expired.into_iter().map(|id| StateRecord { id, value: None });
         for batch in tombstone_batches(tombstones.collect_vec()) {
-            self.write(batch, Sequel::Nothing);
+            self.write(batch, AfterWrite::Nothing);
         }
     }
 
-    /// One id that cannot be stored must not keep the others of its batch alive.
+    /// Retries a batch that was too large record by record, so that one huge id does not stop the
+    /// others from expiring.
     fn write_singly(&mut self, records: &[StateRecord], error: ErrorCode) {
         match records {
             [StateRecord { id, value: None }] => {
@@ -256,7 +298,7 @@ impl TransactionCoordinator {
                 self.outbox.decide(Decision::TransactionalIdKept { id, error });
             }
             [_] => {}
-            _ => records.iter().for_each(|one| self.write(vec![one.clone()], Sequel::Nothing)),
+            _ => records.iter().for_each(|one| self.write(vec![one.clone()], AfterWrite::Nothing)),
         }
     }
 }
@@ -266,7 +308,7 @@ impl Coordinator for TransactionCoordinator {
     type Record = StateRecord;
     type Stored = BTreeMap<TransactionalId, TransactionRecord>;
     type Decision = Decision;
-    type Errand = Markers;
+    type Task = Markers;
 
     fn replay(stored: &mut Self::Stored, entry: &Entry<StateRecord>) {
         for StateRecord { id, value } in entry.records() {
@@ -281,7 +323,7 @@ impl Coordinator for TransactionCoordinator {
         let transactions = stored.into_iter().map(|(id, stored)| (id, Transaction::new(stored)));
         let mut coordinator = Self {
             transactions: transactions.collect(),
-            endings: BTreeMap::new(),
+            completions: BTreeMap::new(),
             retries: Deadlines::default(),
             next_timeout_check: now.instant + settings.timeout_check_interval,
             next_expiration_check: now.instant + settings.expiration_check_interval,
@@ -289,34 +331,34 @@ impl Coordinator for TransactionCoordinator {
             settings,
         };
         for id in coordinator.select(|transaction| transaction.stored.prepared().is_some()) {
-            coordinator.begin_ending(&id, false, now);
-            let commit = coordinator.endings[&id].outcome == Outcome::Commit;
+            coordinator.begin_completion(&id, false, now);
+            let commit = coordinator.completions[&id].outcome == Outcome::Commit;
             coordinator.outbox.decide(Decision::TransactionResumed { id, commit });
         }
         coordinator
     }
 
     fn written(&mut self, result: Result<(), ErrorCode>, now: Now) {
-        let (entry, sequel) = self.outbox.finish_oldest_write();
+        let (entry, after_write) = self.outbox.finish_oldest_write();
         let records = entry.records();
         match result {
             Ok(()) => records.iter().for_each(|record| self.apply(record, now)),
-            Err(_) => self.set_changing(records, false),
+            Err(_) => self.set_pending_write(records, false),
         }
-        match (sequel, result) {
-            (Sequel::Answer(reply), _) => reply.send(result.map_err(|error| {
+        match (after_write, result) {
+            (AfterWrite::Answer(reply), _) => reply.send(result.map_err(|error| {
                 write_error(
                     error,
                     ErrorCode::CoordinatorNotAvailable,
                     ErrorCode::UnknownServerError,
                 )
             })),
-            (Sequel::Retry, Err(_)) => self.retry_later(&records[0].id, now),
-            (Sequel::Nothing, Err(error)) if is_too_large(error) => {
+            (AfterWrite::Retry, Err(_)) => self.retry_later(&records[0].id, now),
+            (AfterWrite::Nothing, Err(error)) if is_too_large(error) => {
                 self.write_singly(records, error);
             }
-            // What a periodic check could not store, the next one finds again.
-            (Sequel::Nothing | Sequel::Retry, _) => {}
+            // The next periodic check repeats a write of its own that failed.
+            (AfterWrite::Nothing | AfterWrite::Retry, _) => {}
         }
     }
 
@@ -332,7 +374,7 @@ impl Coordinator for TransactionCoordinator {
         if self.next_timeout_check <= now.instant {
             self.next_timeout_check = now.instant + self.settings.timeout_check_interval;
             for id in self.select(|transaction| transaction.is_overdue(now.timestamp)) {
-                self.fence(&id, FenceCause::TimedOut, Sequel::Nothing, now);
+                self.fence(&id, FenceCause::TimedOut, AfterWrite::Nothing, now);
             }
         }
         if self.next_expiration_check <= now.instant {

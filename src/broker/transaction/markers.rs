@@ -1,4 +1,4 @@
-//! Takes markers to the leaders of their partitions, over one connection to each broker.
+//! Sends transaction markers to the partitions' leaders, over one connection to each broker.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -19,40 +19,40 @@ use super::Markers;
 use crate::replication::{ClusterView, MetadataCache};
 
 /// The most transactions in one request.
-const MOST_MARKERS: usize = 500;
+const MAX_MARKERS: usize = 500;
 
 pub type Results = Vec<(TopicPartition, Result<(), ErrorCode>)>;
 
 pub struct MarkerSender {
-    route: Arc<Route>,
-    /// Each transaction has at most one parcel for a broker, which bounds these queues.
-    couriers: Mutex<HashMap<BrokerId, mpsc::UnboundedSender<Parcel>>>,
+    transport: Arc<Transport>,
+    /// A transaction has at most one entry in a broker's queue, which bounds the queues.
+    queues: Mutex<HashMap<BrokerId, mpsc::UnboundedSender<QueuedMarker>>>,
 }
 
 /// How other brokers are found and reached.
-pub struct Route {
+pub struct Transport {
     pub metadata: Arc<MetadataCache>,
     pub listener: String,
     pub options: ConnectionOptions,
 }
 
 /// One transaction's markers for one broker. Dropping it fails them.
-struct Parcel {
+struct QueuedMarker {
     marker: WritableTxnMarker,
     results: oneshot::Sender<Results>,
 }
 
 impl MarkerSender {
-    pub fn new(route: Route) -> Self {
-        Self { route: Arc::new(route), couriers: Mutex::default() }
+    pub fn new(transport: Transport) -> Self {
+        Self { transport: Arc::new(transport), queues: Mutex::default() }
     }
 
     /// Tries each partition once.
     pub async fn send(&self, markers: &Markers, epoch: CoordinatorEpoch) -> Results {
         let (mut results, by_leader) =
-            find_leaders(&self.route.metadata.view(), &markers.partitions);
+            find_leaders(&self.transport.metadata.view(), &markers.partitions);
         let deliveries = by_leader.into_iter().map(|(leader, partitions)| async move {
-            let answer = self.post(leader, marker(markers, epoch, &partitions)).await;
+            let answer = self.enqueue(leader, marker(markers, epoch, &partitions)).await;
             let unreachable = |partition| (partition, Err(ErrorCode::BrokerNotAvailable));
             answer.unwrap_or_else(|_| partitions.into_iter().map(unreachable).collect())
         });
@@ -60,32 +60,36 @@ impl MarkerSender {
         results
     }
 
-    fn post(&self, broker: BrokerId, marker: WritableTxnMarker) -> oneshot::Receiver<Results> {
+    fn enqueue(&self, broker: BrokerId, marker: WritableTxnMarker) -> oneshot::Receiver<Results> {
         let (results, receiver) = oneshot::channel();
-        let mut couriers = self.couriers.lock();
-        let courier = couriers.entry(broker).or_insert_with(|| {
-            let (courier, parcels) = mpsc::unbounded_channel();
-            tokio::spawn(self.route.clone().serve(broker, parcels));
-            courier
+        let mut queues = self.queues.lock();
+        let queue = queues.entry(broker).or_insert_with(|| {
+            let (queue, batch) = mpsc::unbounded_channel();
+            tokio::spawn(self.transport.clone().serve(broker, batch));
+            queue
         });
-        // A parcel that is refused is dropped, and the receiver says so.
-        let _ = courier.send(Parcel { marker, results });
+        // If the queue is closed, the marker is dropped, and the receiver gets an error.
+        let _ = queue.send(QueuedMarker { marker, results });
         receiver
     }
 }
 
-impl Route {
+impl Transport {
     /// Whatever has queued up during one request goes into the next.
-    async fn serve(self: Arc<Self>, broker: BrokerId, mut queue: mpsc::UnboundedReceiver<Parcel>) {
-        let (mut connection, mut parcels) = (None, Vec::new());
-        while queue.recv_many(&mut parcels, MOST_MARKERS).await > 0 {
-            // A deposed coordinator no longer waits for its parcels, and must not be heard.
-            parcels.retain(|parcel| !parcel.results.is_closed());
-            let markers = parcels.iter().map(|parcel| parcel.marker.clone()).collect();
+    async fn serve(
+        self: Arc<Self>,
+        broker: BrokerId,
+        mut queue: mpsc::UnboundedReceiver<QueuedMarker>,
+    ) {
+        let (mut connection, mut batch) = (None, Vec::new());
+        while queue.recv_many(&mut batch, MAX_MARKERS).await > 0 {
+            // A coordinator that has resigned has dropped its receivers. Its markers are not sent.
+            batch.retain(|queued| !queued.results.is_closed());
+            let markers = batch.iter().map(|queued| queued.marker.clone()).collect();
             let request = WriteTxnMarkersRequest::default().with_markers(markers);
             let response = self.deliver(broker, &mut connection, &request).await;
             let mut answers = response.map(results_by_producer).unwrap_or_default();
-            for Parcel { marker, results } in parcels.drain(..) {
+            for QueuedMarker { marker, results } in batch.drain(..) {
                 if let Some(answer) = answers.remove(&ProducerId(marker.producer_id.0)) {
                     let _ = results.send(answer);
                 }
@@ -105,7 +109,7 @@ impl Route {
             self.metadata.until(|now| now.address(broker, &self.listener) != Some(&address));
         let (connection, response) = tokio::select! {
             answer = self.call(&address, open, request) => answer.ok()?,
-            // A frozen broker would keep us for a whole timeout, while its successors are ready.
+            // A frozen broker would cost a whole timeout, though its partitions have new leaders.
             () = is_gone => return None,
         };
         *idle = Some(connection);
@@ -127,12 +131,14 @@ impl Route {
     }
 }
 
-/// The results of the partitions that have no leader, and the others by theirs.
+/// Groups the partitions by leader. One without a leader gets its result at once: success if it has
+/// been deleted, and otherwise LEADER_NOT_AVAILABLE.
 pub fn find_leaders(
     view: &ClusterView,
     partitions: &[TopicPartition],
 ) -> (Results, BTreeMap<BrokerId, Vec<TopicPartition>>) {
-    // Just after a start the view is empty, which must not pass for every topic being deleted.
+    // Until the first UpdateMetadata the view is empty, which does not mean that topics were
+    // deleted.
     let is_informed = view.topics.contains_key(TopicName::TRANSACTION_STATE);
     let (mut results, mut by_leader) = (Results::new(), BTreeMap::<_, Vec<_>>::new());
     for id in partitions.iter().cloned() {

@@ -12,14 +12,12 @@ mod producer_ids;
 mod record;
 mod rules;
 mod service;
-mod settings;
 #[cfg(test)]
 mod tests;
 
-pub use machine::{Markers, TransactionCoordinator};
+pub use machine::{Markers, TransactionCoordinator, TransactionSettings};
 pub use record::{State, StateRecord, TransactionRecord};
 pub use service::Transactions;
-pub use settings::TransactionSettings;
 
 use crate::coordinator::name_type;
 

@@ -30,7 +30,7 @@ impl ProducerIds {
             }
             let taken = self.zookeeper.take_producer_ids(self.me).await.map_err(|error| {
                 record(&Decision::NoProducerIds { error: error.to_string() });
-                // Every client takes this code to mean: ask again.
+                // Every client retries on this error code.
                 ErrorCode::CoordinatorLoadInProgress
             })?;
             let (first, last) = (ProducerId(*taken.start()), ProducerId(*taken.end()));

@@ -29,7 +29,7 @@ pub struct TransactionRecord {
     pub state: State,
     pub partitions: BTreeSet<TopicPartition>,
     pub updated_at: i64,
-    /// -1 until the holder's first transaction.
+    /// -1 until the producer's first transaction.
     pub started_at: i64,
 }
 

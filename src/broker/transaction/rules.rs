@@ -5,9 +5,9 @@
 //!                     +--end, or fence--> PrepareAbort --markers--> CompleteAbort --add--^
 //! ```
 //!
-//! A rule gives the record to store, and the state changes only once that is committed. Even a
-//! repeated request stores one: a coordinator that has been replaced, and has not heard so, would
-//! take a request of the producer's next transaction for a repetition. Only a write shows it up.
+//! A rule returns the record to store, and the state changes only once that is committed. Even a
+//! retried request stores one. Otherwise a coordinator that has been replaced, and does not know
+//! yet, could mistake the producer's next transaction for a retry, and answer it with success.
 
 use std::collections::BTreeSet;
 
@@ -18,33 +18,33 @@ use zurau_wire::record::Outcome;
 use super::{State, TransactionRecord};
 use crate::coordinator::Producer;
 
-/// The last epoch is never given out, so that every holder can be fenced.
+/// Epoch `i16::MAX` is never given to a producer, so that a higher one is left to fence it with.
 const LAST_USABLE_EPOCH: ProducerEpoch = ProducerEpoch(i16::MAX - 1);
 
 pub struct Transaction {
     pub stored: TransactionRecord,
     /// Whether the next record is in flight. There is never more than one.
-    pub is_changing: bool,
-    /// The holder has lost the id, though its transaction's abort is not stored yet. However often
-    /// that write fails, it raises the epoch by one.
+    pub has_pending_write: bool,
+    /// The producer is fenced, though the abort of its transaction is not stored yet. However often
+    /// that write is retried, the epoch rises by only one.
     pub is_fenced: bool,
 }
 
 /// What InitProducerId leads to.
 pub enum Init {
     Store(TransactionRecord),
-    /// The last holder's transaction is open, and has to be aborted first.
+    /// The previous producer's transaction is open, and has to be aborted first.
     Fence,
     NeedsProducerId,
 }
 
 impl Transaction {
     pub fn new(stored: TransactionRecord) -> Self {
-        Self { stored, is_changing: false, is_fenced: false }
+        Self { stored, has_pending_write: false, is_fenced: false }
     }
 
-    /// An id that nobody has held yet.
-    pub fn unclaimed(producer_id: ProducerId, now: i64) -> Self {
+    /// A transactional id that no producer has used yet.
+    pub fn unused(producer_id: ProducerId, now: i64) -> Self {
         let producer = Producer { id: producer_id, epoch: ProducerEpoch::NONE };
         Self::new(TransactionRecord::empty(producer, 0, now))
     }
@@ -55,7 +55,7 @@ impl Transaction {
         fresh: Option<ProducerId>,
         now: i64,
     ) -> Result<Init, ErrorCode> {
-        self.check_settled()?;
+        self.check_not_busy()?;
         let Producer { id, epoch } = self.stored.producer();
         let producer = match (self.stored.state, fresh) {
             (State::Ongoing, _) => return Ok(Init::Fence),
@@ -73,7 +73,7 @@ impl Transaction {
         now: i64,
     ) -> Result<TransactionRecord, ErrorCode> {
         self.check_producer(producer, producer.epoch == self.stored.producer_epoch)?;
-        self.check_settled()?;
+        self.check_not_busy()?;
         let started_at = match self.stored.state {
             State::Ongoing => self.stored.started_at,
             _ => now,
@@ -94,7 +94,7 @@ impl Transaction {
             _ => producer.epoch >= self.stored.producer_epoch,
         };
         self.check_producer(producer, is_current)?;
-        self.check_settled()?;
+        self.check_not_busy()?;
         match (self.stored.state, outcome) {
             (State::Ongoing, _) => Ok(self.prepare(outcome, now)),
             (State::CompleteCommit, Outcome::Commit) | (State::CompleteAbort, Outcome::Abort) => {
@@ -104,7 +104,7 @@ impl Transaction {
         }
     }
 
-    /// The abort whose markers carry the next epoch, so that the partitions fence the holder too.
+    /// Returns a PrepareAbort with the next epoch, so that its markers fence the producer too.
     pub fn fence(&mut self, now: i64) -> TransactionRecord {
         self.is_fenced = true;
         let producer_epoch = self.stored.producer_epoch.next();
@@ -122,11 +122,11 @@ impl Transaction {
     pub fn is_overdue(&self, now: i64) -> bool {
         let TransactionRecord { state, started_at, timeout_ms, .. } = self.stored;
         let has_timed_out = started_at.saturating_add(timeout_ms.into()) < now;
-        state == State::Ongoing && !self.is_changing && (has_timed_out || self.is_fenced)
+        state == State::Ongoing && !self.has_pending_write && (has_timed_out || self.is_fenced)
     }
 
     pub fn is_unused_since(&self, time: i64) -> bool {
-        let is_closed = self.stored.state != State::Ongoing && self.check_settled().is_ok();
+        let is_closed = self.stored.state != State::Ongoing && self.check_not_busy().is_ok();
         is_closed && self.stored.updated_at <= time
     }
 
@@ -148,8 +148,8 @@ impl Transaction {
         }
     }
 
-    fn check_settled(&self) -> Result<(), ErrorCode> {
-        let is_busy = self.is_changing || self.stored.prepared().is_some();
+    fn check_not_busy(&self) -> Result<(), ErrorCode> {
+        let is_busy = self.has_pending_write || self.stored.prepared().is_some();
         if is_busy { Err(ErrorCode::ConcurrentTransactions) } else { Ok(()) }
     }
 }

@@ -12,14 +12,14 @@ use zurau_wire::record::Compression;
 use zurau_wire::security::Dialer;
 use zurau_zk::Zookeeper;
 
-use super::markers::{MarkerSender, Route};
+use super::markers::{MarkerSender, Transport};
 use super::producer_ids::ProducerIds;
 use super::{Markers, TransactionCoordinator, TransactionSettings, TransactionalId};
-use crate::coordinator::{Job, Producer, Roster, Seat, Setup};
+use crate::coordinator::{CoordinatorHandle, CoordinatorManager, Job, Producer, Setup};
 use crate::replication::{Acks, MetadataCache, ReplicaManager};
 
 pub struct Transactions {
-    roster: Arc<Roster<TransactionCoordinator>>,
+    manager: Arc<CoordinatorManager<TransactionCoordinator>>,
     producer_ids: ProducerIds,
     max_timeout_ms: i32,
 }
@@ -34,7 +34,7 @@ impl Transactions {
         dialer: Dialer,
     ) -> Self {
         let timeout = settings.millis(keys::REQUEST_TIMEOUT_MS);
-        let sender = Arc::new(MarkerSender::new(Route {
+        let sender = Arc::new(MarkerSender::new(Transport {
             metadata: metadata.clone(),
             listener: settings.inter_broker_listener().to_owned(),
             options: ConnectionOptions::new(format!("broker-{me}-txn-marker-sender"), timeout)
@@ -52,14 +52,17 @@ impl Transactions {
             write_timeout: timeout,
         };
         Self {
-            roster: Roster::start(TopicName::transaction_state(), metadata, setup),
+            manager: CoordinatorManager::start(TopicName::transaction_state(), metadata, setup),
             producer_ids: ProducerIds::new(me, zookeeper),
             max_timeout_ms: settings.get(keys::TRANSACTION_MAX_TIMEOUT_MS),
         }
     }
 
-    pub fn coordinator(&self, id: &str) -> Result<Seat<TransactionCoordinator>, ErrorCode> {
-        if id.is_empty() { Err(ErrorCode::InvalidRequest) } else { self.roster.coordinator(id) }
+    pub fn coordinator(
+        &self,
+        id: &str,
+    ) -> Result<CoordinatorHandle<TransactionCoordinator>, ErrorCode> {
+        if id.is_empty() { Err(ErrorCode::InvalidRequest) } else { self.manager.coordinator(id) }
     }
 
     /// A producer that is only idempotent needs no coordinator: any broker gives it a new id.
@@ -76,10 +79,11 @@ impl Transactions {
             );
             return Err(ErrorCode::InvalidTransactionTimeout);
         }
-        let (seat, mut fresh) = (self.coordinator(id)?, None);
+        let (handle, mut fresh) = (self.coordinator(id)?, None);
         loop {
             let id = id.clone();
-            let init = seat.ask(move |it, now, reply| it.init(&id, timeout_ms, fresh, now, reply));
+            let init =
+                handle.ask(move |it, now, reply| it.init(&id, timeout_ms, fresh, now, reply));
             match init.await? {
                 Some(producer) => return Ok(producer),
                 None => fresh = Some(self.producer_ids.next().await?),

@@ -9,17 +9,17 @@ use zurau_wire::protocol::ErrorCode::{self, *};
 use zurau_wire::record::Outcome::{self, Abort, Commit};
 
 use super::*;
-use crate::coordinator::rig::{Answer, Rig};
+use crate::coordinator::harness::{Answer, Harness};
 use crate::coordinator::{Entry, Producer};
 
 const SECOND: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(10);
 const EXPIRATION: Duration = Duration::from_secs(100);
 
-type Story = Rig<TransactionCoordinator>;
+type Story = Harness<TransactionCoordinator>;
 
 fn story() -> Story {
-    Rig::new(TransactionSettings {
+    Harness::new(TransactionSettings {
         timeout_check_interval: SECOND,
         id_expiration_ms: EXPIRATION.as_millis() as i64,
         expiration_check_interval: EXPIRATION,
@@ -67,7 +67,7 @@ impl Story {
 
     /// Answers the markers that were sent, in the order of their partitions.
     fn answer_markers(&mut self, results: &[Result<(), ErrorCode>]) -> Markers {
-        let markers = self.errands.pop_front().expect("no markers were sent");
+        let markers = self.tasks.pop_front().expect("no markers were sent");
         let results = markers.partitions.iter().cloned().zip_eq(results.iter().copied()).collect();
         self.call(|coordinator, now| coordinator.markers_answered(&markers.id, results, now));
         markers
@@ -88,7 +88,7 @@ fn a_commit_is_stored_then_answered_then_marked_then_completed() {
     let mut story = Story::ongoing();
     story.stalled = true;
     let answer = story.end(producer(0), Commit);
-    assert_eq!((answer.poll(), story.errands.len()), (None, 0));
+    assert_eq!((answer.poll(), story.tasks.len()), (None, 0));
 
     story.unstall();
     assert_eq!(answer.get(), Ok(()));
@@ -138,14 +138,14 @@ fn a_wrong_producer_or_epoch_changes_nothing() {
 #[test]
 fn a_replaced_coordinator_does_not_take_the_next_transaction_for_a_repetition() {
     let mut adding = Story::ongoing();
-    let mut ending = Story::ongoing();
-    ending.end(producer(0), Commit).get().unwrap();
-    ending.answer_markers(&[Ok(()), Ok(())]);
-    (adding.stalled, ending.stalled) = (true, true);
+    let mut completion = Story::ongoing();
+    completion.end(producer(0), Commit).get().unwrap();
+    completion.answer_markers(&[Ok(()), Ok(())]);
+    (adding.stalled, completion.stalled) = (true, true);
 
-    let answers = [adding.add(producer(0), &[1]), ending.end(producer(0), Commit)];
+    let answers = [adding.add(producer(0), &[1]), completion.end(producer(0), Commit)];
     adding.finish_write(Err(NotLeaderOrFollower));
-    ending.finish_write(Err(NotLeaderOrFollower));
+    completion.finish_write(Err(NotLeaderOrFollower));
 
     assert_eq!(answers.map(|answer| answer.get()), [Err(NotCoordinator); 2]);
 }
@@ -233,7 +233,7 @@ fn a_completion_is_retried_but_happens_once() {
 
     story.add(producer(0), &[0]).get().unwrap();
     story.wait(SECOND);
-    assert!(story.errands.is_empty());
+    assert!(story.tasks.is_empty());
     let tail = [(State::PrepareCommit, 0), (State::CompleteCommit, 0), (State::Ongoing, 0)];
     assert_eq!(story.history()[2..], tail);
 }
@@ -246,7 +246,7 @@ fn a_new_coordinator_finishes_a_commit_once_it_is_sure_to_last() {
     story.fail_over();
     story.finish_write(Err(NotEnoughReplicas));
     story.wait(SECOND);
-    assert!(story.errands.is_empty());
+    assert!(story.tasks.is_empty());
 
     story.unstall();
     assert_eq!(story.answer_markers(&[Ok(()), Ok(())]).outcome, Commit);

@@ -27,7 +27,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 type Job<C> = Box<dyn FnOnce(&mut C, Now)>;
 
 /// What differs between the two coordinators.
-trait Hosted: Coordinator {
+trait SimulatedCoordinator: Coordinator {
     const RESUMES_WHEN_COMMITTED: bool;
 
     fn settings() -> Self::Settings;
@@ -36,7 +36,7 @@ trait Hosted: Coordinator {
 
     fn run(
         broker: Rc<Broker>,
-        errand: Self::Errand,
+        task: Self::Task,
         epoch: CoordinatorEpoch,
     ) -> LocalBoxFuture<'static, Job<Self>>;
 }
@@ -99,7 +99,10 @@ fn clock() -> Now {
 }
 
 /// Runs a coordinator for each leader epoch in which the broker leads the partition.
-fn follow_roles<C: Hosted>(broker: Rc<Broker>, id: TopicPartition) -> impl Future<Output = ()> {
+fn follow_roles<C: SimulatedCoordinator>(
+    broker: Rc<Broker>,
+    id: TopicPartition,
+) -> impl Future<Output = ()> {
     let mut roles = broker.replicas.watch_roles(id.topic.clone());
     async move {
         let mut _running = None;
@@ -110,7 +113,11 @@ fn follow_roles<C: Hosted>(broker: Rc<Broker>, id: TopicPartition) -> impl Futur
     }
 }
 
-async fn drive<C: Hosted>(broker: Rc<Broker>, id: TopicPartition, epoch: LeaderEpoch) {
+async fn drive<C: SimulatedCoordinator>(
+    broker: Rc<Broker>,
+    id: TopicPartition,
+    epoch: LeaderEpoch,
+) {
     let Ok(partition) = broker.replicas.get(&id) else { return };
     let (mut stored, batches) =
         (C::Stored::default(), partition.log().contents.borrow().batches.clone());
@@ -124,7 +131,7 @@ async fn drive<C: Hosted>(broker: Rc<Broker>, id: TopicPartition, epoch: LeaderE
     C::slot(&broker).jobs.replace(Some(sender));
     C::slot(&broker).loaded.set(Offset(batches.len() as i64));
 
-    let (mut writes, mut errands) = (FuturesOrdered::new(), FuturesUnordered::new());
+    let (mut writes, mut tasks) = (FuturesOrdered::new(), FuturesUnordered::new());
     loop {
         for effect in coordinator.take_effects() {
             match effect {
@@ -132,8 +139,8 @@ async fn drive<C: Hosted>(broker: Rc<Broker>, id: TopicPartition, epoch: LeaderE
                     writes.push_back(broker.produce(&id, encode(&entry), Some(epoch)))
                 }
                 Effect::Decide(it) => broker.world.trace(format_args!("{}: {it}", broker.id)),
-                Effect::Run(errand) => {
-                    errands.push(C::run(broker.clone(), errand, CoordinatorEpoch(epoch.0)))
+                Effect::Run(task) => {
+                    tasks.push(C::run(broker.clone(), task, CoordinatorEpoch(epoch.0)))
                 }
             }
         }
@@ -142,7 +149,7 @@ async fn drive<C: Hosted>(broker: Rc<Broker>, id: TopicPartition, epoch: LeaderE
             biased;
             Some(job) = jobs.recv() => job(&mut coordinator, clock()),
             Some(result) = writes.next() => coordinator.written(result.map(drop), clock()),
-            Some(report) = errands.next() => report(&mut coordinator, clock()),
+            Some(report) = tasks.next() => report(&mut coordinator, clock()),
             () = sleep(until_due.as_millis() as u64) => coordinator.tick(clock()),
         }
     }
@@ -175,7 +182,7 @@ fn decode<R: InternalRecord>(batch: &Batch) -> Entry<R> {
     }
 }
 
-impl Hosted for GroupCoordinator {
+impl SimulatedCoordinator for GroupCoordinator {
     const RESUMES_WHEN_COMMITTED: bool = false;
 
     fn settings() -> GroupSettings {
@@ -195,14 +202,14 @@ impl Hosted for GroupCoordinator {
 
     fn run(
         _: Rc<Broker>,
-        never: Self::Errand,
+        never: Self::Task,
         _: CoordinatorEpoch,
     ) -> LocalBoxFuture<'static, Job<Self>> {
         match never {}
     }
 }
 
-impl Hosted for TransactionCoordinator {
+impl SimulatedCoordinator for TransactionCoordinator {
     const RESUMES_WHEN_COMMITTED: bool = true;
 
     fn settings() -> TransactionSettings {

@@ -9,8 +9,8 @@ use futures_util::future::join_all;
 use uuid::Uuid;
 use zurau_broker::coordinator::{Now, Reply};
 use zurau_broker::group::{
-    Admission, Caller, Commit, Committer, Generation, GroupCoordinator, GroupId, Identity,
-    InstanceId, Join, Joined, MemberId, Profile, Protocol,
+    Caller, Commit, Committer, Generation, GroupCoordinator, GroupId, Identity, InstanceId, Join,
+    JoinResult, Joined, MemberId, MemberMetadata, Protocol,
 };
 use zurau_wire::ids::{Offset, TopicPartition};
 use zurau_wire::protocol::ErrorCode::{self, *};
@@ -49,7 +49,7 @@ pub async fn work(world: Rc<World>) {
 
 impl Member<'_> {
     async fn work(mut self) {
-        while let Err(error) = self.take_part().await {
+        while let Err(error) = self.run_generation().await {
             match error {
                 UnknownMemberId | FencedInstanceId => self.identity.member = MemberId::default(),
                 RebalanceInProgress | IllegalGeneration => {}
@@ -58,7 +58,7 @@ impl Member<'_> {
         }
     }
 
-    async fn take_part(&mut self) -> Result<(), ErrorCode> {
+    async fn run_generation(&mut self) -> Result<(), ErrorCode> {
         let world = self.world;
         let joined = self.join().await?;
         let caller = Caller { identity: self.identity.clone(), generation: joined.generation };
@@ -85,7 +85,7 @@ impl Member<'_> {
     }
 
     async fn join(&mut self) -> Result<Joined, ErrorCode> {
-        let profile = Profile {
+        let profile = MemberMetadata {
             client_id: self.partition.to_string(),
             client_host: String::new(),
             session_timeout_ms: SESSION_MS,
@@ -102,8 +102,8 @@ impl Member<'_> {
                 to.groups.ask(move |it, now, reply| it.join(&group(), join, now, reply)).await
             };
             match self.world.insist(&self.world.topics.offsets, Straggling::Possible, join).await? {
-                Admission::MemberIdRequired(id) => self.identity.member = id,
-                Admission::Joined(joined) => {
+                JoinResult::MemberIdRequired(id) => self.identity.member = id,
+                JoinResult::Joined(joined) => {
                     self.identity.member = joined.member.clone();
                     return Ok(joined);
                 }
@@ -111,28 +111,29 @@ impl Member<'_> {
         }
     }
 
-    /// A leader gives every member the same new number, by which two plans can be told apart.
+    /// A leader assigns every member the same new number, which tells two assignments apart.
     async fn sync(&self, caller: Caller, joined: Joined) -> Result<(), ErrorCode> {
         // A group that has expired counts its generations anew, but under another leader.
         let (world, generation, leader) = (self.world, joined.generation, joined.leader);
         let plan = Bytes::from(world.unique().to_string());
-        let shares =
+        let assignments =
             BTreeMap::from_iter(joined.members.into_iter().map(|it| (it.id, plan.clone())));
         let sync = async move |to: Rc<Broker>| {
-            // A new coordinator serves what it has loaded, before that is sure to last.
+            // A new coordinator serves what it has loaded, even before that is committed.
             let log = to.replicas.get(&to.world.topics.offsets)?.log().clone();
-            let lasts = log.contents.borrow().high_watermark >= to.groups.loaded.get();
-            let share =
-                to.groups.ask(move |it, now, reply| it.sync(&group(), &caller, shares, now, reply));
-            Ok((share.await?, lasts))
+            let is_durable = log.contents.borrow().high_watermark >= to.groups.loaded.get();
+            let assignment = to
+                .groups
+                .ask(move |it, now, reply| it.sync(&group(), &caller, assignments, now, reply));
+            Ok((assignment.await?, is_durable))
         };
-        let (share, lasts) =
+        let (assignment, is_durable) =
             world.insist(&world.topics.offsets, Straggling::Possible, sync).await?;
-        world.note("share assigned", format_args!("{share:?} in generation {generation}"));
+        world.note("share assigned", format_args!("{assignment:?} in generation {generation}"));
         let plans = &mut world.history.borrow_mut().plans;
-        if lasts
-            && !share.is_empty()
-            && *plans.entry((generation, leader)).or_insert(share.clone()) != share
+        if is_durable
+            && !assignment.is_empty()
+            && *plans.entry((generation, leader)).or_insert(assignment.clone()) != assignment
         {
             world.fail(Anomaly::TwoAssignments, format!("in generation {generation}"));
         }

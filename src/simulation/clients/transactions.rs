@@ -37,7 +37,7 @@ fn name() -> TransactionalId {
 
 pub async fn work(world: Rc<World>) {
     loop {
-        let Err(error) = hold_the_id(&world).await else { return };
+        let Err(error) = run_producer(&world).await else { return };
         if error != ErrorCode::InvalidProducerEpoch {
             return world.fail(Anomaly::Refused, format!("a transaction got {error}"));
         }
@@ -57,7 +57,7 @@ pub async fn init(world: &World) -> Result<Producer, ErrorCode> {
     Ok(producer.expect("it was given a fresh id"))
 }
 
-async fn hold_the_id(world: &World) -> Result<(), ErrorCode> {
+async fn run_producer(world: &World) -> Result<(), ErrorCode> {
     let producer = init(world).await?;
     for sequence in 0.. {
         let is_last = world.is_healed.get();
@@ -77,7 +77,7 @@ async fn transact(world: &World, producer: Producer, sequence: i32) -> Result<()
     for partitions in [&topics.orders[..], std::slice::from_ref(&topics.offsets)] {
         let partitions = BTreeSet::from_iter(partitions.iter().cloned());
         let add = async move |to: Rc<Broker>| {
-            // As the handler does. A marker for a partition that the broker does not know is dropped.
+            // The real handler checks this too: a marker for an unknown partition is dropped.
             if partitions
                 .iter()
                 .any(|id| to.metadata.view().partition(&id.topic, id.partition).is_none())

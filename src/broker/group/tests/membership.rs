@@ -23,7 +23,7 @@ fn consumers_started_together_share_one_rebalance() {
 }
 
 #[test]
-fn a_stream_of_newcomers_delays_the_first_generation_only_up_to_the_rebalance_timeout() {
+fn new_members_delay_the_first_generation_only_up_to_the_rebalance_timeout() {
     let mut story = story();
     let first = story.join(&Client::named("ann"));
     for _ in 0..REBALANCE_TIMEOUT.as_secs() {
@@ -74,16 +74,16 @@ fn an_assignment_stored_too_late_does_not_end_the_next_rebalance() {
 }
 
 #[test]
-fn a_newcomer_makes_the_others_join_again() {
+fn a_new_member_makes_the_others_join_again() {
     let mut story = story();
     let [mut ann] = story.stable([Client::named("ann")]);
-    let newcomer = story.join(&Client::named("bob"));
+    let new_member = story.join(&Client::named("bob"));
     assert_eq!(story.heartbeat(&ann), Err(RebalanceInProgress));
     assert_eq!(story.commit(&ann, "orders", 5), Ok(()));
 
     let joined = ann.accept(&story.join(&ann));
     assert_eq!((joined.generation, joined.members.len()), (Generation(2), 2));
-    assert!(newcomer.get().is_ok());
+    assert!(new_member.get().is_ok());
     assert_eq!(story.commit(&ann, "orders", 6), Err(RebalanceInProgress));
 }
 
@@ -171,12 +171,12 @@ fn a_member_that_lives_but_does_not_join_again_is_left_behind() {
 }
 
 #[test]
-fn a_promised_id_holds_up_a_rebalance_only_for_a_session() {
+fn a_pending_member_holds_up_a_rebalance_only_for_a_session() {
     let mut story = story();
     let [ann] = story.stable([Client::named("ann")]);
     let mut bob = Client::named("bob");
     bob.join.needs_member_id = true;
-    let Ok(Admission::MemberIdRequired(id)) = story.join(&bob).get() else { panic!() };
+    let Ok(JoinResult::MemberIdRequired(id)) = story.join(&bob).get() else { panic!() };
     assert_eq!(story.state(), ("Stable", 1));
 
     let answer = story.join(&ann);
@@ -188,7 +188,7 @@ fn a_promised_id_holds_up_a_rebalance_only_for_a_session() {
 }
 
 #[test]
-fn a_rebalance_does_not_stick_on_a_newcomer_that_never_syncs() {
+fn a_rebalance_does_not_stick_on_a_new_member_that_never_syncs() {
     let mut story = story();
     let [mut ann] = story.stable([Client::named("ann")]);
     story.join(&Client::named("gone"));
@@ -213,7 +213,7 @@ fn a_rebalance_does_not_stick_on_a_leader_that_never_assigns() {
 }
 
 #[test]
-fn a_newcomer_waits_at_most_five_minutes() {
+fn a_new_member_waits_at_most_five_minutes() {
     let mut story = story();
     let mut ann = Client::named("ann");
     ann.join.profile.rebalance_timeout_ms = i32::MAX;
@@ -247,7 +247,7 @@ fn a_deposed_coordinator_sends_its_waiting_members_elsewhere() {
 
 #[test]
 fn a_full_group_takes_nobody_and_sheds_members_when_the_limit_is_lowered() {
-    let mut story = Rig::new(GroupSettings { max_size: 2, ..settings() });
+    let mut story = Harness::new(GroupSettings { max_size: 2, ..settings() });
     let [ann, bob] = story.stable(pair());
     assert_eq!(story.join(&Client::named("cat")).get(), Err(GroupMaxSizeReached));
     assert_eq!(story.state(), ("Stable", 2));

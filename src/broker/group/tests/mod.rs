@@ -13,7 +13,7 @@ use zurau_wire::protocol::ErrorCode::{self, *};
 use zurau_wire::protocol::fields::Writer;
 
 use super::*;
-use crate::coordinator::rig::{Answer, Rig};
+use crate::coordinator::harness::{Answer, Harness};
 
 const SESSION: Duration = Duration::from_secs(10);
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -21,7 +21,7 @@ const INITIAL_DELAY: Duration = Duration::from_secs(3);
 const RETENTION: Duration = Duration::from_secs(30);
 const SECOND: Duration = Duration::from_secs(1);
 
-type Story = Rig<GroupCoordinator>;
+type Story = Harness<GroupCoordinator>;
 
 fn settings() -> GroupSettings {
     GroupSettings {
@@ -35,7 +35,7 @@ fn settings() -> GroupSettings {
 }
 
 fn story() -> Story {
-    Rig::new(settings())
+    Harness::new(settings())
 }
 
 fn group() -> GroupId {
@@ -55,7 +55,7 @@ struct Client {
 
 impl Client {
     fn named(name: &str) -> Self {
-        let profile = Profile {
+        let profile = MemberMetadata {
             client_id: name.to_owned(),
             client_host: "/127.0.0.1".to_owned(),
             session_timeout_ms: SESSION.as_millis() as i32,
@@ -99,8 +99,8 @@ impl Client {
     }
 
     #[track_caller]
-    fn accept(&mut self, answer: &Answer<Admission>) -> Joined {
-        let Admission::Joined(joined) = answer.get().unwrap() else { panic!("not joined yet") };
+    fn accept(&mut self, answer: &Answer<JoinResult>) -> Joined {
+        let JoinResult::Joined(joined) = answer.get().unwrap() else { panic!("not joined yet") };
         self.join.identity.member = joined.member.clone();
         self.generation = joined.generation;
         joined
@@ -108,7 +108,7 @@ impl Client {
 }
 
 impl Story {
-    fn join(&mut self, client: &Client) -> Answer<Admission> {
+    fn join(&mut self, client: &Client) -> Answer<JoinResult> {
         self.ask(|groups, now, reply| groups.join(&group(), client.join.clone(), now, reply))
     }
 

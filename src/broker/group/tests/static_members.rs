@@ -8,7 +8,7 @@ fn pair() -> [Client; 2] {
 
 #[test]
 fn a_restart_keeps_the_assignment_and_fences_the_old_process() {
-    let mut story = Rig::new(GroupSettings { max_size: 2, ..settings() });
+    let mut story = Harness::new(GroupSettings { max_size: 2, ..settings() });
     let [old, bob] = story.stable(pair());
     let mut ann = Client::instance("ann");
     let joined = ann.accept(&story.join(&ann));

@@ -28,7 +28,7 @@ use crate::server::listener::Listener;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// The probe's request is far smaller than this.
-const LARGEST_REQUEST: usize = 1024;
+const MAX_REQUEST: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 enum Fault {
@@ -133,7 +133,7 @@ async fn check_connection(
     let is_probe = async |socket: TcpStream| {
         let accepted = listener.acceptor.accept(socket).await;
         let (mut stream, _) = accepted.map_err(|error| *refusal.lock() = Some(error)).ok()?;
-        let request = FrameReader::new(LARGEST_REQUEST).read(&mut stream).await.ok()?;
+        let request = FrameReader::new(MAX_REQUEST).read(&mut stream).await.ok()?;
         String::from_utf8_lossy(&request).contains(&client_id).then_some(())
     };
     // Any other caller is disconnected, and will try again as it does while a broker is down.

@@ -12,11 +12,11 @@ use zurau_wire::protocol::{self, Api, ErrorCode, Request, RequestFrame, code, te
 use zurau_wire::security::HandshakeError;
 use zurau_wire::security::sasl::{Exchange, Mechanism, Offer, Progress, Rejected};
 
-use super::{Connection, HANDSHAKE_TIMEOUT, Hangup, LARGEST_BEFORE_LOGIN};
+use super::{CloseReason, Connection, HANDSHAKE_TIMEOUT, MAX_BEFORE_LOGIN};
 
 /// A client that logs in again sooner than this is only wasting the broker's time.
-const LEAST_BETWEEN_LOGINS: Duration = Duration::from_secs(1);
-const LONGEST_LOGGED_NAME: usize = 200;
+const MIN_BETWEEN_LOGINS: Duration = Duration::from_secs(1);
+const MAX_LOGGED_NAME: usize = 200;
 
 /// A login that `connections.max.reauth.ms` limits.
 #[derive(Clone, Copy)]
@@ -33,13 +33,13 @@ impl Session {
 
     pub fn may_be_renewed_by(&self, frame: &RequestFrame) -> bool {
         (frame.api.key, frame.version) == (SaslHandshakeRequest::KEY, 1)
-            && self.renewed_at.is_none_or(|at| at.elapsed() >= LEAST_BETWEEN_LOGINS)
+            && self.renewed_at.is_none_or(|at| at.elapsed() >= MIN_BETWEEN_LOGINS)
     }
 }
 
 impl Connection {
     /// Serves nothing but ApiVersions until the peer has logged in.
-    pub(super) async fn log_in(&mut self, offer: &Offer) -> Result<(), Hangup> {
+    pub(super) async fn log_in(&mut self, offer: &Offer) -> Result<(), CloseReason> {
         loop {
             let frame = self.next_request().await?;
             if frame.api.key != ApiVersionsRequest::KEY {
@@ -49,17 +49,24 @@ impl Connection {
         }
     }
 
-    pub(super) async fn log_in_again(&mut self, handshake: RequestFrame) -> Result<(), Hangup> {
+    pub(super) async fn log_in_again(
+        &mut self,
+        handshake: RequestFrame,
+    ) -> Result<(), CloseReason> {
         let acceptor = self.acceptor.clone();
         let offer = acceptor.sasl.as_ref().expect("only a login begins a session");
-        self.reader.set_max_size(LARGEST_BEFORE_LOGIN);
+        self.reader.set_max_size(MAX_BEFORE_LOGIN);
         let renewal = timeout(HANDSHAKE_TIMEOUT, self.authenticate(offer, handshake));
-        renewal.await.map_err(|_| Hangup::SlowHandshake)??;
+        renewal.await.map_err(|_| CloseReason::SlowHandshake)??;
         self.allow_large_requests();
         Ok(())
     }
 
-    async fn authenticate(&mut self, offer: &Offer, handshake: RequestFrame) -> Result<(), Hangup> {
+    async fn authenticate(
+        &mut self,
+        offer: &Offer,
+        handshake: RequestFrame,
+    ) -> Result<(), CloseReason> {
         // After a handshake of v0 the tokens travel bare, without Kafka's headers.
         let wrapped = handshake.version > 0;
         let (mechanism, lifetime) = self.choose_mechanism(offer, handshake).await?;
@@ -80,14 +87,14 @@ impl Connection {
                 sleep(offer.failure_delay).await;
             }
             self.send_token(&step, correlation_id, lifetime).await?;
-            let hangup = |rejected| match claimed {
+            let reason = |rejected| match claimed {
                 Some(user) => {
-                    let user = user.chars().take(LONGEST_LOGGED_NAME).collect();
+                    let user = user.chars().take(MAX_LOGGED_NAME).collect();
                     HandshakeError::Login { user, rejected }.into()
                 }
-                None => Hangup::Rejected(rejected),
+                None => CloseReason::Rejected(rejected),
             };
-            match step.map_err(hangup)?.0 {
+            match step.map_err(reason)?.0 {
                 Progress::Continues(next) => exchange = next,
                 Progress::LoggedIn { user } => {
                     let now = Instant::now();
@@ -106,7 +113,7 @@ impl Connection {
         &mut self,
         offer: &Offer,
         handshake: RequestFrame,
-    ) -> Result<(Mechanism, Option<Duration>), Hangup> {
+    ) -> Result<(Mechanism, Option<Duration>), CloseReason> {
         let correlation_id = handshake.correlation_id;
         let asked = expect::<SaslHandshakeRequest>(handshake)?.mechanism;
         let chosen = (offer.mechanisms.iter().copied())
@@ -118,10 +125,10 @@ impl Connection {
             .with_error_code(code(&chosen))
             .with_mechanisms(names.collect());
         self.respond::<SaslHandshakeRequest>(correlation_id, &response).await?;
-        chosen.map_err(|_| Hangup::UnknownMechanism)
+        chosen.map_err(|_| CloseReason::UnknownMechanism)
     }
 
-    async fn next_token(&mut self, wrapped: bool) -> Result<(Bytes, Option<i32>), Hangup> {
+    async fn next_token(&mut self, wrapped: bool) -> Result<(Bytes, Option<i32>), CloseReason> {
         if !wrapped {
             return Ok((self.next_frame().await?, None));
         }
@@ -135,9 +142,9 @@ impl Connection {
         step: &Result<(Progress, String), Rejected>,
         correlation_id: Option<i32>,
         lifetime: Option<Duration>,
-    ) -> Result<(), Hangup> {
+    ) -> Result<(), CloseReason> {
         let Some(correlation_id) = correlation_id else {
-            // Bare tokens have no way to say no, but for closing the connection.
+            // Without Kafka's headers, closing the connection is the only way to report a failure.
             if let Ok((_, token)) = step {
                 self.outgoing.buffer.put_i32(token.len() as i32);
                 self.outgoing.buffer.put_slice(token.as_bytes());
@@ -162,16 +169,16 @@ impl Connection {
         self.respond::<SaslAuthenticateRequest>(correlation_id, &response).await
     }
 
-    async fn next_frame(&mut self) -> Result<Bytes, Hangup> {
+    async fn next_frame(&mut self) -> Result<Bytes, CloseReason> {
         loop {
             if let Some(frame) = self.reader.buffered()? {
                 return Ok(frame);
             }
-            self.share.fill(&mut self.reader, &mut self.stream).await?;
+            self.allocation.fill(&mut self.reader, &mut self.stream).await?;
         }
     }
 
-    async fn next_request(&mut self) -> Result<RequestFrame, Hangup> {
+    async fn next_request(&mut self) -> Result<RequestFrame, CloseReason> {
         let frame = self.next_frame().await?;
         self.begin(frame)
     }
@@ -180,22 +187,22 @@ impl Connection {
         &mut self,
         correlation_id: i32,
         response: &R::Response,
-    ) -> Result<(), Hangup> {
+    ) -> Result<(), CloseReason> {
         protocol::encode_response::<R>(
             &mut self.outgoing.buffer,
             self.call.version,
             correlation_id,
             response,
         )
-        .map_err(|cause| Hangup::Unencodable(Api::of::<R>().name(), cause))?;
+        .map_err(|cause| CloseReason::Unencodable(Api::of::<R>().name(), cause))?;
         self.flush().await
     }
 }
 
-fn expect<R: Request>(frame: RequestFrame) -> Result<R, Hangup> {
+fn expect<R: Request>(frame: RequestFrame) -> Result<R, CloseReason> {
     if frame.api.key == R::KEY {
         Ok(frame.decode()?)
     } else {
-        Err(Hangup::BeforeLogin(frame.api.name()))
+        Err(CloseReason::BeforeLogin(frame.api.name()))
     }
 }

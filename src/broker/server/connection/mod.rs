@@ -4,10 +4,8 @@
 //! arrive together are appended together, in one write for each partition.
 
 mod login;
-mod reserve;
 
 use std::convert::Infallible;
-use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
@@ -16,85 +14,49 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
 use kafka_protocol::messages::{
-    ApiVersionsRequest, FetchRequest, ProduceRequest, SaslHandshakeRequest,
+    ApiKey, ApiVersionsRequest, FetchRequest, ProduceRequest, SaslHandshakeRequest,
 };
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use zurau_storage::resources::threads;
 use zurau_wire::config::keys;
 use zurau_wire::ids::BrokerId;
-use zurau_wire::protocol::{BadRequest, ErrorCode, FrameError, FrameReader, Request, RequestFrame};
-use zurau_wire::security::sasl::Rejected;
-use zurau_wire::security::{Acceptor, HandshakeError, Stream};
+use zurau_wire::protocol::{BadRequest, FrameError, FrameReader, Request, RequestFrame};
+use zurau_wire::security::acl::{Operation, Resource};
+use zurau_wire::security::{Acceptor, Stream};
 
-use super::budget::Share;
+use super::budget::Allocation;
+use super::close::{CloseReason, HANDSHAKE_TIMEOUT};
 use super::handlers::fetch::{self, Served};
 use super::handlers::metadata;
-use super::handlers::produce::{Intake, Pending, Waiting};
-use super::limits::{Limit, Unconfirmed};
+use super::handlers::produce::{PendingProduce, ProduceBatcher, ProduceQueue};
+use super::limits::Unconfirmed;
 use super::outgoing::Outgoing;
-use super::{Broker, Call, routes};
+use super::{Broker, Call, handlers};
 
 /// After checking batches for this long, a connection lets the others of its thread have a turn.
-const LONGEST_RUN: Duration = Duration::from_millis(2);
+const MAX_RUN: Duration = Duration::from_millis(2);
 
-/// The limits on a peer that has not yet shown who it is.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const LARGEST_BEFORE_LOGIN: usize = 16 << 10;
-
-/// Why a connection ends.
-#[derive(Debug, thiserror::Error)]
-pub enum Hangup {
-    #[error(transparent)]
-    Frame(#[from] FrameError),
-    #[error(transparent)]
-    Request(#[from] BadRequest),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error(transparent)]
-    Handshake(#[from] HandshakeError),
-    #[error("it did not complete its handshake and login within {HANDSHAKE_TIMEOUT:?}")]
-    SlowHandshake,
-    #[error("it sent {0} where a SASL login was due")]
-    BeforeLogin(&'static str),
-    #[error("it asked for a SASL mechanism that it cannot use here")]
-    UnknownMechanism,
-    #[error(transparent)]
-    Rejected(Rejected),
-    #[error("it did not log in again within connections.max.reauth.ms")]
-    LoginExpired,
-    #[error(transparent)]
-    Limit(#[from] Limit),
-    #[error("its request had stopped arriving while queued.max.request.bytes was used up")]
-    Stalled,
-    #[error("its request waited too long for a part of queued.max.request.bytes")]
-    ShortOfMemory,
-    #[error("it was slow to read its answer while such answers filled queued.max.request.bytes")]
-    Deaf,
-    #[error("it was idle for connections.max.idle.ms")]
-    Idle,
-    #[error("a produce with acks=0 failed with {0}, and there is no other way to say so")]
-    Unacknowledged(ErrorCode),
-    #[error("the answer to its {0} request cannot be encoded: {1}")]
-    Unencodable(&'static str, anyhow::Error),
-}
+/// The largest request that a peer may send before it has logged in.
+const MAX_BEFORE_LOGIN: usize = 16 << 10;
 
 struct Connection {
     broker: Arc<Broker>,
     acceptor: Arc<Acceptor>,
     stream: Stream,
     session: Option<login::Session>,
-    share: Share,
+    allocation: Allocation,
     call: Call,
     reader: FrameReader,
     outgoing: Outgoing,
-    waiting: Waiting,
+    waiting: ProduceQueue,
     /// How long a quota demands that nothing more be read.
     throttle: Duration,
     max_idle: Duration,
-    /// The follower that fetches here, with its latest session.
+    /// The follower that fetches on this connection, with its latest fetch session id.
     follower: Option<(BrokerId, i32)>,
-    /// Present while it may stay only by showing that a broker has opened it.
+    /// Set while the connection is in the brokers' reserve, and has not yet sent a broker's
+    /// request.
     unconfirmed: Option<Unconfirmed>,
 }
 
@@ -114,16 +76,18 @@ pub async fn serve(
             Call { version: 0, client_id: String::new(), peer, connected_at, listener, user };
         Connection::open(broker, acceptor, stream, call).await
     };
-    let Err(hangup) = match timeout(HANDSHAKE_TIMEOUT, opening).await {
+    let Err(reason) = match timeout(HANDSHAKE_TIMEOUT, opening).await {
         Ok(Ok(connection)) => Connection { unconfirmed, ..connection }.serve().await,
-        Ok(Err(hangup)) => Err(hangup),
-        Err(_) => Err(Hangup::SlowHandshake),
+        Ok(Err(reason)) => Err(reason),
+        Err(_) => Err(CloseReason::SlowHandshake),
     };
-    match hangup {
-        Hangup::Frame(FrameError::Closed | FrameError::Io(_)) | Hangup::Io(_) | Hangup::Idle => {
-            tracing::debug!("the connection from {peer} ended: {hangup}");
+    match reason {
+        CloseReason::Frame(FrameError::Closed | FrameError::Io(_))
+        | CloseReason::Io(_)
+        | CloseReason::Idle => {
+            tracing::debug!("the connection from {peer} ended: {reason}");
         }
-        _ => tracing::warn!("closed the connection from {peer}: {hangup}"),
+        _ => tracing::warn!("closed the connection from {peer}: {reason}"),
     }
 }
 
@@ -133,15 +97,15 @@ impl Connection {
         acceptor: Arc<Acceptor>,
         stream: Stream,
         call: Call,
-    ) -> Result<Self, Hangup> {
+    ) -> Result<Self, CloseReason> {
         let settings = broker.settings.current();
         let max_idle = u64::try_from(settings.get(keys::CONNECTIONS_MAX_IDLE_MS));
         let mut connection = Self {
-            reader: FrameReader::new(LARGEST_BEFORE_LOGIN),
-            share: Share::new(broker.budget.clone()),
+            reader: FrameReader::new(MAX_BEFORE_LOGIN),
+            allocation: Allocation::new(broker.budget.clone()),
             max_idle: Duration::from_millis(max_idle.unwrap_or(u64::MAX).min(u32::MAX.into())),
             outgoing: Outgoing::default(),
-            waiting: Waiting::default(),
+            waiting: ProduceQueue::default(),
             throttle: Duration::ZERO,
             follower: None,
             unconfirmed: None,
@@ -163,15 +127,15 @@ impl Connection {
         self.reader.set_max_size(largest as usize);
     }
 
-    async fn serve(mut self) -> Result<Infallible, Hangup> {
-        let ended = self.converse().await;
+    async fn serve(mut self) -> Result<Infallible, CloseReason> {
+        let ended = self.serve_requests().await;
         if let Some((follower, session_id)) = self.follower {
             self.broker.replicas.follower_disconnected(follower, session_id);
         }
         ended
     }
 
-    async fn converse(&mut self) -> Result<Infallible, Hangup> {
+    async fn serve_requests(&mut self) -> Result<Infallible, CloseReason> {
         let mut idle = pin!(sleep(self.max_idle));
         loop {
             let permit = match self.reader.next_size() {
@@ -206,9 +170,10 @@ impl Connection {
                 let is_idle = oldest.is_none();
                 tokio::select! {
                     biased;
-                    Some(()) = OptionFuture::from(oldest.map(Pending::finish)) => {}
-                    read = self.share.fill(&mut self.reader, &mut self.stream), if may_start => read?,
-                    () = &mut idle, if is_idle => return Err(Hangup::Idle),
+                    Some(()) = OptionFuture::from(oldest.map(PendingProduce::finish)) => {}
+                    read = self.allocation.fill(&mut self.reader, &mut self.stream), if may_start
+                        => read?,
+                    () = &mut idle, if is_idle => return Err(CloseReason::Idle),
                 }
             }
             if !self.throttle.is_zero() {
@@ -218,25 +183,28 @@ impl Connection {
     }
 
     /// Appends the produces that have been read, up to the first request of another kind.
-    fn start_produces(&mut self) -> Result<Option<RequestFrame>, Hangup> {
+    fn start_produces(&mut self) -> Result<Option<RequestFrame>, CloseReason> {
         let broker = self.broker.clone();
-        let mut intake = Intake::new(&broker);
-        let other = self.take_produces(&mut intake);
-        intake.append(&mut self.waiting)?;
+        let mut batcher = ProduceBatcher::new(&broker);
+        let other = self.take_produces(&mut batcher);
+        batcher.append(&mut self.waiting)?;
         other
     }
 
-    fn take_produces(&mut self, intake: &mut Intake) -> Result<Option<RequestFrame>, Hangup> {
+    fn take_produces(
+        &mut self,
+        batcher: &mut ProduceBatcher,
+    ) -> Result<Option<RequestFrame>, CloseReason> {
         let started = Instant::now();
-        while self.throttle.is_zero() && intake.leaves_room_in(&self.waiting) {
-            if !intake.is_empty() && started.elapsed() > LONGEST_RUN {
+        while self.throttle.is_zero() && batcher.leaves_room_in(&self.waiting) {
+            if !batcher.is_empty() && started.elapsed() > MAX_RUN {
                 break;
             }
             let Some(frame) = self.reader.buffered()? else { break };
             let frame = self.begin(frame)?;
             let is_login = frame.api.key == SaslHandshakeRequest::KEY;
             if !is_login && self.session.is_some_and(|session| session.has_expired()) {
-                return Err(Hangup::LoginExpired);
+                return Err(CloseReason::LoginExpired);
             }
             if self.unconfirmed.is_some() {
                 self.identify_by_api(frame.api.key)?;
@@ -244,14 +212,14 @@ impl Connection {
             if frame.api.key != ProduceRequest::KEY {
                 return Ok(Some(frame));
             }
-            self.throttle = intake.take(&self.call, frame)?;
+            self.throttle = batcher.take(&self.call, frame)?;
         }
         Ok(None)
     }
 
     /// Makes a frame that has arrived the current request.
-    fn begin(&mut self, frame: Bytes) -> Result<RequestFrame, Hangup> {
-        self.share.release();
+    fn begin(&mut self, frame: Bytes) -> Result<RequestFrame, CloseReason> {
+        self.allocation.release();
         let frame = RequestFrame::parse(frame)?;
         self.call.version = frame.version;
         if frame.client_id() != self.call.client_id.as_bytes() {
@@ -266,14 +234,14 @@ impl Connection {
         Ok(frame)
     }
 
-    async fn answer_finished_produces(&mut self) -> Result<(), Hangup> {
+    async fn answer_finished_produces(&mut self) -> Result<(), CloseReason> {
         while let Some(produce) = self.waiting.pop_finished() {
             produce.answer(&self.broker, &mut self.outgoing.buffer)?;
         }
         self.flush().await
     }
 
-    async fn finish_produces(&mut self) -> Result<(), Hangup> {
+    async fn finish_produces(&mut self) -> Result<(), CloseReason> {
         self.answer_finished_produces().await?;
         while let Some(oldest) = self.waiting.oldest() {
             oldest.finish().await;
@@ -282,7 +250,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn answer(&mut self, mut frame: RequestFrame) -> Result<(), Hangup> {
+    async fn answer(&mut self, mut frame: RequestFrame) -> Result<(), CloseReason> {
         let (api, started) = (frame.api, Instant::now());
         frame.detach();
         if api.key == FetchRequest::KEY {
@@ -290,9 +258,15 @@ impl Connection {
         } else if api.key == ApiVersionsRequest::KEY && !frame.has_known_version() {
             metadata::refuse_api_versions(frame.correlation_id, &mut self.outgoing.buffer)?;
         } else {
-            let route = routes::find(api.key).ok_or(BadRequest::UnknownApi(api.key))?;
-            let buffer = &mut self.outgoing.buffer;
-            self.throttle = (route.serve)(&self.broker, &self.call, frame, buffer).await?;
+            let route = handlers::find(api.key).ok_or(BadRequest::UnknownApi(api.key))?;
+            let (size, buffer) = (frame.size(), &mut self.outgoing.buffer);
+            // A request from the controller must never be abandoned when it is half applied.
+            let is_limited = !is_inter_broker(api.key);
+            self.throttle = tokio::select! {
+                biased;
+                served = (route.serve)(&self.broker, &self.call, frame, buffer) => served?,
+                reason = self.allocation.hold_request(size), if is_limited => return Err(reason),
+            };
         }
         if let Some(metrics) = &self.broker.metrics {
             metrics.answered(api, started);
@@ -300,14 +274,15 @@ impl Connection {
         self.flush().await
     }
 
-    async fn fetch(&mut self, frame: RequestFrame) -> Result<(), Hangup> {
+    async fn fetch(&mut self, frame: RequestFrame) -> Result<(), CloseReason> {
         let (correlation_id, size) = (frame.correlation_id, frame.size());
         let request: FetchRequest = frame.decode()?;
         let is_follower = BrokerId::known(request.replica_id.0).is_some();
         if self.unconfirmed.is_some() {
             self.identify(is_follower)?;
         }
-        // Nobody waits for a client that has gone, nor for a follower that has more to ask.
+        // A fetch stops waiting when its client disconnects, or when a follower sends another
+        // request.
         let abandoned = async {
             if self.reader.is_empty() && self.reader.fill(&mut self.stream).await.is_err() {
                 return;
@@ -319,7 +294,7 @@ impl Connection {
         let interruption = async {
             tokio::select! {
                 () = abandoned => {}
-                () = self.share.hold_fetch(size) => {}
+                () = self.allocation.hold_fetch(size) => {}
             }
         };
         let (broker, call, outgoing) = (&self.broker, &self.call, &mut self.outgoing);
@@ -330,7 +305,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn flush(&mut self) -> Result<(), Hangup> {
+    async fn flush(&mut self) -> Result<(), CloseReason> {
         if self.outgoing.is_empty() {
             return Ok(());
         }
@@ -338,9 +313,42 @@ impl Connection {
         tokio::select! {
             biased;
             flushed = timeout(self.max_idle, self.outgoing.flush(&mut self.stream)) => {
-                Ok(flushed.map_err(|_| Hangup::Idle)??)
+                Ok(flushed.map_err(|_| CloseReason::Idle)??)
             }
-            hangup = self.share.hold_answer(held) => Err(hangup),
+            reason = self.allocation.hold_answer(held) => Err(reason),
         }
     }
+}
+
+impl Connection {
+    /// Decides from a request's API whether a connection in the reserve is a broker's.
+    fn identify_by_api(&mut self, key: i16) -> Result<(), CloseReason> {
+        use ApiKey::*;
+        match ApiKey::try_from(key) {
+            // Followers and consumers both send these. A Fetch tells which it is in its body.
+            Ok(ApiVersions | SaslHandshake | OffsetForLeaderEpoch | ListOffsets | Fetch) => Ok(()),
+            _ => self.identify(is_inter_broker(key)),
+        }
+    }
+
+    /// Keeps the connection if it speaks as a broker and is allowed to, and otherwise closes it.
+    fn identify(&mut self, speaks_as_broker: bool) -> Result<(), CloseReason> {
+        let Some(unconfirmed) = self.unconfirmed.take() else { return Ok(()) };
+        let is_allowed =
+            self.broker.allows(&self.call, Operation::ClusterAction, Resource::Cluster);
+        if speaks_as_broker && is_allowed {
+            Ok(unconfirmed.confirm()?)
+        } else {
+            Err(unconfirmed.limit.into())
+        }
+    }
+}
+
+/// Whether only brokers send this API, which then needs `ClusterAction`.
+fn is_inter_broker(key: i16) -> bool {
+    use ApiKey::*;
+    matches!(
+        ApiKey::try_from(key),
+        Ok(LeaderAndIsr | UpdateMetadata | StopReplica | ControlledShutdown | WriteTxnMarkers)
+    )
 }

@@ -55,12 +55,12 @@ async fn leader_and_isr(
     call: &Call,
     request: LeaderAndIsrRequest,
 ) -> LeaderAndIsrResponse {
-    let errors = take_roles(broker, call, request).await;
+    let errors = apply_leader_and_isr(broker, call, request).await;
     (LeaderAndIsrResponse::default().with_error_code(code(&errors)))
         .with_partition_errors(errors.unwrap_or_default())
 }
 
-async fn take_roles(
+async fn apply_leader_and_isr(
     broker: &Broker,
     call: &Call,
     request: LeaderAndIsrRequest,

@@ -16,19 +16,19 @@ use zurau_wire::security::acl::{self, Operation};
 use super::offsets::reader_of;
 use crate::quota::Resource;
 use crate::replication::{Fetch, FetchPosition, Fetched, FetchedPartition, Reader, SessionRequest};
-use crate::server::connection::Hangup;
+use crate::server::close::CloseReason;
 use crate::server::outgoing::Outgoing;
 use crate::server::outgoing::conversion::{self, Conversion, PIECE};
 use crate::server::{Broker, Call, routes};
 
 /// The most records in one answer, so that its size fits the frame's prefix with room to spare.
-const LARGEST_ANSWER: usize = 1 << 30;
+const MAX_ANSWER: usize = 1 << 30;
 /// The same for an old format, in which records take several times the room.
-const LARGEST_OLD_ANSWER: usize = 64 << 20;
+const MAX_OLD_ANSWER: usize = 64 << 20;
 /// How much is read at a time in search of a record to convert.
-const READ_ON: usize = 64 << 10;
-/// A fetcher of an old format that stands before a log's last marker finds that marker at once,
-/// gets nothing, and asks again. This keeps the two of them from spinning.
+const SEARCH_READ_BYTES: usize = 64 << 10;
+/// A transaction marker converts to nothing in an old format. A consumer just before a log's last
+/// marker would get an empty response at once and ask again, so the response is delayed.
 const PAUSE_AT_MARKER: Duration = Duration::from_millis(50);
 
 pub struct Served {
@@ -67,7 +67,7 @@ pub async fn serve(
     request: FetchRequest,
     interruption: impl Future<Output = ()>,
     outgoing: &mut Outgoing,
-) -> Result<Served, Hangup> {
+) -> Result<Served, CloseReason> {
     let (reader, access) = admit(broker, call, &request);
     let may_read = |topic: &str| access.check(broker, call, topic);
     let (fetch, misnamed) = translate(broker, call, reader.clone(), may_read, request);
@@ -136,7 +136,7 @@ impl Access {
     }
 }
 
-/// Also gives the answers for topics that cannot exist under their names.
+/// Converts the request for replication, and returns the errors for invalid topic names separately.
 fn translate(
     broker: &Broker,
     call: &Call,
@@ -171,7 +171,7 @@ fn translate(
     });
 
     let is_old = Magic::for_fetch(call.version) < Magic::V2;
-    let mut most = if is_old { LARGEST_OLD_ANSWER } else { LARGEST_ANSWER };
+    let mut most = if is_old { MAX_OLD_ANSWER } else { MAX_ANSWER };
     if !matches!(reader, Reader::Follower(_)) {
         // Smaller answers keep a throttled consumer's rate even.
         let burst = broker.quotas.burst(Resource::FetchedBytes, call.client());
@@ -291,7 +291,7 @@ fn begin_conversion(
             return Ok(Records::Converting { conversion, size, piece_bytes });
         }
         from = rest.from;
-        let further = log.read(from, READ_ON, UpTo::HighWatermark, true, true);
+        let further = log.read(from, SEARCH_READ_BYTES, UpTo::HighWatermark, true, true);
         match further.map_err(|error| error.code())?.slice {
             Some(further) => slice = further,
             None => return Ok(Records::Converted(Bytes::new())),
@@ -324,7 +324,7 @@ fn write(
     correlation_id: i32,
     head: &FetchResponse,
     topics: Vec<(messages::TopicName, Vec<Entry>)>,
-) -> Result<(), Hangup> {
+) -> Result<(), CloseReason> {
     let (start, before) = (outgoing.buffer.len(), outgoing.len());
     outgoing.buffer.put_i32(0);
     protocol::begin_response::<FetchRequest>(&mut outgoing.buffer, version, correlation_id);
@@ -355,7 +355,7 @@ fn write(
     }
     writer.end(&mut outgoing.buffer);
     let size = i32::try_from(outgoing.len() - before - 4)
-        .map_err(|cause| Hangup::Unencodable("Fetch", cause.into()))?;
+        .map_err(|cause| CloseReason::Unencodable("Fetch", cause.into()))?;
     outgoing.buffer[start..start + 4].copy_from_slice(&size.to_be_bytes());
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! How clients find their way: ApiVersions and Metadata.
+//! ApiVersions and Metadata.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,8 +20,8 @@ use zurau_wire::security::acl::{Operation, Resource};
 
 use super::topics;
 use crate::replication::{ClusterView, PartitionMetadata};
-use crate::server::connection::Hangup;
-use crate::server::routes::{self, Route, route};
+use crate::server::close::CloseReason;
+use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
 pub const ROUTES: &[Route] =
@@ -29,9 +29,9 @@ pub const ROUTES: &[Route] =
 
 const NOT_ASKED: i32 = i32::MIN;
 /// The most topics that one request creates. The client asks again for the others.
-const MOST_CREATIONS: usize = 1000;
-/// How long Metadata waits for a controller to tell a broker that has just started of the cluster.
-const FIRST_NEWS: Duration = Duration::from_secs(1);
+const MAX_CREATIONS: usize = 1000;
+/// How long Metadata waits for the first UpdateMetadata after the broker's start.
+const FIRST_UPDATE_WAIT: Duration = Duration::from_secs(1);
 
 async fn api_versions(_: &Broker, call: &Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let is_valid = |name: &str| {
@@ -43,16 +43,16 @@ async fn api_versions(_: &Broker, call: &Call, request: ApiVersionsRequest) -> A
     if call.version >= 3 && !software.iter().all(|name| is_valid(name)) {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
-    ApiVersionsResponse::default().with_api_keys(routes::served().map(range_of).collect())
+    ApiVersionsResponse::default().with_api_keys(super::served().map(range_of).collect())
 }
 
 /// Answers an ApiVersions that is too new in the oldest layout, which every client can read.
-pub fn refuse_api_versions(correlation_id: i32, buffer: &mut BytesMut) -> Result<(), Hangup> {
+pub fn refuse_api_versions(correlation_id: i32, buffer: &mut BytesMut) -> Result<(), CloseReason> {
     let response = ApiVersionsResponse::default()
         .with_error_code(ErrorCode::UnsupportedVersion.code())
         .with_api_keys(vec![range_of(Api::of::<ApiVersionsRequest>())]);
     protocol::encode_response::<ApiVersionsRequest>(buffer, 0, correlation_id, &response)
-        .map_err(|cause| Hangup::Unencodable("ApiVersions", cause))
+        .map_err(|cause| CloseReason::Unencodable("ApiVersions", cause))
 }
 
 fn range_of(api: &Api) -> ApiVersion {
@@ -61,7 +61,7 @@ fn range_of(api: &Api) -> ApiVersion {
 
 async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> MetadataResponse {
     let told = broker.metadata.until(|view| !view.brokers.is_empty());
-    if tokio::time::timeout(FIRST_NEWS, told).await.is_err() {
+    if tokio::time::timeout(FIRST_UPDATE_WAIT, told).await.is_err() {
         // Clients ignore an answer that names nothing at all. Given a topic, librdkafka believes
         // the empty list of brokers too, and forgets the cluster for good.
         return MetadataResponse::default().with_cluster_id(Some(text(&broker.cluster_id)));
@@ -78,7 +78,7 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
             topics.extend(visible.map(|(name, all)| describe(name, all, &view, call)));
         }
         Some(named) => {
-            let mut creations = 0..MOST_CREATIONS;
+            let mut creations = 0..MAX_CREATIONS;
             for name in named.into_iter().map(|topic| topic.name.unwrap_or_default()).unique() {
                 let topic = look_up(broker, call, &name, may_create, &mut creations).await;
                 let error_code = code(&topic);
@@ -115,7 +115,7 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
         .with_cluster_authorized_operations(on_cluster.unwrap_or(NOT_ASKED))
 }
 
-/// What else the caller may do is told only of what it may describe.
+/// The authorized operations on a resource, which are revealed only to a caller with Describe.
 fn operations(broker: &Broker, call: &Call, resource: Resource) -> i32 {
     let may_describe = broker.allows(call, Operation::Describe, resource);
     if may_describe { broker.authorized_operations(call, resource) } else { 0 }

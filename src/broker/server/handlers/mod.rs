@@ -1,4 +1,4 @@
-//! The request handlers, a file for each family of APIs.
+//! The request handlers, a file for each family of APIs, and the lookup of one by its API key.
 
 mod acls;
 pub mod configs;
@@ -16,9 +16,14 @@ mod tokens;
 pub mod topics;
 pub mod transactions;
 
+use std::sync::LazyLock;
+
+use kafka_protocol::messages::{FetchRequest, ProduceRequest};
+use zurau_wire::protocol::{Api, Request};
+
 use super::routes::Route;
 
-pub const FAMILIES: &[&[Route]] = &[
+const FAMILIES: &[&[Route]] = &[
     acls::ROUTES,
     configs::ROUTES,
     groups::ROUTES,
@@ -32,3 +37,19 @@ pub const FAMILIES: &[&[Route]] = &[
     topics::ROUTES,
     transactions::ROUTES,
 ];
+
+static ROUTES: LazyLock<Vec<&Route>> = LazyLock::new(|| {
+    let mut routes: Vec<&Route> = FAMILIES.iter().copied().flatten().collect();
+    routes.sort_by_key(|route| route.key);
+    routes
+});
+
+pub fn find(key: i16) -> Option<&'static Route> {
+    ROUTES.binary_search_by_key(&key, |route| route.key).ok().map(|index| ROUTES[index])
+}
+
+/// Every API that is served. The connection itself serves Produce and Fetch.
+pub fn served() -> impl Iterator<Item = &'static Api> {
+    let routed = ROUTES.iter().map(|route| route.key);
+    [ProduceRequest::KEY, FetchRequest::KEY].into_iter().chain(routed).filter_map(Api::by_key)
+}

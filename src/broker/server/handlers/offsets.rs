@@ -50,7 +50,7 @@ async fn list_offsets(
     request: ListOffsetsRequest,
 ) -> ListOffsetsResponse {
     let reader = reader_of(request.replica_id, request.isolation_level, None);
-    // The earliest and the latest offset, which have negative timestamps, are known without a search.
+    // The earliest and the latest offset, asked for by negative timestamps, need no search.
     let mut wanted = request.topics.iter().flat_map(|topic| &topic.partitions);
     let searches = call.version == 0 || wanted.any(|it| !matches!(it.timestamp, -2 | -1));
     let _permit = OptionFuture::from(searches.then(|| threads::DISK_SEARCHES.acquire())).await;

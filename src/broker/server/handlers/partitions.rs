@@ -137,8 +137,8 @@ async fn elect_leaders(
     let topics = results(asked, outcomes, |partition, refusal| {
         let (code, message) = fields(refusal);
         let result = PartitionResult::default().with_partition_id(partition);
-        let is_news = !(everywhere && refusal == Some(Refusal::ElectionNotNeeded));
-        is_news.then(|| result.with_error_code(code).with_error_message(message))
+        let is_reported = !(everywhere && refusal == Some(Refusal::ElectionNotNeeded));
+        is_reported.then(|| result.with_error_code(code).with_error_message(message))
     });
     let topics = topics.into_iter().map(|(topic, partitions)| {
         ReplicaElectionResult::default().with_topic(topic).with_partition_result(partitions)

@@ -23,13 +23,13 @@ use zurau_wire::security::acl::{self, Operation};
 
 use crate::quota::Resource;
 use crate::replication::{Acks, Partition, PendingAppend};
-use crate::server::connection::Hangup;
+use crate::server::close::CloseReason;
 use crate::server::{Broker, Call, routes};
 
 /// The most produces of one connection that wait for their answers. They hold no records.
-const MOST_WAITING: usize = 1024;
+const MAX_WAITING: usize = 1024;
 /// The memory for their answers, which the last one to start may exceed.
-const MOST_WAITING_BYTES: usize = 4 << 20;
+const MAX_WAITING_BYTES: usize = 4 << 20;
 
 /// The places of a topic in a response, and of a partition in that topic.
 type Place = (usize, usize);
@@ -40,7 +40,7 @@ type Answers = SmallVec<[TopicAnswers; 1]>;
 type TopicAnswers = (StrBytes, SmallVec<[PartitionProduceResponse; 1]>);
 
 /// A Produce whose batches have been appended or refused.
-pub struct Pending {
+pub struct PendingProduce {
     version: i16,
     correlation_id: i32,
     wants_answer: bool,
@@ -50,36 +50,36 @@ pub struct Pending {
     answers: Answers,
     /// About how much memory the answers hold.
     bytes: usize,
-    unsettled: Vec<(Place, PendingAppend)>,
+    uncommitted: Vec<(Place, PendingAppend)>,
 }
 
 /// The produces of one connection that have not been answered, oldest first.
 #[derive(Default)]
-pub struct Waiting {
-    requests: VecDeque<Pending>,
+pub struct ProduceQueue {
+    requests: VecDeque<PendingProduce>,
     bytes: usize,
 }
 
-impl Waiting {
+impl ProduceQueue {
     pub fn has_room(&self) -> bool {
         self.has_room_after(0, 0)
     }
 
     fn has_room_after(&self, requests: usize, bytes: usize) -> bool {
-        self.requests.len() + requests < MOST_WAITING && self.bytes + bytes < MOST_WAITING_BYTES
+        self.requests.len() + requests < MAX_WAITING && self.bytes + bytes < MAX_WAITING_BYTES
     }
 
-    fn push(&mut self, request: Pending) {
+    fn push(&mut self, request: PendingProduce) {
         self.bytes += request.bytes;
         self.requests.push_back(request);
     }
 
-    pub fn oldest(&mut self) -> Option<&mut Pending> {
+    pub fn oldest(&mut self) -> Option<&mut PendingProduce> {
         self.requests.front_mut()
     }
 
-    pub fn pop_finished(&mut self) -> Option<Pending> {
-        self.requests.pop_front_if(Pending::is_finished).inspect(|it| self.bytes -= it.bytes)
+    pub fn pop_finished(&mut self) -> Option<PendingProduce> {
+        self.requests.pop_front_if(PendingProduce::is_finished).inspect(|it| self.bytes -= it.bytes)
     }
 }
 
@@ -92,11 +92,11 @@ struct Target {
 }
 
 /// The produces that arrived together on one connection.
-pub struct Intake<'a> {
+pub struct ProduceBatcher<'a> {
     broker: &'a Broker,
     /// When the first of them arrived, by both clocks.
     now: Option<(Instant, i64)>,
-    requests: Vec<Pending>,
+    requests: Vec<PendingProduce>,
     bytes: usize,
     batches: Vec<(Target, Checked)>,
     /// Produces that arrive together mostly name the same topic.
@@ -119,7 +119,7 @@ impl Topic {
     }
 }
 
-impl<'a> Intake<'a> {
+impl<'a> ProduceBatcher<'a> {
     pub fn new(broker: &'a Broker) -> Self {
         let (requests, batches) = (Vec::new(), Vec::new());
         Self { broker, now: None, requests, bytes: 0, batches, last_topic: None }
@@ -129,12 +129,12 @@ impl<'a> Intake<'a> {
         self.requests.is_empty()
     }
 
-    pub fn leaves_room_in(&self, waiting: &Waiting) -> bool {
+    pub fn leaves_room_in(&self, waiting: &ProduceQueue) -> bool {
         waiting.has_room_after(self.requests.len(), self.bytes)
     }
 
     /// Checks one request's batches, and gives the time for which its client is throttled.
-    pub fn take(&mut self, call: &Call, frame: RequestFrame) -> Result<Duration, Hangup> {
+    pub fn take(&mut self, call: &Call, frame: RequestFrame) -> Result<Duration, CloseReason> {
         let (arrived, now_ms) = *self.now.get_or_insert_with(|| (Instant::now(), clock::now_ms()));
         let (size, correlation_id, quotas) =
             (frame.size(), frame.correlation_id, &self.broker.quotas);
@@ -158,10 +158,10 @@ impl<'a> Intake<'a> {
         }
         let bytes = answers.iter().map(memory_of).sum();
         self.bytes += bytes;
-        self.requests.push(Pending {
+        self.requests.push(PendingProduce {
             version: call.version,
             timeout: Duration::from_millis(timeout_ms as u64),
-            unsettled: Vec::new(),
+            uncommitted: Vec::new(),
             correlation_id,
             wants_answer,
             arrived,
@@ -252,7 +252,7 @@ impl<'a> Intake<'a> {
     }
 
     /// Appends every batch, and queues the requests that are to be answered.
-    pub fn append(mut self, waiting: &mut Waiting) -> Result<(), Hangup> {
+    pub fn append(mut self, waiting: &mut ProduceQueue) -> Result<(), CloseReason> {
         // The sort is stable, so each partition's batches stay in order.
         self.batches.sort_by_key(|(target, _)| Arc::as_ptr(&target.partition));
         let (targets, mut batches): (Vec<Target>, Vec<Checked>) = self.batches.into_iter().unzip();
@@ -273,14 +273,14 @@ impl<'a> Intake<'a> {
                 continue;
             }
             for answer in request.answers.iter().flat_map(|(_, answers)| answers) {
-                protocol::outcome(answer.error_code).map_err(Hangup::Unacknowledged)?;
+                protocol::outcome(answer.error_code).map_err(CloseReason::Unacknowledged)?;
             }
         }
         Ok(())
     }
 }
 
-impl Pending {
+impl PendingProduce {
     fn appended(
         &mut self,
         place: Place,
@@ -288,7 +288,8 @@ impl Pending {
         log_start: Offset,
     ) {
         let answer = answer_at(&mut self.answers, place);
-        // With a refusal, too: by it a producer tells that retention made the broker forget it.
+        // An error carries the log start too. From it a producer that gets UNKNOWN_PRODUCER_ID can
+        // tell that retention has deleted its records.
         if !matches!(outcome, Err(ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError)) {
             answer.log_start_offset = log_start.0;
         }
@@ -297,7 +298,7 @@ impl Pending {
                 answer.base_offset = commit.appended.first_offset.0;
                 answer.log_append_time_ms = commit.appended.log_append_time.unwrap_or(-1);
                 if !commit.is_done() {
-                    self.unsettled.push((place, commit));
+                    self.uncommitted.push((place, commit));
                 }
             }
             Err(code) => refuse(answer, code, self.version),
@@ -306,29 +307,29 @@ impl Pending {
 
     /// Takes note of the outcomes that are known, and says whether all are.
     fn is_finished(&mut self) -> bool {
-        self.unsettled.retain_mut(|(place, commit)| {
+        self.uncommitted.retain_mut(|(place, commit)| {
             let outcome = tokio::task::unconstrained(commit).now_or_never();
             if let Some(Err(code)) = outcome {
                 refuse(answer_at(&mut self.answers, *place), code, self.version);
             }
             outcome.is_none()
         });
-        self.unsettled.is_empty()
+        self.uncommitted.is_empty()
     }
 
     /// Waits for every outcome, or for the request's timeout. Cancel-safe.
     pub async fn finish(&mut self) {
         let deadline = (self.arrived + self.timeout).into();
-        while let Some((place, commit)) = self.unsettled.last_mut() {
+        while let Some((place, commit)) = self.uncommitted.last_mut() {
             let outcome = tokio::time::timeout_at(deadline, commit).await;
             if let Err(code) = outcome.unwrap_or(Err(ErrorCode::RequestTimedOut)) {
                 refuse(answer_at(&mut self.answers, *place), code, self.version);
             }
-            self.unsettled.pop();
+            self.uncommitted.pop();
         }
     }
 
-    pub fn answer(self, broker: &Broker, buffer: &mut BytesMut) -> Result<(), Hangup> {
+    pub fn answer(self, broker: &Broker, buffer: &mut BytesMut) -> Result<(), CloseReason> {
         if let Some(metrics) = &broker.metrics {
             metrics.answered(Api::of::<ProduceRequest>(), self.arrived);
         }
@@ -340,7 +341,7 @@ impl Pending {
         let response = (ProduceResponse::default().with_responses(topics.collect()))
             .with_throttle_time_ms(routes::millis(throttle));
         protocol::encode_response::<ProduceRequest>(buffer, version, correlation_id, &response)
-            .map_err(|cause| Hangup::Unencodable("Produce", cause))
+            .map_err(|cause| CloseReason::Unencodable("Produce", cause))
     }
 }
 
@@ -378,6 +379,6 @@ fn explain(
         answer.log_start_offset = to.partition.log().offsets().log_start.0;
     }
     answer.error_message = Some(text(invalid.to_string()));
-    let culprit = |index| BatchIndexAndErrorMessage::default().with_batch_index(index);
-    answer.record_errors.extend(invalid.record_index().map(culprit));
+    let record_error = |index| BatchIndexAndErrorMessage::default().with_batch_index(index);
+    answer.record_errors.extend(invalid.record_index().map(record_error));
 }

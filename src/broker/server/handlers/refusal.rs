@@ -3,7 +3,7 @@
 use zurau_wire::protocol::{ErrorCode, StrBytes, text};
 
 /// A message may quote what the client sent, and must still fit a string field.
-const LONGEST_MESSAGE: usize = 1000;
+const MAX_MESSAGE: usize = 1000;
 
 #[derive(Clone)]
 pub(super) struct Refusal {
@@ -24,7 +24,7 @@ impl Refusal {
     /// The `error_code` and `error_message` fields.
     pub fn fields<T>(result: &Result<T, Self>) -> (i16, Option<StrBytes>) {
         let Err(Self { code, message }) = result else { return (0, None) };
-        (code.code(), Some(text(&message[..message.floor_char_boundary(LONGEST_MESSAGE)])))
+        (code.code(), Some(text(&message[..message.floor_char_boundary(MAX_MESSAGE)])))
     }
 }
 

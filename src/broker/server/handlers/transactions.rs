@@ -24,7 +24,7 @@ use zurau_wire::protocol::{ErrorCode, Wire, code};
 use zurau_wire::record::{Marker, Outcome};
 use zurau_wire::security::acl::{Operation, Resource};
 
-use crate::coordinator::{Producer, append, home, partition_for};
+use crate::coordinator::{Producer, append, coordinator_partition, partition_for};
 use crate::replication::Acks;
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
@@ -115,10 +115,11 @@ async fn add_offsets_to_txn(
 ) -> AddOffsetsToTxnResponse {
     let (topic, group) = (TopicName::consumer_offsets(), &request.group_id);
     // Clients look for the group's coordinator, and so create its topic, only after this request.
-    let partition = home(&broker.metadata.view(), &topic, group).unwrap_or_else(|| {
-        let partitions = broker.settings.current().get(keys::OFFSETS_TOPIC_NUM_PARTITIONS);
-        topic.partition(partition_for(group, partitions))
-    });
+    let partition =
+        coordinator_partition(&broker.metadata.view(), &topic, group).unwrap_or_else(|| {
+            let partitions = broker.settings.current().get(keys::OFFSETS_TOPIC_NUM_PARTITIONS);
+            topic.partition(partition_for(group, partitions))
+        });
     let producer = producer(request.producer_id, request.producer_epoch);
     let result = async {
         authorize_transaction(broker, call, &request.transactional_id)?;
@@ -134,8 +135,8 @@ async fn add(
     producer: Producer,
     partitions: BTreeSet<TopicPartition>,
 ) -> Result<(), ErrorCode> {
-    let (seat, id) = (broker.transactions.coordinator(id)?, TransactionalId::new(id));
-    seat.ask(move |it, now, reply| it.add_partitions(&id, producer, partitions, now, reply)).await
+    let (handle, id) = (broker.transactions.coordinator(id)?, TransactionalId::new(id));
+    handle.ask(move |it, now, reply| it.add_partitions(&id, producer, partitions, now, reply)).await
 }
 
 async fn end_txn(broker: &Broker, call: &Call, request: EndTxnRequest) -> EndTxnResponse {
@@ -144,8 +145,8 @@ async fn end_txn(broker: &Broker, call: &Call, request: EndTxnRequest) -> EndTxn
     let outcome = outcome(request.committed);
     let result = async {
         authorize_transaction(broker, call, &id)?;
-        let seat = broker.transactions.coordinator(&id)?;
-        seat.ask(move |it, now, reply| it.end(&id, producer, outcome, now, reply)).await
+        let handle = broker.transactions.coordinator(&id)?;
+        handle.ask(move |it, now, reply| it.end(&id, producer, outcome, now, reply)).await
     };
     EndTxnResponse::default().with_error_code(code(&result.await))
 }

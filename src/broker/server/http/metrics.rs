@@ -47,7 +47,7 @@ fn histogram() -> Histogram {
 }
 
 #[derive(Default)]
-struct Census {
+struct ReplicaCounts {
     replicas: usize,
     leaders: usize,
     under_replicated: usize,
@@ -56,26 +56,26 @@ struct Census {
     largest_lag: usize,
 }
 
-fn census(broker: &Broker) -> Census {
-    let mut census = Census::default();
+fn count_replicas(broker: &Broker) -> ReplicaCounts {
+    let mut counts = ReplicaCounts::default();
     for partition in broker.replicas.all() {
-        census.replicas += 1;
+        counts.replicas += 1;
         let ReplicaStatus::Leader { isr, followers, .. } = partition.status() else { continue };
         let (log, log_end) = (partition.log(), partition.log().offsets().log_end);
-        census.leaders += 1;
-        census.under_replicated += usize::from(isr.len() <= followers.len());
-        census.under_min_isr += usize::from(isr.len() < log.config().min_insync_replicas);
-        census.at_min_isr += usize::from(isr.len() == log.config().min_insync_replicas);
+        counts.leaders += 1;
+        counts.under_replicated += usize::from(isr.len() <= followers.len());
+        counts.under_min_isr += usize::from(isr.len() < log.config().min_insync_replicas);
+        counts.at_min_isr += usize::from(isr.len() == log.config().min_insync_replicas);
         let lags =
             followers.iter().filter_map(|follower| Some(log_end - follower.offsets?.log_end));
-        census.largest_lag = census.largest_lag.max(lags.fold(0, i64::max) as usize);
+        counts.largest_lag = counts.largest_lag.max(lags.fold(0, i64::max) as usize);
     }
-    census
+    counts
 }
 
 pub fn render(broker: &Broker) -> String {
     let mut registry = Registry::with_prefix("zurau");
-    let (census, controller) = (census(broker), &broker.controller);
+    let (counts, controller) = (count_replicas(broker), &broker.controller);
     let directories = broker.logs.describe_directories();
     let offline_directories = directories.iter().filter(|it| it.replicas.is_err()).count();
     let mut gauge = |name: &str, help: &str, value: usize| {
@@ -88,12 +88,12 @@ pub fn render(broker: &Broker) -> String {
         "Partitions without a leader, on the controller",
         controller.offline_partitions(),
     );
-    gauge("replicas", "ReplicaManager on this broker", census.replicas);
-    gauge("leaders", "Partitions led", census.leaders);
-    gauge("under_replicated_partitions", "Led, and not all in sync", census.under_replicated);
-    gauge("under_min_isr_partitions", "Led, and refusing acks=all", census.under_min_isr);
-    gauge("at_min_isr_partitions", "Led, with no replica to spare", census.at_min_isr);
-    gauge("follower_max_lag", "Records that the slowest follower lacks", census.largest_lag);
+    gauge("replicas", "Replicas on this broker", counts.replicas);
+    gauge("leaders", "Partitions led", counts.leaders);
+    gauge("under_replicated_partitions", "Led, and not all in sync", counts.under_replicated);
+    gauge("under_min_isr_partitions", "Led, and refusing acks=all", counts.under_min_isr);
+    gauge("at_min_isr_partitions", "Led, with no replica to spare", counts.at_min_isr);
+    gauge("follower_max_lag", "Records that the slowest follower lacks", counts.largest_lag);
     gauge("offline_log_directories", "Failed log directories", offline_directories);
     gauge("unflushed_bytes", "Bytes not yet synced", broker.logs.unflushed_bytes() as usize);
     let help = "Unflushed bytes at which syncing starts";

@@ -75,7 +75,7 @@ async fn partition(
     .into_response()
 }
 
-/// A watcher that falls too far behind is cut off, so that it never misses a decision unawares.
+/// A client that falls too far behind is disconnected, so that it never silently misses a decision.
 async fn decisions() -> impl IntoResponse {
     let (recent, later) = decision::watch();
     let later =

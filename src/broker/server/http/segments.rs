@@ -20,22 +20,22 @@ use crate::server::Broker;
 const ROWS_SHOWN: usize = 100;
 
 #[derive(Deserialize)]
-pub struct Sought {
+pub struct SegmentsQuery {
     offset: Option<Offset>,
 }
 
 pub async fn describe(
     State(broker): State<Arc<Broker>>,
     Path((topic, index)): Path<(String, i32)>,
-    Query(sought): Query<Sought>,
+    Query(sought): Query<SegmentsQuery>,
 ) -> Result<Json<Value>, (StatusCode, String)> {
     let missing = || (StatusCode::NOT_FOUND, "this broker has no such replica\n".to_owned());
     let partition = broker.replicas.partition(&topic, index).map_err(|_| missing())?;
-    let (name, homes) =
+    let (name, log_dirs) =
         (partition.log().partition().to_string(), broker.settings.current().log_dirs());
     let _permit = threads::DISK_SEARCHES.acquire().await;
     block_in_place(|| {
-        let mut candidates = homes.iter().map(|home| home.join(&name));
+        let mut candidates = log_dirs.iter().map(|log_dir| log_dir.join(&name));
         let directory = candidates.find(|it| it.is_dir()).ok_or_else(missing)?;
         let files = read(directory, sought.offset);
         files.map(Json).map_err(|error| (StatusCode::CONFLICT, format!("{error:#}\n")))
@@ -50,11 +50,11 @@ fn read(directory: PathBuf, sought: Option<Offset>) -> anyhow::Result<Value> {
     });
     let lookups = sought.map(|offset| inspect::look_up(&directory, offset)).transpose()?;
     let lookup = lookups.and_then(|mut steps| steps.pop());
-    let lookup = lookup.as_ref().map(tell).transpose()?;
+    let lookup = lookup.as_ref().map(lookup_json).transpose()?;
     Ok(json!({"directory": directory, "segments": segments.collect_vec(), "lookup": lookup}))
 }
 
-fn tell(lookup: &Lookup) -> anyhow::Result<Value> {
+fn lookup_json(lookup: &Lookup) -> anyhow::Result<Value> {
     let pair = |entry: &OffsetEntry| (entry.offset, entry.position);
     let index = match lookup.index_entries {
         0 => Vec::new(),

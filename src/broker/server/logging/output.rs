@@ -13,7 +13,7 @@ use rustix::fs::{FileType, fstat};
 use super::repeats::{self, Repeats};
 
 /// Enough for the lines of a failover of 20,000 partitions.
-const LARGEST_QUEUE: usize = 4 << 20;
+const MAX_QUEUE: usize = 4 << 20;
 /// How long a stopping broker waits for its last lines to be read.
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
@@ -75,7 +75,7 @@ impl Output {
     fn put(&self, state: &mut State, line: &str) {
         if self.is_file {
             write(line);
-        } else if state.queue.len() < LARGEST_QUEUE {
+        } else if state.queue.len() < MAX_QUEUE {
             state.queue.push_str(line);
             self.changed.notify_all();
         } else {

@@ -40,7 +40,7 @@ impl Conversion {
 
     /// Converts until there are `enough` bytes, or stops inside a plain batch that has yielded
     /// `most`. The result is empty only if no record is left. A batch that cannot be converted is
-    /// an error only when nothing precedes it: the consumer first gets all that it can read. Blocks.
+    /// an error only when nothing precedes it, so the consumer gets all it can read. Blocks.
     pub fn next_piece(&mut self, enough: usize, most: usize) -> Result<Vec<u8>, ErrorCode> {
         let mut piece = Vec::new();
         while piece.is_empty() && self.rest.len > 0 {

@@ -17,9 +17,9 @@ use zurau_wire::security::Stream;
 use self::conversion::Conversion;
 
 /// Copying a shorter range costs less than a system call and a packet of its own.
-const LEAST_SENDFILE: usize = 8 * 1024;
+const MIN_SENDFILE: usize = 8 * 1024;
 /// Short ranges are copied only until the buffer has this size.
-const MOST_COPIED: usize = 256 * 1024;
+const MAX_COPIED: usize = 256 * 1024;
 const COPIED_PIECE: usize = 64 * 1024;
 /// A larger buffer is freed once it has been sent.
 const KEPT_BUFFER: usize = 16 * 1024;
@@ -60,7 +60,7 @@ impl Outgoing {
     /// Queues a range of a segment, which must be in the page cache.
     pub fn put_file(&mut self, slice: FileSlice) -> io::Result<()> {
         let start = self.buffer.len();
-        if slice.len < LEAST_SENDFILE && start < MOST_COPIED {
+        if slice.len < MIN_SENDFILE && start < MAX_COPIED {
             self.buffer.resize(start + slice.len, 0);
             return slice.file.read_exact_at(&mut self.buffer[start..], slice.position);
         }

@@ -5,8 +5,7 @@ use tracing::level_filters::LevelFilter;
 use zurau_client::admin::ConfigChange;
 use zurau_wire::config::{Described, Source};
 
-use super::Refusal;
-use super::alter::Changes;
+use super::{Changes, Refusal};
 use crate::server::logging::{Loggers, ROOT};
 
 const LEVELS: [(&str, LevelFilter); 6] = [

@@ -1,26 +1,38 @@
-//! The settings of topics, brokers and loggers: DescribeConfigs and the two ways to alter them.
+//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs, for topics, brokers and loggers.
+//!
+//! A change is written to ZooKeeper. Every broker, this one too, applies it from there.
 
-mod alter;
-mod describe;
 mod loggers;
 
-use kafka_protocol::messages::{
-    AlterConfigsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest,
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use itertools::Itertools;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
-use zurau_client::admin::ConfigResource;
-use zurau_wire::config::ConfigError;
-use zurau_wire::ids::TopicName;
-use zurau_wire::protocol::ErrorCode;
+use kafka_protocol::messages::{
+    AlterConfigsRequest, AlterConfigsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
+    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
+    incremental_alter_configs_response,
+};
+use zurau_client::admin::{ConfigChange, ConfigResource};
+use zurau_wire::config::{
+    self, ConfigError, Described, Layer, Properties, Settings, Source, TopicConfig,
+};
+use zurau_wire::ids::{BrokerId, TopicName};
+use zurau_wire::protocol::{ErrorCode, text};
 use zurau_wire::security::acl::{Operation, Resource};
+use zurau_zk::ConfigEntity;
 
 use super::refusal::Refusal;
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
 pub const ROUTES: &[Route] = &[
-    route!(DescribeConfigsRequest => describe::describe_configs),
-    route!(AlterConfigsRequest => alter::alter_configs),
-    route!(IncrementalAlterConfigsRequest => alter::incremental_alter_configs),
+    route!(DescribeConfigsRequest => describe_configs),
+    route!(AlterConfigsRequest => alter_configs),
+    route!(IncrementalAlterConfigsRequest => incremental_alter_configs),
 ];
 
 impl Refusal {
@@ -57,7 +69,7 @@ fn authorize(
 /// What a request's type and name stand for, if this broker can answer for it.
 fn resource(broker: &Broker, kind: i8, name: &str) -> Result<ConfigResource, Refusal> {
     let me = broker.id;
-    // Only the plain spelling, or one small request could ask for the same settings without end.
+    // Spellings such as `01` are refused, or one request could name this broker without limit.
     let this_broker = || {
         let other = || format!("Unexpected broker id, expected {me}, but received {name:?}");
         (name == me.to_string()).then_some(me).ok_or_else(|| Refusal::invalid(other()))
@@ -71,4 +83,270 @@ fn resource(broker: &Broker, kind: i8, name: &str) -> Result<ConfigResource, Ref
         ConfigResource::BROKER_LOGGER => Ok(ConfigResource::Loggers(this_broker()?)),
         _ => Err(Refusal::invalid(format!("Unsupported resource type: {kind}"))),
     }
+}
+
+async fn describe_configs(
+    broker: &Broker,
+    call: &Call,
+    request: DescribeConfigsRequest,
+) -> DescribeConfigsResponse {
+    let asked = (request.resources.iter())
+        .unique_by(|asked| (asked.resource_type, &asked.resource_name))
+        .map(|asked| (asked, existing(broker, call, asked.resource_type, &asked.resource_name)))
+        .collect_vec();
+    // A broker keeps the settings only of topics that it has logs of, or has seen changed.
+    let topics = asked.iter().filter_map(|(_, resource)| match resource {
+        Ok(ConfigResource::Topic(topic)) => Some(ConfigEntity::Topic(topic.clone())),
+        _ => None,
+    });
+    let topics = topics.collect_vec();
+    let stored = broker.zookeeper.configs(&topics).await.map_err(Refusal::from);
+
+    let settings = broker.settings.current();
+    let results = asked.into_iter().map(|(asked, resource)| {
+        let described = resource.and_then(|resource| match resource {
+            ConfigResource::Topic(topic) => {
+                let overrides =
+                    stored.as_ref().map_err(Clone::clone)?.get(&ConfigEntity::Topic(topic));
+                Ok(settings.describe_topic(overrides.unwrap_or(&Properties::new())))
+            }
+            ConfigResource::Broker(Some(_)) => Ok(settings.describe_broker()),
+            ConfigResource::Broker(None) => Ok(settings.describe_cluster_default()),
+            ConfigResource::Loggers(_) => Ok(loggers::describe(&broker.loggers)),
+        });
+        let (error_code, error_message) = Refusal::fields(&described);
+        let wanted: Option<HashSet<&str>> =
+            asked.configuration_keys.as_ref().map(|names| names.iter().map(|it| &**it).collect());
+        let entries = (described.into_iter().flatten())
+            .filter(|entry| wanted.as_ref().is_none_or(|names| names.contains(&*entry.name)))
+            .map(|entry| wire_entry(entry, call.version, request.include_synonyms));
+        DescribeConfigsResult::default()
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(asked.resource_name.clone())
+            .with_error_code(error_code)
+            .with_error_message(error_message)
+            .with_configs(entries.collect())
+    });
+    DescribeConfigsResponse::default().with_results(results.collect())
+}
+
+fn existing(broker: &Broker, call: &Call, kind: i8, name: &str) -> Result<ConfigResource, Refusal> {
+    authorize(broker, call, Operation::DescribeConfigs, kind, name)?;
+    match resource(broker, kind, name)? {
+        ConfigResource::Topic(topic) if broker.metadata.view().partition_count(name).is_none() => {
+            Err(Refusal::unknown_topic(&topic))
+        }
+        resource => Ok(resource),
+    }
+}
+
+fn wire_entry(
+    entry: Described,
+    version: i16,
+    with_synonyms: bool,
+) -> DescribeConfigsResourceResult {
+    let common = DescribeConfigsResourceResult::default()
+        .with_name(text(entry.name))
+        .with_value(entry.value.map(text))
+        .with_read_only(entry.read_only)
+        .with_is_sensitive(entry.sensitive);
+    if version == 0 {
+        return common.with_is_default(entry.source == Source::Default);
+    }
+    let synonyms = entry.synonyms.into_iter().filter(|_| with_synonyms).map(|synonym| {
+        DescribeConfigsSynonym::default()
+            .with_name(text(synonym.name))
+            .with_value(synonym.value.map(text))
+            .with_source(synonym.source as i8)
+    });
+    common.with_config_source(entry.source as i8).with_synonyms(synonyms.collect())
+}
+
+/// How long a response waits for this broker to apply a change to its own settings.
+const APPLY_WAIT: Duration = Duration::from_secs(2);
+
+pub type Changes = BTreeMap<String, ConfigChange>;
+
+/// What a request does to one resource.
+struct Edit {
+    changes: Changes,
+    /// Whether what the changes do not mention returns to its default.
+    replaces: bool,
+    validate_only: bool,
+}
+
+async fn alter_configs(
+    broker: &Broker,
+    call: &Call,
+    request: AlterConfigsRequest,
+) -> AlterConfigsResponse {
+    let mut responses = Vec::new();
+    for asked in request.resources {
+        let result = async {
+            authorize(
+                broker,
+                call,
+                Operation::AlterConfigs,
+                asked.resource_type,
+                &asked.resource_name,
+            )?;
+            let set = |value: &str| ConfigChange::Set(value.to_owned());
+            // Of a setting that is named twice, the last value counts.
+            let latest = asked.configs.iter().rev().unique_by(|it| &it.name);
+            let entries = latest.map(|it| (&*it.name, it.value.as_deref().map(set)));
+            let changes = changes(entries)?;
+            let edit = Edit { changes, replaces: true, validate_only: request.validate_only };
+            edit.apply(broker, asked.resource_type, &asked.resource_name).await
+        };
+        let (error_code, error_message) = Refusal::fields(&result.await);
+        responses.push(
+            alter_configs_response::AlterConfigsResourceResponse::default()
+                .with_resource_type(asked.resource_type)
+                .with_resource_name(asked.resource_name)
+                .with_error_code(error_code)
+                .with_error_message(error_message),
+        );
+    }
+    AlterConfigsResponse::default().with_responses(responses)
+}
+
+async fn incremental_alter_configs(
+    broker: &Broker,
+    call: &Call,
+    request: IncrementalAlterConfigsRequest,
+) -> IncrementalAlterConfigsResponse {
+    let mut responses = Vec::new();
+    for asked in request.resources {
+        let result = async {
+            authorize(
+                broker,
+                call,
+                Operation::AlterConfigs,
+                asked.resource_type,
+                &asked.resource_name,
+            )?;
+            let changes = changes(asked.configs.iter().map(|it| {
+                (&*it.name, ConfigChange::from_wire(it.config_operation, it.value.as_deref()))
+            }))?;
+            let edit = Edit { changes, replaces: false, validate_only: request.validate_only };
+            edit.apply(broker, asked.resource_type, &asked.resource_name).await
+        };
+        let (error_code, error_message) = Refusal::fields(&result.await);
+        responses.push(
+            incremental_alter_configs_response::AlterConfigsResourceResponse::default()
+                .with_resource_type(asked.resource_type)
+                .with_resource_name(asked.resource_name)
+                .with_error_code(error_code)
+                .with_error_message(error_message),
+        );
+    }
+    IncrementalAlterConfigsResponse::default().with_responses(responses)
+}
+
+fn changes<'a>(
+    entries: impl Iterator<Item = (&'a str, Option<ConfigChange>)>,
+) -> Result<Changes, Refusal> {
+    let mut changes = Changes::new();
+    for (name, change) in entries {
+        let incomplete = || Refusal::invalid(format!("{name} needs a known operation and a value"));
+        if changes.insert(name.to_owned(), change.ok_or_else(incomplete)?).is_some() {
+            return Err(Refusal::invalid(format!("Error due to duplicate config keys : {name}")));
+        }
+    }
+    Ok(changes)
+}
+
+impl Edit {
+    async fn apply(&self, broker: &Broker, kind: i8, name: &str) -> Result<(), Refusal> {
+        let settings = broker.settings.current();
+        match resource(broker, kind, name)? {
+            ConfigResource::Topic(topic) => {
+                let assignment = broker.zookeeper.assignment(&topic).await?;
+                assignment.ok_or_else(|| Refusal::unknown_topic(&topic))?;
+                let inherited = settings.describe_topic(&Properties::new());
+                let check = |overrides: &Properties| Ok(TopicConfig::validate(overrides)?);
+                self.store(broker, ConfigEntity::Topic(topic), &inherited, check).await.map(drop)
+            }
+            ConfigResource::Broker(id) => self.apply_to_brokers(broker, id, &settings).await,
+            ConfigResource::Loggers(_) if self.replaces => {
+                Err(Refusal::invalid("Loggers are changed only by IncrementalAlterConfigs"))
+            }
+            ConfigResource::Loggers(_) => {
+                loggers::alter(&broker.loggers, &self.changes, self.validate_only)
+            }
+        }
+    }
+
+    async fn apply_to_brokers(
+        &self,
+        broker: &Broker,
+        id: Option<BrokerId>,
+        settings: &Settings,
+    ) -> Result<(), Refusal> {
+        let layer = Layer::of(id);
+        let check =
+            |layered: &Properties| Ok(settings.with_layer(layer, layered.clone()).map(drop)?);
+        let inherited = settings.describe_broker();
+        let stored = self.store(broker, ConfigEntity::Broker(id), &inherited, check).await?;
+        if !self.validate_only {
+            // So that a DescribeConfigs right after this one shows the change.
+            let mut watch = broker.settings.watch();
+            let applied = watch.wait_for(|settings| *settings.layer(layer) == stored);
+            tokio::time::timeout(APPLY_WAIT, applied).await.ok();
+        }
+        Ok(())
+    }
+
+    /// Gives the entity's new settings, which have passed `check`.
+    async fn store(
+        &self,
+        broker: &Broker,
+        entity: ConfigEntity,
+        inherited: &[Described],
+        check: impl Fn(&Properties) -> Result<(), Refusal>,
+    ) -> Result<Properties, Refusal> {
+        let mut edited = Properties::new();
+        let mut edit = |stored: &mut Properties| {
+            self.change(stored, inherited)?;
+            edited.clone_from(stored);
+            check(stored)
+        };
+        if self.validate_only {
+            edit(&mut broker.zookeeper.config(&entity).await?)?;
+        } else {
+            broker.zookeeper.edit_config(&entity, edit).await??;
+        }
+        Ok(edited)
+    }
+
+    fn change(&self, stored: &mut Properties, inherited: &[Described]) -> Result<(), Refusal> {
+        if self.replaces {
+            stored.clear();
+        }
+        for (name, change) in &self.changes {
+            let earlier = stored.remove(name);
+            let list = || {
+                if !config::is_list(name) {
+                    return Err(Refusal::invalid(format!("{name} is not a setting with a list")));
+                }
+                let inherited = || inherited.iter().find(|it| it.name == *name)?.value.as_deref();
+                Ok(items(earlier.as_deref().or_else(inherited).unwrap_or_default()))
+            };
+            let value = match change {
+                ConfigChange::Delete => continue,
+                ConfigChange::Set(value) => value.clone(),
+                ConfigChange::Append(more) => list()?.chain(items(more)).unique().join(","),
+                ConfigChange::Subtract(fewer) => {
+                    let fewer: HashSet<&str> = items(fewer).collect();
+                    list()?.filter(|item| !fewer.contains(item)).join(",")
+                }
+            };
+            stored.insert(name.clone(), value);
+        }
+        Ok(())
+    }
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }

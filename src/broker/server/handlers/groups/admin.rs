@@ -95,8 +95,8 @@ async fn delete(broker: &Broker, call: &Call, id: messages::GroupId) -> Deletabl
     let group = GroupId::new(&id);
     let result = async {
         broker.authorize(call, Operation::Delete, Resource::Group(&group))?;
-        let seat = broker.groups.coordinator(&group)?;
-        seat.ask(move |groups, _, reply| groups.delete_group(&group, reply)).await
+        let handle = broker.groups.coordinator(&group)?;
+        handle.ask(move |groups, _, reply| groups.delete_group(&group, reply)).await
     };
     DeletableGroupResult::default().with_error_code(code(&result.await)).with_group_id(id)
 }
@@ -112,11 +112,12 @@ pub async fn offset_delete(
         Outcomes::new(broker, call, allowed, request.topics.iter().map(|it| &it.name));
     let named = (request.topics.iter())
         .flat_map(|topic| topic.partitions.iter().map(|one| (&topic.name, one.partition_index)));
-    let doomed = named.filter_map(|(topic, index)| outcomes.admit(broker, topic, index)).collect();
+    let to_delete =
+        named.filter_map(|(topic, index)| outcomes.admit(broker, topic, index)).collect();
     let errors = async {
         allowed?;
-        let seat = named_coordinator(broker, &group)?;
-        seat.ask(move |groups, _, reply| groups.delete_offsets(&group, doomed, reply)).await
+        let handle = named_coordinator(broker, &group)?;
+        handle.ask(move |groups, _, reply| groups.delete_offsets(&group, to_delete, reply)).await
     };
     match errors.await {
         Err(error) => return OffsetDeleteResponse::default().with_error_code(error.code()),

@@ -5,7 +5,7 @@ use zurau_wire::ids::{Address, BrokerId, TopicName};
 use zurau_wire::protocol::{ErrorCode, Wire, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
-use crate::coordinator::home;
+use crate::coordinator::coordinator_partition;
 use crate::server::handlers::topics::auto_create;
 use crate::server::{Broker, Call};
 
@@ -50,7 +50,8 @@ async fn find(
     };
     let denied = |code| (code, format!("Not authorized to describe {resource}"));
     broker.authorize(call, Operation::Describe, resource).map_err(denied)?;
-    let Some(partition) = home(&broker.metadata.view(), &topic, &request.key) else {
+    let Some(partition) = coordinator_partition(&broker.metadata.view(), &topic, &request.key)
+    else {
         return Err(unavailable(match auto_create(broker, &topic).await {
             ErrorCode::InvalidReplicationFactor => {
                 format!("{topic} cannot be created with fewer live brokers than {replication}")

@@ -14,10 +14,10 @@ use zurau_wire::protocol::{ErrorCode, StrBytes, code, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use super::named_coordinator;
-use crate::coordinator::Seat;
+use crate::coordinator::CoordinatorHandle;
 use crate::group::{
-    Admission, Caller, Generation, GroupCoordinator, GroupId, Identity, InstanceId, Join, Joined,
-    MemberId, Profile, Protocol,
+    Caller, Generation, GroupCoordinator, GroupId, Identity, InstanceId, Join, JoinResult, Joined,
+    MemberId, MemberMetadata, Protocol,
 };
 use crate::server::{Broker, Call};
 
@@ -26,7 +26,7 @@ fn members_coordinator(
     broker: &Broker,
     call: &Call,
     group: &str,
-) -> Result<Seat<GroupCoordinator>, ErrorCode> {
+) -> Result<CoordinatorHandle<GroupCoordinator>, ErrorCode> {
     broker.authorize(call, Operation::Read, Resource::Group(group))?;
     named_coordinator(broker, group)
 }
@@ -36,14 +36,14 @@ pub async fn join_group(
     call: &Call,
     request: JoinGroupRequest,
 ) -> JoinGroupResponse {
-    let admission = async {
+    let join_result = async {
         let (group, join) = (GroupId::new(&request.group_id), join(call, &request));
         let coordinator = members_coordinator(broker, call, &group)?;
         coordinator.ask(move |groups, now, reply| groups.join(&group, join, now, reply)).await
     };
-    let (error, member_id) = match admission.await {
-        Ok(Admission::Joined(joined)) => return joined_response(joined, call.version),
-        Ok(Admission::MemberIdRequired(id)) => (ErrorCode::MemberIdRequired, text(&*id)),
+    let (error, member_id) = match join_result.await {
+        Ok(JoinResult::Joined(joined)) => return joined_response(joined, call.version),
+        Ok(JoinResult::MemberIdRequired(id)) => (ErrorCode::MemberIdRequired, text(&*id)),
         Err(error @ (ErrorCode::GroupMaxSizeReached | ErrorCode::GroupAuthorizationFailed)) => {
             (error, StrBytes::default())
         }
@@ -61,7 +61,7 @@ fn join(call: &Call, request: &JoinGroupRequest) -> Join {
         name: protocol.name.to_string(),
         metadata: Bytes::copy_from_slice(&protocol.metadata),
     });
-    let profile = Profile {
+    let profile = MemberMetadata {
         client_id: call.client_id.to_string(),
         client_host: format!("/{}", call.peer.ip()),
         session_timeout_ms: request.session_timeout_ms,
@@ -106,8 +106,10 @@ pub async fn sync_group(
         .map(|one| (MemberId::new(&one.member_id), Bytes::copy_from_slice(&one.assignment)))
         .collect();
     let assignment = match members_coordinator(broker, call, &group) {
-        Ok(seat) => {
-            seat.ask(move |it, now, reply| it.sync(&group, &caller, assignments, now, reply)).await
+        Ok(handle) => {
+            handle
+                .ask(move |it, now, reply| it.sync(&group, &caller, assignments, now, reply))
+                .await
         }
         // Clients do not expect a load here, and the generation was lost with the last coordinator.
         Err(ErrorCode::CoordinatorLoadInProgress) => Err(ErrorCode::RebalanceInProgress),
@@ -126,7 +128,9 @@ pub async fn heartbeat(
     let group = GroupId::new(&request.group_id);
     let caller = caller(&request.member_id, &request.group_instance_id, request.generation_id);
     let result = match members_coordinator(broker, call, &group) {
-        Ok(seat) => seat.call(move |it, now| it.heartbeat(&group, &caller, now)).await.flatten(),
+        Ok(handle) => {
+            handle.call(move |it, now| it.heartbeat(&group, &caller, now)).await.flatten()
+        }
         // Every stored member gets a new session when the load ends.
         Err(ErrorCode::CoordinatorLoadInProgress) => Ok(()),
         Err(error) => Err(error),
@@ -147,11 +151,12 @@ pub async fn leave_group(
     let leaving = members.iter().map(|one| identity(&one.member_id, &one.group_instance_id));
     let leaving = leaving.collect_vec();
     let results = async {
-        let seat = members_coordinator(broker, call, &group)?;
-        seat.call(move |groups, now| {
-            leaving.iter().map(|member| groups.leave(&group, member, now)).collect_vec()
-        })
-        .await
+        let handle = members_coordinator(broker, call, &group)?;
+        handle
+            .call(move |groups, now| {
+                leaving.iter().map(|member| groups.leave(&group, member, now)).collect_vec()
+            })
+            .await
     };
     let response = LeaveGroupResponse::default();
     match results.await {

@@ -10,7 +10,7 @@ mod zookeeper_offsets;
 use kafka_protocol::messages;
 use zurau_wire::protocol::ErrorCode;
 
-use crate::coordinator::Seat;
+use crate::coordinator::CoordinatorHandle;
 use crate::group::GroupCoordinator;
 use crate::server::Broker;
 use crate::server::routes::{Route, route};
@@ -31,6 +31,9 @@ pub const ROUTES: &[Route] = &[
 ];
 
 /// Old consumers keep offsets under the empty group id, but nothing newer may use it.
-fn named_coordinator(broker: &Broker, group: &str) -> Result<Seat<GroupCoordinator>, ErrorCode> {
+fn named_coordinator(
+    broker: &Broker,
+    group: &str,
+) -> Result<CoordinatorHandle<GroupCoordinator>, ErrorCode> {
     if group.is_empty() { Err(ErrorCode::InvalidGroupId) } else { broker.groups.coordinator(group) }
 }

@@ -26,7 +26,7 @@ use zurau_wire::security::acl::{Operation, Resource};
 use super::membership::caller;
 use super::outcomes::Outcomes;
 use super::{named_coordinator, zookeeper_offsets};
-use crate::coordinator::Seat;
+use crate::coordinator::CoordinatorHandle;
 use crate::group::{Commit, Committer, GroupCoordinator, GroupId, PartitionErrors};
 use crate::server::handlers::transactions::{authorize_transaction, existing, producer};
 use crate::server::{Broker, Call};
@@ -111,12 +111,12 @@ pub async fn txn_offset_commit(
     }
     let producer = producer(request.producer_id, request.producer_epoch);
     // No marker could ever end a transaction without a producer.
-    let seat = match producer {
+    let handle = match producer {
         _ if producer.id.0 < 0 => Err(ErrorCode::InvalidProducerIdMapping),
         _ if producer.epoch.0 < 0 => Err(ErrorCode::InvalidProducerEpoch),
         _ => named_coordinator(broker, group),
     };
-    let errors = commit(seat, group, Committer::Transaction(producer), commits).await;
+    let errors = commit(handle, group, Committer::Transaction(producer), commits).await;
 
     outcomes.settle(&errors);
     let topics = request.topics.into_iter().map(|topic| {
@@ -132,7 +132,7 @@ pub async fn txn_offset_commit(
 }
 
 async fn commit(
-    seat: Result<Seat<GroupCoordinator>, ErrorCode>,
+    handle: Result<CoordinatorHandle<GroupCoordinator>, ErrorCode>,
     group: &str,
     committer: Committer,
     commits: Commits,
@@ -142,7 +142,9 @@ async fn commit(
         return Ok(PartitionErrors::new());
     }
     let group = GroupId::new(group);
-    seat?.ask(move |groups, now, reply| groups.commit(&group, committer, commits, now, reply)).await
+    handle?
+        .ask(move |groups, now, reply| groups.commit(&group, committer, commits, now, reply))
+        .await
 }
 
 /// The partitions of an OffsetFetch, each once however often it was named.
@@ -201,19 +203,21 @@ async fn from_coordinator(
     group: GroupId,
     wanted: Option<Wanted>,
 ) -> Result<Vec<OffsetFetchResponseTopic>, ErrorCode> {
-    let seat = broker.groups.coordinator(&group)?;
-    seat.call(move |groups, _| match wanted {
-        Some(wanted) => answer_each(wanted, |topic, index| {
-            let topic = TopicName::new(topic).ok();
-            Ok(topic.and_then(|topic| groups.offset(&group, &topic.partition(index))))
-        }),
-        None => {
-            let all = groups.all_offsets(&group);
-            let all = all.iter().map(|(id, commit)| (id, fetched(id.partition, Ok(Some(commit)))));
-            by_topic(all).map(fetched_topic).collect()
-        }
-    })
-    .await
+    let handle = broker.groups.coordinator(&group)?;
+    handle
+        .call(move |groups, _| match wanted {
+            Some(wanted) => answer_each(wanted, |topic, index| {
+                let topic = TopicName::new(topic).ok();
+                Ok(topic.and_then(|topic| groups.offset(&group, &topic.partition(index))))
+            }),
+            None => {
+                let all = groups.all_offsets(&group);
+                let all =
+                    all.iter().map(|(id, commit)| (id, fetched(id.partition, Ok(Some(commit)))));
+                by_topic(all).map(fetched_topic).collect()
+            }
+        })
+        .await
 }
 
 async fn from_zookeeper(

@@ -1,4 +1,4 @@
-//! How each partition fares in a request that changes a group's offsets.
+//! The error code of each partition in a request that changes a group's offsets.
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -9,7 +9,7 @@ use zurau_wire::protocol::ErrorCode;
 
 use super::{Coordinator, Effect, Entry, Now, Reply};
 
-pub struct Rig<C: Coordinator> {
+pub struct Harness<C: Coordinator> {
     coordinator: C,
     settings: C::Settings,
     pub now: Now,
@@ -17,7 +17,7 @@ pub struct Rig<C: Coordinator> {
     /// While set, writes stay in flight until [`Self::finish_write`].
     pub stalled: bool,
     in_flight: VecDeque<Arc<Entry<C::Record>>>,
-    pub errands: VecDeque<C::Errand>,
+    pub tasks: VecDeque<C::Task>,
     decisions: Vec<String>,
 }
 
@@ -38,7 +38,7 @@ impl<T> Answer<T> {
     }
 }
 
-impl<C: Coordinator> Rig<C> {
+impl<C: Coordinator> Harness<C> {
     pub fn new(settings: C::Settings) -> Self {
         let now = Now { instant: Instant::now(), timestamp: 1_600_000_000_000 };
         Self {
@@ -48,7 +48,7 @@ impl<C: Coordinator> Rig<C> {
             log: Vec::new(),
             stalled: false,
             in_flight: VecDeque::new(),
-            errands: VecDeque::new(),
+            tasks: VecDeque::new(),
             decisions: Vec::new(),
         }
     }
@@ -96,7 +96,7 @@ impl<C: Coordinator> Rig<C> {
         self.log.iter().for_each(|entry| C::replay(&mut stored, entry));
         self.coordinator = C::resume(stored, settings, self.now);
         self.in_flight.clear();
-        self.errands.clear();
+        self.tasks.clear();
         self.settle();
     }
 
@@ -126,7 +126,7 @@ impl<C: Coordinator> Rig<C> {
                 match effect {
                     Effect::Write(entry) => self.in_flight.push_back(entry),
                     Effect::Decide(decision) => self.decisions.push(decision.to_string()),
-                    Effect::Run(errand) => self.errands.push_back(errand),
+                    Effect::Run(task) => self.tasks.push_back(task),
                 }
             }
             if self.stalled || self.in_flight.is_empty() {

@@ -18,69 +18,72 @@ use super::{Coordinator, Now, Reply, partition_for};
 use crate::replication::{ClusterView, MetadataCache, RoleChange};
 
 /// How many requests may queue for one coordinator before their connections wait.
-const QUEUE: usize = 1024;
+const MAX_QUEUED_JOBS: usize = 1024;
 
-pub struct Roster<C: Coordinator> {
+pub struct CoordinatorManager<C: Coordinator> {
     topic: TopicName,
     metadata: Arc<MetadataCache>,
-    seats: RwLock<BTreeMap<i32, (Seat<C>, AbortHandle)>>,
+    handles: RwLock<BTreeMap<i32, (CoordinatorHandle<C>, AbortHandle)>>,
 }
 
-/// The way to one partition's coordinator, for as long as this broker leads it without a break.
-pub struct Seat<C> {
+/// Sends requests to one partition's coordinator. It is valid until that coordinator resigns.
+pub struct CoordinatorHandle<C> {
     jobs: mpsc::Sender<Job<C>>,
     status: Arc<Status>,
 }
 
-impl<C: Coordinator> Roster<C> {
+impl<C: Coordinator> CoordinatorManager<C> {
     /// Must be called before this broker can become a leader.
     pub fn start(topic: TopicName, metadata: Arc<MetadataCache>, setup: Setup<C>) -> Arc<Self> {
         let mut roles = setup.replicas.watch_roles(topic.clone());
-        let roster = Arc::new(Self { topic, metadata, seats: RwLock::default() });
-        let (follower, setup) = (roster.clone(), Arc::new(setup));
-        // One task takes the changes in the order of their epochs, so no load overtakes an unload.
+        let manager = Arc::new(Self { topic, metadata, handles: RwLock::default() });
+        let (listener, setup) = (manager.clone(), Arc::new(setup));
+        // One task handles the role changes in epoch order, so a load never overtakes a
+        // resignation.
         tokio::spawn(async move {
             while let Some(RoleChange { partition, epoch }) = roles.recv().await {
-                let partition = follower.topic.partition(partition);
+                let partition = listener.topic.partition(partition);
                 match epoch {
-                    Some(epoch) => follower.elect(&partition, epoch, &setup),
-                    None => follower.resign(partition),
+                    Some(epoch) => listener.elect(&partition, epoch, &setup),
+                    None => listener.resign(partition),
                 }
             }
         });
-        roster
+        manager
     }
 
     /// The coordinator of a group or a transactional id, if it is here and ready.
-    pub fn coordinator(&self, name: &str) -> Result<Seat<C>, ErrorCode> {
-        let home = home(&self.metadata.view(), &self.topic, name);
-        let seat =
-            home.and_then(|home| self.seat(home.partition)).ok_or(ErrorCode::NotCoordinator)?;
-        if seat.is_loaded() { Ok(seat) } else { Err(ErrorCode::CoordinatorLoadInProgress) }
+    pub fn coordinator(&self, name: &str) -> Result<CoordinatorHandle<C>, ErrorCode> {
+        let id = coordinator_partition(&self.metadata.view(), &self.topic, name);
+        let handle =
+            id.and_then(|id| self.handle(id.partition)).ok_or(ErrorCode::NotCoordinator)?;
+        if handle.is_loaded() { Ok(handle) } else { Err(ErrorCode::CoordinatorLoadInProgress) }
     }
 
-    pub fn seat(&self, partition: i32) -> Option<Seat<C>> {
-        self.seats.read().get(&partition).map(|(seat, _)| seat.clone())
+    pub fn handle(&self, partition: i32) -> Option<CoordinatorHandle<C>> {
+        self.handles.read().get(&partition).map(|(handle, _)| handle.clone())
     }
 
-    pub fn seats(&self) -> Vec<Seat<C>> {
-        self.seats.read().values().map(|(seat, _)| seat.clone()).collect()
+    pub fn handles(&self) -> Vec<CoordinatorHandle<C>> {
+        self.handles.read().values().map(|(handle, _)| handle.clone()).collect()
     }
 
     fn elect(&self, partition: &TopicPartition, epoch: LeaderEpoch, setup: &Arc<Setup<C>>) {
-        if let Some(seat) = self.seat(partition.partition) {
-            return seat.status.epoch.store(epoch.0, Ordering::Relaxed);
+        if let Some(handle) = self.handle(partition.partition) {
+            return handle.status.epoch.store(epoch.0, Ordering::Relaxed);
         }
-        // Without a log the leadership has ended already, and word of that comes next.
+        // Without a log this broker has already lost the partition, and the next change says so.
         let Some(log) = setup.replicas.log(partition) else { return };
         let status = Arc::new(Status { epoch: epoch.0.into(), is_loaded: false.into() });
-        let (jobs, queue) = mpsc::channel(QUEUE);
+        let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
         let task = tokio::spawn(drive(setup.clone(), log, status.clone(), queue)).abort_handle();
-        self.seats.write().insert(partition.partition, (Seat { jobs, status }, task));
+        self.handles
+            .write()
+            .insert(partition.partition, (CoordinatorHandle { jobs, status }, task));
     }
 
     fn resign(&self, partition: TopicPartition) {
-        let resigned = self.seats.write().remove(&partition.partition);
+        let resigned = self.handles.write().remove(&partition.partition);
         if let Some((_, task)) = resigned {
             task.abort();
             record(&Decision::CoordinatorResigned { partition });
@@ -89,23 +92,27 @@ impl<C: Coordinator> Roster<C> {
 }
 
 /// The partition of an internal topic that holds `name`, once that topic exists.
-pub fn home(view: &ClusterView, topic: &TopicName, name: &str) -> Option<TopicPartition> {
+pub fn coordinator_partition(
+    view: &ClusterView,
+    topic: &TopicName,
+    name: &str,
+) -> Option<TopicPartition> {
     let partitions = view.partition_count(topic)?.try_into().ok()?;
     Some(topic.partition(partition_for(name, partitions)))
 }
 
-impl<C> Clone for Seat<C> {
+impl<C> Clone for CoordinatorHandle<C> {
     fn clone(&self) -> Self {
         Self { jobs: self.jobs.clone(), status: self.status.clone() }
     }
 }
 
-impl<C> Seat<C> {
+impl<C> CoordinatorHandle<C> {
     pub fn is_loaded(&self) -> bool {
         self.status.is_loaded.load(Ordering::Relaxed)
     }
 
-    /// Makes a request that the coordinator may answer later. It waits out a load.
+    /// Makes a request that the coordinator may answer later. It is queued until a load has ended.
     pub async fn ask<T: Send + 'static>(
         &self,
         request: impl FnOnce(&mut C, Now, Reply<T>) + Send + 'static,

@@ -1,8 +1,13 @@
 //! The coordinator of the groups in one partition of `__consumer_offsets`.
+//!
+//! `membership.rs` has the states of one group. The events are the group and offset requests,
+//! transaction markers, topic deletions, the results of writes, and timers. The invariants:
+//!
+//! - A commit becomes visible only once its write has succeeded.
+//! - A group is forgotten only when it has neither members nor offsets.
+//! - No offset expires while a commit for it is in flight or in an open transaction.
 
-mod removal;
-
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Instant;
 
@@ -12,15 +17,16 @@ use zurau_wire::ids::TopicPartition;
 use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::Marker;
 
-use super::decision::Decision;
-use super::membership::Group;
+use super::decision::{Decision, DropCause};
+use super::membership::{Group, Usage};
 use super::offsets::Offsets;
 use super::{
-    Admission, Caller, Commit, Committer, Description, Generation, GroupId, GroupRecord,
-    GroupSettings, Identity, Join, Joined, MemberId, OffsetsRecord, PartitionErrors,
+    CONSUMER, Caller, Commit, Committer, Description, Generation, GroupId, GroupRecord,
+    GroupSettings, Identity, Join, JoinResult, Joined, MemberId, OffsetsRecord, PartitionErrors,
 };
 use crate::coordinator::{
-    Coordinator, Deadlines, Effect, Entry, Now, Outbox, Producer, Reply, write_error,
+    Coordinator, Deadlines, Effect, Entry, Now, Outbox, Producer, Reply, tombstone_batches,
+    write_error,
 };
 
 pub struct GroupCoordinator {
@@ -30,8 +36,8 @@ pub struct GroupCoordinator {
     offsets: Offsets,
     deadlines: Deadlines<GroupId>,
     next_retention_check: Instant,
-    outbox: Outbox<Self, Sequel>,
-    /// The failure of a write whose sequel was [`Sequel::Continued`].
+    outbox: Outbox<Self, AfterWrite>,
+    /// The failure of a write whose action was [`AfterWrite::Continued`].
     carried_error: Option<ErrorCode>,
 }
 
@@ -39,16 +45,16 @@ pub struct GroupCoordinator {
 pub(super) struct Context<'a> {
     pub now: Now,
     pub settings: &'a GroupSettings,
-    pub outbox: &'a mut Outbox<GroupCoordinator, Sequel>,
+    pub outbox: &'a mut Outbox<GroupCoordinator, AfterWrite>,
 }
 
-/// What awaits the result of a write.
-pub(super) enum Sequel {
+/// What to do once a write has succeeded or failed.
+pub(super) enum AfterWrite {
     Nothing,
     /// The next write belongs to the same request, and fails if this one does.
     Continued,
     Assignment(GroupId, Generation),
-    Succession(Joined, Reply<Admission>),
+    StaticMemberReplaced(Joined, Reply<JoinResult>),
     /// Holds the partitions that were refused before the write.
     Commit(PartitionErrors, Reply<PartitionErrors>),
     Marker(Reply<()>),
@@ -64,7 +70,7 @@ pub struct StoredGroups {
 }
 
 impl GroupCoordinator {
-    pub fn join(&mut self, group: &GroupId, join: Join, now: Now, reply: Reply<Admission>) {
+    pub fn join(&mut self, group: &GroupId, join: Join, now: Now, reply: Reply<JoinResult>) {
         let (allowed, asked) =
             (&self.settings.session_timeouts_ms, join.profile.session_timeout_ms);
         if !allowed.contains(&asked) {
@@ -138,12 +144,12 @@ impl GroupCoordinator {
             Committer::Consumer(_) => Entry::Records(records),
             Committer::Transaction(producer) => Entry::Transactional(producer, records),
         };
-        self.outbox.write(entry, Sequel::Commit(refused, reply));
+        self.outbox.write(entry, AfterWrite::Commit(refused, reply));
     }
 
     /// Writes a transaction's marker, which commits or discards its pending offsets.
     pub fn end_transaction(&mut self, producer: Producer, marker: Marker, reply: Reply<()>) {
-        self.outbox.write(Entry::Marker(producer, marker), Sequel::Marker(reply));
+        self.outbox.write(Entry::Marker(producer, marker), AfterWrite::Marker(reply));
     }
 
     pub fn offset(&self, group: &GroupId, partition: &TopicPartition) -> Option<&Commit> {
@@ -199,7 +205,8 @@ impl GroupCoordinator {
         }
     }
 
-    /// Someone may have joined or committed while the group's tombstone was in flight.
+    /// Removes a group whose tombstone is stored, unless a client has joined or committed
+    /// meanwhile.
     fn forget_if_unused(&mut self, id: &GroupId) {
         if self.groups.get(id).is_some_and(Group::is_empty) && !self.offsets.holds(id) {
             self.groups.remove(id);
@@ -210,35 +217,35 @@ impl GroupCoordinator {
     fn follow_up(
         &mut self,
         entry: &Entry<OffsetsRecord>,
-        sequel: Sequel,
+        after_write: AfterWrite,
         result: Result<(), ErrorCode>,
         now: Now,
     ) {
         use ErrorCode::*;
         let reported =
             |timed_out, too_large| result.map_err(|error| write_error(error, timed_out, too_large));
-        match sequel {
-            Sequel::Nothing | Sequel::Purge => {}
-            Sequel::Continued => self.carried_error = result.err(),
-            Sequel::Assignment(group, generation) => {
+        match after_write {
+            AfterWrite::Nothing | AfterWrite::Purge => {}
+            AfterWrite::Continued => self.carried_error = result.err(),
+            AfterWrite::Assignment(group, generation) => {
                 let result = reported(RebalanceInProgress, UnknownServerError);
                 self.with_group(&group, now, |group, cx| {
                     group.assignment_stored(generation, result, cx);
                 });
             }
-            Sequel::Succession(joined, reply) => {
+            AfterWrite::StaticMemberReplaced(joined, reply) => {
                 let result = reported(CoordinatorNotAvailable, UnknownServerError);
-                reply.send(result.map(|()| Admission::Joined(joined)));
+                reply.send(result.map(|()| JoinResult::Joined(joined)));
             }
-            Sequel::Commit(mut errors, reply) => {
+            AfterWrite::Commit(mut errors, reply) => {
                 if let Err(error) = reported(RequestTimedOut, InvalidCommitOffsetSize) {
                     let partitions = entry.records().iter().filter_map(OffsetsRecord::partition);
                     errors.extend(partitions.map(|partition| (partition.clone(), error)));
                 }
                 reply.send(Ok(errors));
             }
-            Sequel::Marker(reply) => reply.send(result),
-            Sequel::Removal(reply) => {
+            AfterWrite::Marker(reply) => reply.send(result),
+            AfterWrite::Removal(reply) => {
                 reply.send(reported(CoordinatorNotAvailable, UnknownServerError));
             }
         }
@@ -250,7 +257,7 @@ impl Coordinator for GroupCoordinator {
     type Record = OffsetsRecord;
     type Stored = StoredGroups;
     type Decision = Decision;
-    type Errand = Infallible;
+    type Task = Infallible;
 
     fn replay(stored: &mut StoredGroups, entry: &Entry<OffsetsRecord>) {
         stored.offsets.apply(entry);
@@ -282,19 +289,19 @@ impl Coordinator for GroupCoordinator {
     }
 
     fn written(&mut self, result: Result<(), ErrorCode>, now: Now) {
-        let (entry, sequel) = self.outbox.finish_oldest_write();
-        if result.is_ok() || matches!(sequel, Sequel::Purge) {
+        let (entry, after_write) = self.outbox.finish_oldest_write();
+        if result.is_ok() || matches!(after_write, AfterWrite::Purge) {
             self.apply(&entry);
         }
-        // A failed commit is the client's to report, and there can be thousands a second.
+        // A failed commit is not logged: its client is told, and there can be thousands a second.
         if let (Err(error), Some(record)) = (result, entry.records().first())
-            && !matches!(sequel, Sequel::Commit(..))
+            && !matches!(after_write, AfterWrite::Commit(..))
         {
             let (group, error) = (record.group().clone(), error.to_string());
             self.outbox.decide(Decision::GroupWriteFailed { group, error });
         }
         let result = self.carried_error.take().map_or(result, Err);
-        self.follow_up(&entry, sequel, result, now);
+        self.follow_up(&entry, after_write, result, now);
     }
 
     fn deadline(&self) -> Instant {
@@ -315,4 +322,168 @@ impl Coordinator for GroupCoordinator {
     fn take_effects(&mut self) -> Vec<Effect<Self>> {
         self.outbox.take_effects()
     }
+}
+
+type Partitions = BTreeSet<TopicPartition>;
+
+/// The tombstones to write for one group.
+struct Removal {
+    group: GroupId,
+    offsets: Partitions,
+    /// Whether the group itself is deleted too.
+    is_last: bool,
+}
+
+impl GroupCoordinator {
+    pub fn delete_group(&mut self, id: &GroupId, reply: Reply<()>) {
+        match self.groups.get(id) {
+            None => reply.send(Err(ErrorCode::GroupIdNotFound)),
+            Some(group) if !group.is_empty() => reply.send(Err(ErrorCode::NonEmptyGroup)),
+            Some(_) => {
+                let offsets = self.partitions(id, &self.in_flight());
+                let removal = Removal { group: id.clone(), offsets, is_last: true };
+                self.remove(removal, DropCause::Requested, AfterWrite::Removal(reply));
+            }
+        }
+    }
+
+    pub fn delete_offsets(
+        &mut self,
+        id: &GroupId,
+        mut partitions: Partitions,
+        reply: Reply<PartitionErrors>,
+    ) {
+        let Some(group) = self.groups.get(id) else {
+            return reply.send(Err(ErrorCode::GroupIdNotFound));
+        };
+        let mut refused = PartitionErrors::new();
+        if !group.is_empty() {
+            if group.protocol_type() != CONSUMER {
+                return reply.send(Err(ErrorCode::NonEmptyGroup));
+            }
+            let topics = group.subscribed_topics();
+            let in_use = partitions.extract_if(.., |partition| {
+                topics.as_ref().is_none_or(|topics| topics.contains(partition.topic.as_str()))
+            });
+            refused.extend(in_use.map(|partition| (partition, ErrorCode::GroupSubscribedToTopic)));
+        }
+        let held = self.partitions(id, &self.in_flight());
+        match removal(id, group, held, |partition| partitions.contains(partition)) {
+            Some(removal) if !partitions.is_empty() => {
+                let reply = Reply::new(|result| reply.send(result.map(|()| refused)));
+                self.remove(removal, DropCause::Requested, AfterWrite::Removal(reply));
+            }
+            _ => reply.send(Ok(refused)),
+        }
+    }
+
+    /// A topic that is made again under the same name must not inherit the old one's offsets.
+    pub fn drop_deleted(&mut self, deleted: &Partitions) {
+        let in_flight = self.in_flight();
+        let removals = self.groups.iter().filter_map(|(id, group)| {
+            let held = self.partitions(id, &in_flight);
+            removal(id, group, held, |partition| deleted.contains(partition))
+        });
+        for removal in removals.filter(|removal| !removal.offsets.is_empty()).collect_vec() {
+            for batch in self.tombstones(removal, DropCause::TopicDeleted) {
+                let entry = Entry::Records(batch);
+                self.apply(&entry);
+                // The entry is applied again after its write, to remove commits that were in
+                // flight.
+                self.outbox.write(entry, AfterWrite::Purge);
+            }
+        }
+    }
+
+    fn expire(&mut self, now: Now) {
+        let in_flight = self.in_flight();
+        let retention_ms = self.settings.retention_ms;
+        let removals = self.groups.iter().filter_map(|(id, group)| {
+            let usage = group.usage();
+            // A tombstone written now would land after these commits, and undo them.
+            let mut unsettled: Partitions = self.offsets.pending(id).collect();
+            unsettled.extend(in_flight.get(id).into_iter().flatten().cloned());
+            removal(id, group, self.partitions(id, &in_flight), |partition| {
+                let commit = self.offsets.get(id, partition);
+                let end = commit.and_then(|commit| expiry(&usage, partition, commit, retention_ms));
+                end.is_some_and(|end| end <= now.timestamp) && !unsettled.contains(partition)
+            })
+        });
+        for removal in removals.collect_vec() {
+            self.remove(removal, DropCause::Expired, AfterWrite::Nothing);
+        }
+    }
+
+    /// The partitions of each group whose offsets are being written.
+    fn in_flight(&self) -> BTreeMap<GroupId, Partitions> {
+        let mut groups = BTreeMap::<GroupId, Partitions>::new();
+        for record in self.outbox.records_in_flight() {
+            if let OffsetsRecord::Offset { group, partition, value: Some(_) } = record {
+                groups.entry(group.clone()).or_default().insert(partition.clone());
+            }
+        }
+        groups
+    }
+
+    /// Every partition for which the group has an offset, or is about to.
+    fn partitions(&self, id: &GroupId, in_flight: &BTreeMap<GroupId, Partitions>) -> Partitions {
+        let committed = self.offsets.committed(id).map(|(partition, _)| partition);
+        let arriving = in_flight.get(id).into_iter().flatten().cloned();
+        committed.chain(self.offsets.pending(id)).chain(arriving).collect()
+    }
+
+    fn remove(&mut self, removal: Removal, cause: DropCause, after_write: AfterWrite) {
+        let mut batches = self.tombstones(removal, cause);
+        let last = batches.pop().expect("a removal removes something");
+        for batch in batches {
+            self.outbox.write(Entry::Records(batch), AfterWrite::Continued);
+        }
+        self.outbox.write(Entry::Records(last), after_write);
+    }
+
+    fn tombstones(&mut self, removal: Removal, cause: DropCause) -> Vec<Vec<OffsetsRecord>> {
+        let Removal { group, offsets, is_last } = removal;
+        let mut tombstones = (offsets.into_iter())
+            .map(|partition| OffsetsRecord::Offset { group: group.clone(), partition, value: None })
+            .collect_vec();
+        if !tombstones.is_empty() {
+            let (group, offsets) = (group.clone(), tombstones.len());
+            self.outbox.decide(Decision::OffsetsDropped { group, offsets, cause });
+        }
+        if is_last {
+            tombstones.push(OffsetsRecord::Group { group: group.clone(), value: None });
+            self.outbox.decide(Decision::GroupDropped { group, cause });
+        }
+        tombstone_batches(tombstones)
+    }
+}
+
+/// Selects the offsets to delete from those `held`. An empty group is deleted with its last offset.
+fn removal(
+    id: &GroupId,
+    group: &Group,
+    held: Partitions,
+    to_delete: impl FnMut(&TopicPartition) -> bool,
+) -> Option<Removal> {
+    let (offsets, kept): (Partitions, Partitions) = held.into_iter().partition(to_delete);
+    let is_last = kept.is_empty() && group.is_empty() && !group.has_pending_members();
+    (is_last || !offsets.is_empty()).then(|| Removal { group: id.clone(), offsets, is_last })
+}
+
+/// When an offset expires. `None` while members may need it.
+fn expiry(
+    usage: &Usage,
+    partition: &TopicPartition,
+    commit: &Commit,
+    retention_ms: i64,
+) -> Option<i64> {
+    let unused_since = match usage {
+        Usage::Idle { since: Some(since) } => commit.committed_at.max(*since),
+        Usage::Idle { since: None } => commit.committed_at,
+        Usage::Subscribed(topics) if !topics.contains(partition.topic.as_str()) => {
+            commit.committed_at
+        }
+        Usage::Subscribed(_) | Usage::Unknown => return None,
+    };
+    Some(commit.expires_at.unwrap_or(unused_since.saturating_add(retention_ms)))
 }
