@@ -249,9 +249,15 @@ impl<L: FollowerLog> Fetcher<L> {
         };
         self.session.answered(session_id);
         let steps = partitions.into_iter().filter_map(|(id, outcome)| {
-            // One that was removed, or given a new epoch, during the fetch has left the session.
-            let follower =
-                self.followers.get_mut(&id).filter(|it| it.state == FetchState::Fetching)?;
+            let follower = self.followers.get_mut(&id);
+            let Some(follower) = follower.filter(|it| it.state == FetchState::Fetching) else {
+                // It was removed, or given a new epoch, during the fetch, so its answer is dropped.
+                // Within this session the leader would not send the same high watermark again.
+                if outcome.is_ok() {
+                    self.session.reset();
+                }
+                return None;
+            };
             let step = match outcome {
                 Ok(fetched) => {
                     follower.leader_high_watermark = Some(fetched.high_watermark);

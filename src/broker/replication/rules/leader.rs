@@ -188,7 +188,10 @@ impl Leader {
         follower.caught_up_at = follower.caught_up_at.max(caught_up_at);
 
         let holds_all_committed = offsets.log_end >= local.high_watermark.max(self.epoch_start);
-        if in_sync || !holds_all_committed || self.proposed.is_some() {
+        // Below the leader's log start no epochs are left by which to compare the two logs, so
+        // whatever the follower still holds there may never have been committed.
+        let holds_nothing_else = offsets.log_start.max(Offset(0)) >= local.log_start;
+        if in_sync || !holds_all_committed || !holds_nothing_else || self.proposed.is_some() {
             return None;
         }
         follower.caught_up_at = Some(now);

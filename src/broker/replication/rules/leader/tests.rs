@@ -119,6 +119,16 @@ fn after_a_version_conflict_the_next_write_uses_the_adopted_version() {
 }
 
 #[test]
+fn a_follower_is_not_admitted_until_it_has_dropped_what_lies_below_the_leaders_log_start() {
+    let mut story = Story::with_isr(&[1, 2]);
+    story.local.log_start = Offset(3);
+    assert_eq!(story.fetch(3, 10), None);
+
+    let offsets = FollowerOffsets { log_start: Offset(3), log_end: Offset(10) };
+    assert!(story.leader.fetched(BrokerId(3), offsets, story.local, || true, story.now).is_some());
+}
+
+#[test]
 fn only_a_live_replica_that_reached_the_watermark_and_the_epoch_start_is_admitted() {
     let mut story = Story::with_isr(&[1]);
     assert_eq!(story.fetch(2, 9), None, "past the watermark, but short of the epoch's start");
