@@ -183,20 +183,15 @@ async fn alter_configs(
     let mut responses = Vec::new();
     for asked in request.resources {
         let result = async {
-            authorize(
-                broker,
-                call,
-                Operation::AlterConfigs,
-                asked.resource_type,
-                &asked.resource_name,
-            )?;
+            let (kind, name) = (asked.resource_type, &asked.resource_name);
+            authorize(broker, call, Operation::AlterConfigs, kind, name)?;
             let set = |value: &str| ConfigChange::Set(value.to_owned());
             // Of a setting that is named twice, the last value counts.
             let latest = asked.configs.iter().rev().unique_by(|it| &it.name);
             let entries = latest.map(|it| (&*it.name, it.value.as_deref().map(set)));
             let changes = changes(entries)?;
             let edit = Edit { changes, replaces: true, validate_only: request.validate_only };
-            edit.apply(broker, asked.resource_type, &asked.resource_name).await
+            edit.apply(broker, kind, name).await
         };
         let (error_code, error_message) = Refusal::fields(&result.await);
         responses.push(
@@ -218,18 +213,13 @@ async fn incremental_alter_configs(
     let mut responses = Vec::new();
     for asked in request.resources {
         let result = async {
-            authorize(
-                broker,
-                call,
-                Operation::AlterConfigs,
-                asked.resource_type,
-                &asked.resource_name,
-            )?;
+            let (kind, name) = (asked.resource_type, &asked.resource_name);
+            authorize(broker, call, Operation::AlterConfigs, kind, name)?;
             let changes = changes(asked.configs.iter().map(|it| {
                 (&*it.name, ConfigChange::from_wire(it.config_operation, it.value.as_deref()))
             }))?;
             let edit = Edit { changes, replaces: false, validate_only: request.validate_only };
-            edit.apply(broker, asked.resource_type, &asked.resource_name).await
+            edit.apply(broker, kind, name).await
         };
         let (error_code, error_message) = Refusal::fields(&result.await);
         responses.push(
