@@ -14,7 +14,8 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use zurau_wire::ids::Address;
 use zurau_wire::protocol::{
-    self, Api, ErrorCode, FrameError, FrameReader, Level, Request, StrBytes, outcome, text,
+    self, Api, ErrorCode, FrameError, FrameReader, InterBrokerVersion, Request, StrBytes, outcome,
+    text,
 };
 use zurau_wire::security::sasl::Login;
 use zurau_wire::security::{Dialer, Stream, socket_of};
@@ -32,7 +33,7 @@ pub struct ConnectionOptions {
     pub timeout: Duration,
     pub dialer: Dialer,
     /// Between brokers, the cluster's level chooses the versions.
-    level: Option<Level>,
+    level: Option<InterBrokerVersion>,
 }
 
 impl ConnectionOptions {
@@ -44,7 +45,7 @@ impl ConnectionOptions {
         Self { dialer, ..self }
     }
 
-    pub fn between_brokers(self, level: Level) -> Self {
+    pub fn between_brokers(self, level: InterBrokerVersion) -> Self {
         Self { level: Some(level), ..self }
     }
 }
@@ -94,7 +95,7 @@ pub struct Connection {
     correlation_id: i32,
     unanswered: usize,
     served: Vec<ApiVersion>,
-    level: Option<Level>,
+    level: Option<InterBrokerVersion>,
     /// When to re-authenticate, if the broker sets `connections.max.reauth.ms`.
     renewal: Option<(Instant, Arc<Login>)>,
 }
@@ -164,7 +165,7 @@ impl Connection {
     /// The newest version of `R` that this side asks for and the broker serves.
     pub fn version_of<R: Request>(&self) -> Result<i16, ClientError> {
         let api = Api::of::<R>();
-        let wanted = self.level.map_or(api.client_version, Level::version_of::<R>);
+        let wanted = self.level.map_or(api.client_version, InterBrokerVersion::version_of::<R>);
         (self.served.iter())
             .find(|served| served.api_key == R::KEY && served.min_version <= wanted)
             .map(|served| served.max_version.min(wanted))

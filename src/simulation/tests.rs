@@ -117,7 +117,7 @@ fn a_broken_controller_epoch_fence_is_caught() {
 
 #[test]
 fn a_broken_leader_epoch_fence_is_caught() {
-    assert_caught(Sabotage::LeaderEpochCheck, &[Anomaly::Lost, Anomaly::Changed]);
+    assert_caught(Sabotage::LeaderEpochCheck, &[Anomaly::StaleFollowerServed]);
 }
 
 #[test]

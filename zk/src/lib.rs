@@ -49,7 +49,7 @@ pub use orphans::Orphan;
 pub use partitions::{PartitionState, StateOutcome, StateWrite};
 pub use protection::{Login, Protection};
 pub use read::Versioned;
-pub use session::{Zookeeper, persevere};
+pub use session::{Zookeeper, retry_until_closed};
 pub use topics::{MAX_REPLICAS, ReplicaAssignment, StoredTopic, TopicAssignment, are_replicas};
 pub use tunnel::{Stream, Tls};
 pub use watch::{Subject, Watch};

@@ -357,7 +357,7 @@ impl SessionThread {
 }
 
 /// Repeats an attempt until it succeeds. `None` once the connection has been closed for good.
-pub async fn persevere<T, F>(purpose: &str, attempt: impl Fn() -> F) -> Option<T>
+pub async fn retry_until_closed<T, F>(purpose: &str, attempt: impl Fn() -> F) -> Option<T>
 where
     F: Future<Output = Result<T>>,
 {

@@ -142,7 +142,7 @@ impl Handle {
     }
 
     /// Moves leaders off a stopping broker, and returns the replicated partitions it still leads.
-    pub async fn release_broker(
+    pub async fn controlled_shutdown(
         &self,
         broker: BrokerId,
         epoch: Option<BrokerEpoch>,

@@ -13,7 +13,7 @@ use zurau_wire::config::Settings;
 use zurau_wire::ids::{
     BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, TopicPartition,
 };
-use zurau_wire::protocol::{Level, Request, Wire, by_topic, text};
+use zurau_wire::protocol::{InterBrokerVersion, Request, Wire, by_topic, text};
 
 use super::machine::{LeaderAndIsrEntry, Metadata, PartitionMetadata};
 
@@ -22,7 +22,7 @@ const LEADER_DURING_DELETE: BrokerId = BrokerId(-2);
 
 /// The version at which one broker sends `R` to another.
 pub fn inter_broker_version<R: Request>(settings: &Settings) -> i16 {
-    Level::of(settings).version_of::<R>()
+    InterBrokerVersion::of(settings).version_of::<R>()
 }
 
 /// The first fields of every control request, by which a broker recognises a stale one.

@@ -23,7 +23,7 @@ use zurau_storage::{
 use zurau_wire::clock;
 use zurau_wire::config::{LiveSettings, TopicConfig, TopicConfigs, keys};
 use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition};
-use zurau_wire::protocol::{ErrorCode, Level, Wire, by_topic, outcome};
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, Wire, by_topic, outcome};
 use zurau_wire::record::Checked;
 use zurau_wire::security::Dialer;
 use zurau_zk::{
@@ -199,7 +199,7 @@ impl Platform for System {
         let options =
             ConnectionOptions::new(client_id, settings.millis(keys::REPLICA_SOCKET_TIMEOUT_MS))
                 .secured(self.dialer.clone())
-                .between_brokers(Level::of(&settings));
+                .between_brokers(InterBrokerVersion::of(&settings));
         Ok(BrokerConnection { me, connection: Connection::open(&fetcher.address, &options).await? })
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use zurau_storage::LogManager;
-use zurau_zk::{Zookeeper, persevere};
+use zurau_zk::{Zookeeper, retry_until_closed};
 
 /// A burst of changes, such as a failover, costs one write and one sync in this time.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -18,7 +18,7 @@ pub async fn maintain(zookeeper: Zookeeper, logs: Arc<LogManager>) {
     let write = async {
         loop {
             zookeeper.checkpoint_requested().await;
-            persevere("write a checkpoint to ZooKeeper", || zookeeper.checkpoint()).await;
+            retry_until_closed("write a checkpoint to ZooKeeper", || zookeeper.checkpoint()).await;
             sleep(PAUSE).await;
         }
     };

@@ -30,7 +30,7 @@ use tokio::task::{JoinSet, block_in_place};
 use zurau_storage::DirFailure;
 use zurau_wire::config::Settings;
 use zurau_wire::ids::Endpoint;
-use zurau_zk::{Zookeeper, persevere};
+use zurau_zk::{Zookeeper, retry_until_closed};
 
 use crate::signals::StopSignals;
 
@@ -125,7 +125,7 @@ async fn survive_dir_failures(
         }
         block_in_place(|| broker.replicas.drop_offline());
         let announce = || broker.zookeeper.announce_log_dir_failure(broker.id);
-        persevere("tell the controller of a failed log directory", announce).await;
+        retry_until_closed("tell the controller of a failed log directory", announce).await;
     }
     std::future::pending().await
 }

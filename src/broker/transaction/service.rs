@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use zurau_client::ConnectionOptions;
 use zurau_wire::config::{Settings, keys};
 use zurau_wire::ids::{BrokerId, CoordinatorEpoch, ProducerEpoch, TopicName};
-use zurau_wire::protocol::{ErrorCode, Level};
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion};
 use zurau_wire::record::Compression;
 use zurau_wire::security::Dialer;
 use zurau_zk::Zookeeper;
@@ -39,7 +39,7 @@ impl Transactions {
             listener: settings.inter_broker_listener().to_owned(),
             options: ConnectionOptions::new(format!("broker-{me}-txn-marker-sender"), timeout)
                 .secured(dialer)
-                .between_brokers(Level::of(settings)),
+                .between_brokers(InterBrokerVersion::of(settings)),
         }));
         let setup = Setup {
             replicas,

@@ -60,7 +60,7 @@ struct ControllerDriver<'a> {
     commands: mpsc::UnboundedSender<Command>,
 }
 
-pub(super) async fn reign(
+pub(super) async fn run_controller(
     broker: &Rc<Broker>,
     epoch: ControllerEpoch,
 ) -> Result<Infallible, Ending> {

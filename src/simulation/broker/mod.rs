@@ -225,7 +225,7 @@ impl Broker {
 
     async fn act_as_controller(self: &Rc<Self>, epoch: ControllerEpoch) {
         self.world.note("became controller", format_args!("{} in epoch {epoch}", self.id));
-        let Err(ending) = controller::reign(self, epoch).await;
+        let Err(ending) = controller::run_controller(self, epoch).await;
         self.world.note("resigned", format_args!("{}: {ending:?}", self.id));
     }
 

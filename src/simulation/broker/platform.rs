@@ -27,6 +27,7 @@ use zurau_zk::{ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredT
 use super::Broker;
 use crate::Sabotage;
 use crate::budget::{self, Evidence};
+use crate::checks::Anomaly;
 use crate::disk::{Batches, Disk, Log};
 use crate::network::{Node, Straggling};
 use crate::scheduler::{self, instant, random, sleep};
@@ -302,14 +303,27 @@ impl LeaderConnection<Batches> for Connection {
         mut fetch: Fetch,
         interruption: impl Future<Output = ()>,
     ) -> Result<Result<FetchResponse<Batches>, ErrorCode>, ErrorCode> {
+        let epochs = Vec::from_iter(fetch.partitions.iter().map(|(id, it)| (id.clone(), it.epoch)));
         for (_, position) in &mut fetch.partitions {
             position.epoch = position.epoch.and_then(|epoch| self.epoch_to_send(epoch));
         }
         let (evidence, (interrupt, interrupted)) =
             (Evidence::of(&self.world, self.me), oneshot::channel());
         let response = {
-            let serve =
-                async move |leader: Rc<Broker>| serve(&leader, fetch, evidence, interrupted).await;
+            let serve = async move |leader: Rc<Broker>| {
+                let is_stale =
+                    |(id, epoch): &&(_, _)| leader.leads(id).is_some_and(|it| Some(it) > *epoch);
+                let stale = Vec::from_iter(epochs.iter().filter(is_stale).map(|(id, _)| id));
+                let response = serve(&leader, fetch, evidence, interrupted).await?;
+                if let Some((id, _)) =
+                    response.partitions.iter().find(|(id, it)| it.is_ok() && stale.contains(&id))
+                {
+                    leader
+                        .world
+                        .fail(Anomaly::StaleFollowerServed, format!("{id} by {}", leader.id));
+                }
+                Ok(response)
+            };
             let mut call = pin!(self.call(serve));
             tokio::select! {
                 biased;

@@ -18,6 +18,9 @@ pub enum Anomaly {
     Lost,
     /// A produce with `acks=all` succeeded with fewer than `min.insync.replicas` copies.
     TooFewCopies,
+    /// A leader answered a fetch that was made in an earlier leader epoch. Its follower has not
+    /// truncated for the present one, so the two logs may differ.
+    StaleFollowerServed,
     /// Two replicas differ below their high watermarks.
     Changed,
     /// A record of a deleted topic is in its successor.

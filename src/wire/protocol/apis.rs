@@ -7,7 +7,7 @@
 //!   the order of the keys. `kafka-protocol` must know the version; it does the encoding.
 //! - Handle the new fields in the API's handler, under `src/broker/server/handlers/`. Fetch
 //!   responses are written by `fetch.rs` in this folder.
-//! - Raise `client` if the tools are to send it, and see [`Level::version_of`] if brokers are.
+//! - Raise `client` if the tools are to send it, and see [`InterBrokerVersion::version_of`] if brokers are.
 
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{HeaderVersion, Request};
@@ -68,12 +68,12 @@ impl Api {
 
 /// A value of `inter.broker.protocol.version`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
+pub enum InterBrokerVersion {
     V2_4Iv0,
     V2_4Iv1,
 }
 
-impl Level {
+impl InterBrokerVersion {
     /// The settings have already refused a name that is not one of Kafka 2.4.
     pub fn of(settings: &Settings) -> Self {
         let name = settings.get(keys::INTER_BROKER_PROTOCOL_VERSION);

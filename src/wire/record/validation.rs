@@ -454,7 +454,7 @@ impl InvalidBatch {
     }
 
     /// Whether Kafka gives the log start offset with this refusal.
-    pub fn tells_log_start(&self) -> bool {
+    pub fn includes_log_start_offset(&self) -> bool {
         use ResponseError::{CorruptMessage, MessageTooLarge, RecordListTooLarge};
         !matches!(self, Self::Unsuited(_) | Self::ZstdTooEarly)
             && !matches!(self.code(), CorruptMessage | MessageTooLarge | RecordListTooLarge)

@@ -4,7 +4,7 @@ use std::io;
 
 use tokio::net::TcpStream;
 
-use super::sasl::{Offer, Rejected};
+use super::sasl::{EnabledMechanisms, Rejected};
 use super::tls::{NameRules, PrincipalError, TlsServer};
 use super::{ANONYMOUS, SetupError, Stream};
 use crate::config::{Settings, keys};
@@ -24,7 +24,7 @@ pub enum HandshakeError {
 pub struct Acceptor {
     tls: Option<(TlsServer, NameRules)>,
     /// Present if a peer must log in before anything else.
-    pub sasl: Option<Offer>,
+    pub sasl: Option<EnabledMechanisms>,
 }
 
 impl Acceptor {
@@ -38,7 +38,8 @@ impl Acceptor {
             let rules = NameRules::parse(&own.get(keys::SSL_PRINCIPAL_MAPPING_RULES))?;
             Ok::<_, SetupError>((server, rules))
         });
-        let sasl = protocol.has_sasl().then(|| Offer::new(settings, &endpoint.listener));
+        let sasl =
+            protocol.has_sasl().then(|| EnabledMechanisms::new(settings, &endpoint.listener));
         Ok(Self { tls: tls.transpose()?, sasl: sasl.transpose()? })
     }
 

@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use itertools::Itertools;
 
 use super::jaas::{Module, parse_file, parse_setting};
-use super::sasl::{Credential, Credentials, Exchange, Hash, Login, Mechanism, Offer, Progress};
+use super::sasl::{
+    Credential, Credentials, EnabledMechanisms, Exchange, Hash, Login, Mechanism, Progress,
+};
 use super::tls::NameRules;
 use crate::config::Settings;
 
@@ -35,7 +37,7 @@ pub fn jaas_seeds() -> Vec<Vec<u8>> {
 /// No tokens but those with the password log a client in, and no broker without the credential
 /// convinces a client. The first byte chooses the mechanism, and 0xff parts the tokens.
 pub fn sasl(data: &[u8]) -> Option<()> {
-    static BROKER: LazyLock<(Offer, Credentials)> = LazyLock::new(|| {
+    static BROKER: LazyLock<(EnabledMechanisms, Credentials)> = LazyLock::new(|| {
         let users = "x.PlainLoginModule required user_a=secret;";
         let file = [
             ("sasl.enabled.mechanisms", "PLAIN"),
@@ -47,7 +49,7 @@ pub fn sasl(data: &[u8]) -> Option<()> {
         });
         let credentials = Credentials::default();
         credentials.set("a", &stored.into());
-        (Offer::new(&settings.unwrap(), "IN").unwrap(), credentials)
+        (EnabledMechanisms::new(&settings.unwrap(), "IN").unwrap(), credentials)
     });
     let (&choice, tokens) = data.split_first()?;
     let mechanism = *Mechanism::ALL.get(usize::from(choice))?;

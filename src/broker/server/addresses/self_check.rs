@@ -18,7 +18,7 @@ use zurau_wire::config::{Settings, keys};
 use zurau_wire::ids::{BrokerId, BrokerInfo, Endpoint};
 use zurau_wire::protocol::FrameReader;
 use zurau_wire::security::sasl::{
-    Credentials, Exchange, Login, Mechanism, Offer, Progress, Rejected,
+    Credentials, EnabledMechanisms, Exchange, Login, Mechanism, Progress, Rejected,
 };
 use zurau_wire::security::{Dialer, Peers};
 use zurau_zk::{ConfigEntity, QuotaName, Registration, Zookeeper};
@@ -163,7 +163,7 @@ async fn check_connection(
 async fn check_login(
     listener: &str,
     login: &Login,
-    offer: &Offer,
+    offer: &EnabledMechanisms,
     zookeeper: &Zookeeper,
 ) -> Result<(), Fault> {
     let (user, mechanism) = (login.user.clone(), login.mechanism.name());
@@ -185,7 +185,11 @@ async fn check_login(
 }
 
 /// Runs both sides of a login in memory.
-fn log_in(login: &Login, offer: &Offer, credentials: &Credentials) -> Result<(), Rejected> {
+fn log_in(
+    login: &Login,
+    offer: &EnabledMechanisms,
+    credentials: &Credentials,
+) -> Result<(), Rejected> {
     let (mut exchange, (mut attempt, mut token)) =
         (Exchange::Begun(login.mechanism), login.begin());
     while let (Progress::Continues(next), answer) =

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{
 use tokio::time::{sleep, timeout};
 use zurau_wire::protocol::{self, Api, ErrorCode, Request, RequestFrame, code, text};
 use zurau_wire::security::HandshakeError;
-use zurau_wire::security::sasl::{Exchange, Mechanism, Offer, Progress, Rejected};
+use zurau_wire::security::sasl::{EnabledMechanisms, Exchange, Mechanism, Progress, Rejected};
 
 use super::{CloseReason, Connection, HANDSHAKE_TIMEOUT, MAX_BEFORE_LOGIN};
 
@@ -39,7 +39,7 @@ impl Session {
 
 impl Connection {
     /// Serves nothing but ApiVersions until the peer has logged in.
-    pub(super) async fn log_in(&mut self, offer: &Offer) -> Result<(), CloseReason> {
+    pub(super) async fn log_in(&mut self, offer: &EnabledMechanisms) -> Result<(), CloseReason> {
         loop {
             let frame = self.next_request().await?;
             if frame.api.key != ApiVersionsRequest::KEY {
@@ -64,7 +64,7 @@ impl Connection {
 
     async fn authenticate(
         &mut self,
-        offer: &Offer,
+        offer: &EnabledMechanisms,
         handshake: RequestFrame,
     ) -> Result<(), CloseReason> {
         // After a handshake of v0 the tokens travel bare, without Kafka's headers.
@@ -111,7 +111,7 @@ impl Connection {
 
     async fn choose_mechanism(
         &mut self,
-        offer: &Offer,
+        offer: &EnabledMechanisms,
         handshake: RequestFrame,
     ) -> Result<(Mechanism, Option<Duration>), CloseReason> {
         let correlation_id = handshake.correlation_id;

@@ -98,7 +98,7 @@ async fn controlled_shutdown(
             .with_partition_index(id.partition)
     };
     let response = ControlledShutdownResponse::default();
-    match broker.controller.release_broker(id, epoch).await {
+    match broker.controller.controlled_shutdown(id, epoch).await {
         Ok(led) => response.with_remaining_partitions(led.into_iter().map(remaining).collect()),
         Err(refusal) => response.with_error_code(code(refusal)),
     }

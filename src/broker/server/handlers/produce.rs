@@ -375,7 +375,7 @@ fn explain(
     // Before Produce v8 the answer has no place for the reason.
     tracing::warn!("{}: refused a batch: {invalid}", to.partition.id());
     refuse(answer, invalid.code(), version);
-    if invalid.tells_log_start() {
+    if invalid.includes_log_start_offset() {
         answer.log_start_offset = to.partition.log().offsets().log_start.0;
     }
     answer.error_message = Some(text(invalid.to_string()));

@@ -6,7 +6,7 @@ mod server;
 
 pub use client::Login;
 pub use scram::{Credential, Credentials, Hash};
-pub use server::{Exchange, Offer, Progress};
+pub use server::{EnabledMechanisms, Exchange, Progress};
 
 use super::SetupError;
 use crate::config::{Settings, keys};

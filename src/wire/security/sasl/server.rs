@@ -13,14 +13,14 @@ use crate::config::{Settings, keys};
 use crate::security::{SetupError, jaas};
 
 /// The mechanisms of one listener.
-pub struct Offer {
+pub struct EnabledMechanisms {
     /// Each mechanism, with the time after which a client must log in again, if there is one.
     pub mechanisms: Vec<(Mechanism, Option<Duration>)>,
     pub failure_delay: Duration,
     passwords: HashMap<String, String>,
 }
 
-impl Offer {
+impl EnabledMechanisms {
     pub(in crate::security) fn new(
         settings: &Settings,
         listener: &str,
@@ -98,7 +98,7 @@ impl Exchange {
     pub fn step(
         self,
         token: &[u8],
-        offer: &Offer,
+        offer: &EnabledMechanisms,
         credentials: &Credentials,
     ) -> Result<(Progress, String), Rejected> {
         let token = str::from_utf8(token).map_err(|_| Rejected::Malformed)?;
@@ -110,7 +110,7 @@ impl Exchange {
     }
 }
 
-fn plain(token: &str, offer: &Offer) -> Result<Progress, Rejected> {
+fn plain(token: &str, offer: &EnabledMechanisms) -> Result<Progress, Rejected> {
     let (acting_as, user, password) =
         token.split('\0').collect_tuple().ok_or(Rejected::Malformed)?;
     let expected = offer.passwords.get(user).filter(|_| !password.is_empty());

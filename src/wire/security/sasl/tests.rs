@@ -6,7 +6,7 @@ use crate::security::jaas;
 
 const USER: &str = "a=l,ice";
 
-fn broker() -> (Offer, Credentials) {
+fn broker() -> (EnabledMechanisms, Credentials) {
     let users = format!("x.PlainLoginModule required \"user_{USER}\"=secret;");
     let file = [
         ("sasl.enabled.mechanisms", "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512"),
@@ -19,7 +19,7 @@ fn broker() -> (Offer, Credentials) {
     });
     let credentials = Credentials::default();
     credentials.set(USER, &Properties::from(stored));
-    (Offer::new(&settings.unwrap(), "IN").unwrap(), credentials)
+    (EnabledMechanisms::new(&settings.unwrap(), "IN").unwrap(), credentials)
 }
 
 fn login(mechanism: Mechanism, user: &str, password: &str) -> Login {
@@ -30,7 +30,7 @@ fn login(mechanism: Mechanism, user: &str, password: &str) -> Login {
 /// Gives the user that the broker saw, and the client's tokens.
 fn converse(
     login: &Login,
-    broker: &(Offer, Credentials),
+    broker: &(EnabledMechanisms, Credentials),
 ) -> Result<(String, Vec<String>), Rejected> {
     let (mut exchange, (mut attempt, first)) = (Exchange::Begun(login.mechanism), login.begin());
     let mut tokens = vec![first];
