@@ -192,6 +192,7 @@ pub struct Log {
     pub contents: RefCell<Contents>,
 }
 
+#[derive(Default)]
 pub struct Contents {
     /// By offset, and `None` below the log start. Replicas share the very batch that the leader
     /// appended, so equal means identical.
@@ -202,23 +203,6 @@ pub struct Contents {
     pub producers: Producers,
     synced: Offset,
     checkpointed_high_watermark: Offset,
-}
-
-impl Default for Contents {
-    fn default() -> Self {
-        let (batches, log_start, high_watermark, producers, synced, checkpointed_high_watermark) =
-            Default::default();
-        let epochs = Epochs::new();
-        Self {
-            batches,
-            log_start,
-            high_watermark,
-            epochs,
-            producers,
-            synced,
-            checkpointed_high_watermark,
-        }
-    }
 }
 
 impl Contents {

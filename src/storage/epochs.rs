@@ -16,7 +16,7 @@ struct Start {
     offset: Offset,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Epochs {
     /// Rising in both epoch and offset.
     starts: Vec<Start>,
@@ -26,10 +26,6 @@ pub struct Epochs {
 }
 
 impl Epochs {
-    pub fn new() -> Self {
-        Self { starts: Vec::new(), stored: None }
-    }
-
     /// `None` if the file is missing or damaged.
     pub fn read(path: &Path) -> Result<Option<Self>> {
         let starts = checkpoint::read(path, |line| {
@@ -118,7 +114,7 @@ mod tests {
     use super::*;
 
     fn epochs(starts: &[(i32, i64)]) -> Epochs {
-        let mut epochs = Epochs::new();
+        let mut epochs = Epochs::default();
         starts
             .iter()
             .for_each(|&(epoch, offset)| epochs.assign(LeaderEpoch(epoch), Offset(offset)));

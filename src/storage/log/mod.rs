@@ -357,7 +357,7 @@ impl Contents {
             path,
             segments: VecDeque::with_capacity(1),
             end: Offset(0),
-            epochs: Epochs::new(),
+            epochs: Epochs::default(),
             producers: Producers::default(),
             snapshots: BTreeSet::new(),
             unsynced_rolls: BTreeSet::new(),

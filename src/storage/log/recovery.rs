@@ -376,7 +376,7 @@ impl ProducerReplay {
 
 /// The epochs that the batches below `end` carry.
 pub fn rebuild_epochs(contents: &Contents, end: Offset) -> Result<Epochs> {
-    let mut epochs = Epochs::new();
+    let mut epochs = Epochs::default();
     walk(contents, Offset(0)..end, |batch, _| epochs.note(batch))?;
     Ok(epochs)
 }

@@ -388,7 +388,7 @@ impl Contents {
         }
         self.remove_offset_files_above(Offset::NONE)?;
         self.producers = Producers::default();
-        self.epochs = Epochs::new();
+        self.epochs = Epochs::default();
         // Old epochs below the new start would be believed after a crash.
         disk::remove(&self.path.join(EPOCHS_FILE))?;
         disk::sync(&self.path)?;

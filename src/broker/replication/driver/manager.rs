@@ -35,6 +35,7 @@ use crate::replication::rules::replica::{Acks, Replica};
 
 /// One result for each partition of a request, in its order.
 type Outcomes<T = ()> = Vec<Result<T, ErrorCode>>;
+type PartitionsOfTopic<P> = IndexMap<i32, Arc<Partition<P>>>;
 type StoredTopics = BTreeMap<TopicName, StoredTopic>;
 
 /// One partition of a LeaderAndIsr request.
@@ -49,7 +50,7 @@ pub struct ReplicaManager<P: Platform> {
     context: Arc<Context<P>>,
     topic_configs: Arc<TopicConfigs>,
     /// Those that the controller has named since this broker started.
-    partitions: RwLock<IndexMap<TopicName, IndexMap<i32, Arc<Partition<P>>>>>,
+    partitions: RwLock<IndexMap<TopicName, PartitionsOfTopic<P>>>,
     /// Held throughout each change of roles, so that those happen one at a time.
     fetchers: Mutex<FetcherManager<P>>,
     fetch_server: FetchServer<P>,
