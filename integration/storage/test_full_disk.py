@@ -1,9 +1,9 @@
 """A broker starts on a full disk, and a limit on the size of files does not end it in silence."""
 
 import pytest
+from test_log_disks import small_disk  # noqa: F401
 
 from harness import EARLIEST, Error, Record, batch, run, wait_until
-from test_log_disks import small_disk  # noqa: F401
 
 VALUE = bytes(10_000)
 

@@ -4,7 +4,6 @@ import shutil
 import stat
 
 import pytest
-
 from test_log_disks import small_disk  # noqa: F401
 from test_surroundings import Surroundings, library  # noqa: F401
 
