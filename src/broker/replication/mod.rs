@@ -1,4 +1,4 @@
-//! Replication: this broker's replicas, their leaders and followers, the ISR and the high watermark.
+//! Replication: this broker's leaders and followers, the ISR and the high watermark.
 //!
 //! - [`rules`] decides. It is plain state machines without I/O, locks or a clock. Start reading at
 //!   `rules/replica.rs`.

@@ -329,7 +329,8 @@ impl LeaderConnection<Batches> for Connection {
                 biased;
                 response = &mut call => response?,
                 () = interruption => {
-                    let follow_up = self.world.network.cross(Node::Broker(self.me), Node::Broker(self.leader));
+                    let (from, to) = (Node::Broker(self.me), Node::Broker(self.leader));
+                    let follow_up = self.world.network.cross(from, to);
                     join(call, follow_up.map(|_| interrupt.send(()))).await.0?
                 }
             }

@@ -7,7 +7,8 @@
 //!   the order of the keys. `kafka-protocol` must know the version; it does the encoding.
 //! - Handle the new fields in the API's handler, under `src/broker/server/handlers/`. Fetch
 //!   responses are written by `fetch.rs` in this folder.
-//! - Raise `client` if the tools are to send it, and see [`InterBrokerVersion::version_of`] if brokers are.
+//! - Raise `client` if the tools are to send it, and see [`InterBrokerVersion::version_of`] if
+//!   brokers are.
 
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{HeaderVersion, Request};

@@ -193,6 +193,8 @@ impl<P: Platform> ReplicaManager<P> {
 
     /// Gives up the replicas in log directories that have failed. Blocks.
     pub fn drop_offline(&self) {
+        // A LeaderAndIsr that is under way may yet add a replica whose directory has just failed.
+        drop(self.fetchers.lock());
         let offline = self.all().into_iter().filter(|it| self.platform().is_offline(it.id()));
         self.forget(&offline.map(|partition| partition.id().clone()).collect_vec());
     }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`partition`] | One replica: applies its state machine's effects to its log, under one lock |
 //! | [`manager`] | All replicas of the broker, and the controller's three requests |
-//! | [`fetch`], [`fetch_session`], [`subscription`] | Serving a Fetch request, and waiting for records |
+//! | [`fetch`], [`fetch_session`], [`subscription`] | Serving Fetch, and waiting for records |
 //! | [`fetcher`] | The tasks that copy from leaders |
 //! | [`isr_writer`] | The task that stores ISR changes and checks on lagging followers |
 //!

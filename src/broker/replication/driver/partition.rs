@@ -481,7 +481,11 @@ impl<P: Platform> Partition<P> {
                 log.append_as_follower(&fetched.records)?;
                 state.subscribers.wake(Change::Appended);
             }
-            state.replica.copied(fetched.high_watermark, fetched.log_start, log.offsets());
+            state.replica.adopt_leader_offsets(
+                fetched.high_watermark,
+                fetched.log_start,
+                log.offsets(),
+            );
             self.apply_effects(state);
         }
         if self.is_throttled_as_follower() {

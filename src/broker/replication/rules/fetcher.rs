@@ -124,13 +124,16 @@ pub struct Fetcher<L> {
     /// Those whose next step is to be taken. The others are in the session, or are paused.
     ready: IndexSet<TopicPartition>,
     paused: BinaryHeap<Reverse<(Instant, TopicPartition)>>,
+    /// Whether the last request was not a Fetch. Paused partitions then stay paused, or two that
+    /// keep failing could take turns and keep the others from ever fetching.
+    is_fetch_delayed: bool,
     session: Session,
 }
 
 impl<L: FollowerLog> Fetcher<L> {
     pub fn new(me: BrokerId, settings: FetcherSettings) -> Self {
         let (followers, ready, paused, session) = Default::default();
-        Self { me, settings, followers, ready, paused, session }
+        Self { me, settings, followers, ready, paused, is_fetch_delayed: false, session }
     }
 
     pub fn add(&mut self, id: TopicPartition, log: L, epoch: LeaderEpoch) {
@@ -162,7 +165,7 @@ impl<L: FollowerLog> Fetcher<L> {
 
     /// `None` if every partition is paused.
     pub fn next_request(&mut self, now: Instant) -> Option<Request> {
-        while self.deadline().is_some_and(|until| until <= now) {
+        while !self.is_fetch_delayed && self.deadline().is_some_and(|until| until <= now) {
             self.ready.extend(self.paused.pop().map(|Reverse((_, id))| id));
         }
         let (mut truncating, mut out_of_range) = (Vec::new(), Vec::new());
@@ -179,6 +182,7 @@ impl<L: FollowerLog> Fetcher<L> {
                 FetchState::Fetching => self.add_to_session(&partition, now),
             }
         }
+        self.is_fetch_delayed = !(truncating.is_empty() && out_of_range.is_empty());
         if !truncating.is_empty() {
             self.ready.extend(out_of_range.into_iter().map(|(id, _)| id));
             Some(Request::EpochEnds(truncating))
@@ -391,6 +395,50 @@ mod tests {
 
     fn end(epoch: i32, offset: i64) -> Option<EpochEnd> {
         Some((LeaderEpoch(epoch), Offset(offset)))
+    }
+
+    struct EmptyLog;
+
+    impl FollowerLog for EmptyLog {
+        fn offsets(&self) -> Offsets {
+            Offsets::default()
+        }
+
+        fn latest_epoch(&self) -> Option<LeaderEpoch> {
+            None
+        }
+
+        fn end_offset_for_epoch(&self, _: LeaderEpoch) -> Option<EpochEnd> {
+            None
+        }
+
+        fn throttle_time(&self, _: Instant) -> Duration {
+            Duration::ZERO
+        }
+    }
+
+    #[test]
+    fn a_partition_that_keeps_failing_to_truncate_does_not_keep_another_from_fetching() {
+        let (max_wait, min_bytes, partition_max_bytes, response_max_bytes, max_backoff) =
+            Default::default();
+        let settings = FetcherSettings {
+            max_wait,
+            min_bytes,
+            partition_max_bytes,
+            response_max_bytes,
+            max_backoff,
+        };
+        let (mut fetcher, now) = (Fetcher::new(BrokerId(2), settings), Instant::now());
+        let [failing, healthy] = ["t-0", "t-1"].map(|id| id.parse::<TopicPartition>().unwrap());
+        fetcher.add(failing.clone(), EmptyLog, LeaderEpoch(0));
+        fetcher.add(healthy.clone(), EmptyLog, LeaderEpoch(0));
+        assert!(matches!(fetcher.next_request(now), Some(Request::EpochEnds(_))));
+        fetcher.log_changed(&failing, None, now);
+        fetcher.log_changed(&healthy, Some(Fetching), now);
+
+        let later = now + Duration::from_secs(1);
+        assert!(matches!(fetcher.next_request(later), Some(Request::Fetch(_))));
+        assert!(matches!(fetcher.next_request(later), Some(Request::EpochEnds(_))));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! One replica of a partition: its role, and what it does in that role.
 //!
-//! **States.** A replica is the [`Role::Leader`], a [`Role::Follower`], or [`Role::Idle`]. It starts
-//! idle, and only the controller gives it a role.
+//! **States.** A replica is the [`Role::Leader`], a [`Role::Follower`], or [`Role::Idle`]. It
+//! starts idle, and only the controller gives it a role.
 //!
 //! **Events.** Each method that takes `&mut self` is one: the controller gives a role or stops the
 //! replica, a producer appends, a follower fetches, time passes, an ISR change ends, or records
@@ -12,8 +12,8 @@
 //! - The leader epoch never falls.
 //! - The high watermark falls only by a truncation. On a leader it rises only to an offset that
 //!   every replica holds which the controller could elect.
-//! - A produce with `acks=all` succeeds only if the ISR has `min.insync.replicas` members, both when
-//!   it is appended and when the high watermark passes it.
+//! - A produce with `acks=all` succeeds only if the ISR has `min.insync.replicas` members, both
+//!   when it is appended and when the high watermark passes it.
 //! - Waiting produces fail as soon as the replica stops leading, and so before it can truncate.
 
 use std::time::{Duration, Instant};
@@ -338,7 +338,12 @@ impl Replica {
     }
 
     /// The leader's records have been appended. The follower takes over its two offsets.
-    pub fn copied(&mut self, high_watermark: Offset, log_start: Offset, offsets: Offsets) {
+    pub fn adopt_leader_offsets(
+        &mut self,
+        high_watermark: Offset,
+        log_start: Offset,
+        offsets: Offsets,
+    ) {
         // A new leader's watermark can be behind ours for a moment; what was committed stays so.
         let high_watermark = high_watermark.min(offsets.log_end);
         if high_watermark > offsets.high_watermark {
