@@ -138,7 +138,7 @@ impl<P: Platform> ReplicaManager<P> {
         receiver
     }
 
-    /// Appends one batch now, if this broker leads (in `epoch`, when that is given). The future
+    /// Appends one batch now, if this broker leads (since `epoch`, if that is given). The future
     /// gives its last offset if it is committed in time; the append stands even if nobody waits.
     pub fn append(
         &self,

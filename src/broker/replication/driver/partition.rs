@@ -260,7 +260,7 @@ impl<P: Platform> Partition<P> {
         self.handle(|state, log, now| state.replica.isr_change_ended(change, outcome, log, now));
     }
 
-    /// Appends batches in one write, if this broker leads (in `epoch`, when that is given).
+    /// Appends batches in one write, if this broker leads (since `epoch`, if that is given).
     pub fn append(
         self: &Arc<Self>,
         batches: &mut [<P::Log as ReplicaLog>::Batch],

@@ -35,6 +35,8 @@ pub struct Replica {
     /// The newest leader epoch that this replica has heard of.
     epoch: LeaderEpoch,
     role: Role,
+    /// The epoch since which a leader has led without a break.
+    leader_since: LeaderEpoch,
     /// The state znode's version as this replica left it when it last led.
     last_written: ZkVersion,
     is_lag_check_scheduled: bool,
@@ -124,6 +126,7 @@ impl Replica {
             max_lag,
             epoch: LeaderEpoch::NONE,
             role: Role::Idle,
+            leader_since: LeaderEpoch::NONE,
             last_written: ZkVersion(0),
             is_lag_check_scheduled: false,
             effects: Vec::new(),
@@ -156,6 +159,9 @@ impl Replica {
         self.epoch = epoch;
         let event = if given.leader == Some(self.me) {
             // A leader that stays one keeps its log, so what it appended can still be committed.
+            if self.leader().is_err() {
+                self.leader_since = epoch;
+            }
             let log_end = log.offsets.log_end;
             self.role = Role::Leader(Leader::new(given, log_end, self.max_lag, now));
             self.effects.push(Effect::BeginEpoch(epoch));
@@ -188,8 +194,9 @@ impl Replica {
 
     // What a leader does.
 
-    /// Batches are about to be appended, on condition that the leader epoch is `epoch` if that is
-    /// given. [`Self::appended`] must follow.
+    /// Batches are about to be appended, on condition that this replica has led without a break
+    /// since `epoch`, if that is given. A coordinator asks for that, because its state is as old as
+    /// that epoch; it may not have heard yet of a later one. [`Self::appended`] must follow.
     pub fn begin_append(
         &mut self,
         acks: Acks,
@@ -197,9 +204,8 @@ impl Replica {
         log: LogState,
         now: Instant,
     ) -> Result<AppendPermit, ErrorCode> {
-        let (Role::Leader(leader), true) =
-            (&mut self.role, epoch.is_none_or(|it| it == self.epoch))
-        else {
+        let is_unbroken = epoch.is_none_or(|it| (self.leader_since..=self.epoch).contains(&it));
+        let (Role::Leader(leader), true) = (&mut self.role, is_unbroken) else {
             return Err(ErrorCode::NotLeaderOrFollower);
         };
         if acks == Acks::All && !has_min_isr(leader, log) {
@@ -419,20 +425,41 @@ mod tests {
 
     use super::*;
 
+    fn empty_log() -> LogState {
+        LogState { offsets: Offsets::default(), min_insync_replicas: 1 }
+    }
+
+    /// Asks broker 1 to lead, and returns whether it does.
+    fn take(replica: &mut Replica, epoch: i32, version: i32) -> bool {
+        let given = LeaderAndIsr {
+            leader: Some(BrokerId(1)),
+            epoch: LeaderEpoch(epoch),
+            controller_epoch: ControllerEpoch(1),
+            replicas: vec![BrokerId(1)],
+            isr: vec![BrokerId(1)],
+            version: ZkVersion(version),
+        };
+        replica.take_role(&given, given.leader, empty_log(), Instant::now()).is_ok()
+    }
+
+    #[test]
+    fn a_coordinator_of_an_earlier_epoch_may_append_only_while_the_leadership_is_unbroken() {
+        let appends_as_of_epoch_5 = |replica: &mut Replica| {
+            replica
+                .begin_append(Acks::All, Some(LeaderEpoch(5)), empty_log(), Instant::now())
+                .is_ok()
+        };
+        let mut replica = Replica::new(BrokerId(1), Duration::ZERO);
+        assert!(take(&mut replica, 5, 0) && take(&mut replica, 6, 1));
+        assert!(appends_as_of_epoch_5(&mut replica));
+
+        replica.stop();
+        assert!(take(&mut replica, 8, 3));
+        assert!(!appends_as_of_epoch_5(&mut replica));
+    }
+
     #[test]
     fn the_same_epoch_is_taken_again_only_when_idle_and_with_a_current_isr() {
-        let take = |replica: &mut Replica, epoch, version| {
-            let given = LeaderAndIsr {
-                leader: Some(BrokerId(1)),
-                epoch: LeaderEpoch(epoch),
-                controller_epoch: ControllerEpoch(1),
-                replicas: vec![BrokerId(1)],
-                isr: vec![BrokerId(1)],
-                version: ZkVersion(version),
-            };
-            let log = LogState { offsets: Offsets::default(), min_insync_replicas: 1 };
-            replica.take_role(&given, given.leader, log, Instant::now()).is_ok()
-        };
         let is_taken = |epoch, version, is_stopped: bool| {
             let mut replica = Replica::new(BrokerId(1), Duration::ZERO);
             assert!(take(&mut replica, 5, 8));
