@@ -139,6 +139,11 @@ impl<L: FollowerLog> Fetcher<L> {
     pub fn add(&mut self, id: TopicPartition, log: L, epoch: LeaderEpoch) {
         let (state, leader_high_watermark) = (FetchState::Truncating, None);
         let follower = Follower { log, epoch, state, failures: 0, leader_high_watermark };
+        // The leader's last answer for the old epoch may have been dropped, and within one session
+        // it does not send the same high watermark twice.
+        if self.session.positions.contains_key(&id) || self.session.changed.contains(&id) {
+            self.session.reset();
+        }
         self.followers.insert(id.clone(), follower);
         self.ready.insert(id);
     }
@@ -253,15 +258,9 @@ impl<L: FollowerLog> Fetcher<L> {
         };
         self.session.answered(session_id);
         let steps = partitions.into_iter().filter_map(|(id, outcome)| {
-            let follower = self.followers.get_mut(&id);
-            let Some(follower) = follower.filter(|it| it.state == FetchState::Fetching) else {
-                // It was removed, or given a new epoch, during the fetch, so its answer is dropped.
-                // Within this session the leader would not send the same high watermark again.
-                if outcome.is_ok() {
-                    self.session.reset();
-                }
-                return None;
-            };
+            // One that was removed, or given a new epoch, during the fetch has left the session.
+            let follower =
+                self.followers.get_mut(&id).filter(|it| it.state == FetchState::Fetching)?;
             let step = match outcome {
                 Ok(fetched) => {
                     follower.leader_high_watermark = Some(fetched.high_watermark);
@@ -332,13 +331,15 @@ struct Session {
     next: SessionRequest,
     positions: IndexMap<TopicPartition, FetchPosition>,
     /// The partitions that have moved or left since the last request.
-    changed: Vec<TopicPartition>,
+    changed: IndexSet<TopicPartition>,
+    /// The next request replaces the session, whatever the answer to the one in flight.
+    is_reset: bool,
 }
 
 impl Default for Session {
     fn default() -> Self {
         let next = SessionRequest { id: SessionRequest::NO_ID, epoch: SessionRequest::OPEN };
-        Self { next, positions: IndexMap::new(), changed: Vec::new() }
+        Self { next, positions: IndexMap::new(), changed: IndexSet::new(), is_reset: false }
     }
 }
 
@@ -350,15 +351,17 @@ impl Session {
             None => self.positions.swap_remove(id),
         };
         if earlier != position {
-            self.changed.push(id.clone());
+            self.changed.insert(id.clone());
         }
     }
 
     fn request(&mut self, me: BrokerId, settings: FetcherSettings) -> Fetch {
-        let mut named = std::mem::take(&mut self.changed);
+        let mut named = Vec::from_iter(self.changed.drain(..));
+        if std::mem::take(&mut self.is_reset) {
+            self.next.epoch = SessionRequest::OPEN;
+        }
         if self.next.is_incremental() {
             named.sort_unstable();
-            named.dedup();
         } else {
             named = self.positions.keys().cloned().collect();
             // Without a session the leader serves in this order, and the last could starve.
@@ -382,9 +385,8 @@ impl Session {
         self.next = SessionRequest { id, epoch };
     }
 
-    /// The next request replaces the session.
     fn reset(&mut self) {
-        self.next.epoch = SessionRequest::OPEN;
+        self.is_reset = true;
     }
 }
 
@@ -417,8 +419,7 @@ mod tests {
         }
     }
 
-    #[test]
-    fn a_partition_that_keeps_failing_to_truncate_does_not_keep_another_from_fetching() {
+    fn new_fetcher() -> Fetcher<EmptyLog> {
         let (max_wait, min_bytes, partition_max_bytes, response_max_bytes, max_backoff) =
             Default::default();
         let settings = FetcherSettings {
@@ -428,7 +429,32 @@ mod tests {
             response_max_bytes,
             max_backoff,
         };
-        let (mut fetcher, now) = (Fetcher::new(BrokerId(2), settings), Instant::now());
+        Fetcher::new(BrokerId(2), settings)
+    }
+
+    #[test]
+    fn a_new_epoch_during_a_fetch_replaces_the_session_but_a_new_partition_does_not() {
+        let (mut fetcher, now) = (new_fetcher(), Instant::now());
+        let mut is_incremental_after_adding = |id: &str, epoch| {
+            let id = id.parse::<TopicPartition>().unwrap();
+            fetcher.remove(&id);
+            fetcher.add(id.clone(), EmptyLog, LeaderEpoch(epoch));
+            fetcher
+                .fetch_answered::<()>(Ok(FetchResponse { session_id: 7, partitions: Vec::new() }));
+            assert!(matches!(fetcher.next_request(now), Some(Request::EpochEnds(_))));
+            fetcher.log_changed(&id, Some(Fetching), now);
+            let request = fetcher.next_request(now);
+            matches!(request, Some(Request::Fetch(it)) if it.session.is_incremental())
+        };
+        is_incremental_after_adding("t-0", 0);
+
+        assert!(is_incremental_after_adding("t-1", 0));
+        assert!(!is_incremental_after_adding("t-0", 1));
+    }
+
+    #[test]
+    fn a_partition_that_keeps_failing_to_truncate_does_not_keep_another_from_fetching() {
+        let (mut fetcher, now) = (new_fetcher(), Instant::now());
         let [failing, healthy] = ["t-0", "t-1"].map(|id| id.parse::<TopicPartition>().unwrap());
         fetcher.add(failing.clone(), EmptyLog, LeaderEpoch(0));
         fetcher.add(healthy.clone(), EmptyLog, LeaderEpoch(0));
