@@ -136,9 +136,13 @@ async fn report(ours: &Checkpoint, mismatch: &Mismatch, client: &Client, options
 impl Zookeeper {
     /// Makes sure that ZooKeeper holds what the broker saw before it stopped, unless an operator
     /// has accepted the loss. From then on every connection is checked in the same way.
-    pub async fn continue_from(&self, stored: Checkpoint) -> Result<()> {
+    ///
+    /// Returns whether a rollback or a restore was accepted since then. If so, ZooKeeper's ISRs may
+    /// be older than the logs, and do not show which replicas hold every committed record.
+    pub async fn continue_from(&self, stored: Checkpoint) -> Result<bool> {
         let client = self.client().await?;
         let mismatch = compare(&stored, &client, &self.options).await?;
+        let has_lost_data = mismatch.is_some();
         if let Some(mismatch) = mismatch {
             if !mismatch.is_accepted() {
                 report(&stored, &mismatch, &client, &self.options).await;
@@ -149,7 +153,8 @@ impl Zookeeper {
             let noted = self.orphans(stored.broker).await?.into_iter();
             self.forget_orphans(&Vec::from_iter(noted.map(|id| (stored.broker, id)))).await?;
         }
-        self.start_history(stored.broker, stored.cluster_id).await
+        self.start_history(stored.broker, stored.cluster_id).await?;
+        Ok(has_lost_data)
     }
 
     /// As [`Self::continue_from`], for a broker that remembers nothing.
