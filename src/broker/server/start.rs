@@ -14,7 +14,7 @@ use zurau_wire::security::sasl::Credentials;
 use zurau_wire::security::{self, Peers};
 use zurau_zk::Zookeeper;
 
-use super::addresses::{PeerCheck, self_check};
+use super::addresses::PeerCheck;
 use super::budget::Budget;
 use super::limits::ConnectionLimits;
 use super::listener::{self, Listener};
@@ -64,7 +64,7 @@ impl LocalResources {
         let zookeeper = zookeeper.as_broker(id);
 
         let info = BrokerInfo { id, endpoints, rack: settings.get(keys::BROKER_RACK) };
-        self_check::before_registering(&info, &listeners, &peers, &settings, &zookeeper).await?;
+        addresses::before_registering(&info, &listeners, &peers, &settings, &zookeeper).await?;
 
         let mut tasks = JoinSet::new();
         let mut authorizer = None;
@@ -113,7 +113,7 @@ impl LocalResources {
         )
         .await
         .inspect_err(|_| block_in_place(|| logs.shutdown()))?;
-        if let Err(error) = self_check::after_registering(&info, &zookeeper).await {
+        if let Err(error) = addresses::after_registering(&info, &zookeeper).await {
             controller.shutdown().await;
             block_in_place(|| logs.shutdown());
             return Err(error);

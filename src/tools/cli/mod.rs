@@ -6,18 +6,14 @@
 mod admin;
 mod bootstrap;
 mod console;
-mod daemon;
 mod demo;
 mod input;
 mod lesson;
-mod links;
 mod output;
 mod records;
 mod server;
 mod topic_names;
 mod usage;
-mod zookeeper_server;
-mod zookeeper_tls;
 
 use std::io;
 use std::process::ExitCode;
@@ -34,7 +30,7 @@ use self::output::{ignore_closed_pipe, say_error};
 /// Called through a link named kafka-topics.sh or kafka-topics (and so on), it is that tool.
 #[derive(clap::Parser)]
 #[command(name = "zurau", bin_name = "zurau", version, propagate_version = true)]
-#[command(mut_subcommands = zookeeper_tls::add_flag)]
+#[command(mut_subcommands = usage::add_zookeeper_tls_flag)]
 enum Command {
     /// Run a broker
     Server(server::Args),
@@ -42,7 +38,7 @@ enum Command {
     #[command(after_help = "Example:\n  zurau server-stop")]
     ServerStop,
     /// Run the ZooKeeper that is installed on this machine
-    ZookeeperServer(zookeeper_server::Args),
+    ZookeeperServer(server::ZookeeperArgs),
     /// Stop the ZooKeepers that zookeeper-server started from this binary
     #[command(after_help = "Example:\n  zurau zookeeper-server-stop")]
     ZookeeperServerStop,
@@ -63,12 +59,12 @@ enum Command {
 
 /// Runs the command that the process was called as.
 pub fn main() -> ExitCode {
-    let arguments = links::as_zurau(std::env::args_os().collect());
+    let arguments = usage::as_zurau(std::env::args_os().collect());
     let (command, matches) = match usage::parse(arguments) {
         Ok(parsed) => parsed,
         Err(exit_code) => return exit_code,
     };
-    match ignore_closed_pipe(zookeeper_tls::apply(&matches).and_then(|()| run(command))) {
+    match ignore_closed_pipe(usage::apply_zookeeper_tls(&matches).and_then(|()| run(command))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             say_error!("{error:#}");
@@ -86,8 +82,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Server(args) => server::run(args).await,
             Command::ServerStop => server::stop(),
-            Command::ZookeeperServer(args) => zookeeper_server::run(&args),
-            Command::ZookeeperServerStop => zookeeper_server::stop(),
+            Command::ZookeeperServer(args) => server::run_zookeeper(&args),
+            Command::ZookeeperServerStop => server::stop_zookeeper(),
             Command::Demo(args) => demo::run(args).await,
             Command::Lesson(args) => lesson::run(args).await,
             Command::Console(args) => console::run(args).await,

@@ -1,14 +1,18 @@
-//! A server process that can be started again and again, and never outlives its launcher.
+//! A server process that can be started again and again and never outlives its launcher, and the
+//! loopback port that is held for it meanwhile.
 
 use std::fmt;
 use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::process::{self, Pid, Signal};
+use tokio::net::TcpSocket;
 use tokio::process::Command;
 use tokio::time::timeout;
+use zurau_wire::ids::Address;
 
 use super::LaunchError;
 
@@ -124,4 +128,26 @@ fn die_with_this_process(command: &mut Command) {
     // SAFETY: between fork and exec the closure makes two system calls, and neither allocates
     // nor locks.
     unsafe { command.pre_exec(ask_kernel) };
+}
+
+/// A socket that is bound but does not listen: the kernel gives its port to nobody else, yet a
+/// server that sets `SO_REUSEADDR` can listen there.
+pub struct Reservation {
+    pub address: Address,
+    _socket: TcpSocket,
+}
+
+impl Reservation {
+    /// Port 0 is any free one.
+    pub fn new(port: u16) -> Result<Self, LaunchError> {
+        let reserve = || {
+            let socket = TcpSocket::new_v4()?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))?;
+            let bound = socket.local_addr()?;
+            let address = Address { host: bound.ip().to_string(), port: bound.port() };
+            Ok(Self { address, _socket: socket })
+        };
+        reserve().map_err(|cause| LaunchError::Port(port, cause))
+    }
 }

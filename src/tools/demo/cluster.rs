@@ -14,7 +14,7 @@ use zurau_client::cluster::{Cluster, Topics};
 use zurau_wire::ids::{Address, BrokerId};
 use zurau_zk::{Options, Zookeeper};
 
-use super::port::Reservation;
+use super::child::Reservation;
 use super::relay::{BrokerRelays, Network};
 use super::zookeeper::{LocalZookeeper, ZOOKEEPER_PORT};
 use super::{Child, Exit, LaunchError};

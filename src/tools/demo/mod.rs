@@ -3,7 +3,6 @@
 mod child;
 mod cluster;
 mod faults;
-mod port;
 mod relay;
 pub mod remote;
 mod zookeeper;

@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 use zurau_wire::ids::{Address, BrokerId};
 
 use super::LaunchError;
-use super::port::Reservation;
+use super::child::Reservation;
 use super::zookeeper::ZOOKEEPER_PORT;
 
 const BUFFER: usize = 64 << 10;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use super::port::Reservation;
+use super::child::Reservation;
 use super::{Child, LaunchError};
 
 pub(super) const ZOOKEEPER_PORT: u16 = 2181;

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 
 use super::definition::Type;
 use super::definition::{Support, Update};
-use super::security::limited_listener;
+use super::settings::limited_listener;
 use super::table::{self, TOPIC_SETTINGS};
 use super::{Properties, Setting, Settings, TopicConfig, keys};
 

@@ -7,14 +7,12 @@ mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod java;
-mod listeners;
 mod live;
 #[cfg(test)]
 mod manual;
 pub mod placeholders;
 pub mod properties;
 mod release;
-mod security;
 mod settings;
 mod table;
 #[cfg(test)]
@@ -22,6 +20,7 @@ mod tests;
 pub mod text;
 mod topic;
 
+pub use self::settings::{Layer, Secret, Settings};
 pub use definition::Key;
 use definition::Type;
 use definition::{Setting, Update};
@@ -30,8 +29,6 @@ pub use error::ConfigError;
 pub use live::{LiveSettings, TopicConfigs};
 pub use properties::Properties;
 pub use release::MessageFormat;
-pub use security::Secret;
-pub use settings::{Layer, Settings};
 pub use table::{AUTHORIZERS, keys};
 pub use topic::{CompressionType, ThrottledReplicas, TimestampType, TopicConfig};
 

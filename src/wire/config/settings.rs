@@ -1,20 +1,22 @@
 //! A broker's settings at one moment: its file, under the cluster's defaults, under its own.
+//!
+//! A dozen of them decide where it listens and what it advertises, and some can be given for one
+//! listener, or for one SASL mechanism on it.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::definition::{FromValue, Value};
-use super::definition::{Support, Update};
-use super::security::without_listener;
+use super::definition::{FromValue, Support, Update, Value};
 use super::table::{self, AUTHORIZERS, NO_JAVA, RACK_AWARE_SELECTOR};
 use super::{
     ConfigError, Key, Properties, Setting, keys, nearest, placeholders, properties, release,
 };
-use crate::ids::BrokerId;
+use crate::ids::{Address, BrokerId, Endpoint, SecurityProtocol};
 
 /// The dynamic settings of brokers, kept under `/config/brokers`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -278,5 +280,241 @@ fn find(name: &str) -> Result<&'static Setting, ConfigError> {
     table::broker_setting(without_listener(name)?.unwrap_or(name)).ok_or_else(|| {
         let nearest = nearest(name, table::broker_settings().map(|setting| setting.name));
         ConfigError::UnknownBrokerSetting { name: name.to_owned(), nearest }
+    })
+}
+
+const CHECKED: &str = "listeners are checked when settings are made";
+
+impl Settings {
+    /// Where to bind. An empty host is every interface, and port 0 is any free port.
+    pub fn listeners(&self) -> Vec<Endpoint> {
+        self.parse_listeners().expect(CHECKED)
+    }
+
+    /// What to tell clients and peers. An empty host stands for this machine's canonical name, and
+    /// port 0 for the port that the listener of the same name was given.
+    pub fn advertised_listeners(&self) -> Vec<Endpoint> {
+        self.parse_advertised_listeners().expect(CHECKED)
+    }
+
+    /// The name of the listener on which brokers reach each other.
+    pub fn inter_broker_listener(&self) -> String {
+        let name = self.get(keys::INTER_BROKER_LISTENER_NAME);
+        name.unwrap_or_else(|| self.get(keys::SECURITY_INTER_BROKER_PROTOCOL)).to_uppercase()
+    }
+
+    /// The name of the listener that is kept for the controller, if one is.
+    pub fn control_plane_listener(&self) -> Option<String> {
+        self.get(keys::CONTROL_PLANE_LISTENER_NAME).map(|name| name.to_uppercase())
+    }
+
+    /// Where to serve metrics and health, if anywhere.
+    pub fn http_listener(&self) -> Option<Address> {
+        self.parse_http_listener().expect(CHECKED)
+    }
+
+    /// Hosts or addresses with a connection limit of their own.
+    pub fn max_connections_overrides(&self) -> Vec<(String, usize)> {
+        self.parse_max_connections_overrides().expect(CHECKED)
+    }
+
+    pub(super) fn check_listeners(&self) -> Result<(), ConfigError> {
+        let (bound, advertised) = (self.parse_listeners()?, self.parse_advertised_listeners()?);
+        self.parse_http_listener()?;
+        let overrides = self.parse_max_connections_overrides()?;
+        let has = |list: &[Endpoint], name: &str| list.iter().any(|one| one.listener == name);
+        let inter_broker = self.inter_broker_listener();
+        let control_plane = self.control_plane_listener();
+        let ports = bound.iter().map(|endpoint| endpoint.address.port).filter(|&port| port != 0);
+        let wildcard = (advertised.iter())
+            .find_map(|endpoint| endpoint.address.host.parse().ok().filter(IpAddr::is_unspecified));
+
+        let conflict = if let Some(port) = ports.duplicates().next() {
+            format!("listeners has port {port} twice")
+        } else if let Some(stray) = advertised.iter().find(|one| !has(&bound, &one.listener)) {
+            format!("advertised.listeners has {}, which is not in listeners", stray.listener)
+        } else if let Some(wildcard) = wildcard {
+            format!(
+                "{wildcard} cannot be advertised; set advertised.listeners to an address that \
+                 clients can reach"
+            )
+        } else if self.get(keys::INTER_BROKER_LISTENER_NAME).is_some()
+            && self.file.contains_key(keys::SECURITY_INTER_BROKER_PROTOCOL.name)
+        {
+            "Set only one of inter.broker.listener.name and security.inter.broker.protocol".into()
+        } else if !has(&advertised, &inter_broker) {
+            let names = advertised.iter().map(|endpoint| &endpoint.listener).join(", ");
+            format!(
+                "No listener named {inter_broker} is advertised; set inter.broker.listener.name \
+                 to one of: {names}"
+            )
+        } else if let Some(name) =
+            control_plane.filter(|name| *name == inter_broker || !has(&advertised, name))
+        {
+            format!(
+                "control.plane.listener.name is {name}, but must name an advertised listener \
+                 other than the inter-broker one"
+            )
+        } else if self.get(keys::MAX_CONNECTIONS_PER_IP) == 0 && overrides.is_empty() {
+            "max.connections.per.ip can be 0 only with max.connections.per.ip.overrides".into()
+        } else {
+            return Ok(());
+        };
+        Err(ConfigError::Conflict(conflict))
+    }
+
+    fn parse_listeners(&self) -> Result<Vec<Endpoint>, ConfigError> {
+        let (host, port) = (self.get(keys::HOST_NAME), self.get(keys::PORT));
+        let list = self.get(keys::LISTENERS).unwrap_or_else(|| plaintext(host, port));
+        self.parse_endpoints(keys::LISTENERS, &list)
+    }
+
+    fn parse_advertised_listeners(&self) -> Result<Vec<Endpoint>, ConfigError> {
+        let (host, port) = (self.get(keys::ADVERTISED_HOST_NAME), self.get(keys::ADVERTISED_PORT));
+        let list = match self.get(keys::ADVERTISED_LISTENERS) {
+            Some(list) => list,
+            None if host.is_none() && port.is_none() => return self.parse_listeners(),
+            None => plaintext(
+                host.unwrap_or_else(|| self.get(keys::HOST_NAME)),
+                port.unwrap_or_else(|| self.get(keys::PORT)),
+            ),
+        };
+        self.parse_endpoints(keys::ADVERTISED_LISTENERS, &list)
+    }
+
+    fn parse_endpoints<T>(&self, key: Key<T>, list: &str) -> Result<Vec<Endpoint>, ConfigError> {
+        let protocols = self.parse_protocol_map()?;
+        let mut endpoints: Vec<Endpoint> = Vec::new();
+        for entry in entries(list) {
+            let invalid = |reason: &str| invalid(key, entry, reason);
+            let (listener, address) = (entry.split_once("://"))
+                .and_then(|(name, address)| Some((name.to_uppercase(), address.parse().ok()?)))
+                .ok_or_else(|| invalid("Expected NAME://HOST:PORT"))?;
+            let protocol = *(protocols.get(&listener))
+                .ok_or_else(|| invalid("The name is not in listener.security.protocol.map"))?;
+            if endpoints.iter().any(|earlier| earlier.listener == listener) {
+                return Err(invalid("Each listener must have a name of its own"));
+            }
+            endpoints.push(Endpoint { listener, protocol, address });
+        }
+        Ok(endpoints)
+    }
+
+    fn parse_protocol_map(&self) -> Result<HashMap<String, SecurityProtocol>, ConfigError> {
+        let key = keys::LISTENER_SECURITY_PROTOCOL_MAP;
+        self.parse_map(key, "Expected NAME:PROTOCOL", |name, protocol| {
+            Some((name.to_uppercase(), SecurityProtocol::named(protocol)?))
+        })
+    }
+
+    fn parse_max_connections_overrides(&self) -> Result<Vec<(String, usize)>, ConfigError> {
+        let key = keys::MAX_CONNECTIONS_PER_IP_OVERRIDES;
+        self.parse_map(key, "Expected HOST:COUNT", |host, count| {
+            Some((host.trim_matches(['[', ']']).to_owned(), count.parse().ok()?))
+        })
+    }
+
+    /// Reads `LEFT:RIGHT,LEFT:RIGHT`.
+    fn parse_map<T, Map: FromIterator<T>>(
+        &self,
+        key: Key<String>,
+        expected: &str,
+        parse: impl Fn(&str, &str) -> Option<T>,
+    ) -> Result<Map, ConfigError> {
+        let list = self.get(key);
+        let pairs = entries(&list).map(|entry| {
+            let pair = entry.rsplit_once(':');
+            pair.and_then(|(left, right)| parse(left.trim(), right.trim()))
+                .ok_or_else(|| invalid(key, entry, expected))
+        });
+        pairs.collect()
+    }
+
+    fn parse_http_listener(&self) -> Result<Option<Address>, ConfigError> {
+        let key = keys::ZURAU_HTTP_LISTENER;
+        let parse = |text: String| {
+            let address = text.strip_prefix("http://").unwrap_or(&text).parse();
+            address.map_err(|_| invalid(key, &text, "Expected HOST:PORT"))
+        };
+        self.get(key).map(parse).transpose()
+    }
+}
+
+/// The listener that the settings from before `listeners` describe.
+fn plaintext(host: String, port: i32) -> String {
+    format!("PLAINTEXT://{host}:{port}")
+}
+
+fn entries(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|entry| !entry.is_empty())
+}
+
+fn invalid<T>(key: Key<T>, value: &str, reason: &str) -> ConfigError {
+    ConfigError::Invalid { name: key.name.into(), value: value.into(), reason: reason.into() }
+}
+
+const PREFIX: &str = "listener.name.";
+
+/// The value of a password setting. It cannot be printed by accident.
+pub struct Secret(pub String);
+
+impl Settings {
+    /// The file's names and values as they were given, unknown names included.
+    pub fn file(&self) -> &Properties {
+        &self.file
+    }
+
+    /// These settings, with each `listener.name.LISTENER.NAME` in place of `NAME`.
+    pub fn for_listener(&self, listener: &str) -> Result<Self, ConfigError> {
+        Self::new(overridden(self.file.clone(), &format!("{PREFIX}{listener}.")))
+    }
+
+    /// Likewise with each `listener.name.LISTENER.MECHANISM.NAME`. As in Kafka, a broker takes
+    /// `sasl.jaas.config` only in that form.
+    pub fn for_mechanism(&self, listener: &str, mechanism: &str) -> Result<Self, ConfigError> {
+        let mut file = self.for_listener(listener)?.file;
+        file.remove(keys::SASL_JAAS_CONFIG.name);
+        Self::new(overridden(file, &format!("{PREFIX}{listener}.{mechanism}.")))
+    }
+
+    /// `listener.name.LISTENER.max.connections`, which holds in addition to `max.connections`.
+    pub fn max_connections_on(&self, listener: &str) -> Option<usize> {
+        let mut entries = self.layers().into_iter().flat_map(|(_, layer)| layer);
+        let is_its =
+            |name| limited_listener(name).is_some_and(|it| it.eq_ignore_ascii_case(listener));
+        entries.find(|(name, _)| is_its(name))?.1.trim().parse().ok()
+    }
+}
+
+fn overridden(mut file: Properties, prefix: &str) -> Properties {
+    let prefix = prefix.to_lowercase();
+    let own: Vec<(String, String)> = (file.iter())
+        .filter_map(|(name, text)| {
+            Some((name.to_lowercase().strip_prefix(&prefix)?.into(), text.clone()))
+        })
+        .collect();
+    file.extend(own);
+    file
+}
+
+/// The listener in a name of the form `listener.name.LISTENER.max.connections`.
+pub(super) fn limited_listener(name: &str) -> Option<&str> {
+    name.strip_prefix(PREFIX)?.strip_suffix(keys::MAX_CONNECTIONS.name)?.strip_suffix('.')
+}
+
+/// The name without its listener and mechanism, if it has such a prefix. Only security settings,
+/// `max.connections` and `num.network.threads` may have one.
+fn without_listener(name: &str) -> Result<Option<&str>, ConfigError> {
+    let Some(prefixed) = name.strip_prefix(PREFIX) else { return Ok(None) };
+    if limited_listener(name).is_some() {
+        return Ok(Some(keys::MAX_CONNECTIONS.name));
+    }
+    let families =
+        ["ssl.", "sasl.", "connections.max.reauth.", "principal.builder.", "num.network.threads"];
+    let mut rests = prefixed.match_indices('.').take(2).map(|(dot, _)| &prefixed[dot + 1..]);
+    let plain = rests.find(|rest| families.iter().any(|family| rest.starts_with(family)));
+    plain.map(Some).ok_or_else(|| {
+        let lack = "has only TLS, SASL and max.connections settings for a single listener";
+        ConfigError::Refused { name: name.to_owned(), lack }
     })
 }

@@ -3,7 +3,7 @@
 
 use bytes::{Buf, BufMut};
 
-use super::header::LOG_OVERHEAD;
+use super::batch::LOG_OVERHEAD;
 use super::{Batch, BatchHeader, Batches, Compression, Corrupt, Headers, Magic, Record};
 use crate::ids::Offset;
 

@@ -10,19 +10,19 @@ mod convert;
 mod validation;
 // The storage layer's fuzz targets take their batches from here, so it is in every build.
 pub mod fuzz;
-mod header;
 mod legacy;
-mod lz4;
 mod records;
 #[cfg(test)]
 mod tests;
 mod varint;
 
-pub use batch::{Batch, Batches, Corrupt, Marker, Outcome};
+pub use self::batch::{
+    Batch, BatchHeader, Batches, Compression, Corrupt, Magic, Marker, NO_TIMESTAMP, Outcome,
+    sequence_after,
+};
 pub use builder::BatchBuilder;
 pub use codec::{MAX_DECOMPRESSED_BYTES, decompressed_by_thread};
 pub use convert::{CannotConvert, Retained, down_convert};
-pub use header::{BatchHeader, Compression, Magic, NO_TIMESTAMP, sequence_after};
 pub use records::{Header, Headers, Record, Records};
 pub use validation::{Checked, InvalidBatch, Origin, Rules, check};
 

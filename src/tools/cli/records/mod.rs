@@ -6,10 +6,7 @@ mod console_producer;
 mod consumer_groups;
 mod consumer_perf;
 mod dump_log;
-mod formatter;
-mod line_format;
 mod producer_perf;
-mod tool_properties;
 
 #[derive(clap::Subcommand)]
 pub enum Tool {

@@ -3,13 +3,11 @@
 //! A GET changes nothing. Every request passes the [`guard`] first.
 
 mod demo;
-mod groups;
+mod details;
 mod guard;
 mod messages;
 mod page;
 mod stream;
-mod topics;
-mod znodes;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -95,16 +93,16 @@ impl Listener {
         let console = Arc::new(Console { observer, guard, demo: classroom.map(Demo::new) });
         let mut cluster = Router::new()
             .route("/api/stream", get(stream::subscribe))
-            .route("/api/topic", get(topics::describe))
-            .route("/api/topic/settings", get(topics::settings).post(topics::configure))
-            .route("/api/topic/segments", get(topics::segments))
-            .route("/api/topic/create", post(topics::create))
-            .route("/api/topic/grow", post(topics::grow))
-            .route("/api/topic/delete", post(topics::delete))
-            .route("/api/topic/elect", post(topics::elect))
+            .route("/api/topic", get(details::describe))
+            .route("/api/topic/settings", get(details::settings).post(details::configure))
+            .route("/api/topic/segments", get(details::segments))
+            .route("/api/topic/create", post(details::create))
+            .route("/api/topic/grow", post(details::grow))
+            .route("/api/topic/delete", post(details::delete))
+            .route("/api/topic/elect", post(details::elect))
             .route("/api/messages", get(messages::find).post(messages::send))
-            .route("/api/group", get(groups::describe))
-            .route("/api/znode", get(znodes::describe));
+            .route("/api/group", get(details::describe_group))
+            .route("/api/znode", get(details::describe_znode));
         if let Some(demo) = &console.demo {
             cluster = cluster.nest("/api/demo", demo.routes());
         }

@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use zurau_wire::clock::now_ms;
 use zurau_wire::ids::{TopicName, TopicPartition};
 
-use super::{State, groups};
+use super::{State, details};
 use crate::console::Observer;
 use crate::console::observer::ClusterStats;
 
@@ -41,7 +41,7 @@ pub async fn subscribe(console: State, Query(focus): Query<Focus>) -> impl IntoR
     let mut parts = vec![
         changes(&observer.layout, FAST_PUSH, |layout| event("layout", layout)),
         changes(&observer.stats, SLOW_PUSH, |stats| event("vitals", summary(stats))),
-        changes(&observer.groups, SLOW_PUSH, |all| event("groups", groups::summary(all))),
+        changes(&observer.groups, SLOW_PUSH, |all| event("groups", details::group_summary(all))),
         changes(&observer.timeline, FAST_PUSH, move |timeline| {
             let entries = timeline.since(std::mem::replace(&mut seen, timeline.revision()));
             event("events", entries.collect_vec())

@@ -1,9 +1,8 @@
 //! Follows a cluster from outside, and keeps the last known state of anything unreachable.
 //!
 //! ZooKeeper is followed through watches ([`znodes`]). Brokers and groups are polled once a second
-//! ([`probe`], [`groups`]), and zurau brokers also stream their decisions ([`decisions`]).
+//! ([`probe`], [`groups`]), and zurau brokers also stream their decisions.
 
-mod decisions;
 mod groups;
 mod layout;
 mod probe;

@@ -2,7 +2,7 @@ use itertools::Itertools;
 
 use super::Operation::*;
 use super::Resource::{Cluster, Group, Topic};
-use super::index::Index;
+use super::authorizer::Index;
 use super::*;
 use crate::config::Settings;
 

@@ -1,15 +1,25 @@
-//! The SASL mechanisms, both sides, as exchanges of tokens without I/O.
+//! The SASL mechanisms PLAIN and SCRAM (RFC 5802) as exchanges of tokens without I/O, and the
+//! credentials that are stored in place of passwords. [`Login`] is the client's side, and
+//! [`Exchange`] the broker's.
 
-mod client;
-mod scram;
-mod server;
+#[cfg(test)]
+mod tests;
 
-pub use client::Login;
-pub use scram::{Credential, Credentials, Hash};
-pub use server::{EnabledMechanisms, Exchange, Progress};
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hmac::{Hmac, KeyInit, Mac};
+use itertools::Itertools;
+use parking_lot::RwLock;
+use sha2::{Digest, Sha256, Sha512};
+use subtle::ConstantTimeEq;
 
 use super::SetupError;
-use crate::config::{Settings, keys};
+use super::jaas::{self, Module};
+use crate::config::{Properties, Settings, keys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mechanism {
@@ -68,5 +78,383 @@ impl Mechanism {
     }
 }
 
-#[cfg(test)]
-mod tests;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Hash {
+    Sha256,
+    Sha512,
+}
+
+/// Evaluates an expression with the type `H` standing for a [`Hash`].
+macro_rules! with_hash {
+    ($hash:expr, $body:expr) => {
+        match $hash {
+            Hash::Sha256 => {
+                type H = Sha256;
+                $body
+            }
+            Hash::Sha512 => {
+                type H = Sha512;
+                $body
+            }
+        }
+    };
+}
+
+impl Hash {
+    fn digest(self, bytes: &[u8]) -> Vec<u8> {
+        with_hash!(self, H::digest(bytes).to_vec())
+    }
+
+    fn hmac(self, key: &[u8], message: &str) -> Vec<u8> {
+        with_hash!(self, {
+            let mac = Hmac::<H>::new_from_slice(key).expect("HMAC takes a key of any length");
+            mac.chain_update(message).finalize().into_bytes().to_vec()
+        })
+    }
+
+    fn salted(self, password: &str, salt: &[u8], iterations: u32) -> Vec<u8> {
+        with_hash!(self, {
+            let mut salted = vec![0; H::output_size()];
+            pbkdf2::pbkdf2_hmac::<H>(password.as_bytes(), salt, iterations, &mut salted);
+            salted
+        })
+    }
+}
+
+/// Prints as Kafka stores it under `/config/users`.
+#[derive(Clone)]
+pub struct Credential {
+    hash: Hash,
+    salt: Vec<u8>,
+    iterations: u32,
+    stored_key: Vec<u8>,
+    server_key: Vec<u8>,
+}
+
+impl Credential {
+    pub const ITERATIONS: RangeInclusive<u32> = 4096..=1_000_000;
+
+    /// With a fresh salt.
+    pub fn new(hash: Hash, password: &str, iterations: u32) -> Self {
+        Self::derive(hash, password, nonce().into_bytes(), iterations).0
+    }
+
+    /// Also gives the client key, which only the holder of the password can know.
+    fn derive(hash: Hash, password: &str, salt: Vec<u8>, iterations: u32) -> (Self, Vec<u8>) {
+        let salted = hash.salted(password, &salt, iterations);
+        let (client_key, server_key) =
+            (hash.hmac(&salted, "Client Key"), hash.hmac(&salted, "Server Key"));
+        (
+            Self { hash, salt, iterations, stored_key: hash.digest(&client_key), server_key },
+            client_key,
+        )
+    }
+
+    fn parse(hash: Hash, text: &str) -> Option<Self> {
+        let bytes = |name| BASE64_STANDARD.decode(field(text, name).ok()?).ok();
+        let iterations = field(text, "iterations").ok()?.parse().ok();
+        Some(Self {
+            hash,
+            salt: bytes("salt")?,
+            iterations: iterations.filter(|count| count >= Self::ITERATIONS.start())?,
+            stored_key: bytes("stored_key")?,
+            server_key: bytes("server_key")?,
+        })
+    }
+
+    /// Turns the client key into the proof for a conversation, and the proof back into the key.
+    fn mask(&self, bytes: &[u8], conversation: &str) -> Vec<u8> {
+        let signature = self.hash.hmac(&self.stored_key, conversation);
+        bytes.iter().zip(signature).map(|(byte, mask)| byte ^ mask).collect()
+    }
+
+    fn accepts(&self, proof: &[u8], conversation: &str) -> bool {
+        self.hash.digest(&self.mask(proof, conversation)).ct_eq(&self.stored_key).into()
+    }
+
+    /// The server's last message, which shows that it holds this credential.
+    fn signature(&self, conversation: &str) -> String {
+        format!("v={}", BASE64_STANDARD.encode(self.hash.hmac(&self.server_key, conversation)))
+    }
+}
+
+impl fmt::Display for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [salt, stored, server] =
+            [&self.salt, &self.stored_key, &self.server_key].map(|it| BASE64_STANDARD.encode(it));
+        let iterations = self.iterations;
+        write!(f, "salt={salt},stored_key={stored},server_key={server},iterations={iterations}")
+    }
+}
+
+/// The credentials under `/config/users`.
+#[derive(Default)]
+pub struct Credentials(RwLock<HashMap<(String, Mechanism), Credential>>);
+
+impl Credentials {
+    /// Replaces a user's credentials with those among its settings.
+    pub fn set(&self, user: &str, settings: &Properties) {
+        let mut all = self.0.write();
+        for hash in [Hash::Sha256, Hash::Sha512] {
+            let (key, name) =
+                ((user.to_owned(), Mechanism::Scram(hash)), Mechanism::Scram(hash).name());
+            all.remove(&key);
+            match settings.get(name).map(|text| Credential::parse(hash, text)) {
+                Some(Some(credential)) => drop(all.insert(key, credential)),
+                Some(None) => tracing::warn!("the {name} credential of user {user:?} is malformed"),
+                None => {}
+            }
+        }
+    }
+
+    fn get(&self, user: &str, hash: Hash) -> Option<Credential> {
+        self.0.read().get(&(user.to_owned(), Mechanism::Scram(hash))).cloned()
+    }
+}
+
+/// 122 random bits from the operating system.
+fn nonce() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+/// A value in `name=value,name=value`.
+fn field<'a>(message: &'a str, name: &str) -> Result<&'a str, Rejected> {
+    let value = message.split(',').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+    value.ok_or(Rejected::Malformed)
+}
+
+fn bytes_field(message: &str, name: &str) -> Result<Vec<u8>, Rejected> {
+    BASE64_STANDARD.decode(field(message, name)?).map_err(|_| Rejected::Malformed)
+}
+
+/// Who we log in as.
+pub struct Login {
+    pub mechanism: Mechanism,
+    pub user: String,
+    password: String,
+}
+
+/// A login that waits for the broker's next token.
+pub enum Attempt {
+    Plain,
+    ScramBegun { hash: Hash, first: String },
+    ScramProven { signature: String },
+}
+
+impl Login {
+    /// From the mechanism's own login module, or else from any that has a name and a password.
+    pub(super) fn new(
+        mechanism: Mechanism,
+        modules: &[Module],
+        setting: &str,
+    ) -> Result<Self, SetupError> {
+        let own = modules.iter().filter(|module| module.class.ends_with(mechanism.login_module()));
+        let login = own.chain(modules).find_map(|Module { options, .. }| {
+            let (user, password) = (options.get("username")?, options.get("password")?);
+            Some(Self { mechanism, user: user.clone(), password: password.clone() })
+        });
+        login.ok_or_else(|| {
+            SetupError::Missing(format!(
+                "Logging in with {} needs a username and a password, in {setting} or in the JAAS file",
+                mechanism.name()
+            ))
+        })
+    }
+
+    /// The first token.
+    pub fn begin(&self) -> (Attempt, String) {
+        let Mechanism::Scram(hash) = self.mechanism else {
+            return (Attempt::Plain, format!("\0{}\0{}", self.user, self.password));
+        };
+        let first =
+            format!("n={},r={}", self.user.replace('=', "=3D").replace(',', "=2C"), nonce());
+        let token = format!("n,,{first}");
+        (Attempt::ScramBegun { hash, first }, token)
+    }
+
+    /// Takes the broker's token, and gives the next one unless the login is complete.
+    pub fn step(
+        &self,
+        attempt: Attempt,
+        token: &[u8],
+    ) -> Result<Option<(Attempt, String)>, Rejected> {
+        let token = str::from_utf8(token).map_err(|_| Rejected::Malformed)?;
+        match attempt {
+            Attempt::Plain => Ok(None),
+            Attempt::ScramBegun { hash, first } => self.prove(hash, &first, token).map(Some),
+            Attempt::ScramProven { signature } if token.split(',').next() == Some(&signature) => {
+                Ok(None)
+            }
+            Attempt::ScramProven { .. } => Err(Rejected::Impostor),
+        }
+    }
+
+    fn prove(
+        &self,
+        hash: Hash,
+        first: &str,
+        challenge: &str,
+    ) -> Result<(Attempt, String), Rejected> {
+        let nonce = field(challenge, "r")?;
+        let iterations = field(challenge, "i")?.parse().map_err(|_| Rejected::Malformed)?;
+        if !nonce.starts_with(field(first, "r")?) || !Credential::ITERATIONS.contains(&iterations) {
+            return Err(Rejected::Malformed);
+        }
+        let salt = bytes_field(challenge, "s")?;
+        let (credential, client_key) = Credential::derive(hash, &self.password, salt, iterations);
+        // `biws` is `n,,` in Base64: no channel binding.
+        let unproven = format!("c=biws,r={nonce}");
+        let conversation = format!("{first},{challenge},{unproven}");
+        let proof = BASE64_STANDARD.encode(credential.mask(&client_key, &conversation));
+        let signature = credential.signature(&conversation);
+        Ok((Attempt::ScramProven { signature }, format!("{unproven},p={proof}")))
+    }
+}
+
+/// The mechanisms of one listener.
+pub struct EnabledMechanisms {
+    /// Each mechanism, with the time after which a client must log in again, if there is one.
+    pub mechanisms: Vec<(Mechanism, Option<Duration>)>,
+    pub failure_delay: Duration,
+    passwords: HashMap<String, String>,
+}
+
+impl EnabledMechanisms {
+    pub(super) fn new(settings: &Settings, listener: &str) -> Result<Self, SetupError> {
+        let (mut mechanisms, mut passwords) = (Vec::new(), HashMap::new());
+        for mechanism in Mechanism::enabled(settings, listener)? {
+            let own = settings.for_mechanism(listener, mechanism.name())?;
+            let lifetime = own.millis(keys::CONNECTIONS_MAX_REAUTH_MS);
+            mechanisms.push((mechanism, Some(lifetime).filter(|lifetime| !lifetime.is_zero())));
+            if mechanism == Mechanism::Plain {
+                passwords = Self::passwords(settings, listener)?;
+            }
+        }
+        let failure_delay = settings.millis(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS);
+        Ok(Self { mechanisms, failure_delay, passwords })
+    }
+
+    fn passwords(
+        settings: &Settings,
+        listener: &str,
+    ) -> Result<HashMap<String, String>, SetupError> {
+        let (modules, setting) = jaas::of_listener(settings, listener, Mechanism::Plain.name())?;
+        let ours =
+            modules.into_iter().filter(|it| it.class.ends_with(Mechanism::Plain.login_module()));
+        // Reversed, so that a user's first entry is the one that stays.
+        let users =
+            (ours.rev().flat_map(|module| module.options)).filter_map(|(name, password)| {
+                Some((name.strip_prefix("user_")?.to_owned(), password))
+            });
+        Some(users.collect::<HashMap<_, _>>()).filter(|users| !users.is_empty()).ok_or_else(|| {
+            SetupError::Missing(format!(
+                "PLAIN needs a PlainLoginModule with user_NAME options, in {setting} or in the \
+                 KafkaServer section of the JAAS file"
+            ))
+        })
+    }
+}
+
+/// A login that waits for the client's next token.
+pub enum Exchange {
+    Begun(Mechanism),
+    Challenged(Box<Challenge>),
+}
+
+pub struct Challenge {
+    user: String,
+    credential: Credential,
+    nonce: String,
+    /// The messages so far, over which both sides sign.
+    conversation: String,
+}
+
+pub enum Progress {
+    Continues(Exchange),
+    LoggedIn { user: String },
+}
+
+impl Exchange {
+    /// Who the client says it is, if this token or an earlier one says so. Nothing is proven yet.
+    pub fn claimed_user(&self, token: &[u8]) -> Option<String> {
+        let token = str::from_utf8(token).unwrap_or_default();
+        match self {
+            // In a token with other than three parts, the second might be the password.
+            Self::Begun(Mechanism::Plain) => {
+                token.split('\0').collect_tuple().map(|(_, user, _)| user.to_owned())
+            }
+            Self::Begun(Mechanism::Scram(_)) => {
+                field(token.splitn(3, ',').nth(2)?, "n").ok().map(unescaped)
+            }
+            Self::Challenged(challenge) => Some(challenge.user.clone()),
+        }
+    }
+
+    /// Takes the client's token, and gives the one to answer with.
+    pub fn step(
+        self,
+        token: &[u8],
+        offer: &EnabledMechanisms,
+        credentials: &Credentials,
+    ) -> Result<(Progress, String), Rejected> {
+        let token = str::from_utf8(token).map_err(|_| Rejected::Malformed)?;
+        match self {
+            Self::Begun(Mechanism::Plain) => Ok((plain(token, offer)?, String::new())),
+            Self::Begun(Mechanism::Scram(hash)) => challenge(token, hash, credentials),
+            Self::Challenged(challenge) => verify(token, *challenge),
+        }
+    }
+}
+
+fn plain(token: &str, offer: &EnabledMechanisms) -> Result<Progress, Rejected> {
+    let (acting_as, user, password) =
+        token.split('\0').collect_tuple().ok_or(Rejected::Malformed)?;
+    let expected = offer.passwords.get(user).filter(|_| !password.is_empty());
+    if !expected.is_some_and(|expected| expected.as_bytes().ct_eq(password.as_bytes()).into()) {
+        return Err(Rejected::Credentials);
+    }
+    if !acting_as.is_empty() && acting_as != user {
+        return Err(Rejected::OtherUser);
+    }
+    Ok(Progress::LoggedIn { user: user.to_owned() })
+}
+
+fn challenge(
+    token: &str,
+    hash: Hash,
+    credentials: &Credentials,
+) -> Result<(Progress, String), Rejected> {
+    let after_flag = token.strip_prefix("n,").ok_or(Rejected::Malformed)?;
+    let (acting_as, first) = after_flag.split_once(',').ok_or(Rejected::Malformed)?;
+    let name = field(first, "n")?;
+    if !acting_as.is_empty() && field(acting_as, "a")? != name {
+        return Err(Rejected::OtherUser);
+    }
+    let user = unescaped(name);
+    // A delegation token's id is not a user's name, and tokens are not offered.
+    let is_token = field(first, "tokenauth").is_ok_and(|flag| flag.eq_ignore_ascii_case("true"));
+    let credential =
+        credentials.get(&user, hash).filter(|_| !is_token).ok_or(Rejected::Credentials)?;
+    let nonce = format!("{}{}", field(first, "r")?, nonce());
+    let salt = BASE64_STANDARD.encode(&credential.salt);
+    let answer = format!("r={nonce},s={salt},i={}", credential.iterations);
+    let challenge =
+        Challenge { user, credential, nonce, conversation: format!("{first},{answer}") };
+    Ok((Progress::Continues(Exchange::Challenged(Box::new(challenge))), answer))
+}
+
+fn unescaped(scram_name: &str) -> String {
+    scram_name.replace("=2C", ",").replace("=3D", "=")
+}
+
+fn verify(token: &str, challenge: Challenge) -> Result<(Progress, String), Rejected> {
+    let Challenge { user, credential, nonce, conversation } = challenge;
+    let (unproven, _) = token.rsplit_once(",p=").ok_or(Rejected::Malformed)?;
+    let conversation = format!("{conversation},{unproven}");
+    // librdkafka before 2.6.1 puts its own nonce in front once more.
+    let is_fresh = field(unproven, "r")?.ends_with(&nonce);
+    if !is_fresh || !credential.accepts(&bytes_field(token, "p")?, &conversation) {
+        return Err(Rejected::Credentials);
+    }
+    Ok((Progress::LoggedIn { user }, credential.signature(&conversation)))
+}

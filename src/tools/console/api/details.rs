@@ -1,4 +1,4 @@
-//! One topic: its offsets, settings and files, and the changes that can be made to it.
+//! The routes about one topic, group or znode: its details, and the changes that can be made to it.
 
 use std::collections::BTreeMap;
 
@@ -8,13 +8,14 @@ use axum::body::Bytes;
 use axum::extract::{Query, RawQuery};
 use itertools::Itertools;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use zurau_client::admin::{ConfigChange, ConfigResource, Election, Layout};
 use zurau_wire::config::{Source, properties};
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::protocol::ErrorCode;
 
 use super::{Answer, State};
+use crate::console::observer::{Groups, Payload};
 
 #[derive(Deserialize)]
 pub struct Topic {
@@ -142,4 +143,62 @@ pub async fn elect(console: State, Json(Topic { topic }): Json<Topic>) -> Answer
 fn refuse_internal(topic: &TopicName) -> anyhow::Result<()> {
     ensure!(!topic.is_internal(), "{topic} belongs to the brokers, and stays as it is");
     Ok(())
+}
+
+#[derive(Deserialize)]
+pub struct Named {
+    name: String,
+}
+
+pub fn group_summary(groups: &Groups) -> Value {
+    let lines = groups.known.iter().map(|(name, group)| {
+        json!({
+            "name": name,
+            "state": group.description.state,
+            "members": group.description.members.len(),
+            "partitions": group.partitions.len(),
+            "lag": group.lag,
+            "growing": group.history.keeps_growing(),
+            "history": group.history.latest(60),
+            "heard_ms": group.heard_ms,
+        })
+    });
+    json!({"trouble": groups.trouble, "list": lines.collect::<Vec<_>>()})
+}
+
+pub async fn describe_group(console: State, Query(Named { name }): Query<Named>) -> Answer {
+    let groups = console.observer.groups.borrow();
+    let group = groups.known.get(&name).with_context(|| format!("There is no group {name:?}"))?;
+    Ok(Json(json!(group)))
+}
+
+const SHOWN_BYTES: usize = 64 << 10;
+const SHOWN_CHILDREN: usize = 1000;
+/// Below these lie SCRAM credentials, brokers' encrypted passwords and delegation tokens. Another
+/// cluster's chroot may lie in this tree, so they count anywhere in a path.
+const MAY_HOLD_SECRETS: [&str; 3] = ["/config/users/", "/config/brokers/", "/delegation_token/"];
+
+#[derive(Deserialize)]
+pub struct Znode {
+    path: String,
+}
+
+pub async fn describe_znode(console: State, Query(Znode { path }): Query<Znode>) -> Answer {
+    let zookeeper = console.observer.zookeeper()?;
+    let (znode, children) = tokio::try_join!(zookeeper.get(&path), zookeeper.list(&path))?;
+    let (data, stat) = znode.with_context(|| format!("There is no znode {path}"))?;
+    let mut children = children.unwrap_or_default();
+    children.sort_by_key(|name| name.parse::<u64>().ok());
+    children.truncate(SHOWN_CHILDREN);
+    let is_secret = MAY_HOLD_SECRETS.iter().any(|place| path.contains(place));
+    Ok(Json(json!({
+        "data": (!is_secret).then(|| Payload::new(&data, SHOWN_BYTES)),
+        "children": children,
+        "child_count": stat.num_children,
+        "version": stat.version,
+        "czxid": stat.czxid.to_string(),
+        "created_ms": stat.ctime,
+        "modified_ms": stat.mtime,
+        "owner": (stat.ephemeral_owner != 0).then(|| format!("{:#x}", stat.ephemeral_owner)),
+    })))
 }

@@ -2,8 +2,6 @@
 //!
 //! A change is written to ZooKeeper. Every broker, this one too, applies it from there.
 
-mod loggers;
-
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
@@ -16,6 +14,7 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
     incremental_alter_configs_response,
 };
+use tracing::level_filters::LevelFilter;
 use zurau_client::admin::{ConfigChange, ConfigResource};
 use zurau_wire::config::{
     self, ConfigError, Described, Layer, Properties, Settings, Source, TopicConfig,
@@ -26,6 +25,7 @@ use zurau_wire::security::acl::{Operation, Resource};
 use zurau_zk::ConfigEntity;
 
 use super::refusal::Refusal;
+use crate::server::logging::{Loggers, ROOT};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
@@ -112,7 +112,7 @@ async fn describe_configs(
             }
             ConfigResource::Broker(Some(_)) => Ok(settings.describe_broker()),
             ConfigResource::Broker(None) => Ok(settings.describe_cluster_default()),
-            ConfigResource::Loggers(_) => Ok(loggers::describe(&broker.loggers)),
+            ConfigResource::Loggers(_) => Ok(describe_loggers(&broker.loggers)),
         });
         let (error_code, error_message) = Refusal::fields(&described);
         let wanted: Option<HashSet<&str>> =
@@ -262,7 +262,7 @@ impl Edit {
                 Err(Refusal::invalid("Loggers are changed only by IncrementalAlterConfigs"))
             }
             ConfigResource::Loggers(_) => {
-                loggers::alter(&broker.loggers, &self.changes, self.validate_only)
+                alter_loggers(&broker.loggers, &self.changes, self.validate_only)
             }
         }
     }
@@ -339,4 +339,48 @@ impl Edit {
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+const LEVELS: [(&str, LevelFilter); 6] = [
+    ("FATAL", LevelFilter::OFF),
+    ("ERROR", LevelFilter::ERROR),
+    ("WARN", LevelFilter::WARN),
+    ("INFO", LevelFilter::INFO),
+    ("DEBUG", LevelFilter::DEBUG),
+    ("TRACE", LevelFilter::TRACE),
+];
+
+/// A broker's loggers are settings whose values are log4j's levels. They last until it stops.
+fn describe_loggers(loggers: &Loggers) -> Vec<Described> {
+    let described = loggers.levels().into_iter().map(|(name, level)| Described {
+        name: name.to_owned(),
+        value: LEVELS.iter().find(|(_, it)| *it == level).map(|(word, _)| word.to_string()),
+        source: Source::Logger,
+        read_only: false,
+        sensitive: false,
+        synonyms: Vec::new(),
+    });
+    described.collect()
+}
+
+/// Makes all of the changes or none.
+fn alter_loggers(loggers: &Loggers, changes: &Changes, validate_only: bool) -> Result<(), Refusal> {
+    let known = loggers.levels();
+    let levels = changes.iter().map(|(name, change)| match change {
+        _ if !known.contains_key(name.as_str()) => {
+            Err(format!("Logger {name} does not exist; there are {}", known.keys().join(", ")))
+        }
+        ConfigChange::Set(word) => match LEVELS.iter().find(|(it, _)| it == word) {
+            Some(&(_, level)) => Ok((name, Some(level))),
+            None => Err(format!("{word} is not one of {}", LEVELS.map(|(it, _)| it).join(", "))),
+        },
+        ConfigChange::Delete if name == ROOT => Err("The root logger needs a level".to_owned()),
+        ConfigChange::Delete => Ok((name, None)),
+        _ => Err(format!("The level of {name} can only be set or deleted")),
+    });
+    let levels: Vec<_> = levels.try_collect().map_err(Refusal::invalid)?;
+    if !validate_only {
+        levels.into_iter().for_each(|(name, level)| loggers.set(name, level));
+    }
+    Ok(())
 }

@@ -1,30 +1,65 @@
-//! What a broker verifies before it registers: that its advertised addresses are its own, and
-//! that it can connect to itself as its peers will.
-//!
-//! Only the listeners between brokers are dialled. Behind NAT or a published container port, the
-//! address of any other listener may work for outside clients alone.
+//! Turns the addresses in the settings into bound sockets and into the endpoints to advertise,
+//! and checks that those lead where they should.
 
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 use anyhow::bail;
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
 use zurau_client::{Connection, ConnectionOptions};
 use zurau_wire::config::{Settings, keys};
-use zurau_wire::ids::{BrokerId, BrokerInfo, Endpoint};
+use zurau_wire::ids::{BrokerEpoch, BrokerId, BrokerInfo, Endpoint};
 use zurau_wire::protocol::FrameReader;
 use zurau_wire::security::sasl::{
     Credentials, EnabledMechanisms, Exchange, Login, Mechanism, Progress, Rejected,
 };
 use zurau_wire::security::{Dialer, Peers};
-use zurau_zk::{ConfigEntity, QuotaName, Registration, Zookeeper};
+use zurau_zk::{ConfigEntity, Error, QuotaName, Registration, Subject, Zookeeper};
 
-use super::peer_listeners;
-use crate::server::listener::Listener;
+use super::listener::{Listener, resolve};
+
+/// The endpoints to register, with what the settings leave open filled in.
+pub fn advertised(settings: &Settings, bound: &[Listener]) -> Vec<Endpoint> {
+    let mut endpoints = settings.advertised_listeners();
+    for Endpoint { listener, address, .. } in &mut endpoints {
+        if address.host.is_empty() {
+            address.host = canonical_host_name();
+        }
+        let same = bound.iter().find(|bound| bound.endpoint.listener == *listener);
+        if let (0, Some(same)) = (address.port, same) {
+            address.port = same.endpoint.address.port;
+        }
+    }
+    endpoints
+}
+
+/// As Java finds it: the name that this machine's address resolves back to, provided that it leads
+/// to that address again, and otherwise the address.
+fn canonical_host_name() -> String {
+    let own = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let Ok(Some(address)) = resolve(&own, 0) else { return own };
+    let leads_back = |name: &String| {
+        (name.as_str(), 0).to_socket_addrs().is_ok_and(|mut all| all.any(|it| it == address))
+    };
+    let name = dns_lookup::lookup_addr(&address.ip()).ok().filter(leads_back);
+    name.unwrap_or_else(|| address.ip().to_string())
+}
+
+/// The names of the listeners on which brokers connect to each other, each with the way to do so.
+fn peer_listeners(settings: &Settings, peers: &Peers) -> Vec<(String, Dialer)> {
+    let control_plane = settings.control_plane_listener();
+    let control_plane = control_plane.map(|name| (name, peers.as_controller.clone()));
+    let inter_broker = (settings.inter_broker_listener(), peers.as_broker.clone());
+    [inter_broker].into_iter().chain(control_plane).collect()
+}
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// The probe's request is far smaller than this.
@@ -58,6 +93,12 @@ enum Fault {
     NoCredential { user: String, mechanism: &'static str },
 }
 
+/// What a broker verifies before it registers: that its advertised addresses are its own, and
+/// that it can connect to itself as its peers will.
+///
+/// Only the listeners between brokers are dialled. Behind NAT or a published container port, the
+/// address of any other listener may work for outside clients alone.
+///
 /// Returns once every check passes. A fault may be passing, such as a name that does not resolve
 /// yet or the registration of a broker that this one replaces, so the checks are repeated for
 /// `controller.socket.timeout.ms`. A SCRAM credential is awaited without limit, because a new
@@ -199,4 +240,71 @@ fn log_in(
         (attempt, token) = login.step(attempt, answer.as_bytes())?.ok_or(Rejected::Malformed)?;
     }
     Ok(())
+}
+
+/// A connection that worked is tried again after this long, since credentials can change.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Tries to connect to every other broker as replication and the controller do, and publishes the
+/// failures in ZooKeeper. Only a broker has the credentials and the network position to find them.
+pub struct PeerCheck {
+    id: BrokerId,
+    listeners: Vec<(String, Dialer)>,
+}
+
+impl PeerCheck {
+    pub fn new(id: BrokerId, settings: &Settings, peers: &Peers) -> Self {
+        Self { id, listeners: peer_listeners(settings, peers) }
+    }
+
+    /// Runs, through any number of sessions, until ZooKeeper is closed.
+    pub async fn run(self, zookeeper: Zookeeper) {
+        while let Ok(session) = zookeeper.session().await {
+            let Err(error) = self.run_in(&session).await;
+            tracing::debug!("cannot check the connections to other brokers: {error}");
+            sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    async fn run_in(&self, session: &Zookeeper) -> Result<Infallible, Error> {
+        let mut reached: HashMap<BrokerEpoch, Instant> = HashMap::new();
+        loop {
+            let watch = session.watch(&Subject::Brokers).await?;
+            reached.retain(|_, at| at.elapsed() < RECHECK_INTERVAL);
+            let mut due = session.brokers().await?;
+            due.retain(|peer| peer.info.id != self.id && !reached.contains_key(&peer.epoch));
+            let outcomes = join_all(due.iter().map(|peer| self.connect(&peer.info))).await;
+            let mut failures = BTreeMap::new();
+            for (peer, outcome) in due.into_iter().zip(outcomes) {
+                match outcome {
+                    Ok(()) => drop(reached.insert(peer.epoch, Instant::now())),
+                    Err(cause) => drop(failures.insert(peer.epoch, cause)),
+                }
+            }
+            session.set_peer_failures(self.id, &failures).await?;
+            let next_recheck =
+                reached.values().map(|at| RECHECK_INTERVAL.saturating_sub(at.elapsed()));
+            let next_retry = (!failures.is_empty()).then_some(RETRY_INTERVAL);
+            let pause = next_recheck.chain(next_retry).min().unwrap_or(RECHECK_INTERVAL);
+            timeout(pause, watch.fired()).await.ok();
+        }
+    }
+
+    async fn connect(&self, peer: &BrokerInfo) -> Result<(), String> {
+        for (name, dialer) in &self.listeners {
+            let endpoint = peer.endpoints.iter().find(|endpoint| endpoint.listener == *name);
+            let endpoint = endpoint.ok_or_else(|| format!("it has no listener named {name}"))?;
+            let (theirs, ours) = (endpoint.protocol.name(), dialer.protocol().name());
+            if theirs != ours {
+                return Err(format!("its listener {name} is {theirs}, not {ours}"));
+            }
+            let client_id = format!("broker-{}-peer-check", self.id);
+            let options =
+                ConnectionOptions::new(client_id, CONNECT_TIMEOUT).secured(dialer.clone());
+            Connection::open(&endpoint.address, &options).await.map_err(|it| it.to_string())?;
+        }
+        Ok(())
+    }
 }

@@ -1,14 +1,59 @@
-//! Client quotas: which one applies to a client, and how long it must wait.
+//! Throttling, of clients by their quotas and of replicas that are being moved.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use zurau_wire::config::{Properties, Settings, keys};
+use zurau_wire::config::{Key, LiveSettings, Properties, Settings, keys};
 use zurau_zk::{ConfigEntity, QuotaName};
 
-use super::bucket::{Bucket, Rate};
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Rate {
+    per_second: f64,
+    /// How long an idle user may save up for.
+    burst: Duration,
+}
+
+impl Rate {
+    fn capacity(self) -> f64 {
+        self.per_second * self.burst.as_secs_f64()
+    }
+}
+
+/// A token bucket that may go into debt: use is never refused, but is paid for by waiting.
+#[derive(Clone, Copy, Debug)]
+struct Bucket {
+    /// When all that has been used so far will have been paid for.
+    paid_at: Instant,
+}
+
+impl Bucket {
+    /// No single use costs more, so that a quota of zero holds a client without overflowing.
+    const MAX_DEBT: Duration = Duration::from_secs(3600);
+
+    fn full(now: Instant) -> Self {
+        Self { paid_at: now }
+    }
+
+    fn spend(&mut self, amount: f64, rate: Rate, now: Instant) {
+        if amount > 0.0 {
+            let cost = Duration::try_from_secs_f64(amount / rate.per_second);
+            let cost = cost.unwrap_or(Duration::MAX).min(Self::MAX_DEBT);
+            self.paid_at = self.paid_at.max(now) + cost;
+        }
+    }
+
+    /// How long the user must wait to be within its rate again.
+    fn debt(&self, burst: Duration, now: Instant) -> Duration {
+        self.paid_at.saturating_duration_since(now).saturating_sub(burst)
+    }
+
+    fn is_full(&self, now: Instant) -> bool {
+        self.paid_at <= now
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
@@ -52,6 +97,7 @@ struct QuotaState {
     buckets: HashMap<BucketKey, Bucket>,
 }
 
+/// Client quotas: which one applies to a client, and how long it must wait.
 pub struct Quotas {
     burst: Duration,
     /// From `quota.producer.default` and `quota.consumer.default`, for each client id.
@@ -163,9 +209,66 @@ impl Quotas {
     }
 }
 
+/// The limit on the bytes that a broker sends, or fetches, for replicas that are not in sync.
+pub struct ReplicationThrottle {
+    settings: Arc<LiveSettings>,
+    bytes_per_second: Key<i64>,
+    /// With the rate at which its debt was run up: a new rate starts afresh.
+    bucket: Mutex<Option<(Rate, Bucket)>>,
+}
+
+impl ReplicationThrottle {
+    pub fn new(settings: Arc<LiveSettings>, bytes_per_second: Key<i64>) -> Self {
+        Self { settings, bytes_per_second, bucket: Mutex::default() }
+    }
+
+    /// Counts the bytes of throttled replicas, also of those that are in sync and so never wait.
+    pub fn spend(&self, bytes: usize, now: Instant) {
+        self.with_bucket(now, |bucket, rate| bucket.spend(bytes as f64, rate, now));
+    }
+
+    /// How long throttled replicas that are not in sync must wait.
+    pub fn debt(&self, now: Instant) -> Duration {
+        self.with_bucket(now, |bucket, rate| bucket.debt(rate.burst, now))
+    }
+
+    fn with_bucket<T>(&self, now: Instant, act: impl FnOnce(&mut Bucket, Rate) -> T) -> T {
+        let settings = self.settings.current();
+        let window = settings.get(keys::REPLICATION_QUOTA_WINDOW_SIZE_SECONDS);
+        let rate = Rate {
+            per_second: settings.get(self.bytes_per_second) as f64,
+            burst: Duration::from_secs(window as u64),
+        };
+        let mut bucket = self.bucket.lock();
+        bucket.take_if(|(earlier, _)| *earlier != rate);
+        act(&mut bucket.get_or_insert((rate, Bucket::full(now))).1, rate)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const RATE: Rate = Rate { per_second: 1000.0, burst: Duration::from_secs(1) };
+
+    #[test]
+    fn a_user_who_waits_as_told_gets_the_rate_and_one_burst() {
+        let start = Instant::now();
+        let (mut bucket, mut now) = (Bucket::full(start), start);
+        for _ in 0..124 {
+            bucket.spend(250.0, RATE, now);
+            now += bucket.debt(RATE.burst, now);
+        }
+        assert_eq!(now - start, Duration::from_secs(30));
+    }
+
+    #[test]
+    fn idle_time_buys_one_burst_and_no_more() {
+        let start = Instant::now();
+        let (mut bucket, later) = (Bucket::full(start), start + Duration::from_secs(600));
+        bucket.spend(3000.0, RATE, later);
+        assert_eq!(bucket.debt(RATE.burst, later), Duration::from_secs(2));
+    }
 
     const ALICE: Client = Client { user: "alice", id: "app" };
 
