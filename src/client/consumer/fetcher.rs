@@ -164,7 +164,7 @@ impl Fetcher {
             self.completed_fetches.iter().map(|completed| &completed.partition).collect();
         for (id, cursor) in &mut self.cursors {
             match (cursor.position, cursor.leader) {
-                (_, Some(leader)) if self.fetching.contains(&leader) && cursor.has_position() => {}
+                (Start::Offset(_), Some(leader)) if self.fetching.contains(&leader) => {}
                 (Start::Offset(position), Some(leader)) => {
                     if !buffered.contains(id) {
                         cursor.fetched_to = position;
@@ -272,7 +272,9 @@ impl Fetcher {
                 let aborts = data.aborted_transactions.into_iter().flatten();
                 let aborts =
                     aborts.map(|one| (Offset(one.first_offset), ProducerId(one.producer_id.0)));
-                let completed = CompletedFetch::new(id, records, aborts.collect());
+                let (upcoming_aborts, aborting) = (aborts.sorted().rev().collect(), HashSet::new());
+                let completed =
+                    CompletedFetch { partition: id, bytes: records, upcoming_aborts, aborting };
                 cursor.fetched_to = cursor.fetched_to.max(completed.end().unwrap_or(Offset::NONE));
                 self.completed_fetches.push_back(completed);
             }
@@ -286,12 +288,6 @@ impl Fetcher {
             Err(code) => return Err(ConsumerError::Refused(id, code)),
         }
         Ok(())
-    }
-}
-
-impl Cursor {
-    fn has_position(&self) -> bool {
-        matches!(self.position, Start::Offset(_))
     }
 }
 
@@ -372,23 +368,13 @@ impl Fetched {
 struct CompletedFetch {
     pub partition: TopicPartition,
     bytes: Bytes,
-    /// The aborted transactions that have not been reached yet, the latest first.
+    /// The first offset and producer of each aborted transaction still ahead, the latest first.
     upcoming_aborts: Vec<(Offset, ProducerId)>,
     /// The producers whose current transaction is known to end in an abort.
     aborting: HashSet<ProducerId>,
 }
 
 impl CompletedFetch {
-    /// `aborts` holds the first offset and the producer of each aborted transaction.
-    pub fn new(
-        partition: TopicPartition,
-        bytes: Bytes,
-        mut aborts: Vec<(Offset, ProducerId)>,
-    ) -> Self {
-        aborts.sort_by(|a, b| b.cmp(a));
-        Self { partition, bytes, upcoming_aborts: aborts, aborting: HashSet::new() }
-    }
-
     /// The offset after the last whole batch.
     pub fn end(&self) -> Option<Offset> {
         Batches::new(&self.bytes).map_while(Result::ok).last().map(|batch| batch.next_offset())

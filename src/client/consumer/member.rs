@@ -112,12 +112,11 @@ impl Member {
     async fn rebalance_loop(&mut self) -> Result<Infallible, ConsumerError> {
         loop {
             match self.join().await {
-                Ok(()) => {}
                 Err(ConsumerError::Cluster(error)) => {
                     self.recover(error).await?;
                     continue;
                 }
-                Err(error) => return Err(error),
+                other => other?,
             }
             let _ = self
                 .events

@@ -171,7 +171,11 @@ impl Consumer {
             let interval = self.config.auto_commit_interval;
             let next_commit = self.last_auto_commit + interval.unwrap_or_default();
             if interval.is_some() && next_commit <= Instant::now() {
-                self.auto_commit();
+                // Nothing waits for it. If it fails or the queue is full, the next commit covers it.
+                if let Some(commits) = &self.commits {
+                    let (member, reply) = (self.group_metadata.clone(), oneshot::channel().0);
+                    let _ = commits.try_send((member, self.positions(), reply));
+                }
                 // The added backoff lets records through even with `auto.commit.interval.ms=0`.
                 self.last_auto_commit = Instant::now() + self.config.retry_backoff;
                 continue;
@@ -225,17 +229,6 @@ impl Consumer {
             place.send((self.group_metadata.clone(), self.fetcher.positions(), reply));
         }
         self.fetcher.assign([]);
-    }
-
-    /// Commits without waiting. If that fails or the queue is full, the next commit covers it.
-    fn auto_commit(&self) {
-        if let Some(commits) = &self.commits {
-            let _ = commits.try_send((
-                self.group_metadata.clone(),
-                self.positions(),
-                oneshot::channel().0,
-            ));
-        }
     }
 
     /// Commits these offsets, usually [`Self::positions`], and waits for the coordinator.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Context;
 use serde::de::DeserializeOwned;
-use zurau_wire::config::text;
+use zurau_wire::config::{items, text};
 
 /// A flag's value with commas in it. Spaces and empty entries do not count.
 #[derive(Clone, Debug)]
@@ -15,8 +15,7 @@ impl<T: FromStr> FromStr for List<T> {
     type Err = T::Err;
 
     fn from_str(list: &str) -> Result<Self, T::Err> {
-        let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-        entries.map(str::parse).collect::<Result<_, _>>().map(Self)
+        items(list).map(str::parse).collect::<Result<_, _>>().map(Self)
     }
 }
 

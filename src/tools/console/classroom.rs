@@ -89,7 +89,7 @@ impl Classroom {
 
     /// Stops producing. Acknowledged records are still audited.
     pub(super) fn stop_traffic(&self) {
-        self.traffic.lock().iter_mut().for_each(Traffic::stop_writing);
+        self.traffic.lock().iter_mut().for_each(|traffic| traffic.writing.abort_all());
         self.scene.send_modify(|scene| scene.producing = None);
     }
 
@@ -100,7 +100,7 @@ impl Classroom {
 
     /// Checks every acknowledged record again, now.
     pub(super) async fn audit(&self) -> anyhow::Result<Tally> {
-        let auditor = self.traffic.lock().as_ref().map(Traffic::auditor);
+        let auditor = self.traffic.lock().as_ref().map(|traffic| traffic.auditor.clone());
         auditor.context("There has been no traffic")?.audit_all().await
     }
 
@@ -213,14 +213,6 @@ impl Traffic {
         writing.spawn(auditor.clone().write(producer));
         auditing.spawn(auditor.clone().keep_auditing());
         Ok(Self { auditor, writing, _auditing: auditing })
-    }
-
-    fn stop_writing(&mut self) {
-        self.writing.abort_all();
-    }
-
-    fn auditor(&self) -> Arc<Auditor> {
-        self.auditor.clone()
     }
 }
 

@@ -154,7 +154,7 @@ impl LocalCluster {
 impl LocalBroker {
     /// Where its peers reach it, if that is through a relay.
     pub fn relay(&self) -> Option<&Address> {
-        self.relays.as_ref().map(BrokerRelays::relay)
+        self.relays.as_ref().map(|relays| &relays.from_peers.address)
     }
 
     pub fn address(&self) -> &Address {

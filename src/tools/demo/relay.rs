@@ -200,7 +200,7 @@ pub struct BrokerRelays {
     /// One for each server of the ensemble.
     to_zookeeper: Vec<Relay>,
     chroot: String,
-    from_peers: Relay,
+    pub(super) from_peers: Relay,
     peer_port: Reservation,
     http_port: Reservation,
 }
@@ -230,10 +230,6 @@ impl BrokerRelays {
         })
     }
 
-    pub fn relay(&self) -> &Address {
-        &self.from_peers.address
-    }
-
     pub fn settings(&self, for_clients: &Address) -> String {
         format!(
             "listeners=PLAINTEXT://{for_clients},PEERS://{peer_port}\n\
@@ -243,7 +239,7 @@ impl BrokerRelays {
              zurau.http.listener={http_port}\n\
              zookeeper.connect={servers}{chroot}",
             peer_port = self.peer_port.address,
-            relay = self.relay(),
+            relay = self.from_peers.address,
             http_port = self.http_port.address,
             servers = self.to_zookeeper.iter().map(|relay| &relay.address).join(","),
             chroot = self.chroot,

@@ -30,7 +30,7 @@ pub use live::{LiveSettings, TopicConfigs};
 pub use properties::Properties;
 pub use release::MessageFormat;
 pub use table::{AUTHORIZERS, keys};
-pub use topic::{CompressionType, ThrottledReplicas, TimestampType, TopicConfig};
+pub use topic::{ThrottledReplicas, TimestampType, TopicConfig};
 
 /// Whether a broker setting is one of the rates that slow reassignments down.
 pub fn is_throttle(name: &str) -> bool {
@@ -40,6 +40,11 @@ pub fn is_throttle(name: &str) -> bool {
 /// Whether a broker or topic setting has a list as its value.
 pub fn is_list(name: &str) -> bool {
     table::all().any(|setting| setting.name == name && setting.kind == Type::List)
+}
+
+/// The entries of a list with commas, without spaces and empty ones.
+pub fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
 /// Whether a setting is known, and known not to be a secret.

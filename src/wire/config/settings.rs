@@ -14,7 +14,7 @@ use itertools::Itertools;
 use super::definition::{FromValue, Support, Update, Value};
 use super::table::{self, AUTHORIZERS, NO_JAVA, RACK_AWARE_SELECTOR};
 use super::{
-    ConfigError, Key, Properties, Setting, keys, nearest, placeholders, properties, release,
+    ConfigError, Key, Properties, Setting, items, keys, nearest, placeholders, properties, release,
 };
 use crate::ids::{Address, BrokerId, Endpoint, SecurityProtocol};
 
@@ -248,7 +248,7 @@ impl Layer {
 }
 
 fn paths(list: &str) -> Vec<PathBuf> {
-    list.split(',').map(str::trim).filter(|path| !path.is_empty()).map_into().collect()
+    items(list).map_into().collect()
 }
 
 /// Refuses an override that would have no effect, because the file sets the same thing under a
@@ -385,7 +385,7 @@ impl Settings {
     fn parse_endpoints<T>(&self, key: Key<T>, list: &str) -> Result<Vec<Endpoint>, ConfigError> {
         let protocols = self.parse_protocol_map()?;
         let mut endpoints: Vec<Endpoint> = Vec::new();
-        for entry in entries(list) {
+        for entry in items(list) {
             let invalid = |reason: &str| invalid(key, entry, reason);
             let (listener, address) = (entry.split_once("://"))
                 .and_then(|(name, address)| Some((name.to_uppercase(), address.parse().ok()?)))
@@ -422,7 +422,7 @@ impl Settings {
         parse: impl Fn(&str, &str) -> Option<T>,
     ) -> Result<Map, ConfigError> {
         let list = self.get(key);
-        let pairs = entries(&list).map(|entry| {
+        let pairs = items(&list).map(|entry| {
             let pair = entry.rsplit_once(':');
             pair.and_then(|(left, right)| parse(left.trim(), right.trim()))
                 .ok_or_else(|| invalid(key, entry, expected))
@@ -443,10 +443,6 @@ impl Settings {
 /// The listener that the settings from before `listeners` describe.
 fn plaintext(host: String, port: i32) -> String {
     format!("PLAINTEXT://{host}:{port}")
-}
-
-fn entries(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',').map(str::trim).filter(|entry| !entry.is_empty())
 }
 
 fn invalid<T>(key: Key<T>, value: &str, reason: &str) -> ConfigError {

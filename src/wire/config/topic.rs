@@ -6,6 +6,7 @@ use super::definition::{FromValue, Value};
 use super::table::{self, TOPIC_SETTINGS};
 use super::{ConfigError, MessageFormat, Properties, Setting, Settings};
 use crate::ids::BrokerId;
+use crate::record::Compression;
 
 /// The settings that say which records must stay.
 const PROTECTIVE: [&str; 5] = [
@@ -21,7 +22,8 @@ const PROTECTIVE: [&str; 5] = [
 #[derive(Clone, Debug, PartialEq)]
 pub struct TopicConfig {
     pub cleanup_policy: CleanupPolicy,
-    pub compression_type: CompressionType,
+    /// `None` keeps the codec that the producer used.
+    pub compression_type: Option<Compression>,
     pub delete_retention_ms: i64,
     pub file_delete_delay_ms: i64,
     pub flush_messages: i64,
@@ -54,18 +56,6 @@ pub struct TopicConfig {
 pub struct CleanupPolicy {
     pub delete: bool,
     pub compact: bool,
-}
-
-/// The codec in which a topic stores its batches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CompressionType {
-    /// Whichever the producer used.
-    Producer,
-    Uncompressed,
-    Gzip,
-    Snappy,
-    Lz4,
-    Zstd,
 }
 
 /// Whose clock a record's timestamp comes from: the producer's or the leader's.
@@ -119,12 +109,9 @@ impl TopicConfig {
                 compact: has_policy("compact"),
             },
             compression_type: match topic.get::<String>("compression.type").as_str() {
-                "uncompressed" => CompressionType::Uncompressed,
-                "gzip" => CompressionType::Gzip,
-                "snappy" => CompressionType::Snappy,
-                "lz4" => CompressionType::Lz4,
-                "zstd" => CompressionType::Zstd,
-                _ => CompressionType::Producer,
+                "uncompressed" => Some(Compression::None),
+                "producer" => None,
+                codec => codec.parse().ok(),
             },
             delete_retention_ms: topic.get("delete.retention.ms"),
             file_delete_delay_ms: topic.get("file.delete.delay.ms"),

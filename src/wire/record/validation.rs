@@ -13,7 +13,7 @@ use super::{
     Batch, BatchBuilder, BatchHeader, Batches, Compression, Corrupt, Magic, Marker, NO_TIMESTAMP,
     Record, TimestampType, legacy, records,
 };
-use crate::config::{CompressionType, MessageFormat, TopicConfig};
+use crate::config::{MessageFormat, TopicConfig};
 use crate::ids::{LeaderEpoch, Offset};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,14 +48,7 @@ impl Rules {
                 MessageFormat::V1 => Magic::V1,
                 MessageFormat::V2 => Magic::V2,
             },
-            compression: match topic.compression_type {
-                CompressionType::Producer => None,
-                CompressionType::Uncompressed => Some(Compression::None),
-                CompressionType::Gzip => Some(Compression::Gzip),
-                CompressionType::Snappy => Some(Compression::Snappy),
-                CompressionType::Lz4 => Some(Compression::Lz4),
-                CompressionType::Zstd => Some(Compression::Zstd),
-            },
+            compression: topic.compression_type,
             timestamp_type: topic.message_timestamp_type,
             max_timestamp_difference_ms: topic.message_timestamp_difference_max_ms.max(0) as u64,
             needs_keys: topic.cleanup_policy.compact,

@@ -17,7 +17,7 @@ use kafka_protocol::messages::{
 use tracing::level_filters::LevelFilter;
 use zurau_client::admin::{ConfigChange, ConfigResource};
 use zurau_wire::config::{
-    self, ConfigError, Described, Layer, Properties, Settings, Source, TopicConfig,
+    self, ConfigError, Described, Layer, Properties, Settings, Source, TopicConfig, items,
 };
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::protocol::{ErrorCode, text};
@@ -335,10 +335,6 @@ impl Edit {
         }
         Ok(())
     }
-}
-
-fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
 const LEVELS: [(&str, LevelFilter); 6] = [

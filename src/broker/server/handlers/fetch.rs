@@ -7,10 +7,9 @@ use kafka_protocol::messages::fetch_response::{AbortedTransaction, PartitionData
 use kafka_protocol::messages::{self, FetchRequest, FetchResponse};
 use tokio::time::sleep_until;
 use zurau_storage::{FileSlice, Log, UpTo};
-use zurau_wire::config::CompressionType;
 use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicName};
 use zurau_wire::protocol::{self, ErrorCode, FetchWriter, Wire, by_topic, text};
-use zurau_wire::record::{self, Batch, Magic};
+use zurau_wire::record::{self, Batch, Compression, Magic};
 use zurau_wire::security::acl::{self, Operation};
 
 use super::offsets::reader_of;
@@ -213,7 +212,7 @@ fn entry(
         .with_preferred_read_replica(reading.preferred_replica.unwrap_or(BrokerId::NONE).wire());
     if version < 10
         && broker.topic_configs.get(&answer.partition.topic).compression_type
-            == CompressionType::Zstd
+            == Some(Compression::Zstd)
     {
         return Err(ErrorCode::UnsupportedCompressionType);
     }

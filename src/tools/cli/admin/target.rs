@@ -79,10 +79,6 @@ impl Topic {
 }
 
 impl TargetArgs {
-    pub fn is_zookeeper(&self) -> bool {
-        self.zookeeper.is_some()
-    }
-
     /// The value of `--zookeeper`.
     pub fn zookeeper(&self) -> Option<&str> {
         self.zookeeper.as_deref()

@@ -129,7 +129,7 @@ impl Args {
             (self.partitions.is_some(), self.replica_assignment.is_some());
         if self.create && has_count && is_assigned {
             bail!("--replica-assignment already says how many partitions; leave out --partitions");
-        } else if self.alter && changes_settings && !self.target.is_zookeeper() {
+        } else if self.alter && changes_settings && self.target.zookeeper().is_none() {
             bail!("A topic's settings are changed with --zookeeper, here or with `zurau configs`");
         } else if self.alter && !has_count && (is_assigned || !changes_settings) {
             bail!("--alter needs --partitions, the number that the topic will have in all");
