@@ -321,6 +321,12 @@ def add_partitions_to_txn(wire, world):
     return answer.results_by_topic_v3_and_below[0].results_by_partition[0].partition_error_code
 
 
+@row(24, Cluster_ClusterAction=CLUSTER)
+def verify_a_transaction(wire, world):
+    asked = {"transactional_id": world.transaction, "verify_only": True, "topics": []}
+    return wire.call("AddPartitionsToTxn", 4, transactions=[asked]).error_code
+
+
 @row(25, TransactionalId_Write=TRANSACTION, Group_Read=GROUP)
 def add_offsets_to_txn(wire, world):
     ids = {"transactional_id": world.transaction, "group_id": world.group}

@@ -23,7 +23,8 @@ _EAGER = {
     "topic.metadata.refresh.interval.ms": 1000,
 }
 _LOGGING = {"debug": topics} if (topics := os.environ.get("CHAOS_DEBUG")) else {"log_level": 0}
-_BATCHES_PER_KEY = 20
+_IMPATIENT = {"request.timeout.ms": 1500, "socket.timeout.ms": 2000}
+_MOST_UNANSWERED = 2000
 _TRANSACTION_TIMEOUT_MS = 120_000
 _HUNG_AFTER_SECONDS = 20
 
@@ -66,12 +67,11 @@ class _Writer(Client):
         self.topic = topic
         self._serials = itertools.count()
 
-    def send(self, key: str = "") -> Value:
+    def send(self) -> Value:
         value = Value(self.name, next(self._serials))
         self.history.sends[value] = None
         # The key spreads the values, also over partitions that are added later.
-        key = key or str(value)
-        self.producer.produce(self.topic, str(value), key=key, on_delivery=self.delivered)
+        self.producer.produce(self.topic, str(value), key=str(value), on_delivery=self.delivered)
         return value
 
     def delivered(self, error: Any, message: Any) -> None:
@@ -81,37 +81,24 @@ class _Writer(Client):
 
 
 class IdempotentWriter(_Writer):
-    """Gives up on a request soon and retries for ever, so every record must arrive, once.
-
-    It has one batch unanswered at most. If a second follows a refused one, librdkafka takes a new
-    epoch, and under it sends again what may be stored. `max.in.flight` does not prevent that.
-    See https://github.com/confluentinc/librdkafka/issues/4953.
-    """
+    """Gives up on a request soon and retries for ever, so every record must arrive, once."""
 
     pause = 0.1
 
     def __init__(self, name: str, bootstrap: str, history: History, topic: str, codec: str) -> None:
         super().__init__(name, bootstrap, history, topic)
-        self._batches = itertools.count()
-        self.producer = Producer(
-            self.settings
-            | {
-                "enable.idempotence": True,
-                "linger.ms": 60_000,  # Only a flush ends a batch.
-                "compression.type": codec,
-                "message.timeout.ms": 0,
-                "request.timeout.ms": 1500,
-                "socket.timeout.ms": 2000,
-            }
-        )
+        idempotent = {
+            "enable.idempotence": True,
+            "compression.type": codec,
+            "message.timeout.ms": 0,
+        }
+        self.producer = Producer(self.settings | _IMPATIENT | idempotent)
 
     def step(self) -> None:
-        if len(self.producer) == 0:
-            # It stays on a partition for a while, so that a stuck one holds up only some writers.
-            key = f"{self.name}:{next(self._batches) // _BATCHES_PER_KEY}"
+        if len(self.producer) < _MOST_UNANSWERED:
             for _ in range(3):
-                self.send(key)
-        self.producer.flush(1)
+                self.send()
+        self.producer.poll(0)
 
     def delivered(self, error: Any, message: Any) -> None:
         super().delivered(error, message)
@@ -128,8 +115,7 @@ class IdempotentWriter(_Writer):
 class TransactionalWriter(_Writer):
     """Commits most transactions and aborts the rest. Each also stores an offset for a group.
 
-    Its requests outwait every fault: on this protocol, one that is abandoned and arrives late
-    can fall into the next transaction.
+    It gives up on a request soon, so that some arrive after their transaction has ended.
     """
 
     pause = 0.1
@@ -165,7 +151,7 @@ class TransactionalWriter(_Writer):
             "transactional.id": self.name,
             "transaction.timeout.ms": _TRANSACTION_TIMEOUT_MS,
         }
-        self.producer = Producer(self.settings | transactional)
+        self.producer = Producer(self.settings | _IMPATIENT | transactional)
         _insist(self.producer.init_transactions)
 
     def _transact(self) -> None:

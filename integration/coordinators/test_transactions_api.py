@@ -5,7 +5,14 @@ import dataclasses
 import pytest
 
 from harness import Error, batch, fresh, wait_until
-from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, Transactional, started_producer
+from harness.coordinators import (
+    OFFSETS_TOPIC,
+    STATE_TOPIC,
+    Group,
+    Transactional,
+    stable,
+    started_producer,
+)
 
 COMMIT, ABORT = True, False
 
@@ -24,14 +31,6 @@ def topic(cluster):
 @pytest.fixture
 def producer(cluster):
     return started_producer(cluster)
-
-
-def stable(cluster, topic):
-    """The last stable offset, the high watermark, and where aborted transactions begin."""
-    with cluster.leader(topic).wire() as wire:
-        fetched = wire.fetch(topic, isolation_level=1)
-    aborted = [each.first_offset for each in fetched.aborted_transactions or []]
-    return fetched.last_stable_offset, fetched.high_watermark, aborted
 
 
 def new_producer_id(broker, version=2):

@@ -196,7 +196,7 @@ class Transactional:
             api, version, lambda answer: answer.error_code, transactional_id=self.name, **fields
         )
 
-    def _identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         return {"producer_id": self.producer_id, "producer_epoch": self.epoch}
 
     def init(self, version: int = 2, timeout_ms: int = 600_000) -> int:
@@ -211,7 +211,7 @@ class Transactional:
             results = answer.results_by_topic_v3_and_below
             return [topic.results_by_partition[0].partition_error_code for topic in results]
 
-        fields = self._identity() | {"transactional_id": self.name}
+        fields = self.identity() | {"transactional_id": self.name}
         fields["topics"] = [{"name": topic, "partitions": [0]} for topic in topics]
         fields = {f"v3_and_below_{name}": value for name, value in fields.items()}
         return errors(
@@ -219,29 +219,37 @@ class Transactional:
         )
 
     def add_group(self, group: Group, version: int = 1) -> int:
-        answer = self._call("AddOffsetsToTxn", version, group_id=group.id, **self._identity())
+        answer = self._call("AddOffsetsToTxn", version, group_id=group.id, **self.identity())
         return int(answer.error_code)
 
     def commit_offset(self, group: Group, topic: str, offset: int, version: int = 2) -> int:
         partitions = [{"partition_index": 0, "committed_offset": offset}]
-        fields = self._identity() | {"topics": [{"name": topic, "partitions": partitions}]}
+        fields = self.identity() | {"topics": [{"name": topic, "partitions": partitions}]}
         answer = group.call(
             "TxnOffsetCommit", version, transactional_id=self.name, group_id=group.id, **fields
         )
         return partition_errors(answer)[0]
 
     def produce(self, topic: str, value: bytes, sequence: int = 0) -> int:
-        records = batch([value], transactional=True, sequence=sequence, **self._identity())
+        records = batch([value], transactional=True, sequence=sequence, **self.identity())
         with self.cluster.leader(topic).wire() as wire:
             return int(wire.produce(topic, records, transactional_id=self.name).error_code)
 
     def end(self, commit: bool, version: int = 1) -> int:
-        return int(self._call("EndTxn", version, committed=commit, **self._identity()).error_code)
+        return int(self._call("EndTxn", version, committed=commit, **self.identity()).error_code)
 
     def finish(self, commit: bool, version: int = 1) -> None:
         """Ends the transaction, and waits until every partition has its marker."""
         assert self.end(commit, version) == Error.NONE
         assert self.end(commit, version) == Error.NONE
+
+
+def stable(cluster: Cluster, topic: str) -> tuple[int, int, list[int]]:
+    """The last stable offset, the high watermark, and where aborted transactions begin."""
+    with cluster.leader(topic).wire() as wire:
+        fetched = wire.fetch(topic, isolation_level=1)
+    aborted = [each.first_offset for each in fetched.aborted_transactions or []]
+    return fetched.last_stable_offset, fetched.high_watermark, aborted
 
 
 def started_producer(cluster: Cluster, timeout_ms: int = 600_000) -> Transactional:

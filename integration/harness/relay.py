@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+from collections.abc import Callable
 
 from .process import free_port
 from .waiting import wait_until
@@ -17,6 +18,10 @@ class Relay:
         self.address = f"127.0.0.1:{self.port}"
         self.held = b""
         """The pieces read from clients since the latest `hold()`, and not yet passed on."""
+        self.held_answers = b""
+        """Likewise for the pieces read from the target."""
+        self.edit: Callable[[bytes], bytes] = lambda piece: piece
+        """Sees each piece read from a client, and gives what is passed on in its place."""
         self._requests_flow = threading.Event()
         self._answers_flow = threading.Event()
         self._steps = threading.Semaphore(0)
@@ -34,7 +39,7 @@ class Relay:
 
     def hold(self, requests: bool = True, answers: bool = True) -> None:
         """Delays the bytes of either direction until `heal()`. Connections stay open."""
-        self.held = b""
+        self.held = self.held_answers = b""
         for flow, held in [(self._requests_flow, requests), (self._answers_flow, answers)]:
             if held:
                 flow.clear()
@@ -88,11 +93,14 @@ class Relay:
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
-                if flow is self._requests_flow and not flow.is_set():
-                    self.held += data
-                    while not (flow.is_set() or self._steps.acquire(timeout=0.01)):
-                        pass
-                else:
+                if flow is self._requests_flow:
+                    data = self.edit(data)
+                    if not flow.is_set():
+                        self.held += data
+                        while not (flow.is_set() or self._steps.acquire(timeout=0.01)):
+                            pass
+                elif not flow.is_set():
+                    self.held_answers += data
                     flow.wait()
                 sink.sendall(data)
         flow.wait()

@@ -124,6 +124,8 @@ impl AppendError {
             Self::Producer(ProducerError::StaleCoordinator { .. }) => {
                 ErrorCode::TransactionCoordinatorFenced
             }
+            // The producer repeats the write, which is then verified anew.
+            Self::Producer(ProducerError::VerificationOutdated) => ErrorCode::NotEnoughReplicas,
             Self::Corrupt(_) | Self::OutOfOrder { .. } => ErrorCode::CorruptMessage,
             Self::Storage(error) => error.code(),
         }

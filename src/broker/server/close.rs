@@ -47,6 +47,8 @@ pub enum CloseReason {
     Idle,
     #[error("a produce with acks=0 failed with {0}, and there is no other way to say so")]
     Unacknowledged(ErrorCode),
+    #[error("its {0} request may be a delayed one, because its sender now uses a newer connection")]
+    Superseded(&'static str),
     #[error("the answer to its {0} request cannot be encoded: {1}")]
     Unencodable(&'static str, anyhow::Error),
 }

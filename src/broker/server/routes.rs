@@ -26,13 +26,22 @@ pub struct Route {
     pub serve: Serve,
 }
 
-/// A [`Route`] to `async fn(&Broker, &Call, Request) -> Response`.
+/// A [`Route`] to `async fn(&Broker, &Call, Request) -> Response`. With `or close`, the handler
+/// gives a `Result`, whose error closes the connection.
 macro_rules! route {
     ($request:ty => $handler:path) => {
+        $crate::server::routes::route!($request => $handler, Ok)
+    };
+    ($request:ty => $handler:path, or close) => {
+        $crate::server::routes::route!($request => $handler, std::convert::identity)
+    };
+    ($request:ty => $handler:path, $into_result:path) => {
         $crate::server::routes::Route {
             key: <$request as zurau_wire::protocol::Request>::KEY,
             serve: |broker, call, frame, buffer| {
-                let handle = move |request: $request| $handler(broker, call, request);
+                let handle = move |request: $request| {
+                    futures_util::FutureExt::map($handler(broker, call, request), $into_result)
+                };
                 Box::pin($crate::server::routes::answer(broker, call, frame, buffer, handle))
             },
         }
@@ -40,17 +49,17 @@ macro_rules! route {
 }
 pub(crate) use route;
 
-pub async fn answer<R: Throttled, F: Future<Output = R::Response>>(
+pub async fn answer<R: Throttled, F: Future<Output = Result<R::Response, CloseReason>>>(
     broker: &Broker,
     call: &Call,
     frame: RequestFrame,
     buffer: &mut BytesMut,
     handle: impl FnOnce(R) -> F,
 ) -> Result<Duration, CloseReason> {
-    let correlation_id = frame.correlation_id;
-    let (mut response, busy) = timed(handle(frame.decode()?)).await;
-    let mut throttle = Duration::ZERO;
-    if let Some(field) = R::throttle_time_ms(&mut response) {
+    let (correlation_id, is_exempt) = (frame.correlation_id, frame.has_broker_only_version());
+    let (response, busy) = timed(handle(frame.decode()?)).await;
+    let (mut response, mut throttle) = (response?, Duration::ZERO);
+    if let Some(field) = R::throttle_time_ms(&mut response).filter(|_| !is_exempt) {
         throttle = spend_time(broker, call, busy);
         *field = millis(throttle);
     }

@@ -1,7 +1,8 @@
 //! The coordinator of the transactional ids in one partition of `__transaction_state`.
 //!
 //! `rules.rs` has the states of one id. The events are InitProducerId, AddPartitionsToTxn, EndTxn,
-//! the results of writes and markers, and the checks for timeouts and expiry. The invariants:
+//! verifications, the results of writes and markers, and the checks for timeouts and expiry. The
+//! invariants:
 //!
 //! - An id has at most one write in flight, and its state changes only when that is committed.
 //! - No marker is sent before PrepareCommit or PrepareAbort is committed.
@@ -18,7 +19,7 @@ use zurau_wire::record::Outcome;
 
 use super::decision::{Decision, FenceCause};
 use super::rules::{Init, Transaction};
-use super::{State, StateRecord, TransactionRecord, TransactionalId};
+use super::{State, StateRecord, TransactionRecord, TransactionalId, Verification};
 use crate::coordinator::{
     Coordinator, Deadlines, Effect, Entry, Now, Outbox, Producer, Reply, is_too_large,
     tombstone_batches, write_error,
@@ -125,10 +126,27 @@ impl TransactionCoordinator {
         id: &TransactionalId,
         producer: Producer,
         partitions: BTreeSet<TopicPartition>,
+        connected_at: Instant,
         now: Now,
         reply: Reply<()>,
     ) {
-        self.change(id, reply, |transaction| transaction.add(producer, partitions, now.timestamp));
+        self.change(id, connected_at, reply, |it| it.add(producer, partitions, now.timestamp));
+    }
+
+    /// Tells a leader whether the partitions are in the producer's open transaction.
+    pub fn verify(&mut self, asked: &Verification, reply: Reply<()>) {
+        let transaction =
+            self.transactions.get(&asked.id).ok_or(ErrorCode::InvalidProducerIdMapping);
+        let Err(refusal) = transaction.and_then(|it| it.verify(asked.producer, &asked.partitions))
+        else {
+            return reply.send(Ok(()));
+        };
+        // A coordinator that has been replaced, and does not know yet, would refuse a sound write
+        // for good. It cannot commit anything, so the refusal waits for a write that changes
+        // nothing: a tombstone for the empty id, which no producer may have.
+        let reply = Reply::new(move |result| reply.send(result.and(Err(refusal))));
+        let nothing = StateRecord { id: TransactionalId::default(), value: None };
+        self.write(vec![nothing], AfterWrite::Answer(reply));
     }
 
     /// EndTxn. It is answered once the outcome is stored, and the markers follow.
@@ -137,10 +155,11 @@ impl TransactionCoordinator {
         id: &TransactionalId,
         producer: Producer,
         outcome: Outcome,
+        connected_at: Instant,
         now: Now,
         reply: Reply<()>,
     ) {
-        self.change(id, reply, |transaction| transaction.end(producer, outcome, now.timestamp));
+        self.change(id, connected_at, reply, |it| it.end(producer, outcome, now.timestamp));
     }
 
     /// Takes the results of a [`Markers`] task. A partition that failed or has no result is
@@ -179,10 +198,15 @@ impl TransactionCoordinator {
     fn change(
         &mut self,
         id: &TransactionalId,
+        connected_at: Instant,
         reply: Reply<()>,
         rule: impl FnOnce(&Transaction) -> Result<TransactionRecord, ErrorCode>,
     ) {
-        match self.transactions.get(id).ok_or(ErrorCode::InvalidProducerIdMapping).and_then(rule) {
+        let Some(transaction) = self.transactions.get_mut(id) else {
+            return reply.send(Err(ErrorCode::InvalidProducerIdMapping));
+        };
+        let next = rule(transaction);
+        match next.and_then(|next| transaction.admit(next.state, connected_at).map(|()| next)) {
             Ok(next) => self.store(id, next, AfterWrite::Answer(reply)),
             Err(error) => reply.send(Err(error)),
         }
@@ -224,7 +248,11 @@ impl TransactionCoordinator {
     fn apply(&mut self, StateRecord { id, value }: &StateRecord, now: Now) {
         self.completions.remove(id);
         let Some(stored) = value else { return drop(self.transactions.remove(id)) };
-        self.transactions.insert(id.clone(), Transaction::new(stored.clone()));
+        // An Empty record starts a new producer, whose connections owe nothing to the last one's.
+        let earlier = self.transactions.get(id).filter(|_| stored.state != State::Empty);
+        let connected_at = earlier.and_then(|it| it.connected_at);
+        self.transactions
+            .insert(id.clone(), Transaction { connected_at, ..Transaction::new(stored.clone()) });
         if stored.state == State::Empty {
             let Producer { id: producer_id, epoch } = stored.producer();
             self.outbox.decide(Decision::ProducerStarted { id: id.clone(), producer_id, epoch });
@@ -320,7 +348,12 @@ impl Coordinator for TransactionCoordinator {
     }
 
     fn resume(stored: Self::Stored, settings: TransactionSettings, now: Now) -> Self {
-        let transactions = stored.into_iter().map(|(id, stored)| (id, Transaction::new(stored)));
+        let transactions = stored.into_iter().map(|(id, stored)| {
+            // An open transaction was begun elsewhere, perhaps after its producer had given up a
+            // connection to this broker. So only a connection that is made from now on may end it.
+            let connected_at = (stored.state == State::Ongoing).then_some(now.instant);
+            (id, Transaction { connected_at, ..Transaction::new(stored) })
+        });
         let mut coordinator = Self {
             transactions: transactions.collect(),
             completions: BTreeMap::new(),

@@ -1,133 +1,62 @@
-//! Sends transaction markers to the partitions' leaders, over one connection to each broker.
+//! Sends transaction markers to the partitions' leaders.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use itertools::Itertools;
 use kafka_protocol::messages::write_txn_markers_request::{
     WritableTxnMarker, WritableTxnMarkerTopic,
 };
 use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
-use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
-use zurau_client::{ClientError, Connection, ConnectionOptions};
-use zurau_wire::ids::{Address, BrokerId, CoordinatorEpoch, ProducerId, TopicName, TopicPartition};
+use zurau_client::{ClientError, Connection};
+use zurau_wire::ids::{BrokerId, CoordinatorEpoch, ProducerId, TopicName, TopicPartition};
 use zurau_wire::protocol::{ErrorCode, Wire, by_topic, outcome};
 use zurau_wire::record::Outcome;
 
 use super::Markers;
+use super::channel::{Batched, Channels, Transport};
 use crate::replication::{ClusterView, MetadataCache};
 
-/// The most transactions in one request.
-const MAX_MARKERS: usize = 500;
+/// The end of the client id under which a broker sends markers. A Java broker uses the same.
+pub(super) const MARKER_SENDER: &str = "-txn-marker-sender";
 
 pub type Results = Vec<(TopicPartition, Result<(), ErrorCode>)>;
 
-pub struct MarkerSender {
-    transport: Arc<Transport>,
-    /// A transaction has at most one entry in a broker's queue, which bounds the queues.
-    queues: Mutex<HashMap<BrokerId, mpsc::UnboundedSender<QueuedMarker>>>,
-}
-
-/// How other brokers are found and reached.
-pub struct Transport {
-    pub metadata: Arc<MetadataCache>,
-    pub listener: String,
-    pub options: ConnectionOptions,
-}
-
-/// One transaction's markers for one broker. Dropping it fails them.
-struct QueuedMarker {
-    marker: WritableTxnMarker,
-    results: oneshot::Sender<Results>,
+pub(super) struct MarkerSender {
+    metadata: Arc<MetadataCache>,
+    channels: Channels<WritableTxnMarker>,
 }
 
 impl MarkerSender {
     pub fn new(transport: Transport) -> Self {
-        Self { transport: Arc::new(transport), queues: Mutex::default() }
+        Self { metadata: transport.metadata.clone(), channels: Channels::new(transport) }
     }
 
     /// Tries each partition once.
     pub async fn send(&self, markers: &Markers, epoch: CoordinatorEpoch) -> Results {
-        let (mut results, by_leader) =
-            find_leaders(&self.transport.metadata.view(), &markers.partitions);
+        let (mut results, by_leader) = find_leaders(&self.metadata.view(), &markers.partitions);
         let deliveries = by_leader.into_iter().map(|(leader, partitions)| async move {
-            let answer = self.enqueue(leader, marker(markers, epoch, &partitions)).await;
+            let answer = self.channels.send(leader, marker(markers, epoch, &partitions)).await;
             let unreachable = |partition| (partition, Err(ErrorCode::BrokerNotAvailable));
-            answer.unwrap_or_else(|_| partitions.into_iter().map(unreachable).collect())
+            answer.unwrap_or_else(|| partitions.into_iter().map(unreachable).collect())
         });
         results.extend(join_all(deliveries).await.into_iter().flatten());
         results
     }
-
-    fn enqueue(&self, broker: BrokerId, marker: WritableTxnMarker) -> oneshot::Receiver<Results> {
-        let (results, receiver) = oneshot::channel();
-        let mut queues = self.queues.lock();
-        let queue = queues.entry(broker).or_insert_with(|| {
-            let (queue, batch) = mpsc::unbounded_channel();
-            tokio::spawn(self.transport.clone().serve(broker, batch));
-            queue
-        });
-        // If the queue is closed, the marker is dropped, and the receiver gets an error.
-        let _ = queue.send(QueuedMarker { marker, results });
-        receiver
-    }
 }
 
-impl Transport {
-    /// Whatever has queued up during one request goes into the next.
-    async fn serve(
-        self: Arc<Self>,
-        broker: BrokerId,
-        mut queue: mpsc::UnboundedReceiver<QueuedMarker>,
-    ) {
-        let (mut connection, mut batch) = (None, Vec::new());
-        while queue.recv_many(&mut batch, MAX_MARKERS).await > 0 {
-            // A coordinator that has resigned has dropped its receivers. Its markers are not sent.
-            batch.retain(|queued| !queued.results.is_closed());
-            let markers = batch.iter().map(|queued| queued.marker.clone()).collect();
-            let request = WriteTxnMarkersRequest::default().with_markers(markers);
-            let response = self.deliver(broker, &mut connection, &request).await;
-            let mut answers = response.map(results_by_producer).unwrap_or_default();
-            for QueuedMarker { marker, results } in batch.drain(..) {
-                if let Some(answer) = answers.remove(&ProducerId(marker.producer_id.0)) {
-                    let _ = results.send(answer);
-                }
-            }
-        }
-    }
+impl Batched for WritableTxnMarker {
+    type Answer = Results;
 
-    async fn deliver(
-        &self,
-        broker: BrokerId,
-        idle: &mut Option<Connection>,
-        request: &WriteTxnMarkersRequest,
-    ) -> Option<WriteTxnMarkersResponse> {
-        let address = self.metadata.view().address(broker, &self.listener)?.clone();
-        let open = idle.take().filter(|connection| *connection.address() == address);
-        let is_gone =
-            self.metadata.until(|now| now.address(broker, &self.listener) != Some(&address));
-        let (connection, response) = tokio::select! {
-            answer = self.call(&address, open, request) => answer.ok()?,
-            // A frozen broker would cost a whole timeout, though its partitions have new leaders.
-            () = is_gone => return None,
-        };
-        *idle = Some(connection);
-        Some(response)
-    }
-
-    async fn call(
-        &self,
-        address: &Address,
-        open: Option<Connection>,
-        request: &WriteTxnMarkersRequest,
-    ) -> Result<(Connection, WriteTxnMarkersResponse), ClientError> {
-        let mut connection = match open {
-            Some(connection) => connection,
-            None => Connection::open(address, &self.options).await?,
-        };
-        let response = connection.call(request).await?;
-        Ok((connection, response))
+    async fn exchange(
+        connection: &mut Connection,
+        batch: Vec<Self>,
+    ) -> Result<Vec<Option<Results>>, ClientError> {
+        let producers = batch.iter().map(|marker| ProducerId(marker.producer_id.0)).collect_vec();
+        let request = WriteTxnMarkersRequest::default().with_markers(batch);
+        let mut results = results_by_producer(connection.call(&request).await?);
+        Ok(producers.iter().map(|producer| results.remove(producer)).collect())
     }
 }
 

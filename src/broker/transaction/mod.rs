@@ -2,7 +2,9 @@
 //!
 //! `rules` are those of one id, and `machine` applies them to one partition of
 //! `__transaction_state`. `service` runs one for each partition that this broker leads.
+//! `markers` go from a coordinator to the partitions' leaders, and a `verification` the other way.
 
+mod channel;
 mod decision;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -14,10 +16,13 @@ mod rules;
 mod service;
 #[cfg(test)]
 mod tests;
+mod verification;
 
 pub use machine::{Markers, TransactionCoordinator, TransactionSettings};
 pub use record::{State, StateRecord, TransactionRecord};
+pub use rules::SUPERSEDED;
 pub use service::Transactions;
+pub use verification::{VERIFIER, Verification};
 
 use crate::coordinator::name_type;
 

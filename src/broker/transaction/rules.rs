@@ -10,6 +10,7 @@
 //! yet, could mistake the producer's next transaction for a retry, and answer it with success.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use zurau_wire::ids::{ProducerEpoch, ProducerId, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
@@ -21,6 +22,10 @@ use crate::coordinator::Producer;
 /// Epoch `i16::MAX` is never given to a producer, so that a higher one is left to fence it with.
 const LAST_USABLE_EPOCH: ProducerEpoch = ProducerEpoch(i16::MAX - 1);
 
+/// Refuses a request that may have been delayed on a connection which its sender has given up.
+/// The handler closes that connection instead of answering, so a sender that still uses it retries.
+pub const SUPERSEDED: ErrorCode = ErrorCode::NetworkException;
+
 pub struct Transaction {
     pub stored: TransactionRecord,
     /// Whether the next record is in flight. There is never more than one.
@@ -28,6 +33,8 @@ pub struct Transaction {
     /// The producer is fenced, though the abort of its transaction is not stored yet. However often
     /// that write is retried, the epoch rises by only one.
     pub is_fenced: bool,
+    /// When the newest connection was made on which the producer has been served.
+    pub connected_at: Option<Instant>,
 }
 
 /// What InitProducerId leads to.
@@ -40,7 +47,7 @@ pub enum Init {
 
 impl Transaction {
     pub fn new(stored: TransactionRecord) -> Self {
-        Self { stored, has_pending_write: false, is_fenced: false }
+        Self { stored, has_pending_write: false, is_fenced: false, connected_at: None }
     }
 
     /// A transactional id that no producer has used yet.
@@ -102,6 +109,29 @@ impl Transaction {
             }
             _ => Err(ErrorCode::InvalidTxnState),
         }
+    }
+
+    /// Admits a request that leads to the state `next`. All of a producer's transactions share one
+    /// epoch, so only its connection tells that a request was meant for an earlier one.
+    pub fn admit(&mut self, next: State, connected_at: Instant) -> Result<(), ErrorCode> {
+        if next != self.stored.state && Some(connected_at) < self.connected_at {
+            return Err(SUPERSEDED);
+        }
+        self.connected_at = self.connected_at.max(Some(connected_at));
+        Ok(())
+    }
+
+    /// Succeeds if a marker for these partitions is yet to be sent. A write in flight does not
+    /// matter: no marker leaves before it is committed.
+    pub fn verify(
+        &self,
+        producer: Producer,
+        partitions: &BTreeSet<TopicPartition>,
+    ) -> Result<(), ErrorCode> {
+        self.check_producer(producer, producer.epoch == self.stored.producer_epoch)?;
+        let is_open = self.stored.state == State::Ongoing;
+        let is_included = is_open && partitions.is_subset(&self.stored.partitions);
+        if is_included { Ok(()) } else { Err(ErrorCode::InvalidTxnState) }
     }
 
     /// Returns a PrepareAbort with the next epoch, so that its markers fence the producer too.

@@ -50,11 +50,15 @@ impl Story {
 
     fn add(&mut self, producer: Producer, indexes: &[i32]) -> Answer<()> {
         let partitions = indexes.iter().copied().map(partition).collect();
-        self.ask(|it, now, reply| it.add_partitions(&id(), producer, partitions, now, reply))
+        self.ask(|it, now, reply| {
+            it.add_partitions(&id(), producer, partitions, now.instant, now, reply)
+        })
     }
 
     fn end(&mut self, producer: Producer, outcome: Outcome) -> Answer<()> {
-        self.ask(|coordinator, now, reply| coordinator.end(&id(), producer, outcome, now, reply))
+        self.ask(|coordinator, now, reply| {
+            coordinator.end(&id(), producer, outcome, now.instant, now, reply)
+        })
     }
 
     /// The first producer has a transaction open in two partitions.
@@ -283,4 +287,60 @@ fn one_oversized_batch_does_not_stop_the_expiry_of_ids() {
     let tombstones = story.records().filter(|record| record.value.is_none());
     assert_eq!(tombstones.map(|record| record.id.clone()).sorted().collect_vec(), ids[1..]);
     assert!(story.decided("cannot store the expiry of transactional id \"id-0000\""));
+}
+
+impl Story {
+    fn verify(&mut self, producer: Producer, indexes: &[i32]) -> Answer<()> {
+        let partitions = indexes.iter().copied().map(partition).collect();
+        self.ask(|it, _, reply| it.verify(&Verification { id: id(), producer, partitions }, reply))
+    }
+}
+
+#[test]
+fn only_the_partitions_of_an_open_transaction_are_verified() {
+    assert_eq!(story().verify(producer(0), &[0]).get(), Err(InvalidProducerIdMapping));
+    let mut story = Story::ongoing();
+    assert_eq!(story.verify(producer(0), &[0, 1]).get(), Ok(()));
+    assert_eq!(story.verify(producer(0), &[1, 2]).get(), Err(InvalidTxnState));
+    assert_eq!(story.verify(producer(1), &[0]).get(), Err(InvalidProducerEpoch));
+    story.end(producer(0), Abort).get().unwrap();
+    assert_eq!(story.verify(producer(0), &[0]).get(), Err(InvalidTxnState));
+    story.answer_markers(&[Ok(()), Ok(())]);
+    assert_eq!(story.verify(producer(0), &[0]).get(), Err(InvalidTxnState));
+    let states = story.history().into_iter().map(|(state, _)| state).collect_vec();
+    assert_eq!(states, [State::Empty, State::Ongoing, State::PrepareAbort, State::CompleteAbort]);
+}
+
+#[test]
+fn a_replaced_coordinator_refuses_no_write_for_good() {
+    let mut story = Story::ongoing();
+    story.stalled = true;
+    let answer = story.verify(producer(1), &[0]);
+    assert_eq!(answer.poll(), None);
+    story.finish_write(Err(NotLeaderOrFollower));
+    assert_eq!(answer.get(), Err(NotCoordinator));
+}
+
+#[test]
+fn an_older_connection_neither_begins_nor_ends_a_transaction() {
+    for fails_over in [false, true] {
+        let mut story = Story::ongoing();
+        let old = story.now.instant;
+        story.wait(SECOND);
+        story.end(producer(0), Commit).get().unwrap();
+        story.answer_markers(&[Ok(()), Ok(())]);
+        let partitions = [partition(0)].into();
+        let begin = story.ask(|it, now, reply| {
+            it.add_partitions(&id(), producer(0), partitions, old, now, reply)
+        });
+        assert_eq!(begin.get(), Err(SUPERSEDED));
+
+        story.add(producer(0), &[0]).get().unwrap();
+        if fails_over {
+            story.fail_over();
+        }
+        let end = story.ask(|it, now, reply| it.end(&id(), producer(0), Commit, old, now, reply));
+        assert_eq!((end.get(), story.latest()), (Err(SUPERSEDED), (State::Ongoing, 0)));
+        assert_eq!(story.end(producer(0), Abort).get(), Ok(()));
+    }
 }

@@ -86,7 +86,7 @@ async fn transact(world: &World, producer: Producer, sequence: i32) -> Result<()
             }
             let slot = &to.transactions;
             slot.ask(move |it, now, reply| {
-                it.add_partitions(&name(), producer, partitions, now, reply)
+                it.add_partitions(&name(), producer, partitions, now.instant, now, reply)
             })
             .await
         };
@@ -108,7 +108,7 @@ async fn transact(world: &World, producer: Producer, sequence: i32) -> Result<()
     }
     let end = async move |to: Rc<Broker>| {
         to.transactions
-            .ask(move |it, now, reply| it.end(&name(), producer, outcome, now, reply))
+            .ask(move |it, now, reply| it.end(&name(), producer, outcome, now.instant, now, reply))
             .await
     };
     world.insist(&topics.transactions, Excluded, end).await?;

@@ -25,7 +25,9 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use zurau_wire::config::{MessageFormat, TopicConfig};
 use zurau_wire::decision;
-use zurau_wire::ids::{LeaderEpoch, Offset, ProducerId, TopicIncarnation, TopicPartition};
+use zurau_wire::ids::{
+    LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicIncarnation, TopicPartition,
+};
 use zurau_wire::record::{BatchHeader, Marker};
 
 use self::cleanup::Compaction;
@@ -38,7 +40,7 @@ use crate::disk;
 use crate::epochs::Epochs;
 use crate::error::{Damage, Result, StorageError, if_space};
 use crate::names::{FileKind, INCARNATION_FILE, Stage};
-use crate::producers::Producers;
+use crate::producers::{Producers, TransactionStatus};
 use crate::segment::{self, Segment};
 
 pub(super) use self::cleanup::{Cleanable, CompactionDue, PassResult};
@@ -195,6 +197,11 @@ impl Log {
         let mut open: Vec<_> = self.state.lock().contents.producers.open_transactions().collect();
         open.sort_by_key(|&(_, first_offset)| first_offset);
         open
+    }
+
+    pub fn transaction_status(&self, id: ProducerId, epoch: ProducerEpoch) -> TransactionStatus {
+        let contents = &self.state.lock().contents;
+        contents.producers.transaction_status(id, epoch, contents.epochs.latest())
     }
 
     /// Notes that this replica leads from the log's end on. No file is touched.

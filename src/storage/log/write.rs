@@ -162,7 +162,8 @@ impl<'a> Appender<'a> {
         let (marker, log_append_time) = (batch.marker(), batch.log_append_time());
         // Only coordinators write markers, and to the internal topics.
         let sequenced = !batch.header().is_control && !self.log.partition.topic.is_internal();
-        Ok(match producers.check(batch.header(), marker, sequenced) {
+        let guarded = producers.check_guard(batch, self.state.contents.epochs.latest());
+        Ok(match guarded.and_then(|()| producers.check(batch.header(), marker, sequenced)) {
             Err(refusal) => {
                 let (partition, producer) = (&self.log.partition, batch.header().producer_id);
                 tracing::warn!("{partition}: refused a batch of producer {producer}: {refusal}");

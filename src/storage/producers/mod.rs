@@ -7,8 +7,8 @@ mod tests;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
-use zurau_wire::ids::{CoordinatorEpoch, Offset, ProducerEpoch, ProducerId};
-use zurau_wire::record::{BatchHeader, Marker, Outcome, sequence_after};
+use zurau_wire::ids::{CoordinatorEpoch, LeaderEpoch, Offset, ProducerEpoch, ProducerId};
+use zurau_wire::record::{BatchHeader, Checked, Marker, Outcome, TransactionGuard, sequence_after};
 
 use super::index::AbortedTransaction;
 
@@ -27,6 +27,19 @@ pub enum ProducerError {
     InTransaction,
     #[error("the coordinator's epoch {found} is older than {current}")]
     StaleCoordinator { found: CoordinatorEpoch, current: CoordinatorEpoch },
+    #[error("a marker or a new leader epoch came after its transaction was verified")]
+    VerificationOutdated,
+}
+
+/// What a leader knows of one producer's transaction before it asks the coordinator.
+#[derive(Clone, Copy, Debug)]
+pub struct TransactionStatus {
+    /// Whether the log has a write of it and no marker yet. Then there is no need to ask, because
+    /// the marker that ends that write ends a further one too.
+    pub is_open: bool,
+    /// The epoch of the coordinator that wrote the producer's last marker.
+    pub coordinator_epoch: CoordinatorEpoch,
+    pub guard: TransactionGuard,
 }
 
 /// A batch that is in the log.
@@ -54,6 +67,8 @@ struct Producer {
     batches: VecDeque<Written>,
     /// The first offset of its open transaction.
     transaction: Option<Offset>,
+    /// Only guards look at this, and none outlives a leader epoch, so no snapshot holds it.
+    last_marker: Offset,
 }
 
 impl Producer {
@@ -63,6 +78,7 @@ impl Producer {
         last_timestamp: 0,
         batches: VecDeque::new(),
         transaction: None,
+        last_marker: Offset::NONE,
     };
 
     fn check_sequence(&self, batch: &BatchHeader) -> Result<(), ProducerError> {
@@ -153,6 +169,36 @@ impl Producers {
         }
     }
 
+    /// `leader_epoch` is the latest that the log knows.
+    pub fn transaction_status(
+        &self,
+        id: ProducerId,
+        epoch: ProducerEpoch,
+        leader_epoch: Option<LeaderEpoch>,
+    ) -> TransactionStatus {
+        let unknown = Producer::UNKNOWN;
+        let producer = self.by_id.get(&id).unwrap_or(&unknown);
+        let leader_epoch = leader_epoch.unwrap_or(LeaderEpoch::NONE);
+        TransactionStatus {
+            is_open: producer.transaction.is_some() && producer.epoch == epoch,
+            coordinator_epoch: producer.coordinator_epoch,
+            guard: TransactionGuard { leader_epoch, last_marker: producer.last_marker },
+        }
+    }
+
+    /// Refuses a batch whose guard no longer holds.
+    pub fn check_guard(
+        &self,
+        batch: &Checked,
+        leader_epoch: Option<LeaderEpoch>,
+    ) -> Result<(), ProducerError> {
+        let Some(guard) = batch.guard else { return Ok(()) };
+        let BatchHeader { producer_id, producer_epoch, .. } = *batch.header();
+        let holds =
+            self.transaction_status(producer_id, producer_epoch, leader_epoch).guard == guard;
+        if holds { Ok(()) } else { Err(ProducerError::VerificationOutdated) }
+    }
+
     /// Takes in a batch of the log. An abort marker yields its entry for the transaction index.
     pub fn apply(
         &mut self,
@@ -183,6 +229,7 @@ impl Producers {
             return None;
         };
         producer.coordinator_epoch = marker.coordinator_epoch;
+        producer.last_marker = last_offset;
         let first_offset = producer.transaction.take().unwrap_or(first_offset);
         if self.open.remove(&first_offset) {
             self.unreplicated.push_back((first_offset, last_offset));

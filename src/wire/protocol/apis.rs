@@ -16,6 +16,9 @@ use kafka_protocol::protocol::{HeaderVersion, Request};
 use super::shape::Shapes;
 use crate::config::{Settings, keys};
 
+/// The version of AddPartitionsToTxn with which a leader verifies a transaction (KIP-890).
+pub const VERIFY_ONLY_VERSION: i16 = 4;
+
 /// One API. Its oldest version is always 0.
 pub struct Api {
     pub key: i16,
@@ -47,6 +50,11 @@ impl Api {
 
     pub fn name(&self) -> &'static str {
         self.type_name.trim_end_matches("Request")
+    }
+
+    /// A version beyond `served_version` that only brokers are told of, and may use.
+    pub fn broker_only_version(&self) -> Option<i16> {
+        (self.key == AddPartitionsToTxnRequest::KEY).then_some(VERIFY_ONLY_VERSION)
     }
 
     /// Whether lengths are varints and structs end in tagged fields, in request and response.

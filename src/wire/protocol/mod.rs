@@ -15,7 +15,7 @@ mod headers;
 mod probe;
 mod shape;
 
-pub use apis::{Api, InterBrokerVersion};
+pub use apis::{Api, InterBrokerVersion, VERIFY_ONLY_VERSION};
 pub use convert::{Wire, broker_ids, by_topic, code, outcome, text};
 pub use fetch::FetchWriter;
 pub use frames::{FrameError, FrameReader};

@@ -24,6 +24,6 @@ pub use builder::BatchBuilder;
 pub use codec::{MAX_DECOMPRESSED_BYTES, decompressed_by_thread};
 pub use convert::{CannotConvert, Retained, down_convert};
 pub use records::{Header, Headers, Record, Records};
-pub use validation::{Checked, InvalidBatch, Origin, Rules, check};
+pub use validation::{Checked, InvalidBatch, Origin, Rules, TransactionGuard, check};
 
 pub use crate::config::TimestampType;

@@ -301,6 +301,17 @@ pub struct Checked {
     header: BatchHeader,
     marker: Option<Marker>,
     stored: Stored,
+    /// If this is set, the log takes the batch only while the guard holds.
+    pub guard: Option<TransactionGuard>,
+}
+
+/// Where a log stood before a producer's transaction was verified. It holds until that producer
+/// gets a marker, which may have ended the transaction, or the log gets a new leader epoch, before
+/// which a truncation may have removed such a marker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TransactionGuard {
+    pub leader_epoch: LeaderEpoch,
+    pub last_marker: Offset,
 }
 
 #[derive(Clone, Debug)]
@@ -332,7 +343,7 @@ impl Stored {
 
 impl Checked {
     pub(super) fn new(header: BatchHeader, stored: Stored, marker: Option<Marker>) -> Self {
-        let mut checked = Self { header, marker, stored };
+        let mut checked = Self { header, marker, stored, guard: None };
         checked.measure();
         checked
     }

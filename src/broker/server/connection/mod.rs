@@ -1,7 +1,8 @@
 //! One client's connection. Requests take effect and are answered in order.
 //!
 //! Only a Produce may start while an earlier Produce still waits for its replicas. Those that
-//! arrive together are appended together, in one write for each partition.
+//! arrive together are appended together, in one write for each partition. If one of them
+//! opens a transaction, all wait for its coordinator's word, and nothing more is read meanwhile.
 
 mod login;
 
@@ -17,6 +18,7 @@ use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, FetchRequest, ProduceRequest, SaslHandshakeRequest,
 };
 use tokio::net::TcpStream;
+use tokio::sync::SemaphorePermit;
 use tokio::time::{sleep, timeout};
 use zurau_storage::resources::threads;
 use zurau_wire::config::keys;
@@ -142,12 +144,11 @@ impl Connection {
                 Ok(Some(size))
                     if 4 + size >= threads::LARGE_PRODUCE_BYTES && self.reader.has_frame() =>
                 {
-                    Some(threads::LARGE_PRODUCES.acquire().await)
+                    threads::LARGE_PRODUCES.acquire().await.ok()
                 }
                 _ => None,
             };
-            let other = self.start_produces();
-            drop(permit);
+            let other = self.start_produces(permit).await;
             // What came before a bad frame is still answered.
             if !matches!(other, Ok(None)) || !self.throttle.is_zero() {
                 self.finish_produces().await?;
@@ -183,10 +184,22 @@ impl Connection {
     }
 
     /// Appends the produces that have been read, up to the first request of another kind.
-    fn start_produces(&mut self) -> Result<Option<RequestFrame>, CloseReason> {
+    async fn start_produces(
+        &mut self,
+        permit: Option<SemaphorePermit<'static>>,
+    ) -> Result<Option<RequestFrame>, CloseReason> {
         let broker = self.broker.clone();
         let mut batcher = ProduceBatcher::new(&broker);
         let other = self.take_produces(&mut batcher);
+        if batcher.needs_verification() {
+            drop(permit);
+            let size = batcher.frame_bytes();
+            tokio::select! {
+                biased;
+                () = Box::pin(batcher.verify()) => {}
+                reason = Box::pin(self.allocation.hold_request(size)) => return Err(reason),
+            }
+        }
         batcher.append(&mut self.waiting)?;
         other
     }
@@ -207,7 +220,7 @@ impl Connection {
                 return Err(CloseReason::LoginExpired);
             }
             if self.unconfirmed.is_some() {
-                self.identify_by_api(frame.api.key)?;
+                self.identify_by_api(&frame)?;
             }
             if frame.api.key != ProduceRequest::KEY {
                 return Ok(Some(frame));
@@ -322,12 +335,12 @@ impl Connection {
 
 impl Connection {
     /// Decides from a request's API whether a connection in the reserve is a broker's.
-    fn identify_by_api(&mut self, key: i16) -> Result<(), CloseReason> {
+    fn identify_by_api(&mut self, frame: &RequestFrame) -> Result<(), CloseReason> {
         use ApiKey::*;
-        match ApiKey::try_from(key) {
+        match ApiKey::try_from(frame.api.key) {
             // Followers and consumers both send these. A Fetch tells which it is in its body.
             Ok(ApiVersions | SaslHandshake | OffsetForLeaderEpoch | ListOffsets | Fetch) => Ok(()),
-            _ => self.identify(is_inter_broker(key)),
+            _ => self.identify(is_inter_broker(frame.api.key) || frame.has_broker_only_version()),
         }
     }
 

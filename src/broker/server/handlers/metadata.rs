@@ -23,6 +23,7 @@ use crate::replication::{ClusterView, PartitionMetadata};
 use crate::server::close::CloseReason;
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
+use crate::transaction::VERIFIER;
 
 pub const ROUTES: &[Route] =
     &[route!(ApiVersionsRequest => api_versions), route!(MetadataRequest => metadata)];
@@ -43,7 +44,13 @@ async fn api_versions(_: &Broker, call: &Call, request: ApiVersionsRequest) -> A
     if call.version >= 3 && !software.iter().all(|name| is_valid(name)) {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
-    ApiVersionsResponse::default().with_api_keys(super::served().map(range_of).collect())
+    let range = |api: &Api| match api.broker_only_version() {
+        Some(newest) if call.client_id.ends_with(VERIFIER) => {
+            range_of(api).with_max_version(newest)
+        }
+        _ => range_of(api),
+    };
+    ApiVersionsResponse::default().with_api_keys(super::served().map(range).collect())
 }
 
 /// Answers an ApiVersions that is too new in the oldest layout, which every client can read.

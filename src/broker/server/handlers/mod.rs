@@ -12,6 +12,7 @@ pub mod partitions;
 pub mod produce;
 mod refusal;
 mod sasl;
+mod sequence_gaps;
 mod tokens;
 pub mod topics;
 pub mod transactions;

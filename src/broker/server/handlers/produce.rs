@@ -1,30 +1,34 @@
 //! Produce: checks batches in place, appends them, and answers once they are committed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
+use futures_util::future::join_all;
 use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
-use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use kafka_protocol::messages::{self, ProduceRequest, ProduceResponse};
 use smallvec::SmallVec;
 use tokio::task::block_in_place;
 use zurau_storage::resources::threads::LARGE_PRODUCE_BYTES;
 use zurau_wire::clock;
-use zurau_wire::ids::Offset;
+use zurau_wire::ids::{CoordinatorEpoch, Offset};
 use zurau_wire::protocol::{self, Api, ErrorCode, RequestFrame, StrBytes, text};
 use zurau_wire::record::{
     self, BatchHeader, Checked, InvalidBatch, MAX_DECOMPRESSED_BYTES, Origin, Rules,
 };
 use zurau_wire::security::acl::{self, Operation};
 
+use super::sequence_gaps::{Refusals, Sequences};
+use crate::coordinator::Producer;
 use crate::quota::Resource;
 use crate::replication::{Acks, Partition, PendingAppend};
 use crate::server::close::CloseReason;
 use crate::server::{Broker, Call, routes};
+use crate::transaction::{TransactionalId, Verification};
 
 /// The most produces of one connection that wait for their answers. They hold no records.
 const MAX_WAITING: usize = 1024;
@@ -39,6 +43,9 @@ type Place = (usize, usize);
 type Answers = SmallVec<[TopicAnswers; 1]>;
 type TopicAnswers = (StrBytes, SmallVec<[PartitionProduceResponse; 1]>);
 
+/// The batches of one request that have sequence numbers.
+type Sequenced = SmallVec<[(Place, Sequences); 1]>;
+
 /// A Produce whose batches have been appended or refused.
 pub struct PendingProduce {
     version: i16,
@@ -48,6 +55,7 @@ pub struct PendingProduce {
     timeout: Duration,
     throttle: Duration,
     answers: Answers,
+    sequenced: Sequenced,
     /// About how much memory the answers hold.
     bytes: usize,
     uncommitted: Vec<(Place, PendingAppend)>,
@@ -58,6 +66,7 @@ pub struct PendingProduce {
 pub struct ProduceQueue {
     requests: VecDeque<PendingProduce>,
     bytes: usize,
+    refusals: Refusals,
 }
 
 impl ProduceQueue {
@@ -79,7 +88,16 @@ impl ProduceQueue {
     }
 
     pub fn pop_finished(&mut self) -> Option<PendingProduce> {
-        self.requests.pop_front_if(PendingProduce::is_finished).inspect(|it| self.bytes -= it.bytes)
+        let mut request = self.requests.pop_front_if(PendingProduce::is_finished)?;
+        self.bytes -= request.bytes;
+        for &((topic, partition), batch) in &request.sequenced {
+            let (name, answers) = &mut request.answers[topic];
+            let answer = &mut answers[partition];
+            if let Err(error) = protocol::outcome(answer.error_code) {
+                answer.error_code = self.refusals.answer((name, answer.index), batch, error).code();
+            }
+        }
+        Some(request)
     }
 }
 
@@ -89,6 +107,8 @@ struct Target {
     acks: Acks,
     request: usize,
     place: Place,
+    /// Whether the batch may be appended only if its request's transaction is verified.
+    needs_verification: bool,
 }
 
 /// The produces that arrived together on one connection.
@@ -98,7 +118,11 @@ pub struct ProduceBatcher<'a> {
     now: Option<(Instant, i64)>,
     requests: Vec<PendingProduce>,
     bytes: usize,
+    frame_bytes: usize,
     batches: Vec<(Target, Checked)>,
+    /// What to ask for each request that opens a transaction in some partition, with the highest
+    /// coordinator epoch that those partitions know for its producer.
+    unverified: BTreeMap<usize, (Verification, CoordinatorEpoch)>,
     /// Produces that arrive together mostly name the same topic.
     last_topic: Option<Topic>,
 }
@@ -121,8 +145,27 @@ impl Topic {
 
 impl<'a> ProduceBatcher<'a> {
     pub fn new(broker: &'a Broker) -> Self {
-        let (requests, batches) = (Vec::new(), Vec::new());
-        Self { broker, now: None, requests, bytes: 0, batches, last_topic: None }
+        let (requests, bytes, frame_bytes, batches, unverified) = Default::default();
+        Self {
+            broker,
+            now: None,
+            requests,
+            bytes,
+            frame_bytes,
+            batches,
+            unverified,
+            last_topic: None,
+        }
+    }
+
+    /// Whether [`Self::verify`] must come before [`Self::append`].
+    pub fn needs_verification(&self) -> bool {
+        !self.unverified.is_empty()
+    }
+
+    /// The size of the requests, which stay in memory until they are appended.
+    pub fn frame_bytes(&self) -> usize {
+        self.frame_bytes
     }
 
     pub fn is_empty(&self) -> bool {
@@ -141,7 +184,7 @@ impl<'a> ProduceBatcher<'a> {
         let started = quotas.limits(Resource::RequestTime).then(Instant::now);
         let request: ProduceRequest = frame.decode()?;
         let (wants_answer, timeout_ms) = (request.acks != 0, request.timeout_ms.max(0));
-        let answers = if size < LARGE_PRODUCE_BYTES {
+        let (answers, sequenced) = if size < LARGE_PRODUCE_BYTES {
             self.check_all(call, request, now_ms)
         } else {
             block_in_place(|| self.check_all(call, request, now_ms))
@@ -156,8 +199,9 @@ impl<'a> ProduceBatcher<'a> {
         if let Some(metrics) = &self.broker.metrics {
             metrics.produced_bytes.inc_by(size as u64);
         }
-        let bytes = answers.iter().map(memory_of).sum();
+        let bytes = answers.iter().map(memory_of).sum::<usize>() + size_of_val(&sequenced[..]);
         self.bytes += bytes;
+        self.frame_bytes += size;
         self.requests.push(PendingProduce {
             version: call.version,
             timeout: Duration::from_millis(timeout_ms as u64),
@@ -167,15 +211,22 @@ impl<'a> ProduceBatcher<'a> {
             arrived,
             throttle,
             answers,
+            sequenced,
             bytes,
         });
         Ok(throttle)
     }
 
-    fn check_all(&mut self, call: &Call, request: ProduceRequest, now_ms: i64) -> Answers {
+    fn check_all(
+        &mut self,
+        call: &Call,
+        request: ProduceRequest,
+        now_ms: i64,
+    ) -> (Answers, Sequenced) {
         let producer_allowed = self.authorize_producer(call, &request);
         let most_decompressed = record::decompressed_by_thread() + MAX_DECOMPRESSED_BYTES;
         let mut topics = Answers::with_capacity(request.topic_data.len());
+        let mut sequenced = Sequenced::new();
         for topic in request.topic_data {
             let (broker, known) = (self.broker, self.topic(&topic.name));
             let allowed = producer_allowed.and_then(|()| known.authorize(broker, call));
@@ -190,16 +241,83 @@ impl<'a> ProduceBatcher<'a> {
                         refuse(&mut answer, ErrorCode::MessageTooLarge, call.version);
                     }
                     Ok(target) => match check(call, &target, records.unwrap_or_default(), now_ms) {
-                        Ok(batch) => self.batches.push((target, batch)),
+                        Ok(batch) => {
+                            sequenced.extend(Sequences::of(batch.header()).map(|it| (place, it)));
+                            if let Err(code) = self.admit(target, batch, &request.transactional_id)
+                            {
+                                refuse(&mut answer, code, call.version);
+                            }
+                        }
                         Err(invalid) => explain(&mut answer, &target, &invalid, call.version),
                     },
-                    Err(code) => refuse(&mut answer, code, call.version),
+                    Err(code) => {
+                        let header = records.and_then(|it| BatchHeader::parse(&it).ok());
+                        let sequences = header.as_ref().and_then(Sequences::of);
+                        sequenced.extend(sequences.map(|it| (place, it)));
+                        refuse(&mut answer, code, call.version);
+                    }
                 }
                 answers.push(answer);
             }
             topics.push((name, answers));
         }
-        topics
+        (topics, sequenced)
+    }
+
+    /// Queues a batch. A transactional one gets its guard, and a verification if it needs one.
+    fn admit(
+        &mut self,
+        mut target: Target,
+        mut batch: Checked,
+        id: &Option<messages::TransactionalId>,
+    ) -> Result<(), ErrorCode> {
+        let header = batch.header();
+        if header.is_transactional {
+            let id = id.as_ref().ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
+            let producer = Producer { id: header.producer_id, epoch: header.producer_epoch };
+            target.partition.inspect(|replica| replica.leader().map(drop))?;
+            let status = target.partition.log().transaction_status(producer.id, producer.epoch);
+            batch.guard = Some(status.guard);
+            if !status.is_open {
+                let (asked, marked_under) =
+                    self.unverified.entry(target.request).or_insert_with(|| {
+                        let (id, partitions) = (TransactionalId::new(id), BTreeSet::new());
+                        (Verification { id, producer, partitions }, CoordinatorEpoch::NONE)
+                    });
+                // The request has one transactional id, and that has one producer.
+                if asked.producer != producer {
+                    return Err(ErrorCode::InvalidProducerIdMapping);
+                }
+                asked.partitions.insert(target.partition.id().clone());
+                *marked_under = status.coordinator_epoch.max(*marked_under);
+                target.needs_verification = true;
+            }
+        }
+        self.batches.push((target, batch));
+        Ok(())
+    }
+
+    /// Asks the coordinators, and refuses the batches for which they do not vouch.
+    pub async fn verify(&mut self) {
+        let transactions = &self.broker.transactions;
+        let questions = std::mem::take(&mut self.unverified).into_iter();
+        let verdicts = questions.map(|(request, (asked, marked_under))| async move {
+            (request, transactions.verify(asked, marked_under).await)
+        });
+        let verdicts = BTreeMap::from_iter(join_all(verdicts).await);
+        self.batches.retain(|(target, _)| {
+            let code = match verdicts.get(&target.request).filter(|_| target.needs_verification) {
+                None | Some(Ok(())) => return true,
+                // Not every producer retries a write on a coordinator's error. All do on this one.
+                Some(Err(ErrorCode::CoordinatorNotAvailable)) => ErrorCode::NotEnoughReplicas,
+                Some(Err(code)) => *code,
+            };
+            let request = &mut self.requests[target.request];
+            let answer = answer_at(&mut request.answers, target.place);
+            refuse(answer, code, request.version);
+            answer.error_message = Some(text("its coordinator has not verified the transaction"));
+            false
+        });
     }
 
     /// The batches decide which kind of producer this is, not the request's transactional id.
@@ -248,7 +366,13 @@ impl<'a> ProduceBatcher<'a> {
         if partition.id().topic.is_internal() && call.client_id != "__admin_client" {
             return Err(ErrorCode::InvalidTopicException);
         }
-        Ok(Target { partition, acks, request: self.requests.len(), place })
+        Ok(Target {
+            partition,
+            acks,
+            request: self.requests.len(),
+            place,
+            needs_verification: false,
+        })
     }
 
     /// Appends every batch, and queues the requests that are to be answered.

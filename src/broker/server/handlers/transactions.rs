@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
+use kafka_protocol::messages::add_partitions_to_txn_request::{
+    AddPartitionsToTxnTopic, AddPartitionsToTxnTransaction,
+};
 use kafka_protocol::messages::add_partitions_to_txn_response::{
-    AddPartitionsToTxnPartitionResult, AddPartitionsToTxnTopicResult,
+    AddPartitionsToTxnPartitionResult, AddPartitionsToTxnResult, AddPartitionsToTxnTopicResult,
 };
 use kafka_protocol::messages::write_txn_markers_request::{
     WritableTxnMarker, WritableTxnMarkerTopic,
@@ -20,22 +23,23 @@ use kafka_protocol::messages::{
 use zurau_wire::clock;
 use zurau_wire::config::keys;
 use zurau_wire::ids::{CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName, TopicPartition};
-use zurau_wire::protocol::{ErrorCode, Wire, code};
+use zurau_wire::protocol::{ErrorCode, VERIFY_ONLY_VERSION, Wire, code};
 use zurau_wire::record::{Marker, Outcome};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use crate::coordinator::{Producer, append, coordinator_partition, partition_for};
 use crate::replication::Acks;
+use crate::server::close::CloseReason;
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
-use crate::transaction::TransactionalId;
+use crate::transaction::{SUPERSEDED, TransactionalId, Verification};
 
 pub const ROUTES: &[Route] = &[
     route!(InitProducerIdRequest => init_producer_id),
-    route!(AddPartitionsToTxnRequest => add_partitions_to_txn),
-    route!(AddOffsetsToTxnRequest => add_offsets_to_txn),
-    route!(EndTxnRequest => end_txn),
-    route!(WriteTxnMarkersRequest => write_txn_markers),
+    route!(AddPartitionsToTxnRequest => add_partitions_to_txn, or close),
+    route!(AddOffsetsToTxnRequest => add_offsets_to_txn, or close),
+    route!(EndTxnRequest => end_txn, or close),
+    route!(WriteTxnMarkersRequest => write_txn_markers, or close),
 ];
 
 pub(super) fn authorize_transaction(
@@ -71,7 +75,10 @@ async fn add_partitions_to_txn(
     broker: &Broker,
     call: &Call,
     request: AddPartitionsToTxnRequest,
-) -> AddPartitionsToTxnResponse {
+) -> Result<AddPartitionsToTxnResponse, CloseReason> {
+    if call.version == VERIFY_ONLY_VERSION {
+        return Ok(verify_transactions(broker, call, request.transactions).await);
+    }
     let allowed = authorize_transaction(broker, call, &request.v3_and_below_transactional_id);
     // Only coordinators write the internal topics, so only AddOffsetsToTxn may enlist one.
     let admit = |topic: &str, index| {
@@ -90,29 +97,75 @@ async fn add_partitions_to_txn(
     let producer = producer(request.v3_and_below_producer_id, request.v3_and_below_producer_epoch);
     let result = match allowed.and(admitted) {
         Ok(partitions) => {
-            add(broker, &request.v3_and_below_transactional_id, producer, partitions).await
+            add(broker, call, &request.v3_and_below_transactional_id, producer, partitions).await
         }
         Err(_) => Err(ErrorCode::OperationNotAttempted),
     };
+    let result = unless_superseded(result, "AddPartitionsToTxn")?;
+    let results = topic_results(topics, |topic, index| admit(topic, index).and(result));
+    Ok(AddPartitionsToTxnResponse::default().with_results_by_topic_v3_and_below(results))
+}
+
+/// Answers a leader that asks whether writes belong to open transactions. The partitions of one
+/// transaction share its verdict.
+async fn verify_transactions(
+    broker: &Broker,
+    call: &Call,
+    transactions: Vec<AddPartitionsToTxnTransaction>,
+) -> AddPartitionsToTxnResponse {
+    if let Err(error) = broker.authorize(call, Operation::ClusterAction, Resource::Cluster) {
+        return AddPartitionsToTxnResponse::default().with_error_code(error.code());
+    }
+    let results = transactions.into_iter().map(|asked| async move {
+        let verdict = verify_transaction(broker, &asked).await;
+        AddPartitionsToTxnResult::default()
+            .with_transactional_id(asked.transactional_id)
+            .with_topic_results(topic_results(asked.topics, |_, _| verdict))
+    });
+    AddPartitionsToTxnResponse::default().with_results_by_transaction(join_all(results).await)
+}
+
+async fn verify_transaction(
+    broker: &Broker,
+    asked: &AddPartitionsToTxnTransaction,
+) -> Result<(), ErrorCode> {
+    // Only a later protocol lets a leader add partitions on a producer's behalf.
+    if !asked.verify_only {
+        return Err(ErrorCode::UnsupportedVersion);
+    }
+    let mut partitions = BTreeSet::new();
+    for topic in &asked.topics {
+        let name = TopicName::new(&topic.name).map_err(|_| ErrorCode::InvalidTxnState)?;
+        partitions.extend(topic.partitions.iter().map(|&index| name.partition(index)));
+    }
+    let id = TransactionalId::new(&asked.transactional_id);
+    let producer = producer(asked.producer_id, asked.producer_epoch);
+    broker.transactions.verify_here(Verification { id, producer, partitions }).await
+}
+
+fn topic_results(
+    topics: Vec<AddPartitionsToTxnTopic>,
+    result: impl Fn(&str, i32) -> Result<(), ErrorCode>,
+) -> Vec<AddPartitionsToTxnTopicResult> {
     let results = topics.into_iter().map(|topic| {
         let partitions = topic.partitions.iter().map(|&index| {
             AddPartitionsToTxnPartitionResult::default()
                 .with_partition_index(index)
-                .with_partition_error_code(code(&admit(&topic.name, index).and(result)))
+                .with_partition_error_code(code(&result(&topic.name, index)))
         });
         let results = partitions.collect();
         AddPartitionsToTxnTopicResult::default()
             .with_name(topic.name)
             .with_results_by_partition(results)
     });
-    AddPartitionsToTxnResponse::default().with_results_by_topic_v3_and_below(results.collect())
+    results.collect()
 }
 
 async fn add_offsets_to_txn(
     broker: &Broker,
     call: &Call,
     request: AddOffsetsToTxnRequest,
-) -> AddOffsetsToTxnResponse {
+) -> Result<AddOffsetsToTxnResponse, CloseReason> {
     let (topic, group) = (TopicName::consumer_offsets(), &request.group_id);
     // Clients look for the group's coordinator, and so create its topic, only after this request.
     let partition =
@@ -124,46 +177,72 @@ async fn add_offsets_to_txn(
     let result = async {
         authorize_transaction(broker, call, &request.transactional_id)?;
         broker.authorize(call, Operation::Read, Resource::Group(group))?;
-        add(broker, &request.transactional_id, producer, [partition].into()).await
+        add(broker, call, &request.transactional_id, producer, [partition].into()).await
     };
-    AddOffsetsToTxnResponse::default().with_error_code(code(&result.await))
+    let result = unless_superseded(result.await, "AddOffsetsToTxn")?;
+    Ok(AddOffsetsToTxnResponse::default().with_error_code(code(&result)))
 }
 
 async fn add(
     broker: &Broker,
+    call: &Call,
     id: &str,
     producer: Producer,
     partitions: BTreeSet<TopicPartition>,
 ) -> Result<(), ErrorCode> {
     let (handle, id) = (broker.transactions.coordinator(id)?, TransactionalId::new(id));
-    handle.ask(move |it, now, reply| it.add_partitions(&id, producer, partitions, now, reply)).await
+    let connected_at = call.connected_at;
+    handle
+        .ask(move |it, now, reply| {
+            it.add_partitions(&id, producer, partitions, connected_at, now, reply)
+        })
+        .await
 }
 
-async fn end_txn(broker: &Broker, call: &Call, request: EndTxnRequest) -> EndTxnResponse {
+fn unless_superseded(
+    result: Result<(), ErrorCode>,
+    api: &'static str,
+) -> Result<Result<(), ErrorCode>, CloseReason> {
+    if result == Err(SUPERSEDED) { Err(CloseReason::Superseded(api)) } else { Ok(result) }
+}
+
+async fn end_txn(
+    broker: &Broker,
+    call: &Call,
+    request: EndTxnRequest,
+) -> Result<EndTxnResponse, CloseReason> {
     let id = TransactionalId::new(&request.transactional_id);
     let producer = producer(request.producer_id, request.producer_epoch);
-    let outcome = outcome(request.committed);
+    let (outcome, connected_at) = (outcome(request.committed), call.connected_at);
     let result = async {
         authorize_transaction(broker, call, &id)?;
         let handle = broker.transactions.coordinator(&id)?;
-        handle.ask(move |it, now, reply| it.end(&id, producer, outcome, now, reply)).await
+        handle
+            .ask(move |it, now, reply| it.end(&id, producer, outcome, connected_at, now, reply))
+            .await
     };
-    EndTxnResponse::default().with_error_code(code(&result.await))
+    let result = unless_superseded(result.await, "EndTxn")?;
+    Ok(EndTxnResponse::default().with_error_code(code(&result)))
 }
 
 async fn write_txn_markers(
     broker: &Broker,
     call: &Call,
     request: WriteTxnMarkersRequest,
-) -> WriteTxnMarkersResponse {
+) -> Result<WriteTxnMarkersResponse, CloseReason> {
     let allowed = broker.authorize(call, Operation::ClusterAction, Resource::Cluster);
+    if allowed.is_ok()
+        && broker.transactions.is_superseded_sender(&call.client_id, call.connected_at)
+    {
+        return Err(CloseReason::Superseded("WriteTxnMarkers"));
+    }
     let markers = request.markers.iter().map(|marker| async move {
         let topics = marker.topics.iter().map(|topic| mark_topic(broker, allowed, marker, topic));
         WritableTxnMarkerResult::default()
             .with_producer_id(marker.producer_id)
             .with_topics(join_all(topics).await)
     });
-    WriteTxnMarkersResponse::default().with_markers(join_all(markers).await)
+    Ok(WriteTxnMarkersResponse::default().with_markers(join_all(markers).await))
 }
 
 async fn mark_topic(

@@ -26,10 +26,11 @@ use zurau_wire::security::acl::{Operation, Resource};
 use super::membership::caller;
 use super::outcomes::Outcomes;
 use super::{named_coordinator, zookeeper_offsets};
-use crate::coordinator::CoordinatorHandle;
-use crate::group::{Commit, Committer, GroupCoordinator, GroupId, PartitionErrors};
+use crate::coordinator::{Producer, coordinator_partition};
+use crate::group::{Caller, Commit, Committer, GroupId, PartitionErrors};
 use crate::server::handlers::transactions::{authorize_transaction, existing, producer};
 use crate::server::{Broker, Call};
+use crate::transaction::{TransactionalId, Verification};
 
 /// In place of a timestamp or a retention time: the broker chooses.
 const DEFAULT: i64 = -1;
@@ -69,7 +70,7 @@ pub async fn offset_commit(
     } else {
         let generation = request.generation_id_or_member_epoch;
         let caller = caller(&request.member_id, &request.group_instance_id, generation);
-        commit(broker.groups.coordinator(group), group, Committer::Consumer(caller), commits).await
+        commit(broker, group, caller, commits).await
     };
 
     outcomes.settle(&errors);
@@ -110,13 +111,8 @@ pub async fn txn_offset_commit(
         }
     }
     let producer = producer(request.producer_id, request.producer_epoch);
-    // No marker could ever end a transaction without a producer.
-    let handle = match producer {
-        _ if producer.id.0 < 0 => Err(ErrorCode::InvalidProducerIdMapping),
-        _ if producer.epoch.0 < 0 => Err(ErrorCode::InvalidProducerEpoch),
-        _ => named_coordinator(broker, group),
-    };
-    let errors = commit(handle, group, Committer::Transaction(producer), commits).await;
+    let errors =
+        commit_in_transaction(broker, group, &request.transactional_id, producer, commits).await;
 
     outcomes.settle(&errors);
     let topics = request.topics.into_iter().map(|topic| {
@@ -132,19 +128,60 @@ pub async fn txn_offset_commit(
 }
 
 async fn commit(
-    handle: Result<CoordinatorHandle<GroupCoordinator>, ErrorCode>,
+    broker: &Broker,
     group: &str,
-    committer: Committer,
+    caller: Caller,
     commits: Commits,
 ) -> Result<PartitionErrors, ErrorCode> {
     // An empty commit would still bring the group into being, also for a caller who was refused.
     if commits.is_empty() {
         return Ok(PartitionErrors::new());
     }
-    let group = GroupId::new(group);
-    handle?
+    let (handle, group) = (broker.groups.coordinator(group)?, GroupId::new(group));
+    let committer = Committer::Consumer(caller);
+    handle
         .ask(move |groups, now, reply| groups.commit(&group, committer, commits, now, reply))
         .await
+}
+
+async fn commit_in_transaction(
+    broker: &Broker,
+    group: &str,
+    id: &str,
+    producer: Producer,
+    commits: Commits,
+) -> Result<PartitionErrors, ErrorCode> {
+    // No marker could ever end a transaction without a producer.
+    let handle = match producer {
+        _ if commits.is_empty() => return Ok(PartitionErrors::new()),
+        _ if producer.id.0 < 0 => return Err(ErrorCode::InvalidProducerIdMapping),
+        _ if producer.epoch.0 < 0 => return Err(ErrorCode::InvalidProducerEpoch),
+        _ => named_coordinator(broker, group)?,
+    };
+    let home =
+        coordinator_partition(&broker.metadata.view(), &TopicName::consumer_offsets(), group);
+    let log = home.and_then(|home| broker.replicas.log(&home)).ok_or(ErrorCode::NotCoordinator)?;
+    let status = log.transaction_status(producer.id, producer.epoch);
+    if !status.is_open {
+        let (id, partitions) = (TransactionalId::new(id), [log.partition().clone()].into());
+        let asked = Verification { id, producer, partitions };
+        // The group's coordinator is the right one, so the client need not look for it again.
+        let unavailable = ErrorCode::CoordinatorNotAvailable;
+        let verdict = broker.transactions.verify(asked, status.coordinator_epoch).await;
+        verdict.map_err(|it| {
+            if it == unavailable { ErrorCode::CoordinatorLoadInProgress } else { it }
+        })?;
+    }
+    let (group, committer) = (GroupId::new(group), Committer::Transaction(producer));
+    let committed = handle.ask(move |groups, now, reply| {
+        // The coordinator appends the markers too, so none comes between this check and the write.
+        if log.transaction_status(producer.id, producer.epoch).guard == status.guard {
+            groups.commit(&group, committer, commits, now, reply);
+        } else {
+            reply.send(Err(ErrorCode::CoordinatorLoadInProgress));
+        }
+    });
+    committed.await
 }
 
 /// The partitions of an OffsetFetch, each once however often it was named.
