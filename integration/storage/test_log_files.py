@@ -27,9 +27,10 @@ def test_data_is_no_more_readable_than_its_log_directory(new_cluster, given, fol
     broker.stop()
 
     assert stat.S_IMODE(broker.log_dir.stat().st_mode) == (given or 0o700)
-    modes = {
-        (each.is_dir(), stat.S_IMODE(each.stat().st_mode)) for each in broker.log_dir.rglob("*")
-    }
+    found = {each: stat.S_IMODE(each.stat().st_mode) for each in broker.log_dir.rglob("*")}
+    # The copy of ZooKeeper's data holds credentials.
+    assert found.pop(broker.log_dir / "zurau-zookeeper-copy", 0o600) == 0o600
+    modes = {(each.is_dir(), mode) for each, mode in found.items()}
     assert modes == {(True, folders), (False, files)}
 
 

@@ -3,17 +3,12 @@
 import json
 
 import pytest
+from zookeeper_steps import move
 
 from harness import SHORT_SESSION, Relay, batch, wait_until
 from harness.access import AUTHORIZER
 
 RECORDS = [b"%d" % number for number in range(100)]
-
-
-def move(cluster, topic, replicas):
-    plan = {"version": 1, "partitions": [{"topic": topic, "partition": 0, "replicas": replicas}]}
-    cluster.zk.create("/admin/reassign_partitions", json.dumps(plan).encode())
-    wait_until(lambda: not cluster.zk.exists("/admin/reassign_partitions"), "the move to end")
 
 
 def replace_controller(cluster):

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 from kazoo.exceptions import NoAuthError
+from zookeeper_steps import wait_until_copied
 
 from harness import RestartableZooKeeper, ZooKeeper, zurau
 from harness.access import AUTHORIZER
@@ -88,6 +89,22 @@ def test_only_brokers_and_tools_with_the_login_write_and_read_secrets(
         assert "Client section" in zurau(*command, check=False).stderr
     stranger = cluster.add_broker({"zookeeper.set.acl": False})
     assert "Client section" in stranger.fail_to_start()
+
+    # A restore protects every znode as it was, and so needs the login too.
+    wait_until_copied(cluster[1], "/config/users/alice")
+    restored = new_cluster(0, start=False, zookeeper=secured_zookeeper)
+    restore = ["metadata", "--restore", cluster[1].log_dir]
+    assert "Client section" in restored.zookeeper_tool(*restore, check=False).stderr
+    assert restored.zk.get_children("/") == []
+    log_in()
+    restored.zookeeper_tool(*restore)
+    public = {"/", "/zurau", "/cluster/id", f"/brokers/topics/{topic}/partitions/0/state"}
+    for path in public | set(filter(restored.zk.exists, readable)):
+        assert access_list(restored, path) == {OWNER, READERS}, path
+    assert access_list(restored, "/consumers") == {EVERYBODY}
+    for path in ("/config/users", "/config/users/alice", "/config/brokers"):
+        with pytest.raises(NoAuthError):
+            restored.zk.get(path)
 
 
 def test_a_login_alone_leaves_the_znodes_open(new_cluster, secured_zookeeper, log_in):

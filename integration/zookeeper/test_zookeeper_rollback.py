@@ -2,56 +2,23 @@
 
 import json
 import shutil
-import uuid
 
 import pytest
+from zookeeper_steps import (
+    back_up,
+    look_afresh,
+    move,
+    recover,
+    replace_data,
+    strays,
+    wait_until_copied,
+)
 
 from harness import SHORT_SESSION, Error, wait_until
 from harness.access import Acl, guarded_cluster, logged_in, set_acls
 
 RECORDS = [b"%d" % number for number in range(1000)]
 ROLLED_BACK = "has gone back to a state"
-
-
-def back_up(zookeeper):
-    backup = zookeeper.data_dir.with_name(uuid.uuid4().hex)
-    zookeeper.kill()
-    shutil.copytree(zookeeper.data_dir, backup)
-    zookeeper.start()
-    return backup
-
-
-def restore(zookeeper, backup):
-    zookeeper.kill()
-    shutil.rmtree(zookeeper.data_dir)
-    if backup:
-        shutil.copytree(backup, zookeeper.data_dir)
-    zookeeper.start()
-
-
-def look_afresh(cluster):
-    """The test's own client has seen later zxids, and so would be refused for ever."""
-    cluster.zk.stop()
-    cluster.zk.close()
-    cluster.zk = cluster.zookeeper.client(cluster.chroot)
-
-
-def move(cluster, topic, replicas):
-    plan = {"version": 1, "partitions": [{"topic": topic, "partition": 0, "replicas": replicas}]}
-    cluster.zk.create("/admin/reassign_partitions", json.dumps(plan).encode())
-    wait_until(lambda: not cluster.zk.exists("/admin/reassign_partitions"), "the move to end")
-
-
-def accept_and_restart(cluster):
-    cluster.zookeeper_tool("metadata", "--accept-rollback")
-    for broker in cluster.running():
-        assert broker.wait() == 1
-        assert "start this broker again" in broker.log().splitlines()[-1]
-    cluster.start()
-
-
-def strays(broker, topic):
-    return sorted(broker.log_dir.glob(f"{topic}~stray*"))
 
 
 def stored(folder):
@@ -73,7 +40,7 @@ def test_a_partition_that_moved_after_the_backup_keeps_its_only_copy(
     wait_until(lambda: not cluster[1].partition_dir(topic).exists(), "broker 1 to delete its log")
     only_copy = cluster[2].stored_bytes(topic)
 
-    restore(private_zookeeper, backup)
+    replace_data(private_zookeeper, backup)
     look_afresh(cluster)
 
     for broker in cluster.running():
@@ -84,10 +51,11 @@ def test_a_partition_that_moved_after_the_backup_keeps_its_only_copy(
     assert through_brokers.returncode == 1
     assert "--accept-rollback" in through_brokers.stdout + through_brokers.stderr
 
-    accept_and_restart(cluster)
+    recover(cluster, "--accept-rollback")
 
     (stray,) = strays(cluster[2], topic)
     assert stored(stray) == only_copy
+    assert cluster.state(topic).leader_epoch > 1000 and cluster.controller_epoch() > 1000
     report = status(cluster)
     assert str(stray) in report.stdout and ROLLED_BACK not in report.stdout
 
@@ -107,10 +75,10 @@ def test_the_latest_data_ends_the_refusal_without_a_restart(new_cluster, private
     cluster.write(topic, RECORDS)
     private_zookeeper.kill()
     latest = shutil.copytree(private_zookeeper.data_dir, old.with_name("latest"))
-    restore(private_zookeeper, old)
+    replace_data(private_zookeeper, old)
     cluster[1].wait_for_log(ROLLED_BACK)
 
-    restore(private_zookeeper, latest)
+    replace_data(private_zookeeper, latest)
     look_afresh(cluster)
 
     wait_until(lambda: status(cluster).returncode == 0, "the cluster to be healthy")
@@ -124,7 +92,7 @@ def test_a_stopped_broker_remembers_though_the_zxid_has_passed_it(new_cluster, p
     cluster.write(topic, RECORDS)
     cluster[1].stop()
     seen = cluster.zk.set("/brokers", b"").mzxid
-    restore(private_zookeeper, backup)
+    replace_data(private_zookeeper, backup)
     look_afresh(cluster)
     while cluster.zk.set("/brokers", b"").mzxid <= seen:
         pass
@@ -134,17 +102,37 @@ def test_a_stopped_broker_remembers_though_the_zxid_has_passed_it(new_cluster, p
 
     # A topic of the same name is made while the broker is down.
     cluster.zk.create(f"/brokers/topics/{topic}", b'{"version":1,"partitions":{"0":[1]}}')
-    accept_and_restart(cluster)
+    recover(cluster, "--accept-rollback")
     assert cluster.values(topic) == []
     assert len(strays(cluster[1], topic)) == 1
 
     # One acceptance does not cover the next rollback.
     accepted = back_up(private_zookeeper)
-    cluster.create_topic()
+    lost = cluster.create_topic()
+    cluster.write(lost, RECORDS)
+    wait_until_copied(cluster[1], f"/brokers/topics/{lost}")
     cluster[1].stop()
-    restore(private_zookeeper, accepted)
+    replace_data(private_zookeeper, accepted)
     look_afresh(cluster)
     assert ROLLED_BACK in cluster[1].fail_to_start()
+
+    # The broker's copy undoes this one.
+    wait_until(lambda: not cluster.registered(), "the backup's session to expire")
+    recover(cluster, "--restore", cluster[1].log_dir)
+    assert cluster.values(lost) == RECORDS and len(strays(cluster[1])) == 1
+
+
+def test_a_broker_that_noticed_no_rollback_restarts_with_the_others(new_cluster):
+    cluster = new_cluster(1)
+    topic = cluster.create_topic()
+    cluster.write(topic, RECORDS)
+    report = {"cluster_id": cluster.znode("/cluster/id")["id"], "message": "", "recoveries": 0}
+    cluster.zk.create("/zurau/mismatches/2", json.dumps(report).encode(), makepath=True)
+
+    recover(cluster, "--accept-rollback")
+
+    assert cluster.values(topic) == RECORDS
+    assert int(cluster.znode("/latest_producer_id_block")["block_end"]) > 10**9
 
 
 def test_a_topic_that_the_backup_lacks_does_not_enter_a_new_one(new_cluster, private_zookeeper):
@@ -153,10 +141,10 @@ def test_a_topic_that_the_backup_lacks_does_not_enter_a_new_one(new_cluster, pri
     topic = cluster.create_topic()
     cluster.write(topic, RECORDS[:100])
     old = cluster[1].stored_bytes(topic)
-    restore(private_zookeeper, backup)
+    replace_data(private_zookeeper, backup)
     look_afresh(cluster)
     wait_until(lambda: ROLLED_BACK in status(cluster).stdout, "status to say so")
-    accept_and_restart(cluster)
+    recover(cluster, "--accept-rollback")
 
     cluster.create_topic(topic)
 
@@ -171,7 +159,7 @@ def test_a_note_written_after_a_rollback_deletes_no_later_log(new_cluster, priva
     cluster.write(topic, RECORDS)
     only_copy = cluster[1].stored_bytes(topic)
     cluster[1].stop()
-    restore(private_zookeeper, backup)
+    replace_data(private_zookeeper, backup)
     look_afresh(cluster)
     assert ROLLED_BACK in cluster[1].fail_to_start()
     cluster.zookeeper_tool("metadata", "--accept-rollback")
@@ -193,7 +181,7 @@ def test_acls_and_credentials_outlive_their_znodes(new_cluster, private_zookeepe
     backup = None if is_empty else back_up(private_zookeeper)
     set_acls(cluster[1], Acl("Read", "Topic", topic, user="bob"))
 
-    restore(private_zookeeper, backup)
+    replace_data(private_zookeeper, backup)
     look_afresh(cluster)
 
     said = "holds no cluster" if is_empty else ROLLED_BACK

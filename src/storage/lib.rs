@@ -32,6 +32,7 @@ mod segment;
 #[cfg(test)]
 mod tests;
 mod zookeeper_checkpoint;
+pub mod zookeeper_copy;
 
 pub use directory::DirFailure;
 pub use error::{AppendError, ReadError, StorageError};

@@ -11,7 +11,7 @@ impl LogDirs {
     pub fn zookeeper_checkpoint(&self, cluster_id: &str) -> Option<Checkpoint> {
         let files = self.0.iter().filter_map(|dir| disk::read(&dir.path.join(FILE)).ok());
         let stored = files.filter_map(|bytes| serde_json::from_slice::<Checkpoint>(&bytes).ok());
-        stored.filter(|it| it.cluster_id == cluster_id).max_by_key(|it| it.time_ms)
+        stored.filter(|it| it.cluster_id == cluster_id).max_by_key(|it| (it.recoveries, it.time_ms))
     }
 }
 

@@ -221,7 +221,12 @@ pub struct AclWatcher(NotificationListener);
 impl AclWatcher {
     /// Waits for patterns whose entries have changed. After an error, changes may have been missed.
     pub async fn changes(&mut self) -> Result<Vec<ResourcePattern>> {
-        self.0.next(decode_change).await
+        loop {
+            let changed = self.0.next(decode_change).await?;
+            if !changed.is_empty() {
+                return Ok(changed);
+            }
+        }
     }
 }
 
@@ -315,7 +320,7 @@ fn folder(resource_type: ResourceType, pattern_type: PatternType) -> String {
     }
 }
 
-fn path(pattern: &ResourcePattern) -> String {
+pub(crate) fn path(pattern: &ResourcePattern) -> String {
     format!("{}/{}", folder(pattern.resource_type, pattern.pattern_type), pattern.name)
 }
 
@@ -379,7 +384,7 @@ fn decode(path: &str, data: &[u8]) -> Result<AclEntries> {
     entries.collect::<Result<_, InvalidAcl>>().map_err(|reason| Error::malformed(path, reason))
 }
 
-fn decode_change(path: &str, data: &[u8]) -> Result<ResourcePattern> {
+pub(crate) fn decode_change(path: &str, data: &[u8]) -> Result<ResourcePattern> {
     let pattern = |resource_type: &str, pattern_type: &str, name: &str| {
         ResourcePattern::new(resource_type.parse()?, pattern_type.parse()?, name)
     };

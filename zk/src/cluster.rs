@@ -97,31 +97,40 @@ impl Zookeeper {
         let path = paths::PRODUCER_ID_BLOCK;
         loop {
             let znode = self.get(path).await?;
-            let taken: i64 = match &znode {
-                Some((data, _)) if !data.is_empty() => {
-                    let block: ProducerIdBlock = parse_json(path, data)?;
-                    parse_text(path, block.block_end.as_bytes())?
-                }
-                _ => -1,
-            };
-            let end = taken.checked_add(PRODUCER_IDS_PER_BLOCK);
-            let end = end.ok_or_else(|| Error::malformed(path, "no producer id is left"))?;
-            let data = to_json(&json!({
-                "version": 1,
-                "broker": broker,
-                "block_start": (taken + 1).to_string(),
-                "block_end": end.to_string(),
-            }));
-            let data = keep_unknown_fields(znode.as_ref().map_or(&[], |(old, _)| old), data);
+            let stored = znode.as_ref().map_or(&[][..], |(data, _)| data);
+            let (ids, data) = next_producer_ids(stored, 0, broker)?;
             // As with Kafka, the znode's version counts the blocks.
             let creation = znode.is_none().then(|| Operation::create(path, vec![]));
             let version = ZkVersion(znode.map_or(0, |(_, stat)| stat.version));
             let update = Operation::set(path, data, Some(version));
             match self.transact(&Vec::from_iter(creation.into_iter().chain([update]))).await? {
-                Ok(_) => return Ok(taken + 1..=end),
+                Ok(_) => return Ok(ids),
                 // If the conflict is with our own unanswered write, a block goes unused.
                 Err(conflict) => conflict.fail_if_parent_missing()?,
             }
         }
     }
+}
+
+/// The block that starts `skipped` ids after the stored one, and the znode's data that records it.
+pub(crate) fn next_producer_ids(
+    stored: &[u8],
+    skipped: i64,
+    broker: BrokerId,
+) -> Result<(RangeInclusive<i64>, Vec<u8>)> {
+    let path = paths::PRODUCER_ID_BLOCK;
+    let taken: i64 = match stored {
+        [] => -1,
+        _ => parse_text(path, parse_json::<ProducerIdBlock>(path, stored)?.block_end.as_bytes())?,
+    };
+    let end = taken.checked_add(skipped + PRODUCER_IDS_PER_BLOCK);
+    let end = end.ok_or_else(|| Error::malformed(path, "no producer id is left"))?;
+    let start = taken + skipped + 1;
+    let data = to_json(&json!({
+        "version": 1,
+        "broker": broker,
+        "block_start": start.to_string(),
+        "block_end": end.to_string(),
+    }));
+    Ok((start..=end, keep_unknown_fields(stored, data)))
 }

@@ -263,12 +263,16 @@ impl ConfigWatcher {
             }
         };
         let changes = listener.session.configs_if_readable(&entities).await?;
+        // The broker is about to act on these settings, so it must notice if they are ever lost.
+        if !changes.is_empty() {
+            listener.session.checkpoint().await?;
+        }
         self.listener = Some(listener);
         Ok(changes)
     }
 }
 
-fn decode_change(path: &str, data: &[u8]) -> Result<ConfigEntity> {
+pub(crate) fn decode_change(path: &str, data: &[u8]) -> Result<ConfigEntity> {
     let entity = match parse_json(path, data)? {
         ChangeJson::Version2 { entity_path } => entity_path,
         ChangeJson::Version1 { entity_type, entity_name } => format!("{entity_type}/{entity_name}"),

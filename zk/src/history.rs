@@ -5,6 +5,10 @@
 //! `/zurau/checkpoints/ID`, whenever it acts on a change, and remembers the zxid of that write. No
 //! other process writes the znode: if it is older than remembered, ZooKeeper has lost writes.
 //!
+//! An operator's recovery (`restore.rs`) raises the count in `/zurau/rollback_accepted`. A broker
+//! that remembers a lower count takes the new state up through a start, and one that remembers a
+//! higher count has met another rollback.
+//!
 //! Every connection is checked before any request uses it. One that fails the check is treated like
 //! no connection at all, so the broker keeps its logs, ACLs and credentials as they are.
 
@@ -16,7 +20,10 @@ use crate::cluster::ClusterId;
 use crate::protection::access_list;
 use crate::read::{if_present, parse_json};
 use crate::write::{Operation, to_json};
-use crate::{BrokerId, Error, Options, Result, ZkVersion, Zookeeper, Zxid, paths};
+use crate::{
+    BrokerId, CopyPosition, Error, Options, Result, ZkVersion, Zookeeper, Zxid, paths,
+    retry_until_closed,
+};
 
 /// The latest state of ZooKeeper that a broker is known to have acted on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,22 +33,26 @@ pub struct Checkpoint {
     pub zxid: Zxid,
     /// By ZooKeeper's clock.
     pub time_ms: i64,
+    /// How many rollbacks and restores the cluster had been through.
+    #[serde(default)]
+    pub recoveries: i32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Mismatch {
     #[error(
         "ZooKeeper at {connect} holds {}, but broker {broker} belongs to cluster {ours}, so the \
-         broker ignores it and changes nothing. Correct zookeeper.connect, or restore \
-         ZooKeeper's data; to begin a new cluster, start the brokers with empty log.dirs.",
+         broker ignores it and changes nothing. Correct zookeeper.connect, or rebuild lost \
+         data with `zurau metadata --zookeeper {connect} --restore LOG_DIR...`; to begin a new \
+         cluster, start the brokers with empty log.dirs.",
         found.as_ref().map_or("no cluster".to_owned(), |id| format!("cluster {id}"))
     )]
     OtherCluster { connect: String, broker: BrokerId, ours: String, found: Option<String> },
     #[error(
         "ZooKeeper at {connect} has gone back to a state from before zxid {:#x}, which broker \
-         {broker} has seen, so the broker ignores it and changes nothing. Restore ZooKeeper's \
-         latest data; or go on from this state with `zurau metadata --zookeeper {connect} \
-         --accept-rollback`, and start the brokers again.",
+         {broker} has seen, so the broker ignores it and changes nothing. Rebuild the latest \
+         state with `zurau metadata --zookeeper {connect} --restore LOG_DIR...`, or go on from \
+         this one with `--accept-rollback`.",
         seen.0
     )]
     RolledBack { connect: String, broker: BrokerId, seen: Zxid, is_accepted: bool },
@@ -53,6 +64,10 @@ pub struct MismatchReport {
     /// The id of the cluster that the broker belongs to.
     pub cluster_id: String,
     pub message: String,
+    #[serde(default)]
+    pub recoveries: i32,
+    /// How new the copy of the znodes in its log directories is, if the broker is running.
+    pub copy: Option<CopyPosition>,
 }
 
 #[derive(Debug, Default)]
@@ -62,6 +77,7 @@ pub(crate) struct History {
     /// The version of the checkpoint's znode, if known. Locked while that is written.
     version: Mutex<Option<ZkVersion>>,
     requested: Notify,
+    copy: watch::Sender<Option<CopyPosition>>,
     mismatch: watch::Sender<Option<Mismatch>>,
 }
 
@@ -81,9 +97,15 @@ impl History {
             if earlier.as_ref() != Some(&mismatch) {
                 tracing::error!("{mismatch}");
             }
-            report(&latest, &mismatch, client, options).await;
+            let copy = *self.copy.borrow();
+            report(&latest, copy, &mismatch, client, options).await;
         }
         Err(Error::Mismatch(mismatch))
+    }
+
+    /// Takes note that the broker has stored a copy of the znodes.
+    pub fn note_copy(&self, position: CopyPosition) {
+        self.copy.send_replace(Some(position));
     }
 }
 
@@ -91,6 +113,11 @@ impl Mismatch {
     fn is_accepted(&self) -> bool {
         matches!(self, Self::RolledBack { is_accepted: true, .. })
     }
+}
+
+/// Reads the data of `/zurau/rollback_accepted`, which is empty if there is no such znode.
+pub(crate) fn decode_recoveries(data: &[u8]) -> i32 {
+    parse_json("", data).unwrap_or_default()
 }
 
 async fn compare(
@@ -105,7 +132,7 @@ async fn compare(
         client.sync("/"),
         async { if_present(client.get_data(paths::CLUSTER_ID).await) },
         async { client.check_stat(&path).await },
-        async { client.check_stat(paths::ROLLBACK_ACCEPTED).await },
+        async { if_present(client.get_data(paths::ROLLBACK_ACCEPTED).await) },
     )?;
     let found = cluster.and_then(|(data, _)| parse_json::<ClusterId>("", &data).ok());
     let found = found.map(|cluster| cluster.id);
@@ -113,19 +140,25 @@ async fn compare(
         let ours = ours.cluster_id.clone();
         return Ok(Some(Mismatch::OtherCluster { connect, broker, ours, found }));
     }
-    if checkpoint.is_some_and(|stat| stat.mzxid >= ours.zxid.0) {
+    let recoveries = accepted.map_or(0, |(data, _)| decode_recoveries(&data));
+    if recoveries == ours.recoveries && checkpoint.is_some_and(|stat| stat.mzxid >= ours.zxid.0) {
         return Ok(None);
     }
-    // A backup may contain the acceptance of an earlier rollback, which says nothing of this one.
-    let is_accepted = accepted.is_some_and(|stat| stat.mtime > ours.time_ms);
+    let is_accepted = recoveries > ours.recoveries;
     Ok(Some(Mismatch::RolledBack { connect, broker, seen: ours.zxid, is_accepted }))
 }
 
 /// Writes a [`MismatchReport`]. Errors are ignored, because another cluster's ZooKeeper may well
 /// forbid the write.
-async fn report(ours: &Checkpoint, mismatch: &Mismatch, client: &Client, options: &Options) {
-    let report =
-        MismatchReport { cluster_id: ours.cluster_id.clone(), message: mismatch.to_string() };
+async fn report(
+    ours: &Checkpoint,
+    copy: Option<CopyPosition>,
+    mismatch: &Mismatch,
+    client: &Client,
+    options: &Options,
+) {
+    let (cluster_id, recoveries) = (ours.cluster_id.clone(), ours.recoveries);
+    let report = MismatchReport { cluster_id, message: mismatch.to_string(), recoveries, copy };
     let path = paths::mismatch(ours.broker);
     let mode = CreateMode::Persistent.with_acls(access_list(options.login.as_ref(), &path));
     if client.mkdir(paths::MISMATCHES, &mode).await.is_ok() {
@@ -140,12 +173,13 @@ impl Zookeeper {
     /// Returns whether a rollback or a restore was accepted since then. If so, ZooKeeper's ISRs may
     /// be older than the logs, and do not show which replicas hold every committed record.
     pub async fn continue_from(&self, stored: Checkpoint) -> Result<bool> {
-        let client = self.client().await?;
+        // The count is read first, so that no recovery is counted without having been noticed.
+        let (recoveries, client) = (self.recoveries().await?, self.client().await?);
         let mismatch = compare(&stored, &client, &self.options).await?;
         let has_lost_data = mismatch.is_some();
         if let Some(mismatch) = mismatch {
             if !mismatch.is_accepted() {
-                report(&stored, &mismatch, &client, &self.options).await;
+                report(&stored, None, &mismatch, &client, &self.options).await;
                 return Err(Error::Mismatch(mismatch));
             }
             // These orphan znodes describe the logs at the time of the backup, not those on disk
@@ -153,14 +187,30 @@ impl Zookeeper {
             let noted = self.orphans(stored.broker).await?.into_iter();
             self.forget_orphans(&Vec::from_iter(noted.map(|id| (stored.broker, id)))).await?;
         }
-        self.start_history(stored.broker, stored.cluster_id).await?;
+        self.write_first_checkpoint(stored.broker, stored.cluster_id, recoveries).await?;
         Ok(has_lost_data)
     }
 
     /// As [`Self::continue_from`], for a broker that remembers nothing.
     pub async fn start_history(&self, broker: BrokerId, cluster_id: String) -> Result<()> {
+        self.write_first_checkpoint(broker, cluster_id, self.recoveries().await?).await
+    }
+
+    async fn recoveries(&self) -> Result<i32> {
+        self.catch_up().await?;
+        let znode = self.get(paths::ROLLBACK_ACCEPTED).await?;
+        Ok(znode.map_or(0, |(data, _)| decode_recoveries(&data)))
+    }
+
+    async fn write_first_checkpoint(
+        &self,
+        broker: BrokerId,
+        cluster_id: String,
+        recoveries: i32,
+    ) -> Result<()> {
         let stat = self.write_checkpoint(broker, &mut None).await?;
-        let first = Checkpoint { broker, cluster_id, zxid: Zxid(stat.mzxid), time_ms: stat.mtime };
+        let (zxid, time_ms) = (Zxid(stat.mzxid), stat.mtime);
+        let first = Checkpoint { broker, cluster_id, zxid, time_ms, recoveries };
         self.shared.history.latest.send_replace(Some(first));
         self.delete_each(vec![paths::mismatch(broker)]).await
     }
@@ -206,6 +256,13 @@ impl Zookeeper {
         self.shared.history.requested.notify_one();
     }
 
+    /// As [`Self::request_checkpoint`], unless the latest checkpoint covers this write.
+    pub(crate) fn request_checkpoint_through(&self, write: Zxid) {
+        if self.shared.history.latest.borrow().as_ref().is_some_and(|it| it.zxid < write) {
+            self.request_checkpoint();
+        }
+    }
+
     pub async fn checkpoint_requested(&self) {
         self.shared.history.requested.notified().await;
     }
@@ -220,11 +277,28 @@ impl Zookeeper {
         self.shared.history.mismatch.borrow().clone()
     }
 
-    /// Completes when ZooKeeper has gone back in time and an operator has accepted that.
+    /// Completes when an operator has accepted a rollback or made a restore.
     pub async fn rollback_accepted(&self) {
-        let mut mismatch = self.shared.history.mismatch.subscribe();
-        // The sender lives as long as `self`, so the wait cannot fail.
-        let _ = mismatch.wait_for(|it| it.as_ref().is_some_and(Mismatch::is_accepted)).await;
+        let history = &self.shared.history;
+        let known = history.latest.borrow().as_ref().map_or(0, |it| it.recoveries);
+        // A broker that acted on none of the lost writes has not noticed the rollback, and still
+        // has a session. Its replicas may have fallen behind all the same.
+        let counted = retry_until_closed("watch for an accepted rollback", || async {
+            loop {
+                let session = self.session().await?;
+                let watch = session.watch_znode(paths::ROLLBACK_ACCEPTED).await?;
+                if session.recoveries().await? > known {
+                    return Ok(());
+                }
+                watch.fired().await;
+            }
+        });
+        let mut mismatch = history.mismatch.subscribe();
+        tokio::select! {
+            Some(()) = counted => {}
+            // The sender lives as long as `self`, so the wait cannot fail.
+            _ = mismatch.wait_for(|it| it.as_ref().is_some_and(Mismatch::is_accepted)) => {}
+        }
     }
 
     /// What brokers have said on refusing this ZooKeeper.
@@ -232,16 +306,5 @@ impl Zookeeper {
         let brokers: Vec<BrokerId> = self.list_as(paths::MISMATCHES).await?;
         self.get_each(&brokers, |&id| paths::mismatch(id), |path, data, _| parse_json(path, data))
             .await
-    }
-
-    /// Lets the brokers start on this state though they have seen a later one.
-    pub async fn accept_rollback(&self) -> Result<()> {
-        // A replica that was to be deleted then may have become the only copy since.
-        let orphans = self.all_orphans().await?.into_iter();
-        self.forget_orphans(&Vec::from_iter(orphans.map(|it| (it.broker, it.partition)))).await?;
-        self.ensure(&[paths::ROLLBACK_ACCEPTED]).await?;
-        self.transact(&[Operation::set(paths::ROLLBACK_ACCEPTED, Vec::new(), None)]).await??;
-        let brokers: Vec<BrokerId> = self.list_as(paths::MISMATCHES).await?;
-        self.delete_each(brokers.into_iter().map(paths::mismatch).collect()).await
     }
 }

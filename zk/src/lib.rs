@@ -9,23 +9,28 @@
 
 mod acls;
 mod admin;
+mod advance;
 mod brokers;
 mod cluster;
 mod configs;
 mod connect;
 mod consumers;
+mod copy;
 mod election;
 mod error;
 mod fence;
 mod history;
 mod ids;
+mod incarnations;
 mod json;
+mod mirror;
 mod notifications;
 mod orphans;
 mod partitions;
 mod paths;
 mod protection;
 mod read;
+mod restore;
 mod session;
 mod topics;
 mod tunnel;
@@ -37,9 +42,11 @@ pub use acls::{
     ResourcePattern, ResourceType,
 };
 pub use admin::ReassignmentPlan;
+pub use advance::Cancelled;
 pub use brokers::Registration;
 pub use configs::{ConfigChanges, ConfigEntity, ConfigWatcher, EntityConfig, QuotaName};
 pub use connect::Options;
+pub use copy::{CopyChanges, CopyPosition, ZnodeCopy};
 pub use election::{Claim, Controller};
 pub use error::{Error, Result};
 pub use fence::TopicIncarnation;
@@ -49,6 +56,7 @@ pub use orphans::Orphan;
 pub use partitions::{PartitionState, StateOutcome, StateWrite};
 pub use protection::{Login, Protection};
 pub use read::Versioned;
+pub use restore::RecoveryError;
 pub use session::{Zookeeper, retry_until_closed};
 pub use topics::{MAX_REPLICAS, ReplicaAssignment, StoredTopic, TopicAssignment, are_replicas};
 pub use tunnel::{Stream, Tls};

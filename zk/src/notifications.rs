@@ -97,10 +97,6 @@ impl NotificationListener {
         let fired: Vec<_> = self.watches.drain(..).map(|watch| Box::pin(watch.fired())).collect();
         select_all(fired).await;
         let unseen = self.read().await?;
-        // The broker is about to act on these changes, so it must notice if they are ever lost.
-        if !unseen.is_empty() {
-            self.session.checkpoint().await?;
-        }
         let named = unseen.iter().filter_map(|(path, data)| skip_malformed(decode(path, data)));
         Ok(named.collect::<BTreeSet<T>>().into_iter().collect())
     }

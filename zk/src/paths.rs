@@ -21,8 +21,12 @@ pub const LITERAL_ACLS: &str = "/kafka-acl";
 pub const LITERAL_ACL_CHANGES: &str = "/kafka-acl-changes";
 pub const PREFIXED_ACLS: &str = "/kafka-acl-extended/prefixed";
 pub const PREFIXED_ACL_CHANGES: &str = "/kafka-acl-extended-changes";
+pub const DELEGATION_TOKENS: &str = "/delegation_token/tokens";
 pub const FEATURE: &str = "/feature";
 // `/zurau` is the one subtree that Kafka does not have.
+pub const ZURAU: &str = "/zurau";
+pub const INCARNATIONS: &str = "/zurau/incarnations";
+pub const RESTORING: &str = "/zurau/restoring";
 pub const HTTP_ADDRESSES: &str = "/zurau/http";
 pub const ORPHANS: &str = "/zurau/orphans";
 pub const PEER_FAILURES: &str = "/zurau/peer_failures";
@@ -87,6 +91,10 @@ pub fn topic(topic: &TopicName) -> String {
     format!("{TOPICS}/{topic}")
 }
 
+pub fn incarnation(topic: &TopicName) -> String {
+    format!("{INCARNATIONS}/{topic}")
+}
+
 pub fn deletion(topic: &TopicName) -> String {
     format!("{DELETIONS}/{topic}")
 }
@@ -105,6 +113,11 @@ pub fn partition_state(id: &TopicPartition) -> String {
 
 pub fn parent(path: &str) -> &str {
     path.rsplit_once('/').map_or("", |(parent, _)| parent)
+}
+
+/// Whether `path` is `root` or lies below it.
+pub fn is_within(path: &str, root: &str) -> bool {
+    path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 /// `/a`, `/a/b` and `/a/b/c` for `/a/b/c`.

@@ -3,9 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use zookeeper_client::{Acl, Acls, Error as ClientError, Permission};
+use serde::{Deserialize, Serialize};
+use zookeeper_client::{Acl, Acls, AuthId, Error as ClientError, Permission};
 
-use crate::{Result, Zookeeper, paths};
+use crate::read::{PIPELINE, gather};
+use crate::{Error, Result, Zookeeper, paths};
 
 const CREATOR_WRITES: &[Acl] = &[
     Acl::new_const(Permission::ALL, "auth", ""),
@@ -38,7 +40,63 @@ impl fmt::Debug for Login {
     }
 }
 
+/// One entry of a znode's access list, as a copy of the znodes holds it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct AccessEntry {
+    scheme: String,
+    id: String,
+    /// The letters of ZooKeeper's shell, such as `cdrwa`.
+    permissions: String,
+}
+
+const LETTERS: [(char, Permission); 5] = [
+    ('c', Permission::CREATE),
+    ('d', Permission::DELETE),
+    ('r', Permission::READ),
+    ('w', Permission::WRITE),
+    ('a', Permission::ADMIN),
+];
+
+impl AccessEntry {
+    fn new(acl: &Acl) -> Self {
+        let granted = LETTERS.iter().filter(|(_, it)| acl.permission().has(*it));
+        let permissions = granted.map(|(letter, _)| letter).collect();
+        Self { scheme: acl.scheme().to_owned(), id: acl.id().to_owned(), permissions }
+    }
+
+    pub fn to_acl(&self) -> Acl {
+        let granted = LETTERS.iter().filter(|(letter, _)| self.permissions.contains(*letter));
+        let permission = granted.fold(Permission::NONE, |all, (_, it)| all | *it);
+        Acl::new(permission, AuthId::new(&self.scheme, &self.id))
+    }
+}
+
 impl Zookeeper {
+    /// The access list of each znode that exists, in the order of the paths.
+    pub(crate) async fn access_lists(
+        &self,
+        paths: &[String],
+    ) -> Result<Vec<Option<Vec<AccessEntry>>>> {
+        let mut lists = Vec::with_capacity(paths.len());
+        for paths in paths.chunks(PIPELINE) {
+            let read = self.request(|client| async move {
+                gather(paths.iter().map(|path| client.get_acl(path)).collect()).await
+            });
+            let entries = |(list, _): (Vec<Acl>, _)| list.iter().map(AccessEntry::new).collect();
+            lists.extend(read.await?.into_iter().map(|found| found.map(entries)));
+        }
+        Ok(lists)
+    }
+
+    pub(crate) async fn set_access(&self, path: &str, access: &[AccessEntry]) -> Result<()> {
+        let list = &Vec::from_iter(access.iter().map(AccessEntry::to_acl));
+        let set = self.request(|client| async move { client.set_acl(path, list, None).await });
+        set.await.map(drop).map_err(|error| match error {
+            Error::Request(cause) => Error::refused(path, cause),
+            error => error,
+        })
+    }
+
     /// Resolves [`Protection::AsTheBrokersDo`] for a handle that has just connected.
     pub(crate) async fn resolve_protection(mut self) -> Result<Self> {
         if self.options.login.as_ref().is_none_or(|it| it.protection != Protection::AsTheBrokersDo)

@@ -10,7 +10,7 @@ use crate::error::skip_malformed;
 use crate::{Error, Result, ZkVersion, Zookeeper};
 
 /// How many reads are in flight at once. A server throttles its clients beyond about this many.
-const PIPELINE: usize = 1000;
+pub(crate) const PIPELINE: usize = 1000;
 
 /// What a znode holds, and the version under which it can be replaced.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -132,7 +132,7 @@ async fn multi_read(
 }
 
 /// Awaits requests that the library queued when they were made, and so are all in flight already.
-async fn gather<T>(
+pub(crate) async fn gather<T>(
     requests: Vec<impl Future<Output = Result<T, ClientError>>>,
 ) -> Result<Vec<Option<T>>, ClientError> {
     let mut answers = Vec::with_capacity(requests.len());

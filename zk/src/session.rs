@@ -18,6 +18,7 @@ use crate::connect::Connector;
 use crate::fence::Fence;
 use crate::history::History;
 use crate::json::UnknownStateFields;
+use crate::mirror::Announcements;
 use crate::protection::access_list;
 use crate::{Error, Options, Result};
 
@@ -55,6 +56,7 @@ pub(crate) struct Shared {
     /// The number of the session in which the broker last registered, or 0.
     pub registered_in: AtomicU64,
     pub history: History,
+    pub announcements: Announcements,
     pub unknown_state_fields: UnknownStateFields,
 }
 

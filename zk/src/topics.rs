@@ -11,7 +11,7 @@ use crate::read::parse_json;
 use crate::write::{Operation, to_json};
 use crate::{
     BrokerId, ConfigEntity, EntityConfig, Error, Result, TopicIncarnation, TopicName, Versioned,
-    ZkVersion, Zookeeper, paths,
+    ZkVersion, Zookeeper, Zxid, paths,
 };
 
 /// The most replicas of one partition: more than anyone needs, and few enough for a linear search.
@@ -95,10 +95,8 @@ impl Zookeeper {
         &self,
         topics: &[TopicName],
     ) -> Result<BTreeMap<TopicName, Versioned<TopicAssignment>>> {
-        self.get_each(topics, paths::topic, |path, data, stat| {
-            Ok(Versioned::at(stat, decode(path, data)?))
-        })
-        .await
+        let stored = self.stored_topics(topics).await?.into_iter();
+        Ok(stored.filter_map(|(topic, it)| Some((topic, it.assignment?))).collect())
     }
 
     /// Those of the topics that exist.
@@ -109,10 +107,13 @@ impl Zookeeper {
         let read = self.get_each(topics, paths::topic, |path, data, stat| {
             Ok((*stat, skip_malformed(decode(path, data)).map(|it| Versioned::at(stat, it))))
         });
-        let (cluster, found): (_, Vec<_>) = tokio::try_join!(self.get(paths::CLUSTER_ID), read)?;
-        let cluster_time_ms = cluster.map_or(0, |(_, stat)| stat.ctime);
+        let (origin, found): (_, Vec<_>) = tokio::try_join!(self.cluster_origin(), read)?;
+        let restored = found.iter().filter(|(_, (stat, _))| origin.has_restored(Zxid(stat.czxid)));
+        let restored = Vec::from_iter(restored.map(|(topic, _)| topic.clone()));
+        let mut restored = self.restored_incarnations(&restored).await?;
         let stored = found.into_iter().map(|(topic, (stat, assignment))| {
-            let incarnation = TopicIncarnation::of(&stat, cluster_time_ms);
+            let incarnation =
+                restored.remove(&topic).unwrap_or(TopicIncarnation::of(&stat, origin.time_ms));
             (topic, StoredTopic { incarnation, assignment })
         });
         Ok(stored.collect())
@@ -184,7 +185,8 @@ impl Zookeeper {
     /// Removes every znode of the topics.
     pub async fn remove_topics(&self, topics: &[TopicName]) -> Result<()> {
         let roots_of = |topic: &TopicName| {
-            [paths::topic(topic), ConfigEntity::Topic(topic.clone()).path(), paths::deletion(topic)]
+            let settings = ConfigEntity::Topic(topic.clone()).path();
+            [paths::topic(topic), settings, paths::deletion(topic), paths::incarnation(topic)]
         };
         let mut levels = self.walk(topics.iter().flat_map(roots_of).collect()).await?.into_iter();
         let present: HashSet<String> = levels.next().into_iter().flatten().collect();
@@ -205,7 +207,7 @@ impl Zookeeper {
     }
 
     /// The roots that exist, then their children, and so on, a level at a time.
-    async fn walk(&self, mut paths: Vec<String>) -> Result<Vec<Vec<String>>> {
+    pub(crate) async fn walk(&self, mut paths: Vec<String>) -> Result<Vec<Vec<String>>> {
         let mut levels = Vec::new();
         while !paths.is_empty() {
             let listings = self.list_each(&paths).await?;
@@ -227,7 +229,7 @@ fn count_removal() -> Operation {
     Operation::set(paths::TOPICS, Vec::new(), None)
 }
 
-fn encode(assignment: &TopicAssignment) -> Vec<u8> {
+pub(crate) fn encode(assignment: &TopicAssignment) -> Vec<u8> {
     let column = |pick: fn(&ReplicaAssignment) -> &Vec<BrokerId>| {
         let rows = assignment.iter().map(|(&partition, row)| (partition, pick(row).clone()));
         rows.filter(|(_, brokers)| !brokers.is_empty()).collect()
@@ -240,7 +242,7 @@ fn encode(assignment: &TopicAssignment) -> Vec<u8> {
     })
 }
 
-fn decode(path: &str, data: &[u8]) -> Result<TopicAssignment> {
+pub(crate) fn decode(path: &str, data: &[u8]) -> Result<TopicAssignment> {
     let mut znode: TopicJson = parse_json(path, data)?;
     let rows = znode.partitions.into_iter().map(|(partition, replicas)| {
         let adding = znode.adding_replicas.remove(&partition).unwrap_or_default();

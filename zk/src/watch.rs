@@ -54,7 +54,7 @@ impl Zookeeper {
         }
     }
 
-    async fn watch_znode(&self, path: &str) -> Result<Watch> {
+    pub(crate) async fn watch_znode(&self, path: &str) -> Result<Watch> {
         let set = self.request(|client| async move { client.check_and_watch_stat(path).await });
         Ok(Watch(set.await?.1))
     }

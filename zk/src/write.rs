@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use zookeeper_client::{
-    Client, CreateMode, Error as ClientError, MultiWriteError, MultiWriteResult, Stat,
+    Acl, Acls, Client, CreateMode, Error as ClientError, MultiWriteError, MultiWriteResult, Stat,
 };
 
 use crate::fence::Check;
-use crate::protection::access_list;
+use crate::protection::{AccessEntry, access_list};
 use crate::{Error, Login, Result, ZkVersion, Zookeeper, paths};
 
 /// A server drops the connection at a request of about 1 MiB (`jute.maxbuffer`).
@@ -23,6 +23,8 @@ pub(crate) struct Operation {
     path: String,
     data: Vec<u8>,
     action: Action,
+    /// The access list of a new znode. If this is empty, the session's login decides.
+    access: Vec<Acl>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,8 +35,12 @@ enum Action {
 }
 
 impl Operation {
+    fn new(path: impl Into<String>, data: Vec<u8>, action: Action) -> Self {
+        Self { path: path.into(), data, action, access: Vec::new() }
+    }
+
     pub fn create_as(mode: CreateMode, path: impl Into<String>, data: Vec<u8>) -> Self {
-        Self { path: path.into(), data, action: Action::Create(mode) }
+        Self::new(path, data, Action::Create(mode))
     }
 
     pub fn create(path: impl Into<String>, data: Vec<u8>) -> Self {
@@ -42,7 +48,7 @@ impl Operation {
     }
 
     pub fn set(path: impl Into<String>, data: Vec<u8>, version: Option<ZkVersion>) -> Self {
-        Self { path: path.into(), data, action: Action::Set(version) }
+        Self::new(path, data, Action::Set(version))
     }
 
     /// Replaces the znode that was read at `version`, or creates the one that was found missing.
@@ -54,7 +60,11 @@ impl Operation {
     }
 
     pub fn delete(path: impl Into<String>, version: Option<ZkVersion>) -> Self {
-        Self { path: path.into(), data: Vec::new(), action: Action::Delete(version) }
+        Self::new(path, Vec::new(), Action::Delete(version))
+    }
+
+    pub fn with_access(self, access: &[AccessEntry]) -> Self {
+        Self { access: access.iter().map(AccessEntry::to_acl).collect(), ..self }
     }
 }
 
@@ -257,10 +267,12 @@ fn send_multi<'a>(
     for Check { path, version, .. } in checks {
         multi.add_check_version(path, version.unwrap_or(ZkVersion::NONE).0)?;
     }
-    for Operation { path, data, action } in operations {
+    for Operation { path, data, action, access } in operations {
         match *action {
             Action::Create(mode) => {
-                multi.add_create(path, data, &mode.with_acls(access_list(login, path)))?;
+                let list =
+                    if access.is_empty() { access_list(login, path) } else { Acls::new(access) };
+                multi.add_create(path, data, &mode.with_acls(list))?;
             }
             Action::Set(version) => multi.add_set_data(path, data, version.map(|it| it.0))?,
             Action::Delete(version) => multi.add_delete(path, version.map(|it| it.0))?,

@@ -1,19 +1,28 @@
-//! Keeps the broker's checkpoint of ZooKeeper current, in ZooKeeper and in each log directory.
+//! Keeps what the broker remembers of ZooKeeper current: a checkpoint and a copy of the znodes.
 //!
 //! `zk/src/history.rs` says how a checkpoint shows that ZooKeeper has lost data.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::spawn_blocking;
+use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::sleep;
 use zurau_storage::LogManager;
+use zurau_storage::zookeeper_copy::CopyFiles;
 use zurau_zk::{Zookeeper, retry_until_closed};
 
 /// A burst of changes, such as a failover, costs one write and one sync in this time.
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// Runs until it is dropped.
+/// Keeps a copy of the znodes in each log directory, until the connection is closed.
+pub async fn keep_copy(zookeeper: Zookeeper, cluster_id: String, logs: Arc<LogManager>) {
+    let mut files = CopyFiles::default();
+    let store =
+        |copy: &_, changes: Option<&_>| block_in_place(|| files.store(&logs, copy, changes));
+    zookeeper.mirror(&cluster_id, store).await;
+}
+
+/// Keeps the checkpoint current in ZooKeeper and in each log directory, until it is dropped.
 pub async fn maintain(zookeeper: Zookeeper, logs: Arc<LogManager>) {
     let write = async {
         loop {

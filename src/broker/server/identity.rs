@@ -55,7 +55,8 @@ fn check(
         let theirs = cluster_id.map_or("no cluster".to_owned(), |id| format!("cluster {id}"));
         bail!(
             "{file} belongs to cluster {ours}, but ZooKeeper at {} holds {theirs}: \
-             correct zookeeper.connect, restore ZooKeeper's data, or start with empty log.dirs.",
+             correct zookeeper.connect, restore ZooKeeper's data (`zurau metadata --restore`), or \
+             start with empty log.dirs.",
             settings.get(keys::ZOOKEEPER_CONNECT)
         );
     }

@@ -17,12 +17,15 @@ mod reconfigure;
 mod routes;
 mod start;
 
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
 use broker::{Broker, Call};
+use futures_util::FutureExt;
 use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc;
@@ -37,7 +40,7 @@ use crate::signals::StopSignals;
 /// Runs a broker until it is told to stop, or can no longer serve.
 pub async fn run(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
     prepare_process();
-    let (loggers, _flush_guard) = logging::Loggers::install()?;
+    let (loggers, flush_guard) = logging::Loggers::install()?;
     let mut signals = StopSignals::install()?;
     let resources = start::LocalResources::acquire(Settings::load(file, overrides)?)?;
     let zookeeper = tokio::select! {
@@ -49,12 +52,34 @@ pub async fn run(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
         _ = signals.received() => None,
     };
     match started {
-        Some(Ok(running)) => running.serve(signals).await,
+        Some(Ok(running)) => match running.serve(&mut signals).await {
+            Err(error) if error.is::<RollbackAccepted>() => {
+                if signals.received().now_or_never().is_some() {
+                    return Ok(());
+                }
+                tracing::warn!("{error}, so this broker starts again");
+                drop(flush_guard);
+                let Err(cause) = restart();
+                Err(anyhow!("{error}; start this broker again, which it could not do: {cause}"))
+            }
+            outcome => outcome,
+        },
         unfinished => {
             zookeeper.close().await;
             unfinished.transpose().map(drop)
         }
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("An operator has restored ZooKeeper, or accepted that it went back to an earlier state")]
+struct RollbackAccepted;
+
+/// Replaces this process with a new run of its command, which keeps nothing of the lost state.
+fn restart() -> std::io::Result<std::convert::Infallible> {
+    let mut words = std::env::args_os();
+    let name = words.next().unwrap_or_default();
+    Err(Command::new(std::env::current_exe()?).arg0(name).args(words).exec())
 }
 
 struct Running {
@@ -66,7 +91,7 @@ struct Running {
 }
 
 impl Running {
-    async fn serve(mut self, mut signals: StopSignals) -> anyhow::Result<()> {
+    async fn serve(mut self, signals: &mut StopSignals) -> anyhow::Result<()> {
         let broker = self.broker.clone();
         let announce = async {
             broker.metadata.until(|view| view.brokers.contains_key(&broker.id)).await;
@@ -83,10 +108,7 @@ impl Running {
                 Ok(())
             }
             error = survive_dir_failures(&broker, &mut self.dir_failures) => Err(error),
-            () = broker.zookeeper.rollback_accepted() => Err(anyhow!(
-                "An operator has accepted that ZooKeeper went back to an earlier state; start this \
-                 broker again, so that it takes that state up."
-            )),
+            () = broker.zookeeper.rollback_accepted() => Err(RollbackAccepted.into()),
             never = announce => never,
         };
 

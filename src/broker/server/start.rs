@@ -89,6 +89,7 @@ impl LocalResources {
             LogManager::open(dirs, settings.clone(), |topic| topic_configs.get(topic), on_failure)
         })?;
         tasks.spawn(checkpoints::maintain(zookeeper.clone(), logs.clone()));
+        tasks.spawn(checkpoints::keep_copy(zookeeper.clone(), cluster_id.clone(), logs.clone()));
         let metadata = Arc::new(MetadataCache::default());
         let (me, dialer) = (id, peers.as_broker.clone());
         let system = System {

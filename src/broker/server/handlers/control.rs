@@ -169,6 +169,9 @@ async fn update(
         partitions: partitions.collect::<Result<_, _>>()?,
     };
     let origin = origin(call, request.controller_epoch, request.broker_epoch);
+    let announced = update.partitions.iter();
+    let announced = announced.map(|(id, it)| (id, it.as_ref().map(|it| &it.replicas[..])));
+    broker.zookeeper.note_announced(announced);
     broker.replicas.update_metadata(origin, broker.controller.broker_epoch(), update).await
 }
 
