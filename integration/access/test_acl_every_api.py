@@ -511,7 +511,9 @@ def everything(broker):
     """The znodes, the logs, and what the broker says of its own state."""
 
     def znodes(path):
-        below = [znodes(f"{path}/{child}") for child in broker.cluster.zk.get_children(path or "/")]
+        children = [f"{path}/{child}" for child in broker.cluster.zk.get_children(path or "/")]
+        # The broker rewrites its checkpoint in the background, a moment after the setup.
+        below = [znodes(child) for child in children if child != "/zurau/checkpoints/1"]
         return path, broker.cluster.zk.get(path or "/")[1].mzxid, sorted(below)
 
     logs = {file: file.read_bytes() for file in broker.directory.glob("*/*/*.log")}
