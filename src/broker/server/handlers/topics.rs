@@ -74,6 +74,8 @@ impl From<TopicError> for Failure {
             Placement(_) => ErrorCode::InvalidReplicationFactor,
             Config(_) => ErrorCode::InvalidConfig,
             Zookeeper(zurau_zk::Error::TooLarge { .. }) => ErrorCode::InvalidRequest,
+            // The session has ended, and the controller's role with it. Clients retry on this code.
+            Zookeeper(zurau_zk::Error::NotRegistered) => ErrorCode::NotController,
             Zookeeper(zurau_zk::Error::Unreachable { .. }) => ErrorCode::RequestTimedOut,
             Zookeeper(_) => ErrorCode::UnknownServerError,
         };
