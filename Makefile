@@ -4,6 +4,7 @@
 # make test-install   the archive, the packaged crates and a git URL, each installed and tried
 # make test-compose   the Compose cluster, built and tried for real
 # make test-foreign   sarama and an old kafka-python
+# make test-disks     every order of stopping and starting three brokers, with disks emptied
 # make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
 # make simulate       100,000 runs of the simulator; SEEDS=n for another number, SEED=n to see one
 # make fuzz           libFuzzer on every parser, for FUZZ_SECONDS each; ARGS name its targets
@@ -28,7 +29,7 @@ SCRIPTS := zookeeper-server-start zookeeper-server-stop zookeeper-shell $(addpre
     server-stop topics)
 
 .PHONY: demo dist dist-folder test test-install test-compose test-foreign chaos simulate interop
-.PHONY: fuzz bench lint
+.PHONY: test-disks fuzz bench lint
 
 demo:
 	@$(call need,$(TO_RUN))
@@ -72,17 +73,20 @@ test-foreign: $(VENV)/requirements.txt
 	cargo build --locked
 	$(VENV)/bin/pytest integration/foreign $(ARGS)
 
+test-disks: $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN))
+	cargo build --locked
+	$(VENV)/bin/pytest integration/replication/test_lost_records.py -m apart $(ARGS)
+
 chaos: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN))
 	cargo build --locked
 	CHAOS_SECONDS=$(or $(CHAOS_SECONDS),300) $(VENV)/bin/pytest integration/chaos/test_chaos.py -s
 
-# Only the simulator's crate is optimised. It holds the generic replication code, the other crates of
-# `make test` serve as they are, and assertions stay on.
 simulate:
 	@$(call need,$(TO_BUILD))
-	ZURAU_SEEDS=$(or $(SEEDS),100000) ZURAU_SEED=$(SEED) CARGO_INCREMENTAL=0 cargo test --locked \
-	    --workspace --lib --config profile.dev.package.zurau-simulation.opt-level=2 -- --nocapture every_seed
+	ZURAU_SEEDS=$(or $(SEEDS),100000) ZURAU_SEED=$(SEED) cargo test --locked \
+	    --package zurau-simulation --profile simulation -- --nocapture every_seed
 
 fuzz:
 	@$(call need,$(TO_BUILD))

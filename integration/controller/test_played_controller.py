@@ -27,11 +27,13 @@ class Controller:
 
     def __init__(self, cluster):
         self.zk, self.broker, self.absent_port = cluster.zk, cluster[1], free_port()
-        self.zk.ensure_path(STATE)
+        self.zk.ensure_path("/")
         self.zk.create("/controller", b'{"version":1,"brokerid":99}', ephemeral=True)
-        self.assign([1, 2])
         self.broker.launch()
         self.broker.wait_for_log("Registered in ZooKeeper")
+        # The broker would take the missing log of an older topic for a lost one.
+        self.zk.ensure_path(STATE)
+        self.assign([1, 2])
         self.line = self.broker.wire()
 
     def assign(self, replicas, removing=()):

@@ -21,6 +21,7 @@ LESSONS = [
     "split-brain",
     "isr",
     "unclean-election",
+    "lost-disk",
     "delivery",
     "partitioning",
     "rebalance",

@@ -1,6 +1,7 @@
 """A cluster of real broker processes, observed through ZooKeeper and the wire."""
 
 import json
+import shutil
 import subprocess
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -117,6 +118,11 @@ class Broker(Process):
         if self.cluster.controller_id() == self.id:
             removal.delete("/controller")
         removal.commit()
+
+    def empty_disks(self) -> None:
+        """As if the disks of a broker that is down had been replaced."""
+        for log_dir in self.log_dirs:
+            shutil.rmtree(log_dir)
 
     def wire(self, client_id: str = "wire") -> Wire:
         return Wire(self.port, client_id)

@@ -1,88 +1,38 @@
-//! The budget within which nothing committed may be lost.
+//! The one limit on faults: no protocol can keep a record whose last copy is destroyed.
 //!
-//! One broker at a time may lose records, and only while others hold them. Kafka 2.4's protocol
-//! leaves three windows in which even that is too much. They open only after the fault has struck,
-//! so a run that meets one is counted and ends there.
+//! Any number of brokers may lose pages or disks, at any time. Only a log that is the last copy of
+//! a committed record is spared. In the scratch topic not even that is, and the checks start afresh.
 
 use zurau_wire::ids::{BrokerId, TopicPartition};
-use zurau_zk::{PartitionState, Zxid};
 
-use super::checks::holds_all_committed;
-use super::network::Node;
+use super::checks::{holds_all_committed, is_in_doubt};
 use super::world::World;
-use super::zookeeper::Znodes;
 
-pub const VOID: &str = "run past the budget";
-
-/// A fetch, with what the real one cannot tell: which state of the follower's disk it speaks of.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Evidence {
-    pub follower: BrokerId,
-    lost_at: Zxid,
-}
-
-impl Evidence {
-    pub fn of(world: &World, follower: BrokerId) -> Self {
-        Self { follower, lost_at: world.hosts[&follower].lost_at.get() }
+/// Whether a fault that strikes the victim's disk must leave this log as it is.
+pub fn spares(world: &World, victim: BrokerId, id: &TopicPartition) -> bool {
+    if has_other_copy(world, victim, id) {
+        return false;
+    } else if id.topic == world.topics.scratch {
+        world.note("last copy destroyed", format_args!("of {id} on {victim}"));
+        world.ledgers.give_up(id);
+        return false;
     }
+    world.note("last copy spared", format_args!("of {id} on {victim}"));
+    true
 }
 
-/// Whether every other broker is in good standing, and each ISR has one of them.
-pub fn others_hold_everything(world: &World, victim: BrokerId) -> bool {
+/// A copy that a reassignment may delete does not count. Cancelling one deletes the replicas that it
+/// was adding. Ending one deletes all but the new replicas, of which one must therefore be sound.
+fn has_other_copy(world: &World, victim: BrokerId, id: &TopicPartition) -> bool {
     let znodes = world.zookeeper.read();
-    let is_sound = |&id: &BrokerId| {
-        znodes.hears_from(id)
-            && !world.network.is_cut(Node::Broker(id), Node::Zookeeper)
-            && world.broker(id).is_some_and(|broker| broker.is_in_good_standing(&znodes))
+    let topic = znodes.assignments.get(&id.topic);
+    let Some(assignment) = topic.and_then(|it| it.value.get(&id.partition)) else { return true };
+    let holds = |&broker: &BrokerId| broker != victim && holds_all_committed(world, broker, id);
+    let has_lost = |&broker: &BrokerId| {
+        broker != victim
+            && is_in_doubt(world, broker, id)
+            && !holds_all_committed(world, broker, id)
     };
-    world.hosts.keys().filter(|&&id| id != victim).all(is_sound)
-        && znodes.states.values().all(|(state, _)| state.value.isr != [victim])
-}
-
-pub fn has_recovered(world: &World, id: BrokerId) -> bool {
-    let znodes = world.zookeeper.read();
-    world.broker(id).is_some_and(|broker| broker.is_in_good_standing(&znodes))
-        && znodes.states.iter().all(|(partition, (state, _))| {
-            !state.value.isr.contains(&id) || holds_all_committed(world, id, partition)
-        })
-}
-
-/// A follower lost records between its fetch and the ISR write that this caused.
-pub fn admitted(world: &World, id: &TopicPartition, isr: &[BrokerId], evidence: Evidence) {
-    let follower = evidence.follower;
-    if isr.contains(&follower)
-        && evidence != Evidence::of(world, follower)
-        && !holds_all_committed(world, follower, id)
-    {
-        void(world, "admitted on a fetch from before its loss");
-    }
-}
-
-/// An ISR shrank to the broker that has lost records.
-pub fn written(world: &World, state: &PartitionState, is_whole: impl Fn(BrokerId) -> bool) {
-    if world.amnesiac.get().is_some_and(|it| state.isr == [it] && !is_whole(it)) {
-        void(world, "left as the last of an ISR");
-    }
-}
-
-/// A new controller tells a restart by a registration that is later than the partition's state. A
-/// write that fell between that registration and the change of controller hides it.
-pub fn taken_over(world: &World, znodes: &Znodes) {
-    let Some(amnesiac) = world.amnesiac.get() else { return };
-    let Some((registration, _)) = znodes.brokers.get(&amnesiac) else { return };
-    let is_hidden = znodes.states.iter().any(|(id, (state, written))| {
-        registration.epoch.began_after(world.hosts[&amnesiac].lost_at.get())
-            && !registration.epoch.began_after(*written)
-            && state.value.isr.contains(&amnesiac)
-            && !holds_all_committed(world, amnesiac, id)
-    });
-    if is_hidden {
-        void(world, "its restart is hidden from a new controller");
-    }
-}
-
-fn void(world: &World, cause: &str) {
-    if !world.is_void.replace(true) {
-        world.note(VOID, format_args!("{cause}"));
-    }
+    assignment.origin().iter().any(holds)
+        && !(world.has_reassignments && assignment.replicas.iter().any(has_lost))
 }

@@ -152,6 +152,7 @@ impl Disk {
             directory,
             config,
             incarnation,
+            is_in_doubt: Cell::new(!is_new),
             is_removed,
             wants_flush,
             contents,
@@ -170,11 +171,16 @@ impl Disk {
         Ok(self.logs.borrow_mut().remove(id).is_some())
     }
 
-    pub fn crash(&self, loss: Loss) {
+    /// A log that `is_spared` loses nothing, though nobody can tell that after a power cut.
+    pub fn crash(&self, loss: Loss, is_spared: impl Fn(&TopicPartition) -> bool) {
         self.state.failed_directory.set(None);
-        self.all().iter().for_each(|log| log.contents.borrow_mut().crash(loss == Loss::Unsynced));
-        if loss == Loss::Everything {
-            self.logs.take();
+        for log in self.all() {
+            let loses = loss != Loss::Nothing && !is_spared(&log.id);
+            log.contents.borrow_mut().crash(loses);
+            log.is_in_doubt.update(|earlier| earlier || loss != Loss::Nothing);
+            if loses && loss == Loss::Everything {
+                self.logs.borrow_mut().remove(&log.id);
+            }
         }
     }
 }
@@ -187,6 +193,7 @@ pub struct Log {
     directory: bool,
     config: RefCell<Arc<TopicConfig>>,
     incarnation: Cell<Option<TopicIncarnation>>,
+    pub is_in_doubt: Cell<bool>,
     is_removed: Cell<bool>,
     pub wants_flush: Cell<bool>,
     pub contents: RefCell<Contents>,
@@ -353,6 +360,15 @@ impl ReplicaLog for Log {
 
     fn set_topic_incarnation(&self, incarnation: TopicIncarnation) -> Stored {
         self.change(|_| self.incarnation.set(Some(incarnation)))
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt.get() && !self.is_sabotaged(Sabotage::Doubt)
+    }
+
+    fn end_doubt(&self) {
+        self.disk.touched.borrow_mut().insert(self.id.clone());
+        self.is_in_doubt.set(false);
     }
 
     fn set_high_watermark(&self, offset: Offset) {

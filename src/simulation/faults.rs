@@ -5,12 +5,11 @@ use std::rc::Rc;
 use futures_util::future::join;
 use zurau_wire::ids::BrokerId;
 
-use super::budget::{has_recovered, others_hold_everything};
 use super::disk::Loss;
 use super::network::Node;
 use super::scheduler::{Millis, chance, now, pick, random, sleep};
 use super::world::World;
-use super::zookeeper::{SESSION_TIMEOUT, Subject};
+use super::zookeeper::{Backup, SESSION_TIMEOUT, Subject};
 
 /// How long faults go on.
 const STORM: Millis = 3000;
@@ -35,10 +34,15 @@ pub enum Fault {
     GiveUpSession,
     /// One of two log directories fails, until the broker is restarted.
     FailDirectory,
+    /// Every machine loses power.
+    Blackout,
+    /// ZooKeeper's leaders and ISRs go back to a backup. An operator accepts that, and restarts the
+    /// brokers.
+    Rollback,
 }
 
 impl Fault {
-    pub const ALL: [(Self, &str); 13] = [
+    pub const ALL: [(Self, &str); 15] = [
         (Self::Kill, "kill"),
         (Self::PowerCut, "power cut"),
         (Self::Wipe, "wipe"),
@@ -52,23 +56,15 @@ impl Fault {
         (Self::DeposeController, "controller deposed"),
         (Self::GiveUpSession, "session given up"),
         (Self::FailDirectory, "failed log directory"),
+        (Self::Blackout, "power cut of all"),
+        (Self::Rollback, "rollback"),
     ];
 
     fn loss(self) -> Loss {
         match self {
-            Self::PowerCut => Loss::Unsynced,
+            Self::PowerCut | Self::Blackout => Loss::Unsynced,
             Self::Wipe => Loss::Everything,
             _ => Loss::Nothing,
-        }
-    }
-
-    /// While one broker lacks records that it had, no other is taken out of service.
-    fn is_within_budget(self, world: &World, victim: BrokerId) -> bool {
-        match self {
-            Self::CutLink | Self::DeposeController => true,
-            _ if world.amnesiac.get().is_some_and(|it| it != victim) => false,
-            Self::PowerCut | Self::Wipe => others_hold_everything(world, victim),
-            _ => true,
         }
     }
 }
@@ -78,17 +74,19 @@ impl Fault {
 pub async fn strike(world: &Rc<World>) {
     let kinds = Vec::from_iter((0..random(2..=8)).map(|_| pick(&Fault::ALL)));
     let longest_lull = pick(&[120, 300, 700]);
+    let mut backup = world.zookeeper.read().backup();
     while now() < STORM {
         sleep(random(1..=longest_lull)).await;
-        if world.amnesiac.get().is_some_and(|it| has_recovered(world, it)) {
-            world.amnesiac.set(None);
+        if chance(25) {
+            backup = world.zookeeper.read().backup();
         }
         let controller = world.zookeeper.read().controller.filter(|_| chance(30));
         let victim = controller.map_or_else(|| world.any_host(), |(broker, _)| broker);
         let ((fault, name), span) = (pick(&kinds), random(1..=pick(&[1, 3]) * SESSION_TIMEOUT));
-        if world.broker(victim).is_some() && fault.is_within_budget(world, victim) {
+        // A disk can also be replaced while its broker is down.
+        if world.broker(victim).is_some() || fault == Fault::Wipe {
             world.note(name, format_args!("broker {victim} for {span} ms"));
-            inflict(world, fault, victim, span);
+            inflict(world, fault, victim, span, &backup);
         }
     }
 }
@@ -99,19 +97,28 @@ pub fn heal(world: &Rc<World>) {
     world.network.heal();
 }
 
-fn inflict(world: &Rc<World>, fault: Fault, victim: BrokerId, span: Millis) {
-    let (broker, node) = (world.broker(victim).expect("it runs"), Node::Broker(victim));
+fn inflict(world: &Rc<World>, fault: Fault, victim: BrokerId, span: Millis, backup: &Backup) {
+    let crash = |id, span| {
+        world.kill(id, fault.loss());
+        world.outside.spawn(restart(world.clone(), id, span));
+    };
+    let (Some(broker), node) = (world.broker(victim), Node::Broker(victim)) else {
+        return crash(victim, span);
+    };
     let sever = |other| {
         world.network.cut(node, other, span);
         world.network.cut(other, node, span);
     };
     match fault {
-        Fault::Kill | Fault::PowerCut | Fault::Wipe => {
-            if fault.loss() != Loss::Nothing {
-                world.amnesiac.set(Some(victim));
+        Fault::Kill | Fault::PowerCut | Fault::Wipe => crash(victim, span),
+        Fault::Blackout => world.hosts.keys().for_each(|&id| crash(id, random(1..=span))),
+        Fault::Rollback => {
+            for (&id, host) in &world.hosts {
+                crash(id, random(1..=span));
+                host.may_lack_logs.set(true);
+                host.disk.all().iter().for_each(|log| log.is_in_doubt.set(true));
             }
-            world.kill(victim, fault.loss());
-            world.outside.spawn(restart(world.clone(), victim, span));
+            world.zookeeper.change(|znodes| znodes.restore(backup));
         }
         Fault::Shutdown => broker.process.clone().spawn(async move {
             broker.shut_down().await;

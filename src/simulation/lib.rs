@@ -52,6 +52,8 @@ enum Sabotage {
     MinInSyncReplicas,
     /// A leader's log appends whatever sequence number a batch has.
     SequenceCheck,
+    /// A log that has lost records is not in doubt, as in Kafka.
+    Doubt,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,10 +82,7 @@ impl Scenario {
         world.outside.spawn(story(world.clone(), ended));
 
         let mut steps = 0;
-        while world.violation.borrow().is_none()
-            && !world.is_void.get()
-            && has_ended.try_recv().is_err()
-        {
+        while world.violation.borrow().is_none() && has_ended.try_recv().is_err() {
             run.step();
             checks::after_step(&world);
             steps += 1;
@@ -91,7 +90,7 @@ impl Scenario {
                 world.fail(Anomaly::Stuck, "a task spins".to_owned());
             }
         }
-        world.hosts.keys().for_each(|&id| world.kill(id, Loss::Everything));
+        world.hosts.keys().for_each(|&id| world.kill(id, Loss::Nothing));
         let (tally, journal) = (world.tally.take(), world.journal.take());
         Report { violation: world.violation.take(), steps, tally, journal }
     }

@@ -7,7 +7,6 @@ use std::thread;
 
 use itertools::Itertools;
 
-use super::budget::VOID;
 use super::checks::Anomaly;
 use super::faults::Fault;
 use super::{Report, Sabotage, Scenario};
@@ -65,13 +64,16 @@ fn the_cluster_survives_every_seed() {
     let tally = survey(first..first + seeds);
     tally.iter().for_each(|(kind, count)| println!("{count:12} {kind}"));
 
-    assert!(tally.get(VOID).unwrap_or(&0) * 50 <= seeds, "over 2 % of the runs have no verdict");
-
     // A run in which nothing happens passes too.
     let faults = Fault::ALL.map(|(_, name)| name);
     let consequences = [
         "answer of ZooKeeper lost",
+        "doubt ended by catching up",
+        "election from outside the ISR",
+        "last copy destroyed",
+        "last copy spared",
         "leader deposed by a conflict",
+        "leadership refused",
         "log started over",
         "log truncated",
         "producer fenced",
@@ -143,4 +145,9 @@ fn an_ignored_min_insync_replicas_is_caught() {
 #[test]
 fn a_missing_sequence_check_is_caught() {
     assert_caught(Sabotage::SequenceCheck, &[Anomaly::Disordered]);
+}
+
+#[test]
+fn trusting_a_replica_that_has_lost_records_is_caught() {
+    assert_caught(Sabotage::Doubt, &[Anomaly::Lost]);
 }

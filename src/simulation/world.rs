@@ -7,22 +7,21 @@ use std::rc::Rc;
 
 use zurau_broker::replication::{Decision, Event};
 use zurau_wire::ids::{BrokerId, ProducerId, TopicName, TopicPartition};
-use zurau_zk::Zxid;
 
 use super::broker::Broker;
 use super::checks::{Anomaly, History, Ledgers, Violation};
 use super::disk::{Disk, DiskState, Loss};
 use super::network::Network;
 use super::scheduler::{Process, now, pick, random, shuffle};
-use super::zookeeper::{Znodes, Zookeeper};
-use super::{Sabotage, Scenario};
+use super::zookeeper::Zookeeper;
+use super::{Sabotage, Scenario, budget};
 
 /// A broker's disk, and the process that runs on it now.
 pub struct Host {
     pub disk: Disk,
     pub has_power: Cell<bool>,
-    /// When it last lost records, by ZooKeeper's clock.
-    pub lost_at: Cell<Zxid>,
+    /// Whether a fault may have taken whole logs from it.
+    pub may_lack_logs: Cell<bool>,
     running: RefCell<Option<Rc<Broker>>>,
 }
 
@@ -46,10 +45,8 @@ pub struct World {
     /// Runs the clients and the faults. It is never frozen or killed.
     pub outside: Rc<Process>,
     pub is_healed: Cell<bool>,
-    /// The broker that has lost records and has not yet copied them again.
-    pub amnesiac: Cell<Option<BrokerId>>,
-    /// Set when the faults have gone past the budget, which ends the run without a verdict.
-    pub is_void: Cell<bool>,
+    /// Whether the operator moves partitions in this run.
+    pub has_reassignments: bool,
     pub ledgers: Ledgers,
     pub history: RefCell<History>,
     last_number: Cell<u64>,
@@ -69,10 +66,10 @@ impl World {
         };
         let ledgers = Ledgers::default();
         let hosts = (1..=random(3..=5) as i32).map(BrokerId).map(|broker| {
-            let (has_power, lost_at, running, failed_directory) = Default::default();
+            let (has_power, may_lack_logs, running, failed_directory) = Default::default();
             let (sabotage, touched) = (scenario.broken, ledgers.touched.clone());
             let disk = Disk::new(DiskState { broker, sabotage, touched, failed_directory });
-            (broker, Host { disk, has_power, lost_at, running })
+            (broker, Host { disk, has_power, may_lack_logs, running })
         });
         Rc::new(Self {
             scenario,
@@ -84,8 +81,7 @@ impl World {
             scratch_allows_unclean_election: pick(&[false, true]),
             outside: Rc::default(),
             is_healed: Cell::default(),
-            amnesiac: Cell::default(),
-            is_void: Cell::default(),
+            has_reassignments: pick(&[false, true, true]),
             ledgers,
             history: RefCell::default(),
             last_number: Cell::default(),
@@ -133,13 +129,12 @@ impl World {
 
     pub fn kill(&self, id: BrokerId, loss: Loss) {
         let host = &self.hosts[&id];
-        let Some(broker) = host.running.take() else { return };
-        host.has_power.set(loss == Loss::Nothing);
-        broker.process.kill();
-        if loss != Loss::Nothing {
-            host.lost_at.set(self.zookeeper.change(Znodes::tick));
+        if let Some(broker) = host.running.take() {
+            host.has_power.set(loss == Loss::Nothing);
+            broker.process.kill();
         }
-        host.disk.crash(loss);
+        host.may_lack_logs.update(|earlier| earlier || loss == Loss::Everything);
+        host.disk.crash(loss, |partition| budget::spares(self, id, partition));
     }
 
     /// A number that has not been given out before.
@@ -161,6 +156,8 @@ impl World {
         let kind = match decision.event {
             Event::Truncated { .. } => "log truncated",
             Event::RestartedAtLeaderStart { .. } => "log started over",
+            Event::LeadershipRefused { .. } => "leadership refused",
+            Event::DoubtEnded { .. } => "doubt ended by catching up",
             Event::Deposed { .. } => "leader deposed by a conflict",
             _ => return self.trace(format_args!("{broker}: {decision}")),
         };
@@ -175,8 +172,6 @@ impl World {
 
     /// Ends the run after this step.
     pub fn fail(&self, anomaly: Anomaly, detail: String) {
-        if !self.is_void.get() {
-            self.violation.borrow_mut().get_or_insert(Violation { anomaly, detail, time: now() });
-        }
+        self.violation.borrow_mut().get_or_insert(Violation { anomaly, detail, time: now() });
     }
 }

@@ -71,7 +71,37 @@ pub struct Znodes {
     pub unchecked: Vec<(TopicPartition, PartitionState)>,
 }
 
+/// The topics, their assignments and their partitions' states at one time.
+pub struct Backup {
+    births: BTreeMap<TopicName, Zxid>,
+    assignments: Assignments,
+    states: BTreeMap<TopicPartition, (Versioned<PartitionState>, Zxid)>,
+}
+
 impl Znodes {
+    pub fn backup(&self) -> Backup {
+        let Self { births, assignments, states, .. } = self;
+        Backup { births: births.clone(), assignments: assignments.clone(), states: states.clone() }
+    }
+
+    /// Brings back the leaders and ISRs of the topics whose assignment is still the same, under
+    /// leader epochs that have not been used, as `zurau metadata --accept-rollback` leaves them.
+    pub fn restore(&mut self, backup: &Backup) {
+        for (id, (old, _)) in &backup.states {
+            let is_same = backup.births.get(&id.topic) == self.births.get(&id.topic)
+                && backup.assignments.get(&id.topic) == self.assignments.get(&id.topic);
+            let Some(now) = self.state(id).filter(|_| is_same) else { continue };
+            let (controller_epoch, leader_epoch) =
+                (self.controller_epoch, now.value.leader_epoch.next());
+            let state = PartitionState { controller_epoch, leader_epoch, ..old.value.clone() };
+            self.write_state(&StateWrite {
+                partition: id.clone(),
+                state,
+                expected: Some(now.version),
+            });
+        }
+    }
+
     pub fn tick(&mut self) -> Zxid {
         self.zxid = self.zxid.next();
         self.zxid
@@ -90,12 +120,6 @@ impl Znodes {
 
     pub fn is_open(&self, session: SessionId) -> bool {
         self.sessions.contains_key(&session)
-    }
-
-    /// Whether the broker is registered, and its session is in no danger.
-    pub fn hears_from(&self, broker: BrokerId) -> bool {
-        let session = self.brokers.get(&broker).map(|(_, session)| &self.sessions[session]);
-        session.is_some_and(|it| it.process.is_running() && now() - it.last_heard <= TICK)
     }
 
     pub fn end_session(&mut self, session: SessionId) {

@@ -3,11 +3,11 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use zurau_wire::config::{LiveSettings, Settings, keys};
-use zurau_wire::ids::Offset;
+use zurau_wire::ids::{Offset, TopicPartition};
 
 use crate::decisions::SyncCause;
 use crate::directory::{DirFailure, Directory};
@@ -22,8 +22,11 @@ pub struct LogContext {
     pub stop: StopSignal,
     pub online_directories: AtomicUsize,
     pub on_failure: Box<dyn Fn(DirFailure) + Send + Sync>,
+    pub is_under_replicated: OnceLock<PartitionTest>,
     pub removals: DelayQueue<Removal>,
 }
+
+type PartitionTest = Box<dyn Fn(&TopicPartition) -> bool + Send + Sync>;
 
 /// A `-delete` folder, or the `.deleted` files of one segment in a folder.
 pub struct Removal {
@@ -43,8 +46,16 @@ impl LogContext {
             stop: StopSignal::default(),
             online_directories: AtomicUsize::new(0),
             on_failure,
+            is_under_replicated: OnceLock::new(),
             removals: DelayQueue::default(),
         }
+    }
+
+    /// Whether compaction must keep tombstones and transaction markers, however old they are. A
+    /// replica that is away may hold the records that they cancel. If it never got them, it would
+    /// serve a deleted key or an aborted record when it next leads.
+    pub fn keeps_tombstones(&self, partition: &TopicPartition) -> bool {
+        self.is_under_replicated.get().is_some_and(|test| test(partition))
     }
 
     pub fn remove_segment_later(

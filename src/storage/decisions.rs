@@ -15,6 +15,8 @@ pub enum Decision {
         directory: PathBuf,
         logs: usize,
         clean: bool,
+        /// How many of the logs may have lost records.
+        in_doubt: usize,
         checked_bytes: u64,
         ms: u128,
     },
@@ -190,12 +192,22 @@ impl zurau_wire::decision::Decision for Decision {
 impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::LogsLoaded { directory, logs, clean, checked_bytes, ms } => write!(
-                f,
-                "loaded {logs} logs from {} in {ms} ms and checked {checked_bytes} bytes, {}",
-                directory.display(),
-                if *clean { "after a clean shutdown" } else { "without a clean-shutdown marker" }
-            ),
+            Self::LogsLoaded { directory, logs, clean, in_doubt, checked_bytes, ms } => {
+                write!(
+                    f,
+                    "loaded {logs} logs from {} in {ms} ms and checked {checked_bytes} bytes, {}",
+                    directory.display(),
+                    if *clean {
+                        "after a clean shutdown"
+                    } else {
+                        "without a clean-shutdown marker"
+                    }
+                )?;
+                if *in_doubt > 0 {
+                    write!(f, "; {in_doubt} of them may have lost records")?;
+                }
+                Ok(())
+            }
             Self::LogRecovered { partition, from, to, checked_bytes } => write!(
                 f,
                 "recovered {partition}: checked {checked_bytes} bytes from its recovery point \

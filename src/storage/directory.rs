@@ -21,9 +21,10 @@ use zurau_wire::ids::{Offset, TopicPartition};
 use super::context::LogContext;
 use super::decisions::{Decision, SyncCause};
 use super::error::{Result, StorageError, if_space};
+use super::log::doubt::{forget_boot, store_doubts};
 use super::{Log, checkpoint, disk};
 
-const CLEAN_SHUTDOWN_FILE: &str = ".kafka_cleanshutdown";
+pub const CLEAN_SHUTDOWN_FILE: &str = ".kafka_cleanshutdown";
 
 /// In the order of [`CheckpointOffsets::as_array`].
 const CHECKPOINT_FILES: [&str; 4] = [
@@ -140,6 +141,9 @@ impl Directory {
     /// The last step of a shutdown, once every log is closed and synced.
     pub fn mark_clean(&self) -> Result<()> {
         self.checkpoint()?;
+        if !store_doubts(&self.path, &self.logs())? {
+            return Ok(());
+        }
         disk::create(&self.path.join(CLEAN_SHUTDOWN_FILE))?;
         disk::sync(&self.path)
     }
@@ -281,6 +285,8 @@ impl Directory {
     }
 
     fn report_failure(self: Arc<Self>, cause: StorageError, was_last: bool) {
+        // The kernel may drop the pages that it failed to write.
+        let _ = forget_boot(&self.path);
         (self.context.on_failure)(DirFailure { cause, was_last });
         self.current_logs().iter().for_each(|log| log.close());
     }

@@ -77,7 +77,7 @@ impl Zookeeper {
         }
     }
 
-    async fn controller_epoch(&self) -> Result<Option<Versioned<ControllerEpoch>>> {
+    pub async fn controller_epoch(&self) -> Result<Option<Versioned<ControllerEpoch>>> {
         let Some((data, stat)) = self.get(paths::CONTROLLER_EPOCH).await? else { return Ok(None) };
         Ok(Some(Versioned::at(&stat, parse_text(paths::CONTROLLER_EPOCH, data.trim_ascii())?)))
     }

@@ -14,6 +14,8 @@ use zurau_wire::security::Dialer;
 
 use super::machine::{Event, Message};
 use super::requests::{ControlHeader, inter_broker_version};
+use super::tagged_fields;
+use crate::replication::LeaderAndIsrOutcome;
 
 /// How many messages may wait for a broker that is registered but does not answer.
 const QUEUE_CAPACITY: usize = 1024;
@@ -35,7 +37,7 @@ struct Progress {
 }
 
 impl Channel {
-    /// Starts the sending task, which reports failed and deleted replicas to `events`.
+    /// Starts the sending task, which reports the broker's answers to `events`.
     pub fn open(
         broker: &BrokerInfo,
         header: ControlHeader,
@@ -129,11 +131,13 @@ impl RequestSender {
             Message::LeaderAndIsr { entries, leaders } => {
                 let listener = self.settings.inter_broker_listener();
                 let answer = self.call(&header.leader_and_isr(entries, leaders, &listener)).await;
-                let failed = (answer.partition_errors.iter())
-                    .filter(|it| it.error_code == ErrorCode::KafkaStorageError.code())
-                    .filter_map(|it| partition(&it.topic_name, it.partition_index));
-                let (epoch, partitions) = (header.broker_epoch, failed.collect());
-                self.report(Event::ReplicasFailed { broker, epoch, partitions });
+                let outcomes = answer.partition_errors.iter().filter_map(|it| {
+                    let report = tagged_fields::report(&it.unknown_tagged_fields);
+                    let outcome = LeaderAndIsrOutcome { outcome: outcome(it.error_code), report };
+                    Some((partition(&it.topic_name, it.partition_index)?, outcome))
+                });
+                let events = Event::answering(broker, header.broker_epoch, entries, outcomes);
+                events.into_iter().for_each(|event| self.report(event));
                 outcome(answer.error_code)
             }
             Message::StopReplica { partitions, delete, batch_id } => {

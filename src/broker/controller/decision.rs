@@ -97,11 +97,13 @@ pub enum Cause {
     Gone(BrokerId),
     LogFailed(BrokerId),
     Restarted(BrokerId),
+    InDoubt(BrokerId),
     Stopping(BrokerId),
     Unassigned(BrokerId),
     Returned(BrokerId),
     Preferred(BrokerId),
     Reassignment,
+    MostComplete,
     Unclean,
 }
 
@@ -202,11 +204,15 @@ impl fmt::Display for Cause {
             Self::Gone(broker) => write!(f, "broker {broker} is gone"),
             Self::LogFailed(broker) => write!(f, "its log on broker {broker} failed"),
             Self::Restarted(broker) => write!(f, "broker {broker} was away"),
+            Self::InDoubt(broker) => write!(f, "broker {broker} may have lost records"),
             Self::Stopping(broker) => write!(f, "broker {broker} is shutting down"),
             Self::Unassigned(broker) => write!(f, "broker {broker} is no longer a replica"),
             Self::Returned(broker) => write!(f, "in-sync broker {broker} is back"),
             Self::Preferred(broker) => write!(f, "broker {broker} is the preferred leader"),
             Self::Reassignment => write!(f, "it is being reassigned"),
+            Self::MostComplete => {
+                write!(f, "all replicas have reported, and its log is the most complete")
+            }
             Self::Unclean => write!(f, "no in-sync replica is available"),
         }
     }

@@ -69,8 +69,8 @@ pub async fn run_controller(
 
     let mut store = Store::new(fenced);
     let controller = Controller::from_snapshot(epoch, policy, store.snapshot().await?);
-    // This queue needs no bound of its own, because each delivered request yields at most one
-    // event.
+    // This queue needs no bound of its own, because each delivered request yields at most two
+    // events.
     let (events, mut answers) = mpsc::unbounded_channel();
     let mut driver =
         ControllerDriver { shared, epoch, controller, store, channels: HashMap::new(), events };

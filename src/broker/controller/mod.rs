@@ -18,6 +18,7 @@ mod membership;
 pub mod placement;
 mod requests;
 mod store;
+pub(crate) mod tagged_fields;
 pub mod topics;
 
 use std::sync::Arc;
@@ -155,6 +156,10 @@ impl Handle {
         election: Election,
         partitions: Vec<TopicPartition>,
     ) -> Result<Outcomes, Refusal> {
+        if election == Election::Unclean {
+            // The replicas of brokers that have only just returned should be compared too.
+            self.announced().await;
+        }
         self.change(|reply| Command::Elect(election, partitions, reply)).await
     }
 

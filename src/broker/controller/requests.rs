@@ -16,6 +16,7 @@ use zurau_wire::ids::{
 use zurau_wire::protocol::{InterBrokerVersion, Request, Wire, by_topic, text};
 
 use super::machine::{LeaderAndIsrEntry, Metadata, PartitionMetadata};
+use super::tagged_fields;
 
 /// The leader that UpdateMetadata names for a partition that is being deleted.
 const LEADER_DURING_DELETE: BrokerId = BrokerId(-2);
@@ -93,7 +94,7 @@ impl ControlHeader {
 }
 
 fn leader_and_isr_state(
-    LeaderAndIsrEntry { partition, assignment, state, is_new }: &LeaderAndIsrEntry,
+    LeaderAndIsrEntry { partition, assignment, state, is_new, is_chosen }: &LeaderAndIsrEntry,
 ) -> LeaderAndIsrPartitionState {
     LeaderAndIsrPartitionState::default()
         .with_partition_index(partition.partition)
@@ -106,6 +107,7 @@ fn leader_and_isr_state(
         .with_adding_replicas(assignment.adding.wire())
         .with_removing_replicas(assignment.removing.wire())
         .with_is_new(*is_new)
+        .with_unknown_tagged_fields(tagged_fields::with_chosen(*is_chosen))
 }
 
 fn metadata_state(metadata: &PartitionMetadata) -> UpdateMetadataPartitionState {

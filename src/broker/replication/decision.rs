@@ -20,6 +20,8 @@ pub enum Event {
     Leading { epoch: LeaderEpoch, log_end: Offset, isr: Vec<BrokerId> },
     Following { epoch: LeaderEpoch, leader: BrokerId },
     Leaderless { epoch: LeaderEpoch },
+    LeadershipRefused { epoch: LeaderEpoch },
+    DoubtEnded { leader: BrokerId },
     ReplicaStopped,
     ReplicaDeleted,
     DeletionRefused,
@@ -34,7 +36,10 @@ impl zurau_wire::decision::Decision for Decision<'_> {
     fn is_warning(&self) -> bool {
         match self.event {
             Event::Truncated { to, high_watermark, .. } => to < high_watermark,
-            Event::IsrShrunk { .. } | Event::Deposed { .. } | Event::DeletionRefused => true,
+            Event::IsrShrunk { .. }
+            | Event::Deposed { .. }
+            | Event::DeletionRefused
+            | Event::LeadershipRefused { .. } => true,
             _ => false,
         }
     }
@@ -57,6 +62,13 @@ impl fmt::Display for Decision<'_> {
             ),
             Event::Leaderless { epoch } => {
                 write!(f, "waiting, because leader epoch {epoch} has no live leader")
+            }
+            Event::LeadershipRefused { epoch } => write!(
+                f,
+                "refusing to lead in leader epoch {epoch}, because this replica may have lost records"
+            ),
+            Event::DoubtEnded { leader } => {
+                write!(f, "known to be complete, because it has caught up with leader {leader}")
             }
             Event::ReplicaStopped => write!(f, "stopped, as the controller asked"),
             Event::ReplicaDeleted => write!(f, "deleted, as the controller asked"),

@@ -29,6 +29,11 @@ impl ClusterView {
         self.topics.get(topic)?.get(&partition)
     }
 
+    /// Also true of a partition that this broker has not heard of yet.
+    pub fn is_under_replicated(&self, id: &TopicPartition) -> bool {
+        self.partition(&id.topic, id.partition).is_none_or(|it| it.isr.len() < it.replicas.len())
+    }
+
     pub fn partition_count(&self, topic: &str) -> Option<usize> {
         self.topics.get(topic).map(BTreeMap::len)
     }

@@ -17,12 +17,13 @@ mod system;
 use zurau_storage::FileSlice;
 
 pub use self::decision::{Decision, Event};
-pub use self::driver::manager::LeaderAndIsrPartition;
+pub use self::driver::manager::{LeaderAndIsrOutcome, LeaderAndIsrPartition};
 pub use self::driver::partition::{PendingAppend, RoleChange};
 pub use self::metadata::{ClusterView, MetadataCache, MetadataUpdate, PartitionMetadata};
 #[cfg(doc)]
 use self::platform::Platform;
 pub use self::rules::control::RequestOrigin;
+pub use self::rules::doubt::LogReport;
 pub use self::rules::fetch::{Fetch, FetchPosition, Reader, SessionRequest};
 pub use self::rules::leader::LeaderAndIsr;
 pub use self::rules::replica::{Acks, ReplicaStatus};

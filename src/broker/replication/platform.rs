@@ -13,7 +13,8 @@ use tokio::sync::oneshot;
 use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError, UpTo};
 use zurau_wire::config::TopicConfig;
 use zurau_wire::ids::{
-    Address, BrokerId, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition,
+    Address, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicIncarnation, TopicName,
+    TopicPartition,
 };
 use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned};
@@ -45,6 +46,7 @@ pub trait Platform: Sized + 'static {
     fn log(&self, id: &TopicPartition) -> Option<Arc<Self::Log>>;
     fn logs(&self) -> Vec<Arc<Self::Log>>;
     fn is_offline(&self, id: &TopicPartition) -> bool;
+    /// A log that is created though the replica is not new begins in doubt.
     fn get_or_create_log(
         &self,
         id: &TopicPartition,
@@ -82,6 +84,7 @@ pub trait Platform: Sized + 'static {
         &self,
         ids: &[TopicPartition],
     ) -> Answered<HashMap<TopicPartition, Versioned<PartitionState>>>;
+    async fn controller_epoch(&self) -> Answered<Option<ControllerEpoch>>;
     async fn deletions(&self) -> Answered<Vec<TopicName>>;
     async fn orphans(&self) -> Answered<Vec<TopicPartition>>;
     async fn forget_orphans(&self, ids: &[TopicPartition]) -> Answered;
@@ -138,6 +141,8 @@ pub trait ReplicaLog: 'static {
     fn set_config(&self, config: Arc<TopicConfig>);
     fn topic_incarnation(&self) -> Option<TopicIncarnation>;
     fn set_topic_incarnation(&self, incarnation: TopicIncarnation) -> Stored;
+    fn is_in_doubt(&self) -> bool;
+    fn end_doubt(&self);
     fn set_high_watermark(&self, offset: Offset);
     fn raise_log_start(&self, offset: Offset);
     fn begin_epoch(&self, epoch: LeaderEpoch);

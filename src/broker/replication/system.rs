@@ -22,7 +22,9 @@ use zurau_storage::{
 };
 use zurau_wire::clock;
 use zurau_wire::config::{LiveSettings, TopicConfig, TopicConfigs, keys};
-use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition};
+use zurau_wire::ids::{
+    BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition,
+};
 use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, Wire, by_topic, outcome};
 use zurau_wire::record::Checked;
 use zurau_wire::security::Dialer;
@@ -171,6 +173,10 @@ impl Platform for System {
         self.zookeeper.partition_states(ids).await
     }
 
+    async fn controller_epoch(&self) -> Answered<Option<ControllerEpoch>> {
+        Ok(self.zookeeper.controller_epoch().await?.map(|it| it.value))
+    }
+
     async fn deletions(&self) -> Answered<Vec<TopicName>> {
         self.zookeeper.deletions().await
     }
@@ -225,6 +231,8 @@ impl ReplicaLog for Log {
         fn set_config(config: Arc<TopicConfig>);
         fn topic_incarnation() -> Option<TopicIncarnation>;
         fn set_topic_incarnation(incarnation: TopicIncarnation) -> Stored;
+        fn is_in_doubt() -> bool;
+        fn end_doubt();
         fn set_high_watermark(offset: Offset);
         fn raise_log_start(offset: Offset);
         fn begin_epoch(epoch: LeaderEpoch);

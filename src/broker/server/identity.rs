@@ -20,8 +20,10 @@ pub async fn establish(
     zookeeper.check_level().await?;
     let checkpoint = stored.and_then(|it| dirs.zookeeper_checkpoint(it.cluster_id.as_ref()?));
     let checkpoint = checkpoint.filter(|it| stored.is_some_and(|ours| ours.broker_id == it.broker));
-    if let Some(checkpoint) = checkpoint.clone() {
-        zookeeper.continue_from(checkpoint).await?;
+    if let Some(checkpoint) = checkpoint.clone()
+        && zookeeper.continue_from(checkpoint).await?
+    {
+        dirs.put_in_doubt()?;
     }
     zookeeper.create_layout().await?;
     let cluster_id = zookeeper.create_cluster_id().await?;

@@ -85,12 +85,14 @@ impl LocalResources {
         tasks.spawn(limits.clone().follow(settings.clone()));
         let (failed, dir_failures) = mpsc::unbounded_channel();
         let on_failure = move |failure| drop(failed.send(failure));
+        let metadata = Arc::new(MetadataCache::default());
         let logs = block_in_place(|| {
-            LogManager::open(dirs, settings.clone(), |topic| topic_configs.get(topic), on_failure)
+            let (config_of, metadata) = (|topic: &_| topic_configs.get(topic), metadata.clone());
+            let is_under_replicated = move |id: &_| metadata.view().is_under_replicated(id);
+            LogManager::open(dirs, settings.clone(), config_of, on_failure, is_under_replicated)
         })?;
         tasks.spawn(checkpoints::maintain(zookeeper.clone(), logs.clone()));
         tasks.spawn(checkpoints::keep_copy(zookeeper.clone(), cluster_id.clone(), logs.clone()));
-        let metadata = Arc::new(MetadataCache::default());
         let (me, dialer) = (id, peers.as_broker.clone());
         let system = System {
             me,

@@ -8,20 +8,21 @@ use std::rc::Rc;
 use itertools::Itertools;
 use tokio::sync::{mpsc, oneshot};
 use zurau_broker::controller::machine::{
-    Answer, Controller, Effect, Event, LeaderAndIsrEntry, Message, Policy, Request, Snapshot,
+    Answer, Controller, Effect, Event, Message, Policy, Request, Snapshot,
 };
 use zurau_broker::replication::{
-    LeaderAndIsr, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata, RequestOrigin,
+    LeaderAndIsr, LeaderAndIsrOutcome, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata,
+    RequestOrigin,
 };
-use zurau_wire::ids::{Address, BrokerEpoch, BrokerId, ControllerEpoch, TopicPartition};
+use zurau_wire::ids::{Address, BrokerEpoch, BrokerId, ControllerEpoch};
 use zurau_wire::protocol::ErrorCode;
-use zurau_zk::{Orphan, PartitionState, Registration, Versioned, Zxid};
+use zurau_zk::{Orphan, Registration, Versioned, Zxid};
 
 use super::{Broker, Ending};
+use crate::Sabotage;
 use crate::network::{Node, Straggling};
 use crate::scheduler::{Task, instant, shuffle, sleep};
 use crate::zookeeper::{Subject, Znodes};
-use crate::{Sabotage, budget};
 
 const POLICY: Policy =
     Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };
@@ -182,26 +183,21 @@ async fn deliver(
             }
         };
         let Ok(outcomes) = answer else { continue };
-        let those_with = |wanted, ids: Vec<TopicPartition>| {
-            ids.into_iter()
-                .zip(&outcomes)
-                .filter(|(_, it)| **it == wanted)
-                .map(|(id, _)| id)
-                .collect()
-        };
-        let event = match &*message {
+        let events = match &*message {
             Message::LeaderAndIsr { entries, .. } => {
-                let ids = entries.iter().map(|it| it.partition.clone()).collect();
-                let partitions = those_with(Err(ErrorCode::KafkaStorageError), ids);
-                Event::ReplicasFailed { broker: id, epoch: to.epoch, partitions }
+                let outcomes = entries.iter().map(|it| it.partition.clone()).zip(outcomes);
+                Vec::from(Event::answering(id, to.epoch, entries, outcomes))
             }
             &Message::StopReplica { delete: true, batch_id, ref partitions } => {
-                let partitions = those_with(Ok(()), partitions.clone());
-                Event::ReplicasDeleted { broker: id, batch_id, partitions }
+                let deleted = partitions.iter().zip(outcomes).filter(|(_, it)| it.outcome.is_ok());
+                let partitions = deleted.map(|(id, _)| id.clone()).collect();
+                vec![Event::ReplicasDeleted { broker: id, batch_id, partitions }]
             }
             _ => continue,
         };
-        drop(commands.send(Box::new(|controller| controller.handle(event))));
+        for event in events {
+            drop(commands.send(Box::new(|controller| controller.handle(event))));
+        }
     }
 }
 
@@ -212,41 +208,25 @@ impl Broker {
         controller: BrokerId,
         origin: RequestOrigin,
         message: &Message,
-    ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
+    ) -> Result<Vec<LeaderAndIsrOutcome>, ErrorCode> {
         // Until the broker has registered, its listeners accept nothing.
         let own_epoch =
             BrokerEpoch::known(self.epoch.get().0).ok_or(ErrorCode::NetworkException)?;
         match message {
             Message::LeaderAndIsr { entries, leaders } => {
-                let partitions =
-                    entries.iter().map(
-                        |LeaderAndIsrEntry { partition, assignment, state, is_new }| {
-                            let Versioned {
-                                value:
-                                    PartitionState {
-                                        controller_epoch,
-                                        leader,
-                                        leader_epoch: epoch,
-                                        isr,
-                                    },
-                                version,
-                            } = state.clone();
-                            let replicas = assignment.replicas.clone();
-                            let state = LeaderAndIsr {
-                                leader,
-                                epoch,
-                                controller_epoch,
-                                replicas,
-                                isr,
-                                version,
-                            };
-                            LeaderAndIsrPartition {
-                                partition: partition.clone(),
-                                state,
-                                is_new: *is_new,
-                            }
-                        },
-                    );
+                let partitions = entries.iter().map(|entry| {
+                    let state = LeaderAndIsr {
+                        leader: entry.state.value.leader,
+                        epoch: entry.state.value.leader_epoch,
+                        controller_epoch: entry.state.value.controller_epoch,
+                        replicas: entry.assignment.replicas.clone(),
+                        isr: entry.state.value.isr.clone(),
+                        version: entry.state.version,
+                        is_chosen: entry.is_chosen,
+                    };
+                    let (partition, is_new) = (entry.partition.clone(), entry.is_new);
+                    LeaderAndIsrPartition { partition, state, is_new }
+                });
                 let nowhere = Address { host: String::new(), port: 0 };
                 let leaders = leaders.iter().map(|it| (it.id, nowhere.clone())).collect();
                 self.replicas
@@ -254,7 +234,12 @@ impl Broker {
                     .await
             }
             Message::StopReplica { partitions, delete, .. } => {
-                self.replicas.stop_replica(origin, own_epoch, partitions, *delete).await
+                let outcomes =
+                    self.replicas.stop_replica(origin, own_epoch, partitions, *delete).await?;
+                Ok(outcomes
+                    .into_iter()
+                    .map(|outcome| LeaderAndIsrOutcome { outcome, report: None })
+                    .collect())
             }
             Message::UpdateMetadata(metadata) => {
                 let partitions = metadata.partitions.iter().map(|it| {
@@ -303,11 +288,7 @@ impl Store<'_> {
         self.take_isr_changes().await?;
         self.take_log_dir_failures().await?;
         let assignments = self.broker.in_session(|it| it.assignments.clone()).await?;
-        let read_states = |znodes: &mut Znodes| {
-            budget::taken_over(&self.broker.world, znodes);
-            znodes.states.clone().into_iter().collect()
-        };
-        let states = self.broker.in_session(read_states).await?;
+        let states = self.broker.in_session(|it| it.states.clone().into_iter().collect()).await?;
         let notes = self.broker.in_session(|it| it.orphans.clone()).await?.into_iter();
         let orphan = |((broker, partition), is_stopped)| Orphan { broker, partition, is_stopped };
         let orphans = notes.map(orphan).collect();

@@ -5,7 +5,6 @@ mod coordinators;
 mod platform;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -25,7 +24,6 @@ use self::controller::Command;
 pub use self::coordinators::CoordinatorSlot;
 use self::platform::Simulated;
 use super::Sabotage;
-use super::budget::Evidence;
 use super::checks::Anomaly;
 use super::disk::Batch;
 use super::network::{Node, Straggling};
@@ -34,8 +32,6 @@ use super::world::World;
 use super::zookeeper::{SessionId, Znodes};
 
 const PRODUCE_TIMEOUT: Duration = Duration::from_millis(250);
-
-pub type Partition = driver::partition::Partition<Simulated>;
 
 pub struct Broker {
     pub id: BrokerId,
@@ -51,8 +47,6 @@ pub struct Broker {
     informed_as: Cell<BrokerEpoch>,
     pub metadata: Arc<MetadataCache>,
     pub replicas: Arc<driver::manager::ReplicaManager<Simulated>>,
-    /// The fetch that each ISR change in flight rests on.
-    admissions: RefCell<BTreeMap<TopicPartition, Evidence>>,
     /// To the latest controller on this broker, and closed once that has resigned.
     commands: RefCell<Option<tokio::sync::mpsc::UnboundedSender<Command>>>,
     pub groups: CoordinatorSlot<GroupCoordinator>,
@@ -102,7 +96,6 @@ impl Broker {
             informed_as: Cell::new(BrokerEpoch::NONE),
             metadata,
             replicas,
-            admissions: RefCell::default(),
             commands: RefCell::default(),
             groups: CoordinatorSlot::default(),
             transactions: CoordinatorSlot::default(),

@@ -2,7 +2,6 @@
 //! host's disk, the simulated ZooKeeper, and connections over the simulated network.
 
 use std::collections::{BTreeMap, HashMap};
-use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,13 +19,12 @@ use zurau_broker::replication::rules::fetcher::{
 use zurau_broker::replication::{Decision, Fetch, Reader};
 use zurau_storage::{Read, ReadError, StorageError};
 use zurau_wire::config::TopicConfig;
-use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicName, TopicPartition};
+use zurau_wire::ids::{BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned};
 
 use super::Broker;
 use crate::Sabotage;
-use crate::budget::{self, Evidence};
 use crate::checks::Anomaly;
 use crate::disk::{Batches, Disk, Log};
 use crate::network::{Node, Straggling};
@@ -140,7 +138,7 @@ impl Platform for Simulated {
         self.ask(|_| ()).await
     }
 
-    /// The simulated ZooKeeper is never rolled back.
+    /// The simulated brokers are told of a rollback, and need not detect it.
     fn request_checkpoint(&self) {}
 
     async fn stored_topics(
@@ -165,6 +163,10 @@ impl Platform for Simulated {
         ids: &[TopicPartition],
     ) -> Answered<HashMap<TopicPartition, Versioned<PartitionState>>> {
         if ids.is_empty() { Ok(HashMap::new()) } else { self.ask(|it| it.states_of(ids)).await }
+    }
+
+    async fn controller_epoch(&self) -> Answered<Option<ControllerEpoch>> {
+        self.ask(|it| Some(it.controller_epoch)).await
     }
 
     async fn deletions(&self) -> Answered<Vec<TopicName>> {
@@ -209,9 +211,6 @@ impl Platform for Simulated {
                 } else if znodes.brokers.get(&self.me).is_none_or(|(_, owner)| *owner != session) {
                     return Err(zurau_zk::Error::NotRegistered);
                 }
-                if let Some(&evidence) = broker.admissions.borrow().get(id) {
-                    budget::admitted(world, id, &write.state.isr, evidence);
-                }
                 Ok(znodes.write_state(&write))
             };
             let was_written = self.ask(attempt).await??;
@@ -220,7 +219,6 @@ impl Platform for Simulated {
                 if is_gone { StateOutcome::Gone } else { znodes.outcome(&write, was_written) }
             };
             outcomes.push(self.ask(read_back).await?);
-            broker.admissions.borrow_mut().remove(id);
         }
         Ok(outcomes)
     }
@@ -307,14 +305,13 @@ impl LeaderConnection<Batches> for Connection {
         for (_, position) in &mut fetch.partitions {
             position.epoch = position.epoch.and_then(|epoch| self.epoch_to_send(epoch));
         }
-        let (evidence, (interrupt, interrupted)) =
-            (Evidence::of(&self.world, self.me), oneshot::channel());
+        let (interrupt, interrupted) = oneshot::channel();
         let response = {
             let serve = async move |leader: Rc<Broker>| {
                 let is_stale =
                     |(id, epoch): &&(_, _)| leader.leads(id).is_some_and(|it| Some(it) > *epoch);
                 let stale = Vec::from_iter(epochs.iter().filter(is_stale).map(|(id, _)| id));
-                let response = serve(&leader, fetch, evidence, interrupted).await?;
+                let response = serve(&leader, fetch, interrupted).await?;
                 if let Some((id, _)) =
                     response.partitions.iter().find(|(id, it)| it.is_ok() && stale.contains(&id))
                 {
@@ -344,27 +341,9 @@ impl LeaderConnection<Batches> for Connection {
 async fn serve(
     leader: &Broker,
     fetch: Fetch,
-    evidence: Evidence,
     interrupted: oneshot::Receiver<()>,
 ) -> Result<FetchResponse<Batches>, ErrorCode> {
-    let mut fetching = pin!(leader.replicas.fetch(fetch, |_| Ok(()), interrupted.map(drop)));
-    let partitions = leader.replicas.all();
-    let versions = || {
-        let version =
-            |it: &Arc<super::Partition>| it.inspect(|it| it.leader().map(|it| it.latest_version()));
-        Vec::from_iter(partitions.iter().map(version))
-    };
-    // The budget has to know which fetch an ISR change rests on, which the leader does not say.
-    let fetched = poll_fn(|context| {
-        let (before, polled) = (versions(), fetching.poll_unpin(context));
-        for (partition, _) in
-            partitions.iter().zip(before.iter().zip(versions())).filter(|(_, (a, b))| *a != b)
-        {
-            leader.admissions.borrow_mut().insert(partition.id().clone(), evidence);
-        }
-        polled
-    });
-    let fetched = fetched.await?;
+    let fetched = leader.replicas.fetch(fetch, |_| Ok(()), interrupted.map(drop)).await?;
     let partitions = fetched.partitions.into_iter().map(|it| {
         let records = it.outcome.map(|it| FetchedRecords {
             high_watermark: it.read.offsets.high_watermark,

@@ -6,7 +6,7 @@ mod safety;
 
 pub use self::history::{History, history};
 pub use self::progress::{comes_to_rest, unrest};
-pub use self::safety::{Ledgers, after_step, holds_all_committed};
+pub use self::safety::{Ledgers, after_step, holds_all_committed, is_in_doubt};
 use super::scheduler::Millis;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

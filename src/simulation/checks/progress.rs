@@ -84,6 +84,7 @@ fn partition_at_rest(
         let log = replica.log().contents.borrow();
         let is_level = log.high_watermark == log.end() && holds_all_committed(world, me, id);
         require!(is_level, "{id} on broker {me} is not level with the others");
+        require!(!replica.log().is_in_doubt.get(), "{id} on broker {me} stays in doubt");
         require!(log.producers.first_unstable().is_none(), "a transaction hangs in {id}");
     }
     Ok(())

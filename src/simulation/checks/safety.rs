@@ -8,7 +8,6 @@ use zurau_wire::ids::{BrokerId, LeaderEpoch, ProducerEpoch, ProducerId, TopicPar
 use zurau_zk::{PartitionState, Zxid};
 
 use super::Anomaly;
-use crate::budget;
 use crate::disk::{Batch, Content};
 use crate::world::World;
 use crate::zookeeper::Znodes;
@@ -50,6 +49,11 @@ impl Ledgers {
         self.by_partition.borrow_mut().entry(id.clone()).or_default().dropped.insert(broker);
     }
 
+    /// A fault has destroyed the last copy of a committed record.
+    pub fn give_up(&self, id: &TopicPartition) {
+        self.by_partition.borrow_mut().entry(id.clone()).or_default().give_up();
+    }
+
     pub fn committed(&self, id: &TopicPartition) -> Ref<'_, [Option<Rc<Batch>>]> {
         Ref::map(self.by_partition.borrow(), |all| all.get(id).map_or(&[][..], |it| &it.committed))
     }
@@ -76,7 +80,6 @@ fn judge(world: &World) -> Verdict {
         world.trace(format_args!("ZooKeeper holds {id}: {state:?}"));
         ledgers.touch(&id);
         let ledger = by_partition.entry(id.clone()).or_default();
-        budget::written(world, &state, |broker| holds(world, broker, &id, &ledger.committed));
         ledger.written(world, &znodes, &id, state)?;
     }
     for id in ledgers.touched.take() {
@@ -118,19 +121,27 @@ impl Ledger {
             }
             _ => {}
         }
-        if old.as_ref().zip(new.leader).is_some_and(|(old, leader)| !old.isr.contains(&leader)) {
-            if !world.allows_unclean_election(&id.topic) {
-                return Err((Anomaly::Lost, change()));
+        if let Some((old, leader)) = old.as_ref().zip(new.leader)
+            && (!old.isr.contains(&leader) || is_in_doubt(world, leader, id))
+        {
+            // Where none is allowed, `check_isr` finds out whether the election lost anything.
+            if world.allows_unclean_election(&id.topic) {
+                world.note("unclean election", format_args!("in {id}"));
+                self.give_up();
+            } else if !old.isr.contains(&leader) {
+                world.note("election from outside the ISR", format_args!("in {id}"));
             }
-            world.note("unclean election", format_args!("in {id}"));
-            (self.has_had_unclean_election, self.awaits_unclean_leader) = (true, true);
-            self.committed.clear();
         }
         if old.is_none_or(|old| old.leader_epoch != new.leader_epoch) {
             self.dropped.clear();
         }
         self.leaders.extend(new.leader.map(|leader| (new.leader_epoch, leader)));
         Ok(())
+    }
+
+    fn give_up(&mut self) {
+        (self.has_had_unclean_election, self.awaits_unclean_leader) = (true, true);
+        self.committed.clear();
     }
 
     fn check_leaders(&self, world: &World, id: &TopicPartition) -> Verdict {
@@ -201,13 +212,13 @@ impl Ledger {
         Ok(())
     }
 
-    /// Any member can be elected. One that has lost records is excused only while it does not lead.
+    /// Any member can be elected. One in doubt is excused only while it does not lead.
     fn check_isr(&self, world: &World, id: &TopicPartition) -> Verdict {
         let Some(state) = &self.state else { return Ok(()) };
         let leads =
             |member| world.broker(member).and_then(|it| it.leads(id)) == Some(state.leader_epoch);
         for &member in &state.isr {
-            let has_lost = world.amnesiac.get() == Some(member) || self.dropped.contains(&member);
+            let has_lost = is_in_doubt(world, member, id) || self.dropped.contains(&member);
             let is_excused = has_lost && !leads(member);
             if !is_excused && !holds(world, member, id, &self.committed) {
                 let count = self.committed.len();
@@ -217,6 +228,12 @@ impl Ledger {
         }
         Ok(())
     }
+}
+
+/// Also true if the log is missing, and so will be in doubt once it is created.
+pub fn is_in_doubt(world: &World, broker: BrokerId, id: &TopicPartition) -> bool {
+    let host = &world.hosts[&broker];
+    host.disk.get(id).map_or(host.may_lack_logs.get(), |log| log.is_in_doubt.get())
 }
 
 fn holds(

@@ -31,7 +31,7 @@ pub async fn work(world: Rc<World>) {
     let longest_pause = pick(&[100, 300, 1500]);
     while !world.is_healed.get() {
         let (id, target) = (any_partition(&world), world.any_replicas());
-        match random(0..=11) {
+        match random(if world.has_reassignments { 0 } else { 5 }..=11) {
             0..=2 => {
                 world.note("move asked", format_args!("{id} to {target:?}"));
                 command(&world, move |it| drop(it.reassign(&id, Some(target))));

@@ -33,6 +33,7 @@ struct Pass<'a> {
     limits: &'a Limits,
     throttle: Throttle<'a>,
     now_ms: i64,
+    keeps_tombstones: bool,
     totals: PassTotals,
     expiring_since_ms: Option<i64>,
 }
@@ -65,6 +66,7 @@ pub fn run(log: &Arc<Log>, limits: &Limits, now_ms: i64) -> Result<Option<(Offse
         limits,
         throttle: Throttle::new(&log.context().stop, limits.bytes_per_second),
         now_ms,
+        keeps_tombstones: log.context().keeps_tombstones(log.partition()),
         totals: PassTotals::default(),
         expiring_since_ms: None,
     };
@@ -171,7 +173,9 @@ impl Pass<'_> {
             if !output.replaces.is_empty() && !self.may_join(&output, segment, *end, cleaned_ms) {
                 break;
             }
-            let expired = was_clean && self.now_ms - cleaned_ms >= self.config.delete_retention_ms;
+            let expired = was_clean
+                && !self.keeps_tombstones
+                && self.now_ms - cleaned_ms >= self.config.delete_retention_ms;
             self.copy(segment, expired, filter, &mut output)?;
             output.cleaned_ms = output.cleaned_ms.max(cleaned_ms);
             output.replaces.push(segment.clone());

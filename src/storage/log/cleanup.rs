@@ -324,6 +324,7 @@ impl Log {
             CompactionCause::Unfinished
         } else if expiring_since_ms
             .is_some_and(|since| now_ms - since >= config.delete_retention_ms)
+            && !self.context.keeps_tombstones(&self.partition)
         {
             CompactionCause::Expiry
         } else if max_lag_ms < now_ms && oldest_dirty.map_or(Ok(false), lags)? {

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use zurau_wire::ids::Offset;
 
+use super::doubt::DOUBT_FILE;
 use super::{Log, flush_all};
 use crate::directory::Directory;
 use crate::disk;
@@ -97,6 +98,9 @@ impl FutureLog {
         self.drop_replaced()?;
         if !old.join(EPOCHS_FILE).exists() {
             disk::replace(&old.join(EPOCHS_FILE), Epochs::blank_text().as_bytes())?;
+        }
+        if log.is_in_doubt() {
+            disk::create(&self.future.join(DOUBT_FILE))?;
         }
         let mut unsynced = copy_new_bytes(&old, &self.future)?;
         unsynced.extend([self.future.clone(), self.to.path.clone()]);

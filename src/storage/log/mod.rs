@@ -4,6 +4,7 @@
 //! - `read.rs` finds batches by offset or by time.
 //! - `recovery.rs` opens a log at the start, and repairs it after a crash.
 //! - `cleanup.rs` applies retention, and is the log's side of compaction.
+//! - `doubt.rs` tells whether a log may have lost records.
 //! - `future.rs` moves a log to another directory.
 //!
 //! A log is open until it is deleted or set aside, its directory fails, or the broker stops. After
@@ -12,6 +13,7 @@
 //! change files.
 
 mod cleanup;
+pub(super) mod doubt;
 mod future;
 mod read;
 mod recovery;
@@ -87,6 +89,7 @@ struct State {
     segment_age: SegmentAge,
     tail: Tail,
     reported_damage: Option<Damage>,
+    is_in_doubt: bool,
     closed: bool,
 }
 
@@ -116,13 +119,18 @@ impl Log {
         log_dir: &Arc<Directory>,
         partition: TopicPartition,
         config: Arc<TopicConfig>,
+        is_in_doubt: bool,
     ) -> Result<Arc<Self>> {
         let path = log_dir.path.join(partition.to_string());
         disk::create_directory(&path)?;
         let mut contents = Contents::new(path.clone());
+        // The doubt comes first, because a folder without a segment is in doubt by itself.
+        let doubt = is_in_doubt.then(|| disk::create(&path.join(doubt::DOUBT_FILE))).transpose();
         // A start on a full disk could not complete a folder that has no segment.
-        contents.start_segment(Offset(0)).inspect_err(|_| _ = disk::remove_directory(&path))?;
-        Ok(Self::new(log_dir, partition, config, contents, CheckpointOffsets::default(), None))
+        let started = doubt.and_then(|_| contents.start_segment(Offset(0)));
+        started.inspect_err(|_| _ = disk::remove_directory(&path))?;
+        let offsets = CheckpointOffsets::default();
+        Ok(Self::new(log_dir, partition, config, contents, offsets, None, is_in_doubt))
     }
 
     fn new(
@@ -132,6 +140,7 @@ impl Log {
         contents: Contents,
         checkpoint_offsets: CheckpointOffsets,
         first_timestamp: Option<i64>,
+        is_in_doubt: bool,
     ) -> Arc<Self> {
         let mut state = State {
             log_dir: log_dir.clone(),
@@ -146,6 +155,7 @@ impl Log {
             tail: Tail::new(contents.end, contents.active().size),
             contents,
             reported_damage: None,
+            is_in_doubt,
             closed: false,
         };
         state.set_high_watermark(checkpoint_offsets.high_watermark);

@@ -16,6 +16,7 @@ use zurau_wire::ids::{Offset, TopicPartition};
 use zurau_wire::record::{BatchHeader, Marker};
 use zurau_wire::{clock, decision};
 
+use super::doubt::DOUBT_FILE;
 use super::{Contents, Log};
 use crate::decisions::Decision;
 use crate::directory::{CheckpointOffsets, Directory};
@@ -36,6 +37,7 @@ impl Log {
         partition: TopicPartition,
         config: Arc<TopicConfig>,
         clean_shutdown: bool,
+        has_lost_page_cache: bool,
     ) -> Result<(Arc<Self>, u64)> {
         let stored = log_dir.checkpointed(&partition);
         let mut contents = Contents::new(log_dir.path.join(partition.to_string()));
@@ -62,6 +64,14 @@ impl Log {
             let (partition, from, to) = (partition.clone(), to, stored.recovery_point);
             decision::record(&Decision::SyncedRecordsMissing { partition, from, to });
         }
+        let is_in_doubt = has_lost_page_cache
+            || contents.segments.is_empty()
+            || to < stored.recovery_point.max(stored.high_watermark)
+            || contents.path.join(DOUBT_FILE).exists();
+        if is_in_doubt {
+            // This must precede the new segment below, which hides that the folder had none.
+            if_space(disk::create(&contents.path.join(DOUBT_FILE)))?;
+        }
         if contents.segments.is_empty() || contents.end < stored.log_start {
             contents.start_over(stored.log_start)?;
         }
@@ -78,8 +88,15 @@ impl Log {
             && (checkpoint_offsets.recovery_point < end || !contents.snapshots.contains(&end));
         let first_timestamp = contents.active().first_timestamp()?;
         contents.segments.iter().flat_map(Segment::handles).for_each(Handle::close);
-        let log =
-            Self::new(log_dir, partition, config, contents, checkpoint_offsets, first_timestamp);
+        let log = Self::new(
+            log_dir,
+            partition,
+            config,
+            contents,
+            checkpoint_offsets,
+            first_timestamp,
+            is_in_doubt,
+        );
         if unflushed {
             // After `kill -9` the bytes are in the page cache, and still not on the disk.
             log.note_unflushed(&mut log.state.lock(), checked_bytes);

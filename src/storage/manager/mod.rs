@@ -71,7 +71,8 @@ impl LogManager {
     }
 
     /// Creates a missing log in the directory that has the fewest. While a directory is offline,
-    /// only a replica that `is_new` is created: any other may have its records there.
+    /// only a replica that `is_new` is created: any other may have its records there. The log of
+    /// a replica that is not new begins in doubt.
     pub fn get_or_create(
         &self,
         partition: &TopicPartition,
@@ -104,6 +105,7 @@ impl LogManager {
                     log_dir,
                     partition.clone(),
                     config.clone(),
+                    !is_new,
                 ))
             });
             if let Ok(log) = &created {

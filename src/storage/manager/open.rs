@@ -17,6 +17,7 @@ use crate::directory::{DirFailure, Directory};
 use crate::error::{Result, StorageError, if_space};
 use crate::lock::{LockedDir, LogDirs, OpenError};
 use crate::log::FutureLog;
+use crate::log::doubt::{forget_boot, is_same_boot, note_boot, store_doubts};
 use crate::names::Folder;
 use crate::scheduler::in_parallel;
 use crate::{Log, disk};
@@ -33,13 +34,16 @@ struct ScannedDir {
 impl LogManager {
     /// Loads and recovers every log, and starts the background threads. A directory that fails now
     /// is left offline; `on_failure` hears, on a thread of its own, of those that fail later.
+    /// Compaction removes no tombstone or marker from a partition while it `is_under_replicated`.
     pub fn open(
         dirs: LogDirs,
         settings: Arc<LiveSettings>,
         config_of: impl Fn(&TopicName) -> Arc<TopicConfig> + Sync,
         on_failure: impl Fn(DirFailure) + Send + Sync + 'static,
+        is_under_replicated: impl Fn(&TopicPartition) -> bool + Send + Sync + 'static,
     ) -> Result<Arc<Self>, OpenError> {
         let manager = Arc::new(Self::load(dirs, settings, config_of, on_failure)?);
+        manager.context.is_under_replicated.get_or_init(|| Box::new(is_under_replicated));
         manager.start_threads();
         Ok(manager)
     }
@@ -170,18 +174,25 @@ impl ScannedDir {
         let Self { directory, current, failure, .. } = self;
         failure.map_or(Ok(()), Err)?;
         let (started, clean) = (Instant::now(), directory.open()?);
+        let has_lost_page_cache = !clean && !is_same_boot(&directory.path)?;
         let threads =
             directory.context.settings.current().get(keys::NUM_RECOVERY_THREADS_PER_DATA_DIR);
         let loaded = in_parallel(threads as usize, current, |partition| {
             let config = config_of(&partition.topic);
-            Log::load(&directory, partition, config, clean)
+            Log::load(&directory, partition, config, clean, has_lost_page_cache)
         });
         let (logs, checked): (Vec<_>, Vec<_>) = loaded.into_iter().collect::<Result<_>>()?;
+        if store_doubts(&directory.path, &logs)? {
+            note_boot(&directory.path)?;
+        } else {
+            forget_boot(&directory.path)?;
+        }
         directory.finish_loading()?;
         decision::record(&Decision::LogsLoaded {
             directory: directory.path.clone(),
             logs: logs.len(),
             clean,
+            in_doubt: logs.iter().filter(|log| log.is_in_doubt()).count(),
             checked_bytes: checked.iter().sum(),
             ms: started.elapsed().as_millis(),
         });

@@ -141,7 +141,11 @@ fn a_move_can_be_called_off_and_survives_a_restart() {
     assert_eq!(layout(&store), [vec![(0, false), (1, false)], vec![(0, true)]]);
     move_to(&store, 0, "a").unwrap();
     store.manager.advance_moves();
-    assert_eq!(fs::read_dir(store.setup.path("b")).unwrap().count(), 1, "more than the lock file");
+    assert_eq!(
+        fs::read_dir(store.setup.path("b")).unwrap().count(),
+        2,
+        "more than the lock and the boot id"
+    );
 
     move_to(&store, 0, "b").unwrap();
     let store = store.kill().start();

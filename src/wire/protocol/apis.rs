@@ -95,7 +95,9 @@ impl InterBrokerVersion {
         let by_level = match R::KEY {
             FetchRequest::KEY => [11, 11],
             ListOffsetsRequest::KEY => [5, 5],
-            LeaderAndIsrRequest::KEY => [3, 4],
+            // Only version 4 has the tagged fields by which a replica reports lost records. Every
+            // release that knows either level answers it.
+            LeaderAndIsrRequest::KEY => [4, 4],
             StopReplicaRequest::KEY => [1, 2],
             UpdateMetadataRequest::KEY => [5, 6],
             ControlledShutdownRequest::KEY => [2, 3],

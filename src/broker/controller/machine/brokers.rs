@@ -18,6 +18,8 @@ pub struct Brokers(BTreeMap<BrokerId, Broker>);
 struct Broker {
     registration: Registration,
     stopping: bool,
+    /// It has answered LeaderAndIsr, and so has reported the replicas that are in doubt.
+    has_answered: bool,
     failed_logs: BTreeSet<TopicPartition>,
 }
 
@@ -34,6 +36,15 @@ impl Brokers {
         self.0.get(&id).is_some_and(|broker| !broker.stopping)
     }
 
+    pub fn has_answered(&self, id: BrokerId) -> bool {
+        self.0.get(&id).is_some_and(|broker| broker.has_answered)
+    }
+
+    /// Returns whether this was the broker's first answer.
+    pub fn note_answer(&mut self, id: BrokerId) -> bool {
+        self.0.get_mut(&id).is_some_and(|it| !std::mem::replace(&mut it.has_answered, true))
+    }
+
     pub fn registered_after(&self, id: BrokerId, write: Zxid) -> bool {
         self.get(id).is_some_and(|registration| registration.epoch.began_after(write))
     }
@@ -43,6 +54,7 @@ impl Brokers {
             None => Health::Gone,
             Some(broker) if broker.failed_logs.contains(id) => Health::LogFailed,
             Some(_) if !partition.assignment.replicas.contains(&replica) => Health::Unassigned,
+            Some(_) if partition.reports.is_in_doubt(replica) => Health::InDoubt,
             Some(_) if partition.pending.restarted.contains(&replica) => Health::Restarted,
             Some(broker) if broker.stopping => Health::Stopping,
             Some(_) => Health::Serving,
@@ -93,13 +105,19 @@ impl Controller {
 
     fn broker_joined(&mut self, registration: Registration) {
         let id = registration.info.id;
-        let broker = Broker { registration, stopping: false, failed_logs: BTreeSet::new() };
+        let broker = Broker {
+            registration,
+            stopping: false,
+            has_answered: false,
+            failed_logs: BTreeSet::new(),
+        };
         self.brokers.0.insert(id, broker);
         self.batch.send_full_state(id);
         for partition in self.partitions_on(id) {
             // A broker deletes its orphans before it registers, so an orphan with this name
             // belonged to an earlier topic.
             self.orphans.remove(id, &partition);
+            self.partitions.entry(partition.clone()).and_modify(|it| it.reports.forget(id));
             self.batch.add_update_metadata(&partition);
             self.dirty_partitions.insert(partition);
         }

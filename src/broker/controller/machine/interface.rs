@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use zurau_wire::ids::{BrokerEpoch, BrokerId, BrokerInfo, TopicName, TopicPartition};
+use zurau_wire::ids::{BrokerEpoch, BrokerId, BrokerInfo, LeaderEpoch, TopicName, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{
     MAX_REPLICAS, Orphan, PartitionState, ReassignmentPlan, Registration, ReplicaAssignment,
     StateOutcome, StateWrite, TopicAssignment, Versioned, Zxid,
 };
 
 use crate::controller::decision::Decision;
+use crate::replication::{LeaderAndIsrOutcome, LogReport};
 
 pub type Assignments = BTreeMap<TopicName, Versioned<TopicAssignment>>;
 
@@ -54,6 +56,13 @@ pub enum Event {
         epoch: BrokerEpoch,
         partitions: Vec<TopicPartition>,
     },
+    /// A broker answered LeaderAndIsr for replicas that are in doubt or have no leader. Each report
+    /// is for the leader epoch of the request. A Java broker gives none.
+    LogsReported {
+        broker: BrokerId,
+        epoch: BrokerEpoch,
+        reports: Vec<(TopicPartition, LeaderEpoch, Option<LogReport>)>,
+    },
     /// A broker answered StopReplica, and no longer has these partitions.
     ReplicasDeleted {
         broker: BrokerId,
@@ -62,6 +71,31 @@ pub enum Event {
     },
     /// A broker's request queue is full. It gets a new channel and the full state instead.
     QueueFull(BrokerId),
+}
+
+impl Event {
+    /// What a broker's response to LeaderAndIsr means. `entries` are sorted by partition.
+    pub fn answering(
+        broker: BrokerId,
+        epoch: BrokerEpoch,
+        entries: &[LeaderAndIsrEntry],
+        outcomes: impl Iterator<Item = (TopicPartition, LeaderAndIsrOutcome)>,
+    ) -> [Self; 2] {
+        let (mut partitions, mut reports) = (Vec::new(), Vec::new());
+        for (id, LeaderAndIsrOutcome { outcome, report }) in outcomes {
+            let Ok(asked) = entries.binary_search_by(|it| it.partition.cmp(&id)) else { continue };
+            let state = &entries[asked].state.value;
+            if report.is_none() && outcome == Err(ErrorCode::KafkaStorageError) {
+                partitions.push(id);
+            } else if report.is_some() || state.leader.is_none() {
+                reports.push((id, state.leader_epoch, report));
+            }
+        }
+        [
+            Self::ReplicasFailed { broker, epoch, partitions },
+            Self::LogsReported { broker, epoch, reports },
+        ]
+    }
 }
 
 /// Something that the controller needs of ZooKeeper before it can go on.
@@ -126,6 +160,8 @@ pub struct LeaderAndIsrEntry {
     pub state: Versioned<PartitionState>,
     /// The broker cannot have this log yet, so it may create it even if a log directory is offline.
     pub is_new: bool,
+    /// The broker is to lead even if its log is in doubt.
+    pub is_chosen: bool,
 }
 
 #[derive(Debug)]
@@ -147,7 +183,7 @@ pub struct PartitionMetadata {
 pub enum Election {
     /// Gives a partition back to its first replica.
     Preferred,
-    /// Lets any live replica lead a partition that has no leader.
+    /// Lets the most complete live replica lead a partition that has no leader.
     Unclean,
 }
 

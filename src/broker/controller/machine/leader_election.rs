@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use zurau_wire::ids::{BrokerId, TopicPartition};
 use zurau_zk::PartitionState;
 
+use super::log_reports::LogReports;
 use super::{Controller, Election, Refusal};
 use crate::controller::decision::Cause;
 
@@ -20,9 +21,11 @@ pub enum Health {
     Stopping,
     /// The assignment does not name it, so it is no replica, whatever the ISR says.
     Unassigned,
-    /// Its broker has registered again since the replica was last known to be in sync, and may have
-    /// lost unflushed records.
+    /// Its broker has registered again since the replica was last known to be in sync, and has not
+    /// yet had the chance to report a loss.
     Restarted,
+    /// It has reported that it may have lost committed records.
+    InDoubt,
     LogFailed,
     Gone,
 }
@@ -34,7 +37,7 @@ impl Health {
             Self::Serving => Some(0),
             Self::Stopping => Some(1),
             Self::Restarted => Some(2),
-            Self::Unassigned | Self::LogFailed | Self::Gone => None,
+            Self::Unassigned | Self::InDoubt | Self::LogFailed | Self::Gone => None,
         }
     }
 
@@ -49,6 +52,7 @@ impl Health {
             Self::Stopping => Some(Cause::Stopping(broker)),
             Self::Unassigned => Some(Cause::Unassigned(broker)),
             Self::Restarted => Some(Cause::Restarted(broker)),
+            Self::InDoubt => Some(Cause::InDoubt(broker)),
             Self::LogFailed => Some(Cause::LogFailed(broker)),
             Self::Gone => Some(Cause::Gone(broker)),
         }
@@ -63,6 +67,8 @@ pub struct ElectionOptions {
     /// Whether a replica outside the ISR may lead. `None` until the topic's setting has been read,
     /// unless an operator asked for an unclean election.
     pub unclean: Option<bool>,
+    /// An operator asked for the unclean election, so it waits for no replica's report.
+    pub is_forced: bool,
     /// Raise the leader epoch even if leader and ISR stay the same. Brokers ignore a LeaderAndIsr
     /// request without a higher epoch, and so would miss a new assignment.
     pub new_epoch: Option<Cause>,
@@ -91,6 +97,7 @@ pub enum ElectionResult {
 pub fn choose_leader_and_isr(
     replicas: &[BrokerId],
     state: Option<&PartitionState>,
+    reports: &LogReports,
     options: ElectionOptions,
     health: impl Fn(BrokerId) -> Health,
 ) -> ElectionResult {
@@ -98,7 +105,7 @@ pub fn choose_leader_and_isr(
     let isr = healthiest(&state.isr, &health);
     // The first replica in assignment order, not in ISR order, that holds every committed record.
     let Some(successor) = replicas.iter().copied().find(|id| isr.contains(id)) else {
-        return choose_without_isr(replicas, state, options, health);
+        return choose_without_isr(replicas, state, reports, options, health);
     };
     let removal_cause = |broker| health(broker).removal_cause(broker);
     let (leader, cause) = match state.leader {
@@ -141,22 +148,40 @@ fn choose_first_leader(
     }
 }
 
-/// Handles a partition with no ISR member online. It stays offline until one returns, unless an
-/// unclean election is allowed, which may lose committed records.
+/// Handles a partition that has no ISR member fit to lead. It stays offline until one of these
+/// happens:
+///
+/// - A member returns with its log intact.
+/// - Every member has returned in doubt, and every replica has reported its log. The most complete
+///   one then holds whatever has survived.
+/// - An unclean election is allowed. It takes the most complete live replica, and may lose records.
 fn choose_without_isr(
     replicas: &[BrokerId],
     state: &PartitionState,
+    reports: &LogReports,
     options: ElectionOptions,
     health: impl Fn(BrokerId) -> Health,
 ) -> ElectionResult {
-    let unclean_leader = healthiest(replicas, &health).first().copied();
-    match (unclean_leader, options.unclean) {
+    let elect = |leader, cause| {
+        ElectionResult::Change(Change { leader: Some(leader), isr: vec![leader], cause })
+    };
+    let mut live = Vec::from_iter(replicas.iter().copied().filter(|&id| health(id).is_online()));
+    if state.isr.iter().all(|&id| health(id) == Health::InDoubt)
+        && live.len() == replicas.len()
+        && replicas.iter().all(|&id| reports.knows_log_of(id))
+        && let Some(leader) = reports.most_complete(replicas)
+    {
+        return elect(leader, Cause::MostComplete);
+    }
+    if live.iter().any(|&id| health(id) != Health::Stopping) {
+        live.retain(|&id| health(id) != Health::Stopping);
+    }
+    // Replicas report their logs only once the partition has gone offline.
+    let can_compare =
+        live.len() == 1 || options.is_forced || live.iter().all(|&id| reports.has_answered(id));
+    match (reports.most_complete(&live).filter(|_| can_compare), options.unclean) {
         (Some(_), None) => ElectionResult::NeedsUncleanSetting,
-        (Some(leader), Some(true)) => ElectionResult::Change(Change {
-            leader: Some(leader),
-            isr: vec![leader],
-            cause: Cause::Unclean,
-        }),
+        (Some(leader), Some(true)) => elect(leader, Cause::Unclean),
         _ => {
             let lost =
                 state.leader.map(|old| health(old).removal_cause(old).unwrap_or(Cause::Unclean));
@@ -180,7 +205,10 @@ impl Controller {
                 pending.options.preferred_leader = true;
                 pending.reread_state = true;
             }
-            Election::Unclean => pending.options.unclean = Some(true),
+            Election::Unclean => {
+                pending.options.unclean = Some(true);
+                pending.options.is_forced = true;
+            }
         });
         Ok(())
     }

@@ -21,12 +21,14 @@
 //! - Every write of a partition's state raises its leader epoch, and is conditional on the znode
 //!   version that the decision was based on.
 //! - The leader is a member of the ISR, and the ISR never becomes empty. The controller adds a
-//!   replica to an existing ISR only in an unclean election.
+//!   replica to an existing ISR only in an unclean election, or when a leader has lost records
+//!   (`log_reports.rs`).
 //! - A reassignment never deletes the log of a replica that is still in the ISR.
 
 mod brokers;
 mod interface;
 mod leader_election;
+mod log_reports;
 mod orphans;
 mod partition_state;
 mod reassignment;
@@ -42,6 +44,7 @@ use zurau_zk::{PartitionState, ReassignmentPlan, ReplicaAssignment, Versioned};
 
 use self::brokers::Brokers;
 pub use self::interface::*;
+use self::log_reports::LogReports;
 use self::orphans::Orphans;
 use self::partition_state::Pending;
 use self::request_batch::{PendingDeletes, RequestBatch};
@@ -77,6 +80,7 @@ struct Partition {
     state: Option<Versioned<PartitionState>>,
     /// Former replicas, whose logs are deleted once they have left the ISR.
     dropped: Vec<BrokerId>,
+    reports: LogReports,
     pending: Pending,
 }
 
@@ -156,6 +160,9 @@ impl Controller {
             Event::RebalanceDue => self.rebalance(),
             Event::ReplicasFailed { broker, epoch, partitions } => {
                 self.replicas_failed(broker, epoch, partitions);
+            }
+            Event::LogsReported { broker, epoch, reports } => {
+                self.logs_reported(broker, epoch, reports)
             }
             Event::ReplicasDeleted { broker, batch_id, mut partitions } => {
                 partitions.retain(|id| self.pending_deletes.confirm(broker, id, batch_id));

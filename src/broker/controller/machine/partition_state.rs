@@ -64,9 +64,11 @@ impl Controller {
                 moves.push((id, assignment));
                 continue;
             }
-            let state = partition.state.as_ref().map(|state| &state.value);
-            let replicas = &partition.assignment.replicas;
-            match choose_leader_and_isr(replicas, state, partition.pending.options, health) {
+            let (replicas, reports) = (&partition.assignment.replicas, &partition.reports);
+            let state =
+                partition.state.as_ref().map(|it| reports.undo_refused(&it.value, replicas));
+            let options = partition.pending.options;
+            match choose_leader_and_isr(replicas, state.as_deref(), reports, options, health) {
                 ElectionResult::Change(change) => {
                     writes.push(partition.propose(id, self.epoch, change))
                 }
@@ -79,7 +81,7 @@ impl Controller {
                     reads.push(id.clone());
                     self.dirty_partitions.insert(id);
                 }
-                ElectionResult::Keep => match partition.next_assignment(health) {
+                ElectionResult::Keep => match partition.next_assignment(&self.brokers, health) {
                     Some(assignment) => moves.push((id, assignment)),
                     None => self.finish_reconciling(&id),
                 },
@@ -148,6 +150,11 @@ impl Controller {
                 );
             }
         }
+        if let (Some(leader), Cause::Unclean | Cause::MostComplete) = (state.value.leader, cause) {
+            self.batch.add_chosen(leader, id);
+        }
+        let before = partition.state.as_ref().map(|it| &it.value);
+        partition.reports.state_written(before, &state.value);
         partition.state = Some(state);
     }
 
@@ -176,6 +183,7 @@ impl Controller {
             self.batch.add_update_metadata(&id);
         }
         if known.map(|state| state.value.leader_epoch) != Some(found.value.leader_epoch) {
+            partition.reports = Default::default();
             partition
                 .brokers_with_log()
                 .for_each(|replica| self.batch.add_leader_and_isr(replica, &id, false));

@@ -10,6 +10,7 @@ use zurau_zk::{
     Orphan, ReassignmentPlan, ReplicaAssignment, TopicAssignment, Versioned, are_replicas,
 };
 
+use super::brokers::Brokers;
 use super::leader_election::Health;
 use super::{Assignments, Controller, Partition, Refusal, Request};
 use crate::controller::decision::{Cause, Decision};
@@ -52,6 +53,7 @@ impl Partition {
     /// The assignment that should be stored next, if a move is to start or to end.
     pub(super) fn next_assignment(
         &self,
+        brokers: &Brokers,
         health: impl Fn(BrokerId) -> Health,
     ) -> Option<ReplicaAssignment> {
         let asked =
@@ -61,7 +63,10 @@ impl Partition {
             return None;
         }
         let target = next.target();
-        let in_sync = |id: &BrokerId| self.isr().contains(id) && health(*id) == Health::Serving;
+        // The old replicas are deleted next, so the new ones must have had the chance to report a loss.
+        let in_sync = |&id: &BrokerId| {
+            self.isr().contains(&id) && health(id) == Health::Serving && brokers.has_answered(id)
+        };
         let next = if target.iter().all(in_sync) { target.into() } else { next.clone() };
         (next != self.assignment).then_some(next)
     }

@@ -28,6 +28,8 @@ struct BrokerRequests {
     needs_full_state: bool,
     /// The partitions for LeaderAndIsr, and whether each is new to the broker.
     entries: BTreeMap<TopicPartition, bool>,
+    /// Those of `entries` that the broker is to lead even if its log is in doubt.
+    chosen: BTreeSet<TopicPartition>,
     stop: BTreeSet<TopicPartition>,
     delete: BTreeSet<TopicPartition>,
 }
@@ -83,6 +85,10 @@ impl RequestBatch {
         *self.requests_for(broker).entries.entry(partition.clone()).or_default() |= is_new;
     }
 
+    pub fn add_chosen(&mut self, broker: BrokerId, partition: &TopicPartition) {
+        self.requests_for(broker).chosen.insert(partition.clone());
+    }
+
     pub fn add_stop_replica(&mut self, broker: BrokerId, partition: &TopicPartition) {
         self.requests_for(broker).stop.insert(partition.clone());
     }
@@ -134,7 +140,7 @@ impl Controller {
             self.pending_deletes.expect(broker, &requests);
             let messages = [
                 before.map(Message::UpdateMetadata),
-                self.leader_and_isr(broker, requests.entries),
+                self.leader_and_isr(broker, requests.entries, &requests.chosen),
                 after.map(Message::UpdateMetadata),
                 stop_replica(requests.stop, false, batch_id),
                 stop_replica(requests.delete, true, batch_id),
@@ -163,6 +169,7 @@ impl Controller {
         &self,
         broker: BrokerId,
         partitions: BTreeMap<TopicPartition, bool>,
+        chosen: &BTreeSet<TopicPartition>,
     ) -> Option<Message> {
         let entry = |(partition, is_new)| {
             let known = self.partitions.get(&partition)?;
@@ -171,7 +178,14 @@ impl Controller {
             assignment.replicas.extend(&known.dropped);
             assignment.removing.extend(&known.dropped);
             let is_replica = assignment.replicas.contains(&broker);
-            is_replica.then_some(LeaderAndIsrEntry { partition, assignment, state, is_new })
+            let is_chosen = chosen.contains(&partition);
+            is_replica.then_some(LeaderAndIsrEntry {
+                partition,
+                assignment,
+                state,
+                is_new,
+                is_chosen,
+            })
         };
         let entries: Vec<LeaderAndIsrEntry> = partitions.into_iter().filter_map(entry).collect();
         let leaders: BTreeSet<_> = entries.iter().filter_map(|it| it.state.value.leader).collect();

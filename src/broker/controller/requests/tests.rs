@@ -69,7 +69,13 @@ fn entry(
         isr: ids(isr),
     };
     let state = Versioned { value, version: ZkVersion(changes) };
-    LeaderAndIsrEntry { partition, assignment: ids(replicas).into(), state, is_new: changes == 0 }
+    LeaderAndIsrEntry {
+        partition,
+        assignment: ids(replicas).into(),
+        state,
+        is_new: changes == 0,
+        is_chosen: false,
+    }
 }
 
 fn new_orders() -> [LeaderAndIsrEntry; 2] {
@@ -134,7 +140,7 @@ fn stop_replica_is_kafkas_byte_for_byte() {
 
 #[test]
 fn the_versions_follow_the_inter_broker_protocol() {
-    for (protocol, versions) in [("2.4", [4, 6, 2, 3]), ("2.4-IV0", [3, 5, 1, 2])] {
+    for (protocol, versions) in [("2.4", [4, 6, 2, 3]), ("2.4-IV0", [4, 5, 1, 2])] {
         let file = Properties::from([
             ("zookeeper.connect".to_owned(), "localhost".to_owned()),
             ("inter.broker.protocol.version".to_owned(), protocol.to_owned()),

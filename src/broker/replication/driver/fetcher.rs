@@ -179,7 +179,8 @@ impl<P: Platform> FetcherDriver<P> {
             Some(Request::LogRanges(partitions)) => {
                 let ranges = leader.log_ranges(&partitions).await?;
                 for (id, _) in &partitions {
-                    self.apply(id, self.fetcher.log_range_answered(id, &ranges));
+                    let step = self.fetcher.log_range_answered(id, &ranges);
+                    self.apply(id, step);
                 }
             }
             Some(Request::Fetch(fetch)) => {
@@ -201,7 +202,10 @@ impl<P: Platform> FetcherDriver<P> {
         if let (Err(error), true) = (&next, follower.failures + 1 == FAILURES_TO_REPORT) {
             tracing::warn!("{id}: cannot copy from broker {}: {error}", self.id.leader);
         }
-        self.fetcher.log_changed(id, next.ok(), self.context.platform.now());
+        if let Some(follower) = self.fetcher.log_changed(id, next.ok(), self.context.platform.now())
+        {
+            follower.log.caught_up(follower.epoch);
+        }
     }
 
     /// Waits until partitions are added or removed, but no longer than `limit`. Cancel-safe.

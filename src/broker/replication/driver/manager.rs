@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::try_join3;
+use futures_util::future::{try_join, try_join3};
 use indexmap::IndexMap;
 use itertools::Itertools;
 use parking_lot::{Mutex, RwLock};
@@ -29,6 +29,7 @@ use crate::replication::decision::Event;
 use crate::replication::metadata::{MetadataCache, MetadataUpdate};
 use crate::replication::platform::{Platform, ReplicaLog, Slice};
 use crate::replication::rules::control::{ControllerFence, Disposal, LogEvidence, RequestOrigin};
+use crate::replication::rules::doubt::LogReport;
 use crate::replication::rules::fetch::Fetch;
 use crate::replication::rules::leader::LeaderAndIsr;
 use crate::replication::rules::replica::{Acks, Replica};
@@ -44,6 +45,12 @@ pub struct LeaderAndIsrPartition {
     pub state: LeaderAndIsr,
     /// Whether the replica cannot be lying in a log directory that is offline.
     pub is_new: bool,
+}
+
+/// One partition of the response to LeaderAndIsr.
+pub struct LeaderAndIsrOutcome {
+    pub outcome: Result<(), ErrorCode>,
+    pub report: Option<LogReport>,
 }
 
 pub struct ReplicaManager<P: Platform> {
@@ -240,27 +247,30 @@ impl<P: Platform> ReplicaManager<P> {
         own_epoch: BrokerEpoch,
         partitions: &[LeaderAndIsrPartition],
         leaders: &HashMap<BrokerId, Address>,
-    ) -> Result<Outcomes, ErrorCode> {
-        let _turn = self.admit(origin, own_epoch).await?;
+    ) -> Result<Vec<LeaderAndIsrOutcome>, ErrorCode> {
+        let fence = self.admit(origin, own_epoch).await?;
         let topics = self.retry(|| self.read_new_topics(partitions)).await?;
         self.platform().request_checkpoint();
         Ok(self.platform().block_in_place(|| {
             let mut fetchers = self.fetchers.lock();
-            let outcomes =
-                partitions.iter().map(|LeaderAndIsrPartition { partition: id, state, is_new }| {
-                    if id.partition < 0 || !state.replicas.contains(&self.context.me) {
-                        return Err(ErrorCode::UnknownTopicOrPartition);
-                    }
-                    let partition = self.open(id, *is_new, &topics)?;
-                    partition
-                        .take_role(state, state.leader.filter(|it| leaders.contains_key(it)))?;
+            let outcomes = partitions.iter().map(|given| {
+                let LeaderAndIsrPartition { partition: id, state, .. } = given;
+                let partition = match self.open(given, &topics, &fence) {
+                    Ok(partition) => partition,
+                    Err(error) => return LeaderAndIsrOutcome { outcome: Err(error), report: None },
+                };
+                let live_leader = state.leader.filter(|it| leaders.contains_key(it));
+                let outcome = partition.take_role(state, live_leader);
+                let report = partition.report(state);
+                if outcome != Err(ErrorCode::StaleControllerEpoch) {
                     fetchers.remove(id);
                     if let Some(leader) = partition.inspect(|it| it.leader_followed_in(state.epoch))
                     {
                         fetchers.add(partition, state.epoch, leader, &leaders[&leader]);
                     }
-                    Ok(())
-                });
+                }
+                LeaderAndIsrOutcome { outcome, report }
+            });
             let outcomes = outcomes.collect();
             fetchers.dispatch();
             outcomes
@@ -314,22 +324,31 @@ impl<P: Platform> ReplicaManager<P> {
     /// Finds a replica, or makes one, with a new log if there is none. Blocks.
     fn open(
         &self,
-        id: &TopicPartition,
-        is_new: bool,
+        LeaderAndIsrPartition { partition: id, state, is_new }: &LeaderAndIsrPartition,
         topics: &StoredTopics,
+        fence: &ControllerFence,
     ) -> Result<Arc<Partition<P>>, ErrorCode> {
+        if id.partition < 0 || !state.replicas.contains(&self.context.me) {
+            return Err(ErrorCode::UnknownTopicOrPartition);
+        }
         if let Ok(partition) = self.get(id) {
             let is_online = !self.platform().is_offline(id);
             return is_online.then_some(partition).ok_or(ErrorCode::KafkaStorageError);
         }
         let incarnation =
             topics.get(&id.topic).ok_or(ErrorCode::UnknownTopicOrPartition)?.incarnation;
-        let log = self.platform().get_or_create_log(id, self.topic_configs.get(&id.topic), is_new);
+        let was_missing = self.log(id).is_none();
+        let log = self.platform().get_or_create_log(id, self.topic_configs.get(&id.topic), *is_new);
         let log = log.and_then(|log| log.set_topic_incarnation(incarnation).map(|()| log));
         let log = log.map_err(|error| {
             tracing::warn!("{id}: this replica is offline: {error}");
             ErrorCode::KafkaStorageError
         })?;
+        // A controller that takes over cannot tell which replicas are new, but no disk can have lost
+        // the log of a topic that was created while this process ran.
+        if was_missing && !fence.is_older_than_process(incarnation) {
+            log.end_doubt();
+        }
         // A change of settings may have passed the log by while it was being created.
         log.set_config(self.topic_configs.get(&id.topic));
         let partition = Partition::new(log, incarnation, self.context.clone());
@@ -420,7 +439,10 @@ impl<P: Platform> ReplicaManager<P> {
             disposals.filter(|(_, it)| matches!(it, Err(_) | Ok(Disposal::KeepWhileInIsr)));
         let staying: BTreeSet<_> = staying.map(|(id, _)| id).collect();
         noted.retain(|id| !staying.contains(id));
-        platform.forget_orphans(&noted).await
+        let (elected, ()) =
+            try_join(platform.controller_epoch(), platform.forget_orphans(&noted)).await?;
+        fence.controller_elected(elected.unwrap_or_default());
+        Ok(())
     }
 
     /// Deletes, sets aside or keeps each log, as ZooKeeper's present state justifies.

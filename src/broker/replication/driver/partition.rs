@@ -20,6 +20,7 @@ use crate::quota::ReplicationThrottle;
 use crate::replication::decision::{Decision, Event};
 use crate::replication::metadata::MetadataCache;
 use crate::replication::platform::{Platform, ReadRange, Records, ReplicaLog, Slice};
+use crate::replication::rules::doubt::LogReport;
 use crate::replication::rules::fetch::{FetchPosition, Reader};
 use crate::replication::rules::fetcher::{EpochEnd, FetchedRecords, FollowerLog, LogChange};
 use crate::replication::rules::leader::{FollowerOffsets, IsrChange, LeaderAndIsr};
@@ -208,6 +209,7 @@ impl<P: Platform> Partition<P> {
                     self.log.begin_epoch(epoch);
                     self.context.announce_role(self.id(), Some(epoch));
                 }
+                Effect::EndDoubt => self.log.end_doubt(),
                 Effect::EndLeadership => {
                     produces.0.clear();
                     self.context.announce_role(self.id(), None);
@@ -239,7 +241,31 @@ impl<P: Platform> Partition<P> {
         live_leader: Option<BrokerId>,
     ) -> Result<(), ErrorCode> {
         let _transition = self.transition.lock();
-        self.handle(|state, log, now| state.replica.take_role(given, live_leader, log, now))
+        self.handle(|state, log, now| {
+            state.replica.take_role(given, live_leader, self.log.is_in_doubt(), log, now)
+        })
+    }
+
+    /// What the controller needs to know of this log, in answer to the role `given`.
+    pub(super) fn report(&self, given: &LeaderAndIsr) -> Option<LogReport> {
+        self.inspect(|replica| {
+            let is_in_doubt = self.log.is_in_doubt();
+            let is_wanted =
+                replica.epoch() == given.epoch && (is_in_doubt || given.leader.is_none());
+            is_wanted.then(|| {
+                let Offsets { high_watermark, log_end, .. } = self.log.offsets();
+                LogReport {
+                    is_in_doubt,
+                    last_epoch: self.log.latest_epoch(),
+                    high_watermark,
+                    log_end,
+                }
+            })
+        })
+    }
+
+    pub(super) fn caught_up(self: &Arc<Self>, epoch: LeaderEpoch) {
+        self.handle(|state, _, _| state.replica.caught_up(epoch));
     }
 
     /// May wait for a truncation.
@@ -525,6 +551,10 @@ impl<P: Platform> Partition<P> {
 impl<P: Platform> FollowerLog for Arc<Partition<P>> {
     fn offsets(&self) -> Offsets {
         self.log.offsets()
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.log.is_in_doubt()
     }
 
     fn latest_epoch(&self) -> Option<LeaderEpoch> {

@@ -25,6 +25,8 @@ pub struct ControllerFence {
     connected_at: Option<Instant>,
     /// The latest registration of this broker that is known to have ended.
     ended: Option<BrokerEpoch>,
+    /// The earliest registration under which this process has carried out a request.
+    first: Option<BrokerEpoch>,
     /// Who sent the last UpdateMetadata, and to which registration of this broker.
     last_update: Option<(ControllerEpoch, Option<BrokerEpoch>)>,
 }
@@ -49,7 +51,21 @@ impl ControllerFence {
             return Err(ErrorCode::BrokerNotAvailable);
         }
         (self.controller_epoch, self.connected_at) = channel;
+        self.first.get_or_insert(own_epoch);
         Ok(())
+    }
+
+    /// A broker that has just started has forgotten which controllers it heard from. A deposed one
+    /// could have it follow a deposed leader, and catching up with that one proves nothing.
+    pub fn controller_elected(&mut self, epoch: ControllerEpoch) {
+        if epoch > self.controller_epoch {
+            (self.controller_epoch, self.connected_at) = (epoch, None);
+        }
+    }
+
+    /// Whether a topic may have had a log on this broker before this process started.
+    pub fn is_older_than_process(&self, topic: TopicIncarnation) -> bool {
+        self.first.is_none_or(|first| first.began_after(topic.zxid))
     }
 
     /// A request for a registration that has ended could bring back a log that the broker is about

@@ -8,7 +8,8 @@
 //!                          +----+  the leader named an epoch that this log lacks
 //! ```
 //!
-//! Apart from that it is ready for its next step, in the fetch session, or paused after a failure
+//! A log that may have lost records passes through `OutOfRange` once before it fetches, to learn how
+//! far it has to come. Apart from that a partition is ready for its next step, in the fetch session, or paused after a failure
 //! or by the throttle.
 //!
 //! **Events.** Partitions are added and removed. [`Fetcher::next_request`] says what to ask the
@@ -45,6 +46,7 @@ pub struct FetcherSettings {
 /// What a fetcher reads of a follower's log.
 pub trait FollowerLog {
     fn offsets(&self) -> Offsets;
+    fn is_in_doubt(&self) -> bool;
     fn latest_epoch(&self) -> Option<LeaderEpoch>;
     fn end_offset_for_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd>;
     /// How long `follower.replication.throttled.rate` holds this log back while it is out of sync.
@@ -102,7 +104,7 @@ pub type Step<R> = Result<(LogChange<R>, FetchState), ErrorCode>;
 pub enum FetchState {
     /// It has yet to find where its log parts from the leader's.
     Truncating,
-    /// Its log ends outside the range that the leader holds.
+    /// Its log ends outside the range that the leader holds, or may do so.
     OutOfRange,
     Fetching,
 }
@@ -115,6 +117,9 @@ pub struct Follower<L> {
     pub failures: u32,
     /// The leader's, as of its last answer. A follower that has reached it is never throttled.
     leader_high_watermark: Option<Offset>,
+    /// For a log in doubt, the leader's log end. The high watermark would not do, because the
+    /// leader may yet raise it on the word of a fetch from before the loss.
+    doubt_ends_at: Option<Offset>,
 }
 
 pub struct Fetcher<L> {
@@ -138,7 +143,8 @@ impl<L: FollowerLog> Fetcher<L> {
 
     pub fn add(&mut self, id: TopicPartition, log: L, epoch: LeaderEpoch) {
         let (state, leader_high_watermark) = (FetchState::Truncating, None);
-        let follower = Follower { log, epoch, state, failures: 0, leader_high_watermark };
+        let follower =
+            Follower { log, epoch, state, failures: 0, leader_high_watermark, doubt_ends_at: None };
         // The leader's last answer for the old epoch may have been dropped, and within one session
         // it does not send the same high watermark twice.
         if self.session.positions.contains_key(&id) || self.session.changed.contains(&id) {
@@ -228,16 +234,22 @@ impl<L: FollowerLog> Fetcher<L> {
             |it| log.end_offset_for_epoch(it),
             log.offsets().high_watermark,
         );
-        Ok((LogChange::Truncate(offset), next))
+        let needs_leaders_end = next == FetchState::Fetching && log.is_in_doubt();
+        Ok((
+            LogChange::Truncate(offset),
+            if needs_leaders_end { FetchState::OutOfRange } else { next },
+        ))
     }
 
     /// The leader has said where its log starts and ends. The follower's end moves into that range.
     pub fn log_range_answered<R>(
-        &self,
+        &mut self,
         id: &TopicPartition,
         ranges: &Answers<(Offset, Offset)>,
     ) -> Step<R> {
-        let ((start, end), ours) = (answer(ranges, id)?, self.followers[id].log.offsets().log_end);
+        let follower = &mut self.followers[id];
+        let ((start, end), ours) = (answer(ranges, id)?, follower.log.offsets().log_end);
+        follower.doubt_ends_at = follower.log.is_in_doubt().then_some(end);
         let change = if end < ours {
             LogChange::Truncate(end)
         } else if ours < start {
@@ -277,18 +289,27 @@ impl<L: FollowerLog> Fetcher<L> {
     }
 
     /// A step has ended in this state, or with `None` has failed and is tried again after a pause.
-    pub fn log_changed(&mut self, id: &TopicPartition, next: Option<FetchState>, now: Instant) {
-        let Some(follower) = self.followers.get_mut(id) else { return };
+    /// Returns the follower if it was in doubt and has now caught up.
+    pub fn log_changed(
+        &mut self,
+        id: &TopicPartition,
+        next: Option<FetchState>,
+        now: Instant,
+    ) -> Option<&Follower<L>> {
+        let (index, _, follower) = self.followers.get_full_mut(id)?;
         let Some(next) = next else {
             follower.failures = follower.failures.saturating_add(1);
             let failures = follower.failures;
-            return self.pause(id, now + self.backoff(failures));
+            self.pause(id, now + self.backoff(failures));
+            return None;
         };
         if follower.state == FetchState::Fetching {
             follower.failures = 0;
         }
         follower.state = next;
         self.ready.insert(id.clone());
+        follower.doubt_ends_at.take_if(|end| follower.log.offsets().log_end >= *end)?;
+        Some(&self.followers[index])
     }
 
     fn pause(&mut self, id: &TopicPartition, until: Instant) {
@@ -404,6 +425,10 @@ mod tests {
     impl FollowerLog for EmptyLog {
         fn offsets(&self) -> Offsets {
             Offsets::default()
+        }
+
+        fn is_in_doubt(&self) -> bool {
+            false
         }
 
         fn latest_epoch(&self) -> Option<LeaderEpoch> {

@@ -27,6 +27,8 @@ pub struct LeaderAndIsr {
     pub replicas: Vec<BrokerId>,
     pub isr: Vec<BrokerId>,
     pub version: ZkVersion,
+    /// The controller has chosen this leader knowing that it may have lost records.
+    pub is_chosen: bool,
 }
 
 /// A new ISR. It is stored only if the partition still has this leader, `epoch` and `version`.

@@ -5,9 +5,11 @@
 //! | A replica's roles, and where the high watermark rises | [`replica`] |
 //! | Who is in the ISR, and how far the high watermark may rise | [`leader`] |
 //! | How a follower truncates its log and fetches | [`fetcher`] |
+//! | Why a replica that may have lost records does not lead | [`doubt`] |
 //! | Which of the controller's requests are refused, and which logs are deleted | [`control`] |
 
 pub mod control;
+pub mod doubt;
 pub mod fetch;
 pub mod fetcher;
 pub mod leader;

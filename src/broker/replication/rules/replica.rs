@@ -14,6 +14,7 @@
 //!   every replica holds which the controller could elect.
 //! - A produce with `acks=all` succeeds only if the ISR has `min.insync.replicas` members, both
 //!   when it is appended and when the high watermark passes it.
+//! - A replica that may have lost records leads only if [`may_lead`] allows it.
 //! - Waiting produces fail as soon as the replica stops leading, and so before it can truncate.
 
 use std::time::{Duration, Instant};
@@ -24,6 +25,7 @@ use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, ZkVersion};
 use zurau_wire::protocol::ErrorCode;
 use zurau_zk::StateOutcome;
 
+use super::doubt::may_lead;
 use super::fetch::Reader;
 use super::leader::{FollowerOffsets, IsrChange, IsrChangeOutcome, Leader, LeaderAndIsr};
 use crate::replication::decision::Event;
@@ -79,6 +81,8 @@ pub struct AppendPermit {
 pub enum Effect {
     /// The replica leads in this epoch from the log's end on.
     BeginEpoch(LeaderEpoch),
+    /// The log counts as complete from now on.
+    EndDoubt,
     /// The replica no longer leads, so the produces that wait fail.
     EndLeadership,
     RaiseHighWatermark(Offset),
@@ -139,12 +143,13 @@ impl Replica {
 
     // What the controller asks for.
 
-    /// Takes the role of a LeaderAndIsr request, wholly or not at all. `live_leader` is the leader
-    /// if the request gives its address.
+    /// Takes the role of a LeaderAndIsr request. `live_leader` is the leader if the request gives
+    /// its address.
     pub fn take_role(
         &mut self,
         given: &LeaderAndIsr,
         live_leader: Option<BrokerId>,
+        is_in_doubt: bool,
         log: LogState,
         now: Instant,
     ) -> Result<(), ErrorCode> {
@@ -158,6 +163,13 @@ impl Replica {
         }
         self.epoch = epoch;
         let event = if given.leader == Some(self.me) {
+            if is_in_doubt && !may_lead(given) {
+                self.step_down(Role::Idle);
+                self.effects.push(Effect::Record(Event::LeadershipRefused { epoch }));
+                // This error makes a Java controller, too, elect another replica.
+                return Err(ErrorCode::KafkaStorageError);
+            }
+            self.effects.extend(is_in_doubt.then_some(Effect::EndDoubt));
             // A leader that stays one keeps its log, so what it appended can still be committed.
             if self.leader().is_err() {
                 self.leader_since = epoch;
@@ -360,6 +372,13 @@ impl Replica {
         }
     }
 
+    /// A follower in doubt has copied all that its leader held when it began to follow in `epoch`.
+    pub fn caught_up(&mut self, epoch: LeaderEpoch) {
+        if let Some(leader) = self.leader_followed_in(epoch) {
+            self.effects.extend([Effect::EndDoubt, Effect::Record(Event::DoubtEnded { leader })]);
+        }
+    }
+
     // What anyone may ask.
 
     pub fn epoch(&self) -> LeaderEpoch {
@@ -438,8 +457,9 @@ mod tests {
             replicas: vec![BrokerId(1)],
             isr: vec![BrokerId(1)],
             version: ZkVersion(version),
+            is_chosen: false,
         };
-        replica.take_role(&given, given.leader, empty_log(), Instant::now()).is_ok()
+        replica.take_role(&given, given.leader, false, empty_log(), Instant::now()).is_ok()
     }
 
     #[test]

@@ -17,8 +17,10 @@ use zurau_wire::ids::{
 use zurau_wire::protocol::{ErrorCode, Wire, broker_ids, code};
 use zurau_wire::security::acl::{Operation, Resource};
 
+use crate::controller::tagged_fields;
 use crate::replication::{
-    LeaderAndIsr, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata, RequestOrigin,
+    LeaderAndIsr, LeaderAndIsrOutcome, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata,
+    RequestOrigin,
 };
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
@@ -80,11 +82,12 @@ async fn apply_leader_and_isr(
     let own_epoch = broker.controller.broker_epoch();
     let outcomes = broker.replicas.leader_and_isr(origin, own_epoch, &partitions, &leaders).await?;
     let errors = partitions.iter().zip(outcomes).map(
-        |(LeaderAndIsrPartition { partition, .. }, outcome)| {
+        |(LeaderAndIsrPartition { partition, .. }, LeaderAndIsrOutcome { outcome, report })| {
             LeaderAndIsrPartitionError::default()
                 .with_topic_name(partition.topic.wire())
                 .with_partition_index(partition.partition)
                 .with_error_code(code(&outcome))
+                .with_unknown_tagged_fields(tagged_fields::with_report(report))
         },
     );
     Ok(errors.collect())
@@ -101,6 +104,7 @@ fn partition_state(
         replicas: broker_ids(&state.replicas),
         isr: broker_ids(&state.isr),
         version: ZkVersion(state.partition_epoch),
+        is_chosen: tagged_fields::is_chosen(&state.unknown_tagged_fields),
     };
     let partition = partition_id(topic, state.partition_index)?;
     Ok(LeaderAndIsrPartition { partition, state: leader_and_isr, is_new: state.is_new })

@@ -171,8 +171,11 @@ impl LessonRun {
         Ok(self.room.observer.admin().change_config(&topic, &change).await?)
     }
 
-    /// A number among a broker's settings.
-    pub async fn setting(&self, broker: BrokerId, name: &str) -> Result<u64> {
+    /// One of a broker's settings.
+    pub async fn setting<T>(&self, broker: BrokerId, name: &str) -> Result<T>
+    where
+        T: std::str::FromStr<Err: std::error::Error + Send + Sync + 'static>,
+    {
         let all = self.room.observer.admin().config(&ConfigResource::Broker(Some(broker))).await?;
         let value = all.into_iter().find(|setting| setting.name == name).and_then(|it| it.value);
         Ok(value.with_context(|| format!("Broker {broker} does not tell its {name}"))?.parse()?)

@@ -11,7 +11,7 @@ use crate::demo::Fault;
 pub async fn teach(run: &mut LessonRun) -> Result<()> {
     let [c, a, b] = run.pick_brokers().await?;
     let first = run.topic("failover", &[&[c, a, b], &[a, b, c], &[b, c, a]], &[]).await?;
-    let session_ms = run.setting(c, "zookeeper.session.timeout.ms").await?;
+    let session_ms: u64 = run.setting(c, "zookeeper.session.timeout.ms").await?;
     run.add_facts(json!({"session_ms": session_ms}));
 
     run.step("traffic").await?;

@@ -17,7 +17,7 @@ use crate::demo::Fault;
 pub async fn teach(run: &mut LessonRun) -> Result<()> {
     let [c, a, b] = run.pick_brokers().await?;
     let partition = run.topic("isr", &[&[c, a, b]], &[("min.insync.replicas", "2")]).await?;
-    let lag_ms = run.setting(c, "replica.lag.time.max.ms").await?;
+    let lag_ms: u64 = run.setting(c, "replica.lag.time.max.ms").await?;
     run.add_facts(json!({"lag_ms": lag_ms}));
     run.commit(&partition, 1..=5).await?;
 

@@ -8,6 +8,7 @@ mod actions;
 mod controller_failover;
 mod delivery;
 mod isr;
+mod lost_disk;
 mod partitioning;
 mod quota;
 mod rebalance;
@@ -34,11 +35,12 @@ pub struct Lesson {
     teach: for<'a> fn(&'a mut LessonRun) -> BoxFuture<'a, anyhow::Result<()>>,
 }
 
-pub const LESSONS: [Lesson; 9] = [
+pub const LESSONS: [Lesson; 10] = [
     Lesson { name: "controller-failover", teach: |it| Box::pin(controller_failover::teach(it)) },
     Lesson { name: "split-brain", teach: |it| Box::pin(split_brain::teach(it)) },
     Lesson { name: "isr", teach: |it| Box::pin(isr::teach(it)) },
     Lesson { name: "unclean-election", teach: |it| Box::pin(unclean_election::teach(it)) },
+    Lesson { name: "lost-disk", teach: |it| Box::pin(lost_disk::teach(it)) },
     Lesson { name: "delivery", teach: |it| Box::pin(delivery::teach(it)) },
     Lesson { name: "partitioning", teach: |it| Box::pin(partitioning::teach(it)) },
     Lesson { name: "rebalance", teach: |it| Box::pin(rebalance::teach(it)) },

@@ -60,7 +60,7 @@ async fn write(run: &mut LessonRun, broker: BrokerId, log: &TopicPartition) -> R
     let facts = json!({
         "bytes": unflushed,
         "limit_mb": metric(run, broker, "unflushed_limit_bytes").await? >> 20,
-        "expire_ms": run.setting(broker, "zurau.flush.dirty.expire.ms").await?,
+        "expire_ms": run.setting::<u64>(broker, "zurau.flush.dirty.expire.ms").await?,
     });
     run.claim("unflushed", unflushed >= 10 * RECORD_BYTES as i64, facts)?;
     run.configure(&log.topic, "flush.ms", "200").await?;

@@ -1,16 +1,19 @@
-//! The controller's test cluster: ZooKeeper is a few maps, and brokers only record their requests.
+//! The controller's test cluster: ZooKeeper is a few maps, and brokers record their requests and
+//! report their logs.
 
 mod failover;
+mod lost_records;
 mod reassignment;
 mod topics;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
-use zurau_wire::ids::{BrokerEpoch, BrokerInfo};
+use zurau_wire::ids::{BrokerEpoch, BrokerInfo, Offset};
 use zurau_zk::{Registration, StateOutcome, StateWrite, TopicAssignment, Zxid};
 
 use super::*;
+use crate::replication::{LeaderAndIsrOutcome, LogReport};
 
 const POLICY: Policy =
     Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };
@@ -142,6 +145,8 @@ struct TestCluster {
     decisions: Vec<Decision>,
     /// When each broker was last told to delete each log.
     delete_requests: BTreeMap<(BrokerId, TopicPartition), BatchId>,
+    /// What each broker reports of its logs. One that is not here answers as a Java broker does.
+    logs: BTreeMap<BrokerId, LogReport>,
 }
 
 impl TestCluster {
@@ -149,8 +154,8 @@ impl TestCluster {
         let mut znodes = Znodes::default();
         (1..=count).for_each(|broker| znodes.register(broker));
         let controller = Controller::from_snapshot(ControllerEpoch(1), POLICY, znodes.snapshot());
-        let (channels, decisions, delete_requests) = Default::default();
-        let mut cluster = Self { znodes, controller, channels, decisions, delete_requests };
+        let (channels, decisions, delete_requests, logs) = Default::default();
+        let mut cluster = Self { znodes, controller, channels, decisions, delete_requests, logs };
         cluster.run_until_idle();
         cluster
     }
@@ -186,7 +191,11 @@ impl TestCluster {
         while let Some(request) = self.controller.next_request() {
             self.controller.answered(self.znodes.perform(request));
         }
+        let mut answers = Vec::new();
         for effect in self.controller.effects() {
+            if let Effect::Send(to, Message::LeaderAndIsr { entries, .. }) = &effect {
+                answers.extend(self.answer(*to, entries).into_iter().flatten());
+            }
             if let Effect::Send(to, Message::StopReplica { partitions, delete: true, batch_id }) =
                 &effect
             {
@@ -200,6 +209,18 @@ impl TestCluster {
                 Effect::Record(decision) => self.decisions.push(decision),
             }
         }
+        answers.into_iter().for_each(|answer| self.handle(answer));
+    }
+
+    fn answer(&mut self, broker: BrokerId, entries: &[LeaderAndIsrEntry]) -> Option<[Event; 2]> {
+        let outcomes = entries.iter().map(|entry| {
+            let mut log = self.logs.get_mut(&broker);
+            log.iter_mut().for_each(|log| log.is_in_doubt &= !entry.is_chosen);
+            let report =
+                log.copied().filter(|it| it.is_in_doubt || entry.state.value.leader.is_none());
+            (entry.partition.clone(), LeaderAndIsrOutcome { outcome: Ok(()), report })
+        });
+        Some(Event::answering(broker, self.znodes.brokers.get(&broker)?.epoch, entries, outcomes))
     }
 
     /// A new controller takes over, knowing only what ZooKeeper holds.

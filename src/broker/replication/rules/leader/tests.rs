@@ -16,6 +16,7 @@ fn ids(ids: &[i32]) -> Vec<BrokerId> {
 impl Story {
     fn with_isr(isr: &[i32]) -> Self {
         let given = LeaderAndIsr {
+            is_chosen: false,
             leader: Some(BrokerId(1)),
             epoch: LeaderEpoch(4),
             controller_epoch: ControllerEpoch(1),

@@ -31,6 +31,8 @@ pub struct Diagnosis {
 pub enum ReplicaState {
     Leader,
     InSync,
+    /// In the ISR of a partition without a leader, because it may have lost records.
+    InDoubt,
     /// A reassignment is filling it.
     BeingAdded,
     Behind,
@@ -49,6 +51,7 @@ impl ReplicaState {
         match self {
             Self::Down => format!("broker {broker} is down"),
             Self::LogDirFailed => format!("a log directory of broker {broker} has failed"),
+            Self::InDoubt => format!("broker {broker} may have lost records"),
             Self::Disconnected => {
                 format!("broker {broker} and the leader or the controller cannot connect")
             }
@@ -80,6 +83,8 @@ impl Inspection {
             partition.leader.is_some_and(|leader| self.membership.cannot_connect(id, leader))
                 || self.snapshot.controller.is_some_and(|it| self.membership.cannot_connect(it, id))
         };
+        // A controller elects any live member of the ISR, unless that has reported a loss.
+        let is_passed_over = partition.leader.is_none() && self.snapshot.controller.is_some();
         let state = |id: BrokerId| {
             if !self.snapshot.brokers.contains_key(&id) {
                 ReplicaState::Down
@@ -87,6 +92,8 @@ impl Inspection {
                 ReplicaState::LogDirFailed
             } else if partition.leader == Some(id) {
                 ReplicaState::Leader
+            } else if partition.isr.contains(&id) && is_passed_over {
+                ReplicaState::InDoubt
             } else if partition.isr.contains(&id) {
                 ReplicaState::InSync
             } else if is_disconnected(id) {
@@ -137,7 +144,9 @@ fn offline(
     // A partition that never had a leader can start on any of its replicas.
     let is_eligible = |id: &BrokerId| partition.isr.is_empty() || partition.isr.contains(id);
     let eligible = replica_states.iter().filter(|(id, _)| is_eligible(id)).collect_vec();
-    if let Some((id, _)) = eligible.iter().find(|(_, state)| state.is_online()) {
+    let (lost, others): (Vec<&(BrokerId, ReplicaState)>, Vec<_>) =
+        eligible.iter().partition(|(_, state)| *state == ReplicaState::InDoubt);
+    if let Some((id, _)) = others.iter().find(|(_, state)| state.is_online()) {
         return Diagnosis {
             condition,
             cause: format!("broker {id} could lead, but has not been elected"),
@@ -145,15 +154,32 @@ fn offline(
         };
     }
     let mut causes = eligible.iter().map(|(id, state)| state.cause(*id)).join("; ");
-    let mut way_out = eligible.iter().map(|(id, state)| state.way_out(*id)).join(", or ");
+    let mut way_out = others.iter().map(|(id, state)| state.way_out(*id)).join(", or ");
+    if others.is_empty() && !lost.is_empty() {
+        let absent = replica_states.iter().filter(|(_, state)| !state.is_online()).collect_vec();
+        causes += ", so the most complete log of all replicas will lead";
+        way_out = absent.iter().map(|(id, state)| state.way_out(*id)).join(", and ");
+        if absent.is_empty() {
+            causes += ", but a Java broker cannot report or compare logs";
+            way_out += "run zurau on the controller and on every replica";
+        } else {
+            causes +=
+                &format!("; waiting for broker {}", absent.iter().map(|(id, _)| id).join(" and "));
+        }
+    }
     if eligible.is_empty() {
         let isr = partition.isr.iter().join(",");
         causes = format!("the ISR names only broker {isr}, which is no replica");
         way_out = format!("if broker {isr} holds the records, add it to the replicas");
     }
-    if let Some((id, _)) = replica_states.iter().find(|(_, state)| state.is_online()) {
+    let live = replica_states.iter().filter(|(_, state)| state.is_online()).map(|(id, _)| id);
+    let best = match live.at_most_one() {
+        Ok(only) => only.map(|id| format!("broker {id}")),
+        Err(mut several) => Some(format!("the most complete of brokers {}", several.join(","))),
+    };
+    if let Some(best) = best {
         way_out += &format!(
-            "; or give up the records that broker {id} lacks, with `zurau leader-election \
+            "; or give up the records that {best} lacks, with `zurau leader-election \
              --election-type unclean --topic {} --partition {}`",
             topic.name, partition.partition
         );
@@ -176,6 +202,7 @@ impl fmt::Display for ReplicaState {
         f.pad(match self {
             Self::Leader => "leader",
             Self::InSync => "in sync",
+            Self::InDoubt => "in doubt",
             Self::BeingAdded => "being added",
             Self::Behind => "out of sync",
             Self::Disconnected => "disconnected",

@@ -1,5 +1,6 @@
 //! `zurau explain`: one topic's partitions, replica by replica.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
@@ -192,20 +193,21 @@ impl Explanation {
             in_isr: partition.isr.contains(&broker),
             log_end_offset: offsets.ends.get(&broker).and_then(offset),
         });
+        let replicas = replicas.collect_vec();
         let high_watermark = offset(&offsets.watermarks);
         let last_stable_offset = offset(&offsets.stable).zip(high_watermark).map(|(a, b)| a.min(b));
         let oldest_open = last_stable_offset.filter(|&stable| Some(stable) < high_watermark);
         Self {
             leader: inspection.snapshot.live_leader(partition),
             leader_epoch: partition.leader_epoch,
-            replicas: replicas.collect(),
+            next_leader: successor(topic, &replicas),
+            replicas,
             log_start_offset: offset(&offsets.starts),
             high_watermark,
             last_stable_offset,
             open_transactions: Vec::from_iter(
                 oldest_open.map(|first_offset| OpenTransaction { producer_id: None, first_offset }),
             ),
-            next_leader: successor(topic, &replica_states),
             trouble: inspection.diagnose(topic, partition),
             id,
         }
@@ -247,17 +249,17 @@ impl Explanation {
     }
 }
 
-/// Whom the controller would elect if the leader went now.
-fn successor(topic: &Topic, replica_states: &[(BrokerId, ReplicaState)]) -> Option<Successor> {
-    let first = |wanted: &[ReplicaState], unclean| {
-        let &(broker, _) = replica_states.iter().find(|(_, standing)| wanted.contains(standing))?;
-        Some(Successor { broker, unclean })
-    };
-    let may_lose_records = topic.resolved.unclean_leader_election_enable;
-    first(&[ReplicaState::InSync], false).or_else(|| {
-        first(&[ReplicaState::Behind, ReplicaState::Disconnected, ReplicaState::BeingAdded], true)
-            .filter(|_| may_lose_records)
-    })
+/// Whom the controller would elect if the leader went now. For an unclean election it compares the
+/// logs' leader epochs before their lengths, but brokers tell a client only the length.
+fn successor(topic: &Topic, replicas: &[Replica]) -> Option<Successor> {
+    if let Some(in_sync) = replicas.iter().find(|it| it.standing == ReplicaState::InSync) {
+        return Some(Successor { broker: in_sync.broker, unclean: false });
+    }
+    let live =
+        replicas.iter().filter(|it| it.standing.is_online() && it.standing != ReplicaState::Leader);
+    let longest = live.min_by_key(|it| Reverse(it.log_end_offset))?;
+    let is_allowed = topic.resolved.unclean_leader_election_enable;
+    is_allowed.then_some(Successor { broker: longest.broker, unclean: true })
 }
 
 /// Asks a leader's HTTP listener.

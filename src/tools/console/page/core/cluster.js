@@ -1,6 +1,6 @@
 // Conclusions from the state, which several views draw.
 
-import { age } from "./format.js";
+import { age, list } from "./format.js";
 import { now, own, state } from "./state.js";
 import { t } from "./words.js";
 
@@ -20,6 +20,21 @@ export function topicNames() {
 }
 
 export const isOffline = (partition) => partition.leader === null;
+
+/**
+ * The absent brokers that an offline partition waits for: any one member of the ISR. If all members
+ * are back, they may have lost records, and it waits for every other replica.
+ */
+function awaited({ replicas, isr }) {
+  const absent = (ids) => ids.filter((id) => !state.layout.brokers[id]);
+  return absent(isr).length ? absent(isr) : absent(replicas);
+}
+
+export function offlineText(partition) {
+  const brokers = awaited(partition);
+  return `✕ ${brokers.length ? t("live.waiting", { brokers: list(brokers) }) : t("live.offline")}`;
+}
+
 export const isBehind = (partition) => partition.isr.length < partition.replicas.length;
 export const outOfSync = ({ replicas, isr }) => replicas.filter((id) => !isr.includes(id));
 

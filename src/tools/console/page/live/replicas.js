@@ -1,7 +1,7 @@
 // One partition's replicas, on one axis of offsets.
 
 import { latest } from "../core/api.js";
-import { broker, partitionOf, partitionsOf, topicNames } from "../core/cluster.js";
+import { broker, offlineText, partitionOf, partitionsOf, topicNames } from "../core/cluster.js";
 import { h } from "../core/dom.js";
 import { list } from "../core/format.js";
 import { mayBreak, state } from "../core/state.js";
@@ -37,7 +37,7 @@ export function replicas() {
       h("span", t("live.assigned"), " ", h("b", list(partition.replicas))),
       h("span", "ISR ", h("b", list(partition.isr))),
       partition.leader === null
-        ? h("b.offline", `✕ ${t("live.offline")}`)
+        ? h("b.offline", offlineText(partition))
         : h("span", t("field.leader_epoch"), " ", h("b", partition.epoch)),
     ),
     h(

@@ -1,7 +1,7 @@
 // One topic: its partitions, its traffic and its settings.
 
 import { latest, notify, post } from "../core/api.js";
-import { isOffline, outOfSync, partitionsOf } from "../core/cluster.js";
+import { isOffline, offlineText, outOfSync, partitionsOf } from "../core/cluster.js";
 import { h } from "../core/dom.js";
 import { count, list } from "../core/format.js";
 import { go, link, mayChange } from "../core/state.js";
@@ -58,7 +58,7 @@ export function topic({ topic }) {
 function partitions(topic, rows) {
   const leader = (row) =>
     isOffline(row)
-      ? pill("bad", `✕ ${t("live.offline")}`)
+      ? pill("bad", offlineText(row))
       : [
           h("b", row.leader),
           " ",
