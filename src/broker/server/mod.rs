@@ -26,6 +26,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use broker::{Broker, Call};
 use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc;
@@ -38,7 +39,15 @@ use zurau_zk::{Zookeeper, retry_until_closed};
 use crate::signals::StopSignals;
 
 /// Runs a broker until it is told to stop, or can no longer serve.
-pub async fn run(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
+///
+/// An `async fn` is compiled in the crate that awaits it, with every task that it spawns. The box
+/// keeps the data path in this crate, and out of the tools, which are optimised less.
+#[inline(never)]
+pub fn run<'a>(file: &'a Path, overrides: &'a [String]) -> LocalBoxFuture<'a, anyhow::Result<()>> {
+    Box::pin(start_and_serve(file, overrides))
+}
+
+async fn start_and_serve(file: &Path, overrides: &[String]) -> anyhow::Result<()> {
     prepare_process();
     let (loggers, flush_guard) = logging::Loggers::install()?;
     let mut signals = StopSignals::install()?;

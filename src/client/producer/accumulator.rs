@@ -92,7 +92,7 @@ impl RecordAccumulator {
         &mut self,
         record: &ProducerRecord,
         timestamp: i64,
-        now: impl FnOnce() -> Instant,
+        now: &dyn Fn() -> Instant,
     ) -> Result<Pushed, ProducerError> {
         let size = BatchBuilder::size_bound(record.key, record.value, record.headers);
         self.admit(size + BatchHeader::SIZE)?;

@@ -95,20 +95,30 @@ impl Producer {
             identity => identity?,
         };
         let accumulator = Mutex::new(RecordAccumulator::new(config, identity));
-        let shared =
-            Arc::new(Shared { cluster, accumulator, changed: Notify::new(), transaction_manager });
+        Ok(Self::start(Shared {
+            cluster,
+            accumulator,
+            changed: Notify::new(),
+            transaction_manager,
+        }))
+    }
+
+    /// This is not `async`, so that the tasks are compiled here and not in the caller's crate, which
+    /// may be optimised less.
+    fn start(shared: Shared) -> Self {
+        let shared = Arc::new(shared);
         let mut tasks = JoinSet::new();
         tasks.spawn(refresh_metadata(shared.clone()));
         tasks.spawn(expire_batches(shared.clone()));
         tasks.spawn(transaction::add_partitions_loop(shared.clone()));
-        Ok(Self { shared, _tasks: tasks })
+        Self { shared, _tasks: tasks }
     }
 
     /// Queues a record. It waits, up to `max.block.ms`, only for a new topic's partitions or for
     /// room in the buffer.
     pub async fn send(&self, record: ProducerRecord<'_>) -> Result<Delivery, ProducerError> {
         let timestamp = record.timestamp.unwrap_or_else(now_ms);
-        let pushed = self.shared.accumulator.lock().push(&record, timestamp, Instant::now)?;
+        let pushed = self.shared.accumulator.lock().push(&record, timestamp, &Instant::now)?;
         match pushed {
             Pushed::Taken { delivery, opened_batch } => {
                 if opened_batch {
@@ -135,7 +145,7 @@ impl Producer {
             accumulator.config.max_block
         });
         let taken = self.shared.until(|accumulator| {
-            match accumulator.push(&record, timestamp, Instant::now) {
+            match accumulator.push(&record, timestamp, &Instant::now) {
                 Ok(Pushed::Taken { delivery, .. }) => Some(Ok(delivery)),
                 Ok(Pushed::Blocked(latest)) => {
                     reason = latest;

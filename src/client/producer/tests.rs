@@ -27,7 +27,7 @@ impl Fixture {
         let (mut accumulator, topic) =
             (RecordAccumulator::new(config, identity), TopicName::new("t").unwrap());
         accumulator.transaction = transactional.then(Default::default);
-        accumulator.push(&ProducerRecord::new(&topic, b""), 0, Instant::now).unwrap();
+        accumulator.push(&ProducerRecord::new(&topic, b""), 0, &Instant::now).unwrap();
         let partition = |partition| {
             let (leader_epoch, replicas, isr, offline_replicas) = Default::default();
             let leader = Some(LEADER);
@@ -53,7 +53,7 @@ impl Fixture {
         self.accumulator.push(
             &ProducerRecord { partition, ..ProducerRecord::new(&self.topic, &value) },
             0,
-            Instant::now,
+            &Instant::now,
         )
     }
 
