@@ -32,11 +32,24 @@ def freeze(_: Lab, broker: Broker) -> Iterator[None]:
 
 @contextmanager
 def wipe(_: Lab, broker: Broker) -> Iterator[None]:
-    """No broker can make up for the last in-sync copy, so this fault must come alone."""
     broker.kill()
     shutil.rmtree(broker.log_dir)
     yield
     broker.start()
+
+
+@contextmanager
+def wipe_in_outage(lab: Lab, broker: Broker) -> Iterator[None]:
+    """Every broker dies. The first to return has an empty disk, and is still in its ISRs."""
+    others = [each for each in lab.cluster.brokers.values() if each is not broker]
+    with wipe(lab, broker):
+        for other in others:
+            other.kill()
+    yield
+    for other in others:
+        other.launch()
+    for other in others:
+        other.wait_until_serving()
 
 
 @contextmanager
@@ -104,10 +117,13 @@ OF_A_BROKER = [
     stop,
     freeze,
     wipe,
+    wipe_in_outage,
     cut_from_zookeeper,
     cut_from_peers,
     isolate,
     lose_zookeeper_answers,
     delay_peers,
 ]
+WIPES = [wipe, wipe_in_outage]
+"""Another copy of everything must exist, so each comes first and while every replica is in sync."""
 OF_ZOOKEEPER = [kill_zookeeper_leader, lose_zookeeper_quorum]

@@ -17,6 +17,8 @@ _SETTINGS = {
     "controller.socket.timeout.ms": 3000,
     "controlled.shutdown.retry.backoff.ms": 500,
     "leader.imbalance.check.interval.seconds": 20,
+    # Without it one broker could be alone in holding a group's offsets when its disk is emptied.
+    "min.insync.replicas": 2,
     "auto.create.topics.enable": False,
     "inter.broker.listener.name": "PEERS",
     "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT",

@@ -59,9 +59,11 @@ class Nemesis:
         seconds = draw.uniform(0, _LONGEST_FAULT_SECONDS)
         rested = draw.random() < 0.7
         victims = self._victims()
-        if faults.wipe in chosen:
-            chosen, of_zookeeper, change, rested = [faults.wipe], None, None, True
-        if rested:
+        wipes = [each for each in chosen if each in faults.WIPES][:1]
+        chosen = wipes + [each for each in chosen if each not in faults.WIPES]
+        if faults.wipe_in_outage in wipes:
+            chosen = wipes
+        if rested or wipes:
             self._recover()
         if change:
             change()
@@ -78,7 +80,7 @@ class Nemesis:
                 self.faults += 1
             time.sleep(seconds)
             self._note("heal")
-        if faults.wipe in chosen:
+        if wipes:
             self._recover()
 
     def _victims(self) -> list[Broker]:
