@@ -23,7 +23,11 @@ _EAGER = {
     "topic.metadata.refresh.interval.ms": 1000,
 }
 _LOGGING = {"debug": topics} if (topics := os.environ.get("CHAOS_DEBUG")) else {"log_level": 0}
-_IMPATIENT = {"request.timeout.ms": 1500, "socket.timeout.ms": 2000}
+_WRITING = {
+    "request.timeout.ms": 1500,
+    "socket.timeout.ms": 2000,
+    "batch.size": 16_384,  # A backlog must not make a batch that is larger than a segment.
+}
 _MOST_UNANSWERED = 2000
 _TRANSACTION_TIMEOUT_MS = 120_000
 _HUNG_AFTER_SECONDS = 20
@@ -92,7 +96,7 @@ class IdempotentWriter(_Writer):
             "compression.type": codec,
             "message.timeout.ms": 0,
         }
-        self.producer = Producer(self.settings | _IMPATIENT | idempotent)
+        self.producer = Producer(self.settings | _WRITING | idempotent)
 
     def step(self) -> None:
         if len(self.producer) < _MOST_UNANSWERED:
@@ -151,7 +155,7 @@ class TransactionalWriter(_Writer):
             "transactional.id": self.name,
             "transaction.timeout.ms": _TRANSACTION_TIMEOUT_MS,
         }
-        self.producer = Producer(self.settings | _IMPATIENT | transactional)
+        self.producer = Producer(self.settings | _WRITING | transactional)
         _insist(self.producer.init_transactions)
 
     def _transact(self) -> None:

@@ -3,8 +3,9 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
-from harness import Broker, Relay
+from harness import Broker, Relay, wait_until
 
 from .lab import Lab
 
@@ -50,6 +51,25 @@ def wipe_in_outage(lab: Lab, broker: Broker) -> Iterator[None]:
         other.launch()
     for other in others:
         other.wait_until_serving()
+
+
+@contextmanager
+def flip_byte(segment: Path, position: int) -> Iterator[None]:
+    """Nothing here undoes it: leaving waits until the broker has repaired or dropped the file."""
+    with segment.open("r+b") as file:
+        damaged = bytearray(file.read())
+        damaged[position] ^= 0xFF
+        file.seek(position)
+        file.write(damaged[position : position + 1])
+    yield
+
+    def is_repaired() -> bool:
+        try:
+            return not segment.read_bytes().startswith(damaged[: position + 1])
+        except FileNotFoundError:
+            return True
+
+    wait_until(is_repaired, f"the repair of {segment}")
 
 
 @contextmanager

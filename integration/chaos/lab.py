@@ -19,6 +19,7 @@ _SETTINGS = {
     "leader.imbalance.check.interval.seconds": 20,
     # Without it one broker could be alone in holding a group's offsets when its disk is emptied.
     "min.insync.replicas": 2,
+    "zurau.log.check.interval.ms": 1000,
     "auto.create.topics.enable": False,
     "inter.broker.listener.name": "PEERS",
     "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT",

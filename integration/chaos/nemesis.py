@@ -5,6 +5,7 @@ import json
 import random
 import re
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from harness import Broker, Error, wait_until
@@ -12,6 +13,8 @@ from harness import Broker, Error, wait_until
 from . import faults
 from .lab import Lab
 from .workload import INTERNAL_TOPICS, TOPICS, Workload
+
+Fault = contextlib.AbstractContextManager[None]
 
 _LONGEST_FAULT_SECONDS = 8
 """Twice the ZooKeeper session, so that about half of the faults outlast it."""
@@ -63,13 +66,27 @@ class Nemesis:
         chosen = wipes + [each for each in chosen if each not in faults.WIPES]
         if faults.wipe_in_outage in wipes:
             chosen = wipes
-        if rested or wipes:
+        flips = draw.random() < 0.25 and not wipes
+        if rested or wipes or flips:
             self._recover()
-        if change:
-            change()
+        with contextlib.ExitStack() as damage:
+            if flips:
+                self._flip_byte(damage)
+            if change:
+                change()
+            self._hold(list(zip(chosen, victims)), of_zookeeper, seconds)
+            if wipes or flips:
+                self._recover()
+
+    def _hold(
+        self,
+        of_brokers: Sequence[tuple[Callable[[Lab, Broker], Fault], Broker]],
+        of_zookeeper: Callable[[Lab], Fault] | None,
+        seconds: float,
+    ) -> None:
         controller = self._cluster.controller_id()
         with contextlib.ExitStack() as in_force:
-            for fault, broker in zip(chosen, victims):
+            for fault, broker in of_brokers:
                 role = ", the controller" if broker.id == controller else ""
                 self._note(f"{fault.__name__}: {broker}{role}")
                 in_force.enter_context(fault(self._lab, broker))
@@ -80,8 +97,14 @@ class Nemesis:
                 self.faults += 1
             time.sleep(seconds)
             self._note("heal")
-        if wipes:
-            self._recover()
+
+    def _flip_byte(self, damage: contextlib.ExitStack) -> None:
+        if segments := self._workload.closed_segments():
+            segment = self._random.choice(segments)
+            position = self._random.randrange(segment.stat().st_size)
+            self._note(f"flip_byte: {segment.relative_to(self._cluster.directory)} at {position}")
+            damage.enter_context(faults.flip_byte(segment, position))
+            self.faults += 1
 
     def _victims(self) -> list[Broker]:
         """The brokers in a random order, often with the controller first."""

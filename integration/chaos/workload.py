@@ -1,5 +1,8 @@
 """A mix of clients on one cluster, and the verdict on what they and the cluster end up with."""
 
+from itertools import pairwise
+from pathlib import Path
+
 from harness import PATIENCE, Cluster, wait_until
 
 from .checker import assert_sound
@@ -19,7 +22,7 @@ class Workload:
         self.cluster = cluster
         self.history = History()
         for topic in TOPICS:
-            config = {"min.insync.replicas": 2, "segment.bytes": 50_000}
+            config = {"min.insync.replicas": 2, "segment.bytes": 20_000}
             cluster.create_topic(topic, partitions=3, replicas=3, config=config)
         shared = (cluster.bootstrap, self.history)
         self._clients: list[Client] = [
@@ -56,6 +59,21 @@ class Workload:
         for topic in TOPICS + INTERNAL_TOPICS:
             for partition in self._partitions(topic):
                 self._wait_until_in_sync(partition)
+
+    def closed_segments(self) -> list[Path]:
+        """The replicas' closed segments that the readers have passed. The final readers have not.
+
+        For a minute a broker does not check again what it has checked for one reader.
+        """
+        found: list[Path] = []
+        for partition in self._partitions(*TOPICS):
+            readings = [each.records.get(partition) for each in self.history.readings]
+            passed = min(records[-1][0] if records else 0 for records in readings)
+            for replica in self.cluster.assignment(partition.topic)[partition.number]:
+                logs = sorted(self.cluster[replica].partition_dir(*partition).glob("*.log"))
+                closed = [log for log, after in pairwise(logs) if int(after.stem) <= passed]
+                found += [log for log in closed if log.stat().st_size]
+        return found
 
     def assert_sound(self) -> None:
         """Reads everything again and judges the history. The cluster must be whole."""
