@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use tokio::sync::Notify;
 use zurau_wire::config::{LiveSettings, Settings, keys};
 use zurau_wire::ids::{Offset, TopicPartition};
 
@@ -24,6 +25,8 @@ pub struct LogContext {
     pub on_failure: Box<dyn Fn(DirFailure) + Send + Sync>,
     pub is_under_replicated: OnceLock<PartitionTest>,
     pub removals: DelayQueue<Removal>,
+    /// Wakes whoever repairs damage, if anybody does.
+    pub on_damage: OnceLock<Arc<Notify>>,
 }
 
 type PartitionTest = Box<dyn Fn(&TopicPartition) -> bool + Send + Sync>;
@@ -48,6 +51,13 @@ impl LogContext {
             on_failure,
             is_under_replicated: OnceLock::new(),
             removals: DelayQueue::default(),
+            on_damage: OnceLock::new(),
+        }
+    }
+
+    pub fn announce_damage(&self) {
+        if let Some(repairer) = self.on_damage.get() {
+            repairer.notify_one();
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use serde::Serialize;
-use zurau_wire::ids::{Offset, TopicPartition};
+use zurau_wire::ids::{BrokerId, Offset, TopicPartition};
 
 use super::error::Damage;
 
@@ -36,6 +36,37 @@ pub enum Decision {
     DamageSetAside {
         damage: Damage,
         copy: PathBuf,
+    },
+    RecordsDamaged {
+        partition: TopicPartition,
+        first: Offset,
+        last: Offset,
+        damage: Damage,
+    },
+    RecordsRepaired {
+        partition: TopicPartition,
+        first: Offset,
+        last: Offset,
+        source: Option<BrokerId>,
+    },
+    NoSoundCopy {
+        partition: TopicPartition,
+        first: Offset,
+        last: Offset,
+    },
+    DamageDiscarded {
+        partition: TopicPartition,
+        first: Offset,
+        last: Offset,
+        kept: PathBuf,
+    },
+    RecordsSetAside {
+        first: Offset,
+        last: Offset,
+        path: PathBuf,
+    },
+    SetAsideRecordsExpired {
+        path: PathBuf,
     },
     SyncedRecordsMissing {
         partition: TopicPartition,
@@ -147,6 +178,7 @@ causes!(RollCause {
     OffsetRange => "an index holds offsets in 31 bits",
     CompactionLag => "max.compaction.lag.ms had passed",
     Expired => "all its records are to be deleted",
+    Repair => "the last one is to be repaired",
 });
 
 causes!(RetentionCause {
@@ -177,6 +209,10 @@ impl zurau_wire::decision::Decision for Decision {
             Self::TailCut { .. }
                 | Self::DamageFound { .. }
                 | Self::DamageSetAside { .. }
+                | Self::RecordsDamaged { .. }
+                | Self::NoSoundCopy { .. }
+                | Self::DamageDiscarded { .. }
+                | Self::RecordsSetAside { .. }
                 | Self::SyncedRecordsMissing { .. }
                 | Self::IndexesRebuilt { .. }
                 | Self::FileIgnored { .. }
@@ -218,11 +254,42 @@ impl fmt::Display for Decision {
                 "{damage}; it lies past the recovery point, so the log is cut there and \
                  {later_segments} later segments are dropped"
             ),
-            Self::DamageFound { damage } => write!(
+            Self::DamageFound { damage } => write!(f, "{damage}; the segment will be checked"),
+            Self::RecordsDamaged { partition, first, last, damage } => write!(
                 f,
-                "{damage}; nothing was deleted: restore the file, or remove this partition's \
-                 folder to copy it anew from another replica"
+                "{partition}: offsets {first} to {last} are not served until they are repaired, \
+                 because {damage}"
             ),
+            Self::RecordsRepaired { partition, first, last, source: Some(source) } => write!(
+                f,
+                "{partition}: repaired offsets {first} to {last} with the copy of broker {source}"
+            ),
+            Self::RecordsRepaired { partition, first, .. } => {
+                write!(
+                    f,
+                    "{partition}: removed damaged bytes before offset {first}, which held no record"
+                )
+            }
+            Self::NoSoundCopy { partition, first, last } => write!(
+                f,
+                "{partition}: no replica has a sound copy of offsets {first} to {last}; restore the \
+                 segment from a backup, or give them up with zurau.log.discard.damaged={partition}@{first}"
+            ),
+            Self::DamageDiscarded { partition, first, last, kept } => write!(
+                f,
+                "{partition}: gave up the damaged offsets {first} to {last}, because \
+                 zurau.log.discard.damaged names them; their bytes are kept in {}",
+                kept.display()
+            ),
+            Self::RecordsSetAside { first, last, path } => write!(
+                f,
+                "set aside offsets {first} to {last} in {}, because they leave the log though they \
+                 may have been acknowledged; read them with `zurau dump-log`",
+                path.display()
+            ),
+            Self::SetAsideRecordsExpired { path } => {
+                write!(f, "removed {}, because the topic's retention had passed it", path.display())
+            }
             Self::DamageSetAside { damage, copy } => write!(
                 f,
                 "{damage}; the log now ends there, and the rest of the file is kept as {}",
@@ -287,7 +354,7 @@ impl fmt::Display for Decision {
                 pass.records_read, pass.records_kept, pass.bytes_read, pass.bytes_kept, pass.ms
             ),
             Self::CompactionGivenUp { partition, cause } => {
-                write!(f, "{partition} will not be compacted until a restart: {cause}")
+                write!(f, "{partition} will not be compacted until it is repaired: {cause}")
             }
             Self::LogMoved { partition, to } => write!(f, "moved {partition} to {}", to.display()),
             Self::MoveGivenUp { partition, to, cause } => {

@@ -165,8 +165,13 @@ pub fn temporary_path(path: &Path) -> PathBuf {
 
 /// Copies a range of one file to the end of another, which is made if it is missing.
 pub fn append_range(from: &File, range: Range<u64>, to: &Path) -> Result<()> {
+    copy_range(from, range, to, if_present(size(to))?.unwrap_or(0))
+}
+
+/// Copies a range of one file to the position `end` of another, which is made if it is missing.
+pub fn copy_range(from: &File, range: Range<u64>, to: &Path, mut end: u64) -> Result<()> {
     let mut buffer = vec![0; COPY_BYTES.min(range.end - range.start) as usize];
-    let (target, mut end) = (create(to)?, size(to)?);
+    let target = create(to)?;
     for position in range.clone().step_by(COPY_BYTES as usize) {
         let chunk = &mut buffer[..COPY_BYTES.min(range.end - position) as usize];
         from.read_exact_at(chunk, position).during("read the source of", to)?;
@@ -174,6 +179,25 @@ pub fn append_range(from: &File, range: Range<u64>, to: &Path) -> Result<()> {
         end += chunk.len() as u64;
     }
     Ok(())
+}
+
+/// Gives a file a second name, or copies it where the file system cannot do that.
+pub fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
+    step(fs::hard_link(from, to), "link", to)
+        .or_else(|_| append_range(&open_to_read(from)?, 0..size(from)?, to))
+}
+
+/// Like [`cut`], but any other name of the file keeps all its bytes.
+pub fn cut_unshared(path: &Path, size: u64) -> Result<()> {
+    let metadata = fs::metadata(path).during("read", path)?;
+    if metadata.nlink() == 1 || metadata.len() == size {
+        return cut(path, size);
+    }
+    let temporary = temporary_path(path);
+    remove(&temporary)?;
+    append_range(&open_to_read(path)?, 0..size, &temporary)?;
+    sync(&temporary)?;
+    rename(&temporary, path)
 }
 
 /// Waits until a range of a file is in the page cache.

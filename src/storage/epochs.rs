@@ -74,7 +74,8 @@ impl Epochs {
     }
 
     pub fn at(&self, offset: Offset) -> Option<LeaderEpoch> {
-        self.starts.iter().rfind(|start| start.offset <= offset).map(|start| start.epoch)
+        let begun = self.starts.partition_point(|start| start.offset <= offset);
+        self.starts[..begun].last().map(|start| start.epoch)
     }
 
     /// The latest epoch up to `epoch`, and where it ends. `None` for an epoch that has not begun.

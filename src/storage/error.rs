@@ -1,6 +1,7 @@
 //! What can go wrong in a log, and the wire code of each.
 
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,6 +22,9 @@ pub enum StorageError {
     Disk { action: &'static str, path: PathBuf, cause: Arc<io::Error> },
     #[error(transparent)]
     Damaged(#[from] Damage),
+    /// Damage that is known. It is lost if no other replica has a sound copy.
+    #[error("the records at offsets {} to {} are damaged", offsets.start, offsets.end - 1)]
+    Unrepaired { offsets: Range<Offset>, is_lost: bool },
     #[error("the log directory {} is offline", .0.display())]
     Offline(PathBuf),
     #[error("the log directory {} is full", .0.display())]
@@ -49,7 +53,9 @@ impl StorageError {
     pub fn code(&self) -> ErrorCode {
         match self {
             Self::Disk { .. } | Self::Offline(_) | Self::Full(_) => ErrorCode::KafkaStorageError,
-            Self::Damaged(_) => ErrorCode::CorruptMessage,
+            Self::Unrepaired { is_lost: true, .. } => ErrorCode::CorruptMessage,
+            // Clients retry after this code, and by then the damage may be repaired.
+            Self::Damaged(_) | Self::Unrepaired { .. } => ErrorCode::KafkaStorageError,
             Self::Closed => ErrorCode::NotLeaderOrFollower,
         }
     }
@@ -130,6 +136,21 @@ impl AppendError {
             Self::Storage(error) => error.code(),
         }
     }
+}
+
+/// Why another replica's batches cannot replace damaged ones.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum RepairError {
+    #[error("its copy is damaged too: {0}")]
+    Corrupt(#[from] Corrupt),
+    #[error("its batch at offset {0} does not fit between ours")]
+    Misplaced(Offset),
+    #[error("its batch at offset {0} is of another leader epoch")]
+    OtherEpoch(Offset),
+    #[error("it lacks some of the offsets")]
+    Incomplete,
+    #[error(transparent)]
+    Storage(#[from] StorageError),
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

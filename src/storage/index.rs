@@ -185,6 +185,15 @@ impl<E: Entry> Index<E> {
         Ok(self.pending.iter().copied().filter(|entry| entry.offset() >= offset).all(visit))
     }
 
+    pub fn entries(&self) -> Result<Vec<E>> {
+        let mut entries = Vec::new();
+        self.visit_from(Offset(i64::MIN), |entry| {
+            entries.push(entry);
+            true
+        })?;
+        Ok(entries)
+    }
+
     /// How many of the file's entries are `early`, and the last of those.
     fn search_file(&self, early: impl Fn(&E) -> bool) -> Result<(usize, Option<E>)> {
         self.file.mapped(self.stored, |bytes| {

@@ -10,6 +10,7 @@
 mod checkpoint;
 mod cleaner;
 mod context;
+mod damage;
 mod decisions;
 mod directory;
 mod disk;
@@ -34,12 +35,14 @@ mod tests;
 mod zookeeper_checkpoint;
 pub mod zookeeper_copy;
 
+pub use damage::DamagedRange;
 pub use directory::DirFailure;
-pub use error::{AppendError, ReadError, StorageError};
+pub use error::{AppendError, ReadError, RepairError, StorageError};
 pub use handle::close_unused_files;
 pub use lock::{Identity, LogDirs};
-pub use log::{Appended, FileSlice, Log, Offsets, Read, UpTo};
+pub use log::{Appended, FileSlice, Log, Offsets, Read, Repair, UpTo};
 pub use manager::{LogManager, ReplicaListing};
+pub use names::Notice;
 
 #[cfg(any(test, fuzzing))]
 zurau_wire::fuzz_targets! {

@@ -1,12 +1,18 @@
 //! Kafka's names for the files of a log and for the directories of logs.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use uuid::Uuid;
 use zurau_wire::ids::{Offset, TopicPartition};
 
 pub const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
 pub const INCARNATION_FILE: &str = "zurau-topic-incarnation";
+/// Holds a folder for each [`Truncated`].
+pub const TRUNCATED_FOLDER: &str = "zurau-truncated";
+/// A segment that a repair is writing.
+pub const REPAIR_FILE: &str = "zurau-repair.tmp";
 /// No topic has a `~` in its name.
 pub const STRAY_TAG: &str = "~stray.";
 
@@ -128,6 +134,66 @@ impl Folder {
     pub fn stray_name(partition: &TopicPartition) -> String {
         let suffix = format!("{STRAY_TAG}{}-{}", Uuid::new_v4().simple(), partition.partition);
         with_suffix(&partition.topic, &suffix)
+    }
+}
+
+/// Records that were cut off a log and set aside. It prints as the name of their folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Truncated {
+    pub first: Offset,
+    pub last: Offset,
+    pub time_ms: i64,
+}
+
+impl Truncated {
+    pub fn parse(name: &str) -> Option<Self> {
+        let (first, last, time_ms) = name.split(['-', '.']).collect_tuple()?;
+        let (first, last, time_ms) =
+            (first.parse().ok()?, last.parse().ok()?, time_ms.parse().ok()?);
+        Some(Self { first, last, time_ms }).filter(|it| it.to_string() == name)
+    }
+
+    /// Where the files are, given the log's folder.
+    pub fn path(self, folder: &Path) -> PathBuf {
+        folder.join(TRUNCATED_FOLDER).join(self.to_string())
+    }
+}
+
+impl fmt::Display for Truncated {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}.{}", self.first, self.last, self.time_ms)
+    }
+}
+
+/// What an operator must be told about a log. DescribeLogDirs has no field for it, so like a stray
+/// it is listed under a name that no topic can have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Truncated(Truncated),
+    Damaged { first: Offset, last: Offset },
+}
+
+impl Notice {
+    pub fn name(self, topic: &str) -> String {
+        match self {
+            Self::Truncated(truncated) => format!("{topic}~truncated.{truncated}"),
+            Self::Damaged { first, last } => format!("{topic}~damaged.{first}-{last}"),
+        }
+    }
+
+    /// Reads a name that is followed by `-` and the partition's number.
+    pub fn parse(listed: &str) -> Option<(TopicPartition, Self)> {
+        let (topic, rest) = listed.split_once('~')?;
+        let (notice, partition) = rest.rsplit_once('-')?;
+        let notice = match notice.split_once('.')? {
+            ("truncated", name) => Self::Truncated(Truncated::parse(name)?),
+            ("damaged", offsets) => {
+                let (first, last) = offsets.split_once('-')?;
+                Self::Damaged { first: first.parse().ok()?, last: last.parse().ok()? }
+            }
+            _ => return None,
+        };
+        Some((format!("{topic}-{partition}").parse().ok()?, notice))
     }
 }
 

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use zurau_wire::ids::Offset;
-use zurau_wire::record::{Batch, BatchHeader, Corrupt, Marker};
+use zurau_wire::record::{Batch, BatchHeader, Corrupt};
 
 use super::error::{Damage, During, Result};
+use super::segment::split_damage;
 
 /// Reaches from one index entry to the next, at the default interval.
 const LOOKUP_BYTES: usize = 8 << 10;
@@ -51,6 +52,16 @@ impl Scanner {
         Self { read_ahead, ..self }
     }
 
+    /// Takes a batch that reaches the offset `end` for damage.
+    #[must_use]
+    pub fn below(self, end: Offset) -> Self {
+        Self { offsets: self.offsets.start..self.offsets.end.min(end), ..self }
+    }
+
+    pub fn is_last(&self) -> bool {
+        self.current.end == self.end
+    }
+
     /// Where the current batch starts; after the last one, the end.
     pub fn position(&self) -> u64 {
         self.current.start
@@ -63,7 +74,7 @@ impl Scanner {
         if left == 0 {
             return Ok(None);
         }
-        let prefix = self.fill(left.min(BatchHeader::SIZE as u64))?;
+        let prefix = self.fill(self.position(), left.min(BatchHeader::SIZE as u64))?;
         let header = BatchHeader::parse(&self.buffer[prefix]).map_err(|why| self.damage(why))?;
         if header.size as u64 > left {
             return Err(self.damage(Corrupt::Truncated).into());
@@ -78,6 +89,37 @@ impl Scanner {
         self.offsets.start = header.next_offset();
         self.current.end += header.size as u64;
         Ok(Some(header))
+    }
+
+    /// The header behind the current batch, if the bytes there look like one.
+    pub fn peek(&mut self) -> Result<Option<BatchHeader>> {
+        let left = self.end.saturating_sub(self.current.end);
+        let prefix = self.fill(self.current.end, left.min(BatchHeader::SIZE as u64))?;
+        Ok(BatchHeader::parse(&self.buffer[prefix]).ok())
+    }
+
+    /// Tries each position past `damaged` for a sound batch that starts above the offset `after`.
+    /// Stops before that batch and gives its first offset, or else stops at the end.
+    pub fn skip_damage(&mut self, damaged: u64, after: Offset) -> Result<Option<Offset>> {
+        for position in damaged + 1..self.end {
+            (self.current, self.offsets.start) = (position..position, after.next());
+            let Ok(header) = split_damage(self.peek())? else { break };
+            let Some(header) = header.filter(|it| self.offsets.contains(&it.base_offset)) else {
+                continue;
+            };
+            let mut first_offset = || {
+                self.next()?;
+                let first = self.inspect(|batch| batch.first_offset())?;
+                let overlaps = self.peek()?.is_some_and(|it| it.base_offset <= header.last_offset);
+                Ok(Some(first).filter(|&first| first > after && !overlaps))
+            };
+            if let Ok(Some(first)) = split_damage(first_offset())? {
+                self.step_back(&header);
+                return Ok(Some(first));
+            }
+        }
+        self.current = self.end..self.end;
+        Ok(None)
     }
 
     /// Steps to the first batch that is `wanted`.
@@ -101,7 +143,7 @@ impl Scanner {
 
     /// Reads the whole of the current batch, checks its checksum and shows it to `look`.
     pub fn inspect<T>(&mut self, look: impl FnOnce(&Batch) -> Result<T, Corrupt>) -> Result<T> {
-        let bytes = self.fill(self.current.end - self.current.start)?;
+        let bytes = self.fill(self.position(), self.current.end - self.current.start)?;
         let seen = Batch::parse(&self.buffer[bytes]).and_then(|batch| {
             batch.verify()?;
             look(&batch)
@@ -109,19 +151,14 @@ impl Scanner {
         Ok(seen.map_err(|why| self.damage(why))?)
     }
 
-    /// The marker in the current batch, whose header this is.
-    pub fn marker(&mut self, header: &BatchHeader) -> Result<Option<Marker>> {
-        if header.is_control { self.inspect(|batch| batch.marker()) } else { Ok(None) }
-    }
-
     pub fn damage(&self, reason: impl ToString) -> Damage {
         Damage::at(&self.path, self.position(), reason)
     }
 
-    /// Brings `size` bytes from the current position into the buffer, and says where they are.
-    fn fill(&mut self, size: u64) -> Result<Range<usize>> {
-        let position = self.position();
-        if position + size > self.buffered.end {
+    /// Brings `size` bytes from `position` into the buffer, and says where they are.
+    fn fill(&mut self, position: u64, size: u64) -> Result<Range<usize>> {
+        if position < self.buffered.start || position + size > self.buffered.end {
+            self.buffered = 0..0;
             let wanted = size.max(self.read_ahead as u64).min(self.end - position);
             self.buffer.resize(self.buffer.len().max(wanted as usize), 0);
             match self.file.read_exact_at(&mut self.buffer[..wanted as usize], position) {

@@ -3,11 +3,12 @@
 use std::io::IoSlice;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use zurau_wire::ids::Offset;
 use zurau_wire::record::{BatchHeader, Magic};
 
+use super::damage::Health;
 use super::disk;
 use super::error::{Damage, Result, StorageError, if_present};
 use super::handle::Handle;
@@ -29,8 +30,10 @@ pub struct Segment {
     pub offsets: Index<OffsetEntry>,
     pub times: Index<TimeEntry>,
     pub aborts: Index<AbortedTransaction>,
-    /// A reader found that the offset index does not fit the batches.
-    pub index_is_wrong: Arc<AtomicBool>,
+    /// Locked after the log's own locks.
+    pub health: Arc<Mutex<Health>>,
+    /// Where a search may start. Only in a [`Self::sound_part`] is it not 0.
+    first_position: u64,
 }
 
 impl Segment {
@@ -47,7 +50,8 @@ impl Segment {
             offsets: Index::empty(directory, base, stage),
             times: Index::empty(directory, base, stage),
             aborts: Index::empty(directory, base, stage),
-            index_is_wrong: Arc::default(),
+            health: Arc::default(),
+            first_position: 0,
         }
     }
 
@@ -174,15 +178,34 @@ impl Segment {
     }
 
     /// Scans from the last index entry for which `early` holds. If that entry does not point at a
-    /// batch, the index is marked for rebuilding and the scan starts at position 0.
+    /// batch, the index is marked for rebuilding and the scan starts at the beginning.
     pub fn scan_near(&self, early: impl Fn(&OffsetEntry) -> bool) -> Result<Scanner> {
-        if let Some(entry) = self.offsets.last_where(early)? {
+        let entry =
+            self.offsets.last_where(|it| early(it) && u64::from(it.position) < self.size)?;
+        if let Some(entry) = entry.filter(|it| u64::from(it.position) >= self.first_position) {
             if let Some((scanner, _)) = self.follow(entry)? {
                 return Ok(scanner);
             }
-            self.index_is_wrong.store(true, Relaxed);
+            self.health.lock().is_suspect = true;
         }
-        self.scan_at(0)
+        self.scan_at(self.first_position)
+    }
+
+    /// Narrows a reader's clone to the bytes around `offset` that have no known damage. Fails if
+    /// the offset itself is damaged.
+    pub fn sound_part(&mut self, offset: Offset) -> Result<()> {
+        let health = self.health.lock();
+        for range in health.damaged.iter().filter(|it| !(it.only_epoch && health.accepts_epochs)) {
+            if range.offsets.end <= offset {
+                self.first_position = range.bytes.end.min(self.size);
+            } else if offset < range.offsets.start {
+                self.size = self.size.min(range.bytes.start);
+            } else {
+                let (offsets, is_lost) = (range.offsets.clone(), range.is_lost);
+                return Err(StorageError::Unrepaired { offsets, is_lost });
+            }
+        }
+        Ok(())
     }
 
     /// Scans from the first batch that ends at `offset` or later.

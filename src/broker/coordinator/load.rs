@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use zurau_storage::{Log, ReadError, UpTo};
+use zurau_storage::{Log, ReadError, StorageError, UpTo};
 use zurau_wire::decision::record;
 use zurau_wire::ids::{LeaderEpoch, Offset};
 use zurau_wire::protocol::fields::Reader;
@@ -18,6 +18,7 @@ use super::{Coordinator, Entry, InternalRecord, Producer, Unreadable};
 /// Limits concurrent reads: a failover starts dozens of loads, and each read fills a buffer.
 static READS: Semaphore = Semaphore::const_new(4);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+const PAUSE_FOR_REPAIR: Duration = Duration::from_millis(100);
 /// Past this many, unreadable records are only counted.
 const MAX_REPORTED: u64 = 100;
 
@@ -51,7 +52,18 @@ pub async fn load<C: Coordinator>(log: Arc<Log>, epoch: LeaderEpoch, buffer: usi
         // Blocking work is cancelled only when the broker is stopping.
         let Ok((result, stepped)) = step else { return std::future::pending().await };
         load = stepped;
-        if let Err(failure) = result {
+        if let Err(Failure::Read(ReadError::Storage(
+            damage @ (StorageError::Damaged(_) | StorageError::Unrepaired { .. }),
+        ))) = &result
+        {
+            // Storage has reported the damage. It is skipped only if no replica has a sound copy.
+            if let StorageError::Unrepaired { offsets, is_lost: true } = damage {
+                load.skip(offsets.start, None, damage);
+                load.next = offsets.end;
+            } else {
+                tokio::time::sleep(PAUSE_FOR_REPAIR).await;
+            }
+        } else if let Err(failure) = result {
             let (partition, reason) = (partition.clone(), failure.to_string());
             record(&Decision::LoadFailed { partition, offset: load.next, reason });
             tokio::time::sleep(PAUSE_AFTER_FAILURE).await;

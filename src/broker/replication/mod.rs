@@ -5,12 +5,14 @@
 //! - [`driver`] holds the locks, waits, and carries the decisions out on a [`Platform`].
 //! - A [`Platform`] is the time, the disk, ZooKeeper and the other brokers. A broker runs on
 //!   [`System`]. The simulator runs the same rules and the same driver on a platform of its own.
+//! - [`Repairer`] works beside them, and replaces damaged records by another replica's.
 
 mod decision;
 pub mod driver;
 mod list_offsets;
 mod metadata;
 pub mod platform;
+mod repair;
 pub mod rules;
 mod system;
 
@@ -22,6 +24,7 @@ pub use self::driver::partition::{PendingAppend, RoleChange};
 pub use self::metadata::{ClusterView, MetadataCache, MetadataUpdate, PartitionMetadata};
 #[cfg(doc)]
 use self::platform::Platform;
+pub use self::repair::Repairer;
 pub use self::rules::control::RequestOrigin;
 pub use self::rules::doubt::LogReport;
 pub use self::rules::fetch::{Fetch, FetchPosition, Reader, SessionRequest};

@@ -23,7 +23,7 @@ use super::{Broker, Running, addresses, checkpoints, http, identity, reconfigure
 use crate::controller;
 use crate::group::Groups;
 use crate::quota::Quotas;
-use crate::replication::{MetadataCache, System};
+use crate::replication::{MetadataCache, Repairer, System};
 use crate::transaction::Transactions;
 
 /// The log directories and the ports, held but not yet used.
@@ -94,6 +94,14 @@ impl LocalResources {
         tasks.spawn(checkpoints::maintain(zookeeper.clone(), logs.clone()));
         tasks.spawn(checkpoints::keep_copy(zookeeper.clone(), cluster_id.clone(), logs.clone()));
         let (me, dialer) = (id, peers.as_broker.clone());
+        let repairer = Repairer {
+            me,
+            settings: settings.clone(),
+            logs: logs.clone(),
+            metadata: metadata.clone(),
+            dialer: dialer.clone(),
+        };
+        tasks.spawn(repairer.run());
         let system = System {
             me,
             settings: settings.clone(),

@@ -211,7 +211,8 @@ pub struct Compaction {
     /// From when `delete.retention.ms` counts for the oldest tombstone or marker that can expire.
     expiring_since_ms: Option<i64>,
     unfinished: bool,
-    given_up: bool,
+    /// The cleaner has met damage, which is not yet repaired.
+    pub given_up: bool,
     /// The lowest offset to which the log was truncated since the last pass began. The pass must
     /// not mark anything above it as clean.
     untruncated: Offset,

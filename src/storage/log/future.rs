@@ -12,7 +12,7 @@ use std::sync::Arc;
 use zurau_wire::ids::Offset;
 
 use super::doubt::DOUBT_FILE;
-use super::{Log, flush_all};
+use super::{Log, flush_all, set_aside};
 use crate::directory::Directory;
 use crate::disk;
 use crate::epochs::Epochs;
@@ -103,6 +103,7 @@ impl FutureLog {
             disk::create(&self.future.join(DOUBT_FILE))?;
         }
         let mut unsynced = copy_new_bytes(&old, &self.future)?;
+        unsynced.extend(set_aside::copy_all(&old, &self.future)?);
         unsynced.extend([self.future.clone(), self.to.path.clone()]);
         disk::sync_all(&self.to.path, &unsynced)?;
         self.to.add(&log);

@@ -5,6 +5,8 @@
 //! - `recovery.rs` opens a log at the start, and repairs it after a crash.
 //! - `cleanup.rs` applies retention, and is the log's side of compaction.
 //! - `doubt.rs` tells whether a log may have lost records.
+//! - `check.rs` finds damage, and `repair.rs` replaces it by another replica's batches.
+//! - `set_aside.rs` keeps the committed records that a truncation removes.
 //! - `future.rs` moves a log to another directory.
 //!
 //! A log is open until it is deleted or set aside, its directory fails, or the broker stops. After
@@ -12,11 +14,14 @@
 //! checkpointed recovery point is never above the one in memory once a truncation has begun to
 //! change files.
 
+mod check;
 mod cleanup;
 pub(super) mod doubt;
 mod future;
 mod read;
 mod recovery;
+mod repair;
+mod set_aside;
 mod write;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -26,7 +31,6 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use zurau_wire::config::{MessageFormat, TopicConfig};
-use zurau_wire::decision;
 use zurau_wire::ids::{
     LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicIncarnation, TopicPartition,
 };
@@ -36,11 +40,10 @@ use self::cleanup::Compaction;
 use self::read::Tail;
 use self::write::{SegmentAge, Unflushed};
 use crate::context::LogContext;
-use crate::decisions::Decision;
 use crate::directory::{CheckpointOffsets, Directory};
 use crate::disk;
 use crate::epochs::Epochs;
-use crate::error::{Damage, Result, StorageError, if_space};
+use crate::error::{Result, StorageError, if_space};
 use crate::names::{FileKind, INCARNATION_FILE, Stage};
 use crate::producers::{Producers, TransactionStatus};
 use crate::segment::{self, Segment};
@@ -48,6 +51,7 @@ use crate::segment::{self, Segment};
 pub(super) use self::cleanup::{Cleanable, CompactionDue, PassResult};
 pub(super) use self::future::FutureLog;
 pub use self::read::{FileSlice, Read, UpTo};
+pub use self::repair::Repair;
 pub use self::write::Appended;
 pub(super) use self::write::flush_all;
 
@@ -88,7 +92,6 @@ struct State {
     unflushed: Unflushed,
     segment_age: SegmentAge,
     tail: Tail,
-    reported_damage: Option<Damage>,
     is_in_doubt: bool,
     closed: bool,
 }
@@ -154,7 +157,6 @@ impl Log {
             segment_age: SegmentAge::new(first_timestamp),
             tail: Tail::new(contents.end, contents.active().size),
             contents,
-            reported_damage: None,
             is_in_doubt,
             closed: false,
         };
@@ -317,15 +319,13 @@ impl Log {
         Ok(state)
     }
 
-    /// Passes `result` on. Damaged bytes are reported once, and a disk error takes the directory
-    /// offline.
+    /// Passes `result` on. Damaged bytes have their segment checked, and a disk error takes the
+    /// directory offline.
     pub(super) fn report_error<T>(&self, result: Result<T>) -> Result<T> {
         let Err(error) = &result else { return result };
-        let mut state = self.state.lock();
-        if let StorageError::Damaged(damage) = error
-            && state.reported_damage.replace(damage.clone()).as_ref() != Some(damage)
-        {
-            decision::record(&Decision::DamageFound { damage: damage.clone() });
+        let state = self.state.lock();
+        if let StorageError::Damaged(damage) = error {
+            self.suspect(&state, damage);
         }
         state.log_dir.offline_on_disk_error(result)
     }

@@ -1,6 +1,7 @@
 //! Reading a log: by offset for Fetch, and by time for ListOffsets.
 //!
-//! A fetch gets a range of a file for `sendfile`, never the bytes themselves.
+//! A fetch gets a range of a file for `sendfile`, never the bytes themselves. Bytes that may have
+//! come from the disk are checked first.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use zurau_wire::ids::{LeaderEpoch, Offset};
 
+use super::check::SegmentView;
 use super::{Log, Offsets, State};
 use crate::disk;
 use crate::error::{ReadError, Result, StorageError, if_present};
@@ -110,11 +112,13 @@ impl Log {
             if !wait {
                 return Err(ReadError::WouldBlock);
             }
-            let segment = state.contents.segments[state.contents.floor(offset)].clone();
+            let view = state.view(state.contents.floor(offset));
+            // These bytes are not yet flushed, and were checked on their way in.
+            let is_new = view.is_active && offset >= state.recovery_point;
             drop(state);
-            if let Some(read) =
-                self.unless_replaced(&segment, self.read_from_disk(&segment, request, offsets))?
-            {
+            let segment = view.segment.clone();
+            let read = self.read_from_disk(view, is_new, request, offsets);
+            if let Some(read) = self.unless_replaced(&segment, read)? {
                 return Ok(read);
             }
         }
@@ -137,22 +141,30 @@ impl Log {
 
     fn read_from_disk(
         &self,
-        first: &Segment,
+        mut view: SegmentView,
+        is_new: bool,
         request: ReadRequest,
         offsets: Offsets,
     ) -> Result<Read> {
         let mut read = Read::empty(offsets);
         let wanted = request.offset..request.up_to.of(&offsets);
-        let mut segment = first.clone();
         let (range, next_offset) = loop {
-            if let Some(found) = locate(&segment, wanted.clone(), request)? {
-                break found;
+            view.segment.sound_part(wanted.start.max(view.segment.base))?;
+            let Located { mut answer, depends_on } =
+                locate(&view.segment, wanted.clone(), request)?;
+            let start = answer.as_ref().map_or(depends_on.end, |(range, _)| range.start);
+            if !is_new && let Some((end, next)) = self.check_for_read(&view, depends_on, start)? {
+                answer = Some((start..end, next));
+            }
+            if let Some(answer) = answer {
+                break answer;
             }
             // Compaction has removed the rest of this segment.
-            let next = self.open_state()?.contents.after(segment.base).cloned();
-            segment.check_live()?;
-            match next {
-                Some(next) if next.base < wanted.end => segment = next,
+            let state = self.open_state()?;
+            view.segment.check_live()?;
+            let next = state.contents.floor(view.segment.base) + 1;
+            match state.contents.segments.get(next) {
+                Some(segment) if segment.base < wanted.end => view = state.view(next),
                 _ => return Ok(read),
             }
         };
@@ -160,8 +172,11 @@ impl Log {
         if range.is_empty() {
             return Ok(read);
         }
+        let segment = &view.segment;
         let file = segment.file.lend()?;
-        disk::warm(&file, segment.file.path(), range.clone())?;
+        if is_new {
+            disk::warm(&file, segment.file.path(), range.clone())?;
+        }
         read.slice = Some(FileSlice::new(file, &range));
         read.ends_segment =
             range.end == segment.size && self.open_state()?.contents.after(segment.base).is_some();
@@ -200,6 +215,10 @@ impl Log {
 }
 
 impl State {
+    pub(super) fn forget_tail(&mut self) {
+        self.tail = Tail::new(self.log_end, self.contents.active().size);
+    }
+
     /// `None` if the answer is not in memory.
     fn read_from_memory(&self, request: ReadRequest, offsets: Offsets) -> Option<Read> {
         let mut read = Read::empty(offsets);
@@ -240,16 +259,23 @@ fn collect_aborted(
     })
 }
 
-/// The positions of the batches that answer a read, and an offset above all of theirs. `None` if
-/// the segment ends before the first offset.
-fn locate(
-    segment: &Segment,
-    offsets: Range<Offset>,
-    request: ReadRequest,
-) -> Result<Option<(Range<u64>, Offset)>> {
+struct Located {
+    /// The positions of the batches that answer a read, and an offset above all of theirs. `None`
+    /// if the segment ends before the first offset.
+    answer: Option<(Range<u64>, Offset)>,
+    /// The bytes that must be sound for the answer to be right.
+    depends_on: Range<u64>,
+}
+
+fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Result<Located> {
     let mut scanner = segment.scan_from(offsets.start)?;
-    let Some(first) = scanner.next()? else { return Ok(None) };
-    let start = scanner.position();
+    let (first, start) = (scanner.next()?, scanner.position());
+    // Offsets are missing after compaction, but also if a damaged batch has been passed over.
+    let from = match first {
+        Some(first) if first.base_offset <= offsets.start => start,
+        _ => segment.scan_near(|entry| entry.offset < offsets.start)?.position().min(start),
+    };
+    let Some(first) = first else { return Ok(Located { answer: None, depends_on: from..start }) };
     let least = if request.at_least_one { first.size as u64 } else { 0 };
     let limit = start.saturating_add(request.max_bytes.max(least));
 
@@ -270,7 +296,8 @@ fn locate(
         Err(StorageError::Damaged(_)) if end > start => {}
         walked => _ = walked?,
     }
-    Ok(Some((start..end.max(start), next_offset)))
+    let depends_on = from..end.max(start + first.size as u64);
+    Ok(Located { answer: Some((start..end.max(start), next_offset)), depends_on })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,13 +3,13 @@
 //! First, interrupted compactions and deletions are completed. What lies below the recovery point
 //! was synced, and is trusted. What lies past it is read and checked, and the log ends before the
 //! first batch that is not whole. Missing or damaged indexes, producer snapshots and leader epochs
-//! are rebuilt from the batches.
+//! are rebuilt from the batches. A segment in which that meets damage is left for `check.rs`.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use zurau_wire::config::TopicConfig;
 use zurau_wire::ids::{Offset, TopicPartition};
@@ -17,7 +17,9 @@ use zurau_wire::record::{BatchHeader, Marker};
 use zurau_wire::{clock, decision};
 
 use super::doubt::DOUBT_FILE;
+use super::set_aside::Removed;
 use super::{Contents, Log};
+use crate::damage::{SoundBatch, Verifier};
 use crate::decisions::Decision;
 use crate::directory::{CheckpointOffsets, Directory};
 use crate::disk;
@@ -136,6 +138,7 @@ impl Loader {
 
         if let Some(damage) = self.check_unsynced(synced_end, can_continue)? {
             let later_segments = self.waiting.len();
+            if_space(self.set_aside_sound_rest())?;
             self.cut()?;
             decision::record(&Decision::TailCut { damage, later_segments });
         }
@@ -170,9 +173,10 @@ impl Loader {
         let Some(damage) = damage else { return Ok(true) };
 
         let size_of = |&base| disk::size(&FileKind::Log.path(&self.contents.path, base));
-        if self.waiting.iter().map(size_of).sum::<Result<u64>>()? > 0 {
+        let is_closed = self.waiting.front().is_some_and(|&next| next <= recovery_point);
+        if is_closed || self.waiting.iter().map(size_of).sum::<Result<u64>>()? > 0 {
             segment.size = size;
-            report_damage(Some(damage));
+            report_damage(segment, damage);
             return Ok(false);
         }
         // The damage is in the last segment, where appends could not follow it. The damaged bytes
@@ -232,6 +236,29 @@ impl Loader {
             self.contents.note(&header, marker, self.index_interval, now_ms);
             if_space(self.contents.active_mut().store_full_index_buffers())?;
             self.checked_bytes += header.size as u64;
+        }
+        Ok(())
+    }
+
+    /// Sets aside what has not been loaded, if there is a sound batch in it. A torn write has none
+    /// behind it, but a flipped bit has.
+    fn set_aside_sound_rest(&self) -> Result<()> {
+        let (active, folder, first) =
+            (self.contents.active(), &self.contents.path, self.contents.end);
+        let later = self.waiting.iter().rev().map(|&base| (base, 0));
+        for (base, start) in later.chain([(active.base, active.size)]) {
+            let path = FileKind::Log.path(folder, base);
+            let file = Arc::new(disk::open_to_read(&path)?);
+            let scanner = Scanner::new(file, &path, base, start..disk::size(&path)?);
+            let (mut verifier, mut end) = (Verifier::new(scanner, base..Offset(i64::MAX)), first);
+            while let Some(found) = verifier.next()? {
+                end = found.map_or(end, |batch| batch.header.next_offset());
+            }
+            if end > first {
+                let tail = Some((active, active.size..disk::size(active.file.path())?));
+                let segments = self.waiting.iter().copied().collect();
+                return Removed { folder, offsets: first..end, tail, segments }.set_aside();
+            }
         }
         Ok(())
     }
@@ -372,21 +399,15 @@ impl ProducerReplay {
     ) -> Result<Segment> {
         self.advance(contents, base)?;
         let (folder, now_ms) = (&contents.path, clock::now_ms());
-        let (mut segment, damage) =
-            index_in_memory(folder, base, interval, |segment, batch, marker| {
-                let aborted = self.producers.apply(batch, marker, now_ms);
-                aborted.into_iter().for_each(|aborted| segment.aborts.push(aborted));
-                self.at = batch.next_offset();
-            })?;
-        report_damage(damage);
-        // The offset index is removed first and written last, so a crash in between makes the next
-        // start rebuild all three again.
-        disk::remove(segment.offsets.file().path())?;
-        match segment.aborts.last() {
-            Some(_) => segment.aborts.replace_file()?,
-            None => disk::remove(segment.aborts.file().path())?,
-        }
-        replace_lookup_indexes(folder, &mut segment)?;
+        let mut segment = Segment::blank(folder, base, Stage::Live);
+        let (file, path) = (segment.file.file()?, segment.file.path().to_owned());
+        index_in_memory(&mut segment, file, &path, interval, |segment, batch| {
+            let aborted = self.producers.apply(&batch.header, batch.marker, now_ms);
+            aborted.into_iter().for_each(|aborted| segment.aborts.push(aborted));
+            self.at = batch.header.next_offset();
+        })?;
+        replace_indexes(folder, &mut segment, || Ok(()))?;
+        decision::record(&Decision::IndexesRebuilt { segment: path });
         Ok(segment)
     }
 }
@@ -398,69 +419,50 @@ pub fn rebuild_epochs(contents: &Contents, end: Offset) -> Result<Epochs> {
     Ok(epochs)
 }
 
-impl Log {
-    /// Rebuilds the offset and time indexes of each inactive segment in which a read found a wrong
-    /// index entry.
-    pub(crate) fn rebuild_wrong_indexes(&self) -> Result<()> {
-        let state = self.writable_state()?;
-        let (folder, interval) = (state.contents.path.clone(), state.config.index_interval_bytes);
-        let finished = state.contents.segments.range(..state.contents.segments.len() - 1);
-        let wrongly_indexed: Vec<_> = finished
-            .filter(|segment| segment.index_is_wrong.swap(false, Relaxed))
-            .cloned()
-            .collect();
-        drop(state);
-        for old in wrongly_indexed {
-            let _maintenance = self.maintenance.lock();
-            if old.file.is_retired() {
-                continue;
-            }
-            let (mut new, damage) =
-                self.report_error(index_in_memory(&folder, old.base, interval, |_, _, _| ()))?;
-            if let Some(damage) = damage {
-                // The batches are damaged, not the index. It is kept, because only through it can a
-                // read reach the batches after the damage.
-                return self.report_error(Err(damage.into()));
-            }
-            old.offsets.file().retire();
-            old.times.file().retire();
-            self.log_dir().offline_on_any_error(replace_lookup_indexes(&folder, &mut new))?;
-            let contents = &mut self.state.lock().contents;
-            let number = contents.floor(old.base);
-            let segment = &mut contents.segments[number];
-            (segment.offsets, segment.times) = (new.offsets, new.times);
-        }
-        Ok(())
-    }
-}
-
-/// Indexes a segment's file in memory, as far as any damage.
-fn index_in_memory(
-    folder: &Path,
-    base: Offset,
+/// Gives a blank segment the size and, in memory, the indexes of the sound batches in a file.
+pub fn index_in_memory(
+    segment: &mut Segment,
+    file: Arc<File>,
+    path: &Path,
     interval: u64,
-    mut also: impl FnMut(&mut Segment, &BatchHeader, Option<Marker>),
-) -> Result<(Segment, Option<Damage>)> {
-    let mut segment = Segment::blank(folder, base, Stage::Live);
-    let size = disk::size(segment.file.path())?;
-    let scanner = Scanner::new(segment.file.file()?, segment.file.path(), base, 0..size);
-    let walked = walk_segment(scanner, Offset(i64::MAX), |batch, marker| {
-        segment.note(batch, interval);
-        also(&mut segment, batch, marker);
-    });
+    mut also: impl FnMut(&mut Segment, &SoundBatch),
+) -> Result<()> {
+    let scanner = Scanner::new(file, path, segment.base, 0..disk::size(path)?);
+    let mut verifier = Verifier::new(scanner, segment.base..Offset(i64::MAX));
+    while let Some(found) = verifier.next()? {
+        match found {
+            Ok(batch) => {
+                segment.note(&batch.header, interval);
+                also(segment, &batch);
+            }
+            Err(range) => {
+                (segment.size, segment.health.lock().is_suspect) = (range.bytes.end, true)
+            }
+        }
+    }
     segment.index_latest_timestamp();
-    segment.size = size;
-    Ok((segment, split_damage(walked)?.err()))
+    Ok(())
 }
 
-fn replace_lookup_indexes(folder: &Path, segment: &mut Segment) -> Result<()> {
+/// Writes the indexes that `segment` has in memory, after `change_batches`. The offset index is
+/// removed first and written last, so a crash in between makes the next start rebuild all three.
+pub fn replace_indexes(
+    folder: &Path,
+    segment: &mut Segment,
+    change_batches: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    disk::remove(segment.offsets.file().path())?;
+    change_batches()?;
+    match segment.aborts.last() {
+        Some(_) => segment.aborts.replace_file()?,
+        None => disk::remove(segment.aborts.file().path())?,
+    }
     segment.times.replace_file()?;
     segment.offsets.replace_file()?;
-    decision::record(&Decision::IndexesRebuilt { segment: segment.file.path().to_owned() });
     disk::sync(folder)
 }
 
-/// Shows `visit` the batches in a range of offsets. Damage is reported, and ends only its segment.
+/// Shows `visit` the sound batches in a range of offsets. Damage is reported and passed over.
 fn walk(
     contents: &Contents,
     offsets: Range<Offset>,
@@ -468,26 +470,21 @@ fn walk(
 ) -> Result<()> {
     let segments = contents.segments.iter().skip(contents.floor(offsets.start));
     for segment in segments.take_while(|segment| segment.base.max(offsets.start) < offsets.end) {
-        let scanner = segment.scan_from(offsets.start);
-        let walked = scanner.and_then(|scanner| walk_segment(scanner, offsets.end, &mut visit));
-        report_damage(split_damage(walked)?.err());
+        let scanner = segment.scan_near(|entry| entry.offset <= offsets.start)?;
+        let mut verifier = Verifier::new(scanner, segment.base..Offset(i64::MAX));
+        while let Some(found) = verifier.next()? {
+            match found {
+                Ok(batch) if batch.header.last_offset >= offsets.end => break,
+                Ok(batch) if batch.header.last_offset < offsets.start => {}
+                Ok(batch) => visit(&batch.header, batch.marker),
+                Err(range) => report_damage(segment, range.cause),
+            }
+        }
     }
     Ok(())
 }
 
-fn walk_segment(
-    mut scanner: Scanner,
-    end: Offset,
-    mut visit: impl FnMut(&BatchHeader, Option<Marker>),
-) -> Result<()> {
-    while let Some(batch) = scanner.next()?.filter(|batch| batch.last_offset < end) {
-        visit(&batch, scanner.marker(&batch)?);
-    }
-    Ok(())
-}
-
-pub fn report_damage(damage: Option<Damage>) {
-    if let Some(damage) = damage {
-        decision::record(&Decision::DamageFound { damage });
-    }
+fn report_damage(segment: &Segment, damage: Damage) {
+    segment.health.lock().is_suspect = true;
+    decision::record(&Decision::DamageFound { damage });
 }

@@ -17,7 +17,9 @@ use zurau_wire::{clock, decision};
 
 use super::read::Tail;
 use super::recovery::ProducerReplay;
+use super::set_aside::Removed;
 use super::{Contents, Log, Offsets, State};
+use crate::damage::CheckedBytes;
 use crate::decisions::{Decision, RollCause, SyncCause};
 use crate::directory::{CheckpointOffsets, Directory};
 use crate::disk;
@@ -275,7 +277,8 @@ fn verified(records: &[u8]) -> Result<Vec<(Batch<'_>, Option<Marker>)>, AppendEr
 
 impl Log {
     /// Removes the batches that reach `offset`, and the epochs that start there or later. The log
-    /// can so end below `offset`. Blocks, unless `offset` is the log's end or above.
+    /// can so end below `offset`. If committed records are among them, all are first set aside.
+    /// Blocks, unless `offset` is the log's end or above.
     pub fn truncate_to(&self, offset: Offset) -> Result<()> {
         {
             // A follower truncates before it fetches. So one in a full directory does not fetch,
@@ -293,11 +296,29 @@ impl Log {
         let segment = state.contents.segments[state.contents.floor(offset)].clone();
         let (offset, interval) = (offset.min(state.log_end), state.config.index_interval_bytes);
         drop(state);
+        let (end, position) = self.report_error(boundary_at_or_below(&segment, offset))?;
+        self.report_error(self.set_aside_if_committed(&segment, end, position))?;
         if offset < segment.base {
             return self.start_over(offset.max(Offset(0)));
         }
-        let end = self.report_error(boundary_at_or_below(&segment, offset))?;
         self.truncate_with(end, |contents| truncate_files(contents, end, interval))
+    }
+
+    /// Sets aside the log from the offset `end` on, which lies at `position` of `segment`. A
+    /// follower learns the high watermark late, so the records above it are kept too.
+    fn set_aside_if_committed(&self, segment: &Segment, end: Offset, position: u64) -> Result<()> {
+        let checkpointed = self.log_dir().checkpointed(&self.partition).high_watermark;
+        let state = self.writable_state()?;
+        let offsets = end.max(state.log_start)..state.log_end;
+        if offsets.start >= state.high_watermark.max(checkpointed).min(offsets.end) {
+            return Ok(());
+        }
+        let (contents, folder) = (&state.contents, &state.contents.path.clone());
+        let bases = contents.segments.range(contents.floor(offsets.start)..).map(|it| it.base);
+        let (shortened, segments): (Vec<_>, _) = bases.partition(|&base| base < end);
+        drop(state);
+        let tail = shortened.contains(&segment.base).then_some((segment, position..segment.size));
+        Removed { folder, offsets, tail, segments }.set_aside()
     }
 
     /// Removes everything, and goes on from `offset`. Blocks.
@@ -398,15 +419,19 @@ impl Contents {
     }
 }
 
-/// The offset at which the log ends once the batches that reach `offset` are gone.
-fn boundary_at_or_below(segment: &Segment, offset: Offset) -> Result<Offset> {
+/// The offset at which the log ends once the batches that reach `offset` are gone, and the position
+/// of the first of them.
+fn boundary_at_or_below(segment: &Segment, offset: Offset) -> Result<(Offset, u64)> {
+    if offset <= segment.base {
+        return Ok((segment.base, 0));
+    }
     let mut scanner = segment.scan_from(offset)?;
     let first_gone = match scanner.next()? {
         Some(batch) if batch.magic == Magic::V2 => batch.base_offset,
         Some(_) => scanner.inspect(|batch| batch.first_offset())?,
         None => offset,
     };
-    Ok(first_gone.clamp(segment.base, offset))
+    Ok((first_gone.clamp(segment.base, offset), scanner.position()))
 }
 
 fn truncate_files(contents: &mut Contents, end: Offset, index_interval: u64) -> Result<()> {
@@ -418,7 +443,13 @@ fn truncate_files(contents: &mut Contents, end: Offset, index_interval: u64) -> 
         if let (_, Some(damage)) = last.rewind(end, index_interval, false)? {
             return Err(damage.into());
         }
-        disk::cut(last.file.path(), last.size)?;
+        // After a crash in the middle of a truncation, the file may also be one that was set aside.
+        disk::cut_unshared(last.file.path(), last.size)?;
+        last.file.close();
+        let mut health = last.health.lock();
+        health.damaged.retain(|range| range.bytes.end <= last.size);
+        (health.checked, health.last_met) = (CheckedBytes::default(), None);
+        drop(health);
         last.unsynced = true;
         last.seal()?;
         last.take_unsynced().try_for_each(|path| disk::sync(&path))?;

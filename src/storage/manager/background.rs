@@ -1,4 +1,5 @@
-//! The manager's threads: flushing, checkpoints, retention, compaction, moves and file removal.
+//! The manager's threads: flushing, checkpoints, retention, compaction, checks, moves and file
+//! removal.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,12 +12,16 @@ use super::LogManager;
 use crate::context::{Flusher, LogContext, Task};
 use crate::decisions::{Decision, SyncCause};
 use crate::log::flush_all;
+use crate::scheduler::Throttle;
 use crate::{Log, cleaner, handle};
 
 /// A file that is not used for one to two of these is closed.
 const IDLE_INTERVAL: Duration = Duration::from_secs(30);
 const PRODUCER_EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
 const FULL_DIRECTORY_INTERVAL: Duration = Duration::from_secs(1);
+/// The background check pauses this many times as long as its last round took, up to the limit.
+const CHECK_PAUSE_FACTOR: u32 = 10;
+const LONGEST_CHECK_PAUSE: Duration = Duration::from_secs(24 * 3600);
 /// An interval of 0 in the settings must not make a thread spin.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -33,6 +38,16 @@ impl LogManager {
             "log-retention",
             |settings| settings.millis(keys::LOG_RETENTION_CHECK_INTERVAL_MS),
             |manager| manager.apply_retention(clock::now_ms()),
+        );
+        self.every(
+            "log-checker",
+            |settings| settings.millis(keys::ZURAU_LOG_CHECK_INTERVAL_MS),
+            |manager| {
+                let started = Instant::now();
+                manager.check_closed_segments();
+                let pause = started.elapsed() * CHECK_PAUSE_FACTOR;
+                manager.context.stop.sleep(pause.min(LONGEST_CHECK_PAUSE));
+            },
         );
         self.every(
             "log-producers",
@@ -111,9 +126,24 @@ impl LogManager {
     fn apply_retention_to(&self, logs: &[Arc<Log>], now_ms: i64) {
         logs.iter().for_each(|log| _ = log.apply_retention(now_ms));
         self.checkpoint();
-        logs.iter().for_each(|log| {
-            _ = log.delete_old_segments().and_then(|()| log.rebuild_wrong_indexes())
-        });
+        for log in logs {
+            let _ = log.report_error(log.expire_truncated(now_ms));
+            let _ = log.delete_old_segments().and_then(|()| log.check_suspects());
+        }
+    }
+
+    /// One round of the background check. The order is random, so that a broker that restarts often
+    /// does not always check the same logs.
+    pub(crate) fn check_closed_segments(&self) {
+        let mut logs = self.all();
+        fastrand::shuffle(&mut logs);
+        for log in logs {
+            let rate = self.context.settings.current().get(keys::ZURAU_LOG_CHECK_BYTES_PER_SECOND);
+            if rate == 0 || self.context.stop.is_signalled() {
+                return;
+            }
+            let _ = log.check_closed_segments(&mut Throttle::new(&self.context.stop, rate as f64));
+        }
     }
 
     fn compact(&self) {

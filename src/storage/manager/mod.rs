@@ -12,6 +12,7 @@ use std::thread::JoinHandle;
 
 use itertools::Itertools;
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 use zurau_wire::config::TopicConfig;
 use zurau_wire::decision;
 use zurau_wire::ids::TopicPartition;
@@ -22,7 +23,7 @@ use crate::decisions::Decision;
 use crate::directory::Directory;
 use crate::error::{Result, StorageError};
 use crate::log::flush_all;
-use crate::names::{Folder, INCARNATION_FILE};
+use crate::names::{Folder, INCARNATION_FILE, Notice};
 use crate::scheduler::in_parallel;
 use crate::{Log, disk};
 
@@ -181,7 +182,7 @@ impl LogManager {
     }
 }
 
-/// A folder that was set aside.
+/// A folder that was set aside, or a [`Notice`].
 #[derive(Clone, Debug)]
 pub struct Stray {
     /// The folder's name up to the partition's number.
@@ -199,6 +200,32 @@ impl LogManager {
             let _ = disk::remove(&path.join(INCARNATION_FILE));
             decision::record(&Decision::LogSetAside { partition: log.partition().clone(), path });
         })
+    }
+
+    /// Notified whenever a log may have new damage, for which the caller is to find a sound copy.
+    pub fn watch_damage(&self) -> Arc<Notify> {
+        self.context.on_damage.get_or_init(Arc::default).clone()
+    }
+
+    /// The set-aside and the damaged records of the logs in one of the log directories. Blocks.
+    pub fn notices_in(&self, directory: &Path) -> Vec<Stray> {
+        let mut notices = Vec::new();
+        let directories = self.directories.iter().filter(|it| it.path == directory);
+        for log in directories.flat_map(|it| it.current_logs()) {
+            let truncated =
+                log.truncated().into_iter().map(|(it, size)| (Notice::Truncated(it), size));
+            let damaged = log.damage().into_iter().filter(|it| !it.only_epoch).map(|it| {
+                let (first, last) = (it.offsets.start, it.offsets.end - 1);
+                (Notice::Damaged { first, last }, it.bytes.end - it.bytes.start)
+            });
+            let TopicPartition { topic, partition } = log.partition();
+            notices.extend(truncated.chain(damaged).map(|(notice, size)| Stray {
+                name: notice.name(topic),
+                partition: *partition,
+                size,
+            }));
+        }
+        notices
     }
 
     /// The logs that were set aside in one of the log directories. Blocks.

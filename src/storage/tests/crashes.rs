@@ -10,6 +10,7 @@ use super::model::{Entry, IDEMPOTENT_PRODUCER, Kind, Model};
 use super::power_cut::{Image, Watch};
 use super::*;
 use crate::producers::ProducerError;
+use crate::scheduler::Throttle;
 
 const OPERATIONS: usize = 100;
 
@@ -122,6 +123,11 @@ impl Story {
             (if restarted { &self.model } else { &during }).check(&log.log, &mut self.random);
         }
         self.model.check(&self.recover(&self.watch.cut(0.0)).log, &mut self.random);
+
+        let log = &self.store().log;
+        log.check_closed_segments(&mut Throttle::new(&log.context().stop, f64::MAX)).unwrap();
+        let is_sound = log.damage().is_empty() && self.watch.take_images().is_empty();
+        assert!(is_sound, "the background check finds fault with a sound log");
         !images.is_empty()
     }
 

@@ -2,12 +2,14 @@
 
 mod compaction;
 mod crashes;
+mod damage;
 mod directories;
 mod model;
 pub mod power_cut;
 mod reading;
 mod recovery;
 mod retention;
+mod set_aside;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 
 use super::table::BUILT_IN_CLASSES;
 use super::{ConfigError, MessageFormat, Secret, ThrottledReplicas};
+use crate::ids::{Offset, TopicPartition};
 
 /// Names a broker setting that works, and carries its type: `settings.get(keys::NUM_PARTITIONS)`.
 pub struct Key<T> {
@@ -49,6 +50,13 @@ pub enum Range {
     OneOf(&'static [&'static str]),
     Release,
     Replicas,
+    /// A list of items such as `orders-0@42`.
+    Offsets,
+}
+
+pub(super) fn partition_and_offset(item: &str) -> Option<(TopicPartition, Offset)> {
+    let (partition, offset) = item.split_once('@')?;
+    Some((partition.parse().ok()?, Offset::known(offset.parse().ok()?)?))
 }
 
 /// Where Kafka lets a broker setting be changed.
@@ -160,6 +168,9 @@ impl Range {
             }
             Self::Replicas if ThrottledReplicas::parse(items).is_none() => {
                 Err("Must be the literal '*' or a list of [partitionId]:[brokerId]".to_owned())
+            }
+            Self::Offsets if items.iter().any(|item| partition_and_offset(item).is_none()) => {
+                Err("Must be a list of TOPIC-PARTITION@OFFSET, such as orders-0@42".to_owned())
             }
             _ => Ok(()),
         }

@@ -72,6 +72,7 @@ fn row(setting: &Setting, last: &str) -> String {
         Range::Between(least, most) => format!("{least} to {most}"),
         Range::OneOf(words) => words.iter().map(|word| format!("`{word}`")).join(", "),
         Range::Release => "a version of Kafka".to_owned(),
+        Range::Offsets => "`TOPIC-PARTITION@OFFSET,...`".to_owned(),
         Range::Replicas => "`*` or `PARTITION:BROKER,...`".to_owned(),
     };
     let kind = setting.kind.to_string().to_lowercase();

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::definition::{FromValue, Support, Update, Value};
+use super::definition::{FromValue, Support, Update, Value, partition_and_offset};
 use super::table::{self, AUTHORIZERS, NO_JAVA, RACK_AWARE_SELECTOR};
 use super::{
     ConfigError, Key, Properties, Setting, items, keys, nearest, placeholders, properties, release,
 };
-use crate::ids::{Address, BrokerId, Endpoint, SecurityProtocol};
+use crate::ids::{Address, BrokerId, Endpoint, Offset, SecurityProtocol, TopicPartition};
 
 /// The dynamic settings of brokers, kept under `/config/brokers`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,6 +162,15 @@ impl Settings {
     /// Whether a consumer is sent to a follower in its own rack.
     pub fn fetch_from_same_rack(&self) -> bool {
         self.get(keys::REPLICA_SELECTOR_CLASS).is_some_and(|class| class == RACK_AWARE_SELECTOR)
+    }
+
+    /// Whether the operator has given up the damaged records that start at `offset`.
+    pub fn discards_damage(&self, partition: &TopicPartition, offset: Offset) -> bool {
+        let items = self.get(keys::ZURAU_LOG_DISCARD_DAMAGED);
+        items
+            .iter()
+            .filter_map(|it| partition_and_offset(it))
+            .contains(&(partition.clone(), offset))
     }
 
     fn check_relations(&self) -> Result<(), ConfigError> {

@@ -4,7 +4,7 @@
 //! not only in the file. Only a setting that works has a key, and the compiler reports a key that
 //! nothing reads, so the table cannot claim more than the broker does.
 
-use super::definition::Range::{self, Between, OneOf, Release, Replicas};
+use super::definition::Range::{self, Between, Offsets, OneOf, Release, Replicas};
 use super::definition::Support::{NoMeaning, Refused, Works};
 use super::definition::{FromValue, Type};
 use super::{Secret, Setting};
@@ -251,6 +251,11 @@ working! {
         "num.recovery.threads.per.data.dir".or("1").min(1).cluster_wide();
     ZURAU_FLUSH_DIRTY_RATIO: f64 = "zurau.flush.dirty.ratio".or("0.1").within(RATIO);
     ZURAU_FLUSH_DIRTY_EXPIRE_MS: i64 = "zurau.flush.dirty.expire.ms".or("30000").min(0);
+    ZURAU_LOG_CHECK_BYTES_PER_SECOND: i64 =
+        "zurau.log.check.bytes.per.second".or("8388608").min(0).cluster_wide();
+    ZURAU_LOG_CHECK_INTERVAL_MS: i64 = "zurau.log.check.interval.ms".or("30000").min(1);
+    ZURAU_LOG_DISCARD_DAMAGED: Vec<String> =
+        "zurau.log.discard.damaged".or("").within(Offsets).cluster_wide();
     LOG_FLUSH_OFFSET_CHECKPOINT_INTERVAL_MS: i32 =
         "log.flush.offset.checkpoint.interval.ms".or("60000").min(0);
     LOG_FLUSH_START_OFFSET_CHECKPOINT_INTERVAL_MS: i32 =

@@ -333,6 +333,16 @@ impl BatchHeader {
         }
     }
 
+    /// A whole batch without records or timestamps, which stands for offsets whose records are lost.
+    pub fn placeholder(first: Offset, last: Offset, epoch: LeaderEpoch) -> [u8; Self::SIZE] {
+        let blank = Self::blank(Magic::V2);
+        Self { base_offset: first, last_offset: last, leader_epoch: epoch, ..blank }.seal(&[])
+    }
+
+    pub fn is_placeholder(&self) -> bool {
+        self.record_count == 0 && self.max_timestamp == NO_TIMESTAMP && !self.has_producer_id()
+    }
+
     /// Parses the header at the start of `bytes`. The rest of the batch need not be there.
     #[inline]
     pub fn parse(mut bytes: &[u8]) -> Result<Self, Corrupt> {

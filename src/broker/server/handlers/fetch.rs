@@ -121,6 +121,8 @@ fn admit(broker: &Broker, call: &Call, request: &FetchRequest) -> (Reader, Acces
         Reader::Inspector if !broker.allows(call, operation, cluster) => {
             (as_id(BrokerId::NONE.wire()), Access::ByTopic)
         }
+        // A broker repairs its records this way, and may have no other right than a follower's.
+        Reader::Inspector => (Reader::Inspector, Access::Everything),
         reader => (reader, Access::ByTopic),
     }
 }

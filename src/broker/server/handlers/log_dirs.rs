@@ -58,8 +58,13 @@ async fn describe(
             DescribeLogDirsTopic::default().with_name(name).with_partitions(all)
         });
         // Logs that were set aside show under their folders' names, as on a Java broker.
+        // So do the notices of set-aside and of damaged records.
         let is_listed = asked.is_none() && replicas.is_ok();
-        let strays = is_listed.then(|| block_in_place(|| LogManager::strays_in(&directory.path)));
+        let list = || {
+            [LogManager::strays_in(&directory.path), broker.logs.notices_in(&directory.path)]
+                .concat()
+        };
+        let strays = is_listed.then(|| block_in_place(list));
         let strays = strays.into_iter().flatten().map(|stray| {
             let partition = DescribeLogDirsPartition::default()
                 .with_partition_index(stray.partition)

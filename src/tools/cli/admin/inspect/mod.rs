@@ -1,11 +1,13 @@
 //! Gathers the facts for `zurau status` and `zurau explain` from the brokers and ZooKeeper:
-//! connection failures, mismatched settings, refusals to use ZooKeeper, and stray logs.
+//! connection failures, mismatched settings, refusals to use ZooKeeper, stray logs, and damaged or
+//! set-aside records.
 
 mod diagnosis;
 pub mod explain;
 pub mod status;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -15,6 +17,7 @@ use tokio::time::timeout;
 use zurau_client::Failure;
 use zurau_client::admin::{Admin, ConfigResource};
 use zurau_client::cluster::Topics;
+use zurau_storage::Notice;
 use zurau_wire::config::{Properties, keys};
 use zurau_wire::ids::{Address, BrokerId, TopicName, TopicPartition};
 use zurau_wire::security::zookeeper::tool_options;
@@ -236,21 +239,38 @@ impl Inspection {
         Some(reports?.into_iter().filter(is_ours).collect())
     }
 
-    /// A note for each log that a broker has set aside.
-    pub async fn strays(&self) -> Vec<String> {
-        let Some(admin) = &self.admin else { return Vec::new() };
-        let notes = self.snapshot.brokers.keys().map(|&id| async move {
-            let directories = best_effort(admin.log_dirs(id)).await.into_iter().flatten();
-            directories.flat_map(move |directory| {
-                directory.strays.into_iter().map(move |(folder, bytes)| {
-                    format!(
-                        "Broker {id} has set aside {}/{folder} ({bytes} bytes), a log that \
-                         ZooKeeper does not know; read it with `zurau dump-log`, or remove it.",
-                        directory.path
-                    )
-                })
-            })
-        });
-        join_all(notes).await.into_iter().flatten().collect()
+    /// A problem for each range of damaged records, and a note for all that a broker has set aside.
+    pub async fn storage_remarks(&self) -> (Vec<String>, Vec<String>) {
+        let (mut problems, mut notes) = (Vec::new(), Vec::new());
+        let Some(admin) = &self.admin else { return (problems, notes) };
+        let ask = async |&id| (id, best_effort(admin.log_dirs(id)).await.unwrap_or_default());
+        for (id, directories) in join_all(self.snapshot.brokers.keys().map(ask)).await {
+            let listed =
+                directories.iter().flat_map(|it| it.strays.iter().map(|stray| (&it.path, stray)));
+            for (path, (name, bytes)) in listed {
+                match Notice::parse(name) {
+                    Some((partition, Notice::Damaged { first, last })) => problems.push(format!(
+                        "Offsets {first} to {last} of {partition} are damaged on broker {id}, and \
+                         no other replica has given a sound copy so far; start any that is down, \
+                         or give the records up with `zurau configs --entity-type brokers \
+                         --entity-default --alter --add-config {}={partition}@{first}`.",
+                        keys::ZURAU_LOG_DISCARD_DAMAGED.name
+                    )),
+                    Some((partition, Notice::Truncated(it))) => notes.push(format!(
+                        "Broker {id} has set aside {} ({bytes} bytes): offsets {} to {}, which were \
+                         cut off {partition} though they may have been acknowledged; read them with \
+                         `zurau dump-log` before retention removes them.",
+                        it.path(&Path::new(path).join(partition.to_string())).display(),
+                        it.first,
+                        it.last
+                    )),
+                    None => notes.push(format!(
+                        "Broker {id} has set aside {path}/{name} ({bytes} bytes), a log that \
+                         ZooKeeper does not know; read it with `zurau dump-log`, or remove it."
+                    )),
+                }
+            }
+        }
+        (problems, notes)
     }
 }

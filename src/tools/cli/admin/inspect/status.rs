@@ -113,17 +113,17 @@ impl Status {
         let admin = flags.brokers(target).await?;
         let inspection = Inspection::of(target, admin, &target.topic_names().await?).await?;
         let snapshot = &inspection.snapshot;
-        let (mut problems, strays, brokers, elected) = tokio::join!(
+        let (mut problems, (damage, set_aside), brokers, elected) = tokio::join!(
             inspection.zookeeper_refusals(target),
-            inspection.strays(),
+            inspection.storage_remarks(),
             brokers(&inspection, target),
             inspection.ask_zookeeper(target, async |zookeeper| zookeeper.controller().await)
         );
         // A broker names the last controller that it heard from; ZooKeeper knows better.
         let controller = elected.map_or(snapshot.controller, |it| it.map(|it| it.broker));
         let (further, mut notes) = remarks(&inspection, controller, &brokers);
-        problems.extend(further);
-        notes.extend(strays);
+        problems.extend(further.into_iter().chain(damage));
+        notes.extend(set_aside);
 
         let mut troubles: BTreeMap<Diagnosis, Vec<TopicPartition>> = BTreeMap::new();
         for topic in snapshot.topics.iter().filter(|topic| !topic.marked_for_deletion) {
