@@ -5,12 +5,13 @@ import ssl
 
 import pytest
 
-from harness import Error, Wire, free_port, zurau
+from harness import Error, Wire, free_port, run, zurau
 from harness.certificates import STORE_PASSWORD, Workshop
 
 NEW_KEY = "keytool -genkeypair -keypass $P -dname CN=localhost"
 EXPORT = "openssl pkcs12 -export -passout pass:$P -inkey own.key -in own.crt"
 TRUST_CA = "keytool -importcert -alias CARoot -file ca.crt"
+HAS_DSA_SUITES = "DHE-DSS" in run("openssl", "ciphers", "ALL").stdout
 
 
 @pytest.fixture
@@ -166,7 +167,10 @@ def tls_1_3_alone(shop):
     [
         kafkas_manual,
         one_pkcs12_file_for_both,
-        the_dsa_key_of_java_8,
+        pytest.param(
+            the_dsa_key_of_java_8,
+            marks=pytest.mark.skipif(not HAS_DSA_SUITES, reason="OpenSSL has no suite for DSA"),
+        ),
         one_pkcs12_file_of_java_8,
         one_pkcs12_file_under_triple_des,
         p521,
@@ -190,6 +194,12 @@ def test_what_guides_make_works_between_brokers_and_for_tools(new_cluster, shop,
     cluster.assert_replicas_identical(topic)
     listed = list_topics(shop, cluster[1], settings)
     assert topic in listed.stdout, listed.stderr
+
+
+@pytest.mark.skipif(HAS_DSA_SUITES, reason="OpenSSL has suites for DSA")
+def test_a_dsa_key_is_refused_with_the_cause_where_openssl_cannot_use_it(new_cluster, shop):
+    message = with_tls(new_cluster, the_dsa_key_of_java_8(shop))[1].fail_to_start()
+    assert "own.jks" in message and "its key is DSA" in message
 
 
 def test_self_signed_brokers_of_one_name_trust_each_other_and_no_third(new_cluster, shop):

@@ -14,6 +14,7 @@ use itertools::Itertools;
 use openssl::bn::BigNum;
 use openssl::dh::Dh;
 use openssl::error::ErrorStack;
+use openssl::pkey::Id;
 use openssl::ssl::{
     self, Ssl, SslContext, SslContextBuilder, SslMethod, SslMode, SslOptions, SslVerifyMode,
     SslVersion, cipher_name,
@@ -257,6 +258,11 @@ impl TlsOptions {
         self.choose_versions_and_suites(&mut builder)?;
         if let Some(store) = &self.keystore {
             let identity = store.identity(self.key_password.as_deref())?;
+            if identity.key.id() == Id::DSA && !has_dsa_suites()? {
+                let lack = "its key is DSA, for which this system's OpenSSL has no cipher suite; \
+                    make an RSA or EC key";
+                return Err(store.unusable(lack.into()));
+            }
             present(&mut builder, identity).map_err(|errors| store.unusable(describe(&errors)))?;
         }
         Ok(builder)
@@ -292,6 +298,11 @@ impl TlsOptions {
         builder.set_min_proto_version(if tls12 { older } else { newer })?;
         Ok(builder.set_max_proto_version(if tls13 { newer } else { older })?)
     }
+}
+
+/// Some systems take them out of their OpenSSL.
+fn has_dsa_suites() -> Result<bool, ErrorStack> {
+    Ok(SslContext::builder(SslMethod::tls())?.set_cipher_list("kDHE+aDSS").is_ok())
 }
 
 fn present(builder: &mut SslContextBuilder, identity: Identity) -> Result<(), ErrorStack> {
