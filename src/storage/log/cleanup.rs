@@ -129,6 +129,8 @@ impl Log {
         let mut state = self.open_state()?;
         let count = state.contents.floor(log_start);
         let old: Vec<Segment> = state.contents.segments.drain(..count).collect();
+        // The damage at which the cleaner stopped may go with them.
+        state.compaction.given_up &= old.is_empty();
         drop(state);
         if !old.is_empty() {
             log_dir.offline_on_any_error(self.discard(&old))?;
@@ -241,6 +243,7 @@ impl Compaction {
         self.first_dirty = self.first_dirty.min(end);
         self.untruncated = self.untruncated.min(end);
         self.restored_at = end;
+        self.given_up = false;
     }
 }
 

@@ -52,10 +52,11 @@ impl Log {
             waiting: listing.offsets(FileKind::Log, Stage::Live).into_iter().collect(),
             index_interval: config.index_interval_bytes,
             checked_bytes: 0,
+            has_cut_tail: false,
         };
         let trusted_end = if clean_shutdown { Offset(i64::MAX) } else { stored.recovery_point };
         let recovery_point = loader.load(trusted_end, !clean_shutdown)?;
-        let Loader { mut contents, checked_bytes, .. } = loader;
+        let Loader { mut contents, checked_bytes, has_cut_tail, .. } = loader;
 
         let (from, to) = (recovery_point, contents.end);
         if checked_bytes > 0 {
@@ -67,6 +68,7 @@ impl Log {
             decision::record(&Decision::SyncedRecordsMissing { partition, from, to });
         }
         let is_in_doubt = has_lost_page_cache
+            || has_cut_tail
             || contents.segments.is_empty()
             || to < stored.recovery_point.max(stored.high_watermark)
             || contents.path.join(DOUBT_FILE).exists();
@@ -113,6 +115,7 @@ struct Loader {
     waiting: VecDeque<Offset>,
     index_interval: u64,
     checked_bytes: u64,
+    has_cut_tail: bool,
 }
 
 impl Loader {
@@ -138,6 +141,10 @@ impl Loader {
 
         if let Some(damage) = self.check_unsynced(synced_end, can_continue)? {
             let later_segments = self.waiting.len();
+            // A flipped bit can look like a torn write, and the checkpoints lag behind what was
+            // acknowledged. The doubt comes first, because the cut removes the reason for it.
+            self.has_cut_tail = true;
+            if_space(disk::create(&self.contents.path.join(DOUBT_FILE)))?;
             if_space(self.set_aside_sound_rest())?;
             self.cut()?;
             decision::record(&Decision::TailCut { damage, later_segments });

@@ -202,4 +202,8 @@ fn a_damaged_log_is_left_as_it_is() {
     assert_eq!((clean(&store, NOW), store.segments()), (0, vec![0, 1, 2, 3]));
     assert!(was_decided(&[store.setup.root.path().to_str().unwrap(), "will not be compacted"]));
     assert!(store.manager.get(&orders(0)).is_some());
+
+    store.log.truncate_to(Offset(2)).unwrap();
+    store.write("x=2");
+    assert_eq!(clean(&store, NOW), 1, "the damage is gone");
 }

@@ -96,4 +96,5 @@ fn recovery_sets_aside_the_sound_batches_behind_unsynced_damage() {
     let store = setup.start();
     assert_eq!(store.log.offsets().log_end, Offset(3));
     assert_eq!(set_aside_offsets(&store), (3..25).collect_vec());
+    assert!(store.log.is_in_doubt(), "they may have been acknowledged since the last checkpoint");
 }
