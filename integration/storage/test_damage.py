@@ -104,6 +104,18 @@ def test_without_a_sound_copy_the_offsets_are_named_and_can_be_given_up(new_clus
     assert "damaged" not in cluster.tool("status", check=False).stdout
 
 
+def test_a_follower_that_stops_at_the_damage_counts_as_having_no_copy(new_cluster):
+    cluster = new_cluster(2, {"zurau.log.check.bytes.per.second": 0}, controller=1)
+    topic = filled_topic(cluster, [1, 2])
+    cluster[2].stop()
+    cluster[2].empty_disks()
+    flip(cluster[1], topic, 5, IN_A_VALUE)
+
+    cluster[2].start()
+
+    cluster[1].wait_for_log("no replica has a sound copy of offsets 5 to 5")
+
+
 def test_committed_records_that_an_unclean_election_cuts_off_are_set_aside(new_cluster):
     cluster = new_cluster(2, {"log.retention.check.interval.ms": 50})
     config = SMALL_SEGMENTS | {"unclean.leader.election.enable": True}

@@ -9,6 +9,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::fetch_response::PartitionData;
 use tokio::task::block_in_place;
 use zurau_client::{ClientError, Connection, ConnectionOptions, flatten};
 use zurau_storage::{DamagedRange, Log, LogManager, Repair, RepairError, StorageError};
@@ -44,6 +45,8 @@ enum Failure {
     Refused(#[from] ErrorCode),
     #[error("it does not yet know the records to be committed")]
     Uncommitted,
+    #[error("it has the records, but answers {0} for the later ones that may replace them")]
+    LaterRecordsRefused(ErrorCode),
     #[error(transparent)]
     Copy(#[from] RepairError),
 }
@@ -57,7 +60,7 @@ impl Failure {
                 matches!(code, CorruptMessage | KafkaStorageError | OffsetOutOfRange)
             }
             Self::Copy(error) => !matches!(error, RepairError::Storage(_)),
-            Self::Unreachable(_) | Self::Uncommitted => false,
+            Self::Unreachable(_) | Self::Uncommitted | Self::LaterRecordsRefused(_) => false,
         }
     }
 }
@@ -150,20 +153,35 @@ impl Repairer {
             .between_brokers(InterBrokerVersion::of(&self.settings.current()));
         let mut connection = Connection::open(address, &options).await?;
         while let Some(wanted) = repair.wanted() {
-            let response = connection.call(&request(id, wanted.start)).await?;
-            outcome(response.error_code)?;
-            let topics = response.responses.iter().map(|it| (it.topic.as_str(), &it.partitions));
-            // A Java broker leaves the partition out while it throttles.
-            let answer = flatten(topics, |it| (it.partition_index, it.clone())).next();
-            let (_, answer) = answer.ok_or(ErrorCode::RequestTimedOut)?;
-            outcome(answer.error_code)?;
+            let has_range = repair.has_range();
+            let refused = if has_range { Failure::LaterRecordsRefused } else { Failure::Refused };
+            let answer = fetch(&mut connection, id, wanted.start).await?;
+            outcome(answer.error_code).map_err(refused)?;
             if Offset(answer.high_watermark) < wanted.end {
-                return Err(Failure::Uncommitted);
+                // A follower that has stopped at this very damage will never know them committed.
+                let at_end = fetch(&mut connection, id, wanted.end).await?;
+                return Err(match outcome(at_end.error_code) {
+                    Err(code @ ErrorCode::OffsetOutOfRange) => refused(code),
+                    _ => Failure::Uncommitted,
+                });
             }
             block_in_place(|| repair.add(&answer.records.unwrap_or_default()))?;
         }
         Ok(block_in_place(|| repair.finish(Some(source)))?)
     }
+}
+
+async fn fetch(
+    connection: &mut Connection,
+    id: &TopicPartition,
+    offset: Offset,
+) -> Result<PartitionData, Failure> {
+    let response = connection.call(&request(id, offset)).await?;
+    outcome(response.error_code)?;
+    let topics = response.responses.iter().map(|it| (it.topic.as_str(), &it.partitions));
+    let answer = flatten(topics, |it| (it.partition_index, it.clone())).next();
+    // A Java broker leaves the partition out while it throttles.
+    Ok(answer.ok_or(ErrorCode::RequestTimedOut)?.1)
 }
 
 fn request(id: &TopicPartition, offset: Offset) -> FetchRequest {

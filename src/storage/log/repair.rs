@@ -128,10 +128,15 @@ impl Repair {
     /// committed. `None` once the copy is complete.
     pub fn wanted(&self) -> Option<Range<Offset>> {
         let mut end = self.range.offsets.end;
-        if self.next >= end && !self.is_same_size() {
+        if self.has_range() && !self.is_same_size() {
             end = self.clean_end.unwrap_or(end);
         }
         Some(self.next..end).filter(|wanted| !wanted.is_empty())
+    }
+
+    /// Whether the damaged range itself has been read.
+    pub fn has_range(&self) -> bool {
+        self.next >= self.range.offsets.end
     }
 
     fn is_same_size(&self) -> bool {
