@@ -8,7 +8,9 @@
 //! - Handle the new fields in the API's handler, under `src/broker/server/handlers/`. Fetch
 //!   responses are written by `fetch.rs` in this folder.
 //! - Raise `client` if the tools are to send it, and see [`InterBrokerVersion::version_of`] if
-//!   brokers are.
+//!   brokers are. A version that only brokers may use goes in [`Api::broker_only_version`].
+//! - `integration/api/test_api_metadata.py` compares the served versions with Kafka 2.4.1's, so
+//!   name the difference there.
 
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{HeaderVersion, Request};
@@ -22,7 +24,7 @@ pub const VERIFY_ONLY_VERSION: i16 = 4;
 /// One API. Its oldest version is always 0.
 pub struct Api {
     pub key: i16,
-    /// The newest version that a broker advertises and answers.
+    /// The newest version that a broker offers to clients.
     pub served_version: i16,
     /// The newest version that the tools and the console ask for.
     pub client_version: i16,
