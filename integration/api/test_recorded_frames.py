@@ -100,7 +100,12 @@ def test_a_broker_obeys_a_java_controller(java_controller):
 
 def test_a_replica_that_a_java_controller_adds_and_then_stops_keeps_its_files(java_controller):
     controller = java_controller(3)
-    controller.command("leader-and-isr-reassign")
+    # The new log is in doubt, which it reports in a tagged field that Java skips.
+    report = b'{"is_in_doubt":true,"last_epoch":null,"high_watermark":0,"log_end":0}'
+    tagged_fields = b"\x01\xa4\xbc\x01" + bytes([len(report)]) + report
+    expected = controller.recorded("leader-and-isr-reassign")[1]
+    expected[-2:-1] = tagged_fields
+    assert controller.send("leader-and-isr-reassign") == expected
     controller.command("stop-replica-shutdown")
     assert controller.broker.partition_dir("moved").exists()
 
