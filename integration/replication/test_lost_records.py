@@ -111,6 +111,24 @@ def test_after_a_kill_the_last_member_of_the_isr_leads_at_once(new_cluster):
     assert cluster.values(topic) == [b"first", b"second"]
 
 
+def test_a_new_leader_appends_only_after_its_followers_have_had_to_truncate(new_cluster):
+    cluster = new_cluster(3, {"replica.lag.time.max.ms": 600_000}, controller=2)
+    topic = cluster.create_topic(assignment=[[1, 2, 3]])
+    cluster.write(topic, [b"first"])
+    cluster[3].freeze()
+    cluster[1].crash()
+    cluster[2].wait_for_log(f"{topic}-0: leading from offset 1")
+
+    with cluster[2].wire() as wire:
+        early = wire.produce(topic, batch([b"early"]), timeout_ms=50)
+        assert early.error_code == Error.REQUEST_TIMED_OUT
+        wire.send_produce(topic, batch([b"held"]))
+        cluster[3].thaw()
+        assert wire.receive_produce().error_code == Error.NONE
+
+    assert cluster.values(topic) == [b"first", b"held"]
+
+
 def test_a_replica_that_was_long_away_revives_no_deleted_key_and_no_aborted_record(new_cluster):
     one_copy = {"transaction.state.log.replication.factor": 1, "transaction.state.log.min.isr": 1}
     settings = {**SETTINGS, **one_copy}

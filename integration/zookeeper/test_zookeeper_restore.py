@@ -134,7 +134,7 @@ def test_a_restore_deletes_nothing_and_can_be_repeated(new_cluster, tmp_path):
     generated = cluster.zk.set("/brokers/seqid", b"").version
     assert "newer than the copy" in refusal(cluster, export)
     cluster.zookeeper_tool("metadata", "--export", export)
-    (broker.partition_dir(marked) / "leader-epoch-checkpoint").write_text("0\n1\n5000000 0\n")
+    (broker.partition_dir(marked) / "leader-epoch-checkpoint").write_text("0\n2\n0 0\n5000000 100\n")
 
     cluster.zk.create("/brokers/ids/9", ephemeral=True)
     assert "Broker 9 is registered" in refusal(cluster, export)
@@ -172,6 +172,29 @@ def test_a_restore_deletes_nothing_and_can_be_repeated(new_cluster, tmp_path):
     recover(cluster, "--restore", export, broker.log_dir)
     assert cluster.values(marked) == cluster.values(later) == RECORDS
     assert len(strays(broker)) == 1
+
+
+def test_an_emptied_disk_is_not_trusted_with_a_restored_topic(new_cluster, private_zookeeper):
+    cluster = new_cluster(2, {"controlled.shutdown.enable": False}, zookeeper=private_zookeeper)
+    # The topic gets a higher zxid than the new ZooKeeper will reach.
+    for write in [cluster.zk.set_async("/", b"") for _ in range(2000)]:
+        write.get()
+    topic = cluster.create_topic(assignment=[[1, 2]])
+    cluster.write(topic, RECORDS)
+    wait_until_copied(cluster[2], f"/brokers/topics/{topic}/partitions/0/state")
+    cluster[2].stop()
+    cluster[1].stop()
+    cluster[1].empty_disks()
+    replace_data(private_zookeeper, None)
+    look_afresh(cluster)
+    cluster.zookeeper_tool("metadata", "--restore", cluster[2].log_dir)
+
+    cluster[1].start()
+    cluster[1].wait_for_log(f"{topic}-0: refusing to lead")
+    cluster[2].start()
+
+    cluster.assert_replicas_identical(topic)
+    assert cluster.values(topic) == RECORDS
 
 
 def test_the_copy_follows_states_and_what_no_notification_announces(new_cluster):

@@ -393,6 +393,10 @@ impl ReplicaLog for Log {
         latest.filter(|_| !self.is_sabotaged(Sabotage::TruncationByEpoch))
     }
 
+    fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.contents.borrow().epochs.at(offset)
+    }
+
     fn end_offset_for_epoch(&self, epoch: LeaderEpoch) -> Option<(LeaderEpoch, Offset)> {
         let it = self.contents.borrow();
         it.epochs.end_of(epoch, it.end())

@@ -197,7 +197,7 @@ impl Znodes {
     pub fn topic(&self, name: &TopicName) -> Option<StoredTopic> {
         let assignment = Some(self.assignments.get(name)?.clone());
         let incarnation = TopicIncarnation { zxid: self.births[name], ..Default::default() };
-        Some(StoredTopic { incarnation, assignment })
+        Some(StoredTopic { incarnation, created: incarnation.zxid, assignment })
     }
 
     pub fn announce_isr_change(&mut self, id: &TopicPartition) {

@@ -60,6 +60,9 @@ impl ReplicaAssignment {
 #[derive(Clone, Debug)]
 pub struct StoredTopic {
     pub incarnation: TopicIncarnation,
+    /// The write that created its znode. A restored topic's incarnation is of another ZooKeeper, so
+    /// only this can be compared with a broker epoch.
+    pub created: Zxid,
     /// `None` if the topic's znode is malformed.
     pub assignment: Option<Versioned<TopicAssignment>>,
 }
@@ -114,7 +117,7 @@ impl Zookeeper {
         let stored = found.into_iter().map(|(topic, (stat, assignment))| {
             let incarnation =
                 restored.remove(&topic).unwrap_or(TopicIncarnation::of(&stat, origin.time_ms));
-            (topic, StoredTopic { incarnation, assignment })
+            (topic, StoredTopic { incarnation, created: Zxid(stat.czxid), assignment })
         });
         Ok(stored.collect())
     }

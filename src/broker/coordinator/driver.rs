@@ -67,7 +67,7 @@ pub(super) async fn drive<C: Coordinator>(
     mut jobs: mpsc::Receiver<Job<C>>,
 ) {
     let stored = load::<C>(log.clone(), status.epoch(), setup.load_buffer).await;
-    if setup.resumes_when_committed && !all_committed(&setup.replicas, log.partition()).await {
+    if !is_ready(&setup, log.partition()).await {
         return;
     }
     let mut coordinator = C::resume(stored, setup.settings.clone(), now());
@@ -173,7 +173,11 @@ fn is_below_min_isr(result: Result<(), ErrorCode>) -> bool {
     matches!(result, Err(ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend))
 }
 
-async fn all_committed(replicas: &ReplicaManager, id: &TopicPartition) -> bool {
-    let Ok(partition) = replicas.get(id) else { return false };
-    partition.all_committed().await
+/// Waits until a coordinator that has loaded may serve. False if it never may.
+async fn is_ready<C: Coordinator>(setup: &Setup<C>, id: &TopicPartition) -> bool {
+    let Ok(partition) = setup.replicas.get(id) else { return false };
+    if setup.acks == Acks::All {
+        partition.writes_released().await;
+    }
+    !setup.resumes_when_committed || partition.all_committed().await
 }

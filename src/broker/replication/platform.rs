@@ -147,6 +147,7 @@ pub trait ReplicaLog: 'static {
     fn raise_log_start(&self, offset: Offset);
     fn begin_epoch(&self, epoch: LeaderEpoch);
     fn latest_epoch(&self) -> Option<LeaderEpoch>;
+    fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch>;
     fn end_offset_for_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd>;
     fn append_as_leader(
         &self,

@@ -237,6 +237,7 @@ impl ReplicaLog for Log {
         fn raise_log_start(offset: Offset);
         fn begin_epoch(epoch: LeaderEpoch);
         fn latest_epoch() -> Option<LeaderEpoch>;
+        fn epoch_at(offset: Offset) -> Option<LeaderEpoch>;
         fn end_offset_for_epoch(epoch: LeaderEpoch) -> Option<EpochEnd>;
         fn start_needed_for(records: &Bytes) -> Option<Offset>;
         fn truncate_to(offset: Offset) -> Stored;

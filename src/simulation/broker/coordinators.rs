@@ -122,6 +122,7 @@ async fn drive<C: SimulatedCoordinator>(
     let (mut stored, batches) =
         (C::Stored::default(), partition.log().contents.borrow().batches.clone());
     batches.iter().flatten().for_each(|batch| C::replay(&mut stored, &decode(batch)));
+    partition.writes_released().await;
     if C::RESUMES_WHEN_COMMITTED && !partition.all_committed().await {
         return;
     }

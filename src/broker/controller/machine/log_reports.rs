@@ -108,8 +108,9 @@ impl Controller {
             let Some(partition) = self.partitions.get_mut(&id) else { continue };
             let state = partition.state.as_ref().map(|it| &it.value);
             let Some(state) = state.filter(|it| it.leader_epoch == leader_epoch) else {
-                // The request for a later leader epoch is on its way, and will be answered too.
-                is_current &= !report.is_some_and(|it| it.is_in_doubt);
+                // If it is still a replica, it will also answer the request of the later epoch.
+                let is_assigned = partition.assignment.replicas.contains(&broker);
+                is_current &= !(is_assigned && report.is_some_and(|it| it.is_in_doubt));
                 continue;
             };
             if state.leader.is_none() {

@@ -335,8 +335,8 @@ impl<P: Platform> ReplicaManager<P> {
             let is_online = !self.platform().is_offline(id);
             return is_online.then_some(partition).ok_or(ErrorCode::KafkaStorageError);
         }
-        let incarnation =
-            topics.get(&id.topic).ok_or(ErrorCode::UnknownTopicOrPartition)?.incarnation;
+        let topic = topics.get(&id.topic).ok_or(ErrorCode::UnknownTopicOrPartition)?;
+        let incarnation = topic.incarnation;
         let was_missing = self.log(id).is_none();
         let log = self.platform().get_or_create_log(id, self.topic_configs.get(&id.topic), *is_new);
         let log = log.and_then(|log| log.set_topic_incarnation(incarnation).map(|()| log));
@@ -346,7 +346,7 @@ impl<P: Platform> ReplicaManager<P> {
         })?;
         // A controller that takes over cannot tell which replicas are new, but no disk can have lost
         // the log of a topic that was created while this process ran.
-        if was_missing && !fence.is_older_than_process(incarnation) {
+        if was_missing && !fence.is_older_than_process(topic) {
             log.end_doubt();
         }
         // A change of settings may have passed the log by while it was being created.
@@ -439,6 +439,9 @@ impl<P: Platform> ReplicaManager<P> {
             disposals.filter(|(_, it)| matches!(it, Err(_) | Ok(Disposal::KeepWhileInIsr)));
         let staying: BTreeSet<_> = staying.map(|(id, _)| id).collect();
         noted.retain(|id| !staying.contains(id));
+        // If its topic is being deleted, no controller will stop it.
+        let staying = staying.into_iter().cloned().collect_vec();
+        platform.block_in_place(|| self.stop(&staying));
         let (elected, ()) =
             try_join(platform.controller_epoch(), platform.forget_orphans(&noted)).await?;
         fence.controller_elected(elected.unwrap_or_default());
@@ -457,19 +460,26 @@ impl<P: Platform> ReplicaManager<P> {
             try_join3(platform.deletions(), platform.stored_topics(&names), platform.orphans())
                 .await?;
         let noted = BTreeSet::from_iter(noted);
-        let is_assigned = |id: &TopicPartition| {
+        let assigns = |topics: &StoredTopics, id: &TopicPartition| {
             let assignment = topics.get(&id.topic).and_then(|it| it.assignment.as_ref());
             let replicas = assignment.and_then(|it| it.value.get(&id.partition));
-            replicas.is_some_and(|it| it.replicas.contains(&me)) && !noted.contains(id)
+            replicas.is_some_and(|it| it.replicas.contains(&me))
         };
+        let is_assigned = |id: &TopicPartition| assigns(&topics, id) && !noted.contains(id);
         // The ISR matters only for these, and a broker may have thousands of others.
         let doubtful = ids.iter().filter(|id| !is_requested && !is_assigned(id));
-        let states = platform.partition_states(&doubtful.cloned().collect_vec()).await?;
+        let doubtful = doubtful.cloned().collect_vec();
+        let states = platform.partition_states(&doubtful).await?;
+        // The controller may have assigned a dropped replica again before it changed that ISR.
+        let reread = match topics_of(&doubtful) {
+            names if names.is_empty() => StoredTopics::new(),
+            names => platform.stored_topics(&names).await?,
+        };
 
         let decide = |id: &TopicPartition| {
             let evidence = LogEvidence {
                 incarnation: self.incarnation_of(id),
-                topic: topics.get(&id.topic),
+                topic: if assigns(&reread, id) { &reread } else { &topics }.get(&id.topic),
                 is_marked_for_deletion: marked.binary_search(&id.topic).is_ok(),
                 is_noted_as_orphan: noted.contains(id),
                 is_in_isr: states.get(id).is_some_and(|it| it.value.isr.contains(&me)),

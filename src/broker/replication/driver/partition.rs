@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -106,6 +107,9 @@ pub struct Partition<P: Platform> {
     /// Keeps the role from changing during a truncation, which syncs. Taken before `state`.
     transition: Mutex<()>,
     low_watermark_moved: Notify,
+    /// The last [`Effect::HoldWrites`], which every produce reads without taking `state`.
+    holds_writes: AtomicBool,
+    writes_released: Notify,
     sync_queue: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -154,6 +158,7 @@ impl<P: Platform> Partition<P> {
         let replica = Replica::new(context.me, context.max_lag);
         let (produces, subscribers, transition, low_watermark_moved, sync_queue) =
             Default::default();
+        let (holds_writes, writes_released) = Default::default();
         let state = Mutex::new(State { replica, produces, subscribers });
         Arc::new(Self {
             log,
@@ -162,6 +167,8 @@ impl<P: Platform> Partition<P> {
             state,
             transition,
             low_watermark_moved,
+            holds_writes,
+            writes_released,
             sync_queue,
         })
     }
@@ -209,6 +216,10 @@ impl<P: Platform> Partition<P> {
                     self.log.begin_epoch(epoch);
                     self.context.announce_role(self.id(), Some(epoch));
                 }
+                Effect::HoldWrites(holds) => {
+                    self.holds_writes.store(holds, Ordering::SeqCst);
+                    self.writes_released.notify_waiters();
+                }
                 Effect::EndDoubt => self.log.end_doubt(),
                 Effect::EndLeadership => {
                     produces.0.clear();
@@ -254,12 +265,9 @@ impl<P: Platform> Partition<P> {
                 replica.epoch() == given.epoch && (is_in_doubt || given.leader.is_none());
             is_wanted.then(|| {
                 let Offsets { high_watermark, log_end, .. } = self.log.offsets();
-                LogReport {
-                    is_in_doubt,
-                    last_epoch: self.log.latest_epoch(),
-                    high_watermark,
-                    log_end,
-                }
+                // An epoch in which this replica led but appended nothing proves nothing.
+                let last_epoch = self.log.epoch_at(log_end - 1).or(self.log.latest_epoch());
+                LogReport { is_in_doubt, last_epoch, high_watermark, log_end }
             })
         })
     }
@@ -284,6 +292,22 @@ impl<P: Platform> Partition<P> {
 
     pub(super) fn isr_change_ended(self: &Arc<Self>, change: IsrChange, outcome: StateOutcome) {
         self.handle(|state, log, now| state.replica.isr_change_ended(change, outcome, log, now));
+    }
+
+    /// Whether this is a new leader that takes no write with `acks=all` yet.
+    pub fn holds_writes(&self) -> bool {
+        self.holds_writes.load(Ordering::SeqCst)
+    }
+
+    /// Waits until it takes them, or no longer leads.
+    pub async fn writes_released(&self) {
+        loop {
+            let released = self.writes_released.notified();
+            if !self.holds_writes() {
+                return;
+            }
+            released.await;
+        }
     }
 
     /// Appends batches in one write, if this broker leads (since `epoch`, if that is given).
@@ -495,6 +519,7 @@ impl<P: Platform> Partition<P> {
     ) -> Result<(), FollowerError> {
         let (log, context) = (&self.log, &self.context);
         let bytes = P::Log::record_bytes(&fetched.records);
+        // Only an empty log is restarted here, so no record is removed.
         if let Some(start) = log.start_needed_for(&fetched.records) {
             self.rewrite(epoch, |_| log.truncate_fully_and_start_at(start).map(|()| None))?;
         }

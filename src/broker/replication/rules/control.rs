@@ -64,8 +64,8 @@ impl ControllerFence {
     }
 
     /// Whether a topic may have had a log on this broker before this process started.
-    pub fn is_older_than_process(&self, topic: TopicIncarnation) -> bool {
-        self.first.is_none_or(|first| first.began_after(topic.zxid))
+    pub fn is_older_than_process(&self, topic: &StoredTopic) -> bool {
+        self.first.is_none_or(|first| first.began_after(topic.created))
     }
 
     /// A request for a registration that has ended could bring back a log that the broker is about

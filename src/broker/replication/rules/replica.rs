@@ -14,6 +14,8 @@
 //!   every replica holds which the controller could elect.
 //! - A produce with `acks=all` succeeds only if the ISR has `min.insync.replicas` members, both
 //!   when it is appended and when the high watermark passes it.
+//! - A new leader appends nothing with `acks=all` until every replica that the controller could
+//!   elect has fetched from it. [`super::doubt`] says why.
 //! - A replica that may have lost records leads only if [`may_lead`] allows it.
 //! - Waiting produces fail as soon as the replica stops leading, and so before it can truncate.
 
@@ -39,6 +41,8 @@ pub struct Replica {
     role: Role,
     /// The epoch since which a leader has led without a break.
     leader_since: LeaderEpoch,
+    /// Whether it is a new leader, from which some in-sync follower has yet to fetch.
+    awaits_first_fetches: bool,
     /// The state znode's version as this replica left it when it last led.
     last_written: ZkVersion,
     is_lag_check_scheduled: bool,
@@ -81,6 +85,8 @@ pub struct AppendPermit {
 pub enum Effect {
     /// The replica leads in this epoch from the log's end on.
     BeginEpoch(LeaderEpoch),
+    /// Whether writes with `acks=all` should wait from now on, because they would be refused.
+    HoldWrites(bool),
     /// The log counts as complete from now on.
     EndDoubt,
     /// The replica no longer leads, so the produces that wait fail.
@@ -131,6 +137,7 @@ impl Replica {
             epoch: LeaderEpoch::NONE,
             role: Role::Idle,
             leader_since: LeaderEpoch::NONE,
+            awaits_first_fetches: false,
             last_written: ZkVersion(0),
             is_lag_check_scheduled: false,
             effects: Vec::new(),
@@ -173,6 +180,8 @@ impl Replica {
             // A leader that stays one keeps its log, so what it appended can still be committed.
             if self.leader().is_err() {
                 self.leader_since = epoch;
+                // Before the first leader, no follower has anything to truncate.
+                self.await_first_fetches(epoch > LeaderEpoch(0));
             }
             let log_end = log.offsets.log_end;
             self.role = Role::Leader(Leader::new(given, log_end, self.max_lag, now));
@@ -201,7 +210,14 @@ impl Replica {
             self.last_written = leader.latest_version();
             self.effects.push(Effect::EndLeadership);
         }
+        self.await_first_fetches(false);
         self.effects.extend([Effect::WakeReaders, Effect::LowWatermarkMayHaveMoved]);
+    }
+
+    fn await_first_fetches(&mut self, awaits: bool) {
+        if std::mem::replace(&mut self.awaits_first_fetches, awaits) != awaits {
+            self.effects.push(Effect::HoldWrites(awaits));
+        }
     }
 
     // What a leader does.
@@ -222,6 +238,9 @@ impl Replica {
         };
         if acks == Acks::All && !has_min_isr(leader, log) {
             return Err(ErrorCode::NotEnoughReplicas);
+        }
+        if acks == Acks::All && self.awaits_first_fetches {
+            return Err(ErrorCode::NotLeaderOrFollower);
         }
         leader.appending(log.offsets.log_end, now);
         // A sole replica commits each batch as it is appended.
@@ -310,7 +329,8 @@ impl Replica {
     pub fn advance_high_watermark(&mut self, log: LogState, now: Instant) {
         let Role::Leader(leader) = &self.role else { return };
         let Offsets { high_watermark: current, log_end, .. } = log.offsets;
-        let high_watermark = leader.high_watermark(log_end, now).unwrap_or(current).max(current);
+        let held_by_all = leader.high_watermark(log_end, now);
+        let high_watermark = held_by_all.unwrap_or(current).max(current);
         if high_watermark > current {
             self.effects.push(Effect::RaiseHighWatermark(high_watermark));
         }
@@ -320,6 +340,9 @@ impl Replica {
         if !self.is_lag_check_scheduled && leader.waits_for_followers(log_end, now) {
             self.is_lag_check_scheduled = true;
             self.effects.push(Effect::ScheduleLagCheck);
+        }
+        if held_by_all.is_some() {
+            self.await_first_fetches(false);
         }
     }
 

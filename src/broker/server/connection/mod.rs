@@ -191,12 +191,12 @@ impl Connection {
         let broker = self.broker.clone();
         let mut batcher = ProduceBatcher::new(&broker);
         let other = self.take_produces(&mut batcher);
-        if batcher.needs_verification() {
+        if batcher.must_wait() {
             drop(permit);
             let size = batcher.frame_bytes();
             tokio::select! {
                 biased;
-                () = Box::pin(batcher.verify()) => {}
+                () = Box::pin(batcher.wait()) => {}
                 reason = Box::pin(self.allocation.hold_request(size)) => return Err(reason),
             }
         }

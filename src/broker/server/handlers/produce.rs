@@ -13,6 +13,7 @@ use kafka_protocol::messages::produce_response::{
 use kafka_protocol::messages::{self, ProduceRequest, ProduceResponse};
 use smallvec::SmallVec;
 use tokio::task::block_in_place;
+use tokio::time::timeout_at;
 use zurau_storage::resources::threads::LARGE_PRODUCE_BYTES;
 use zurau_wire::clock;
 use zurau_wire::ids::{CoordinatorEpoch, Offset};
@@ -111,6 +112,12 @@ struct Target {
     needs_verification: bool,
 }
 
+impl Target {
+    fn is_held(&self) -> bool {
+        self.acks == Acks::All && self.partition.holds_writes()
+    }
+}
+
 /// The produces that arrived together on one connection.
 pub struct ProduceBatcher<'a> {
     broker: &'a Broker,
@@ -158,9 +165,31 @@ impl<'a> ProduceBatcher<'a> {
         }
     }
 
-    /// Whether [`Self::verify`] must come before [`Self::append`].
-    pub fn needs_verification(&self) -> bool {
-        !self.unverified.is_empty()
+    /// Whether [`Self::wait`] must come before [`Self::append`].
+    pub fn must_wait(&self) -> bool {
+        !self.unverified.is_empty() || self.batches.iter().any(|(target, _)| target.is_held())
+    }
+
+    pub async fn wait(&mut self) {
+        self.wait_for_new_leaders().await;
+        self.verify().await;
+    }
+
+    /// A new leader holds writes back until its in-sync followers have fetched. An answer would have
+    /// to wait for those anyway, and a refusal would cost the producer its pause between retries.
+    async fn wait_for_new_leaders(&mut self) {
+        for (target, batch) in std::mem::take(&mut self.batches) {
+            let request = &mut self.requests[target.request];
+            let deadline = (request.arrived + request.timeout).into();
+            if target.is_held()
+                && timeout_at(deadline, target.partition.writes_released()).await.is_err()
+            {
+                let answer = answer_at(&mut request.answers, target.place);
+                refuse(answer, ErrorCode::RequestTimedOut, request.version);
+            } else {
+                self.batches.push((target, batch));
+            }
+        }
     }
 
     /// The size of the requests, which stay in memory until they are appended.
@@ -298,7 +327,7 @@ impl<'a> ProduceBatcher<'a> {
     }
 
     /// Asks the coordinators, and refuses the batches for which they do not vouch.
-    pub async fn verify(&mut self) {
+    async fn verify(&mut self) {
         let transactions = &self.broker.transactions;
         let questions = std::mem::take(&mut self.unverified).into_iter();
         let verdicts = questions.map(|(request, (asked, marked_under))| async move {

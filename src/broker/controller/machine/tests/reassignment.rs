@@ -1,5 +1,7 @@
 //! Partitions move to other brokers.
 
+use zurau_wire::ids::LeaderEpoch;
+
 use super::*;
 
 impl TestCluster {
@@ -298,4 +300,29 @@ fn the_answer_to_an_earlier_deletion_does_not_count_for_a_later_one() {
 
     cluster.confirm_deletion(3, "t-0");
     assert!(cluster.znodes.assignments.is_empty());
+}
+
+#[test]
+fn a_late_report_on_a_log_that_the_broker_no_longer_has_holds_up_no_move() {
+    let mut cluster = TestCluster::with_brokers(2).topic("t", &[&[1]]).topic("u", &[&[1]]);
+    cluster.reassign("u-0", Some(&[2])).unwrap();
+    cluster.leader_announces("u-0", &[1, 2]);
+    cluster.reassign("t-0", Some(&[1, 2])).unwrap();
+    cluster.leader_writes("t-0", &[1, 2]);
+    cluster.controller =
+        Controller::from_snapshot(ControllerEpoch(2), POLICY, cluster.znodes.snapshot());
+    let (high_watermark, log_end) = Default::default();
+    let doubt = LogReport { is_in_doubt: true, last_epoch: None, high_watermark, log_end };
+
+    // These are the only answers: broker 1 gets no later request for `u-0`, which has left it.
+    for (broker, reports) in [(1, vec![(id("u-0"), LeaderEpoch(0), Some(doubt))]), (2, vec![])] {
+        let broker = BrokerId(broker);
+        let epoch = cluster.znodes.brokers[&broker].epoch;
+        cluster.controller.handle(Event::LogsReported { broker, epoch, reports });
+        while let Some(request) = cluster.controller.next_request() {
+            cluster.controller.answered(cluster.znodes.perform(request));
+        }
+    }
+
+    assert_eq!(cluster.replicas("t-0"), "[1,2] +[] -[]");
 }
