@@ -42,7 +42,7 @@ pub enum Tool {
     LogDirs(log_dirs::Args),
     /// Show the versions of each request that each broker serves
     BrokerApiVersions(broker_api_versions::Args),
-    /// Let brokers go on after ZooKeeper was restored from an older backup
+    /// Back up or rebuild the cluster's znodes, or accept that ZooKeeper was rolled back
     Metadata(metadata::Args),
     /// Look at the znodes in ZooKeeper
     ZookeeperShell(zookeeper_shell::Args),
