@@ -85,7 +85,9 @@ pub fn parse_file(text: &str) -> Result<BTreeMap<String, Vec<Module>>, Malformed
 /// Skips blanks and comments, and captures a quoted string, a word or any other character.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     let token = r#""(?:\\.|[^"\\\r\n])*"|'(?:\\.|[^'\\\r\n])*'|[\w.$*-]+|."#;
-    Regex::new(&format!(r"\s+|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\z)|({token})")).unwrap()
+    // Java refuses `#`. Only at a line's start can it not be part of a password.
+    let comment = r"(?:\A|[\r\n])[ \t]*#[^\r\n]*|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\z)";
+    Regex::new(&format!(r"{comment}|\s|({token})")).unwrap()
 });
 
 struct Parser<'a> {
@@ -191,6 +193,13 @@ mod tests {
         let sections = parse_file("// users\rA {\r m required a=\"b\"; // one\r};\r").unwrap();
         assert_eq!(sections["A"][0].options["a"], "b");
         assert_eq!(parse_file("A {\r m required\r a=;").err().unwrap().line, 3);
+    }
+
+    #[test]
+    fn a_hash_begins_a_comment_only_at_the_start_of_a_line() {
+        let sections = parse_file("# users\nA {\r\n  # a=c\r\n m required a=b; };").unwrap();
+        assert_eq!(sections["A"][0].options["a"], "b");
+        assert!(parse_setting("m required a=b#c\n;").is_err());
     }
 
     #[test]
