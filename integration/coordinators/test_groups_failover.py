@@ -48,6 +48,12 @@ def test_a_new_coordinator_loads_to_the_log_end_and_not_to_the_watermark(new_clu
     with heir.wire() as wire:
         assert wire.fetch(OFFSETS_TOPIC, 0, partition).high_watermark == 0
 
+    # The new leader holds a commit back until its follower has fetched.
+    assert group.commit(topic, 6) == Error.REQUEST_TIMED_OUT
+    laggard.thaw()
+    wait_until(lambda: group.commit(topic, 7) == Error.NONE, "a commit to succeed")
+    assert group.offsets() == {(topic, 0): 7}
+
 
 def test_a_rebalance_outlives_a_follower_but_not_its_coordinator(new_cluster):
     cluster = new_cluster()

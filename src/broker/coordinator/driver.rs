@@ -1,15 +1,16 @@
 //! The task that runs one coordinator: it feeds it requests and time, and carries out its effects.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, sleep_until};
+use tokio::time::{sleep, sleep_until, timeout_at};
 use zurau_storage::Log;
 use zurau_wire::clock;
 use zurau_wire::decision;
@@ -67,18 +68,21 @@ pub(super) async fn drive<C: Coordinator>(
     mut jobs: mpsc::Receiver<Job<C>>,
 ) {
     let stored = load::<C>(log.clone(), status.epoch(), setup.load_buffer).await;
-    if !is_ready(&setup, log.partition()).await {
+    let Ok(partition) = setup.replicas.get(log.partition()) else { return };
+    if setup.resumes_when_committed && !partition.all_committed().await {
         return;
     }
     let mut coordinator = C::resume(stored, setup.settings.clone(), now());
     status.is_loaded.store(true, Ordering::Relaxed);
 
     let (mut writes, mut tasks) = (FuturesOrdered::new(), FuturesUnordered::new());
+    // The entries that wait until a new leader takes writes, each with its deadline.
+    let mut held = VecDeque::new();
     loop {
         for effect in coordinator.take_effects() {
             match effect {
                 Effect::Write(entry) => {
-                    writes.push_back(setup.write(log.partition(), &entry, &status))
+                    held.push_back((Instant::now() + setup.write_timeout, entry))
                 }
                 Effect::Decide(decided) => decision::record(&decided),
                 Effect::Run(task) => {
@@ -86,7 +90,17 @@ pub(super) async fn drive<C: Coordinator>(
                 }
             }
         }
+        if !partition.holds_writes() {
+            for (_, entry) in held.drain(..) {
+                writes.push_back(setup.write(log.partition(), &entry, &status));
+            }
+        }
+        let release = held.front().map(|it| timeout_at(it.0.into(), partition.writes_released()));
         tokio::select! {
+            Some(released) = OptionFuture::from(release) => if released.is_err() {
+                held.pop_front();
+                coordinator.written(Err(ErrorCode::RequestTimedOut), now());
+            },
             job = jobs.recv() => match job {
                 Some(job) => job(&mut coordinator, now()),
                 None => return,
@@ -171,13 +185,4 @@ pub fn append(
 
 fn is_below_min_isr(result: Result<(), ErrorCode>) -> bool {
     matches!(result, Err(ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend))
-}
-
-/// Waits until a coordinator that has loaded may serve. False if it never may.
-async fn is_ready<C: Coordinator>(setup: &Setup<C>, id: &TopicPartition) -> bool {
-    let Ok(partition) = setup.replicas.get(id) else { return false };
-    if setup.acks == Acks::All {
-        partition.writes_released().await;
-    }
-    !setup.resumes_when_committed || partition.all_committed().await
 }
