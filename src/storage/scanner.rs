@@ -91,6 +91,19 @@ impl Scanner {
         Ok(Some(header))
     }
 
+    /// Whether the whole range is the start of one batch, whose write was cut short.
+    pub fn is_unfinished_batch(&mut self) -> Result<bool> {
+        let (start, left) = (self.position(), self.end - self.position());
+        let prefix = self.fill(start, left.min(BatchHeader::SIZE as u64))?;
+        match BatchHeader::parse(&self.buffer[prefix]) {
+            Ok(header) if header.size as u64 > left => {
+                let bytes = self.fill(start, left)?;
+                Ok(header.is_unfinished(&self.buffer[bytes]))
+            }
+            parsed => Ok(matches!(parsed, Err(Corrupt::Truncated))),
+        }
+    }
+
     /// The header behind the current batch, if the bytes there look like one.
     pub fn peek(&mut self) -> Result<Option<BatchHeader>> {
         let left = self.end.saturating_sub(self.current.end);

@@ -52,11 +52,11 @@ impl Log {
             waiting: listing.offsets(FileKind::Log, Stage::Live).into_iter().collect(),
             index_interval: config.index_interval_bytes,
             checked_bytes: 0,
-            has_cut_tail: false,
+            has_cut_records: false,
         };
         let trusted_end = if clean_shutdown { Offset(i64::MAX) } else { stored.recovery_point };
         let recovery_point = loader.load(trusted_end, !clean_shutdown)?;
-        let Loader { mut contents, checked_bytes, has_cut_tail, .. } = loader;
+        let Loader { mut contents, checked_bytes, has_cut_records, .. } = loader;
 
         let (from, to) = (recovery_point, contents.end);
         if checked_bytes > 0 {
@@ -68,7 +68,7 @@ impl Log {
             decision::record(&Decision::SyncedRecordsMissing { partition, from, to });
         }
         let is_in_doubt = has_lost_page_cache
-            || has_cut_tail
+            || has_cut_records
             || contents.segments.is_empty()
             || to < stored.recovery_point.max(stored.high_watermark)
             || contents.path.join(DOUBT_FILE).exists();
@@ -115,7 +115,7 @@ struct Loader {
     waiting: VecDeque<Offset>,
     index_interval: u64,
     checked_bytes: u64,
-    has_cut_tail: bool,
+    has_cut_records: bool,
 }
 
 impl Loader {
@@ -141,11 +141,16 @@ impl Loader {
 
         if let Some(damage) = self.check_unsynced(synced_end, can_continue)? {
             let later_segments = self.waiting.len();
-            // A flipped bit can look like a torn write, and the checkpoints lag behind what was
-            // acknowledged. The doubt comes first, because the cut removes the reason for it.
-            self.has_cut_tail = true;
-            if_space(disk::create(&self.contents.path.join(DOUBT_FILE)))?;
-            if_space(self.set_aside_sound_rest())?;
+            let sound_end = self.end_of_sound_rest()?;
+            // The checkpoints lag behind what was acknowledged. The doubt comes first, because the
+            // cut removes the reason for it.
+            self.has_cut_records = sound_end.is_some() || !self.ends_in_unfinished_write()?;
+            if self.has_cut_records {
+                if_space(disk::create(&self.contents.path.join(DOUBT_FILE)))?;
+            }
+            if let Some(end) = sound_end {
+                if_space(self.set_aside_rest(end))?;
+            }
             self.cut()?;
             decision::record(&Decision::TailCut { damage, later_segments });
         }
@@ -247,9 +252,19 @@ impl Loader {
         Ok(())
     }
 
-    /// Sets aside what has not been loaded, if there is a sound batch in it. A torn write has none
-    /// behind it, but a flipped bit has.
-    fn set_aside_sound_rest(&self) -> Result<()> {
+    /// Whether all that has not been loaded is the start of one batch, as `kill -9` can leave it.
+    fn ends_in_unfinished_write(&self) -> Result<bool> {
+        let Segment { file, base, size: start, .. } = self.contents.active();
+        let rest = *start..disk::size(file.path())?;
+        if rest.is_empty() || !self.waiting.is_empty() {
+            return Ok(false);
+        }
+        Scanner::new(file.file()?, file.path(), *base, rest).is_unfinished_batch()
+    }
+
+    /// Where the sound batches end that have not been loaded, if there are any. A torn write has
+    /// none behind it, but a flipped bit has.
+    fn end_of_sound_rest(&self) -> Result<Option<Offset>> {
         let (active, folder, first) =
             (self.contents.active(), &self.contents.path, self.contents.end);
         let later = self.waiting.iter().rev().map(|&base| (base, 0));
@@ -262,12 +277,17 @@ impl Loader {
                 end = found.map_or(end, |batch| batch.header.next_offset());
             }
             if end > first {
-                let tail = Some((active, active.size..disk::size(active.file.path())?));
-                let segments = self.waiting.iter().copied().collect();
-                return Removed { folder, offsets: first..end, tail, segments }.set_aside();
+                return Ok(Some(end));
             }
         }
-        Ok(())
+        Ok(None)
+    }
+
+    fn set_aside_rest(&self, end: Offset) -> Result<()> {
+        let (active, folder) = (self.contents.active(), &self.contents.path);
+        let tail = Some((active, active.size..disk::size(active.file.path())?));
+        let segments = self.waiting.iter().copied().collect();
+        Removed { folder, offsets: self.contents.end..end, tail, segments }.set_aside()
     }
 
     /// Durably removes every segment and byte that has not been loaded into `contents`.

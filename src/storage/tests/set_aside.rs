@@ -96,5 +96,23 @@ fn recovery_sets_aside_the_sound_batches_behind_unsynced_damage() {
     let store = setup.start();
     assert_eq!(store.log.offsets().log_end, Offset(3));
     assert_eq!(set_aside_offsets(&store), (3..25).collect_vec());
-    assert!(store.log.is_in_doubt(), "they may have been acknowledged since the last checkpoint");
+}
+
+#[test]
+fn a_cut_puts_the_log_in_doubt_unless_it_removes_only_an_unfinished_write() {
+    let is_in_doubt_after = |change: fn(&mut Vec<u8>)| {
+        let store = Store::new(&[]);
+        store.log.end_doubt();
+        store.fill(4);
+        let setup = store.kill();
+        edit(&setup.file(FileKind::Log, 0), change);
+        let store = setup.start();
+        assert!(store.log.offsets().log_end < Offset(4));
+        store.log.is_in_doubt()
+    };
+    assert!(!is_in_doubt_after(|bytes| bytes.truncate(390)));
+    assert!(!is_in_doubt_after(|bytes| bytes.truncate(310)));
+    assert!(is_in_doubt_after(|bytes| bytes[390] ^= 1), "a record of the last batch");
+    assert!(is_in_doubt_after(|bytes| bytes[310] ^= 1), "the length of the last batch");
+    assert!(is_in_doubt_after(|bytes| bytes[210] ^= 8), "the length of the batch before it");
 }

@@ -456,6 +456,12 @@ impl BatchHeader {
         }
     }
 
+    /// Whether `bytes`, which begin with this header, are a write that was cut short. If only the
+    /// length is wrong, their checksum fits.
+    pub fn is_unfinished(&self, bytes: &[u8]) -> bool {
+        bytes.len() < self.size && self.checksum_of(bytes) != self.crc
+    }
+
     pub fn next_offset(&self) -> Offset {
         self.last_offset.next()
     }
