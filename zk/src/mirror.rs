@@ -13,7 +13,7 @@ use std::convert::Infallible;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::future::{BoxFuture, OptionFuture, try_join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Notify;
@@ -103,17 +103,21 @@ impl Zookeeper {
         let follow = async {
             let mut mirror = Mirror::new(CopyReader::open(session).await?);
             mirror.read_watched(WATCHED.map(str::to_owned).into()).await?;
+            // A deletion may have ended before its mark was watched.
+            mirror.reader.read_trees(vec![paths::TOPICS.to_owned()]).await?;
             mirror.reader.changed.clear();
             let mut changes = None;
             while !mirror.reader.saw_new_access {
                 mirror.reader.check_cluster(cluster_id).await?;
                 let copy = &mirror.reader.copy;
-                if store(copy, changes.as_ref()) {
+                let is_stored = store(copy, changes.as_ref());
+                if is_stored {
                     self.shared.history.note_copy(copy.position());
                 }
                 sleep(PAUSE).await;
                 self.request_checkpoint_through(copy.position().zxid);
-                changes = Some(mirror.next_changes().await?);
+                let retry_at = (!is_stored).then(|| Instant::now() + RETRY_PAUSE);
+                changes = Some(mirror.next_changes(retry_at).await?).filter(|_| is_stored);
             }
             Ok(())
         };
@@ -160,12 +164,13 @@ impl Mirror {
         Self { reader, watched, watches, stale_states, states_due: Instant::now() }
     }
 
-    /// Waits until the copy has changed.
-    async fn next_changes(&mut self) -> Result<CopyChanges> {
+    /// Waits until the copy has changed, or else until `latest`.
+    async fn next_changes(&mut self, latest: Option<Instant>) -> Result<CopyChanges> {
         let shared = self.reader.zookeeper.shared.clone();
         while self.reader.changed.is_empty() {
             let mut fired = tokio::select! {
                 Some(fired) = self.watches.next() => vec![fired],
+                Some(()) = OptionFuture::from(latest.map(sleep_until)) => break,
                 () = shared.announcements.arrived.notified() => Vec::new(),
                 () = sleep_until(self.states_due), if !self.stale_states.is_empty() => Vec::new(),
             };
