@@ -46,9 +46,16 @@ def every_broker_setting(side: Side) -> None:
         "authorizer.zookeeper.url",
         "super.users",
     ]
+    of_later_kafka = [
+        "ssl.keystore.certificate.chain",
+        "ssl.keystore.key",
+        "ssl.truststore.certificates",
+        "zookeeper.clientCnxnSocket",
+    ]
+    left_out = own_addresses + of_the_authorizer + of_later_kafka
     answer = side.wire().call("DescribeConfigs", 2, **_describing(BROKER, "1", None))
     for each in sorted(answer.results[0].configs, key=lambda each: each.name):
-        if each.name not in own_addresses + of_the_authorizer and "zurau." not in each.name:
+        if each.name not in left_out and not each.name.startswith(("zurau.", "zookeeper.ssl.")):
             side.note(each.name, each.to_dict())
 
 
