@@ -3,7 +3,7 @@
 import struct
 
 from harness import Error, Record, batch, batches_in, string, wait_until
-from harness.coordinators import OFFSETS_TOPIC, Group, Member, home
+from harness.coordinators import OFFSETS_TOPIC, Group, Member, home, partition_errors
 
 
 def replicas_of(group):
@@ -50,6 +50,11 @@ def test_a_new_coordinator_loads_to_the_log_end_and_not_to_the_watermark(new_clu
 
     # The new leader holds a commit back until its follower has fetched.
     assert group.commit(topic, 6) == Error.REQUEST_TIMED_OUT
+    # It queues no marker, behind which a late offset could go unnoticed.
+    topics = [{"name": OFFSETS_TOPIC, "partition_indexes": [partition]}]
+    marker = {"producer_id": 1, "producer_epoch": 0, "coordinator_epoch": 0, "topics": topics}
+    (refused,) = group.call("WriteTxnMarkers", 0, markers=[marker]).markers
+    assert partition_errors(refused) == [Error.NOT_LEADER_FOR_PARTITION]
     laggard.thaw()
     wait_until(lambda: group.commit(topic, 7) == Error.NONE, "a commit to succeed")
     assert group.offsets() == {(topic, 0): 7}

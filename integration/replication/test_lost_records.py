@@ -121,10 +121,9 @@ def test_a_new_leader_appends_only_after_its_followers_have_had_to_truncate(new_
 
     with cluster[2].wire() as wire:
         early = wire.produce(topic, batch([b"early"]), timeout_ms=50)
-        assert early.error_code == Error.REQUEST_TIMED_OUT
-        wire.send_produce(topic, batch([b"held"]))
+        assert early.error_code == Error.NOT_ENOUGH_REPLICAS
         cluster[3].thaw()
-        assert wire.receive_produce().error_code == Error.NONE
+        wait_until(lambda: wire.produce(topic, batch([b"held"])).error_code == 0, "a write")
 
     assert cluster.values(topic) == [b"first", b"held"]
 

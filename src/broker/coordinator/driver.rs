@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, sleep_until, timeout_at};
+use tokio::time::{sleep, sleep_until};
 use zurau_storage::Log;
 use zurau_wire::clock;
 use zurau_wire::decision;
@@ -76,8 +76,9 @@ pub(super) async fn drive<C: Coordinator>(
     status.is_loaded.store(true, Ordering::Relaxed);
 
     let (mut writes, mut tasks) = (FuturesOrdered::new(), FuturesUnordered::new());
-    // The entries that wait until a new leader takes writes, each with its deadline.
-    let mut held = VecDeque::new();
+    // The entries that wait until a new leader takes writes. Those whose deadline has passed are
+    // still written, as is any entry whose replication times out.
+    let (mut held, mut timed_out) = (VecDeque::new(), Vec::<Arc<_>>::new());
     loop {
         for effect in coordinator.take_effects() {
             match effect {
@@ -90,17 +91,19 @@ pub(super) async fn drive<C: Coordinator>(
                 }
             }
         }
-        if !partition.holds_writes() {
+        if setup.acks != Acks::All || !partition.holds_writes() {
+            timed_out.drain(..).for_each(|it| drop(setup.write(log.partition(), &it, &status)));
             for (_, entry) in held.drain(..) {
                 writes.push_back(setup.write(log.partition(), &entry, &status));
             }
         }
-        let release = held.front().map(|it| timeout_at(it.0.into(), partition.writes_released()));
+        let deadline = held.front().map(|it| sleep_until(it.0.into()));
         tokio::select! {
-            Some(released) = OptionFuture::from(release) => if released.is_err() {
-                held.pop_front();
+            () = partition.writes_released(), if held.len() + timed_out.len() > 0 => {}
+            Some(()) = OptionFuture::from(deadline) => {
+                timed_out.extend(held.pop_front().map(|it| it.1));
                 coordinator.written(Err(ErrorCode::RequestTimedOut), now());
-            },
+            }
             job = jobs.recv() => match job {
                 Some(job) => job(&mut coordinator, now()),
                 None => return,

@@ -36,6 +36,9 @@ const MAX_WAITING: usize = 1024;
 /// The memory for their answers, which the last one to start may exceed.
 const MAX_WAITING_BYTES: usize = 4 << 20;
 
+/// How long a connection waits for a new leader to take writes. It serves nothing else meanwhile.
+pub(super) const MAX_HOLD: Duration = Duration::from_secs(2);
+
 /// The places of a topic in a response, and of a partition in that topic.
 type Place = (usize, usize);
 
@@ -180,12 +183,15 @@ impl<'a> ProduceBatcher<'a> {
     async fn wait_for_new_leaders(&mut self) {
         for (target, batch) in std::mem::take(&mut self.batches) {
             let request = &mut self.requests[target.request];
-            let deadline = (request.arrived + request.timeout).into();
+            // The request's other batches need the rest of its time to be replicated.
+            let deadline = (request.arrived + MAX_HOLD.min(request.timeout / 2)).into();
             if target.is_held()
                 && timeout_at(deadline, target.partition.writes_released()).await.is_err()
             {
                 let answer = answer_at(&mut request.answers, target.place);
-                refuse(answer, ErrorCode::RequestTimedOut, request.version);
+                refuse(answer, ErrorCode::NotEnoughReplicas, request.version);
+                answer.error_message =
+                    Some(text("an in-sync replica has not reached its new leader"));
             } else {
                 self.batches.push((target, batch));
             }
@@ -344,6 +350,7 @@ impl<'a> ProduceBatcher<'a> {
             let request = &mut self.requests[target.request];
             let answer = answer_at(&mut request.answers, target.place);
             refuse(answer, code, request.version);
+            answer.log_start_offset = target.partition.log().offsets().log_start.0;
             answer.error_message = Some(text("its coordinator has not verified the transaction"));
             false
         });

@@ -20,6 +20,7 @@ use kafka_protocol::messages::{
     AddPartitionsToTxnResponse, EndTxnRequest, EndTxnResponse, InitProducerIdRequest,
     InitProducerIdResponse, WriteTxnMarkersRequest, WriteTxnMarkersResponse,
 };
+use tokio::time::timeout;
 use zurau_wire::clock;
 use zurau_wire::config::keys;
 use zurau_wire::ids::{CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName, TopicPartition};
@@ -27,6 +28,7 @@ use zurau_wire::protocol::{ErrorCode, VERIFY_ONLY_VERSION, Wire, code};
 use zurau_wire::record::{Marker, Outcome};
 use zurau_wire::security::acl::{Operation, Resource};
 
+use super::produce::MAX_HOLD;
 use crate::coordinator::{Producer, append, coordinator_partition, partition_for};
 use crate::replication::Acks;
 use crate::server::close::CloseReason;
@@ -231,6 +233,9 @@ async fn write_txn_markers(
     request: WriteTxnMarkersRequest,
 ) -> Result<WriteTxnMarkersResponse, CloseReason> {
     let allowed = broker.authorize(call, Operation::ClusterAction, Resource::Cluster);
+    if allowed.is_ok() {
+        _ = timeout(MAX_HOLD, wait_for_new_leaders(broker, &request)).await;
+    }
     if allowed.is_ok()
         && broker.transactions.is_superseded_sender(&call.client_id, call.connected_at)
     {
@@ -243,6 +248,17 @@ async fn write_txn_markers(
             .with_topics(join_all(topics).await)
     });
     Ok(WriteTxnMarkersResponse::default().with_markers(join_all(markers).await))
+}
+
+/// A marker that is still held after this is refused, and its coordinator sends it again.
+async fn wait_for_new_leaders(broker: &Broker, request: &WriteTxnMarkersRequest) {
+    for topic in request.markers.iter().flat_map(|marker| &marker.topics) {
+        for &index in &topic.partition_indexes {
+            if let Ok(partition) = broker.replicas.partition(&topic.name, index) {
+                partition.writes_released().await;
+            }
+        }
+    }
 }
 
 async fn mark_topic(
@@ -277,6 +293,10 @@ async fn mark(
         outcome: outcome(request.transaction_result),
         coordinator_epoch: CoordinatorEpoch(request.coordinator_epoch),
     };
+    // The group coordinator would queue it, and late offsets are told only by a marker in the log.
+    if broker.replicas.get(&id).is_ok_and(|it| it.holds_writes()) {
+        return Err(ErrorCode::NotLeaderOrFollower);
+    }
     if id.topic.as_str() == TopicName::CONSUMER_OFFSETS {
         return broker.groups.end_transaction(id.partition, producer, marker).await;
     }
