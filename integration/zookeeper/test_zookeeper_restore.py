@@ -134,7 +134,8 @@ def test_a_restore_deletes_nothing_and_can_be_repeated(new_cluster, tmp_path):
     generated = cluster.zk.set("/brokers/seqid", b"").version
     assert "newer than the copy" in refusal(cluster, export)
     cluster.zookeeper_tool("metadata", "--export", export)
-    (broker.partition_dir(marked) / "leader-epoch-checkpoint").write_text("0\n2\n0 0\n5000000 100\n")
+    epochs = broker.partition_dir(marked) / "leader-epoch-checkpoint"
+    epochs.write_text("0\n2\n0 0\n5000000 100\n")
 
     cluster.zk.create("/brokers/ids/9", ephemeral=True)
     assert "Broker 9 is registered" in refusal(cluster, export)
