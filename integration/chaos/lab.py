@@ -20,6 +20,8 @@ _SETTINGS = {
     # Without it one broker could be alone in holding a group's offsets when its disk is emptied.
     "min.insync.replicas": 2,
     "zurau.log.check.interval.ms": 1000,
+    # The check rests ten times as long as it ran, which at its usual rate soon exceeds a minute.
+    "zurau.log.check.bytes.per.second": 1 << 30,
     "auto.create.topics.enable": False,
     "inter.broker.listener.name": "PEERS",
     "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT",
