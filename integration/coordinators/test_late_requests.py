@@ -249,6 +249,25 @@ def test_batches_behind_a_refused_one_share_its_error_once(cluster, topic, store
         assert not any(send(stored, stored + 1, stored + 2))
 
 
+@pytest.mark.parametrize(
+    ("stored", "gap"), [(0, Error.UNKNOWN_PRODUCER_ID), (1, Error.OUT_OF_ORDER_SEQUENCE_NUMBER)]
+)
+def test_a_batch_that_overtakes_one_sent_to_the_old_leader_is_retried(new_cluster, stored, gap):
+    def send(*sequences):
+        batches = [batch([b"v"], producer_id=7, producer_epoch=0, sequence=n) for n in sequences]
+        return [wire.produce(topic, each).error_code for each in batches]
+
+    cluster = new_cluster(2, controller=2)
+    topic = cluster.create_topic(assignment=[[1, 2]])
+    with cluster.leader(topic).wire() as wire:
+        assert not any(send(*range(stored)))
+    cluster[1].crash()
+    with cluster.leader(topic).wire() as wire:
+        assert send(stored + 1, stored + 2) == [Error.NOT_ENOUGH_REPLICAS] * 2
+        assert send(stored + 1) == [gap]
+        assert not any(send(stored, stored + 1, stored + 2))
+
+
 def test_librdkafka_keeps_its_epoch_when_a_refusal_ends_between_two_batches(
     cluster, to_coordinator
 ):

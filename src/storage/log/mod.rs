@@ -211,6 +211,10 @@ impl Log {
         open
     }
 
+    pub fn producer_has_passed(&self, id: ProducerId, epoch: ProducerEpoch, sequence: i32) -> bool {
+        self.state.lock().contents.producers.has_passed(id, epoch, sequence)
+    }
+
     pub fn transaction_status(&self, id: ProducerId, epoch: ProducerEpoch) -> TransactionStatus {
         let contents = &self.state.lock().contents;
         contents.producers.transaction_status(id, epoch, contents.epochs.latest())

@@ -169,6 +169,12 @@ impl Producers {
         }
     }
 
+    /// Whether the producer has stored this sequence or a later one, in the same epoch.
+    pub fn has_passed(&self, id: ProducerId, epoch: ProducerEpoch, sequence: i32) -> bool {
+        let producer = self.by_id.get(&id).filter(|it| it.epoch == epoch);
+        producer.and_then(|it| it.batches.back()).is_some_and(|it| it.last_sequence >= sequence)
+    }
+
     /// `leader_epoch` is the latest that the log knows.
     pub fn transaction_status(
         &self,

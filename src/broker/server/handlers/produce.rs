@@ -23,7 +23,7 @@ use zurau_wire::record::{
 };
 use zurau_wire::security::acl::{self, Operation};
 
-use super::sequence_gaps::{Refusals, Sequences};
+use super::sequence_gaps::{Refusals, Sequences, is_gap};
 use crate::coordinator::Producer;
 use crate::quota::Resource;
 use crate::replication::{Acks, Partition, PendingAppend};
@@ -424,7 +424,14 @@ impl<'a> ProduceBatcher<'a> {
             let outcomes = run[0].partition.append(batches, run[0].acks, None);
             let log_start = run[0].partition.log().offsets().log_start;
             for (target, outcome) in run.iter().zip(outcomes) {
-                self.requests[target.request].appended(target.place, outcome, log_start);
+                let request = &mut self.requests[target.request];
+                if outcome.as_ref().is_err_and(|&error| is_gap(error))
+                    && let Ok(index) =
+                        request.sequenced.binary_search_by_key(&target.place, |it| it.0)
+                {
+                    request.sequenced[index].1.refused_by(&target.partition);
+                }
+                request.appended(target.place, outcome, log_start);
             }
         }
         for request in self.requests {
