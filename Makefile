@@ -13,7 +13,8 @@
 # make lint           formatters, linters and type checks
 
 VENV := target/venv
-WORKERS ?= 2
+# Tests spend much of their time waiting for sessions and timeouts, so this suits two cores.
+WORKERS ?= 3
 # The formatter and linter of the console's page.
 BIOME := $(or $(shell command -v biome),target/biome/bin/biome)
 
