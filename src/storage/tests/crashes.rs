@@ -301,9 +301,11 @@ fn tell_stories(seeds: std::ops::Range<u64>) {
     let weighted: Vec<_> = weighted.collect();
     let mut interrupted = HashSet::new();
     for seed in seeds {
-        let mut story = Story::begin(seed);
-        for _ in 0..OPERATIONS {
-            let operation = *story.random.choice(&weighted).unwrap();
+        let (mut story, mut operations) = (Story::begin(seed), weighted.clone());
+        // How many numbers a story draws depends on the times of its files, so its operations are
+        // ordered beforehand.
+        story.random.shuffle(&mut operations);
+        for operation in operations.into_iter().cycle().take(OPERATIONS) {
             if story.step(operation) {
                 interrupted.insert(operation);
             }
