@@ -19,8 +19,11 @@ int fsync(int file) {
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);
     int length = readlink(link, synced, sizeof synced);
     FILE *syncs = fopen(place(path, "syncs"), "a");
-    fprintf(syncs, "%.*s\n", length, synced);
-    fclose(syncs);
+    /* A test's folder is removed just before its brokers are ended. */
+    if (syncs) {
+        fprintf(syncs, "%.*s\n", length, synced);
+        fclose(syncs);
+    }
     while (access(place(path, "stall"), F_OK) == 0)
         usleep(10000);
     return ((typeof(&fsync))dlsym(RTLD_NEXT, "fsync"))(file);
