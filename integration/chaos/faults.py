@@ -69,7 +69,7 @@ def flip_byte(segment: Path, position: int) -> Iterator[None]:
         except FileNotFoundError:
             return True
 
-    wait_until(is_repaired, f"the repair of {segment}", timeout=180)
+    wait_until(is_repaired, f"the repair of {segment}")
 
 
 @contextmanager
