@@ -8,7 +8,7 @@
 # make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
 # make simulate       100,000 runs of the simulator; SEEDS=n for another number, SEED=n to see one
 # make fuzz           libFuzzer on every parser, for FUZZ_SECONDS each; ARGS name its targets
-# make interop        beside and against Apache Kafka 2.4.1, which KAFKA_HOME names
+# make interop        beside and against Apache Kafka 2.4.1 or 3.9, which KAFKA_HOME names
 # make bench          the benchmark; ARGS name its subjects
 # make lint           formatters, linters and type checks
 
@@ -94,7 +94,7 @@ fuzz:
 	integration/fuzz/run $(ARGS)
 
 interop: $(VENV)/requirements.txt
-	@test -n "$(KAFKA_HOME)" || { echo "Set KAFKA_HOME to an unpacked Kafka 2.4.1." >&2; exit 1; }
+	@test -n "$(KAFKA_HOME)" || { echo "Set KAFKA_HOME to an unpacked Kafka 2.4.1 or 3.9." >&2; exit 1; }
 	@$(call need,$(TO_RUN))
 	cargo build --locked
 	$(VENV)/bin/pytest integration/interop $(ARGS)

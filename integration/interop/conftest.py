@@ -1,22 +1,19 @@
 """Fixtures: clusters of Kafka and zurau brokers."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import pytest
 
 from harness import Settings, ZooKeeper
 
-from .java import Kind, MixedCluster
+from .java import Kind, MixedCluster, release
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _kafka_is_installed() -> None:
-    home = os.environ.get("KAFKA_HOME")
-    if not home or not list(Path(home).glob("libs/kafka_*-2.4.1.jar")):
-        pytest.exit("set KAFKA_HOME to an unpacked Apache Kafka 2.4.1", returncode=1)
+    if not release():
+        pytest.exit("set KAFKA_HOME to an unpacked Apache Kafka 2.4.1 or 3.9", returncode=1)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
 
+import pytest
+
 from harness import PATIENCE, Broker, Cluster, Settings, ZooKeeper, run
 
 _LIGHT_JVM = {
@@ -29,6 +31,27 @@ _ENDED_BY_SIGTERM = 128 + signal.SIGTERM
 class Kind(Enum):
     KAFKA = "Kafka"
     ZURAU = "zurau"
+
+
+class Release(Enum):
+    V2_4 = "2.4.1"
+    """The release whose files, znodes and requests between brokers are zurau's."""
+    V3_9 = "3.9"
+    """The release whose client APIs are zurau's."""
+
+
+def release() -> Release | None:
+    """The Kafka that `KAFKA_HOME` names, if it is one of the two."""
+    home = os.environ.get("KAFKA_HOME")
+    for each in Release:
+        if home and any(Path(home).glob(f"libs/kafka_*-{each.value}*.jar")):
+            return each
+    return None
+
+
+def needs(wanted: Release, reason: str) -> pytest.MarkDecorator:
+    """Skips a test unless `KAFKA_HOME` names that release."""
+    return pytest.mark.skipif(release() is not wanted, reason=f"needs {wanted.value}: {reason}")
 
 
 def script(name: str) -> list[object]:
@@ -85,6 +108,8 @@ class MixedCluster(Cluster):
         self._kinds = kinds
         # Kafka's cleaner would otherwise take 128 MB for its map.
         settings = {"log.cleaner.dedupe.buffer.size": 4 << 20, **settings}
+        if release() is Release.V3_9:
+            settings = {"inter.broker.protocol.version": "2.4", **settings}
         super().__init__(zookeeper, directory, len(kinds), settings)
 
     def add_broker(self, settings: Settings | None = None) -> Broker:

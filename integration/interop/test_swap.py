@@ -5,9 +5,11 @@ import pytest
 from chaos.workload import INTERNAL_TOPICS, TOPICS, Workload
 from harness import wait_until
 
-from .java import Kind
+from .java import Kind, Release, needs
 
 GROUP, TRANSACTION = 0, 1
+
+pytestmark = needs(Release.V2_4, "zurau shares a cluster with no other release")
 
 
 def restore_preferred_leaders(cluster):

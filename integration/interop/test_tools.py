@@ -7,9 +7,11 @@ import pytest
 
 from harness import CODECS, batches_in, wait_until, zurau
 
-from .java import Kind, kafka_tool
+from .java import Kind, Release, kafka_tool, needs
 
 TOOLS_AGAINST = {Kind.ZURAU: kafka_tool, Kind.KAFKA: zurau}
+
+pytestmark = needs(Release.V2_4, "the commands and their output are those of its tools")
 
 
 @pytest.fixture(scope="module", params=Kind, ids=lambda kind: f"against {kind.value}")
