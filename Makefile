@@ -3,7 +3,7 @@
 # make dist           the release archive, in target/dist
 # make test-install   the archive, the packaged crates and a git URL, each installed and tried
 # make test-compose   the Compose cluster, built and tried for real
-# make test-foreign   sarama and an old kafka-python
+# make test-foreign   sarama, kafka-go and an old kafka-python
 # make test-disks     every order of stopping and starting three brokers, with disks emptied
 # make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
 # make simulate       100,000 runs of the simulator; SEEDS=n for another number, SEED=n to see one
@@ -71,6 +71,7 @@ test-compose: $(VENV)/requirements.txt
 
 test-foreign: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN) golang-go golang-github-shopify-sarama-dev python3-kafka)
+	@$(call need,golang-github-segmentio-kafka-go-dev)
 	cargo build --locked
 	$(VENV)/bin/pytest integration/foreign $(ARGS)
 
@@ -137,6 +138,7 @@ has-default-jre-headless = command -v java
 has-zookeeper = test -n "$(ZOOKEEPER_HOME)" || test -e /usr/share/java/zookeeper.jar
 has-golang-go = command -v go
 has-golang-github-shopify-sarama-dev = test -d /usr/share/gocode/src/github.com/Shopify/sarama
+has-golang-github-segmentio-kafka-go-dev = test -d /usr/share/gocode/src/github.com/segmentio/kafka-go
 has-python3-kafka = /usr/bin/python3 -c 'import kafka'
 has-kcat = command -v kcat
 has-openssl = command -v openssl
