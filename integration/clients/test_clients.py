@@ -1,5 +1,8 @@
 """Other people's clients write and read a topic of three replicas, with every codec."""
 
+import asyncio
+
+import aiokafka
 import confluent_kafka
 import kafka
 import pytest
@@ -53,8 +56,25 @@ def through_kafka_python(bootstrap, topic, codec):
     return values
 
 
+def through_aiokafka(bootstrap, topic, codec):
+    async def write_and_read():
+        compression = None if codec == "none" else codec
+        async with aiokafka.AIOKafkaProducer(
+            bootstrap_servers=bootstrap, compression_type=compression, enable_idempotence=True
+        ) as producer:
+            await asyncio.gather(*[await producer.send(topic, value) for value in VALUES])
+        async with aiokafka.AIOKafkaConsumer(
+            topic, bootstrap_servers=bootstrap, auto_offset_reset="earliest"
+        ) as consumer:
+            return [(await consumer.getone()).value for _ in VALUES]
+
+    return asyncio.run(asyncio.wait_for(write_and_read(), PATIENCE))
+
+
 @pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.parametrize("client", [through_kcat, through_confluent_kafka, through_kafka_python])
+@pytest.mark.parametrize(
+    "client", [through_kcat, through_confluent_kafka, through_kafka_python, through_aiokafka]
+)
 def test_a_client_reads_back_what_it_wrote_and_its_codec_is_stored(cluster, client, codec):
     topic = cluster.create_topic(replicas=3)
     assert client(cluster.bootstrap, topic, codec) == VALUES

@@ -1,12 +1,13 @@
 """Exactly-once, as an application relies on it: on librdkafka, and on our own clients."""
 
 import pytest
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
+from confluent_kafka import KafkaError, KafkaException
 
 import applications.pipeline
-from applications.pipeline import PARTITIONS, new_consumer, new_producer
+from applications.pipeline import PARTITIONS, new_producer
 from harness import PATIENCE, Load, Process, fresh, wait_until
 from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group
+from harness.load import read_stable
 from harness.process import ROOT
 
 PROGRAMS = {
@@ -34,28 +35,7 @@ def pipeline(tmp_path):
 
 
 def read_all(cluster, topic, isolation):
-    """Waits until no transaction is open in the topic, and reads it from the start."""
-    for partition in range(PARTITIONS):
-        with cluster.leader(topic, partition).wire() as wire:
-
-            def is_stable(partition=partition, wire=wire):
-                fetched = wire.fetch(topic, 0, partition, partition_max_bytes=1)
-                return fetched.last_stable_offset == fetched.high_watermark
-
-            wait_until(is_stable, "the last markers")
-    settings = {"isolation.level": isolation, "enable.partition.eof": True}
-    consumer = new_consumer(cluster.bootstrap, "reader", settings)
-    consumer.assign([TopicPartition(topic, partition, 0) for partition in range(PARTITIONS)])
-    values, finished = [], set()
-    while len(finished) < PARTITIONS:
-        message = consumer.poll(PATIENCE)
-        if message.error():
-            assert message.error().code() == KafkaError._PARTITION_EOF
-            finished.add(message.partition())
-        else:
-            values.append(message.value())
-    consumer.close()
-    return values
+    return [message.value() for message in read_stable(cluster, topic, isolation)]
 
 
 @pytest.mark.parametrize("client", PROGRAMS)

@@ -4,8 +4,9 @@ import itertools
 import threading
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
+from .cluster import Cluster
 from .waiting import PATIENCE, wait_until
 
 _MOST_IN_FLIGHT = 200
@@ -14,9 +15,12 @@ _MOST_IN_FLIGHT = 200
 class Load:
     """Inside `with`, librdkafka writes unique values to each partition in turn, with acks=all."""
 
-    def __init__(self, bootstrap: str, topic: str, partitions: int = 1) -> None:
+    def __init__(
+        self, bootstrap: str, topic: str, partitions: int = 1, pause: float = 0.002
+    ) -> None:
         self.bootstrap = bootstrap
         self.topic = topic
+        self._pause = pause
         self.acknowledged: list[dict[int, int | None]] = [{} for _ in range(partitions)]
         """For each partition, the offset that each value was given. librdkafka tells none for a
         batch that it knows to be stored only from the answer to a later one."""
@@ -78,7 +82,7 @@ class Load:
         for value in itertools.count():
             while len(self._producer) > _MOST_IN_FLIGHT and not self._stopping.is_set():
                 self._producer.poll(0.05)
-            if self._stopping.wait(0.002):
+            if self._stopping.wait(self._pause):
                 return
             partition = value % len(self.acknowledged)
             self._producer.produce(
@@ -114,3 +118,37 @@ class Load:
         finally:
             consumer.close()
         return read
+
+
+def read_stable(cluster: Cluster, topic: str, isolation: str = "read_committed") -> list[Any]:
+    """Waits until no transaction is open in the topic, and reads its messages with librdkafka."""
+    partitions = range(len(cluster.assignment(topic)))
+
+    def is_stable(partition: int) -> bool:
+        with cluster.leader(topic, partition).wire() as wire:
+            fetched = wire.fetch(topic, 0, partition, partition_max_bytes=1)
+        return bool(fetched.last_stable_offset == fetched.high_watermark)
+
+    wait_until(lambda: all(map(is_stable, partitions)), "the last markers")
+    consumer: Any = Consumer(
+        {
+            "bootstrap.servers": cluster.bootstrap,
+            "group.id": "unused",
+            "enable.auto.commit": False,
+            "enable.partition.eof": True,
+            "isolation.level": isolation,
+            "fetch.wait.max.ms": 10,
+            "log_level": 2,
+        }
+    )
+    consumer.assign([TopicPartition(topic, partition, 0) for partition in partitions])
+    messages, finished = [], set[int]()
+    while len(finished) < len(partitions):
+        message = consumer.poll(PATIENCE)
+        if message.error():
+            assert message.error().code() == KafkaError._PARTITION_EOF
+            finished.add(message.partition())
+        else:
+            messages.append(message)
+    consumer.close()
+    return messages
