@@ -27,7 +27,7 @@ SCRIPTS := zookeeper-server-start zookeeper-server-stop zookeeper-shell $(addpre
     acls broker-api-versions configs console-consumer console-producer consumer-groups \
     consumer-perf-test delete-records dump-log leader-election log-dirs \
     preferred-replica-election producer-perf-test reassign-partitions run-class server-start \
-    server-stop topics)
+    server-stop topics transactions)
 
 .PHONY: demo dist dist-folder test test-install test-compose test-foreign chaos simulate interop
 .PHONY: test-disks fuzz bench lint

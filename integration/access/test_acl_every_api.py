@@ -9,12 +9,12 @@ import pytest
 
 from harness import PATIENCE, Error, Wire, batch, string, wait_until
 from harness.access import EVERY_ACL, Acl, guarded_cluster, logged_in, set_acls
+from harness.coordinators import started_producer
 
 TOPIC = Error.TOPIC_AUTHORIZATION_FAILED
 GROUP = Error.GROUP_AUTHORIZATION_FAILED
 CLUSTER = Error.CLUSTER_AUTHORIZATION_FAILED
 TRANSACTION = Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
-TOKENS_OFF = Error.DELEGATION_TOKEN_AUTH_DISABLED
 MILLIS = int(PATIENCE * 1000)
 
 
@@ -70,7 +70,7 @@ def produce(wire, world):
     return wire.produce(world.topic, batch([b"x"])).error_code
 
 
-@row(0, Cluster_IdempotentWrite=CLUSTER, Topic_Write=TOPIC)
+@row(0, Topic_Write=TOPIC)
 def produce_idempotently(wire, world):
     records = batch([b"x"], producer_id=9000, producer_epoch=0, sequence=0)
     return wire.produce(world.topic, records, transactional_id=world.transaction).error_code
@@ -338,10 +338,37 @@ def end_txn(wire, world):
     return wire.call("EndTxn", 1, transactional_id=world.transaction).error_code
 
 
+def write_marker(wire, world, commits):
+    marker = {"producer_id": 9000, "topics": [{"name": world.topic, "partition_indexes": [0]}]}
+    markers = [marker | {"transaction_result": commits}]
+    return first_error(wire.call("WriteTxnMarkers", 0, markers=markers).markers[0].topics)
+
+
 @row(27, Cluster_ClusterAction=CLUSTER)
 def write_txn_markers(wire, world):
-    marker = {"producer_id": 9000, "topics": [{"name": world.topic, "partition_indexes": [0]}]}
-    return first_error(wire.call("WriteTxnMarkers", 0, markers=[marker]).markers[0].topics)
+    return write_marker(wire, world, commits=True)
+
+
+@row(27, Cluster_Alter=CLUSTER)
+def abort_a_transaction(wire, world):
+    return write_marker(wire, world, commits=False)
+
+
+@row(61, Topic_Read=TOPIC)
+def describe_producers(wire, world):
+    topics = [{"name": world.topic, "partition_indexes": [0]}]
+    return first_error(wire.call("DescribeProducers", 0, topics=topics).topics)
+
+
+@row(65, TransactionalId_Describe=TRANSACTION)
+def describe_transactions(wire, world):
+    answer = wire.call("DescribeTransactions", 0, transactional_ids=[world.transaction])
+    return answer.transaction_states[0].error_code
+
+
+@row(66, open_answer=[])
+def list_transactions(wire, world):
+    return [each.transactional_id for each in wire.call("ListTransactions", 1).transaction_states]
 
 
 @row(28, TransactionalId_Write=TRANSACTION, Group_Read=GROUP, Topic_Read=TOPIC)
@@ -420,26 +447,6 @@ def sasl_authenticate(wire, world):
 def create_partitions(wire, world):
     topics = [{"name": world.topic, "count": 2, "assignments": None}]
     return wire.call("CreatePartitions", 1, topics=topics, timeout_ms=MILLIS).results[0].error_code
-
-
-@row(38, TOKENS_OFF)
-def create_delegation_token(wire, world):
-    return raw_error(wire, 38, struct.pack(">iq", 0, -1))
-
-
-@row(39, TOKENS_OFF)
-def renew_delegation_token(wire, world):
-    return raw_error(wire, 39, struct.pack(">iq", 0, -1))
-
-
-@row(40, TOKENS_OFF)
-def expire_delegation_token(wire, world):
-    return raw_error(wire, 40, struct.pack(">iq", 0, -1))
-
-
-@row(41, TOKENS_OFF)
-def describe_delegation_token(wire, world):
-    return raw_error(wire, 41, struct.pack(">i", -1))
 
 
 @row(42, Group_Delete=GROUP)
@@ -570,7 +577,37 @@ def test_each_right_is_needed_and_together_they_are_enough(broker, name):
         assert each.send(wire, world) not in rights.values()
 
 
-def test_nobody_is_told_of_tokens_without_a_login(broker):
-    with broker.wire() as wire:
-        for each in (each for each in ROWS.values() if each.open_answer == TOKENS_OFF):
-            assert each.send(wire, None) == Error.DELEGATION_TOKEN_REQUEST_NOT_ALLOWED
+@pytest.mark.parametrize(
+    ("acls", "gets_an_id"),
+    [
+        ([Acl("Write", "Topic", "a")], True),
+        ([Acl("Write", "Topic", "*"), Acl("Write", "Topic", "a", permission=2)], True),
+        ([Acl("Write", "Topic", "a"), Acl("Write", "Topic", "*", permission=2)], False),
+        ([Acl("Write", "Topic", "a", user="bob"), Acl("Read", "Topic", "a")], False),
+        ([Acl("Write", "Topic", "a", pattern=4), Acl("Write", "Topic", "a", permission=2)], True),
+        ([Acl("Write", "Topic", "ab"), Acl("Write", "Topic", "a", pattern=4, permission=2)], False),
+    ],
+)
+def test_whoever_may_write_some_topic_may_be_idempotent(broker, acls, gets_an_id):
+    set_acls(broker, *acls)
+    with logged_in(broker) as wire:
+        assert new_producer(wire, None)[0] == (Error.NONE if gets_an_id else CLUSTER)
+
+
+def test_an_administrator_may_write_a_marker_that_aborts_but_none_that_commits(broker):
+    world = new_world(broker)
+    set_acls(broker, Acl("Alter"))
+    with logged_in(broker) as wire:
+        assert [write_marker(wire, world, it) for it in (False, True)] == [Error.NONE, CLUSTER]
+
+
+def test_a_transaction_shows_only_the_topics_that_may_be_described(broker):
+    producer, seen, hidden = started_producer(broker.cluster), new_world(broker), new_world(broker)
+    producer.add(seen.topic, hidden.topic)
+    rights = Acl("Describe", "TransactionalId", producer.name), Acl("Describe", "Topic", seen.topic)
+    started_producer(broker.cluster)
+    set_acls(broker, *rights)
+    with logged_in(broker) as wire:
+        answer = wire.call("DescribeTransactions", 0, transactional_ids=[producer.name])
+        assert [each.topic for each in answer.transaction_states[0].topics] == [seen.topic]
+        assert list_transactions(wire, None) == [producer.name]

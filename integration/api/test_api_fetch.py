@@ -1,5 +1,7 @@
 """Fetch: every version, its limits, its waiting and its sessions."""
 
+import uuid
+
 import pytest
 
 from harness import Error, batch, batches_in, records_in
@@ -41,7 +43,7 @@ def offsets_in(answer):
     }
 
 
-@pytest.mark.parametrize("version", range(12))
+@pytest.mark.parametrize("version", range(13))
 def test_every_version_reads_in_a_format_that_it_knows(filled, wire, version):
     # Conversion makes records larger, so that one answer may not hold them all.
     read = []
@@ -74,7 +76,7 @@ def test_a_topic_appears_once_in_an_answer(filled, wire):
     assert offsets_in(answer) == {0: [6, 7, 8], 1: [6, 7, 8]}
 
 
-@pytest.mark.parametrize("version", [0, 4, 11])
+@pytest.mark.parametrize("version", [0, 4, 11, 12])
 @pytest.mark.parametrize(
     ("request_fields", "error"),
     [
@@ -148,7 +150,7 @@ class Session:
         return self.wire.call("Fetch", self.version, **place | fields)
 
 
-@pytest.mark.parametrize("version", range(7, 12))
+@pytest.mark.parametrize("version", range(7, 13))
 def test_a_session_carries_only_what_has_changed(cluster, wire, version):
     topic = cluster.create_topic(assignment=[[1], [1], [1]])
     session = Session(wire, version, [wanted(topic, {0: 0, 1: 0})])
@@ -190,3 +192,37 @@ def test_every_fetch_of_a_session_is_checked_against_the_leader_epoch(new_cluste
         cluster[2].crash()
         answer = session.fetch(min_bytes=1, max_wait_ms=AN_HOUR_MS)
     assert answer.responses[0].partitions[0].error_code == Error.FENCED_LEADER_EPOCH
+
+
+def test_a_reader_is_told_at_once_where_its_records_part_from_the_log(new_cluster):
+    cluster = new_cluster(2)
+    topic = cluster.create_topic(assignment=[[1, 2]])
+    cluster.write(topic, [b"a", b"b"])
+    cluster[1].crash()
+    cluster.write(topic, [b"c", b"d"])
+    epoch = cluster.state(topic).leader_epoch
+
+    def fetch(offset, last_epoch):
+        topics = [wanted(topic, {0: offset}, last_fetched_epoch=last_epoch)]
+        with cluster[2].wire() as wire:
+            answer = wire.call("Fetch", 12, topics=topics, min_bytes=1, max_wait_ms=AN_HOUR_MS)
+        found = answer.responses[0].partitions[0]
+        end = found.diverging_epoch
+        return found.error_code, end and (end.epoch, end.end_offset), bool(found.records)
+
+    assert fetch(2, 0) == fetch(3, epoch) == (Error.NONE, None, True)
+    assert fetch(3, 0) == (Error.NONE, (0, 2), False)
+    assert fetch(9, epoch) == (Error.NONE, (epoch, 4), False)
+    assert fetch(3, epoch + 1) == (Error.OFFSET_OUT_OF_RANGE, None, False)
+
+
+@pytest.mark.parametrize("version", range(13, 18))
+def test_a_fetch_by_topic_id_finds_no_topic(wire, version):
+    some_id = uuid.uuid4()
+    topics = [{"topic_id": some_id, "partitions": [{"partition": 3}]}]
+    [topic] = wire.call("Fetch", version, topics=topics, max_wait_ms=AN_HOUR_MS).responses
+    [answer] = topic.partitions
+    assert (topic.topic_id, answer.partition_index) == (some_id, 3)
+    assert answer.error_code == Error.UNKNOWN_TOPIC_ID
+    continued = wire.call("Fetch", version, session_id=1, session_epoch=1)
+    assert continued.error_code == Error.FETCH_SESSION_ID_NOT_FOUND

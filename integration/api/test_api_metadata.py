@@ -2,41 +2,52 @@
 
 import csv
 import struct
+import uuid
 
 import pytest
 
 from harness import Error, Wire, free_port, wait_until
 
 API_VERSIONS = 18
+DELEGATION_TOKENS = [38, 39, 40, 41]
+KRAFT_ONLY = [58, 68, 69]
+BETWEEN_BROKERS_OF_LATER_LEVELS = [56, 67]
+FROM_THE_CONTROLLER = [4, 5, 6]
 
 
 def ranges(answer):
     return {api.api_key: (api.min_version, api.max_version) for api in answer.api_keys}
 
 
-@pytest.mark.parametrize("version", range(4))
+@pytest.mark.parametrize("version", range(5))
 def test_api_versions_offers_produce_and_find_coordinator_from_v0(cluster, version):
     with cluster[1].wire() as wire:
         software = {"client_software_name": "wire", "client_software_version": "1"}
         answer = wire.call("ApiVersions", version, **software)
     assert answer.error_code == Error.NONE
     offered = ranges(answer)
-    assert (offered[0], offered[1], offered[10]) == ((0, 8), (0, 11), (0, 3))
+    assert (offered[0], offered[1], offered[10]) == ((0, 11), (0, 17), (0, 6))
 
 
-def test_the_offered_versions_are_kafkas(cluster, kafka_fixtures):
-    with (kafka_fixtures / "api-versions.tsv").open() as table:
-        rows = csv.DictReader(table, delimiter="\t")
-        kafka = {int(row["key"]): (int(row["min"]), int(row["max"])) for row in rows}
+def table(folder):
+    with (folder / "api-versions.tsv").open() as file:
+        rows = csv.DictReader(file, delimiter="\t")
+        return {int(row["key"]): (int(row["min"]), int(row["max"])) for row in rows}
+
+
+def test_clients_get_kafka_3_9s_versions_and_brokers_those_of_2_4(cluster, kafka_fixtures):
+    old, kafka = table(kafka_fixtures), table(kafka_fixtures.parent / "kafka-3.9")
+    for key in [*DELEGATION_TOKENS, *KRAFT_ONLY, *BETWEEN_BROKERS_OF_LATER_LEVELS]:
+        del kafka[key]
     with cluster[1].wire() as wire:
         offered = ranges(wire.call("ApiVersions", 0))
-    assert offered == kafka
+    assert offered == kafka | {key: old[key] for key in FROM_THE_CONTROLLER}
 
 
 def test_a_too_new_api_versions_is_answered_in_v0_and_the_connection_kept(cluster):
     with cluster[1].wire() as wire:
         wire.send_frame(struct.pack(">hhih", API_VERSIONS, 99, 7, -1) + b"\0\xff\xff not parsed")
-        refusal = struct.pack(">ihihhh", 7, Error.UNSUPPORTED_VERSION, 1, API_VERSIONS, 0, 3)
+        refusal = struct.pack(">ihihhh", 7, Error.UNSUPPORTED_VERSION, 1, API_VERSIONS, 0, 4)
         assert wire.receive_frame() == refusal
         assert wire.call("ApiVersions", 0).error_code == Error.NONE
 
@@ -53,7 +64,7 @@ def topic(cluster):
     return cluster.create_topic(assignment=[[2, 3], [3, 1]])
 
 
-@pytest.mark.parametrize("version", range(10))
+@pytest.mark.parametrize("version", range(13))
 def test_metadata_describes_brokers_and_partitions(cluster, topic, version):
     with cluster[1].wire() as wire:
         answer = wire.call("Metadata", version, topics=[{"name": topic}])
@@ -71,6 +82,17 @@ def test_metadata_describes_brokers_and_partitions(cluster, topic, version):
         assert answer.cluster_id == cluster.znode("/cluster/id")["id"]
     if version >= 7:
         assert described.partitions[0].leader_epoch == 0
+
+
+@pytest.mark.parametrize("version", range(10, 13))
+def test_no_topic_has_an_id(cluster, topic, version):
+    some_id = uuid.uuid4()
+    with cluster[1].wire() as wire:
+        by_name = wire.call("Metadata", version, topics=[{"name": topic}]).topics[0]
+        by_id = wire.call("Metadata", version, topics=[{"name": None, "topic_id": some_id}])
+    refusal = Error.UNKNOWN_TOPIC_ID if version >= 12 else Error.INVALID_REQUEST
+    assert by_name.topic_id is None
+    assert [(each.topic_id, each.error_code) for each in by_id.topics] == [(some_id, refusal)]
 
 
 @pytest.mark.parametrize(

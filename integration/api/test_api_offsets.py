@@ -3,8 +3,10 @@
 import pytest
 
 from harness import EARLIEST, LATEST, Error, Record, batch, wait_until
+from harness.coordinators import started_producer
 
 ANY_REPLICA = -2
+MAX_TIMESTAMP, EARLIEST_LOCAL, LATEST_TIERED = -3, -4, -5
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,7 @@ def wire(cluster):
         yield connection
 
 
-@pytest.mark.parametrize("version", range(1, 6))
+@pytest.mark.parametrize("version", range(1, 10))
 def test_a_time_finds_the_first_offset_at_or_after_it(dated, wire, version):
     expected = {
         EARLIEST: (0, -1),
@@ -39,6 +41,40 @@ def test_a_time_finds_the_first_offset_at_or_after_it(dated, wire, version):
         found = wire.list_offset(dated, time, version=version)
         assert (found.error_code, found.offset, found.timestamp) == (0, offset, timestamp), time
         assert found.leader_epoch == (0 if version >= 4 and offset >= 0 else -1), time
+
+
+@pytest.mark.parametrize("version", range(6, 10))
+def test_each_named_time_is_known_from_its_version_on(dated, wire, version):
+    known = {MAX_TIMESTAMP: (7, 4, 500), EARLIEST_LOCAL: (8, 0, -1), LATEST_TIERED: (9, -1, -1)}
+    for time, (since, *place) in (known | {-6: (10,)}).items():
+        found = wire.list_offset(dated, time, version=version)
+        expected = [Error.NONE, *place] if version >= since else [Error.UNSUPPORTED_VERSION, -1, -1]
+        assert [found.error_code, found.offset, found.timestamp] == expected, time
+
+
+@pytest.mark.parametrize("segment_bytes", [200, 1 << 20])
+def test_the_max_timestamp_is_that_of_a_record_which_can_be_read(cluster, wire, segment_bytes):
+    config = {"retention.ms": -1, "segment.bytes": segment_bytes, "index.interval.bytes": 1}
+    topic = cluster.create_topic(assignment=[[1]], config=config)
+
+    def newest(**fields):
+        found = wire.list_offset(topic, MAX_TIMESTAMP, version=7, **fields)
+        return found.error_code, found.offset, found.timestamp
+
+    assert newest() == (0, -1, -1)
+    for timestamps in ([100, 900, 700], [200], [700, 300]):
+        wire.produce(topic, batch([Record(b"a" * 30, timestamp=each) for each in timestamps]))
+    assert newest() == (0, 1, 900)
+    delete_before(wire, topic, 2)
+    assert newest() == (0, 2, 700)
+
+    producer = started_producer(cluster)
+    producer.add(topic)
+    assert producer.produce(topic, b"undecided") == Error.NONE
+    assert newest()[1] == 6
+    assert newest(isolation_level=1) == (0, 2, 700)
+    delete_before(wire, topic, 5)
+    assert newest(isolation_level=1) == (0, 5, 300)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +116,7 @@ def test_each_leader_epoch_ends_where_the_next_begins(new_cluster):
         cluster[1].crash()
         cluster.leader(topic)
         heir.produce(topic, batch([b"c"]))
-        for version in range(4):
+        for version in range(5):
             ends = [end_of_epoch(heir, topic, epoch, version) for epoch in (-1, 0, 1, 2)]
             assert [each.end_offset for each in ends] == [-1, 2, 3, -1]
             if version >= 1:

@@ -43,7 +43,7 @@ def wire(cluster):
 
 
 def test_every_version_appends(cluster, topic, wire):
-    for version in range(9):
+    for version in range(12):
         value = [b"v%d" % version]
         records = batch(value) if version >= 3 else legacy_set(value, magic=version // 2)
         answer = wire.produce(topic, records, version=version)
@@ -207,3 +207,16 @@ def test_an_invalid_record_is_refused_with_the_log_start(cluster, wire):
     topic = cluster.create_topic(assignment=[[1]], config={"cleanup.policy": "compact"})
     answer = wire.produce(topic, batch([b"no key"]))
     assert (answer.error_code, answer.log_start_offset) == (Error.INVALID_RECORD, 0)
+
+
+@pytest.mark.parametrize("version", [10, 11])
+def test_a_follower_and_a_stranger_name_the_leader_and_its_address(cluster, version):
+    topic = cluster.create_topic(assignment=[[2, 1]])
+    for broker in (cluster[1], cluster[3]):
+        with broker.wire() as wire:
+            wire.send_produce(topic, batch([b"a"]), version=version)
+            answer = wire.receive()
+        refusal, [address] = answer.responses[0].partition_responses[0], answer.node_endpoints
+        assert refusal.error_code == Error.NOT_LEADER_FOR_PARTITION
+        assert (refusal.current_leader.leader_id, refusal.current_leader.leader_epoch) == (2, 0)
+        assert (address.node_id, f"{address.host}:{address.port}") == (2, cluster[2].address)

@@ -6,9 +6,10 @@ use bytes::{Bytes, BytesMut};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{FetchRequest, ProduceRequest};
+use zurau_client::Connection;
 use zurau_wire::clock::now_ms;
 use zurau_wire::ids::{Address, TopicPartition};
-use zurau_wire::protocol::{self, Request, Wire};
+use zurau_wire::protocol::{self, FetchWriter, Request, Wire};
 use zurau_wire::record::{BatchBuilder, Compression};
 
 use crate::tls::Trust;
@@ -18,11 +19,22 @@ pub const VALUE_BYTES: usize = 100;
 pub const FULL_BATCH: u64 = 148;
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-const PRODUCE_VERSION: i16 = 8;
-const FETCH_VERSION: i16 = 11;
-/// Where the first partition's error code lies in an answer, not counting the topic's name.
-const PRODUCE_ERROR_AT: usize = 18;
-const FETCH_ERROR_AT: usize = 28;
+/// The newest versions that a broker serves, as its clients would choose them.
+#[derive(Clone, Copy)]
+pub struct Versions {
+    produce: i16,
+    fetch: i16,
+}
+
+impl Versions {
+    pub fn of(broker: &Connection) -> Self {
+        let newest = |key| {
+            broker.served().iter().find(|api| api.api_key == key).map_or(0, |api| api.max_version)
+        };
+        let fetch = newest(FetchRequest::KEY).min(FetchWriter::NEWEST);
+        Self { produce: newest(ProduceRequest::KEY), fetch }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Acks {
@@ -61,12 +73,14 @@ pub struct Script {
     pub tls: Option<Trust>,
     pub in_flight: u64,
     pub frames: Vec<Bytes>,
+    /// Where the first partition's error code lies in an answer.
     pub error_at: usize,
 }
 
 impl Script {
     pub fn produce(
         address: &Address,
+        versions: Versions,
         client: &str,
         partition: &TopicPartition,
         batches: impl IntoIterator<Item = Bytes>,
@@ -77,13 +91,14 @@ impl Script {
             address: address.clone(),
             tls: None,
             in_flight: 5,
-            frames: requests.map(|request| frame(PRODUCE_VERSION, client, &request)).collect(),
-            error_at: PRODUCE_ERROR_AT + partition.topic.len(),
+            frames: requests.map(|request| frame(versions.produce, client, &request)).collect(),
+            error_at: if versions.produce >= 9 { 12 } else { 18 } + partition.topic.len(),
         }
     }
 
     pub fn fetch(
         address: &Address,
+        versions: Versions,
         client: &str,
         partition: &TopicPartition,
         offsets: impl IntoIterator<Item = u64>,
@@ -101,8 +116,8 @@ impl Script {
             address: address.clone(),
             tls: None,
             in_flight: 1,
-            frames: requests.map(|request| frame(FETCH_VERSION, client, &request)).collect(),
-            error_at: FETCH_ERROR_AT + partition.topic.len(),
+            frames: requests.map(|request| frame(versions.fetch, client, &request)).collect(),
+            error_at: if versions.fetch >= 12 { 22 } else { 28 } + partition.topic.len(),
         }
     }
 }

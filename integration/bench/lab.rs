@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use tempfile::TempDir;
-use zurau_client::ConnectionOptions;
 use zurau_client::admin::{Admin, Layout};
 use zurau_client::cluster::Cluster;
+use zurau_client::{Connection, ConnectionOptions};
 use zurau_tools::demo::{Child, LocalBroker, LocalCluster, Plan};
 use zurau_wire::ids::{Address, BrokerId, TopicName, TopicPartition};
 use zurau_wire::record::Compression;
 
 use crate::contender::{Contender, built};
-use crate::frames::{self, Acks, FULL_BATCH, Script};
+use crate::frames::{self, Acks, FULL_BATCH, Script, Versions};
 use crate::replay::{self, Tally, Until};
 use crate::report::MB;
 use crate::{serving, usage};
@@ -38,6 +38,7 @@ pub const SHORT_SESSION: &str = "zookeeper.session.timeout.ms=2000\n";
 
 pub struct Lab {
     pub cluster: LocalCluster,
+    pub versions: Versions,
     directory: TempDir,
     topics_made: u32,
 }
@@ -54,7 +55,10 @@ impl Lab {
             relays: false,
             settings: format!("{SETTINGS}{settings}"),
         };
-        Ok(Self { cluster: LocalCluster::start(&plan).await?, directory, topics_made: 0 })
+        let cluster = LocalCluster::start(&plan).await?;
+        let options = ConnectionOptions::new(CLIENT, WAIT_LIMIT);
+        let first = Connection::open(cluster.brokers[0].address(), &options).await?;
+        Ok(Self { cluster, versions: Versions::of(&first), directory, topics_made: 0 })
     }
 
     pub fn directory(&self) -> &Path {
@@ -142,7 +146,7 @@ impl Lab {
     ) -> Vec<Script> {
         let batch = frames::random_batch(records, Compression::None);
         let script = |(partition, leader): (_, Address)| {
-            Script::produce(&leader, CLIENT, partition, [batch.clone()], acks)
+            Script::produce(&leader, self.versions, CLIENT, partition, [batch.clone()], acks)
         };
         partitions.iter().zip(self.cluster.bootstrap().into_iter().cycle()).map(script).collect()
     }

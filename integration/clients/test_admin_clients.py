@@ -138,7 +138,7 @@ class TestKafkaPython:
     def test_the_cluster_and_its_topics(self, cluster: Cluster, admin):
         name = uuid.uuid4().hex
         assert admin.describe_cluster()["controller_id"] == cluster.controller_id()
-        assert admin.api_versions()[0] == (0, 8)
+        assert admin.api_versions()[0] == (0, 11)
 
         admin.create_topics({name: {"num_partitions": 2, "replication_factor": 3}})
         admin.create_partitions({name: {"count": 3, "assignments": [[3, 2, 1]]}})

@@ -159,13 +159,14 @@ def test_requests_behind_a_verification_keep_their_order(cluster, to_coordinator
 
 
 def test_a_coordinator_that_cannot_verify_is_not_asked(cluster, to_coordinator, producer, topic):
-    """Under another client id the leader is told of Kafka 2.4.1's versions, as by a Java broker."""
+    """The leader's ApiVersions is made too new, so it learns of no version that verifies."""
     asked = []
 
     def disguise(request):
-        if b"-txn-verifier" in request:
-            asked.append(struct.unpack_from(">h", request, 4)[0])
-        return request.replace(b"-txn-verifier", b"-txn-stranger")
+        if b"-txn-verifier" not in request:
+            return request
+        asked.append(struct.unpack_from(">h", request, 4)[0])
+        return request[:6] + struct.pack(">h", 99) + request[8:]
 
     def written():
         return producer.produce(topic, b"unverified") == Error.NONE

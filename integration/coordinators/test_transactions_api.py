@@ -98,6 +98,111 @@ def test_records_and_offsets_share_their_transactions_fate(cluster, topic, outco
     assert producer.end(not outcome) == Error.INVALID_TXN_STATE
 
 
+@pytest.mark.parametrize("version", range(2, 6))
+def test_later_versions_commit_too_and_call_a_fenced_producer_so(cluster, topic, version):
+    producer, group = Transactional(cluster, fresh("producer")), Group(cluster)
+
+    def errors():
+        added = producer.add(topic, version=min(version, 3))
+        return [*added, producer.add_group(group, min(version, 4))]
+
+    assert (producer.init(version), errors()) == (Error.NONE, [Error.NONE] * 2)
+    assert producer.produce(topic, b"paid") == Error.NONE
+    producer.finish(COMMIT, min(version, 4))
+    assert stable(cluster, topic) == (2, 2, [])
+
+    assert Transactional(cluster, producer.name).init() == Error.NONE
+    assert [*errors(), producer.end(COMMIT, min(version, 4))] == [Error.PRODUCER_FENCED] * 3
+
+
+def bump(producer, version, **changes):
+    fields = {"transactional_id": producer.name, "transaction_timeout_ms": 60_000}
+    with producer.coordinator().wire() as wire:
+        answer = wire.call("InitProducerId", version, **fields | producer.identity() | changes)
+    return answer.error_code, answer.producer_id, answer.producer_epoch
+
+
+@pytest.mark.parametrize("version", range(3, 6))
+def test_a_producer_bumps_its_own_epoch_but_a_zombie_cannot(cluster, producer, topic, version):
+    assert bump(producer, version) == bump(producer, version) == (0, producer.producer_id, 1)
+    assert bump(producer, version, producer_epoch=-1) == (Error.INVALID_REQUEST, -1, -1)
+
+    successor = Transactional(cluster, producer.name)
+    successor.init()
+    successor.add(topic)
+    successor.produce(topic, b"paid")
+    fenced = Error.PRODUCER_FENCED if version >= 4 else Error.INVALID_PRODUCER_EPOCH
+    assert bump(producer, version, producer_epoch=1) == (fenced, -1, -1)
+    successor.finish(COMMIT)
+    assert stable(cluster, topic) == (2, 2, [])
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_a_broker_verifies_or_adds_a_partition(cluster, producer, topic, version):
+    def ask(verify_only, **changes):
+        asked = {"transactional_id": producer.name, "verify_only": verify_only}
+        asked |= producer.identity() | {"topics": [{"name": topic, "partitions": [0]}]} | changes
+        with producer.coordinator().wire() as wire:
+            answer = wire.call("AddPartitionsToTxn", version, transactions=[asked])
+        [result] = answer.results_by_transaction[0].topic_results[0].results_by_partition
+        return result.partition_error_code
+
+    outside = Error.TRANSACTION_ABORTABLE if version >= 5 else Error.INVALID_TXN_STATE
+    assert [ask(True), ask(False), ask(True)] == [outside, Error.NONE, Error.NONE]
+    assert ask(True, producer_epoch=1) == Error.PRODUCER_FENCED
+    producer.finish(COMMIT)
+    assert stable(cluster, topic) == (1, 1, [])
+
+
+def test_a_write_outside_its_transaction_is_abortable_from_version_11(cluster, producer, topic):
+    records = batch([b"late"], transactional=True, sequence=0, **producer.identity())
+    with cluster.leader(topic).wire() as wire:
+        answers = [
+            wire.produce(topic, records, 0, v, transactional_id=producer.name) for v in (10, 11)
+        ]
+    errors = [Error.INVALID_TXN_STATE, Error.TRANSACTION_ABORTABLE]
+    assert [answer.error_code for answer in answers] == errors
+
+
+def test_a_transaction_and_its_producer_are_described(cluster, producer, topic):
+    producer.add(topic)
+    producer.produce(topic, b"paid")
+    asked = [{"name": topic, "partition_indexes": [0, 0, 1]}]
+    with cluster.leader(topic).wire() as wire:
+        known, absent = wire.call("DescribeProducers", 0, topics=asked).topics[0].partitions
+    [it] = known.active_producers
+    assert (it.producer_id, it.last_sequence) == (producer.producer_id, 0)
+    assert (it.coordinator_epoch, it.current_txn_start_offset) == (-1, 0)
+    assert absent.error_code == Error.UNKNOWN_TOPIC_OR_PARTITION
+
+    with producer.coordinator().wire() as wire:
+        answer = wire.call("DescribeTransactions", 0, transactional_ids=[producer.name] * 2 + [""])
+    it, unnamed = answer.transaction_states
+    assert (it.transaction_state, it.transaction_timeout_ms) == ("Ongoing", 600_000)
+    assert [(each.topic, each.partitions) for each in it.topics] == [(topic, [0])]
+    assert unnamed.error_code == Error.INVALID_REQUEST
+
+
+@pytest.mark.parametrize(
+    ("version", "filters", "is_listed"),
+    [
+        (0, {}, True),
+        (0, {"state_filters": ["Ongoing", "Dead", "ongoing"]}, True),
+        (0, {"state_filters": ["ongoing"]}, False),
+        (0, {"state_filters": ["Empty"]}, False),
+        (0, {"producer_id_filters": [-7]}, False),
+        (1, {"duration_filter": 3_600_000}, False),
+    ],
+)
+def test_transactions_are_listed_by_filter(producer, topic, version, filters, is_listed):
+    producer.add(topic)
+    with producer.coordinator().wire() as wire:
+        answer = wire.call("ListTransactions", version, **filters)
+    listed = {each.transactional_id: each.producer_id for each in answer.transaction_states}
+    assert listed.get(producer.name) == (producer.producer_id if is_listed else None)
+    assert set(answer.unknown_state_filters) == {"ongoing"} & set(filters.get("state_filters", []))
+
+
 @pytest.mark.parametrize("timeout_ms", [0, -1, 900_001])
 def test_a_timeout_out_of_range_is_refused(cluster, timeout_ms):
     producer = Transactional(cluster, fresh("producer"))
@@ -170,14 +275,15 @@ def test_a_transaction_ends_although_one_of_its_topics_is_gone(cluster, producer
     assert stable(cluster, topic) == (1, 1, [])
 
 
-def test_a_marker_needs_the_leader_and_the_latest_epochs(cluster, topic):
+@pytest.mark.parametrize("version", range(2))
+def test_a_marker_needs_the_leader_and_the_latest_epochs(cluster, topic, version):
     Group(cluster).coordinator()
 
     def mark(broker, name, producer_epoch=1, coordinator_epoch=1):
         marker = {"producer_id": 2**40, "topics": [{"name": name, "partition_indexes": [0]}]}
         marker |= {"producer_epoch": producer_epoch, "coordinator_epoch": coordinator_epoch}
         with broker.wire() as wire:
-            answer = wire.call("WriteTxnMarkers", 0, markers=[marker])
+            answer = wire.call("WriteTxnMarkers", version, markers=[marker])
         return answer.markers[0].topics[0].partitions[0].error_code
 
     for name in (topic, OFFSETS_TOPIC):

@@ -13,7 +13,7 @@ from kafka.protocol import admin, consumer, metadata, producer, sasl
 
 from .waiting import PATIENCE, wait_until
 
-_CODES = {errors.for_code(code).message: code for code in [-1, *range(1, 88)]}
+_CODES = {errors.for_code(code).message: code for code in [-1, *range(1, 121)]}
 Error = cast(Any, IntEnum("Error", {"NONE": 0} | _CODES))
 """Kafka's error codes by name, such as `Error.NOT_LEADER_FOR_PARTITION`."""
 

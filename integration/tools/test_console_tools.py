@@ -70,15 +70,14 @@ def test_an_old_message_format_still_takes_lines(cluster):
     assert run("kcat", "-b", cluster.bootstrap, "-Ceq", "-t", topic).stdout == TEXT + "\n"
 
 
-def test_a_user_who_may_only_write_still_can_unless_idempotence_is_demanded(cluster):
+def test_a_user_who_may_only_write_is_idempotent_too(cluster):
     topic = cluster.create_topic()
     set_acls(cluster[1], Acl("Write", "Topic", topic))
     command = ["console-producer", "--broker-list", login_address(cluster[1]), "--topic", topic]
     command += [f"--producer-property={name}={it}" for name, it in login_settings().items()]
-    demand = "--producer-property=enable.idempotence=true"
-    assert "needs an ACL" in zurau(*command, demand, stdin=TEXT, check=False).stderr
-    assert "IdempotentWrite" in zurau(*command, stdin=TEXT).stderr
+    assert zurau(*command, stdin=TEXT).stderr == ""
     assert cluster.values(topic) == LINES
+    assert all(each.producer_id >= 0 for each in batches_in(cluster[1].stored_bytes(topic)))
 
 
 def test_a_signal_before_the_end_of_a_pipe_is_a_failure(cluster):

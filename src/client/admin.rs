@@ -2,6 +2,8 @@
 //!
 //! Each call finds the right broker and retries retriable errors, unless it says otherwise.
 
+pub mod transactions;
+
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;

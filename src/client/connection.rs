@@ -70,7 +70,7 @@ pub enum Failure {
     TimedOut(Duration),
     #[error(transparent)]
     Frame(#[from] FrameError),
-    #[error("the broker does not serve {0} at a version that Kafka 2.4.1 has")]
+    #[error("the broker does not serve {0} at a version that zurau has")]
     Unsupported(&'static str),
     #[error("cannot encode a {0} request: {1}")]
     Unencodable(&'static str, anyhow::Error),

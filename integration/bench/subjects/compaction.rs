@@ -90,7 +90,8 @@ async fn compact(trial: &Trial, records: u64, times: &mut Samples) -> Result<f64
 /// Sends `batches` batches, cycling through `distinct` that share no key. Returns their bytes.
 async fn append(lab: &Lab, partition: &TopicPartition, distinct: u64, batches: u64) -> Result<u64> {
     let keyed = (0..distinct).map(keyed_batch);
-    let script = Script::produce(lab.address(), CLIENT, partition, keyed, Acks::Leader);
+    let script =
+        Script::produce(lab.address(), lab.versions, CLIENT, partition, keyed, Acks::Leader);
     Ok(replay::play([script], Until::requests(batches)).await?.sent)
 }
 

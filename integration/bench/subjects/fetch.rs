@@ -42,6 +42,8 @@ pub async fn fill_for_readers(
     let batches = lab.fill(partitions, bytes, Acks::Leader).await?.requests;
     let fetches = batches / partitions.len() as u64 / BATCHES_PER_FETCH;
     let offsets = (0..fetches).map(|fetch| fetch * BATCHES_PER_FETCH * FULL_BATCH);
-    let script = |each| Script::fetch(lab.address(), CLIENT, each, offsets.clone(), FETCH_BYTES);
+    let script = |each| {
+        Script::fetch(lab.address(), lab.versions, CLIENT, each, offsets.clone(), FETCH_BYTES)
+    };
     Ok(partitions.iter().map(script).collect())
 }

@@ -102,7 +102,8 @@ impl Load {
         let mut scripts: Vec<Script> = Vec::new();
         for nth in 0..self.connections.max(self.partitions) as usize {
             let (leader, to) = (&leaders[nth % leaders.len()], &partitions[nth % partitions.len()]);
-            let script = Script::produce(leader, CLIENT, to, [batch.clone()], self.acks);
+            let script =
+                Script::produce(leader, lab.versions, CLIENT, to, [batch.clone()], self.acks);
             match scripts.get_mut(nth % self.connections as usize) {
                 Some(earlier) => earlier.frames.extend(script.frames),
                 None => {

@@ -25,9 +25,10 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
 
     let (address, partition) = (lab.address(), &partitions[0]);
     let batch = [frames::random_batch(FULL_BATCH, Compression::None)];
-    let producer = Script::produce(address, THROTTLED, partition, batch, Acks::Leader);
-    let consumer = Script::fetch(address, THROTTLED, partition, [0], 64 << 10);
-    let free = Script::fetch(address, CLIENT, partition, [0], 1 << 20);
+    let producer =
+        Script::produce(address, lab.versions, THROTTLED, partition, batch, Acks::Leader);
+    let consumer = Script::fetch(address, lab.versions, THROTTLED, partition, [0], 64 << 10);
+    let free = Script::fetch(address, lab.versions, CLIENT, partition, [0], 1 << 20);
     let lasting = |seconds| Until::elapsed(trial.seconds(seconds));
 
     let alone = replay::play([free.clone()], lasting(3)).await?;

@@ -1,4 +1,4 @@
-//! Answers ListOffsets: the first offset, the last, or the first at a point in time.
+//! Answers ListOffsets: the first offset, the last, the first at a point in time, or the newest.
 
 use tokio::task::block_in_place;
 use zurau_storage::{Log, UpTo};
@@ -13,6 +13,7 @@ use super::rules::fetch::Reader;
 
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
+pub const MAX_TIMESTAMP: i64 = -3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Found {
@@ -22,7 +23,7 @@ pub struct Found {
 }
 
 impl<P: Platform<Log = Log>> Partition<P> {
-    /// The first offset at or after a time; -1 asks for the end and -2 for the start.
+    /// The first offset at or after a time, or the one that a constant above stands for.
     pub fn offset_at(
         &self,
         timestamp: i64,
@@ -41,13 +42,20 @@ impl<P: Platform<Log = Log>> Partition<P> {
             && epoch_start.is_some_and(|start| offsets.high_watermark < start);
 
         let untimed = |offset, epoch| Found { offset, timestamp: NO_TIMESTAMP, epoch };
+        let search = || {
+            let timestamp = match timestamp {
+                MAX_TIMESTAMP => log.max_timestamp(end)?,
+                _ => Some(timestamp),
+            };
+            timestamp.map_or(Ok(None), |timestamp| log.offset_for_timestamp(timestamp))
+        };
         let found = match timestamp {
             EARLIEST => Some(untimed(offsets.log_start, log.epoch_at(offsets.log_start))),
             LATEST => (!end_is_unsure).then(|| untimed(end, own_epoch)),
             _ if log.config().message_format == MessageFormat::V0 => {
                 return Err(ErrorCode::UnsupportedForMessageFormat);
             }
-            _ => block_in_place(|| log.offset_for_timestamp(timestamp))
+            _ => block_in_place(search)
                 .map_err(|error| error.code())?
                 .filter(|found| found.offset < end)
                 .map(|it| Found {
@@ -56,7 +64,7 @@ impl<P: Platform<Log = Log>> Partition<P> {
                     epoch: it.leader_epoch,
                 }),
         };
-        if found.is_none() && end_is_unsure {
+        if end_is_unsure && (found.is_none() || timestamp == MAX_TIMESTAMP) {
             Err(ErrorCode::OffsetNotAvailable)
         } else {
             Ok(found)

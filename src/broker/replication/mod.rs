@@ -9,7 +9,7 @@
 
 mod decision;
 pub mod driver;
-mod list_offsets;
+pub mod list_offsets;
 mod metadata;
 pub mod platform;
 mod repair;

@@ -20,8 +20,8 @@ use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned};
 
 use super::decision::Decision;
-use super::rules::fetch::Fetch;
-use super::rules::fetcher::{Answers, EpochEnd, EpochQuery, FetchResponse};
+use super::rules::fetch::{EpochEnd, Fetch};
+use super::rules::fetcher::{Answers, EpochQuery, FetchResponse};
 use super::rules::leader::IsrChange;
 
 type Stored<T = ()> = Result<T, StorageError>;

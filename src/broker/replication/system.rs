@@ -38,8 +38,8 @@ use super::list_offsets::{EARLIEST, LATEST};
 use super::platform::{
     FetcherId, IsrChangeRequest, LeaderConnection, Platform, ReadRange, ReplicaLog,
 };
-use super::rules::fetch::Fetch;
-use super::rules::fetcher::{Answers, EpochEnd, EpochQuery, FetchResponse, FetchedRecords};
+use super::rules::fetch::{EpochEnd, Fetch};
+use super::rules::fetcher::{Answers, EpochQuery, FetchResponse, FetchedRecords};
 use crate::replication::MetadataCache;
 
 type Stored<T = ()> = Result<T, StorageError>;

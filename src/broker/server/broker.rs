@@ -84,6 +84,10 @@ impl Broker {
         self.granted(call, resource).contains(operation)
     }
 
+    pub fn may_write_some_topic(&self, call: &Call) -> bool {
+        self.authorizer.as_ref().is_none_or(|it| it.may_write_some_topic(call.requester()))
+    }
+
     /// The `authorized_operations` field of a response.
     pub fn authorized_operations(&self, call: &Call, resource: Resource) -> i32 {
         self.granted(call, resource).field_for(resource)

@@ -117,8 +117,8 @@ throttled! {
         DescribeLogDirsRequest, CreatePartitionsRequest, DeleteGroupsRequest, ElectLeadersRequest,
         IncrementalAlterConfigsRequest, AlterPartitionReassignmentsRequest,
         ListPartitionReassignmentsRequest, OffsetDeleteRequest, DescribeAclsRequest,
-        CreateAclsRequest, DeleteAclsRequest, CreateDelegationTokenRequest,
-        RenewDelegationTokenRequest, ExpireDelegationTokenRequest, DescribeDelegationTokenRequest;
+        CreateAclsRequest, DeleteAclsRequest, FetchRequest, DescribeProducersRequest,
+        DescribeTransactionsRequest, ListTransactionsRequest;
     exempt: LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest,
         ControlledShutdownRequest, WriteTxnMarkersRequest, OffsetForLeaderEpochRequest,
         ApiVersionsRequest, SaslHandshakeRequest, SaslAuthenticateRequest;

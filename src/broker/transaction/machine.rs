@@ -18,7 +18,7 @@ use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::Outcome;
 
 use super::decision::{Decision, FenceCause};
-use super::rules::{Init, Transaction};
+use super::rules::{Init, InitRequest, Transaction};
 use super::{State, StateRecord, TransactionRecord, TransactionalId, Verification};
 use crate::coordinator::{
     Coordinator, Deadlines, Effect, Entry, Now, Outbox, Producer, Reply, is_too_large,
@@ -86,6 +86,11 @@ pub struct Markers {
 enum AfterWrite {
     Nothing,
     Answer(Reply<()>),
+    /// Answers InitProducerId.
+    Start {
+        bumped_from: Option<Producer>,
+        reply: Reply<()>,
+    },
     /// A step of an [`Completion`], to be taken again if it fails.
     Retry,
 }
@@ -96,22 +101,21 @@ impl TransactionCoordinator {
     pub fn init(
         &mut self,
         id: &TransactionalId,
-        timeout_ms: i32,
-        fresh: Option<ProducerId>,
+        asked: InitRequest,
         now: Now,
         reply: Reply<Option<Producer>>,
     ) {
         if !self.transactions.contains_key(id) {
-            let Some(fresh) = fresh else { return reply.send(Ok(None)) };
+            let Some(fresh) = asked.fresh else { return reply.send(Ok(None)) };
             self.transactions.insert(id.clone(), Transaction::unused(fresh, now.timestamp));
         }
-        match self.transactions[id].init(timeout_ms, fresh, now.timestamp) {
+        match self.transactions[id].init(asked, now.timestamp) {
             Err(error) => reply.send(Err(error)),
             Ok(Init::NeedsProducerId) => reply.send(Ok(None)),
             Ok(Init::Store(next)) => {
                 let producer = next.producer();
                 let reply = Reply::new(move |result| reply.send(result.map(|()| Some(producer))));
-                self.store(id, next, AfterWrite::Answer(reply));
+                self.store(id, next, AfterWrite::Start { bumped_from: asked.current, reply });
             }
             Ok(Init::Fence) => {
                 let ask_again = Err(ErrorCode::ConcurrentTransactions);
@@ -160,6 +164,21 @@ impl TransactionCoordinator {
         reply: Reply<()>,
     ) {
         self.change(id, connected_at, reply, |it| it.end(producer, outcome, now.timestamp));
+    }
+
+    /// A transaction that is ending has only the partitions that still lack its marker.
+    pub fn describe(&self, id: &TransactionalId) -> Option<TransactionRecord> {
+        let stored = &self.transactions.get(id)?.stored;
+        let partitions = self.completions.get(id).map_or(&stored.partitions, |it| &it.unmarked);
+        Some(TransactionRecord { partitions: partitions.clone(), ..*stored })
+    }
+
+    pub fn list(
+        &self,
+        is_wanted: &dyn Fn(&TransactionRecord) -> bool,
+    ) -> Vec<(TransactionalId, ProducerId, State)> {
+        let wanted = self.transactions.iter().filter(|(_, it)| is_wanted(&it.stored));
+        wanted.map(|(id, it)| (id.clone(), it.stored.producer_id, it.stored.state)).collect()
     }
 
     /// Takes the results of a [`Markers`] task. A partition that failed or has no result is
@@ -378,14 +397,21 @@ impl Coordinator for TransactionCoordinator {
             Ok(()) => records.iter().for_each(|record| self.apply(record, now)),
             Err(_) => self.set_pending_write(records, false),
         }
+        if let (AfterWrite::Start { bumped_from, .. }, Ok(())) = (&after_write, result)
+            && let Some(started) = self.transactions.get_mut(&records[0].id)
+        {
+            started.bumped_from = *bumped_from;
+        }
         match (after_write, result) {
-            (AfterWrite::Answer(reply), _) => reply.send(result.map_err(|error| {
-                write_error(
-                    error,
-                    ErrorCode::CoordinatorNotAvailable,
-                    ErrorCode::UnknownServerError,
-                )
-            })),
+            (AfterWrite::Answer(reply) | AfterWrite::Start { reply, .. }, _) => {
+                reply.send(result.map_err(|error| {
+                    write_error(
+                        error,
+                        ErrorCode::CoordinatorNotAvailable,
+                        ErrorCode::UnknownServerError,
+                    )
+                }))
+            }
             (AfterWrite::Retry, Err(_)) => self.retry_later(&records[0].id, now),
             (AfterWrite::Nothing, Err(error)) if is_too_large(error) => {
                 self.write_singly(records, error);

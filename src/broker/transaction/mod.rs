@@ -20,9 +20,9 @@ mod verification;
 
 pub use machine::{Markers, TransactionCoordinator, TransactionSettings};
 pub use record::{State, StateRecord, TransactionRecord};
-pub use rules::SUPERSEDED;
+pub use rules::{InitRequest, SUPERSEDED};
 pub use service::Transactions;
-pub use verification::{VERIFIER, Verification};
+pub use verification::Verification;
 
 use crate::coordinator::name_type;
 

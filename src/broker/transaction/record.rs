@@ -45,11 +45,17 @@ pub enum State {
 }
 
 impl State {
-    fn numbered(number: i8) -> Option<Self> {
+    const ALL: [Self; 6] = {
         use State::*;
         [Empty, Ongoing, PrepareCommit, PrepareAbort, CompleteCommit, CompleteAbort]
-            .into_iter()
-            .find(|&state| state as i8 == number)
+    };
+
+    fn numbered(number: i8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&state| state as i8 == number)
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|state| format!("{state:?}") == name)
     }
 }
 

@@ -35,6 +35,18 @@ pub struct Transaction {
     pub is_fenced: bool,
     /// When the newest connection was made on which the producer has been served.
     pub connected_at: Option<Instant>,
+    /// What the producer was before it had its own epoch bumped, until it uses the new one. The log
+    /// has no field for this, so only the coordinator that answered can recognise a retry.
+    pub bumped_from: Option<Producer>,
+}
+
+#[derive(Clone, Copy)]
+pub struct InitRequest {
+    pub timeout_ms: i32,
+    /// What a running producer is now, if it wants a new epoch to recover from an error (KIP-360).
+    pub current: Option<Producer>,
+    /// An unused producer id, once the coordinator has asked for one.
+    pub fresh: Option<ProducerId>,
 }
 
 /// What InitProducerId leads to.
@@ -47,7 +59,13 @@ pub enum Init {
 
 impl Transaction {
     pub fn new(stored: TransactionRecord) -> Self {
-        Self { stored, has_pending_write: false, is_fenced: false, connected_at: None }
+        Self {
+            stored,
+            has_pending_write: false,
+            is_fenced: false,
+            connected_at: None,
+            bumped_from: None,
+        }
     }
 
     /// A transactional id that no producer has used yet.
@@ -56,14 +74,18 @@ impl Transaction {
         Self::new(TransactionRecord::empty(producer, 0, now))
     }
 
-    pub fn init(
-        &self,
-        timeout_ms: i32,
-        fresh: Option<ProducerId>,
-        now: i64,
-    ) -> Result<Init, ErrorCode> {
+    pub fn init(&self, asked: InitRequest, now: i64) -> Result<Init, ErrorCode> {
+        let InitRequest { timeout_ms, current, fresh } = asked;
         self.check_not_busy()?;
-        let Producer { id, epoch } = self.stored.producer();
+        let holder @ Producer { id, epoch } = self.stored.producer();
+        // If the transactional id has expired, its last producer may start again like any other.
+        if current.is_some_and(|it| it != holder) && epoch != ProducerEpoch::NONE {
+            // Kafka would first abort the holder's open transaction, at a zombie's request.
+            if current != self.bumped_from {
+                return Err(ErrorCode::InvalidProducerEpoch);
+            }
+            return Ok(Init::Store(TransactionRecord::empty(holder, timeout_ms, now)));
+        }
         let producer = match (self.stored.state, fresh) {
             (State::Ongoing, _) => return Ok(Init::Fence),
             _ if epoch < LAST_USABLE_EPOCH => Producer { id, epoch: epoch.next() },

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use zurau_client::ConnectionOptions;
 use zurau_wire::config::{Settings, keys};
-use zurau_wire::ids::{BrokerId, CoordinatorEpoch, ProducerEpoch, TopicName};
-use zurau_wire::protocol::{ErrorCode, InterBrokerVersion};
+use zurau_wire::ids::{BrokerId, CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName};
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, TRANSACTION_ABORTABLE};
 use zurau_wire::record::Compression;
 use zurau_wire::security::Dialer;
 use zurau_zk::Zookeeper;
@@ -20,7 +20,8 @@ use super::channel::{Channels, Transport};
 use super::markers::{MARKER_SENDER, MarkerSender};
 use super::producer_ids::ProducerIds;
 use super::{
-    Markers, TransactionCoordinator, TransactionSettings, TransactionalId, VERIFIER, Verification,
+    InitRequest, Markers, State, TransactionCoordinator, TransactionRecord, TransactionSettings,
+    TransactionalId, Verification,
 };
 use crate::coordinator::{
     CoordinatorHandle, CoordinatorManager, Job, Producer, Setup, coordinator_partition,
@@ -72,7 +73,7 @@ impl Transactions {
             write_timeout: timeout,
         };
         Self {
-            verifiers: Channels::new(transport(VERIFIER)),
+            verifiers: Channels::new(transport("-txn-verifier")),
             marker_connections: Mutex::default(),
             manager: CoordinatorManager::start(
                 TopicName::transaction_state(),
@@ -113,7 +114,9 @@ impl Transactions {
         };
         let Err(error) = answer.unwrap_or(Err(CoordinatorNotAvailable)) else { return Ok(()) };
         let (code, reason) = match error {
-            InvalidTxnState => (error, "the partition is in no open transaction of that id"),
+            InvalidTxnState | TRANSACTION_ABORTABLE => {
+                (InvalidTxnState, "the partition is in no open transaction of that id")
+            }
             InvalidProducerEpoch | ProducerFenced => {
                 (InvalidProducerEpoch, "its producer is fenced")
             }
@@ -162,7 +165,12 @@ impl Transactions {
         Ok(Producer { id: self.producer_ids.next().await?, epoch: ProducerEpoch(0) })
     }
 
-    pub async fn init(&self, id: &TransactionalId, timeout_ms: i32) -> Result<Producer, ErrorCode> {
+    pub async fn init(
+        &self,
+        id: &TransactionalId,
+        mut asked: InitRequest,
+    ) -> Result<Producer, ErrorCode> {
+        let timeout_ms = asked.timeout_ms;
         if !id.is_empty() && !(1..=self.max_timeout_ms).contains(&timeout_ms) {
             tracing::warn!(
                 "transactional id {id}: refused a transaction.timeout.ms of {timeout_ms}, because \
@@ -171,16 +179,31 @@ impl Transactions {
             );
             return Err(ErrorCode::InvalidTransactionTimeout);
         }
-        let (handle, mut fresh) = (self.coordinator(id)?, None);
+        let handle = self.coordinator(id)?;
         loop {
             let id = id.clone();
-            let init =
-                handle.ask(move |it, now, reply| it.init(&id, timeout_ms, fresh, now, reply));
-            match init.await? {
+            match handle.ask(move |it, now, reply| it.init(&id, asked, now, reply)).await? {
                 Some(producer) => return Ok(producer),
-                None => fresh = Some(self.producer_ids.next().await?),
+                None => asked.fresh = Some(self.producer_ids.next().await?),
             }
         }
+    }
+
+    /// The transactional ids of all coordinators here. Fails rather than leave some out.
+    pub async fn list(
+        &self,
+        is_wanted: Arc<dyn Fn(&TransactionRecord) -> bool + Send + Sync>,
+    ) -> Result<Vec<(TransactionalId, ProducerId, State)>, ErrorCode> {
+        let mut found = Vec::new();
+        for handle in self.manager.handles() {
+            if !handle.is_loaded() {
+                return Err(ErrorCode::CoordinatorLoadInProgress);
+            }
+            let is_wanted = is_wanted.clone();
+            // One that has resigned meanwhile is another broker's to list.
+            found.extend(handle.call(move |it, _| it.list(&*is_wanted)).await.unwrap_or_default());
+        }
+        Ok(found)
     }
 }
 

@@ -26,6 +26,9 @@ fn story() -> Story {
     })
 }
 
+const NEW_PRODUCER: InitRequest =
+    InitRequest { timeout_ms: TIMEOUT.as_millis() as i32, current: None, fresh: None };
+
 fn id() -> TransactionalId {
     TransactionalId::new("billing")
 }
@@ -40,8 +43,14 @@ fn producer(epoch: i16) -> Producer {
 
 impl Story {
     fn init_as(&mut self, id: &TransactionalId, fresh: Option<i64>) -> Answer<Option<Producer>> {
-        let (timeout, fresh) = (TIMEOUT.as_millis() as i32, fresh.map(ProducerId));
-        self.ask(|coordinator, now, reply| coordinator.init(id, timeout, fresh, now, reply))
+        let asked = InitRequest { fresh: fresh.map(ProducerId), ..NEW_PRODUCER };
+        self.ask(|coordinator, now, reply| coordinator.init(id, asked, now, reply))
+    }
+
+    fn bump(&mut self, current: Producer) -> Result<Option<Producer>, ErrorCode> {
+        let asked =
+            InitRequest { current: Some(current), fresh: Some(ProducerId(8)), ..NEW_PRODUCER };
+        self.ask(|coordinator, now, reply| coordinator.init(&id(), asked, now, reply)).get()
     }
 
     fn init(&mut self) -> Answer<Option<Producer>> {
@@ -163,6 +172,34 @@ fn a_second_producer_aborts_the_first_ones_transaction_and_fences_it() {
     let markers = story.answer_markers(&[Ok(()), Ok(())]);
     assert_eq!((markers.producer, markers.outcome), (producer(1), Abort));
     assert_eq!(story.init().get(), Ok(Some(producer(2))));
+}
+
+#[test]
+fn a_bump_may_be_repeated_until_its_epoch_is_used_or_another_producer_starts() {
+    let mut story = story();
+    story.init();
+    assert_eq!([story.bump(producer(0)), story.bump(producer(0))], [Ok(Some(producer(1))); 2]);
+    story.init();
+    assert_eq!([story.bump(producer(0)), story.bump(producer(1))], [Err(InvalidProducerEpoch); 2]);
+
+    assert_eq!(story.bump(producer(2)), Ok(Some(producer(3))));
+    story.add(producer(3), &[0]).get().unwrap();
+    assert_eq!(story.bump(producer(2)), Err(InvalidProducerEpoch));
+    assert_eq!(story.latest(), (State::Ongoing, 3));
+}
+
+#[test]
+fn a_bump_of_the_last_epoch_or_of_an_expired_id_gives_a_new_producer_id() {
+    let (last, renewed) = (producer(i16::MAX - 1), Producer { id: ProducerId(8), ..producer(0) });
+    assert_eq!(story().bump(producer(5)), Ok(Some(renewed)));
+
+    let mut story = story();
+    story.init();
+    let mut worn = story.records().last().unwrap().clone();
+    worn.value.as_mut().unwrap().producer_epoch = last.epoch;
+    story.log.push(Arc::new(Entry::Records(vec![worn])));
+    story.fail_over();
+    assert_eq!([story.bump(last), story.bump(last)], [Ok(Some(renewed)); 2]);
 }
 
 #[test]

@@ -21,10 +21,6 @@ use super::TransactionalId;
 use super::channel::Batched;
 use crate::coordinator::Producer;
 
-/// The end of the client id under which a broker verifies. Only such a client is told of
-/// [`VERIFY_ONLY_VERSION`], because some others would take it as the sign of a later Kafka.
-pub const VERIFIER: &str = "-txn-verifier";
-
 #[derive(Clone, Debug)]
 pub struct Verification {
     pub id: TransactionalId,

@@ -13,8 +13,9 @@ use tokio::sync::oneshot;
 use zurau_broker::replication::platform::{
     FetcherId, IsrChangeRequest, LeaderConnection, Platform, ReadRange, ReplicaLog,
 };
+use zurau_broker::replication::rules::fetch::EpochEnd;
 use zurau_broker::replication::rules::fetcher::{
-    Answers, EpochEnd, EpochQuery, FetchResponse, FetchedRecords,
+    Answers, EpochQuery, FetchResponse, FetchedRecords,
 };
 use zurau_broker::replication::{Decision, Fetch, Reader};
 use zurau_storage::{Read, ReadError, StorageError};

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use zurau_broker::coordinator::Producer;
 use zurau_broker::group::Committer;
-use zurau_broker::transaction::TransactionalId;
+use zurau_broker::transaction::{InitRequest, TransactionalId};
 use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::Outcome;
 
@@ -48,10 +48,9 @@ pub async fn work(world: Rc<World>) {
 /// Takes the transactional id, and so fences whoever held it.
 pub async fn init(world: &World) -> Result<Producer, ErrorCode> {
     let fresh = Some(world.new_producer_id());
+    let asked = InitRequest { timeout_ms: TIMEOUT_MS, current: None, fresh };
     let init = async move |to: Rc<Broker>| {
-        to.transactions
-            .ask(move |it, now, reply| it.init(&name(), TIMEOUT_MS, fresh, now, reply))
-            .await
+        to.transactions.ask(move |it, now, reply| it.init(&name(), asked, now, reply)).await
     };
     let producer = world.insist(&world.topics.transactions, Possible, init).await?;
     Ok(producer.expect("it was given a fresh id"))

@@ -45,7 +45,7 @@ use crate::disk;
 use crate::epochs::Epochs;
 use crate::error::{Result, StorageError, if_space};
 use crate::names::{FileKind, INCARNATION_FILE, Stage};
-use crate::producers::{Producers, TransactionStatus};
+use crate::producers::{ActiveProducer, Producers, TransactionStatus};
 use crate::segment::{self, Segment};
 
 pub(super) use self::cleanup::{Cleanable, CompactionDue, PassResult};
@@ -209,6 +209,13 @@ impl Log {
         let mut open: Vec<_> = self.state.lock().contents.producers.open_transactions().collect();
         open.sort_by_key(|&(_, first_offset)| first_offset);
         open
+    }
+
+    /// In the order of their ids.
+    pub fn active_producers(&self) -> Vec<ActiveProducer> {
+        let mut active: Vec<_> = self.state.lock().contents.producers.active().collect();
+        active.sort_by_key(|producer| producer.id);
+        active
     }
 
     pub fn producer_has_passed(&self, id: ProducerId, epoch: ProducerEpoch, sequence: i32) -> bool {

@@ -331,6 +331,31 @@ impl Log {
         }
     }
 
+    /// The greatest timestamp of the records from the log's start up to `below`. Blocks.
+    pub fn max_timestamp(&self, below: Offset) -> Result<Option<i64>> {
+        let (mut from, mut greatest) = (Offset(0), None);
+        loop {
+            let state = self.open_state()?;
+            from = from.max(state.log_start);
+            if from >= below.min(state.log_end) {
+                return Ok(greatest.filter(|&timestamp| timestamp >= 0));
+            }
+            let number = state.contents.floor(from);
+            let (segment, end) = (&state.contents.segments[number], state.contents.end_of(number));
+            let end = end.min(state.log_end);
+            let found = if from <= segment.base && end <= below {
+                Some(segment.max_timestamp())
+            } else {
+                let segment = segment.clone();
+                drop(state);
+                self.unless_replaced(&segment, max_timestamp_in(&segment, from..below))?
+            };
+            if let Some(found) = found {
+                (from, greatest) = (end, greatest.max(found));
+            }
+        }
+    }
+
     /// The answer to version 0 of ListOffsets, in descending order: the start of each segment that
     /// was last written at or before `timestamp`, and the log end offset. A `timestamp` of -1 asks
     /// for all of them, and -2 for the earliest. Blocks.
@@ -363,6 +388,27 @@ impl Log {
         offsets.reverse();
         Ok(offsets)
     }
+}
+
+/// For a segment of which only some records count. The range ends between two batches.
+fn max_timestamp_in(segment: &Segment, range: std::ops::Range<Offset>) -> Result<Option<i64>> {
+    let best_indexed = segment.times.last_where(|entry| entry.offset < range.end)?;
+    let from = best_indexed.map_or(range.start, |entry| entry.offset.max(range.start));
+    let (mut scanner, mut greatest) = (segment.scan_from(from)?, None);
+    while let Some(header) = scanner.next()?.filter(|batch| batch.base_offset < range.end) {
+        if header.base_offset >= range.start {
+            greatest = greatest.max(Some(header.max_timestamp));
+            continue;
+        }
+        scanner.inspect(|batch| {
+            for record in &batch.records()? {
+                let record = record?;
+                greatest = greatest.max(range.contains(&record.offset).then_some(record.timestamp));
+            }
+            Ok(())
+        })?;
+    }
+    Ok(greatest)
 }
 
 fn search(segment: &Segment, from: Offset, timestamp: i64) -> Result<Option<Timestamped>> {

@@ -42,6 +42,19 @@ pub struct TransactionStatus {
     pub guard: TransactionGuard,
 }
 
+/// What DescribeProducers tells of one producer.
+#[derive(Clone, Copy, Debug)]
+pub struct ActiveProducer {
+    pub id: ProducerId,
+    pub epoch: ProducerEpoch,
+    pub coordinator_epoch: CoordinatorEpoch,
+    /// `None` if it has written only markers in this epoch.
+    pub last_sequence: Option<i32>,
+    pub last_timestamp: i64,
+    /// The first offset of its open transaction.
+    pub transaction: Option<Offset>,
+}
+
 /// A batch that is in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Written {
@@ -172,7 +185,20 @@ impl Producers {
     /// Whether the producer has stored this sequence or a later one, in the same epoch.
     pub fn has_passed(&self, id: ProducerId, epoch: ProducerEpoch, sequence: i32) -> bool {
         let producer = self.by_id.get(&id).filter(|it| it.epoch == epoch);
-        producer.and_then(|it| it.batches.back()).is_some_and(|it| it.last_sequence >= sequence)
+        // Sequences wrap around to 0, so the nearer way round decides.
+        let is_behind = |it: &Written| it.last_sequence.wrapping_sub(sequence) & i32::MAX < 1 << 30;
+        producer.and_then(|it| it.batches.back()).is_some_and(is_behind)
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = ActiveProducer> {
+        self.by_id.iter().map(|(&id, producer)| ActiveProducer {
+            id,
+            epoch: producer.epoch,
+            coordinator_epoch: producer.coordinator_epoch,
+            last_sequence: producer.batches.back().map(|batch| batch.last_sequence),
+            last_timestamp: producer.last_timestamp,
+            transaction: producer.transaction,
+        })
     }
 
     /// `leader_epoch` is the latest that the log knows.

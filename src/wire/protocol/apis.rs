@@ -8,8 +8,8 @@
 //! - Handle the new fields in the API's handler, under `src/broker/server/handlers/`. Fetch
 //!   responses are written by `fetch.rs` in this folder.
 //! - Raise `client` if the tools are to send it, and see [`InterBrokerVersion::version_of`] if
-//!   brokers are. A version that only brokers may use goes in [`Api::broker_only_version`].
-//! - `integration/api/test_api_metadata.py` compares the served versions with Kafka 2.4.1's, so
+//!   brokers are. A version that only brokers may use goes in [`Api::is_for_brokers`].
+//! - `integration/api/test_api_metadata.py` compares the served versions with Kafka 3.9's, so
 //!   name the difference there.
 
 use kafka_protocol::messages::*;
@@ -18,7 +18,7 @@ use kafka_protocol::protocol::{HeaderVersion, Request};
 use super::shape::Shapes;
 use crate::config::{Settings, keys};
 
-/// The version of AddPartitionsToTxn with which a leader verifies a transaction (KIP-890).
+/// The first version of AddPartitionsToTxn with which a leader verifies a transaction (KIP-890).
 pub const VERIFY_ONLY_VERSION: i16 = 4;
 
 /// One API. Its oldest version is always 0.
@@ -54,9 +54,9 @@ impl Api {
         self.type_name.trim_end_matches("Request")
     }
 
-    /// A version beyond `served_version` that only brokers are told of, and may use.
-    pub fn broker_only_version(&self) -> Option<i16> {
-        (self.key == AddPartitionsToTxnRequest::KEY).then_some(VERIFY_ONLY_VERSION)
+    /// Whether this is a version that only brokers may use, of an API that clients use too.
+    pub fn is_for_brokers(&self, version: i16) -> bool {
+        self.key == AddPartitionsToTxnRequest::KEY && version >= VERIFY_ONLY_VERSION
     }
 
     /// Whether lengths are varints and structs end in tagged fields, in request and response.
@@ -128,10 +128,10 @@ macro_rules! apis {
 }
 
 apis! {
-    ProduceRequest: served 8, client 8;
-    FetchRequest: served 11, client 11;
-    ListOffsetsRequest: served 5, client 5;
-    MetadataRequest: served 9, client 9;
+    ProduceRequest: served 11, client 8;
+    FetchRequest: served 17, client 11;
+    ListOffsetsRequest: served 9, client 9;
+    MetadataRequest: served 12, client 9;
     LeaderAndIsrRequest: served 4, client 4;
     StopReplicaRequest: served 2, client 2;
     UpdateMetadataRequest: served 6, client 6;
@@ -146,16 +146,16 @@ apis! {
     DescribeGroupsRequest: served 5, client 5;
     ListGroupsRequest: served 3, client 3;
     SaslHandshakeRequest: served 1, client 1;
-    ApiVersionsRequest: served 3, client 3;
+    ApiVersionsRequest: served 4, client 3;
     CreateTopicsRequest: served 5, client 5;
     DeleteTopicsRequest: served 4, client 4;
     DeleteRecordsRequest: served 1, client 1;
-    InitProducerIdRequest: served 2, client 2;
-    OffsetForLeaderEpochRequest: served 3, client 3;
-    AddPartitionsToTxnRequest: served 1, client 1;
-    AddOffsetsToTxnRequest: served 1, client 1;
-    EndTxnRequest: served 1, client 1;
-    WriteTxnMarkersRequest: served 0, client 0;
+    InitProducerIdRequest: served 5, client 2;
+    OffsetForLeaderEpochRequest: served 4, client 3;
+    AddPartitionsToTxnRequest: served 5, client 1;
+    AddOffsetsToTxnRequest: served 4, client 1;
+    EndTxnRequest: served 4, client 1;
+    WriteTxnMarkersRequest: served 1, client 0;
     TxnOffsetCommitRequest: served 2, client 2;
     DescribeAclsRequest: served 1, client 1;
     CreateAclsRequest: served 1, client 1;
@@ -166,14 +166,13 @@ apis! {
     DescribeLogDirsRequest: served 1, client 1;
     SaslAuthenticateRequest: served 1, client 1;
     CreatePartitionsRequest: served 1, client 1;
-    CreateDelegationTokenRequest: served 2, client 2;
-    RenewDelegationTokenRequest: served 1, client 1;
-    ExpireDelegationTokenRequest: served 1, client 1;
-    DescribeDelegationTokenRequest: served 1, client 1;
     DeleteGroupsRequest: served 2, client 2;
     ElectLeadersRequest: served 2, client 2;
     IncrementalAlterConfigsRequest: served 1, client 1;
     AlterPartitionReassignmentsRequest: served 0, client 0;
     ListPartitionReassignmentsRequest: served 0, client 0;
     OffsetDeleteRequest: served 0, client 0;
+    DescribeProducersRequest: served 0, client 0;
+    DescribeTransactionsRequest: served 0, client 0;
+    ListTransactionsRequest: served 1, client 1;
 }

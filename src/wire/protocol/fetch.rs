@@ -1,18 +1,22 @@
 //! Writes a Fetch response piece by piece, so that its records can go out from the segment files.
 //!
 //! `kafka-protocol` encodes only whole responses with the records in memory. A test holds these
-//! pieces to its bytes at every version that is served.
+//! pieces to its bytes at every version that names topics. Later ones, which have topic ids, carry
+//! no records.
 
 use bytes::{BufMut, BytesMut};
 use kafka_protocol::messages::FetchResponse;
-use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::fetch_response::{EpochEndOffset, PartitionData};
 
 /// The version of a response. Each `begin` is followed by as many topics, partitions or bytes of
-/// records as it announces, and then by one [`Self::end`].
+/// records as it announces, and then by its `end`.
 #[derive(Clone, Copy)]
 pub struct FetchWriter(pub i16);
 
 impl FetchWriter {
+    /// The last version that names topics.
+    pub const NEWEST: i16 = 12;
+
     /// Writes the fields of `head` but for its topics.
     pub fn begin(self, out: &mut BytesMut, head: &FetchResponse, topics: usize) {
         if self.0 >= 1 {
@@ -58,7 +62,20 @@ impl FetchWriter {
         self.put_length(out, Some(record_bytes));
     }
 
-    /// Ends a partition, a topic or the response, with no tagged fields.
+    /// Ends a partition, after its records.
+    pub fn end_partition(self, out: &mut BytesMut, data: &PartitionData) {
+        let EpochEndOffset { epoch, end_offset, .. } = data.diverging_epoch;
+        if !self.is_flexible() || epoch < 0 {
+            return self.end(out);
+        }
+        let (count, tag, size) = (1, 0, 4 + 8 + 1);
+        out.put_slice(&[count, tag, size]);
+        out.put_i32(epoch);
+        out.put_i64(end_offset);
+        self.end(out);
+    }
+
+    /// Ends a topic or the response, with no tagged fields.
     pub fn end(self, out: &mut BytesMut) {
         if self.is_flexible() {
             out.put_u8(0);
@@ -85,18 +102,20 @@ impl FetchWriter {
 
 #[cfg(test)]
 mod tests {
-    use kafka_protocol::messages::FetchRequest;
     use kafka_protocol::messages::fetch_response::{AbortedTransaction, FetchableTopicResponse};
     use kafka_protocol::protocol::Encodable;
 
     use super::*;
-    use crate::protocol::{Api, text};
+    use crate::protocol::text;
 
     #[test]
     fn the_pieces_make_the_response_that_the_codec_makes() {
-        for version in 0..=Api::of::<FetchRequest>().served_version.max(12) {
+        for version in 0..=FetchWriter::NEWEST {
             let since = |first, value, absent| if version >= first { value } else { absent };
             let aborted = AbortedTransaction::default().with_producer_id(5.into());
+            let diverging = EpochEndOffset::default()
+                .with_epoch(since(12, 13, -1))
+                .with_end_offset(since(12, 14, -1).into());
             let full = PartitionData::default()
                 .with_partition_index(1)
                 .with_high_watermark(2)
@@ -104,6 +123,7 @@ mod tests {
                 .with_log_start_offset(4)
                 .with_aborted_transactions(Some(vec![aborted.with_first_offset(6)]))
                 .with_preferred_read_replica(since(11, 7, -1).into())
+                .with_diverging_epoch(diverging)
                 .with_records(Some(vec![8; 300].into()));
             let refused =
                 PartitionData::default().with_error_code(9).with_aborted_transactions(None);
@@ -122,7 +142,7 @@ mod tests {
                     let records = data.records.as_deref().unwrap();
                     writer.begin_partition(out, data, records.len());
                     out.put_slice(records);
-                    writer.end(out);
+                    writer.end_partition(out, data);
                 }
                 writer.end(out);
             }

@@ -58,7 +58,7 @@ pub fn messages(data: &[u8]) -> Option<()> {
     let _ = RequestFrame::parse(frame.into()).and_then(RequestFrame::decode::<MetadataRequest>);
 
     let (api, version, side) = (Api::by_key(key.into())?, version.into(), usize::from(side % 2));
-    (version <= api.served_version || Some(version) == api.broker_only_version()).then_some(())?;
+    (version <= api.served_version).then_some(())?;
     let (codec, flexible) = (&api.codecs[side], api.is_flexible(version));
     let decoder = |bytes: &mut Bytes| (codec.recode)(bytes, version).is_some();
     let shape = [&api.requests, &api.responses][side].get(version, flexible, &decoder);
@@ -68,7 +68,7 @@ pub fn messages(data: &[u8]) -> Option<()> {
 pub fn message_seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();
     for (api, side) in itertools::iproduct!(Api::all(), [0, 1]) {
-        for version in (0..=api.served_version).chain(api.broker_only_version()) {
+        for version in 0..=api.served_version {
             let flexible = api.is_flexible(version);
             let body = sample(&api.codecs[side].shape(version, flexible), flexible, 3);
             seeds.push([vec![side as u8, api.key as u8, version as u8], body].concat());

@@ -46,11 +46,11 @@ impl RequestFrame {
     }
 
     pub fn has_known_version(&self) -> bool {
-        (0..=self.api.served_version).contains(&self.version) || self.has_broker_only_version()
+        (0..=self.api.served_version).contains(&self.version)
     }
 
     pub fn has_broker_only_version(&self) -> bool {
-        self.api.broker_only_version() == Some(self.version)
+        self.api.is_for_brokers(self.version)
     }
 
     /// The bytes of the client id, which a peer need not have sent as valid text.

@@ -24,3 +24,6 @@ pub use headers::{
 };
 pub use kafka_protocol::ResponseError as ErrorCode;
 pub use kafka_protocol::protocol::{Request, StrBytes};
+
+/// An error code for which `kafka-protocol` has no name (KIP-890).
+pub const TRANSACTION_ABORTABLE: ErrorCode = ErrorCode::Unknown(120);

@@ -42,9 +42,10 @@ impl<S> FetchedPartition<S> {
         Some([offsets.log_start, offsets.last_stable, offsets.high_watermark])
     }
 
-    /// Whether the reader must act on it, by asking elsewhere or giving up.
+    /// Whether the reader must act on it, by asking elsewhere, truncating or giving up.
     fn needs_action(&self) -> bool {
-        self.outcome.as_ref().map_or(true, |read| read.preferred_replica.is_some())
+        let Ok(read) = &self.outcome else { return true };
+        read.preferred_replica.is_some() || read.diverging_epoch.is_some()
     }
 }
 

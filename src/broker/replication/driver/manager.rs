@@ -125,6 +125,20 @@ impl<P: Platform> ReplicaManager<P> {
         self.partition(&id.topic, id.partition)
     }
 
+    /// The newest leader that this broker has heard of, as a replica or through UpdateMetadata.
+    pub fn current_leader(&self, topic: &str, index: i32) -> (Option<BrokerId>, LeaderEpoch) {
+        let as_replica = self.partition(topic, index).ok().map(|partition| {
+            partition.inspect(|replica| {
+                let me = replica.leader().ok().map(|_| self.context.me);
+                (me.or(replica.leader_followed_in(replica.epoch())), replica.epoch())
+            })
+        });
+        let view = self.context.metadata.view();
+        let in_view = view.partition(topic, index).map(|it| (it.leader, it.leader_epoch));
+        let newest = as_replica.into_iter().chain(in_view).max_by_key(|&(_, epoch)| epoch);
+        newest.unwrap_or((None, LeaderEpoch::NONE))
+    }
+
     pub fn all(&self) -> Vec<Arc<Partition<P>>> {
         self.partitions.read().values().flat_map(IndexMap::values).cloned().collect()
     }

@@ -22,8 +22,8 @@ use crate::replication::decision::{Decision, Event};
 use crate::replication::metadata::MetadataCache;
 use crate::replication::platform::{Platform, ReadRange, Records, ReplicaLog, Slice};
 use crate::replication::rules::doubt::LogReport;
-use crate::replication::rules::fetch::{FetchPosition, Reader};
-use crate::replication::rules::fetcher::{EpochEnd, FetchedRecords, FollowerLog, LogChange};
+use crate::replication::rules::fetch::{EpochEnd, FetchPosition, Reader};
+use crate::replication::rules::fetcher::{FetchedRecords, FollowerLog, LogChange};
 use crate::replication::rules::leader::{FollowerOffsets, IsrChange, LeaderAndIsr};
 use crate::replication::rules::replica::{Acks, Effect, LogState, Replica, ReplicaStatus};
 
@@ -133,6 +133,8 @@ pub struct PartitionRead<S> {
     pub read: Read<S>,
     pub bytes: usize,
     pub preferred_replica: Option<BrokerId>,
+    /// Set if the reader holds records that this log does not. It then gets no more.
+    pub diverging_epoch: Option<EpochEnd>,
     /// Whether the bytes count against the leader's replication throttle.
     pub throttled: bool,
     /// Whether the reader needs no further look until the partition wakes it.
@@ -355,16 +357,23 @@ impl<P: Platform> Partition<P> {
     pub(super) async fn read(
         self: &Arc<Self>,
         reader: &Reader,
-        position: FetchPosition,
+        mut position: FetchPosition,
         limit: ReadLimit,
         subscription: &Arc<Subscription>,
     ) -> Result<PartitionRead<Slice<P>>, ErrorCode> {
         let (context, up_to) = (&self.context, reader.sees());
         let (mut throttled, mut is_withheld, mut is_joining_isr) = (false, false, false);
+        let diverging_epoch;
         let (range, epoch, preferred_replica, mut outcome) = {
             let state = &mut *self.state.lock();
             state.replica.check_reader(reader, position.epoch)?;
-            if let Reader::Follower(id) = *reader {
+            diverging_epoch = position.divergence(
+                || self.log.offsets().log_start,
+                |it| self.log.end_offset_for_epoch(it),
+            )?;
+            if diverging_epoch.is_some() {
+                (position.offset, is_withheld) = (self.log.offsets().log_end, true);
+            } else if let Reader::Follower(id) = *reader {
                 let is_in_sync = self.note_follower(state, id, position, limit.on_arrival)?;
                 let throttled_replicas = &self.log.config().leader_throttled_replicas;
                 throttled = throttled_replicas.contains(self.id().partition, context.me);
@@ -395,11 +404,13 @@ impl<P: Platform> Partition<P> {
         let read = outcome.map_err(|error| error.code())?;
         // A follower is not woken for the watermark, so it stays due until it has been told.
         let is_at_end = position.offset.min(read.offsets.high_watermark) >= up_to.of(&read.offsets);
+        let is_redirected = preferred_replica.is_some() || diverging_epoch.is_some();
         Ok(PartitionRead {
             bytes: read.slice.as_ref().map_or(0, P::Log::slice_bytes),
-            is_caught_up: is_at_end && !is_joining_isr && preferred_replica.is_none(),
+            is_caught_up: is_at_end && !is_joining_isr && !is_redirected,
             read,
             preferred_replica,
+            diverging_epoch,
             throttled,
         })
     }

@@ -4,6 +4,10 @@ use std::time::Duration;
 
 use zurau_storage::UpTo;
 use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
+
+/// The newest epoch that a log holds at or below the one asked for, and where it ends there.
+pub type EpochEnd = (LeaderEpoch, Offset);
 
 pub struct Fetch {
     pub reader: Reader,
@@ -44,9 +48,25 @@ impl Reader {
 pub struct FetchPosition {
     pub epoch: Option<LeaderEpoch>,
     pub offset: Offset,
+    /// The leader epoch of the record before `offset`, if the reader wants that checked.
+    pub last_fetched_epoch: Option<LeaderEpoch>,
     /// A follower's own log start offset.
     pub log_start: Offset,
     pub max_bytes: usize,
+}
+
+impl FetchPosition {
+    /// Where the reader's records part from a log's, if they do. `end_of` looks an epoch up there.
+    pub fn divergence(
+        &self,
+        log_start: impl FnOnce() -> Offset,
+        end_of: impl FnOnce(LeaderEpoch) -> Option<EpochEnd>,
+    ) -> Result<Option<EpochEnd>, ErrorCode> {
+        let Some(theirs) = self.last_fetched_epoch else { return Ok(None) };
+        let found = end_of(theirs).filter(|_| self.offset >= log_start());
+        let (ours, end) = found.ok_or(ErrorCode::OffsetOutOfRange)?;
+        Ok((ours < theirs || end < self.offset).then_some((ours, end)))
+    }
 }
 
 /// The session fields of a Fetch request.

@@ -28,7 +28,7 @@ use zurau_storage::Offsets;
 use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 
-use super::fetch::{Fetch, FetchPosition, Reader, SessionRequest};
+use super::fetch::{EpochEnd, Fetch, FetchPosition, Reader, SessionRequest};
 
 /// Most refusals mean that the leader has not yet heard from the controller, which takes a moment.
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
@@ -52,9 +52,6 @@ pub trait FollowerLog {
     /// How long `follower.replication.throttled.rate` holds this log back while it is out of sync.
     fn throttle_time(&self, now: Instant) -> Duration;
 }
-
-/// The newest epoch that a log holds at or below the one asked for, and where it ends there.
-pub type EpochEnd = (LeaderEpoch, Offset);
 
 /// The leader's answer for each partition.
 pub type Answers<T> = HashMap<TopicPartition, Result<T, ErrorCode>>;
@@ -218,7 +215,9 @@ impl<L: FollowerLog> Fetcher<L> {
             }
         }
         let (epoch, max_bytes) = (Some(*epoch), self.settings.partition_max_bytes);
-        self.session.set(id, Some(FetchPosition { epoch, offset: log_end, log_start, max_bytes }));
+        let (offset, last_fetched_epoch) = (log_end, None);
+        let position = FetchPosition { epoch, offset, last_fetched_epoch, log_start, max_bytes };
+        self.session.set(id, Some(position));
     }
 
     /// The leader has said where the follower's last epoch ends in its own log.

@@ -23,7 +23,9 @@ use tokio::time::{sleep, timeout};
 use zurau_storage::resources::threads;
 use zurau_wire::config::keys;
 use zurau_wire::ids::BrokerId;
-use zurau_wire::protocol::{BadRequest, FrameError, FrameReader, Request, RequestFrame};
+use zurau_wire::protocol::{
+    BadRequest, FetchWriter, FrameError, FrameReader, Request, RequestFrame,
+};
 use zurau_wire::security::acl::{Operation, Resource};
 use zurau_wire::security::{Acceptor, Stream};
 
@@ -249,7 +251,7 @@ impl Connection {
 
     async fn answer_finished_produces(&mut self) -> Result<(), CloseReason> {
         while let Some(produce) = self.waiting.pop_finished() {
-            produce.answer(&self.broker, &mut self.outgoing.buffer)?;
+            produce.answer(&self.broker, &self.call.listener, &mut self.outgoing.buffer)?;
         }
         self.flush().await
     }
@@ -266,7 +268,7 @@ impl Connection {
     async fn answer(&mut self, mut frame: RequestFrame) -> Result<(), CloseReason> {
         let (api, started) = (frame.api, Instant::now());
         frame.detach();
-        if api.key == FetchRequest::KEY {
+        if api.key == FetchRequest::KEY && frame.version <= FetchWriter::NEWEST {
             self.fetch(frame).await?;
         } else if api.key == ApiVersionsRequest::KEY && !frame.has_known_version() {
             metadata::refuse_api_versions(frame.correlation_id, &mut self.outgoing.buffer)?;

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes};
-use kafka_protocol::messages::fetch_response::{AbortedTransaction, PartitionData};
+use kafka_protocol::messages::fetch_response::{
+    AbortedTransaction, EpochEndOffset, FetchableTopicResponse, PartitionData,
+};
 use kafka_protocol::messages::{self, FetchRequest, FetchResponse};
 use tokio::time::sleep_until;
 use zurau_storage::{FileSlice, Log, UpTo};
@@ -18,7 +20,10 @@ use crate::replication::{Fetch, FetchPosition, Fetched, FetchedPartition, Reader
 use crate::server::close::CloseReason;
 use crate::server::outgoing::Outgoing;
 use crate::server::outgoing::conversion::{self, Conversion, PIECE};
-use crate::server::{Broker, Call, routes};
+use crate::server::routes::{self, Route, route};
+use crate::server::{Broker, Call};
+
+pub const ROUTES: &[Route] = &[route!(FetchRequest => fetch_by_topic_id)];
 
 /// The most records in one answer, so that its size fits the frame's prefix with room to spare.
 const MAX_ANSWER: usize = 1 << 30;
@@ -107,6 +112,20 @@ pub async fn serve(
     Ok(Served { follower, session_id, throttle })
 }
 
+/// Topics have no ids at this cluster's level, so Metadata gives none, and clients fetch by name.
+async fn fetch_by_topic_id(_: &Broker, call: &Call, request: FetchRequest) -> FetchResponse {
+    if (SessionRequest { id: request.session_id, epoch: request.session_epoch }).is_incremental() {
+        return FetchResponse::default().with_error_code(ErrorCode::FetchSessionIdNotFound.code());
+    }
+    let topics = request.topics.iter().map(|topic| {
+        let unknown = |index| refusal(index, ErrorCode::UnknownTopicId, call.version).0;
+        FetchableTopicResponse::default()
+            .with_topic_id(topic.topic_id)
+            .with_partitions(topic.partitions.iter().map(|it| unknown(it.partition)).collect())
+    });
+    FetchResponse::default().with_responses(topics.collect())
+}
+
 /// Reading past the high watermark takes ClusterAction. Anybody else is a consumer, whatever
 /// replica id it gives, and so leaves no trace in a leader's view of its followers.
 fn admit(broker: &Broker, call: &Call, request: &FetchRequest) -> (Reader, Access) {
@@ -160,6 +179,7 @@ fn translate(
             let position = FetchPosition {
                 epoch: LeaderEpoch::known(wanted.current_leader_epoch),
                 offset: Offset(wanted.fetch_offset),
+                last_fetched_epoch: LeaderEpoch::known(wanted.last_fetched_epoch),
                 log_start: Offset(wanted.log_start_offset),
                 max_bytes: size(wanted.partition_max_bytes),
             };
@@ -205,7 +225,9 @@ fn entry(
             .with_first_offset(aborted.first_offset.0)
     });
     let offsets = reading.read.offsets;
+    let (epoch, end) = reading.diverging_epoch.unwrap_or((LeaderEpoch::NONE, Offset::NONE));
     let data = PartitionData::default()
+        .with_diverging_epoch(EpochEndOffset::default().with_epoch(epoch.0).with_end_offset(end.0))
         .with_partition_index(answer.partition.partition)
         .with_high_watermark(offsets.high_watermark.0)
         .with_last_stable_offset(offsets.last_stable.0)
@@ -350,7 +372,7 @@ fn write(
                     outgoing.put_conversion(conversion, size, piece_bytes);
                 }
             }
-            writer.end(&mut outgoing.buffer);
+            writer.end_partition(&mut outgoing.buffer, &data);
         }
         writer.end(&mut outgoing.buffer);
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use itertools::Itertools;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
@@ -23,7 +24,6 @@ use crate::replication::{ClusterView, PartitionMetadata};
 use crate::server::close::CloseReason;
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
-use crate::transaction::VERIFIER;
 
 pub const ROUTES: &[Route] =
     &[route!(ApiVersionsRequest => api_versions), route!(MetadataRequest => metadata)];
@@ -44,13 +44,7 @@ async fn api_versions(_: &Broker, call: &Call, request: ApiVersionsRequest) -> A
     if call.version >= 3 && !software.iter().all(|name| is_valid(name)) {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
-    let range = |api: &Api| match api.broker_only_version() {
-        Some(newest) if call.client_id.ends_with(VERIFIER) => {
-            range_of(api).with_max_version(newest)
-        }
-        _ => range_of(api),
-    };
-    ApiVersionsResponse::default().with_api_keys(super::served().map(range).collect())
+    ApiVersionsResponse::default().with_api_keys(super::served().map(range_of).collect())
 }
 
 /// Answers an ApiVersions that is too new in the oldest layout, which every client can read.
@@ -67,6 +61,11 @@ fn range_of(api: &Api) -> ApiVersion {
 }
 
 async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> MetadataResponse {
+    let is_by_id = |topic: &MetadataRequestTopic| !topic.topic_id.is_nil();
+    let mut named = request.topics.iter().flatten();
+    if (10..12).contains(&call.version) && named.any(|it| it.name.is_none() || is_by_id(it)) {
+        return refuse_topic_ids(request);
+    }
     let told = broker.metadata.until(|view| !view.brokers.is_empty());
     if tokio::time::timeout(FIRST_UPDATE_WAIT, told).await.is_err() {
         // Clients ignore an answer that names nothing at all. Given a topic, librdkafka believes
@@ -84,6 +83,14 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
             });
             topics.extend(visible.map(|(name, all)| describe(name, all, &view, call)));
         }
+        // No topic has an id at this cluster's level. As in Kafka, names beside ids are ignored.
+        Some(named) if named.iter().any(is_by_id) => {
+            let ids = named.iter().filter(|it| is_by_id(it)).map(|it| it.topic_id).unique();
+            let unknown = MetadataResponseTopic::default()
+                .with_name(None)
+                .with_error_code(ErrorCode::UnknownTopicId.code());
+            topics.extend(ids.map(|id| unknown.clone().with_topic_id(id)));
+        }
         Some(named) => {
             let mut creations = 0..MAX_CREATIONS;
             for name in named.into_iter().map(|topic| topic.name.unwrap_or_default()).unique() {
@@ -97,8 +104,8 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
     }
     if request.include_topic_authorized_operations {
         for topic in &mut topics {
-            let resource = Resource::Topic(topic.name.as_ref().map_or("", |name| name));
-            topic.topic_authorized_operations = operations(broker, call, resource);
+            let Some(name) = &topic.name else { continue };
+            topic.topic_authorized_operations = operations(broker, call, Resource::Topic(name));
         }
     }
 
@@ -120,6 +127,17 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
         .with_controller_id(view.controller.unwrap_or(BrokerId::NONE).wire())
         .with_topics(topics)
         .with_cluster_authorized_operations(on_cluster.unwrap_or(NOT_ASKED))
+}
+
+/// Versions 10 and 11 have the field for a topic id, but only version 12 may use it.
+fn refuse_topic_ids(request: MetadataRequest) -> MetadataResponse {
+    let topics = request.topics.into_iter().flatten().map(|topic| {
+        MetadataResponseTopic::default()
+            .with_name(Some(topic.name.unwrap_or_default()))
+            .with_topic_id(topic.topic_id)
+            .with_error_code(ErrorCode::InvalidRequest.code())
+    });
+    MetadataResponse::default().with_topics(topics.collect())
 }
 
 /// The authorized operations on a resource, which are revealed only to a caller with Describe.
@@ -186,12 +204,14 @@ fn describe_partition(
         None if leader_lives && call.version >= 6 => Err(ErrorCode::ListenerNotFound),
         None => Err(ErrorCode::LeaderNotAvailable),
         Some(_) if replicas.len() < partition.replicas.len() => Err(ErrorCode::ReplicaNotAvailable),
-        Some(_) => Ok(partition.leader_epoch),
+        Some(_) => Ok(()),
     };
+    // In the versions that Kafka 2.4.1 has, an error comes without the epoch.
+    let has_epoch = outcome.is_ok() || call.version >= 10;
     MetadataResponsePartition::default()
         .with_error_code(code(&outcome))
         .with_leader_id(leader.unwrap_or(BrokerId::NONE).wire())
-        .with_leader_epoch(outcome.unwrap_or(LeaderEpoch::NONE).0)
+        .with_leader_epoch(if has_epoch { partition.leader_epoch } else { LeaderEpoch::NONE }.0)
         .with_replica_nodes(replicas)
         .with_isr_nodes(list(&partition.isr))
         .with_offline_replicas(list(&partition.offline_replicas))

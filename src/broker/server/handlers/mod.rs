@@ -13,13 +13,13 @@ pub mod produce;
 mod refusal;
 mod sasl;
 mod sequence_gaps;
-mod tokens;
 pub mod topics;
+mod transaction_admin;
 pub mod transactions;
 
 use std::sync::LazyLock;
 
-use kafka_protocol::messages::{FetchRequest, ProduceRequest};
+use kafka_protocol::messages::ProduceRequest;
 use zurau_wire::protocol::{Api, Request};
 
 use super::routes::Route;
@@ -27,6 +27,7 @@ use super::routes::Route;
 const FAMILIES: &[&[Route]] = &[
     acls::ROUTES,
     configs::ROUTES,
+    fetch::ROUTES,
     groups::ROUTES,
     log_dirs::ROUTES,
     metadata::ROUTES,
@@ -34,8 +35,8 @@ const FAMILIES: &[&[Route]] = &[
     control::ROUTES,
     partitions::ROUTES,
     sasl::ROUTES,
-    tokens::ROUTES,
     topics::ROUTES,
+    transaction_admin::ROUTES,
     transactions::ROUTES,
 ];
 
@@ -49,8 +50,8 @@ pub fn find(key: i16) -> Option<&'static Route> {
     ROUTES.binary_search_by_key(&key, |route| route.key).ok().map(|index| ROUTES[index])
 }
 
-/// Every API that is served. The connection itself serves Produce and Fetch.
+/// Every API that is served. The connection itself serves Produce, and Fetch by topic name.
 pub fn served() -> impl Iterator<Item = &'static Api> {
     let routed = ROUTES.iter().map(|route| route.key);
-    [ProduceRequest::KEY, FetchRequest::KEY].into_iter().chain(routed).filter_map(Api::by_key)
+    [ProduceRequest::KEY].into_iter().chain(routed).filter_map(Api::by_key)
 }

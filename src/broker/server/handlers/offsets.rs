@@ -25,6 +25,7 @@ use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset};
 use zurau_wire::protocol::{ErrorCode, code};
 use zurau_wire::security::acl::{Operation, Resource};
 
+use crate::replication::list_offsets::{EARLIEST, LATEST, MAX_TIMESTAMP};
 use crate::replication::{Partition, Reader};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
@@ -34,6 +35,10 @@ pub const ROUTES: &[Route] = &[
     route!(OffsetForLeaderEpochRequest => offset_for_leader_epoch),
     route!(DeleteRecordsRequest => delete_records),
 ];
+
+/// The times by which ListOffsets asks where the local and the tiered part of a log meet.
+const EARLIEST_LOCAL: i64 = -4;
+const LATEST_TIERED: i64 = -5;
 
 /// Who is asking, by the fields that Fetch and ListOffsets share.
 pub fn reader_of(replica_id: messages::BrokerId, isolation: i8, rack: Option<String>) -> Reader {
@@ -52,7 +57,7 @@ async fn list_offsets(
     let reader = reader_of(request.replica_id, request.isolation_level, None);
     // The earliest and the latest offset, asked for by negative timestamps, need no search.
     let mut wanted = request.topics.iter().flat_map(|topic| &topic.partitions);
-    let searches = call.version == 0 || wanted.any(|it| !matches!(it.timestamp, -2 | -1));
+    let searches = call.version == 0 || wanted.any(|it| !matches!(it.timestamp, EARLIEST | LATEST));
     let _permit = OptionFuture::from(searches.then(|| threads::DISK_SEARCHES.acquire())).await;
     let topics = request.topics.into_iter().map(|topic| {
         let allowed = broker.authorize(call, Operation::Describe, Resource::Topic(&topic.name));
@@ -88,7 +93,18 @@ fn list_offset(
         return Ok(answer.with_old_style_offsets(offsets.iter().map(|offset| offset.0).collect()));
     }
     let epoch = LeaderEpoch::known(asked.current_leader_epoch);
-    match partition.offset_at(asked.timestamp, reader, epoch) {
+    let timestamp = match (asked.timestamp, version) {
+        (EARLIEST.., _) | (MAX_TIMESTAMP, 7..) => asked.timestamp,
+        // Nothing is tiered: the whole log is local.
+        (EARLIEST_LOCAL, 8..) => EARLIEST,
+        (LATEST_TIERED, 9..) => {
+            return partition.inspect(|it| it.check_reader(reader, epoch)).map(|()| answer);
+        }
+        // In the versions that Kafka 2.4.1 has, it is a time before every record.
+        (_, ..=5) => i64::MIN,
+        _ => return Err(ErrorCode::UnsupportedVersion),
+    };
+    match partition.offset_at(timestamp, reader, epoch) {
         Ok(Some(found)) => Ok(answer
             .with_offset(found.offset.0)
             .with_timestamp(found.timestamp)

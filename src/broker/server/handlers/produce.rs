@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use kafka_protocol::messages::produce_response::{
-    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+    BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{self, ProduceRequest, ProduceResponse};
 use smallvec::SmallVec;
@@ -16,8 +16,8 @@ use tokio::task::block_in_place;
 use tokio::time::timeout_at;
 use zurau_storage::resources::threads::LARGE_PRODUCE_BYTES;
 use zurau_wire::clock;
-use zurau_wire::ids::{CoordinatorEpoch, Offset};
-use zurau_wire::protocol::{self, Api, ErrorCode, RequestFrame, StrBytes, text};
+use zurau_wire::ids::{BrokerId, CoordinatorEpoch, Offset};
+use zurau_wire::protocol::{self, Api, ErrorCode, RequestFrame, StrBytes, Wire, text};
 use zurau_wire::record::{
     self, BatchHeader, Checked, InvalidBatch, MAX_DECOMPRESSED_BYTES, Origin, Rules,
 };
@@ -181,20 +181,17 @@ impl<'a> ProduceBatcher<'a> {
     /// A new leader holds writes back until its in-sync followers have fetched. An answer would have
     /// to wait for those anyway, and a refusal would cost the producer its pause between retries.
     async fn wait_for_new_leaders(&mut self) {
-        for (target, batch) in std::mem::take(&mut self.batches) {
-            let request = &mut self.requests[target.request];
+        for (target, _) in self.batches.iter().filter(|(target, _)| target.is_held()) {
+            let request = &self.requests[target.request];
             // The request's other batches need the rest of its time to be replicated.
             let deadline = (request.arrived + MAX_HOLD.min(request.timeout / 2)).into();
-            if target.is_held()
-                && timeout_at(deadline, target.partition.writes_released()).await.is_err()
-            {
-                let answer = answer_at(&mut request.answers, target.place);
-                refuse(answer, ErrorCode::NotEnoughReplicas, request.version);
-                answer.error_message =
-                    Some(text("an in-sync replica has not reached its new leader"));
-            } else {
-                self.batches.push((target, batch));
-            }
+            _ = timeout_at(deadline, target.partition.writes_released()).await;
+        }
+        for (target, _) in self.batches.extract_if(.., |(target, _)| target.is_held()) {
+            let request = &mut self.requests[target.request];
+            let answer = answer_at(&mut request.answers, target.place);
+            refuse(answer, ErrorCode::NotEnoughReplicas, request.version);
+            answer.error_message = Some(text("an in-sync replica has not reached its new leader"));
         }
     }
 
@@ -341,13 +338,16 @@ impl<'a> ProduceBatcher<'a> {
         });
         let verdicts = BTreeMap::from_iter(join_all(verdicts).await);
         self.batches.retain(|(target, _)| {
+            let request = &mut self.requests[target.request];
             let code = match verdicts.get(&target.request).filter(|_| target.needs_verification) {
                 None | Some(Ok(())) => return true,
                 // Not every producer retries a write on a coordinator's error. All do on this one.
                 Some(Err(ErrorCode::CoordinatorNotAvailable)) => ErrorCode::NotEnoughReplicas,
+                Some(Err(ErrorCode::InvalidTxnState)) if request.version >= 11 => {
+                    protocol::TRANSACTION_ABORTABLE
+                }
                 Some(Err(code)) => *code,
             };
-            let request = &mut self.requests[target.request];
             let answer = answer_at(&mut request.answers, target.place);
             refuse(answer, code, request.version);
             answer.log_start_offset = target.partition.log().offsets().log_start.0;
@@ -362,22 +362,13 @@ impl<'a> ProduceBatcher<'a> {
             return Ok(());
         }
         let partitions = request.topic_data.iter().flat_map(|topic| &topic.partition_data);
-        let (mut is_transactional, mut is_idempotent) = (false, false);
-        for header in partitions.filter_map(|it| BatchHeader::parse(it.records.as_ref()?).ok()) {
-            is_transactional |= header.is_transactional;
-            is_idempotent |= header.has_producer_id();
+        let mut headers = partitions.filter_map(|it| BatchHeader::parse(it.records.as_ref()?).ok());
+        if !headers.any(|header| header.is_transactional) {
+            return Ok(());
         }
-        if is_transactional {
-            let id = request
-                .transactional_id
-                .as_ref()
-                .ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
-            self.broker.authorize(call, Operation::Write, acl::Resource::TransactionalId(id))
-        } else if is_idempotent {
-            self.broker.authorize(call, Operation::IdempotentWrite, acl::Resource::Cluster)
-        } else {
-            Ok(())
-        }
+        let id = request.transactional_id.as_ref();
+        let id = id.ok_or(ErrorCode::TransactionalIdAuthorizationFailed)?;
+        self.broker.authorize(call, Operation::Write, acl::Resource::TransactionalId(id))
     }
 
     fn topic(&mut self, name: &str) -> &mut Topic {
@@ -496,20 +487,54 @@ impl PendingProduce {
         }
     }
 
-    pub fn answer(self, broker: &Broker, buffer: &mut BytesMut) -> Result<(), CloseReason> {
+    pub fn answer(
+        self,
+        broker: &Broker,
+        listener: &str,
+        buffer: &mut BytesMut,
+    ) -> Result<(), CloseReason> {
         if let Some(metrics) = &broker.metrics {
             metrics.answered(Api::of::<ProduceRequest>(), self.arrived);
         }
-        let Self { version, correlation_id, throttle, answers, .. } = self;
+        let Self { version, correlation_id, throttle, mut answers, .. } = self;
+        let leaders =
+            if version >= 10 { name_leaders(broker, listener, &mut answers) } else { Vec::new() };
         let topics = answers.into_iter().map(|(name, answers)| {
             (TopicProduceResponse::default().with_name(name.into()))
                 .with_partition_responses(answers.into_vec())
         });
         let response = (ProduceResponse::default().with_responses(topics.collect()))
-            .with_throttle_time_ms(routes::millis(throttle));
+            .with_throttle_time_ms(routes::millis(throttle))
+            .with_node_endpoints(leaders);
         protocol::encode_response::<ProduceRequest>(buffer, version, correlation_id, &response)
             .map_err(|cause| CloseReason::Unencodable("Produce", cause))
     }
+}
+
+/// Tells a producer that came to the wrong broker where to go, which saves it a Metadata request
+/// (KIP-951). Returns the addresses of the leaders that it names.
+fn name_leaders(broker: &Broker, listener: &str, answers: &mut Answers) -> Vec<NodeEndpoint> {
+    let mut named = BTreeSet::new();
+    for (topic, answers) in answers {
+        let is_misdirected = |code| code == ErrorCode::NotLeaderOrFollower.code();
+        for answer in answers.iter_mut().filter(|it| is_misdirected(it.error_code)) {
+            let (leader, epoch) = broker.replicas.current_leader(topic, answer.index);
+            answer.current_leader.leader_id = leader.unwrap_or(BrokerId::NONE).wire();
+            answer.current_leader.leader_epoch = epoch.0;
+            named.extend(leader);
+        }
+    }
+    let endpoints = named.into_iter().filter_map(|id| {
+        let view = broker.metadata.view();
+        let (address, rack) = (view.address(id, listener)?, &view.brokers[&id].rack);
+        let endpoint = NodeEndpoint::default()
+            .with_node_id(id.wire())
+            .with_host(text(&address.host))
+            .with_port(address.port.into())
+            .with_rack(rack.as_ref().map(text));
+        Some(endpoint)
+    });
+    endpoints.collect()
 }
 
 fn check(call: &Call, to: &Target, records: Bytes, now_ms: i64) -> Result<Checked, InvalidBatch> {

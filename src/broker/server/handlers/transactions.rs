@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use kafka_protocol::messages::add_partitions_to_txn_request::{
     AddPartitionsToTxnTopic, AddPartitionsToTxnTransaction,
 };
@@ -24,7 +24,7 @@ use tokio::time::timeout;
 use zurau_wire::clock;
 use zurau_wire::config::keys;
 use zurau_wire::ids::{CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName, TopicPartition};
-use zurau_wire::protocol::{ErrorCode, VERIFY_ONLY_VERSION, Wire, code};
+use zurau_wire::protocol::{ErrorCode, TRANSACTION_ABORTABLE, VERIFY_ONLY_VERSION, Wire, code};
 use zurau_wire::record::{Marker, Outcome};
 use zurau_wire::security::acl::{Operation, Resource};
 
@@ -34,7 +34,7 @@ use crate::replication::Acks;
 use crate::server::close::CloseReason;
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
-use crate::transaction::{SUPERSEDED, TransactionalId, Verification};
+use crate::transaction::{InitRequest, SUPERSEDED, TransactionalId, Verification};
 
 pub const ROUTES: &[Route] = &[
     route!(InitProducerIdRequest => init_producer_id),
@@ -58,14 +58,28 @@ async fn init_producer_id(
     request: InitProducerIdRequest,
 ) -> InitProducerIdResponse {
     let result = async {
+        match &request.transactional_id {
+            Some(id) => authorize_transaction(broker, call, id)?,
+            // Producers are idempotent by default, so whoever may write gets an id (KIP-679).
+            None if broker.may_write_some_topic(call) => {}
+            None => broker.authorize(call, Operation::IdempotentWrite, Resource::Cluster)?,
+        }
+        let current = producer(request.producer_id, request.producer_epoch);
+        let current = match (current.id, current.epoch) {
+            (ProducerId::NONE, ProducerEpoch::NONE) => None,
+            (ProducerId::NONE, _) | (_, ProducerEpoch::NONE) => {
+                return Err(ErrorCode::InvalidRequest);
+            }
+            _ => Some(current),
+        };
         let Some(id) = &request.transactional_id else {
-            broker.authorize(call, Operation::IdempotentWrite, Resource::Cluster)?;
             return broker.transactions.init_idempotent().await;
         };
-        authorize_transaction(broker, call, id)?;
-        broker.transactions.init(&TransactionalId::new(id), request.transaction_timeout_ms).await
+        let asked =
+            InitRequest { timeout_ms: request.transaction_timeout_ms, current, fresh: None };
+        broker.transactions.init(&TransactionalId::new(id), asked).await
     };
-    let result = result.await;
+    let result = name_fencing(result.await, call.version >= 4);
     let producer = result.unwrap_or(Producer { id: ProducerId::NONE, epoch: ProducerEpoch::NONE });
     InitProducerIdResponse::default()
         .with_error_code(code(&result))
@@ -78,63 +92,77 @@ async fn add_partitions_to_txn(
     call: &Call,
     request: AddPartitionsToTxnRequest,
 ) -> Result<AddPartitionsToTxnResponse, CloseReason> {
-    if call.version == VERIFY_ONLY_VERSION {
-        return Ok(verify_transactions(broker, call, request.transactions).await);
+    let response = AddPartitionsToTxnResponse::default();
+    if call.version < VERIFY_ONLY_VERSION {
+        let asked = AddPartitionsToTxnTransaction::default()
+            .with_transactional_id(request.v3_and_below_transactional_id)
+            .with_producer_id(request.v3_and_below_producer_id)
+            .with_producer_epoch(request.v3_and_below_producer_epoch)
+            .with_topics(request.v3_and_below_topics);
+        let results = add_partitions(broker, call, asked).await?;
+        return Ok(response.with_results_by_topic_v3_and_below(results));
     }
-    let allowed = authorize_transaction(broker, call, &request.v3_and_below_transactional_id);
-    // Only coordinators write the internal topics, so only AddOffsetsToTxn may enlist one.
+    if let Err(error) = broker.authorize(call, Operation::ClusterAction, Resource::Cluster) {
+        return Ok(response.with_error_code(error.code()));
+    }
+    let results = request.transactions.into_iter().map(|asked| async move {
+        let id = asked.transactional_id.clone();
+        let results = if asked.verify_only {
+            // The partitions of one transaction share its verdict.
+            let verdict = match verify_transaction(broker, &asked).await {
+                Err(ErrorCode::InvalidTxnState) if call.version >= 5 => Err(TRANSACTION_ABORTABLE),
+                verdict => name_fencing(verdict, true),
+            };
+            topic_results(asked.topics, |_, _| verdict)
+        } else {
+            add_partitions(broker, call, asked).await?
+        };
+        let result = AddPartitionsToTxnResult::default().with_transactional_id(id);
+        Ok::<_, CloseReason>(result.with_topic_results(results))
+    });
+    Ok(response.with_results_by_transaction(try_join_all(results).await?))
+}
+
+/// Adds all of the partitions, or none.
+async fn add_partitions(
+    broker: &Broker,
+    call: &Call,
+    asked: AddPartitionsToTxnTransaction,
+) -> Result<Vec<AddPartitionsToTxnTopicResult>, CloseReason> {
+    let (id, is_client) = (&asked.transactional_id, call.version < VERIFY_ONLY_VERSION);
+    let allowed = if is_client { authorize_transaction(broker, call, id) } else { Ok(()) };
     let admit = |topic: &str, index| {
         allowed?;
-        broker.authorize(call, Operation::Write, Resource::Topic(topic))?;
+        if is_client {
+            broker.authorize(call, Operation::Write, Resource::Topic(topic))?;
+        }
         match existing(broker, topic, index) {
             None => Err(ErrorCode::UnknownTopicOrPartition),
-            Some(id) if id.topic.is_internal() => Err(ErrorCode::TopicAuthorizationFailed),
+            // Only coordinators write the internal topics, so a client enlists one only through
+            // AddOffsetsToTxn.
+            Some(id) if is_client && id.topic.is_internal() => {
+                Err(ErrorCode::TopicAuthorizationFailed)
+            }
             Some(id) => Ok(id),
         }
     };
-    let topics = request.v3_and_below_topics;
-    let admitted = (topics.iter())
+    let admitted = (asked.topics.iter())
         .flat_map(|topic| topic.partitions.iter().map(|&index| admit(&topic.name, index)))
         .collect();
-    let producer = producer(request.v3_and_below_producer_id, request.v3_and_below_producer_epoch);
+    let producer = producer(asked.producer_id, asked.producer_epoch);
     let result = match allowed.and(admitted) {
-        Ok(partitions) => {
-            add(broker, call, &request.v3_and_below_transactional_id, producer, partitions).await
-        }
+        Ok(partitions) => add(broker, call, id, producer, partitions).await,
         Err(_) => Err(ErrorCode::OperationNotAttempted),
     };
-    let result = unless_superseded(result, "AddPartitionsToTxn")?;
-    let results = topic_results(topics, |topic, index| admit(topic, index).and(result));
-    Ok(AddPartitionsToTxnResponse::default().with_results_by_topic_v3_and_below(results))
+    let result = answer_of_coordinator(result, call, "AddPartitionsToTxn")?;
+    Ok(topic_results(asked.topics, |topic, index| admit(topic, index).and(result)))
 }
 
-/// Answers a leader that asks whether writes belong to open transactions. The partitions of one
-/// transaction share its verdict.
-async fn verify_transactions(
-    broker: &Broker,
-    call: &Call,
-    transactions: Vec<AddPartitionsToTxnTransaction>,
-) -> AddPartitionsToTxnResponse {
-    if let Err(error) = broker.authorize(call, Operation::ClusterAction, Resource::Cluster) {
-        return AddPartitionsToTxnResponse::default().with_error_code(error.code());
-    }
-    let results = transactions.into_iter().map(|asked| async move {
-        let verdict = verify_transaction(broker, &asked).await;
-        AddPartitionsToTxnResult::default()
-            .with_transactional_id(asked.transactional_id)
-            .with_topic_results(topic_results(asked.topics, |_, _| verdict))
-    });
-    AddPartitionsToTxnResponse::default().with_results_by_transaction(join_all(results).await)
-}
-
+/// Answers a leader that asks whether a write belongs to an open transaction.
 async fn verify_transaction(
     broker: &Broker,
     asked: &AddPartitionsToTxnTransaction,
 ) -> Result<(), ErrorCode> {
-    // Only a later protocol lets a leader add partitions on a producer's behalf.
-    if !asked.verify_only {
-        return Err(ErrorCode::UnsupportedVersion);
-    }
     let mut partitions = BTreeSet::new();
     for topic in &asked.topics {
         let name = TopicName::new(&topic.name).map_err(|_| ErrorCode::InvalidTxnState)?;
@@ -181,7 +209,7 @@ async fn add_offsets_to_txn(
         broker.authorize(call, Operation::Read, Resource::Group(group))?;
         add(broker, call, &request.transactional_id, producer, [partition].into()).await
     };
-    let result = unless_superseded(result.await, "AddOffsetsToTxn")?;
+    let result = answer_of_coordinator(result.await, call, "AddOffsetsToTxn")?;
     Ok(AddOffsetsToTxnResponse::default().with_error_code(code(&result)))
 }
 
@@ -201,11 +229,24 @@ async fn add(
         .await
 }
 
-fn unless_superseded(
+/// For the three requests that change a transaction, which all learnt PRODUCER_FENCED in version 2.
+fn answer_of_coordinator(
     result: Result<(), ErrorCode>,
+    call: &Call,
     api: &'static str,
 ) -> Result<Result<(), ErrorCode>, CloseReason> {
-    if result == Err(SUPERSEDED) { Err(CloseReason::Superseded(api)) } else { Ok(result) }
+    match result {
+        Err(SUPERSEDED) => Err(CloseReason::Superseded(api)),
+        _ => Ok(name_fencing(result, call.version >= 2)),
+    }
+}
+
+/// A client that knows PRODUCER_FENCED takes INVALID_PRODUCER_EPOCH as an error that it can survive.
+fn name_fencing<T>(result: Result<T, ErrorCode>, knows_fenced: bool) -> Result<T, ErrorCode> {
+    match result {
+        Err(ErrorCode::InvalidProducerEpoch) if knows_fenced => Err(ErrorCode::ProducerFenced),
+        _ => result,
+    }
 }
 
 async fn end_txn(
@@ -223,7 +264,7 @@ async fn end_txn(
             .ask(move |it, now, reply| it.end(&id, producer, outcome, connected_at, now, reply))
             .await
     };
-    let result = unless_superseded(result.await, "EndTxn")?;
+    let result = answer_of_coordinator(result.await, call, "EndTxn")?;
     Ok(EndTxnResponse::default().with_error_code(code(&result)))
 }
 
@@ -232,13 +273,15 @@ async fn write_txn_markers(
     call: &Call,
     request: WriteTxnMarkersRequest,
 ) -> Result<WriteTxnMarkersResponse, CloseReason> {
-    let allowed = broker.authorize(call, Operation::ClusterAction, Resource::Cluster);
+    // An administrator may abort a transaction that hangs. Only a coordinator commits.
+    let only_aborts = request.markers.iter().all(|marker| !marker.transaction_result);
+    let is_broker = broker.allows(call, Operation::ClusterAction, Resource::Cluster);
+    let right = if only_aborts && !is_broker { Operation::Alter } else { Operation::ClusterAction };
+    let allowed = broker.authorize(call, right, Resource::Cluster);
     if allowed.is_ok() {
         _ = timeout(MAX_HOLD, wait_for_new_leaders(broker, &request)).await;
     }
-    if allowed.is_ok()
-        && broker.transactions.is_superseded_sender(&call.client_id, call.connected_at)
-    {
+    if is_broker && broker.transactions.is_superseded_sender(&call.client_id, call.connected_at) {
         return Err(CloseReason::Superseded("WriteTxnMarkers"));
     }
     let markers = request.markers.iter().map(|marker| async move {
@@ -293,11 +336,11 @@ async fn mark(
         outcome: outcome(request.transaction_result),
         coordinator_epoch: CoordinatorEpoch(request.coordinator_epoch),
     };
-    // The group coordinator would queue it, and late offsets are told only by a marker in the log.
-    if broker.replicas.get(&id).is_ok_and(|it| it.holds_writes()) {
-        return Err(ErrorCode::NotLeaderOrFollower);
-    }
     if id.topic.as_str() == TopicName::CONSUMER_OFFSETS {
+        // The group coordinator would queue the marker, but only one in the log stops late offsets.
+        if broker.replicas.get(&id).is_ok_and(|it| it.holds_writes()) {
+            return Err(ErrorCode::NotLeaderOrFollower);
+        }
         return broker.groups.end_transaction(id.partition, producer, marker).await;
     }
     let batch = marker.batch(producer.id, producer.epoch, clock::now_ms());

@@ -14,6 +14,7 @@ mod reassign;
 mod secrets;
 mod target;
 mod topics;
+mod transactions;
 mod zookeeper_shell;
 
 #[derive(clap::Subcommand)]
@@ -36,6 +37,8 @@ pub enum Tool {
     PreferredReplicaElection(elections::PreferredReplicaElection),
     /// Delete the records before an offset
     DeleteRecords(delete_records::Args),
+    /// List and describe transactions and producers, and abort a transaction that hangs
+    Transactions(transactions::Args),
     /// Show where a topic's partitions start, end, or reach a point in time
     GetOffsets(get_offsets::Args),
     /// Show what each log directory holds, in bytes
@@ -60,6 +63,7 @@ impl Tool {
             Self::LeaderElection(args) => args.run().await,
             Self::PreferredReplicaElection(args) => args.run().await,
             Self::DeleteRecords(args) => args.run().await,
+            Self::Transactions(args) => args.run().await,
             Self::GetOffsets(args) => args.run().await,
             Self::LogDirs(args) => args.run().await,
             Self::BrokerApiVersions(args) => args.run().await,

@@ -55,6 +55,22 @@ impl Policy {
         }
         index.granted(who, resource).unwrap_or(self.uncovered)
     }
+
+    pub(super) fn may_write_some_topic(&self, index: &Index, who: Requester) -> bool {
+        let may_write =
+            |name: &str| self.granted(index, who, Resource::Topic(name)).contains(Operation::Write);
+        // No topic's name has a space, so this stands for those that no narrower pattern covers.
+        let may_write_after = |prefix: &[u8]| may_write(&format!("{} ", prefix.escape_ascii()));
+        let is_named = |rules: &Rules| rules.about(who).next().is_some();
+        may_write_after(b"")
+            || index.by_type.get(&ResourceType::Topic).is_some_and(|topics| {
+                topics.literal.iter().any(|(name, it)| is_named(it) && may_write(name))
+                    || topics
+                        .prefixed
+                        .iter()
+                        .any(|(name, it)| is_named(it) && may_write_after(name))
+            })
+    }
 }
 
 pub struct Authorizer {
@@ -82,6 +98,10 @@ impl Authorizer {
 
     pub fn granted(&self, who: Requester, resource: Resource) -> Operations {
         self.policy.granted(&self.index.read(), who, resource)
+    }
+
+    pub fn may_write_some_topic(&self, who: Requester) -> bool {
+        self.policy.may_write_some_topic(&self.index.read(), who)
     }
 
     pub fn report_denial(&self, who: Requester, operation: Operation, resource: Resource) {
