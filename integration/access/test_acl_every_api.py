@@ -185,6 +185,32 @@ def offset_fetch_of_all(wire, world):
     return answer.error_code, answer.topics
 
 
+@row(9, Group_Describe=(GROUP, []), Topic_Describe=(Error.NONE, [TOPIC]))
+def offset_fetch_in_a_batch(wire, world):
+    topics = [{"name": world.topic, "partition_indexes": [0]}]
+    [answer] = wire.call(
+        "OffsetFetch", 9, groups=[{"group_id": world.group, "topics": topics}]
+    ).groups
+    return answer.error_code, [topic.partitions[0].error_code for topic in answer.topics]
+
+
+def found_in_a_batch(wire, key, key_type):
+    [found] = wire.call(
+        "FindCoordinator", 6, coordinator_keys=[key], key_type=key_type
+    ).coordinators
+    return found.error_code, found.node_id
+
+
+@row(10, Group_Describe=(GROUP, -1))
+def find_coordinator_in_a_batch(wire, world):
+    return found_in_a_batch(wire, world.group, 0)
+
+
+@row(10, Cluster_ClusterAction=(CLUSTER, -1))
+def find_share_coordinator(wire, world):
+    return found_in_a_batch(wire, world.group, 2)
+
+
 @row(10, Group_Describe=(GROUP, -1))
 def find_coordinator(wire, world):
     answer = wire.call("FindCoordinator", 3, key=world.group, key_type=0)

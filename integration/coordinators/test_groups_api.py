@@ -13,6 +13,7 @@ from harness.coordinators import (
     Transactional,
     home,
     partition_errors,
+    started_producer,
     subscription,
 )
 
@@ -47,6 +48,28 @@ def test_every_broker_names_the_leader_of_the_ids_partition(cluster, group, vers
             assert f"{found.host}:{found.port}" == leader.address
 
 
+@pytest.mark.parametrize("version", range(4, 7))
+def test_many_coordinators_are_found_at_once(cluster, group, version):
+    group.coordinator()
+    Transactional(cluster, group.id).coordinator()
+    keys = ["a", "b", "c", ""]
+    for key_type, topic in enumerate([OFFSETS_TOPIC, STATE_TOPIC]):
+        leaders = [cluster.leader(topic, home(key)) for key in keys]
+        answer = group.call(
+            "FindCoordinator", version, key_type=key_type, coordinator_keys=keys * 2
+        )
+        found = [
+            (it.key, it.error_code, it.node_id, f"{it.host}:{it.port}")
+            for it in answer.coordinators
+        ]
+        assert found == [(key, 0, it.id, it.address) for key, it in zip(keys, leaders)]
+
+    for_share_groups = Error.COORDINATOR_NOT_AVAILABLE if version >= 6 else Error.INVALID_REQUEST
+    for key_type, error in [(2, for_share_groups), (3, Error.INVALID_REQUEST)]:
+        answer = group.call("FindCoordinator", version, key_type=key_type, coordinator_keys=keys)
+        assert [(it.error_code, it.node_id) for it in answer.coordinators] == [(error, -1)] * 4
+
+
 def test_an_unknown_kind_of_coordinator_is_refused(group):
     found = group.call("FindCoordinator", 3, key="any", key_type=7)
     assert (found.error_code, found.node_id) == (Error.INVALID_REQUEST, -1)
@@ -55,25 +78,29 @@ def test_an_unknown_kind_of_coordinator_is_refused(group):
 def test_the_client_is_told_which_setting_needs_more_brokers(new_cluster):
     broker = new_cluster(1, {"offsets.topic.replication.factor": 3})[1]
     with broker.wire() as wire:
-        found = wire.call("FindCoordinator", 1, key="any")
-    assert found.error_code == Error.COORDINATOR_NOT_AVAILABLE
-    assert "offsets.topic.replication.factor" in found.error_message
+        single = wire.call("FindCoordinator", 1, key="any")
+        first, second = wire.call("FindCoordinator", 4, coordinator_keys=["a", "b"]).coordinators
+    for found in (single, first, second):
+        assert found.error_code == Error.COORDINATOR_NOT_AVAILABLE
+        assert "offsets.topic.replication.factor" in found.error_message
 
 
-@pytest.mark.parametrize("version", range(7))
+@pytest.mark.parametrize("version", range(10))
 def test_a_member_joins_syncs_lives_and_leaves(group, version):
-    member, others = Member(group), min(version, 4)
+    member, others = Member(group), min(version, 5)
     joined = member.join(version, "shop")
     if version >= 4:
         assert (joined.error_code, joined.generation_id) == (Error.MEMBER_ID_REQUIRED, -1)
+        assert (joined.protocol_type, joined.protocol_name) == (None, None if version >= 7 else "")
         joined = member.join(version, "shop")
     assert (joined.error_code, joined.generation_id) == (Error.NONE, 1)
     assert (joined.protocol_name, joined.leader) == ("range", member.id)
-    assert member.id.startswith("shop-")
+    assert joined.protocol_type == ("consumer" if version >= 7 else None)
+    assert member.id.startswith("shop-") and not joined.skip_assignment
     assert [(m.member_id, m.metadata) for m in joined.members] == [(member.id, member.metadata)]
 
     assert member.sync(b"everything", others).assignment == b"everything"
-    assert member.heartbeat(others) == Error.NONE
+    assert member.heartbeat(min(version, 4)) == Error.NONE
     if others < 3:
         assert [member.leave(others), member.leave(others)] == [0, Error.UNKNOWN_MEMBER_ID]
     else:
@@ -81,8 +108,55 @@ def test_a_member_joins_syncs_lives_and_leaves(group, version):
         left = group.call("LeaveGroup", others, group_id=group.id, members=leaving)
         results = [(each.member_id, each.error_code) for each in left.members]
         assert results == [(member.id, Error.NONE), ("ghost", Error.UNKNOWN_MEMBER_ID)]
-    assert member.heartbeat(others) == Error.UNKNOWN_MEMBER_ID
+    assert member.heartbeat(min(version, 4)) == Error.UNKNOWN_MEMBER_ID
     assert group.describe().group_state == "Empty"
+
+
+def test_a_sync_must_name_the_groups_protocol(group):
+    member = Member(group)
+    member.join(3)
+    for field in ("protocol_type", "protocol_name"):
+        for value in ("other", None):
+            refused = member.sync(b"wrong", 5, **{field: value})
+            assert refused.error_code == Error.INCONSISTENT_GROUP_PROTOCOL
+            assert (refused.protocol_type, refused.protocol_name) == (None, None)
+    assert group.describe().group_state == "CompletingRebalance"
+    assert member.heartbeat() == Error.NONE
+
+    synced = member.sync(b"right", 5)
+    assert (synced.protocol_type, synced.protocol_name) == ("consumer", "range")
+    assert synced.assignment == b"right"
+
+
+def test_the_reasons_for_joining_and_leaving_are_logged_on_one_short_line(group):
+    member = Member(group, instance="static")
+    member.join(8, reason="new\ntopic")
+    leaving = [{"member_id": member.id, "reason": "é" * 1000}]
+    group.call("LeaveGroup", 5, group_id=group.id, members=leaving)
+    group.coordinator().wait_for_log(rf'{group.id}.* joined; the client says "new\\ntopic"')
+    group.coordinator().wait_for_log(rf'{group.id}.* it left; the client says "é{{255}}"')
+
+
+@pytest.mark.parametrize("version", [8, 9])
+def test_a_restarted_static_leader_leads_without_assigning(group, version):
+    old, follower = Member(group, instance="leader").settle(), Member(group, instance="follower")
+    with group.coordinator().wire() as wire:
+        follower.send_join(wire)
+        group.wait_for("PreparingRebalance", 2)
+        old.join()
+        follower.receive_join(wire)
+    assert old.sync().error_code == Error.NONE
+
+    leader = Member(group, instance="leader")
+    joined = leader.join(version)
+    told = (joined.leader, joined.skip_assignment, {each.member_id for each in joined.members})
+    assert told == (
+        (leader.id, True, {leader.id, follower.id}) if version >= 9 else (old.id, False, set())
+    )
+    assert (joined.generation_id, leader.sync(b"ignored", 5).assignment) == (2, b"share")
+
+    joined = Member(group, instance="follower").join(version)
+    assert (joined.leader, joined.skip_assignment, joined.members) == (leader.id, False, [])
 
 
 @pytest.mark.parametrize("version", [0, 4, 5, 6])
@@ -111,9 +185,10 @@ def test_describe_groups(group, version):
     if version >= 3:
         read, delete, describe = 3, 6, 8
         assert described.authorized_operations == {read, delete, describe}
+        assert group.describe(version).authorized_operations is None
 
 
-@pytest.mark.parametrize("version", range(4))
+@pytest.mark.parametrize("version", range(6))
 def test_each_broker_lists_its_own_groups(cluster, group, version):
     Member(group).settle()
     for broker in cluster.running():
@@ -123,7 +198,25 @@ def test_each_broker_lists_its_own_groups(cluster, group, version):
         assert types == (["consumer"] if broker is group.coordinator() else [])
 
 
-@pytest.mark.parametrize("version", range(1, 9))
+@pytest.mark.parametrize("version", [4, 5])
+def test_groups_are_listed_by_state_and_type(group, version):
+    def listed(**filters):
+        groups = group.call("ListGroups", version, **filters).groups
+        return [each.group_state for each in groups if each.group_id == group.id]
+
+    member = Member(group).settle()
+    assert listed() == listed(states_filter=["Empty", "sTABLE"]) == ["Stable"]
+    assert listed(states_filter=["Empty", "no such state"]) == []
+    member.leave()
+    assert listed(states_filter=["Empty"]) == ["Empty"]
+    if version >= 5:
+        assert {each.group_type for each in group.call("ListGroups", 5).groups} == {"classic"}
+        assert listed(types_filter=["Classic", "consumer"]) == ["Empty"]
+        assert listed(types_filter=["consumer"]) == []
+        assert listed(types_filter=["classic"], states_filter=["Stable"]) == []
+
+
+@pytest.mark.parametrize("version", range(1, 10))
 def test_a_commit_is_fetched_at_every_version(group, version):
     entry = {"committed_metadata": "第一次"} | (
         {"committed_leader_epoch": 4} if version >= 6 else {}
@@ -132,14 +225,94 @@ def test_a_commit_is_fetched_at_every_version(group, version):
 
     wanted = [{"name": "orders", "partition_indexes": [0, 1]}]
     wanted += [{"name": "no/such topic", "partition_indexes": [0]}]
-    for fetch_version in range(1, 7):
-        topics = group.call("OffsetFetch", fetch_version, group_id=group.id, topics=wanted).topics
+    for fetch_version in range(1, 10):
+        topics = group.fetch_topics(wanted, fetch_version)
         partitions = [partition for topic in topics for partition in topic.partitions]
         found = [(each.error_code, each.committed_offset, each.metadata) for each in partitions]
         assert found == [(0, 25, "第一次"), (0, -1, ""), (0, -1, "")]
         has_epoch = version >= 6 and fetch_version >= 5
         assert partitions[0].committed_leader_epoch == (4 if has_epoch else -1)
     assert group.offsets() == {("orders", 0): 25}
+
+
+@pytest.mark.parametrize("version", [8, 9])
+def test_each_group_of_a_fetch_gets_its_own_answer_once(cluster, group, version):
+    here = group.coordinator()
+    others = (Group(cluster) for _ in range(1000))
+    neighbour = next(each for each in others if each.coordinator() is here)
+    elsewhere = next(each for each in others if each.coordinator() is not here)
+    assert [group.commit("orders", 5), neighbour.commit("refunds", 6)] == [0, 0]
+    questions = [
+        {"group_id": group.id, "topics": [{"name": "orders", "partition_indexes": [0]}]},
+        {"group_id": elsewhere.id, "topics": None},
+        {"group_id": neighbour.id, "topics": None},
+        {"group_id": group.id, "topics": [{"name": "orders", "partition_indexes": [1]}]},
+    ]
+    answers = group.call("OffsetFetch", version, groups=questions * 3).groups
+
+    def offsets(answer):
+        return [(it.name, each.committed_offset) for it in answer.topics for each in it.partitions]
+
+    assert [(each.group_id, each.error_code, offsets(each)) for each in answers] == [
+        (group.id, Error.NONE, [("orders", 5), ("orders", -1)]),
+        (elsewhere.id, Error.NOT_COORDINATOR, []),
+        (neighbour.id, Error.NONE, [("refunds", 6)]),
+    ]
+
+
+@pytest.mark.parametrize(("version", "commit"), [(7, True), (8, False), (9, True)])
+def test_a_stable_fetch_is_refused_until_the_transaction_ends(cluster, group, version, commit):
+    def fetched(topic, **fields):
+        found = group.fetch(topic, version, **fields)
+        return found.error_code, found.committed_offset
+
+    producer = started_producer(cluster)
+    assert [group.commit("orders", 5), producer.add_group(group)] == [0, 0]
+    assert producer.commit_offset(group, "orders", 9, 3) == Error.NONE
+    assert fetched("orders") == (Error.NONE, 5)
+    assert fetched("orders", require_stable=True) == (Error.UNSTABLE_OFFSET_COMMIT, -1)
+    assert fetched("refunds", require_stable=True) == (Error.NONE, -1)
+    assert producer.commit_offset(group, "refunds", 1, 3) == Error.NONE
+    everything = group.fetch_topics(None, version, require_stable=True)
+    assert [each.partitions[0].error_code for each in everything] == [
+        Error.UNSTABLE_OFFSET_COMMIT
+    ] * 2
+
+    producer.finish(commit)
+    assert fetched("orders", require_stable=True) == (Error.NONE, 9 if commit else 5)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_transaction_commits_only_for_a_current_member(cluster, group, version):
+    producer = started_producer(cluster)
+    assert producer.add_group(group) == Error.NONE
+    ghost = Member(group, id="ghost", generation=1)
+    assert producer.commit_offset(group, "orders", 9, version, ghost) == Error.UNKNOWN_MEMBER_ID
+    old = Member(group, instance="static").settle()
+    member = Member(group, instance="static").settle()
+    assert producer.commit_offset(group, "orders", 5, version, member) == Error.NONE
+    for stale, error in [
+        (dataclasses.replace(member, generation=0), Error.ILLEGAL_GENERATION),
+        (dataclasses.replace(member, generation=-1), Error.ILLEGAL_GENERATION),
+        (dataclasses.replace(member, instance="other"), Error.UNKNOWN_MEMBER_ID),
+        (ghost, Error.UNKNOWN_MEMBER_ID),
+        (old, Error.FENCED_INSTANCE_ID),
+    ]:
+        assert producer.commit_offset(group, "orders", 9, version, stale) == error
+    assert producer.commit_offset(group, "refunds", 6, version, member=None) == Error.NONE
+
+    producer.finish(commit=True)
+    assert group.offsets() == {("orders", 0): 5, ("refunds", 0): 6}
+
+
+@pytest.mark.parametrize(
+    ("version", "error"), [(3, Error.INVALID_TXN_STATE), (4, Error.TRANSACTION_ABORTABLE)]
+)
+def test_offsets_of_a_group_that_is_not_in_the_transaction_are_refused(
+    cluster, group, version, error
+):
+    assert started_producer(cluster).commit_offset(group, "orders", 9, version) == error
+    assert group.fetch("orders", 7, require_stable=True).error_code == Error.NONE
 
 
 def test_null_metadata_is_fetched_as_empty(group):
@@ -179,6 +352,7 @@ def test_a_stale_generation_member_or_instance_changes_nothing(group):
     for stale, error in [
         (dataclasses.replace(member, generation=0), Error.ILLEGAL_GENERATION),
         (dataclasses.replace(member, id="ghost", instance=None), Error.UNKNOWN_MEMBER_ID),
+        (dataclasses.replace(member, instance="other"), Error.UNKNOWN_MEMBER_ID),
         (old, Error.FENCED_INSTANCE_ID),
     ]:
         assert [stale.heartbeat(), stale.sync().error_code, stale.commit("orders", 9)] == [

@@ -74,10 +74,16 @@ class Group:
         answer = self.call("OffsetCommit", version, group_id=self.id, topics=topics, **fields)
         return partition_errors(answer)[0]
 
-    def fetch(self, topic: str, version: int = 6) -> Any:
+    def fetch_topics(self, topics: Any, version: int, **fields: Any) -> Any:
+        """The topics of an OffsetFetch's answer, in either of its layouts."""
+        question = {"group_id": self.id, "topics": topics}
+        if version < 8:
+            return self.call("OffsetFetch", version, **question, **fields).topics
+        return self.call("OffsetFetch", version, groups=[question], **fields).groups[0].topics
+
+    def fetch(self, topic: str, version: int = 6, **fields: Any) -> Any:
         topics = [{"name": topic, "partition_indexes": [0]}]
-        answer = self.call("OffsetFetch", version, group_id=self.id, topics=topics)
-        return answer.topics[0].partitions[0]
+        return self.fetch_topics(topics, version, **fields)[0].partitions[0]
 
     def offsets(self) -> dict[tuple[str, int], int]:
         answer = self.call("OffsetFetch", 6, group_id=self.id, topics=None)
@@ -143,9 +149,10 @@ class Member:
             **fields,
         )
 
-    def sync(self, assignment: bytes = b"share", version: int = 4) -> Any:
+    def sync(self, assignment: bytes = b"share", version: int = 4, **fields: Any) -> Any:
         assignments = [{"member_id": self.id, "assignment": assignment}]
-        return self.call("SyncGroup", version, assignments=assignments)
+        protocol = {"protocol_type": "consumer", "protocol_name": "range"}
+        return self.call("SyncGroup", version, assignments=assignments, **protocol | fields)
 
     def heartbeat(self, version: int = 4) -> int:
         return int(self.call("Heartbeat", version).error_code)
@@ -222,9 +229,14 @@ class Transactional:
         answer = self._call("AddOffsetsToTxn", version, group_id=group.id, **self.identity())
         return int(answer.error_code)
 
-    def commit_offset(self, group: Group, topic: str, offset: int, version: int = 2) -> int:
+    def commit_offset(
+        self, group: Group, topic: str, offset: int, version: int = 2, member: Member | None = None
+    ) -> int:
         partitions = [{"partition_index": 0, "committed_offset": offset}]
         fields = self.identity() | {"topics": [{"name": topic, "partitions": partitions}]}
+        if member:
+            fields |= {"generation_id": member.generation, "member_id": member.id}
+            fields["group_instance_id"] = member.instance
         answer = group.call(
             "TxnOffsetCommit", version, transactional_id=self.name, group_id=group.id, **fields
         )

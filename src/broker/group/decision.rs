@@ -9,14 +9,48 @@ use super::{Generation, GroupId, InstanceId, MemberId};
 #[derive(Debug, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Decision {
-    RebalanceStarted { group: GroupId, generation: Generation, cause: RebalanceCause },
-    GenerationFormed { group: GroupId, generation: Generation, members: usize, leader: MemberId },
-    GroupEmptied { group: GroupId, generation: Generation },
-    MemberRemoved { group: GroupId, member: MemberId, cause: RemovalCause },
-    InstanceReplaced { group: GroupId, instance: InstanceId, member: MemberId },
-    OffsetsDropped { group: GroupId, offsets: usize, cause: DropCause },
-    GroupDropped { group: GroupId, cause: DropCause },
-    GroupWriteFailed { group: GroupId, error: String },
+    RebalanceStarted {
+        group: GroupId,
+        generation: Generation,
+        cause: RebalanceCause,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        client_reason: Option<String>,
+    },
+    GenerationFormed {
+        group: GroupId,
+        generation: Generation,
+        members: usize,
+        leader: MemberId,
+    },
+    GroupEmptied {
+        group: GroupId,
+        generation: Generation,
+    },
+    MemberRemoved {
+        group: GroupId,
+        member: MemberId,
+        cause: RemovalCause,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        client_reason: Option<String>,
+    },
+    InstanceReplaced {
+        group: GroupId,
+        instance: InstanceId,
+        member: MemberId,
+    },
+    OffsetsDropped {
+        group: GroupId,
+        offsets: usize,
+        cause: DropCause,
+    },
+    GroupDropped {
+        group: GroupId,
+        cause: DropCause,
+    },
+    GroupWriteFailed {
+        group: GroupId,
+        error: String,
+    },
 }
 
 #[derive(Debug, Serialize)]
@@ -35,6 +69,7 @@ pub enum RemovalCause {
     Left,
     SessionExpired,
     DidNotRejoin,
+    DidNotSync,
     GroupFull,
 }
 
@@ -55,8 +90,9 @@ impl zurau_wire::decision::Decision for Decision {
 impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::RebalanceStarted { group, generation, cause } => {
-                write!(f, "group {group:?} rebalances after generation {generation}: {cause}")
+            Self::RebalanceStarted { group, generation, cause, client_reason } => {
+                write!(f, "group {group:?} rebalances after generation {generation}: {cause}")?;
+                quote(f, client_reason)
             }
             Self::GenerationFormed { group, generation, members, leader } => write!(
                 f,
@@ -65,8 +101,9 @@ impl fmt::Display for Decision {
             Self::GroupEmptied { group, generation } => {
                 write!(f, "group {group:?} is empty in generation {generation}")
             }
-            Self::MemberRemoved { group, member, cause } => {
-                write!(f, "group {group:?} loses member {member:?}: {cause}")
+            Self::MemberRemoved { group, member, cause, client_reason } => {
+                write!(f, "group {group:?} loses member {member:?}: {cause}")?;
+                quote(f, client_reason)
             }
             Self::InstanceReplaced { group, instance, member } => {
                 write!(f, "static member {instance:?} of group {group:?} came back as {member:?}")
@@ -80,6 +117,10 @@ impl fmt::Display for Decision {
             }
         }
     }
+}
+
+fn quote(f: &mut fmt::Formatter<'_>, client_reason: &Option<String>) -> fmt::Result {
+    client_reason.iter().try_for_each(|reason| write!(f, "; the client says {reason:?}"))
 }
 
 impl fmt::Display for RebalanceCause {
@@ -100,6 +141,7 @@ impl fmt::Display for RemovalCause {
             Self::Left => "it left",
             Self::SessionExpired => "its session timed out",
             Self::DidNotRejoin => "it did not join again within the rebalance timeout",
+            Self::DidNotSync => "it sent no SyncGroup within the rebalance timeout",
             Self::GroupFull => "the group has more members than group.max.size",
         })
     }

@@ -21,8 +21,9 @@ use super::decision::{Decision, DropCause};
 use super::membership::{Group, Usage};
 use super::offsets::Offsets;
 use super::{
-    CONSUMER, Caller, Commit, Committer, Description, Generation, GroupId, GroupRecord,
-    GroupSettings, Identity, Join, JoinResult, Joined, MemberId, OffsetsRecord, PartitionErrors,
+    CONSUMER, Caller, ChosenProtocol, Commit, Committer, Description, Generation, GroupId,
+    GroupRecord, GroupSettings, Identity, Join, JoinResult, Joined, Listing, MemberId,
+    OffsetsRecord, PartitionErrors,
 };
 use crate::coordinator::{
     Coordinator, Deadlines, Effect, Entry, Now, Outbox, Producer, Reply, tombstone_batches,
@@ -46,6 +47,8 @@ pub(super) struct Context<'a> {
     pub now: Now,
     pub settings: &'a GroupSettings,
     pub outbox: &'a mut Outbox<GroupCoordinator, AfterWrite>,
+    /// Why the client says it joins or leaves. The first decision that follows quotes it.
+    pub client_reason: Option<String>,
 }
 
 /// What to do once a write has succeeded or failed.
@@ -92,11 +95,14 @@ impl GroupCoordinator {
         &mut self,
         group: &GroupId,
         caller: &Caller,
+        protocol: Option<&ChosenProtocol>,
         assignments: BTreeMap<MemberId, Bytes>,
         now: Now,
         reply: Reply<Bytes>,
     ) {
-        self.with_group(group, now, |group, cx| group.sync(caller, assignments, reply, cx));
+        self.with_group(group, now, |group, cx| {
+            group.sync(caller, protocol, assignments, reply, cx)
+        });
     }
 
     pub fn heartbeat(
@@ -108,8 +114,17 @@ impl GroupCoordinator {
         self.with_group(group, now, |group, cx| group.heartbeat(caller, cx))
     }
 
-    pub fn leave(&mut self, group: &GroupId, member: &Identity, now: Now) -> Result<(), ErrorCode> {
-        self.with_group(group, now, |group, cx| group.leave(member, cx))
+    pub fn leave(
+        &mut self,
+        group: &GroupId,
+        member: &Identity,
+        reason: Option<String>,
+        now: Now,
+    ) -> Result<(), ErrorCode> {
+        self.with_group(group, now, |group, cx| {
+            cx.client_reason = reason;
+            group.leave(member, cx)
+        })
     }
 
     pub fn commit(
@@ -120,15 +135,21 @@ impl GroupCoordinator {
         now: Now,
         reply: Reply<PartitionErrors>,
     ) {
-        if let Committer::Consumer(caller) = &committer {
-            let admitted = if caller.generation.0 >= 0 && !self.groups.contains_key(group) {
+        let admitted = match &committer {
+            Committer::Consumer(caller)
+                if caller.generation.0 >= 0 && !self.groups.contains_key(group) =>
+            {
                 Err(ErrorCode::IllegalGeneration)
-            } else {
-                self.with_group(group, now, |group, cx| group.admit_commit(caller, cx))
-            };
-            if let Err(error) = admitted {
-                return reply.send(Err(error));
             }
+            Committer::Consumer(caller) => {
+                self.with_group(group, now, |group, cx| group.admit_commit(caller, cx))
+            }
+            Committer::Transaction(_, caller) => {
+                self.with_group(group, now, |group, _| group.admit_transactional_commit(caller))
+            }
+        };
+        if let Err(error) = admitted {
+            return reply.send(Err(error));
         }
         let (mut records, mut refused) = (Vec::new(), PartitionErrors::new());
         for (partition, commit) in commits {
@@ -142,7 +163,7 @@ impl GroupCoordinator {
         let entry = match committer {
             _ if records.is_empty() => return reply.send(Ok(refused)),
             Committer::Consumer(_) => Entry::Records(records),
-            Committer::Transaction(producer) => Entry::Transactional(producer, records),
+            Committer::Transaction(producer, _) => Entry::Transactional(producer, records),
         };
         self.outbox.write(entry, AfterWrite::Commit(refused, reply));
     }
@@ -160,15 +181,24 @@ impl GroupCoordinator {
         self.offsets.committed(group).collect()
     }
 
+    /// The partitions whose offsets an open transaction or a write in flight may yet change.
+    pub fn unstable(&self, id: &GroupId) -> BTreeSet<TopicPartition> {
+        let in_flight = self.outbox.records_in_flight().filter_map(|record| match record {
+            OffsetsRecord::Offset { group, partition, value: Some(_) } if group == id => {
+                Some(partition.clone())
+            }
+            _ => None,
+        });
+        self.offsets.pending(id).chain(in_flight).collect()
+    }
+
     pub fn describe(&self, group: &GroupId) -> Description {
         let unknown = || Description { state: "Dead", ..Description::default() };
         self.groups.get(group).map_or_else(unknown, Group::describe)
     }
 
-    /// Every group, with its protocol type.
-    pub fn list(&self) -> Vec<(GroupId, String)> {
-        let groups = self.groups.iter();
-        groups.map(|(id, group)| (id.clone(), group.protocol_type().to_owned())).collect()
+    pub fn list(&self) -> Vec<Listing> {
+        self.groups.values().map(Group::listing).collect()
     }
 
     fn create(&mut self, id: &GroupId) {
@@ -182,7 +212,8 @@ impl GroupCoordinator {
         now: Now,
         act: impl FnOnce(&mut Group, &mut Context) -> T,
     ) -> T {
-        let cx = &mut Context { now, settings: &self.settings, outbox: &mut self.outbox };
+        let (settings, outbox) = (&self.settings, &mut self.outbox);
+        let cx = &mut Context { now, settings, outbox, client_reason: None };
         let Some(group) = self.groups.get_mut(id) else {
             return act(&mut Group::new(id.clone()), cx);
         };

@@ -110,12 +110,12 @@ impl Members {
         self.by_instance.get(identity.instance.as_ref()?)
     }
 
-    /// Refuses a static member whose `group.instance.id` a later process has taken over.
+    /// Refuses a static member whose `group.instance.id` a later process has taken over, or nobody
+    /// holds.
     pub fn check_fence(&self, identity: &Identity) -> Result<(), ErrorCode> {
         match self.static_member_id(identity) {
-            Some(static_member_id) if *static_member_id != identity.member => {
-                Err(ErrorCode::FencedInstanceId)
-            }
+            Some(holder) if *holder != identity.member => Err(ErrorCode::FencedInstanceId),
+            None if identity.instance.is_some() => Err(ErrorCode::UnknownMemberId),
             _ => Ok(()),
         }
     }

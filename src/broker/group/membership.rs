@@ -24,8 +24,8 @@ use super::decision::{Decision, RebalanceCause, RemovalCause};
 use super::machine::{AfterWrite, Context};
 use super::members::{Member, Members};
 use super::{
-    CONSUMER, Caller, Description, Generation, GroupId, GroupRecord, Identity, InstanceId, Join,
-    JoinResult, Joined, MemberId, MemberRecord, OffsetsRecord,
+    CONSUMER, Caller, ChosenProtocol, Description, Generation, GroupId, GroupRecord, Identity,
+    InstanceId, Join, JoinResult, Joined, Listing, MemberId, MemberRecord, OffsetsRecord,
 };
 use crate::coordinator::{Deadlines, Entry, Reply, millis};
 
@@ -45,6 +45,9 @@ pub struct Group {
     pending_members: BTreeSet<MemberId>,
     /// Has a deadline for every member and pending member, so no rebalance waits for ever.
     sessions: Deadlines<MemberId>,
+    /// The members that have sent no SyncGroup in this generation. Heartbeats do not move these
+    /// deadlines, or a leader could delay its assignment for ever.
+    unsynced: Deadlines<MemberId>,
 }
 
 enum State {
@@ -78,6 +81,7 @@ impl Group {
             members: Members::default(),
             pending_members: BTreeSet::new(),
             sessions: Deadlines::default(),
+            unsynced: Deadlines::default(),
         }
     }
 
@@ -100,19 +104,36 @@ impl Group {
     }
 
     pub fn heartbeat(&mut self, caller: &Caller, cx: &mut Context) -> Result<(), ErrorCode> {
-        self.record_heartbeat(caller, cx)?;
+        self.check(caller)?;
+        self.renew(&caller.identity.member, cx);
         match self.state {
-            State::Stable => Ok(()),
-            _ => Err(ErrorCode::RebalanceInProgress),
+            State::Stable | State::CompletingRebalance { .. } => Ok(()),
+            State::Empty | State::PreparingRebalance { .. } => Err(ErrorCode::RebalanceInProgress),
         }
     }
 
     /// Members may commit while a rebalance is prepared: that is how they hand partitions over.
     pub fn admit_commit(&mut self, caller: &Caller, cx: &mut Context) -> Result<(), ErrorCode> {
         if caller.generation.0 < 0 && self.is_empty() {
+            return Ok(());
+        }
+        self.check(caller)?;
+        if let State::CompletingRebalance { .. } = self.state {
+            return Err(ErrorCode::RebalanceInProgress);
+        }
+        self.renew(&caller.identity.member, cx);
+        Ok(())
+    }
+
+    /// A producer that names no consumer, as none could before KIP-447, is not fenced. The request
+    /// renews no session, because it shows only that the producer is alive.
+    pub fn admit_transactional_commit(&self, caller: &Caller) -> Result<(), ErrorCode> {
+        let Caller { identity: Identity { member, instance }, generation } = caller;
+        let is_anonymous = member.is_empty() && instance.is_none();
+        if generation.0 < 0 && (is_anonymous || self.is_empty()) {
             Ok(())
         } else {
-            self.record_heartbeat(caller, cx)
+            self.check(caller)
         }
     }
 
@@ -134,7 +155,7 @@ impl Group {
             State::PreparingRebalance { window, .. } => Some(window.closes),
             _ => None,
         };
-        window.into_iter().chain(self.sessions.earliest()).min()
+        window.into_iter().chain(self.sessions.earliest()).chain(self.unsynced.earliest()).min()
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
@@ -144,6 +165,10 @@ impl Group {
             } else {
                 self.remove_and_rebalance(&id, RemovalCause::SessionExpired, cx);
             }
+        }
+        // They are collected first, because the first removal starts a rebalance, which forgets them.
+        for id in std::iter::from_fn(|| self.unsynced.pop_due(cx.now.instant)).collect_vec() {
+            self.remove_and_rebalance(&id, RemovalCause::DidNotSync, cx);
         }
         self.close_window_if_due(cx);
     }
@@ -160,15 +185,23 @@ impl Group {
         &self.protocol_type
     }
 
-    pub fn describe(&self) -> Description {
-        let state = match self.state {
+    fn state_name(&self) -> &'static str {
+        match self.state {
             State::Empty => "Empty",
             State::PreparingRebalance { .. } => "PreparingRebalance",
             State::CompletingRebalance { .. } => "CompletingRebalance",
             State::Stable => "Stable",
-        };
+        }
+    }
+
+    pub fn listing(&self) -> Listing {
+        let (id, protocol_type) = (self.id.clone(), self.protocol_type.clone());
+        Listing { id, state: self.state_name(), protocol_type }
+    }
+
+    pub fn describe(&self) -> Description {
         let mut description = Description {
-            state,
+            state: self.state_name(),
             protocol_type: self.protocol_type.clone(),
             protocol: self.protocol().to_owned(),
             members: self.member_records(),
@@ -216,16 +249,6 @@ impl Group {
         }
     }
 
-    fn record_heartbeat(&mut self, caller: &Caller, cx: &mut Context) -> Result<(), ErrorCode> {
-        self.check(caller)?;
-        // Only SyncGroup renews a session now, or a leader could delay its assignment for ever.
-        if let State::CompletingRebalance { .. } = self.state {
-            return Err(ErrorCode::RebalanceInProgress);
-        }
-        self.renew(&caller.identity.member, cx);
-        Ok(())
-    }
-
     fn renew(&mut self, id: &MemberId, cx: &Context) {
         if let Some(member) = self.members.get(id) {
             self.sessions.set(id, cx.now.instant + member.session_timeout());
@@ -260,6 +283,7 @@ impl Group {
                 group: self.id.clone(),
                 member: id.clone(),
                 cause,
+                client_reason: cx.client_reason.take(),
             });
         }
         was_member
@@ -268,6 +292,7 @@ impl Group {
     /// A request that we hold for the member fails with `error`.
     fn end_session(&mut self, id: &MemberId, error: ErrorCode) {
         self.sessions.cancel(id);
+        self.unsynced.cancel(id);
         match &mut self.state {
             State::PreparingRebalance { joined, .. } => refuse(joined.remove(id), error),
             State::CompletingRebalance { syncing, .. } => refuse(syncing.remove(id), error),
@@ -295,6 +320,13 @@ impl Group {
 
     fn protocol(&self) -> &str {
         self.protocol.as_deref().unwrap_or_default()
+    }
+
+    fn chosen_protocol(&self) -> ChosenProtocol {
+        ChosenProtocol {
+            protocol_type: self.protocol_type.clone(),
+            name: self.protocol().to_owned(),
+        }
     }
 
     fn is_leader(&self, id: &MemberId) -> bool {
@@ -326,7 +358,8 @@ enum Joiner {
 }
 
 impl Group {
-    pub fn join(&mut self, join: Join, reply: Reply<JoinResult>, cx: &mut Context) {
+    pub fn join(&mut self, mut join: Join, reply: Reply<JoinResult>, cx: &mut Context) {
+        cx.client_reason = join.reason.take();
         match self.validate_join(&join, cx) {
             Err(error) => reply.send(Err(error)),
             Ok(Joiner::New) if join.needs_member_id => {
@@ -432,13 +465,18 @@ impl Group {
         cx: &mut Context,
     ) {
         let id = new_member_id(&join);
-        // The response names the old leader, so the member computes no assignment that is ignored.
-        let joined = self.joined(&id);
+        // A stable group ignores a new assignment. So that an old client computes none, it is told
+        // that its former self leads.
+        let mut joined = self.joined(&id);
         self.end_session(old_id, ErrorCode::FencedInstanceId);
         self.members.update(old_id, &id, join.profile);
         self.renew(&id, cx);
         if self.is_leader(old_id) {
             self.leader = Some(id.clone());
+            // Only a client that knows that it leads watches the others' topics for new partitions.
+            if join.can_skip_assignment {
+                joined = Joined { skips_assignment: true, ..self.joined(&id) };
+            }
         }
         let (group, member) = (self.id.clone(), id.clone());
         cx.outbox.decide(Decision::InstanceReplaced { group, instance, member });
@@ -471,8 +509,9 @@ impl Group {
         Joined {
             member: id.clone(),
             generation: self.generation,
-            protocol: self.protocol().to_owned(),
+            protocol: self.chosen_protocol(),
             leader: self.leader.clone().unwrap_or_default(),
+            skips_assignment: false,
             members: if self.is_leader(id) { self.member_records() } else { Vec::new() },
         }
     }
@@ -533,8 +572,10 @@ impl Group {
         };
         self.answer_syncs(Err(ErrorCode::RebalanceInProgress), cx);
         self.enter(State::PreparingRebalance { window, joined: BTreeMap::new() }, cx);
+        self.unsynced = Deadlines::default();
         let (group, generation) = (self.id.clone(), self.generation);
-        cx.outbox.decide(Decision::RebalanceStarted { group, generation, cause });
+        let client_reason = cx.client_reason.take();
+        cx.outbox.decide(Decision::RebalanceStarted { group, generation, cause, client_reason });
     }
 
     fn close_window_if_all_joined(&mut self, cx: &mut Context) {
@@ -593,9 +634,12 @@ impl Group {
         self.protocol = self.members.elect_protocol();
         self.leader = Some(leader.clone());
         self.enter(State::CompletingRebalance { is_assigned: false, syncing: BTreeMap::new() }, cx);
+        let rebalance_timeout = self.members.rebalance_timeout();
         for (id, member) in self.members.iter_mut() {
             member.is_new = false;
             self.sessions.set(id, cx.now.instant + member.session_timeout());
+            // A static member that is restarting keeps its place for as long as its session lasts.
+            self.unsynced.set(id, cx.now.instant + rebalance_timeout.max(member.session_timeout()));
         }
         for (id, reply) in joined {
             reply.send(Ok(JoinResult::Joined(self.joined(&id))));
@@ -618,6 +662,7 @@ impl Group {
     pub fn sync(
         &mut self,
         caller: &Caller,
+        protocol: Option<&ChosenProtocol>,
         mut assignments: BTreeMap<MemberId, Bytes>,
         reply: Reply<Bytes>,
         cx: &mut Context,
@@ -625,7 +670,11 @@ impl Group {
         if let Err(error) = self.check(caller) {
             return reply.send(Err(error));
         }
+        if protocol.is_some_and(|protocol| *protocol != self.chosen_protocol()) {
+            return reply.send(Err(ErrorCode::InconsistentGroupProtocol));
+        }
         let id = &caller.identity.member;
+        self.unsynced.cancel(id);
         let is_leader = self.is_leader(id);
         match &mut self.state {
             State::Empty | State::PreparingRebalance { .. } => {

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use zurau_wire::ids::TopicPartition;
 use zurau_wire::protocol::ErrorCode;
 
-use super::{Generation, InstanceId, MemberId, MemberRecord};
+use super::{Generation, GroupId, InstanceId, MemberId, MemberRecord};
 use crate::coordinator::Producer;
 
 /// Who a client says it is. The member id is empty when it has none.
@@ -24,10 +24,18 @@ pub struct Caller {
     pub generation: Generation,
 }
 
+impl Caller {
+    /// A client that claims no place in the group.
+    pub fn non_member() -> Self {
+        Self { identity: Identity::default(), generation: Generation::NONE }
+    }
+}
+
 pub enum Committer {
     /// With a negative generation, a consumer that chooses its partitions itself.
     Consumer(Caller),
-    Transaction(Producer),
+    /// A producer, and the consumer whose offsets it commits (KIP-447).
+    Transaction(Producer, Caller),
 }
 
 #[derive(Clone, Debug)]
@@ -37,6 +45,10 @@ pub struct Join {
     pub profile: MemberMetadata,
     /// Whether a new member gets MEMBER_ID_REQUIRED first, so that its retries add no more members.
     pub needs_member_id: bool,
+    /// Whether the client can be told that it leads, but is not to assign (KIP-814).
+    pub can_skip_assignment: bool,
+    /// Why the client joins, in its own words, for the log.
+    pub reason: Option<String>,
     /// What makes the member id unique, should one be given out.
     pub nonce: Uuid,
 }
@@ -59,6 +71,13 @@ pub struct Protocol {
     pub metadata: Bytes,
 }
 
+/// What the members of a generation have agreed on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ChosenProtocol {
+    pub protocol_type: String,
+    pub name: String,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum JoinResult {
     Joined(Joined),
@@ -69,8 +88,10 @@ pub enum JoinResult {
 pub struct Joined {
     pub member: MemberId,
     pub generation: Generation,
-    pub protocol: String,
+    pub protocol: ChosenProtocol,
     pub leader: MemberId,
+    /// Set for a static leader that has restarted in a stable group, whose assignment stands.
+    pub skips_assignment: bool,
     /// Empty for all but the leader.
     pub members: Vec<MemberRecord>,
 }
@@ -82,6 +103,13 @@ pub struct Description {
     /// Empty unless the group is stable, as are the members' subscriptions and assignments.
     pub protocol: String,
     pub members: Vec<MemberRecord>,
+}
+
+#[derive(Debug)]
+pub struct Listing {
+    pub id: GroupId,
+    pub state: &'static str,
+    pub protocol_type: String,
 }
 
 /// The partitions of a request that failed. The others succeeded.

@@ -8,7 +8,7 @@ use zurau_wire::ids::{TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::{Compression, Marker};
 
-use super::{GroupCoordinator, GroupId, GroupSettings};
+use super::{GroupCoordinator, GroupSettings, Listing};
 use crate::coordinator::{CoordinatorHandle, CoordinatorManager, Producer, Setup};
 use crate::replication::{Acks, MetadataCache, ReplicaManager};
 
@@ -58,8 +58,8 @@ impl Groups {
         self.manager.coordinator(group)
     }
 
-    /// Every group here with its protocol type, and an error if a load leaves the list incomplete.
-    pub async fn list(&self) -> (Vec<(GroupId, String)>, Result<(), ErrorCode>) {
+    /// Every group here, and an error if a load leaves the list incomplete.
+    pub async fn list(&self) -> (Vec<Listing>, Result<(), ErrorCode>) {
         let (mut groups, mut completeness) = (Vec::new(), Ok(()));
         for handle in self.manager.handles() {
             if handle.is_loaded() {

@@ -98,7 +98,15 @@ impl Member<'_> {
                 let (protocol_type, nonce) = ("simulated".to_owned(), to.world.unique().into());
                 let nonce = Uuid::from_u128(nonce);
                 let needs_member_id = identity.instance.is_none();
-                let join = Join { identity, protocol_type, profile, needs_member_id, nonce };
+                let join = Join {
+                    identity,
+                    protocol_type,
+                    profile,
+                    needs_member_id,
+                    can_skip_assignment: false,
+                    reason: None,
+                    nonce,
+                };
                 to.groups.ask(move |it, now, reply| it.join(&group(), join, now, reply)).await
             };
             match self.world.insist(&self.world.topics.offsets, Straggling::Possible, join).await? {
@@ -122,9 +130,9 @@ impl Member<'_> {
             // A new coordinator serves what it has loaded, even before that is committed.
             let log = to.replicas.get(&to.world.topics.offsets)?.log().clone();
             let is_durable = log.contents.borrow().high_watermark >= to.groups.loaded.get();
-            let assignment = to
-                .groups
-                .ask(move |it, now, reply| it.sync(&group(), &caller, assignments, now, reply));
+            let assignment = to.groups.ask(move |it, now, reply| {
+                it.sync(&group(), &caller, None, assignments, now, reply)
+            });
             Ok((assignment.await?, is_durable))
         };
         let (assignment, is_durable) =

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use zurau_broker::coordinator::Producer;
-use zurau_broker::group::Committer;
+use zurau_broker::group::{Caller, Committer};
 use zurau_broker::transaction::{InitRequest, TransactionalId};
 use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::Outcome;
@@ -95,7 +95,7 @@ async fn transact(world: &World, producer: Producer, sequence: i32) -> Result<()
         let batch = Batch::new(Content::Value(number)).by(producer, sequence).transactional();
         produce(world, id, batch, Excluded).await?;
     }
-    let committer = move || Committer::Transaction(producer);
+    let committer = move || Committer::Transaction(producer, Caller::non_member());
     members::commit(world, OFFSETS_GROUP, committer, &topics.orders[0], number).await?;
 
     if chance(8) && !world.is_healed.get() {

@@ -115,7 +115,7 @@ fn the_protocol_is_the_favourite_among_those_that_all_know() {
         offer(&["sticky", "roundrobin", "range"]),
         offer(&["roundrobin", "range"]),
     ]);
-    assert_eq!(leader.accept(&story.join(&leader)).protocol, "roundrobin");
+    assert_eq!(leader.accept(&story.join(&leader)).protocol.name, "roundrobin");
     assert_eq!(story.join(&offer(&["sticky"])).get(), Err(InconsistentGroupProtocol));
 
     let mut worker = offer(&["range"]);
@@ -204,12 +204,26 @@ fn a_rebalance_does_not_stick_on_a_leader_that_never_assigns() {
     let mut story = story();
     let [ann, bob] = story.gather(pair());
     let answer = story.sync(&bob, &[]);
-    story.live(SESSION, &[&ann]);
+    story.live(REBALANCE_TIMEOUT - SECOND, &[&ann]);
+    assert_eq!((story.heartbeat(&ann), answer.poll()), (Ok(()), None));
+    story.wait(SECOND);
 
     assert_eq!(answer.get(), Err(RebalanceInProgress));
+    assert!(story.decided("sent no SyncGroup"));
     assert_eq!(story.state(), ("PreparingRebalance", 1));
     story.wait(SESSION + SECOND);
     assert_eq!(story.state(), ("Dead", 0));
+}
+
+#[test]
+fn followers_that_live_but_never_ask_for_their_shares_lose_them() {
+    let mut story = story();
+    let all @ [ann, bob, cat] = &story.gather(["ann", "bob", "cat"].map(Client::named));
+    story.sync(ann, all).get().unwrap();
+    story.live(REBALANCE_TIMEOUT - SECOND, &[ann, bob, cat]);
+    assert_eq!(story.state(), ("Stable", 3));
+    story.wait(SECOND);
+    assert_eq!(story.state(), ("PreparingRebalance", 1));
 }
 
 #[test]

@@ -67,6 +67,8 @@ impl Client {
             protocol_type: CONSUMER.to_owned(),
             profile,
             needs_member_id: false,
+            can_skip_assignment: false,
+            reason: None,
             nonce: Uuid::new_v4(),
         };
         Self { join, generation: Generation::NONE }.offering(&["range"], "orders")
@@ -117,7 +119,7 @@ impl Story {
         let share = |member: &Client| (member.id(), member.join.profile.client_id.clone().into());
         let assignments = members.iter().map(share).collect();
         self.ask(|groups, now, reply| {
-            groups.sync(&group(), &client.caller(), assignments, now, reply)
+            groups.sync(&group(), &client.caller(), None, assignments, now, reply)
         })
     }
 
@@ -126,7 +128,7 @@ impl Story {
     }
 
     fn leave(&mut self, client: &Client) -> Result<(), ErrorCode> {
-        self.call(|groups, now| groups.leave(&group(), &client.join.identity, now))
+        self.call(|groups, now| groups.leave(&group(), &client.join.identity, None, now))
     }
 
     /// Lets time pass while these clients send heartbeats, whatever the answers.
@@ -149,7 +151,9 @@ impl Story {
 
     fn stable<const N: usize>(&mut self, clients: [Client; N]) -> [Client; N] {
         let clients = self.gather(clients);
-        self.sync(&clients[0], &clients).get().unwrap();
+        for client in &clients {
+            self.sync(client, &clients).get().unwrap();
+        }
         clients
     }
 

@@ -17,7 +17,12 @@ fn loner() -> Client {
 
 impl Story {
     fn commit_in_transaction(&mut self, topic: &str, offset: i64) {
-        self.commit_as(Committer::Transaction(PRODUCER), &[(topic, offset, "")]);
+        let committer = Committer::Transaction(PRODUCER, Caller::non_member());
+        self.commit_as(committer, &[(topic, offset, "")]);
+    }
+
+    fn is_stable(&mut self, topic: &str) -> bool {
+        self.call(|groups, _| !groups.unstable(&group()).contains(&partition(topic)))
     }
 
     fn end_transaction(&mut self, outcome: Outcome) {
@@ -243,4 +248,34 @@ fn a_deleted_topic_takes_its_offsets_along_even_pending_ones() {
     story.call(|groups, _| groups.drop_deleted(&BTreeSet::from([partition("orders")])));
     story.end_transaction(Outcome::Commit);
     assert_eq!((story.lasting_offset("orders"), story.offset("refunds")), (None, Some(6)));
+}
+
+#[test]
+fn an_offset_is_unstable_from_its_write_until_its_marker_is_stored() {
+    let mut story = story();
+    story.stalled = true;
+    story.commit_in_transaction("orders", 5);
+    assert!(!story.is_stable("orders") && story.is_stable("refunds"));
+    story.finish_write(Ok(()));
+    story.unstall();
+    story.fail_over();
+    story.stalled = true;
+    story.end_transaction(Outcome::Commit);
+    assert!(!story.is_stable("orders"));
+
+    story.finish_write(Ok(()));
+    assert_eq!((story.is_stable("orders"), story.offset("orders")), (true, Some(5)));
+}
+
+#[test]
+fn a_producer_commits_for_a_member_in_a_rebalance_but_does_not_keep_it_alive() {
+    let mut story = story();
+    let [ann] = story.gather([Client::named("ann")]);
+    let commit = |story: &mut Story| {
+        story.commit_as(Committer::Transaction(PRODUCER, ann.caller()), &[("orders", 5, "")]).get()
+    };
+    story.wait(SESSION - SECOND);
+    assert_eq!(commit(&mut story), Ok(PartitionErrors::new()));
+    story.wait(SECOND);
+    assert_eq!(commit(&mut story), Err(UnknownMemberId));
 }

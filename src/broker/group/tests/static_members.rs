@@ -73,7 +73,7 @@ fn a_restart_that_changes_the_groups_protocol_rebalances() {
     story.stable([both]);
     let mut ann = Client::instance("ann").offering(&["sticky"], "orders");
     let joined = ann.accept(&story.join(&ann));
-    assert_eq!((joined.generation, joined.protocol.as_str()), (Generation(2), "sticky"));
+    assert_eq!((joined.generation, joined.protocol.name.as_str()), (Generation(2), "sticky"));
 }
 
 #[test]

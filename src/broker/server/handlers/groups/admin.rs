@@ -1,5 +1,7 @@
 //! DescribeGroups, ListGroups, DeleteGroups and OffsetDelete.
 
+use std::collections::HashSet;
+
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
@@ -12,7 +14,7 @@ use kafka_protocol::messages::{
     self, DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
     ListGroupsRequest, ListGroupsResponse, OffsetDeleteRequest, OffsetDeleteResponse,
 };
-use zurau_wire::protocol::{ErrorCode, code, text};
+use zurau_wire::protocol::{ErrorCode, StrBytes, code, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use super::named_coordinator;
@@ -22,6 +24,8 @@ use crate::server::{Broker, Call};
 
 /// How many deletions of one request wait for their replication together.
 const DELETIONS_AT_ONCE: usize = 64;
+/// The type of every group. The other type, `consumer` (KIP-848), needs KRaft.
+const CLASSIC: &str = "classic";
 
 pub async fn describe_groups(
     broker: &Broker,
@@ -32,10 +36,8 @@ pub async fn describe_groups(
     for id in request.groups.into_iter().unique() {
         let description = describe(broker, call, GroupId::new(&id)).await;
         let mut group = DescribedGroup::default().with_error_code(code(&description));
-        if call.version >= 3 {
-            let is_told = request.include_authorized_operations && description.is_ok();
-            group.authorized_operations =
-                if is_told { broker.authorized_operations(call, Resource::Group(&id)) } else { 0 };
+        if request.include_authorized_operations && description.is_ok() {
+            group.authorized_operations = broker.authorized_operations(call, Resource::Group(&id));
         }
         groups.push(described(
             group.with_group_id(id),
@@ -68,17 +70,31 @@ fn described(group: DescribedGroup, description: Description, version: i16) -> D
         .with_members(members.collect())
 }
 
-pub async fn list_groups(broker: &Broker, call: &Call, _: ListGroupsRequest) -> ListGroupsResponse {
-    let (groups, completeness) = broker.groups.list().await;
+pub async fn list_groups(
+    broker: &Broker,
+    call: &Call,
+    request: ListGroupsRequest,
+) -> ListGroupsResponse {
+    let (mut groups, completeness) = broker.groups.list().await;
+    let (has_state, has_type) = (filter(&request.states_filter), filter(&request.types_filter));
+    groups.retain(|group| has_state(group.state) && has_type(CLASSIC));
     let may_describe = |resource| broker.allows(call, Operation::Describe, resource);
     let sees_all = may_describe(Resource::Cluster);
-    let groups = groups.iter().filter(|(id, _)| sees_all || may_describe(Resource::Group(id)));
-    let groups = groups.map(|(id, protocol_type)| {
+    let groups = groups.iter().filter(|group| sees_all || may_describe(Resource::Group(&group.id)));
+    let groups = groups.map(|group| {
         ListedGroup::default()
-            .with_group_id(text(&**id).into())
-            .with_protocol_type(text(protocol_type))
+            .with_group_id(text(&*group.id).into())
+            .with_protocol_type(text(&group.protocol_type))
+            .with_group_state(text(group.state))
+            .with_group_type(text(CLASSIC))
     });
     ListGroupsResponse::default().with_error_code(code(&completeness)).with_groups(groups.collect())
+}
+
+/// Passes the names that are `wanted`, in any case. An empty filter passes all.
+fn filter(wanted: &[StrBytes]) -> impl Fn(&str) -> bool {
+    let wanted: HashSet<_> = wanted.iter().map(|name| name.to_lowercase()).collect();
+    move |name| wanted.is_empty() || wanted.contains(&name.to_lowercase())
 }
 
 pub async fn delete_groups(

@@ -16,8 +16,8 @@ use zurau_wire::security::acl::{Operation, Resource};
 use super::named_coordinator;
 use crate::coordinator::CoordinatorHandle;
 use crate::group::{
-    Caller, Generation, GroupCoordinator, GroupId, Identity, InstanceId, Join, JoinResult, Joined,
-    MemberId, MemberMetadata, Protocol,
+    Caller, ChosenProtocol, Generation, GroupCoordinator, GroupId, Identity, InstanceId, Join,
+    JoinResult, Joined, MemberId, MemberMetadata, Protocol,
 };
 use crate::server::{Broker, Call};
 
@@ -52,7 +52,7 @@ pub async fn join_group(
     JoinGroupResponse::default()
         .with_error_code(error.code())
         .with_generation_id(Generation::NONE.0)
-        .with_protocol_name(Some(StrBytes::default()))
+        .with_protocol_name((call.version < 7).then(StrBytes::default))
         .with_member_id(member_id)
 }
 
@@ -76,6 +76,8 @@ fn join(call: &Call, request: &JoinGroupRequest) -> Join {
         protocol_type: request.protocol_type.to_string(),
         profile,
         needs_member_id: call.version >= 4 && request.group_instance_id.is_none(),
+        can_skip_assignment: call.version >= 9,
+        reason: reason(&request.reason),
         nonce: Uuid::new_v4(),
     }
 }
@@ -89,7 +91,9 @@ fn joined_response(joined: Joined, version: i16) -> JoinGroupResponse {
     });
     JoinGroupResponse::default()
         .with_generation_id(joined.generation.0)
-        .with_protocol_name(Some(text(joined.protocol)))
+        .with_protocol_type(Some(text(joined.protocol.protocol_type)))
+        .with_protocol_name(Some(text(joined.protocol.name)))
+        .with_skip_assignment(joined.skips_assignment)
         .with_leader(text(&*joined.leader))
         .with_member_id(text(&*joined.member))
         .with_members(members.collect())
@@ -105,19 +109,32 @@ pub async fn sync_group(
     let assignments = (request.assignments.iter())
         .map(|one| (MemberId::new(&one.member_id), Bytes::copy_from_slice(&one.assignment)))
         .collect();
+    let protocol = request.protocol_type.as_deref().zip(request.protocol_name.as_deref());
+    let protocol = protocol.map(|(protocol_type, name)| ChosenProtocol {
+        protocol_type: protocol_type.to_owned(),
+        name: name.to_owned(),
+    });
     let assignment = match members_coordinator(broker, call, &group) {
+        _ if call.version >= 5 && protocol.is_none() => Err(ErrorCode::InconsistentGroupProtocol),
         Ok(handle) => {
             handle
-                .ask(move |it, now, reply| it.sync(&group, &caller, assignments, now, reply))
+                .ask(move |it, now, reply| {
+                    it.sync(&group, &caller, protocol.as_ref(), assignments, now, reply)
+                })
                 .await
         }
         // Clients do not expect a load here, and the generation was lost with the last coordinator.
         Err(ErrorCode::CoordinatorLoadInProgress) => Err(ErrorCode::RebalanceInProgress),
         Err(error) => Err(error),
     };
-    SyncGroupResponse::default()
-        .with_error_code(code(&assignment))
-        .with_assignment(assignment.unwrap_or_default())
+    match assignment {
+        // The coordinator has checked that these are the group's protocol type and name.
+        Ok(assignment) => SyncGroupResponse::default()
+            .with_protocol_type(request.protocol_type)
+            .with_protocol_name(request.protocol_name)
+            .with_assignment(assignment),
+        Err(error) => SyncGroupResponse::default().with_error_code(error.code()),
+    }
 }
 
 pub async fn heartbeat(
@@ -148,13 +165,15 @@ pub async fn leave_group(
         ..3 => vec![MemberIdentity::default().with_member_id(request.member_id)],
         _ => request.members,
     };
-    let leaving = members.iter().map(|one| identity(&one.member_id, &one.group_instance_id));
-    let leaving = leaving.collect_vec();
+    let leaving = (members.iter())
+        .map(|one| (identity(&one.member_id, &one.group_instance_id), reason(&one.reason)))
+        .collect_vec();
     let results = async {
         let handle = members_coordinator(broker, call, &group)?;
         handle
             .call(move |groups, now| {
-                leaving.iter().map(|member| groups.leave(&group, member, now)).collect_vec()
+                let leave = |(member, reason)| groups.leave(&group, &member, reason, now);
+                leaving.into_iter().map(leave).collect_vec()
             })
             .await
     };
@@ -172,6 +191,11 @@ pub async fn leave_group(
             response.with_members(members.collect())
         }
     }
+}
+
+/// A reason goes to the log, so it is cut to the length that Java's clients keep to.
+fn reason(given: &Option<StrBytes>) -> Option<String> {
+    given.as_deref().filter(|reason| !reason.is_empty()).map(|reason| format!("{reason:.255}"))
 }
 
 fn identity(member: &str, instance: &Option<StrBytes>) -> Identity {

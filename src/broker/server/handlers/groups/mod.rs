@@ -3,6 +3,7 @@
 mod admin;
 mod find;
 mod membership;
+mod offset_fetch;
 mod offsets;
 mod outcomes;
 mod zookeeper_offsets;
@@ -23,7 +24,7 @@ pub const ROUTES: &[Route] = &[
     route!(messages::LeaveGroupRequest => membership::leave_group),
     route!(messages::OffsetCommitRequest => offsets::offset_commit),
     route!(messages::TxnOffsetCommitRequest => offsets::txn_offset_commit),
-    route!(messages::OffsetFetchRequest => offsets::offset_fetch),
+    route!(messages::OffsetFetchRequest => offset_fetch::offset_fetch),
     route!(messages::DescribeGroupsRequest => admin::describe_groups),
     route!(messages::ListGroupsRequest => admin::list_groups),
     route!(messages::DeleteGroupsRequest => admin::delete_groups),

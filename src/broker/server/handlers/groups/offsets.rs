@@ -1,26 +1,19 @@
-//! OffsetCommit, TxnOffsetCommit and OffsetFetch.
+//! OffsetCommit and TxnOffsetCommit.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use indexmap::IndexMap;
-use itertools::Itertools;
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
-};
-use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
-use kafka_protocol::messages::offset_fetch_response::{
-    OffsetFetchResponsePartition, OffsetFetchResponseTopic,
 };
 use kafka_protocol::messages::txn_offset_commit_response::{
     TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
 };
 use kafka_protocol::messages::{
-    self, OffsetCommitRequest, OffsetCommitResponse, OffsetFetchRequest, OffsetFetchResponse,
-    TxnOffsetCommitRequest, TxnOffsetCommitResponse,
+    OffsetCommitRequest, OffsetCommitResponse, TxnOffsetCommitRequest, TxnOffsetCommitResponse,
 };
 use zurau_wire::clock;
 use zurau_wire::ids::{LeaderEpoch, Offset, TopicName, TopicPartition};
-use zurau_wire::protocol::{ErrorCode, by_topic, code, text};
+use zurau_wire::protocol::{ErrorCode, TRANSACTION_ABORTABLE};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use super::membership::caller;
@@ -28,7 +21,7 @@ use super::outcomes::Outcomes;
 use super::{named_coordinator, zookeeper_offsets};
 use crate::coordinator::{Producer, coordinator_partition};
 use crate::group::{Caller, Commit, Committer, GroupId, PartitionErrors};
-use crate::server::handlers::transactions::{authorize_transaction, existing, producer};
+use crate::server::handlers::transactions::{authorize_transaction, producer};
 use crate::server::{Broker, Call};
 use crate::transaction::{TransactionalId, Verification};
 
@@ -111,8 +104,17 @@ pub async fn txn_offset_commit(
         }
     }
     let producer = producer(request.producer_id, request.producer_epoch);
-    let errors =
-        commit_in_transaction(broker, group, &request.transactional_id, producer, commits).await;
+    let caller = caller(&request.member_id, &request.group_instance_id, request.generation_id);
+    let id = &request.transactional_id;
+    let errors = commit_in_transaction(broker, group, id, producer, caller, commits).await;
+    let errors = errors.map_err(|error| match error {
+        // The Java producers that send these versions take a load for a fatal error.
+        ErrorCode::CoordinatorLoadInProgress if call.version < 2 => {
+            ErrorCode::CoordinatorNotAvailable
+        }
+        ErrorCode::InvalidTxnState if call.version >= 4 => TRANSACTION_ABORTABLE,
+        _ => error,
+    });
 
     outcomes.settle(&errors);
     let topics = request.topics.into_iter().map(|topic| {
@@ -149,6 +151,7 @@ async fn commit_in_transaction(
     group: &str,
     id: &str,
     producer: Producer,
+    caller: Caller,
     commits: Commits,
 ) -> Result<PartitionErrors, ErrorCode> {
     // No marker could ever end a transaction without a producer.
@@ -172,7 +175,7 @@ async fn commit_in_transaction(
             if it == unavailable { ErrorCode::CoordinatorLoadInProgress } else { it }
         })?;
     }
-    let (group, committer) = (GroupId::new(group), Committer::Transaction(producer));
+    let (group, committer) = (GroupId::new(group), Committer::Transaction(producer, caller));
     let committed = handle.ask(move |groups, now, reply| {
         // The coordinator appends the markers too, so none comes between this check and the write.
         if log.transaction_status(producer.id, producer.epoch).guard == status.guard {
@@ -182,121 +185,4 @@ async fn commit_in_transaction(
         }
     });
     committed.await
-}
-
-/// The partitions of an OffsetFetch, each once however often it was named.
-type Wanted = IndexMap<messages::TopicName, BTreeSet<i32>>;
-
-pub async fn offset_fetch(
-    broker: &Broker,
-    call: &Call,
-    request: OffsetFetchRequest,
-) -> OffsetFetchResponse {
-    let (group, wanted) = (GroupId::new(&request.group_id), request.topics.map(wanted));
-    let response = OffsetFetchResponse::default();
-    match fetch(broker, call, group, wanted.clone()).await {
-        Ok(topics) => response.with_topics(topics),
-        // These versions have no place for an error but in each partition.
-        Err(error) if call.version < 2 => {
-            response.with_topics(answer_each(wanted.unwrap_or_default(), |_, _| Err(error)))
-        }
-        Err(error) => response.with_error_code(error.code()),
-    }
-}
-
-async fn fetch(
-    broker: &Broker,
-    call: &Call,
-    group: GroupId,
-    wanted: Option<Wanted>,
-) -> Result<Vec<OffsetFetchResponseTopic>, ErrorCode> {
-    broker.authorize(call, Operation::Describe, Resource::Group(&group))?;
-    let Some(wanted) = wanted else {
-        let mut topics = from_coordinator(broker, group, None).await?;
-        topics.retain(|it| broker.allows(call, Operation::Describe, Resource::Topic(&it.name)));
-        return Ok(topics);
-    };
-    let (allowed, forbidden): (Wanted, Wanted) = wanted.into_iter().partition(|(topic, _)| {
-        broker.authorize(call, Operation::Describe, Resource::Topic(topic)).is_ok()
-    });
-    let mut topics = match call.version {
-        0 => from_zookeeper(broker, &group, allowed).await,
-        _ => from_coordinator(broker, group, Some(allowed)).await?,
-    };
-    topics.extend(answer_each(forbidden, |_, _| Err(ErrorCode::TopicAuthorizationFailed)));
-    Ok(topics)
-}
-
-fn wanted(topics: Vec<OffsetFetchRequestTopic>) -> Wanted {
-    let mut wanted = Wanted::new();
-    for topic in topics {
-        wanted.entry(topic.name).or_default().extend(topic.partition_indexes);
-    }
-    wanted
-}
-
-async fn from_coordinator(
-    broker: &Broker,
-    group: GroupId,
-    wanted: Option<Wanted>,
-) -> Result<Vec<OffsetFetchResponseTopic>, ErrorCode> {
-    let handle = broker.groups.coordinator(&group)?;
-    handle
-        .call(move |groups, _| match wanted {
-            Some(wanted) => answer_each(wanted, |topic, index| {
-                let topic = TopicName::new(topic).ok();
-                Ok(topic.and_then(|topic| groups.offset(&group, &topic.partition(index))))
-            }),
-            None => {
-                let all = groups.all_offsets(&group);
-                let all =
-                    all.iter().map(|(id, commit)| (id, fetched(id.partition, Ok(Some(commit)))));
-                by_topic(all).map(fetched_topic).collect()
-            }
-        })
-        .await
-}
-
-async fn from_zookeeper(
-    broker: &Broker,
-    group: &str,
-    wanted: Wanted,
-) -> Vec<OffsetFetchResponseTopic> {
-    let partitions = wanted.iter().flat_map(|(topic, indexes)| {
-        indexes.iter().filter_map(|&index| existing(broker, topic, index))
-    });
-    let found = zookeeper_offsets::fetch(broker, group, partitions.collect_vec()).await;
-    answer_each(wanted, |topic, index| {
-        let found = existing(broker, topic, index).and_then(|id| found.get(&id));
-        found.ok_or(ErrorCode::UnknownTopicOrPartition)?.as_ref().map(Some).map_err(|error| *error)
-    })
-}
-
-fn answer_each<'a>(
-    wanted: Wanted,
-    look_up: impl Fn(&str, i32) -> Result<Option<&'a Commit>, ErrorCode>,
-) -> Vec<OffsetFetchResponseTopic> {
-    let topics = wanted.into_iter().map(|(topic, indexes)| {
-        let partitions = indexes.into_iter().map(|index| fetched(index, look_up(&topic, index)));
-        let partitions = partitions.collect();
-        fetched_topic((topic, partitions))
-    });
-    topics.collect()
-}
-
-fn fetched_topic(
-    (name, partitions): (messages::TopicName, Vec<OffsetFetchResponsePartition>),
-) -> OffsetFetchResponseTopic {
-    OffsetFetchResponseTopic::default().with_name(name).with_partitions(partitions)
-}
-
-fn fetched(index: i32, found: Result<Option<&Commit>, ErrorCode>) -> OffsetFetchResponsePartition {
-    let commit = found.unwrap_or_default();
-    let epoch = commit.and_then(|commit| commit.leader_epoch);
-    OffsetFetchResponsePartition::default()
-        .with_partition_index(index)
-        .with_error_code(code(&found))
-        .with_committed_offset(commit.map_or(Offset::NONE, |commit| commit.offset).0)
-        .with_committed_leader_epoch(epoch.unwrap_or(LeaderEpoch::NONE).0)
-        .with_metadata(Some(text(commit.map_or("", |commit| &commit.metadata))))
 }
