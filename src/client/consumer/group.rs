@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::try_join_all;
+use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
@@ -60,8 +61,39 @@ pub struct MemberDescription {
     pub assignment: BTreeSet<TopicPartition>,
 }
 
+#[derive(Clone, Debug, Serialize)]
+pub struct GroupListing {
+    pub group: String,
+    #[serde(rename = "type")]
+    pub group_type: &'static str,
+    pub state: String,
+}
+
 /// The ids of all consumer groups, and of those that only commit offsets.
 pub async fn list_groups(cluster: &Cluster) -> Result<BTreeSet<String>, ClusterError> {
+    Ok(listed_groups(cluster).await?.map(|group| group.group_id.to_string()).collect())
+}
+
+/// The groups of [`list_groups`] with their types and states, in the order of their ids.
+pub async fn list_group_states(cluster: &Cluster) -> Result<Vec<GroupListing>, ClusterError> {
+    let mut listings = BTreeMap::new();
+    for listed in listed_groups(cluster).await? {
+        let group = listed.group_id.to_string();
+        // Brokers list states from Kafka 2.6 on, and types from 3.8 on.
+        let state = match listed.group_state.as_str() {
+            "" => Group::new(cluster, &group).describe().await?.state,
+            state => state.to_owned(),
+        };
+        let is_consumer = listed.group_type.eq_ignore_ascii_case("consumer");
+        let group_type = if is_consumer { "Consumer" } else { "Classic" };
+        listings.insert(group.clone(), GroupListing { group, group_type, state });
+    }
+    Ok(listings.into_values().collect())
+}
+
+async fn listed_groups(
+    cluster: &Cluster,
+) -> Result<impl Iterator<Item = ListedGroup>, ClusterError> {
     let list_at = async |broker| {
         let response = cluster.call(broker, &ListGroupsRequest::default()).await?;
         protocol::outcome(response.error_code)?;
@@ -72,9 +104,7 @@ pub async fn list_groups(cluster: &Cluster) -> Result<BTreeSet<String>, ClusterE
         try_join_all(brokers.into_keys().map(&list_at)).await
     };
     let groups = cluster.retry(list_all).await?.into_iter().flatten();
-    let consuming =
-        groups.filter(|group| ["", PROTOCOL_TYPE].contains(&group.protocol_type.as_str()));
-    Ok(consuming.map(|group| group.group_id.to_string()).collect())
+    Ok(groups.filter(|group| ["", PROTOCOL_TYPE].contains(&group.protocol_type.as_str())))
 }
 
 pub struct Group(Coordinator);

@@ -27,7 +27,10 @@ pub use self::config::ConsumerConfig;
 pub use self::fetcher::Fetched;
 use self::fetcher::Fetcher;
 use self::group::ConsumerGroupMetadata;
-pub use self::group::{Group, GroupDescription, MemberDescription, Offsets, list_groups};
+pub use self::group::{
+    Group, GroupDescription, GroupListing, MemberDescription, Offsets, list_group_states,
+    list_groups,
+};
 pub use self::member::Subscription;
 use self::member::{LastPoll, Member, MemberEvent};
 use super::admin::OffsetSpec;

@@ -144,7 +144,7 @@ apis! {
     LeaveGroupRequest: served 5, client 4;
     SyncGroupRequest: served 5, client 4;
     DescribeGroupsRequest: served 5, client 5;
-    ListGroupsRequest: served 5, client 3;
+    ListGroupsRequest: served 5, client 5;
     SaslHandshakeRequest: served 1, client 1;
     ApiVersionsRequest: served 4, client 3;
     CreateTopicsRequest: served 5, client 5;

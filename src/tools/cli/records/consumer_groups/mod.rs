@@ -1,5 +1,6 @@
 //! `kafka-consumer-groups.sh`: lists, describes and deletes groups, and moves their offsets.
 
+mod list;
 mod plan_file;
 
 use std::cmp::Reverse;
@@ -32,6 +33,7 @@ use crate::cli::topic_names::partition_count;
 #[command(group = ArgGroup::new("action").required(true), group = ArgGroup::new("groups"))]
 #[command(after_help = "Examples:
   zurau consumer-groups --bootstrap-server localhost:9092 --list
+  zurau consumer-groups --bootstrap-server localhost:9092 --list --state stable,empty
   zurau consumer-groups --bootstrap-server localhost:9092 --describe --group billing
   zurau consumer-groups --bootstrap-server localhost:9092 --reset-offsets --group billing \\
       --topic orders --to-earliest --execute
@@ -72,6 +74,13 @@ pub struct Args {
     /// A topic, or some of its partitions as in orders:0,2; may be repeated
     #[arg(long)]
     topic: Vec<Selection>,
+    /// With --list, show the states, and only groups in STATES if given, as in stable,empty.
+    /// With --describe, show the coordinator, the assignor and the state
+    #[arg(long, value_name = "STATES", conflicts_with_all = ["delete", "reset_offsets", "delete_offsets"])]
+    state: Option<Option<String>>,
+    /// With --list, show the types, and only groups of TYPES if given: classic or consumer
+    #[arg(long = "type", value_name = "TYPES")]
+    group_type: Option<Option<String>>,
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten, next_help_heading = "With --describe")]
@@ -86,10 +95,19 @@ impl Args {
             self.list || self.describe || !self.output.is_json(),
             "--output json goes with --list and --describe"
         );
+        ensure!(self.list || self.group_type.is_none(), "--type goes with --list");
+        ensure!(
+            self.list || !matches!(self.state, Some(Some(_))),
+            "--state takes a value only with --list"
+        );
+        let filters = list::Filters::parse(&self.group_type, &self.state)?;
         let mut settings = ClientSettings::gather(self.command_config.as_deref(), &[])?;
         settings.flag("request.timeout.ms", self.timeout);
         let cluster = self.bootstrap_server.cluster("zurau-admin", &settings.0)?;
-        let groups = if self.list || self.all_groups {
+        if self.list {
+            return filters.list(&cluster, &self.output).await;
+        }
+        let groups = if self.all_groups {
             list_groups(&cluster).await?
         } else {
             // A wrong address fails here, rather than being waited for.
@@ -97,12 +115,8 @@ impl Args {
             self.group.iter().cloned().collect()
         };
 
-        if self.list {
-            self.output.print(&groups, |out, groups| {
-                groups.iter().try_for_each(|id| writeln!(out, "{id}"))
-            })
-        } else if self.describe {
-            self.view.run(&cluster, &groups, &self.output).await
+        if self.describe {
+            self.view.run(&cluster, &groups, self.state.is_some(), &self.output).await
         } else if self.delete {
             delete_groups(&cluster, &groups).await
         } else if self.delete_offsets {
@@ -167,9 +181,6 @@ struct View {
     /// Each member, and how many partitions it has
     #[arg(long, requires = "describe", conflicts_with = "state")]
     members: bool,
-    /// The coordinator, the assignor and the state
-    #[arg(long, requires = "describe")]
-    state: bool,
     /// With --members, name the partitions
     #[arg(long, requires = "describe")]
     verbose: bool,
@@ -201,6 +212,7 @@ impl View {
         &self,
         cluster: &Cluster,
         ids: &BTreeSet<String>,
+        shows_state: bool,
         output: &OutputArgs,
     ) -> anyhow::Result<()> {
         let (mut groups, mut problems) = (Vec::new(), Vec::new());
@@ -217,7 +229,7 @@ impl View {
                 _ => say_error!("\nWarning: Consumer group '{id}' is rebalancing."),
             }
             let mut offsets = None;
-            if !self.members && !self.state {
+            if !self.members && !shows_state {
                 offsets = Some(progress(cluster, &mut group, &description.members).await?);
             }
             groups.push(Described { group: id.clone(), description, offsets });
@@ -225,7 +237,7 @@ impl View {
         output.print(&groups, |out, groups| {
             groups.iter().try_for_each(|Described { group, description, offsets }| match offsets {
                 Some(offsets) => print_offsets(out, group, offsets),
-                None if self.state => print_state(out, group, description),
+                None if shows_state => print_state(out, group, description),
                 None => print_members(out, group, &description.members, self.verbose),
             })
         })?;
