@@ -464,6 +464,12 @@ def describe_log_dirs(wire, world):
     return wire.call("DescribeLogDirs", 1, topics=None).results
 
 
+@row(35, Cluster_Describe=(CLUSTER, []))
+def describe_log_dirs_with_an_error_code(wire, world):
+    answer = wire.call("DescribeLogDirs", 3, topics=None)
+    return answer.error_code, answer.results
+
+
 @row(36, Error.ILLEGAL_SASL_STATE)
 def sasl_authenticate(wire, world):
     return wire.call("SaslAuthenticate", 1, auth_bytes=b"").error_code

@@ -1,5 +1,7 @@
 """Several log directories: DescribeLogDirs and AlterReplicaLogDirs."""
 
+import shutil
+
 import pytest
 
 from harness import Error, Load, batch, wait_until
@@ -37,7 +39,7 @@ def move(broker, topic, directory, version=1):
     return answer.results[0].partitions[0].error_code
 
 
-@pytest.mark.parametrize("version", range(2))
+@pytest.mark.parametrize("version", range(5))
 def test_replicas_are_spread_and_described_with_their_sizes(cluster, version):
     broker, records = cluster[1], batch([b"a" * 100])
     topic = cluster.create_topic(assignment=[[1]] * 4)
@@ -49,7 +51,19 @@ def test_replicas_are_spread_and_described_with_their_sizes(cluster, version):
     assert sorted(places) == sorted(str(each) for each in broker.log_dirs * 2)
 
 
-@pytest.mark.parametrize(("version", "mover"), [(0, 1), (1, 2)], ids=["leader", "follower"])
+def test_each_directory_tells_the_space_on_its_disk(cluster):
+    with cluster[1].wire() as wire:
+        answer = wire.call("DescribeLogDirs", 4, topics=[])
+    assert (answer.error_code, len(answer.results)) == (Error.NONE, 2)
+    for result in answer.results:
+        disk = shutil.disk_usage(result.log_dir)
+        assert result.total_bytes == disk.total > result.usable_bytes
+        assert result.usable_bytes == pytest.approx(disk.free, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("version", "mover"), [(0, 1), (1, 2), (2, 1)], ids=["leader", "follower", "flexible"]
+)
 def test_a_replica_moves_between_directories_under_load(cluster, version, mover):
     broker = cluster[mover]
     topic = cluster.create_topic(assignment=[[1, 2]], config={"segment.bytes": 2000})

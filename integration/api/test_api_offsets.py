@@ -132,7 +132,7 @@ def delete_before(wire, topic, offset, version=1):
     return result.error_code, result.low_watermark
 
 
-@pytest.mark.parametrize("version", range(2))
+@pytest.mark.parametrize("version", range(3))
 def test_delete_records_raises_the_log_start_on_every_replica(cluster, wire, version):
     topic = cluster.create_topic(assignment=[[1, 2, 3]])
     for _ in range(5):

@@ -4,6 +4,7 @@ import json
 import uuid
 
 import pytest
+from kafka import errors
 
 from harness import SHORT_SESSION, Error, batch, wait_until
 
@@ -55,8 +56,8 @@ def grow(wire, name, count, assignment=None, version=1, **fields):
 
 
 def delete(wire, name, version=4):
-    answer = wire.call("DeleteTopics", version, topic_names=[name], timeout_ms=TIMEOUT)
-    return answer.responses[0].error_code
+    asked = {"topics": [{"name": name}]} if version >= 6 else {"topic_names": [name]}
+    return wire.call("DeleteTopics", version, timeout_ms=TIMEOUT, **asked).responses[0].error_code
 
 
 def znodes_of(cluster, name):
@@ -64,7 +65,7 @@ def znodes_of(cluster, name):
     return [parent for parent in parents if cluster.zk.exists(f"{parent}/{name}")]
 
 
-@pytest.mark.parametrize("version", range(6))
+@pytest.mark.parametrize("version", range(8))
 def test_create_topics(cluster, wire, name, version):
     asked = topic(name, 6, 2, configs={"retention.ms": "5000"})
     (created,) = create(wire, asked, version=version)
@@ -141,7 +142,7 @@ def test_only_the_controller_changes_topics(cluster, name):
         assert delete(wire, existing) == Error.NOT_CONTROLLER
 
 
-@pytest.mark.parametrize("version", range(2))
+@pytest.mark.parametrize("version", range(4))
 def test_create_partitions(cluster, wire, version):
     name = cluster.create_topic(assignment=[[2, 3]])
     for count, assignment, error in [
@@ -166,7 +167,33 @@ def test_create_partitions(cluster, wire, version):
     assert leaders == {index: assignment[index][0] for index in range(4)}
 
 
-@pytest.mark.parametrize("version", range(5))
+def test_a_new_topic_has_no_id_and_none_is_deleted_by_one(cluster, wire, name):
+    (created,) = create(wire, topic(name), version=7)
+    assert (created.error_code, created.topic_id) == (Error.NONE, None)
+
+    def deleted(*topics):
+        answer = wire.call("DeleteTopics", 6, topics=topics, timeout_ms=TIMEOUT)
+        return [(each.name, each.topic_id, each.error_code) for each in answer.responses]
+
+    some_id, unknown_id = uuid.uuid4(), errors.UnknownTopicIdError.errno
+    assert deleted({"name": name}, {"name": "other", "topic_id": some_id}) == [
+        (name, None, Error.INVALID_REQUEST),
+        ("other", some_id, Error.INVALID_REQUEST),
+    ]
+    assert deleted({"name": None}) == [(None, None, Error.INVALID_REQUEST)]
+    assert znodes_of(cluster, name) == ["/brokers/topics", "/config/topics"]
+    assert deleted({"name": None, "topic_id": some_id}, {"name": name}) == [
+        (None, some_id, unknown_id),
+        (name, None, Error.NONE),
+    ]
+
+
+def test_the_name_of_krafts_log_is_refused(cluster, wire):
+    assert create(wire, topic("__cluster_metadata"))[0].error_code == Error.INVALID_REQUEST
+    assert not znodes_of(cluster, "__cluster_metadata")
+
+
+@pytest.mark.parametrize("version", range(7))
 def test_delete_topics(cluster, wire, version):
     name = cluster.create_topic(assignment=[[1, 2, 3], [2, 3, 1]], config={"segment.ms": 9999})
     assert wire.produce(name, batch([b"old"])).error_code == Error.NONE

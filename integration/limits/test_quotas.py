@@ -1,8 +1,9 @@
 """Throttling of clients and of replicas. The rates themselves are measured by the benchmark."""
 
 import pytest
+from kafka.errors import ThrottlingQuotaExceededError
 
-from harness import Cluster, Error, batch, wait_until
+from harness import Cluster, Error, batch, fresh, wait_until
 
 VALUE = b"x" * 100_000
 
@@ -65,6 +66,50 @@ def test_time_spent_on_a_clients_requests_counts_against_its_share(cluster):
     for name, throttled in [("busy", True), ("other", False)]:
         with cluster[1].wire(name) as wire:
             assert (wire.call("Metadata", 3, topics=None).throttle_time_ms > 0) == throttled
+
+
+def mutate(cluster, client_id, api, version, **fields):
+    """Creates three partitions or deletes two. Gives the error, throttle time and effect."""
+    name = fresh("new") if api == "CreateTopics" else cluster.create_topic(assignment=[[1]] * 2)
+    asked, results = {
+        "CreateTopics": (
+            {"topics": [{"name": name, "num_partitions": 3, "replication_factor": 1}]},
+            "topics",
+        ),
+        "CreatePartitions": (
+            {"topics": [{"name": name, "count": 5, "assignments": None}]},
+            "results",
+        ),
+        "DeleteTopics": ({"topic_names": [name]}, "responses"),
+    }[api]
+    before = cluster.znode(f"/brokers/topics/{name}")
+    with cluster.controller().wire(client_id) as wire:
+        answer = wire.call(api, version, timeout_ms=60_000, **asked, **fields)
+    marked = cluster.zk.exists(f"/admin/delete_topics/{name}")
+    changed = bool(marked) or cluster.znode(f"/brokers/topics/{name}") != before
+    return getattr(answer, results)[0].error_code, answer.throttle_time_ms, changed
+
+
+@pytest.mark.parametrize(
+    ("api", "strict", "partitions"),
+    [("CreateTopics", 6, 3), ("CreatePartitions", 3, 3), ("DeleteTopics", 5, 2)],
+)
+def test_past_its_mutation_rate_a_new_client_is_refused_and_an_old_one_waits(
+    cluster, api, strict, partitions
+):
+    configure(cluster, client(api), "--add-config", "controller_mutation_rate=0.01")
+    debt_ms = partitions * 100_000 - 11_000
+    unthrottled = (Error.NONE, 0, True)
+    assert mutate(cluster, api, api, strict) == unthrottled
+
+    error, throttle_ms, changed = mutate(cluster, api, api, strict)
+    assert (error, changed) == (ThrottlingQuotaExceededError.errno, False)
+    assert debt_ms - 60_000 < throttle_ms <= debt_ms
+    if api != "DeleteTopics":
+        assert mutate(cluster, api, api, strict, validate_only=True) == (Error.NONE, 0, False)
+    error, throttle_ms, changed = mutate(cluster, api, api, strict - 1)
+    assert (error, changed) == (Error.NONE, True) and throttle_ms > debt_ms
+    assert mutate(cluster, "other", api, strict) == unthrottled
 
 
 @pytest.mark.parametrize(("side", "throttled"), [("leader", 1), ("follower", 2)])

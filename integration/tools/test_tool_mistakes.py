@@ -74,7 +74,8 @@ def test_no_tool_and_no_client_deletes_or_grows_an_internal_topic(cluster, inter
     with cluster.controller().wire() as wire:
         growth = {"name": internal, "count": len(before) + 1, "assignments": None}
         [grown] = wire.call("CreatePartitions", 1, topics=[growth], timeout_ms=0).results
-        [deleted] = wire.call("DeleteTopics", 3, topic_names=[internal], timeout_ms=0).responses
+        [deleted] = wire.call("DeleteTopics", 5, topic_names=[internal], timeout_ms=0).responses
+    assert f"{internal} is internal" in deleted.error_message
     assert grown.error_code == deleted.error_code == Error.INVALID_TOPIC
     assert is_kept(cluster, other) and is_kept(cluster, internal)
     assert cluster.assignment(internal) == before

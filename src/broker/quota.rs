@@ -61,10 +61,16 @@ pub enum Resource {
     FetchedBytes,
     /// Seconds of a thread's time.
     RequestTime,
+    /// Partitions that are created or deleted.
+    ControllerMutations,
 }
 
+/// Kafka's default. Topics come and go in batches, so this burst is longer than the others.
+const MUTATION_BURST: Duration = Duration::from_secs(11);
+
 impl Resource {
-    const ALL: [Self; 3] = [Self::ProducedBytes, Self::FetchedBytes, Self::RequestTime];
+    const ALL: [Self; 4] =
+        [Self::ProducedBytes, Self::FetchedBytes, Self::RequestTime, Self::ControllerMutations];
 
     /// The quota's name, and how much of the resource one unit of its value allows per second.
     fn setting(self) -> (&'static str, f64) {
@@ -72,6 +78,7 @@ impl Resource {
             Self::ProducedBytes => ("producer_byte_rate", 1.0),
             Self::FetchedBytes => ("consumer_byte_rate", 1.0),
             Self::RequestTime => ("request_percentage", 0.01),
+            Self::ControllerMutations => ("controller_mutation_rate", 1.0),
         }
     }
 }
@@ -103,7 +110,7 @@ pub struct Quotas {
     /// From `quota.producer.default` and `quota.consumer.default`, for each client id.
     fallbacks: HashMap<Resource, f64>,
     /// Spares requests the lock for each resource on which nobody has a quota.
-    limited: [AtomicBool; 3],
+    limited: [AtomicBool; Resource::ALL.len()],
     state: Mutex<QuotaState>,
 }
 
@@ -205,7 +212,9 @@ impl Quotas {
             user: (!matches!(entity, ConfigEntity::Client(_))).then(|| client.user.to_owned()),
             client_id: (!matches!(entity, ConfigEntity::User(_))).then(|| client.id.to_owned()),
         };
-        Some((key, Rate { per_second, burst: self.burst }))
+        let burst =
+            if resource == Resource::ControllerMutations { MUTATION_BURST } else { self.burst };
+        Some((key, Rate { per_second, burst }))
     }
 }
 

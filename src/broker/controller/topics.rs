@@ -130,12 +130,13 @@ impl<'a> TopicEditor<'a> {
     }
 
     /// Grows a topic to `total` partitions. `given` holds the replicas of the new ones only.
+    /// Returns how many were added.
     pub async fn grow(
         &mut self,
         topic: &TopicName,
         total: i32,
         given: Option<&[Vec<BrokerId>]>,
-    ) -> Result<(), TopicError> {
+    ) -> Result<usize, TopicError> {
         if self.zookeeper.is_marked_for_deletion(topic).await? {
             return Err(TopicError::BeingDeleted);
         }
@@ -153,7 +154,7 @@ impl<'a> TopicEditor<'a> {
             assignment.append(&mut added);
             if self.validate_only || fenced.set_assignment(topic, &assignment, version).await? {
                 self.partitions_left -= count;
-                return Ok(());
+                return Ok(count);
             }
         }
     }

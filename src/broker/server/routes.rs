@@ -60,7 +60,9 @@ pub async fn answer<R: Throttled, F: Future<Output = Result<R::Response, CloseRe
     let (response, busy) = timed(handle(frame.decode()?)).await;
     let (mut response, mut throttle) = (response?, Duration::ZERO);
     if let Some(field) = R::throttle_time_ms(&mut response).filter(|_| !is_exempt) {
-        throttle = spend_time(broker, call, busy);
+        // A handler may have set a throttle time for a quota of its own. The longer one counts.
+        let of_handler = Duration::from_millis((*field).try_into().unwrap_or(0));
+        throttle = spend_time(broker, call, busy).max(of_handler);
         *field = millis(throttle);
     }
     protocol::encode_response::<R>(buffer, call.version, correlation_id, &response)

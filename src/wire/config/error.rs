@@ -29,7 +29,10 @@ pub enum ConfigError {
          ({most})"
     )]
     CompactionLags { least: i64, most: i64 },
-    #[error("{0} is not one of producer_byte_rate, consumer_byte_rate and request_percentage")]
+    #[error(
+        "{0} is not one of producer_byte_rate, consumer_byte_rate, request_percentage and \
+         controller_mutation_rate"
+    )]
     UnknownQuota(String),
     #[error("Unknown broker config name: {name}{}", suggestion(*nearest))]
     UnknownBrokerSetting { name: String, nearest: Option<&'static str> },

@@ -467,4 +467,5 @@ pub const QUOTAS: &[Setting] = &[
     Setting::new("producer_byte_rate", Type::Long, Works).min(0),
     Setting::new("consumer_byte_rate", Type::Long, Works).min(0),
     Setting::new("request_percentage", Type::Double, Works).min(0),
+    Setting::new("controller_mutation_rate", Type::Double, Works).min(0),
 ];

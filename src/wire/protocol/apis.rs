@@ -147,9 +147,9 @@ apis! {
     ListGroupsRequest: served 5, client 5;
     SaslHandshakeRequest: served 1, client 1;
     ApiVersionsRequest: served 4, client 3;
-    CreateTopicsRequest: served 5, client 5;
-    DeleteTopicsRequest: served 4, client 4;
-    DeleteRecordsRequest: served 1, client 1;
+    CreateTopicsRequest: served 7, client 5;
+    DeleteTopicsRequest: served 6, client 4;
+    DeleteRecordsRequest: served 2, client 1;
     InitProducerIdRequest: served 5, client 2;
     OffsetForLeaderEpochRequest: served 4, client 3;
     AddPartitionsToTxnRequest: served 5, client 1;
@@ -162,10 +162,10 @@ apis! {
     DeleteAclsRequest: served 1, client 1;
     DescribeConfigsRequest: served 2, client 2;
     AlterConfigsRequest: served 1, client 1;
-    AlterReplicaLogDirsRequest: served 1, client 1;
-    DescribeLogDirsRequest: served 1, client 1;
+    AlterReplicaLogDirsRequest: served 2, client 1;
+    DescribeLogDirsRequest: served 4, client 1;
     SaslAuthenticateRequest: served 1, client 1;
-    CreatePartitionsRequest: served 1, client 1;
+    CreatePartitionsRequest: served 3, client 1;
     DeleteGroupsRequest: served 2, client 2;
     ElectLeadersRequest: served 2, client 2;
     IncrementalAlterConfigsRequest: served 1, client 1;

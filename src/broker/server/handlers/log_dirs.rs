@@ -26,14 +26,16 @@ use crate::server::{Broker, Call};
 pub const ROUTES: &[Route] =
     &[route!(DescribeLogDirsRequest => describe), route!(AlterReplicaLogDirsRequest => alter)];
 
+const UNKNOWN_BYTES: i64 = -1;
+
 async fn describe(
     broker: &Broker,
     call: &Call,
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
-    // The response has no place for a refusal.
-    if broker.authorize(call, Operation::Describe, Resource::Cluster).is_err() {
-        return DescribeLogDirsResponse::default();
+    // Before version 3 the code is not sent, and the empty list stands for it.
+    if let Err(denied) = broker.authorize(call, Operation::Describe, Resource::Cluster) {
+        return DescribeLogDirsResponse::default().with_error_code(denied.code());
     }
     let asked: Option<HashSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
         topics
@@ -72,12 +74,23 @@ async fn describe(
             let name = text(&stray.name).into();
             DescribeLogDirsTopic::default().with_name(name).with_partitions(vec![partition])
         });
+        let space = (call.version >= 4 && replicas.is_ok()).then(|| space(&directory.path));
+        let (total_bytes, usable_bytes) = space.flatten().unwrap_or((UNKNOWN_BYTES, UNKNOWN_BYTES));
         DescribeLogDirsResult::default()
+            .with_total_bytes(total_bytes)
+            .with_usable_bytes(usable_bytes)
             .with_error_code(code(&replicas))
             .with_log_dir(text(directory.path.to_string_lossy()))
             .with_topics(topics.chain(strays).collect())
     });
     DescribeLogDirsResponse::default().with_results(results.collect())
+}
+
+/// The size of a directory's file system, and how much of it a user other than root can still fill.
+fn space(directory: &Path) -> Option<(i64, i64)> {
+    let space = block_in_place(|| rustix::fs::statvfs(directory)).ok()?;
+    let bytes = |blocks: u64| blocks.saturating_mul(space.f_frsize).try_into().unwrap_or(i64::MAX);
+    Some((bytes(space.f_blocks), bytes(space.f_bavail)))
 }
 
 async fn alter(

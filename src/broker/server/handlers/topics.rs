@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
@@ -11,6 +11,7 @@ use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
 };
+use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{
     CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse,
@@ -26,8 +27,9 @@ use zurau_wire::security::acl::{Operation, Resource};
 use crate::controller::Refusal;
 use crate::controller::placement::{PlacementError, Racks};
 use crate::controller::topics::{Layout, TopicEditor, TopicError};
+use crate::quota;
 use crate::replication::ClusterView;
-use crate::server::routes::{Route, route};
+use crate::server::routes::{Route, millis, route};
 use crate::server::{Broker, Call};
 
 pub const ROUTES: &[Route] = &[
@@ -38,6 +40,9 @@ pub const ROUTES: &[Route] = &[
 
 /// In CreateTopics, leaves a number to the broker's settings or to the given assignment.
 const UNSET: i32 = -1;
+
+/// Kafka 3 takes a folder of this topic for the log of a KRaft controller.
+const KRAFT_TOPIC: &str = "__cluster_metadata";
 
 #[derive(Clone)]
 struct Failure {
@@ -80,6 +85,51 @@ impl From<TopicError> for Failure {
             Zookeeper(_) => ErrorCode::UnknownServerError,
         };
         Self::new(code, error)
+    }
+}
+
+/// One request's use of `controller_mutation_rate` (KIP-599).
+struct MutationQuota<'a> {
+    broker: &'a Broker,
+    call: &'a Call,
+    /// Whether a client that is in debt is refused. One with an older version is only made to wait.
+    is_strict: bool,
+    throttled_until: Instant,
+}
+
+impl<'a> MutationQuota<'a> {
+    fn new(broker: &'a Broker, call: &'a Call, is_strict: bool) -> Self {
+        Self { broker, call, is_strict, throttled_until: Instant::now() }
+    }
+
+    fn check(&mut self) -> Result<(), Failure> {
+        if !self.is_strict {
+            return Ok(());
+        }
+        let debt = self.spend(0);
+        if debt.is_zero() {
+            return Ok(());
+        }
+        self.throttled_until = Instant::now() + debt;
+        let message = "The throttling quota has been exceeded.";
+        Err(Failure::new(ErrorCode::ThrottlingQuotaExceeded, message))
+    }
+
+    fn record(&mut self, partitions: usize) {
+        let debt = self.spend(partitions);
+        if !self.is_strict {
+            self.throttled_until = Instant::now() + debt;
+        }
+    }
+
+    fn spend(&self, partitions: usize) -> Duration {
+        let (resource, client) = (quota::Resource::ControllerMutations, self.call.client());
+        self.broker.quotas.spend(resource, client, partitions as f64, Instant::now())
+    }
+
+    /// What is left of the throttle, now that the request has waited for the controller.
+    fn throttle_time_ms(&self) -> i32 {
+        millis(self.throttled_until.saturating_duration_since(Instant::now()))
     }
 }
 
@@ -150,17 +200,28 @@ async fn create_topics(
     let mentions = request.topics.iter().counts_by(|topic| &topic.name);
     let asked = request.topics.iter().unique_by(|topic| &topic.name).collect_vec();
     let mut editor = editor(broker, request.validate_only).await;
+    let mut quota = MutationQuota::new(broker, call, call.version >= 6 && !request.validate_only);
     let (mut changes, mut descriptions) = (Vec::new(), Vec::new());
     for topic in &asked {
         let mut description = CreatableTopicResult::default();
-        changes.push(match &mut editor {
+        let change = match &mut editor {
             Err(failure) => Err(failure.clone()),
+            Ok(_) if topic.name.as_str() == KRAFT_TOPIC => Err(Failure::new(
+                ErrorCode::InvalidRequest,
+                format!("Creation of internal topic {KRAFT_TOPIC} is prohibited."),
+            )),
             Ok(_) if mentions[&topic.name] > 1 => Err(Failure::new(
                 ErrorCode::InvalidRequest,
                 "Found multiple entries for this topic.",
             )),
-            Ok(editor) => create_topic(broker, editor, call, topic, &mut description).await,
-        });
+            Ok(editor) => {
+                create_topic(broker, editor, &mut quota, call, topic, &mut description).await
+            }
+        };
+        if let (Ok(created), false) = (&change, request.validate_only) {
+            quota.record(created.partitions.unwrap_or(0));
+        }
+        changes.push(change);
         descriptions.push(description);
     }
     if !request.validate_only {
@@ -176,12 +237,15 @@ async fn create_topics(
             };
             result.with_name(topic.name.clone())
         });
-    CreateTopicsResponse::default().with_topics(results.collect())
+    CreateTopicsResponse::default()
+        .with_throttle_time_ms(quota.throttle_time_ms())
+        .with_topics(results.collect())
 }
 
 async fn create_topic(
     broker: &Broker,
     editor: &mut TopicEditor<'_>,
+    quota: &mut MutationQuota<'_>,
     call: &Call,
     asked: &CreatableTopic,
     description: &mut CreatableTopicResult,
@@ -195,7 +259,9 @@ async fn create_topic(
         Ok((entry.name.to_string(), entry.value.as_ref().ok_or_else(no_value)?.to_string()))
     });
     let overrides = overrides.collect::<Result<Properties, Failure>>()?;
-    let assignment = editor.create(&topic, layout(&settings, asked)?, &overrides).await?;
+    let layout = layout(&settings, asked)?;
+    quota.check()?;
+    let assignment = editor.create(&topic, layout, &overrides).await?;
     if call.version >= 5
         && !broker.allows(call, Operation::DescribeConfigs, Resource::Topic(&topic))
     {
@@ -247,15 +313,20 @@ async fn create_partitions(
     let mentions = request.topics.iter().counts_by(|topic| &topic.name);
     let asked = request.topics.iter().unique_by(|topic| &topic.name).collect_vec();
     let mut editor = editor(broker, request.validate_only).await;
+    let mut quota = MutationQuota::new(broker, call, call.version >= 3 && !request.validate_only);
     let mut changes = Vec::new();
     for topic in &asked {
-        changes.push(match &mut editor {
+        let grown = match &mut editor {
             Err(failure) => Err(failure.clone()),
             Ok(_) if mentions[&topic.name] > 1 => {
                 Err(Failure::new(ErrorCode::InvalidRequest, "Duplicate topic in request."))
             }
-            Ok(editor) => grow_topic(broker, editor, call, topic).await,
-        });
+            Ok(editor) => grow_topic(broker, editor, &mut quota, call, topic).await,
+        };
+        if let (Ok((_, added)), false) = (&grown, request.validate_only) {
+            quota.record(*added);
+        }
+        changes.push(grown.map(|(expectation, _)| expectation));
     }
     if !request.validate_only {
         await_changes(broker, request.timeout_ms, &mut changes).await;
@@ -267,23 +338,28 @@ async fn create_partitions(
             .with_error_code(failure.as_ref().map_or(0, |failure| failure.code.code()))
             .with_error_message(failure.and_then(|failure| failure.message))
     });
-    CreatePartitionsResponse::default().with_results(results.collect())
+    CreatePartitionsResponse::default()
+        .with_throttle_time_ms(quota.throttle_time_ms())
+        .with_results(results.collect())
 }
 
+/// Also gives the number of partitions that were added.
 async fn grow_topic(
     broker: &Broker,
     editor: &mut TopicEditor<'_>,
+    quota: &mut MutationQuota<'_>,
     call: &Call,
     asked: &CreatePartitionsTopic,
-) -> Result<Expectation, Failure> {
+) -> Result<(Expectation, usize), Failure> {
     broker.authorize(call, Operation::Alter, Resource::Topic(&asked.name))?;
     let topic = TopicName::new(&asked.name);
     let topic = topic.map_err(|error| Failure::new(ErrorCode::UnknownTopicOrPartition, error))?;
     refuse_internal(&topic)?;
     let given = asked.assignments.as_ref();
     let given = given.map(|rows| rows.iter().map(|row| broker_ids(&row.broker_ids)).collect_vec());
-    editor.grow(&topic, asked.count, given.as_deref()).await?;
-    Ok(Expectation { topic, partitions: Some(asked.count as usize) })
+    quota.check()?;
+    let added = editor.grow(&topic, asked.count, given.as_deref()).await?;
+    Ok((Expectation { topic, partitions: Some(asked.count as usize) }, added))
 }
 
 /// Deleting an internal topic would lose every group's offsets, or every transaction's state. So
@@ -301,24 +377,40 @@ async fn delete_topics(
     call: &Call,
     request: DeleteTopicsRequest,
 ) -> DeleteTopicsResponse {
-    let asked = request.topic_names.into_iter().unique().collect_vec();
+    let named = request.topic_names.into_iter();
+    let named = named.map(|name| DeleteTopicState::default().with_name(Some(name)));
+    let asked = named.chain(request.topics).unique_by(|it| (it.name.clone(), it.topic_id));
+    let asked = asked.collect_vec();
+    let refusal = check_deletion(broker, call, &asked);
+    let mut quota = MutationQuota::new(broker, call, call.version >= 5);
     let mut changes = Vec::new();
-    for name in &asked {
-        changes.push(mark_for_deletion(broker, call, name).await);
+    for topic in &asked {
+        changes.push(match (&refusal, &topic.name) {
+            (Err(failure), _) => Err(failure.clone()),
+            (Ok(()), Some(name)) => mark_for_deletion(broker, &mut quota, call, name).await,
+            (Ok(()), None) if topic.topic_id.is_nil() => {
+                Err(Failure::new(ErrorCode::InvalidRequest, "A topic needs a name or an id."))
+            }
+            // At level 2.4 no topic has an id.
+            (Ok(()), None) => Err(ErrorCode::UnknownTopicId.into()),
+        });
     }
     await_changes(broker, request.timeout_ms, &mut changes).await;
-    let results = asked.into_iter().zip(changes).map(|(name, change)| {
-        let code = change.err().map_or(0, |failure| failure.code.code());
-        DeletableTopicResult::default().with_name(Some(name)).with_error_code(code)
+    let results = asked.into_iter().zip(changes).map(|(topic, change)| {
+        let failure = change.err();
+        DeletableTopicResult::default()
+            .with_name(topic.name)
+            .with_topic_id(topic.topic_id)
+            .with_error_code(failure.as_ref().map_or(0, |failure| failure.code.code()))
+            .with_error_message(failure.and_then(|failure| failure.message))
     });
-    DeleteTopicsResponse::default().with_responses(results.collect())
+    DeleteTopicsResponse::default()
+        .with_throttle_time_ms(quota.throttle_time_ms())
+        .with_responses(results.collect())
 }
 
-async fn mark_for_deletion(
-    broker: &Broker,
-    call: &Call,
-    name: &str,
-) -> Result<Expectation, Failure> {
+/// The reasons to refuse every topic of a request.
+fn check_deletion(broker: &Broker, call: &Call, asked: &[DeleteTopicState]) -> Result<(), Failure> {
     if !broker.controller.is_active() {
         return Err(ErrorCode::NotController.into());
     }
@@ -330,11 +422,26 @@ async fn mark_for_deletion(
         };
         return Err(code.into());
     }
+    if asked.iter().any(|topic| topic.name.is_some() && !topic.topic_id.is_nil()) {
+        return Err(ErrorCode::InvalidRequest.into());
+    }
+    Ok(())
+}
+
+async fn mark_for_deletion(
+    broker: &Broker,
+    quota: &mut MutationQuota<'_>,
+    call: &Call,
+    name: &str,
+) -> Result<Expectation, Failure> {
     broker.authorize(call, Operation::Delete, Resource::Topic(name))?;
-    let known = broker.metadata.view().topics.get_key_value(name).map(|(topic, _)| topic.clone());
-    let topic = known.ok_or(ErrorCode::UnknownTopicOrPartition)?;
+    let known = (broker.metadata.view().topics.get_key_value(name))
+        .map(|(topic, partitions)| (topic.clone(), partitions.len()));
+    let (topic, partitions) = known.ok_or(ErrorCode::UnknownTopicOrPartition)?;
     refuse_internal(&topic)?;
+    quota.check()?;
     broker.zookeeper.mark_for_deletion(&topic).await.map_err(TopicError::from)?;
+    quota.record(partitions);
     Ok(Expectation { topic, partitions: None })
 }
 
