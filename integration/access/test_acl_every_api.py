@@ -375,7 +375,7 @@ def write_txn_markers(wire, world):
     return write_marker(wire, world, commits=True)
 
 
-@row(27, Cluster_Alter=CLUSTER)
+@row(27, open_answer=CLUSTER)
 def abort_a_transaction(wire, world):
     return write_marker(wire, world, commits=False)
 

@@ -50,7 +50,7 @@ def test_every_version_appends(cluster, topic, wire):
         assert (answer.error_code, answer.base_offset) == (Error.NONE, version)
         assert answer.log_append_time_ms == -1
         assert answer.log_start_offset == (0 if version >= 5 else -1)
-    assert cluster.values(topic) == [b"v%d" % each for each in range(9)]
+    assert cluster.values(topic) == [b"v%d" % each for each in range(12)]
     cluster.assert_replicas_identical(topic)
 
 
