@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from harness import CODECS, batches_in, wait_until, zurau
+from harness import CODECS, Record, batches_in, wait_until, zurau
 
 from .java import Kind, Release, kafka_tool, needs
 
@@ -99,6 +99,42 @@ def test_moving_and_electing(cluster, tool, tmp_path):
     tool("leader-election", "--election-type", "preferred", "--topic", topic, "--partition", 0)
     assert cluster.leader(topic) is cluster[2]
     assert tool("log-dirs", "--describe", "--topic-list", topic).count(f"{topic}-0") == 2
+
+
+def test_moving_through_the_brokers(cluster, tmp_path):
+    topic = cluster.create_topic(assignment=[[1]])
+    plan = {"partitions": [{"topic": topic, "partition": 0, "replicas": [2]}]}
+    plan_file = ["--reassignment-json-file", json_file(tmp_path / "plan.json", plan)]
+    execute = ["--execute", "--throttle", 10**7, "--wait"]
+    assert (
+        f"{topic}-0 is completed"
+        in cluster.tool("reassign-partitions", *plan_file, *execute).stdout
+    )
+    assert cluster.assignment(topic) == [[2]]
+    assert cluster.znode("/config/brokers/2")["config"] == {}
+
+
+def test_the_latest_record_is_found_or_the_broker_is_called_too_old(cluster):
+    topic = cluster.create_topic(assignment=[[1]], config={"retention.ms": -1})
+    cluster.write(topic, [Record(b"a", timestamp=each) for each in (100, 300, 200)])
+    done = cluster.tool("get-offsets", "--topic", topic, "--time", "max-timestamp", check=False)
+    with cluster[1].wire() as wire:
+        served = {it.api_key: it.max_version for it in wire.call("ApiVersions", 0).api_keys}
+    if served[2] >= 7:
+        assert done.stdout == f"{topic}:0:1\n"
+    else:
+        assert (done.returncode, done.stdout) == (1, "") and "too old" in done.stderr
+
+
+@needs(Release.V3_9, "topics with ids")
+def test_a_topic_is_described_by_its_id_as_kafka_does(mixed_cluster):
+    cluster = mixed_cluster([Kind.KAFKA], {"inter.broker.protocol.version": "3.9"})
+    topic, _ = cluster.create_topic(partitions=2), cluster.create_topic()
+    describe = ["--describe", f"--topic-id={cluster.znode(f'/brokers/topics/{topic}')['topic_id']}"]
+    ours = cluster.tool("topics", *describe).stdout
+    assert topic in ours
+    assert ours == kafka_tool("topics", "--bootstrap-server", cluster.bootstrap, *describe).stdout
+    cluster[1].kill()
 
 
 def test_reading_the_files(cluster, tool):

@@ -186,12 +186,13 @@ def test_an_offset_file_saved_on_windows_works(cluster: Cluster, tmp_path: Path,
         ({"partition": 1, "replicas": [2], "log_dirs": ["/nowhere"]}, "-1 in /nowhere"),
     ],
 )
-def test_a_plan_with_one_bad_entry_is_refused_whole(cluster: Cluster, tmp_path, entry, named):
+@pytest.mark.parametrize("route", ["tool", "zookeeper_tool"])
+def test_a_plan_with_one_bad_entry_is_refused_whole(cluster, tmp_path, entry, named, route):
     topic = cluster.create_topic(assignment=[[1], [1]])
     good = {"topic": topic, "partition": 0, "replicas": [2]}
     plan = ["--reassignment-json-file", plan_file(tmp_path, good, {"topic": topic} | entry)]
 
-    result = cluster.zookeeper_tool(
+    result = getattr(cluster, route)(
         "reassign-partitions", "--execute", *plan, "--throttle", 1, check=False
     )
     assert named in refusal(result)

@@ -83,8 +83,14 @@ def test_topics(new_cluster, transcript_of: Open):
     transcript.normalise = placed_anywhere
     transcript.replay_until("--create --topic bs-topic ")
     wait_until_gone(cluster, "zk-topic")
+    # Later releases take --if-not-exists and --if-exists with a bootstrap server.
+    transcript.replay_until("--if-not-exists")
+    transcript.replay(exit_code=0)
     transcript.replay_until("--describe --topic nosuch")
     transcript.replay("nosuch", exit_code=1)
+    for _ in ("--alter", "--delete"):
+        transcript.replay_until("--if-exists")
+        transcript.replay(exit_code=0)
     transcript.replay_until("doomed")
     wait_until_gone(cluster, "bs-topic")
 
@@ -205,12 +211,20 @@ def test_broker_api_versions_uses_kafkas_names(new_cluster, kafka_fixtures: Path
     heading, *lines, end = cluster.tool("broker-api-versions").stdout.splitlines()
 
     assert (heading, end) == (f"{cluster[1].address} (id: 1 rack: a) -> (", ")")
-    rows = [row.split() for row in (kafka_fixtures / "api-versions.tsv").read_text().splitlines()]
-    for line, (key, name, oldest, newest) in zip(lines, rows[1:], strict=True):
-        versions = oldest if oldest == newest else f"{oldest} to {newest}"
-        served = f"{versions} [usable: {newest}]"
-        assert line.strip("\t,") == f"{name}({key}): {served}"
-    assert lines[0] == "\tProduce(0): 0 to 8 [usable: 8],"
+    listed = [re.fullmatch(r"\t(\w+)\((\d+)\): (.*?),?", line).groups() for line in lines]
+    names = {int(key): name for name, key, _ in listed}
+    texts = {int(key): text for _, key, text in listed}
+    _, *rows = (kafka_fixtures / "api-versions.tsv").read_text().splitlines()
+    assert [names[key] for key in range(len(rows))] == [row.split()[1] for row in rows]
+    assert (names[60], names[68]) == ("DescribeCluster", "ConsumerGroupHeartbeat")
+
+    with cluster[1].wire() as wire:
+        served = wire.call("ApiVersions", 0).api_keys
+    for api in served:
+        versions, usable = texts.pop(api.api_key).removesuffix("]").split(" [usable: ")
+        assert versions == (f"0 to {api.max_version}" if api.max_version else "0")
+        assert int(usable) <= api.max_version
+    assert set(texts.values()) == {"UNSUPPORTED"}
 
 
 def test_every_flag_of_kafkas_is_known(kafka_fixtures: Path):

@@ -185,12 +185,12 @@ def test_a_broker_refuses_an_acl_whose_host_cannot_match(cluster):
 
 
 @pytest.mark.parametrize("action", ["--verify", "--execute"])
-def test_a_plan_with_a_mistyped_topic_names_it(cluster, tmp_path, action):
+def test_a_plan_with_a_mistyped_topic_names_it(cluster, tool, tmp_path, action):
     topic, plan = cluster.create_topic(), tmp_path / "plan.json"
     entry = {"topic": topic[:-1], "partition": 0, "replicas": [1]}
     plan.write_text(json.dumps({"partitions": [entry]}))
     flags = [action, "--reassignment-json-file", plan]
-    done = cluster.zookeeper_tool("reassign-partitions", *flags, check=False)
+    done = tool("reassign-partitions", *flags, check=False)
     assert done.returncode == 1
     assert done.stderr == f"Topic '{topic[:-1]}' does not exist; did you mean '{topic}'?\n"
 

@@ -2,6 +2,8 @@
 //!
 //! Each call finds the right broker and retries retriable errors, unless it says otherwise.
 
+mod reassignments;
+mod topic_ids;
 pub mod transactions;
 
 use std::collections::BTreeMap;
@@ -31,15 +33,14 @@ use kafka_protocol::messages::{
     AlterReplicaLogDirsRequest, CreateAclsRequest, CreatePartitionsRequest, CreateTopicsRequest,
     DeleteAclsRequest, DeleteRecordsRequest, DeleteTopicsRequest, DescribeAclsRequest,
     DescribeConfigsRequest, DescribeLogDirsRequest, ElectLeadersRequest,
-    IncrementalAlterConfigsRequest, ListOffsetsRequest, ListPartitionReassignmentsRequest,
+    IncrementalAlterConfigsRequest, ListOffsetsRequest,
 };
 use zurau_wire::config::{Described, Properties, Source, Synonym};
 use zurau_wire::ids::{Address, BrokerId, Offset, TopicName, TopicPartition};
-use zurau_wire::protocol::{
-    self, ErrorCode, Request, StrBytes, Wire, broker_ids, by_topic, outcome, text,
-};
+use zurau_wire::protocol::{self, ErrorCode, Request, StrBytes, Wire, by_topic, outcome, text};
 use zurau_wire::security::acl::{Acls, Filter, InvalidAcl, wire};
 
+pub use self::reassignments::{Reassignment, Reassignments};
 use crate::cluster::{Cluster, ClusterError, Metadata, Topics};
 use crate::{ClientError, Connection, flatten};
 
@@ -290,21 +291,6 @@ impl Admin {
         });
         Ok(results.collect())
     }
-
-    /// The partitions that are being moved, each with the replicas that it is gaining.
-    pub async fn reassignments(
-        &self,
-    ) -> Result<BTreeMap<TopicPartition, Vec<BrokerId>>, ClusterError> {
-        let request = ListPartitionReassignmentsRequest::default()
-            .with_topics(None)
-            .with_timeout_ms(self.broker_timeout_ms());
-        let response = self.ask_controller(&request, |response| vec![response.error_code]).await?;
-        ClusterError::check(response.error_code, &response.error_message)?;
-        let topics = response.topics.iter().map(|topic| (topic.name.as_str(), &topic.partitions));
-        let moves =
-            flatten(topics, |entry| (entry.partition_index, broker_ids(&entry.adding_replicas)));
-        Ok(moves.collect())
-    }
 }
 
 /// Kafka's special replica id for debugging. With it, followers answer Fetch and ListOffsets too,
@@ -317,6 +303,26 @@ pub enum OffsetSpec {
     Latest,
     /// The first record with this timestamp or a later one.
     Time(i64),
+    /// The record with the highest timestamp.
+    MaxTimestamp,
+    /// The first offset on the broker's own disks, which without tiered storage is the first of all.
+    EarliestLocal,
+    /// The last offset in tiered storage.
+    LatestTiered,
+}
+
+impl OffsetSpec {
+    /// The request's `timestamp`, and the first version of ListOffsets that gives it this meaning.
+    fn wire(self) -> (i64, i16) {
+        match self {
+            Self::Time(ms) => (ms.max(0), 0),
+            Self::Latest => (-1, 0),
+            Self::Earliest => (-2, 0),
+            Self::MaxTimestamp => (-3, 7),
+            Self::EarliestLocal => (-4, 8),
+            Self::LatestTiered => (-5, 9),
+        }
+    }
 }
 
 /// Whether a client reads up to the high watermark or the last stable offset. The numbers are the
@@ -358,14 +364,20 @@ impl Admin {
         isolation: IsolationLevel,
         asker: BrokerId,
     ) -> Result<PerPartition<Option<Offset>>, ClusterError> {
-        let partitions = positions.iter().map(|(id, &position)| {
-            let timestamp = match position {
-                OffsetSpec::Earliest => -2,
-                OffsetSpec::Latest => -1,
-                OffsetSpec::Time(ms) => ms.max(0),
-            };
+        // An older broker would take a newer lookup for a time, and answer with a wrong offset.
+        let needed = positions.values().map(|position| position.wire().1).max().unwrap_or(0);
+        if needed > 0 {
+            let version = self.cluster.connect(broker).await?.version_of::<ListOffsetsRequest>();
+            if version.map_err(|error| ClusterError::Failed(broker, error))? < needed {
+                let message = Some(format!(
+                    "Broker {broker} is too old for this lookup, which needs ListOffsets {needed}"
+                ));
+                return Err(ClusterError::Refused { code: ErrorCode::UnsupportedVersion, message });
+            }
+        }
+        let partitions = positions.iter().map(|(id, position)| {
             let entry = ListOffsetsPartition::default().with_partition_index(id.partition);
-            (id, entry.with_timestamp(timestamp))
+            (id, entry.with_timestamp(position.wire().0))
         });
         let topics = by_topic(partitions)
             .map(|(name, list)| ListOffsetsTopic::default().with_name(name).with_partitions(list));
@@ -594,6 +606,10 @@ impl Admin {
     pub async fn log_dirs(&self, broker: BrokerId) -> Result<Vec<LogDir>, ClusterError> {
         let request = DescribeLogDirsRequest::default().with_topics(None);
         let response = self.cluster.call(broker, &request).await?;
+        // Every broker has a directory. Before version 3, this is how a refusal looks.
+        if response.results.is_empty() {
+            return Err(ErrorCode::ClusterAuthorizationFailed.into());
+        }
         let directories = response.results.iter().map(|directory| {
             let topics = directory.topics.iter().map(|it| (it.name.as_str(), &it.partitions));
             let replicas = flatten(topics, |entry| {

@@ -98,6 +98,7 @@ pub fn as_zurau(mut arguments: Vec<OsString>) -> Vec<OsString> {
         ("zookeeper-server-start", Some("-daemon")) => &["zookeeper-server", "--daemon"],
         ("zookeeper-server-start", _) => &["zookeeper-server"],
         ("run-class", Some("kafka.tools.GetOffsetShell")) => &["get-offsets"],
+        ("run-class", Some("org.apache.kafka.tools.GetOffsetShell")) => &["get-offsets"],
         ("run-class", Some("kafka.tools.DumpLogSegments")) => &["dump-log"],
         ("run-class", Some(class)) => &[class],
         _ => &[name],

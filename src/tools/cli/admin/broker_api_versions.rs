@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::ensure;
 use futures_util::future::join_all;
 use itertools::Itertools;
+use kafka_protocol::messages::ApiKey;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use serde::Serialize;
 use zurau_client::cluster::{LiveBroker, Topics};
@@ -13,6 +14,9 @@ use zurau_wire::protocol::Api;
 
 use crate::cli::bootstrap::ClusterArgs;
 use crate::cli::output::OutputArgs;
+
+/// The keys of the APIs that only KRaft controllers serve, which no broker is expected to have.
+const OF_CONTROLLERS: [i16; 9] = [52, 53, 54, 59, 62, 63, 70, 73, 82];
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  zurau broker-api-versions --bootstrap-server localhost:9092")]
@@ -36,7 +40,7 @@ struct Broker {
 #[derive(Serialize)]
 struct Versions {
     key: i16,
-    name: &'static str,
+    name: String,
     /// The oldest and the newest.
     versions: Option<(i16, i16)>,
 }
@@ -64,11 +68,11 @@ impl Args {
 }
 
 fn apis(served: &[ApiVersion]) -> Vec<Versions> {
-    let known = Api::all().iter().map(|api| api.key);
+    let known = ApiKey::iter().map(|api| api as i16).filter(|key| !OF_CONTROLLERS.contains(key));
     let keys = known.chain(served.iter().map(|api| api.api_key)).sorted().dedup();
     let apis = keys.map(|key| Versions {
         key,
-        name: Api::by_key(key).map_or("UNKNOWN", Api::name),
+        name: ApiKey::try_from(key).map_or("UNKNOWN".into(), |api| format!("{api:?}")),
         versions: (served.iter().find(|api| api.api_key == key))
             .map(|api| (api.min_version, api.max_version)),
     });

@@ -1,17 +1,22 @@
-//! `kafka-topics.sh`. As in Kafka, changes are confirmed in words only through `--zookeeper`.
+//! `kafka-topics.sh`.
+//!
+//! A command that Kafka 2.4.1 takes prints what that release prints, so it confirms a change only
+//! through `--zookeeper`. One that needs a later release prints what 3.9 prints.
 
 use std::io::{self, Write};
 use std::str::FromStr;
 
-use anyhow::bail;
+use anyhow::{Context, bail, ensure};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use itertools::Itertools;
 use serde::Serialize;
 use zurau_broker::controller::placement::Racks;
 use zurau_broker::controller::topics::{Layout, TopicEditor, TopicError};
-use zurau_client::admin;
+use zurau_client::admin::{self, Reassignment, Reassignments};
 use zurau_client::cluster::PartitionMetadata;
 use zurau_wire::config::{Properties, TopicConfig, properties};
 use zurau_wire::ids::{BrokerId, TopicName};
+use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{ConfigEntity, Zookeeper};
 
 use super::target::{ClusterSnapshot, Target, TargetArgs, Topic};
@@ -20,6 +25,7 @@ use crate::cli::topic_names::{TopicPattern, no_such_topic};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("action").required(true))]
+#[command(group = clap::ArgGroup::new("which").multiple(true))]
 #[command(after_help = "Examples:
   zurau topics --bootstrap-server localhost:9092 --create --topic orders --partitions 3 \\
       --replication-factor 3 --config min.insync.replicas=2
@@ -44,8 +50,12 @@ pub struct Args {
     #[arg(long, group = "action", requires = "topic")]
     delete: bool,
     /// A name; except for --create, also several with commas, or a regular expression
-    #[arg(long)]
+    #[arg(long, group = "which")]
     topic: Option<String>,
+    /// The id of the topic to describe, in a cluster whose topics have ids. It overrides --topic
+    #[arg(long, group = "which", value_name = "ID", allow_hyphen_values = true)]
+    #[arg(conflicts_with_all = ["list", "create", "alter", "delete", "zookeeper"])]
+    topic_id: Option<TopicId>,
     /// How many partitions the topic has in all
     #[arg(long, conflicts_with_all = ["list", "describe", "delete"], value_name = "COUNT")]
     #[arg(value_parser = clap::value_parser!(i32).range(1..))]
@@ -68,12 +78,15 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     #[arg(conflicts_with_all = ["list", "describe", "delete", "create", "bootstrap_server"])]
     delete_config: Vec<String>,
-    /// With --zookeeper, it is no error if the topic does not exist
-    #[arg(long, requires = "topic", conflicts_with_all = ["list", "create", "bootstrap_server"])]
+    /// It is no error if the topic does not exist
+    #[arg(long, requires = "which", conflicts_with_all = ["list", "create"])]
     if_exists: bool,
-    /// With --create and --zookeeper, it is no error if the topic exists
-    #[arg(long, conflicts_with_all = ["list", "describe", "delete", "alter", "bootstrap_server"])]
+    /// With --create, it is no error if the topic exists
+    #[arg(long, conflicts_with_all = ["list", "describe", "delete", "alter"])]
     if_not_exists: bool,
+    /// Ignored, since brokers in ZooKeeper mode describe all partitions in one response
+    #[arg(long, conflicts_with = "zookeeper", value_name = "COUNT")]
+    partition_size_limit_per_response: Option<i32>,
     /// Leave out __consumer_offsets and __transaction_state
     #[arg(long, conflicts_with = "create")]
     exclude_internal: bool,
@@ -99,6 +112,21 @@ impl FromStr for Assignment {
     }
 }
 
+#[derive(Clone)]
+struct TopicId {
+    text: String,
+    bytes: [u8; 16],
+}
+
+impl FromStr for TopicId {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).ok().and_then(|it| it.try_into().ok());
+        Ok(Self { text: text.into(), bytes: bytes.context("expected 22 characters of base64")? })
+    }
+}
+
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
         self.check_combination()?;
@@ -112,7 +140,7 @@ impl Args {
             if self.list {
                 list(target, &topics, &self.output).await
             } else if self.describe {
-                self.filter.describe(&target.snapshot(&topics).await?, &self.output)
+                self.describe(target, &topics).await
             } else if self.alter {
                 self.alter(target, &topics, &config).await
             } else {
@@ -137,7 +165,23 @@ impl Args {
         Ok(())
     }
 
+    /// An id of zeros stands for none.
+    fn topic_id(&self) -> Option<&TopicId> {
+        self.topic_id.as_ref().filter(|id| id.bytes != [0; 16])
+    }
+
     async fn matching(&self, target: &Target) -> anyhow::Result<Vec<TopicName>> {
+        if let (Some(id), Target::Brokers(brokers)) = (self.topic_id(), target) {
+            let found = brokers.topic_with_id(id.bytes).await?;
+            let found = found.filter(|topic| !(self.exclude_internal && topic.is_internal()));
+            ensure!(
+                found.is_some() || self.if_exists,
+                "No topic has the id {}, and below inter.broker.protocol.version 2.8 none has any; \
+                 use --topic",
+                id.text
+            );
+            return Ok(found.into_iter().collect());
+        }
         let pattern = self.topic.as_deref().map(TopicPattern::from_str).transpose()?;
         let all = target.topic_names().await?;
         let topics = (all.iter())
@@ -151,6 +195,49 @@ impl Args {
             }
             _ => Ok(topics),
         }
+    }
+
+    async fn describe(&self, target: &Target, topics: &[TopicName]) -> anyhow::Result<()> {
+        let needs_later_release = self.if_exists
+            || self.topic_id.is_some()
+            || self.partition_size_limit_per_response.is_some();
+        let moves = match target {
+            Target::Brokers(brokers) if needs_later_release => {
+                match brokers.reassignments().await {
+                    // The right to describe a topic is enough for the rest.
+                    Err(error) if error.code() == Some(ErrorCode::ClusterAuthorizationFailed) => {
+                        Some(Reassignments::new())
+                    }
+                    moves => Some(moves?),
+                }
+            }
+            _ => None,
+        };
+        let snapshot = target.snapshot(topics).await?;
+        let described = snapshot.topics.iter().filter_map(|topic| {
+            let all = topic.partitions.iter().map(|metadata| Partition {
+                metadata,
+                reassignment: moves
+                    .as_ref()
+                    .and_then(|it| it.get(&topic.name.partition(metadata.partition))),
+            });
+            let partitions = all.clone().filter(|it| self.filter.shows(&snapshot, topic, it));
+            let partitions = partitions.collect_vec();
+            let has_overrides = self.filter.topics_with_overrides && !topic.configs.is_empty();
+            (has_overrides || !partitions.is_empty()).then(|| Description {
+                topic: &topic.name,
+                topic_id: self.topic_id().map(|id| id.text.as_str()),
+                partition_count: topic.partitions.len(),
+                replication_factor: all.clone().next().map_or(0, |it| it.replication_factor()),
+                configs: &topic.configs,
+                marked_for_deletion: topic.marked_for_deletion,
+                partitions,
+            })
+        });
+        let (with_heading, with_elr) = (!self.filter.picks_partitions(), moves.is_some());
+        self.output.print(&described.collect_vec(), |out, topics| {
+            topics.iter().try_for_each(|topic| topic.write(out, with_heading, with_elr))
+        })
     }
 
     async fn create(&self, target: &Target, config: &Properties) -> anyhow::Result<()> {
@@ -168,7 +255,15 @@ impl Args {
             Target::Brokers(brokers) => {
                 let spread = admin::Layout::Spread { partitions, replication_factor };
                 let layout = assigned.map_or(spread, admin::Layout::Assigned);
-                brokers.create_topic(&topic, &layout, config).await?;
+                let created = brokers.create_topic(&topic, &layout, config).await;
+                let code = created.as_ref().err().and_then(|error| error.code());
+                if self.if_not_exists && code == Some(ErrorCode::TopicAlreadyExists) {
+                    return Ok(());
+                }
+                created?;
+                if self.if_not_exists {
+                    say!("Created topic {topic}.");
+                }
             }
             Target::Zookeeper(zookeeper) => {
                 let layout = match (assigned, partitions.zip(replication_factor)) {
@@ -316,7 +411,7 @@ fn refuse_internal(topics: &[TopicName], consequence: &str) -> anyhow::Result<()
 }
 
 #[derive(clap::Args)]
-#[group(multiple = false, conflicts_with_all = ["create", "alter", "delete", "list"])]
+#[group(conflicts_with_all = ["create", "alter", "delete", "list"])]
 struct Filter {
     /// Describe only partitions with a replica that is out of sync
     #[arg(long)]
@@ -331,7 +426,8 @@ struct Filter {
     #[arg(long, conflicts_with = "zookeeper")]
     at_min_isr_partitions: bool,
     /// Describe only topics with settings of their own, and not their partitions
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["under_replicated_partitions", "unavailable_partitions"])]
+    #[arg(conflicts_with_all = ["under_min_isr_partitions", "at_min_isr_partitions"])]
     topics_with_overrides: bool,
 }
 
@@ -344,11 +440,27 @@ struct Listed<'a> {
 #[derive(Serialize)]
 struct Description<'a> {
     topic: &'a TopicName,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    topic_id: Option<&'a str>,
     partition_count: usize,
     replication_factor: usize,
     configs: &'a Properties,
     marked_for_deletion: bool,
-    partitions: Vec<&'a PartitionMetadata>,
+    partitions: Vec<Partition<'a>>,
+}
+
+#[derive(Serialize)]
+struct Partition<'a> {
+    #[serde(flatten)]
+    metadata: &'a PartitionMetadata,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reassignment: Option<&'a Reassignment>,
+}
+
+impl Partition<'_> {
+    fn replication_factor(&self) -> usize {
+        self.reassignment.map_or(self.metadata.replicas.len(), |it| it.origin().len())
+    }
 }
 
 async fn list(target: &Target, topics: &[TopicName], output: &OutputArgs) -> anyhow::Result<()> {
@@ -367,25 +479,6 @@ async fn list(target: &Target, topics: &[TopicName], output: &OutputArgs) -> any
 }
 
 impl Filter {
-    fn describe(&self, snapshot: &ClusterSnapshot, output: &OutputArgs) -> anyhow::Result<()> {
-        let described = snapshot.topics.iter().filter_map(|topic| {
-            let shown = topic.partitions.iter().filter(|it| self.shows(snapshot, topic, it));
-            let partitions = shown.collect_vec();
-            let has_overrides = self.topics_with_overrides && !topic.configs.is_empty();
-            (has_overrides || !partitions.is_empty()).then(|| Description {
-                topic: &topic.name,
-                partition_count: topic.partitions.len(),
-                replication_factor: topic.partitions.first().map_or(0, |it| it.replicas.len()),
-                configs: &topic.configs,
-                marked_for_deletion: topic.marked_for_deletion,
-                partitions,
-            })
-        });
-        output.print(&described.collect_vec(), |out, topics| {
-            topics.iter().try_for_each(|topic| topic.write(out, !self.picks_partitions()))
-        })
-    }
-
     fn picks_partitions(&self) -> bool {
         self.under_replicated_partitions
             || self.unavailable_partitions
@@ -393,49 +486,50 @@ impl Filter {
             || self.at_min_isr_partitions
     }
 
-    fn shows(
-        &self,
-        snapshot: &ClusterSnapshot,
-        topic: &Topic,
-        partition: &PartitionMetadata,
-    ) -> bool {
-        let in_sync = partition.isr.len();
-        if self.under_replicated_partitions {
-            in_sync < partition.replicas.len()
-        } else if self.unavailable_partitions {
-            snapshot.live_leader(partition).is_none()
-        } else if self.under_min_isr_partitions {
-            partition.leader.is_none() || in_sync < topic.resolved.min_insync_replicas
-        } else if self.at_min_isr_partitions {
-            in_sync == topic.resolved.min_insync_replicas
-        } else {
-            !self.topics_with_overrides
+    /// A partition is shown if any of the flags picks it.
+    fn shows(&self, snapshot: &ClusterSnapshot, topic: &Topic, partition: &Partition) -> bool {
+        if !self.picks_partitions() {
+            return !self.topics_with_overrides;
         }
+        let metadata = partition.metadata;
+        let (in_sync, least) = (metadata.isr.len(), topic.resolved.min_insync_replicas);
+        (self.under_replicated_partitions && in_sync < partition.replication_factor())
+            || (self.unavailable_partitions && snapshot.live_leader(metadata).is_none())
+            || (self.under_min_isr_partitions && (metadata.leader.is_none() || in_sync < least))
+            || (self.at_min_isr_partitions && in_sync == least)
     }
 }
 
 impl Description<'_> {
-    fn write(&self, out: &mut dyn Write, with_heading: bool) -> io::Result<()> {
+    /// Only KRaft has eligible leader replicas (ELR), but 3.9 prints their columns anyway.
+    fn write(&self, out: &mut dyn Write, with_heading: bool, with_elr: bool) -> io::Result<()> {
         let Self { topic, partition_count, replication_factor, .. } = self;
         let mark = if self.marked_for_deletion { "\tMarkedForDeletion: true" } else { "" };
+        let elr = if with_elr { "\tElr: N/A\tLastKnownElr: N/A" } else { "" };
         if with_heading {
+            let id = self.topic_id.map(|id| format!("\tTopicId: {id}")).unwrap_or_default();
             let configs = self.configs.iter().map(|(name, value)| format!("{name}={value}"));
             writeln!(
                 out,
-                "Topic: {topic}\tPartitionCount: {partition_count}\tReplicationFactor: \
+                "Topic: {topic}{id}\tPartitionCount: {partition_count}\tReplicationFactor: \
                  {replication_factor}\tConfigs: {}{mark}",
                 configs.format(",")
             )?;
         }
-        self.partitions.iter().try_for_each(|partition| {
-            writeln!(
+        self.partitions.iter().try_for_each(|Partition { metadata, reassignment }| {
+            write!(
                 out,
-                "\tTopic: {topic}\tPartition: {}\tLeader: {}\tReplicas: {}\tIsr: {}{mark}",
-                partition.partition,
-                partition.leader.map_or("none".to_owned(), |id| id.to_string()),
-                partition.replicas.iter().format(","),
-                partition.isr.iter().format(","),
-            )
+                "\tTopic: {topic}\tPartition: {}\tLeader: {}\tReplicas: {}\tIsr: {}",
+                metadata.partition,
+                metadata.leader.map_or("none".to_owned(), |id| id.to_string()),
+                metadata.replicas.iter().format(","),
+                metadata.isr.iter().format(","),
+            )?;
+            if let Some(Reassignment { adding, removing, .. }) = reassignment {
+                let (adding, removing) = (adding.iter().format(","), removing.iter().format(","));
+                write!(out, "\tAdding Replicas: {adding}\tRemoving Replicas: {removing}")?;
+            }
+            writeln!(out, "{elr}{mark}")
         })
     }
 }

@@ -78,7 +78,7 @@ impl Inspection {
         topic: &Topic,
         partition: &PartitionMetadata,
     ) -> Vec<(BrokerId, ReplicaState)> {
-        let adding = self.moves.get(&topic.name.partition(partition.partition));
+        let moving = self.moves.get(&topic.name.partition(partition.partition));
         let is_disconnected = |id: BrokerId| {
             partition.leader.is_some_and(|leader| self.membership.cannot_connect(id, leader))
                 || self.snapshot.controller.is_some_and(|it| self.membership.cannot_connect(it, id))
@@ -98,7 +98,7 @@ impl Inspection {
                 ReplicaState::InSync
             } else if is_disconnected(id) {
                 ReplicaState::Disconnected
-            } else if adding.is_some_and(|adding| adding.contains(&id)) {
+            } else if moving.is_some_and(|moving| moving.adding.contains(&id)) {
                 ReplicaState::BeingAdded
             } else {
                 ReplicaState::Behind

@@ -15,11 +15,11 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use itertools::Itertools;
 use tokio::time::timeout;
 use zurau_client::Failure;
-use zurau_client::admin::{Admin, ConfigResource};
+use zurau_client::admin::{Admin, ConfigResource, Reassignments};
 use zurau_client::cluster::Topics;
 use zurau_storage::Notice;
 use zurau_wire::config::{Properties, keys};
-use zurau_wire::ids::{Address, BrokerId, TopicName, TopicPartition};
+use zurau_wire::ids::{Address, BrokerId, TopicName};
 use zurau_wire::security::zookeeper::tool_options;
 use zurau_zk::{MismatchReport, Registration, Zookeeper};
 
@@ -34,7 +34,7 @@ struct Inspection {
     snapshot: ClusterSnapshot,
     admin: Option<Admin>,
     /// The replicas that each moving partition is gaining.
-    moves: BTreeMap<TopicPartition, Vec<BrokerId>>,
+    moves: Reassignments,
     /// The settings of the controller, if it answers.
     settings: Properties,
     membership: Membership,
