@@ -33,6 +33,12 @@ DELIBERATE: dict[str, dict[str, str]] = {
         "v2: [01] bytes": "a converted first batch is whole, so that the reader gets on",
     },
     "sessions": {"open an empty one": "a session without partitions is not kept"},
+    "each_state_of_a_rebalance": {
+        "Heartbeat.*completing, the member": "it is accepted while the leader assigns, as in 3.9",
+    },
+    "static_members": {
+        ": another instance$": "an instance that nobody holds is refused, as in 3.9"
+    },
     "offsets_without_members": {"OffsetCommit.*twice": "answered as often as it was named"},
     "impostors_in_each_state": {"AddPartitionsToTxn.*no partitions": "an empty topic is echoed"},
     "creating_topics": {

@@ -65,6 +65,9 @@ def test_records_through_a_group(cluster, tool, tmp_path):
     consume = partial(tool, "console-consumer", "--topic", topic, "--group", "g", "--max-messages")
     assert consume(3, "--from-beginning") == "a b c"
     assert f"g {topic} 0 3 3 0" in tool("consumer-groups", "--describe", "--group", "g")
+    # Kafka 2.4.1 lists no states, so zurau's tool has to ask for each.
+    listing = ["--bootstrap-server", cluster.bootstrap, "--list", "--type", "--state", "empty"]
+    assert "g Classic Empty" in " ".join(zurau("consumer-groups", *listing).stdout.split())
 
     cut = {"version": 1, "partitions": [{"topic": topic, "partition": 0, "offset": 1}]}
     deleted = tool("delete-records", "--offset-json-file", json_file(tmp_path / "cut.json", cut))

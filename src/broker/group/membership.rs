@@ -166,7 +166,7 @@ impl Group {
                 self.remove_and_rebalance(&id, RemovalCause::SessionExpired, cx);
             }
         }
-        // They are collected first, because the first removal starts a rebalance, which forgets them.
+        // All are collected first, because a removal starts a rebalance, which forgets the rest.
         for id in std::iter::from_fn(|| self.unsynced.pop_due(cx.now.instant)).collect_vec() {
             self.remove_and_rebalance(&id, RemovalCause::DidNotSync, cx);
         }

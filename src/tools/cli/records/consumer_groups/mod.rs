@@ -76,7 +76,8 @@ pub struct Args {
     topic: Vec<Selection>,
     /// With --list, show the states, and only groups in STATES if given, as in stable,empty.
     /// With --describe, show the coordinator, the assignor and the state
-    #[arg(long, value_name = "STATES", conflicts_with_all = ["delete", "reset_offsets", "delete_offsets"])]
+    #[arg(long, value_name = "STATES")]
+    #[arg(conflicts_with_all = ["delete", "reset_offsets", "delete_offsets"])]
     state: Option<Option<String>>,
     /// With --list, show the types, and only groups of TYPES if given: classic or consumer
     #[arg(long = "type", value_name = "TYPES")]
