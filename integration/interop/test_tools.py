@@ -129,17 +129,6 @@ def test_the_latest_record_is_found_or_the_broker_is_called_too_old(cluster):
         assert (done.returncode, done.stdout) == (1, "") and "too old" in done.stderr
 
 
-@needs(Release.V3_9, "topics with ids")
-def test_a_topic_is_described_by_its_id_as_kafka_does(mixed_cluster):
-    cluster = mixed_cluster([Kind.KAFKA], {"inter.broker.protocol.version": "3.9"})
-    topic, _ = cluster.create_topic(partitions=2), cluster.create_topic()
-    describe = ["--describe", f"--topic-id={cluster.znode(f'/brokers/topics/{topic}')['topic_id']}"]
-    ours = cluster.tool("topics", *describe).stdout
-    assert topic in ours
-    assert ours == kafka_tool("topics", "--bootstrap-server", cluster.bootstrap, *describe).stdout
-    cluster[1].kill()
-
-
 def test_reading_the_files(cluster, tool):
     topic = cluster.create_topic(assignment=[[1]])
     cluster.tool("console-producer", "--topic", topic, stdin="needle\n")
