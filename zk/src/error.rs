@@ -58,6 +58,9 @@ pub enum Error {
     TooLarge { path: String, bytes: usize },
     #[error("ZooKeeper refused a write to {path}: {cause}")]
     Refused { path: String, cause: zookeeper_client::Error },
+    /// A write by hand has failed.
+    #[error("{problem}: {path}")]
+    Znode { problem: &'static str, path: String },
     #[error("a request to ZooKeeper failed: {0}")]
     Request(zookeeper_client::Error),
 }

@@ -1,6 +1,7 @@
 //! ZooKeeper's own access control: the session's login, and who may touch the znodes it creates.
 
 use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -42,7 +43,7 @@ impl fmt::Debug for Login {
 
 /// One entry of a znode's access list, as a copy of the znodes holds it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct AccessEntry {
+pub struct AccessEntry {
     scheme: String,
     id: String,
     /// The letters of ZooKeeper's shell, such as `cdrwa`.
@@ -64,10 +65,36 @@ impl AccessEntry {
         Self { scheme: acl.scheme().to_owned(), id: acl.id().to_owned(), permissions }
     }
 
-    pub fn to_acl(&self) -> Acl {
+    pub(crate) fn to_acl(&self) -> Acl {
         let granted = LETTERS.iter().filter(|(letter, _)| self.permissions.contains(*letter));
         let permission = granted.fold(Permission::NONE, |all, (_, it)| all | *it);
         Acl::new(permission, AuthId::new(&self.scheme, &self.id))
+    }
+}
+
+/// From `SCHEME:ID:PERMISSIONS`, as ZooKeeper's shell takes it. The id may hold colons.
+impl FromStr for AccessEntry {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, &'static str> {
+        let is_known = |letter| LETTERS.iter().any(|&(known, _)| known == letter);
+        let parts = text.split_once(':').and_then(|(scheme, rest)| {
+            let (id, permissions) = rest.rsplit_once(':')?;
+            let (scheme, id) = (scheme.to_owned(), id.to_owned());
+            (permissions.chars().all(is_known)).then(|| Self {
+                scheme,
+                id,
+                permissions: permissions.to_owned(),
+            })
+        });
+        parts.ok_or("expected SCHEME:ID:PERMISSIONS, such as world:anyone:cdrwa")
+    }
+}
+
+/// The two lines that ZooKeeper's shell prints.
+impl fmt::Display for AccessEntry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "'{},'{}\n: {}", self.scheme, self.id, self.permissions)
     }
 }
 

@@ -1,14 +1,16 @@
-//! `zookeeper-shell.sh`, for reading only: `ls`, `get`, `stat` and a tree view.
+//! `zookeeper-shell.sh`: reads and writes znodes, and draws them as a tree.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
 
 use anyhow::{Context, anyhow, ensure};
 use clap::Parser;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use regex::Regex;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
-use zurau_zk::{Stat, Zookeeper};
+use zurau_zk::{AccessEntry, NewZnode, Stat, Zookeeper};
 
 use super::secrets;
 use super::target::with_zookeeper;
@@ -22,21 +24,30 @@ use crate::cli::usage::mistake;
 Examples:
   zurau zookeeper-shell localhost:2181 ls /brokers/ids
   zurau zookeeper-shell localhost:2181 get /controller
-  zurau zookeeper-shell localhost:2181 tree /brokers")]
+  zurau zookeeper-shell localhost:2181 tree /brokers
+  zurau zookeeper-shell localhost:2181 delete /controller")]
 pub struct Args {
     #[arg(value_name = "HOST:PORT[/CHROOT]")]
     connect: String,
     #[command(flatten)]
     output: OutputArgs,
     #[command(subcommand)]
-    command: Option<Query>,
+    command: Option<Command>,
 }
 
 #[derive(Parser)]
 #[command(multicall = true, about = None, long_about = None)]
 struct Line {
     #[command(subcommand)]
-    query: Query,
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Query(Query),
+    #[command(flatten)]
+    Change(Change),
 }
 
 #[derive(clap::Subcommand)]
@@ -46,6 +57,9 @@ enum Query {
         /// List the path of everything below it
         #[arg(short = 'R')]
         recursive: bool,
+        /// Print its versions, times and owner too
+        #[arg(short = 's', conflicts_with = "recursive")]
+        stat: bool,
         path: String,
     },
     /// Print a znode's data
@@ -57,10 +71,65 @@ enum Query {
     },
     /// Print a znode's versions, times and owner
     Stat { path: String },
+    /// Print a znode's access list
+    #[command(name = "getAcl")]
+    GetAcl { path: String },
+    /// Count the znodes below a znode
+    #[command(name = "getAllChildrenNumber")]
+    Count { path: String },
     /// Draw a znode and everything below it, with the data
     Tree {
         #[arg(default_value = "/")]
         path: String,
+    },
+}
+
+#[derive(clap::Subcommand)]
+enum Change {
+    /// Create a znode
+    Create {
+        /// End its name with the next number
+        #[arg(short = 's')]
+        sequential: bool,
+        /// Let it go when the shell ends
+        #[arg(short = 'e')]
+        ephemeral: bool,
+        path: String,
+        #[arg(allow_negative_numbers = true)]
+        data: Option<String>,
+        /// Its access list, such as world:anyone:cdrwa, with commas
+        #[arg(value_delimiter = ',', num_args = 1)]
+        acl: Vec<AccessEntry>,
+    },
+    /// Replace a znode's data
+    Set {
+        /// Print its versions, times and owner afterwards
+        #[arg(short = 's')]
+        stat: bool,
+        /// Only if its dataVersion is this
+        #[arg(short = 'v', value_name = "VERSION", allow_negative_numbers = true)]
+        expected: Option<i32>,
+        path: String,
+        #[arg(allow_negative_numbers = true)]
+        data: String,
+    },
+    /// Delete a znode that has no children
+    Delete {
+        /// Only if its dataVersion is this
+        #[arg(short = 'v', value_name = "VERSION", allow_negative_numbers = true)]
+        expected: Option<i32>,
+        path: String,
+    },
+    /// Delete a znode and everything below it
+    #[command(visible_alias = "rmr")]
+    Deleteall { path: String },
+    /// Replace a znode's access list
+    #[command(name = "setAcl")]
+    SetAcl {
+        path: String,
+        /// Such as world:anyone:cdrwa, with commas
+        #[arg(required = true, value_delimiter = ',', num_args = 1)]
+        acl: Vec<AccessEntry>,
     },
 }
 
@@ -76,7 +145,7 @@ struct Visited {
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
         with_zookeeper(&self.connect, async |zookeeper| match &self.command {
-            Some(query) => self.answer(zookeeper, query).await,
+            Some(command) => self.carry_out(zookeeper, command).await,
             None => self.read_commands(zookeeper).await,
         })
         .await
@@ -94,8 +163,8 @@ impl Args {
             let outcome = match line.trim_start_matches('\u{feff}').trim() {
                 "" => continue,
                 "quit" | "exit" => return Ok(()),
-                line => match Line::try_parse_from(line.split_whitespace()) {
-                    Ok(line) => self.answer(zookeeper, &line.query).await,
+                line => match Line::try_parse_from(words(line)) {
+                    Ok(line) => self.carry_out(zookeeper, &line.command).await,
                     Err(help) if !help.use_stderr() => Ok(help.print()?),
                     Err(error) => Err(anyhow!("{}; `help` lists the commands", mistake(&error))),
                 },
@@ -107,19 +176,73 @@ impl Args {
         }
     }
 
+    async fn carry_out(&self, zookeeper: &Zookeeper, command: &Command) -> anyhow::Result<()> {
+        match command {
+            Command::Query(query) => self.answer(zookeeper, query).await,
+            Command::Change(change) => self.change(zookeeper, change).await,
+        }
+    }
+
+    async fn change(&self, zookeeper: &Zookeeper, change: &Change) -> anyhow::Result<()> {
+        let (Change::Create { path, .. }
+        | Change::Set { path, .. }
+        | Change::Delete { path, .. }
+        | Change::Deleteall { path }
+        | Change::SetAcl { path, .. }) = change;
+        check_path(path)?;
+        match *change {
+            Change::Create { sequential, ephemeral, ref data, ref acl, .. } => {
+                let data = data.as_deref().unwrap_or_default().as_bytes();
+                let znode = NewZnode { data, ephemeral, sequential, access: acl };
+                let created = zookeeper.create_znode(path, znode).await?;
+                // ZooKeeper's own shell says this on standard error.
+                say_error!("Created {created}");
+            }
+            Change::Set { stat: with_stat, expected, ref data, .. } => {
+                let stat = zookeeper.set_znode(path, data.as_bytes(), expected).await?;
+                if with_stat {
+                    self.output.print(&stat_json(&stat), |out, _| write_stat(out, &stat))?;
+                }
+            }
+            Change::Delete { expected, .. } => zookeeper.delete_znode(path, expected).await?,
+            Change::Deleteall { .. } => zookeeper.delete_tree(path).await?,
+            Change::SetAcl { ref acl, .. } => zookeeper.set_znode_access(path, acl).await?,
+        }
+        Ok(())
+    }
+
     async fn answer(&self, zookeeper: &Zookeeper, query: &Query) -> anyhow::Result<()> {
         let (Query::Ls { path, .. }
         | Query::Get { path, .. }
         | Query::Stat { path }
+        | Query::GetAcl { path }
+        | Query::Count { path }
         | Query::Tree { path }) = query;
-        ensure!(path.starts_with('/'), "A path must start with /, and {path:?} does not");
+        check_path(path)?;
         let missing = || format!("Node does not exist: {path}");
         let (data, stat) = zookeeper.get(path).await?.with_context(missing)?;
         let data = secrets::printable(&data);
         match *query {
-            Query::Ls { recursive: false, .. } => {
+            Query::Ls { recursive: false, stat: with_stat, .. } => {
                 let children = zookeeper.list(path).await?.with_context(missing)?;
-                self.output.print(&children, |out, names| writeln!(out, "[{}]", names.join(", ")))
+                let as_json = match with_stat {
+                    true => json!({"children": children, "stat": stat_json(&stat)}),
+                    false => json!(children),
+                };
+                self.output.print(&as_json, |out, _| {
+                    writeln!(out, "[{}]", children.join(", "))?;
+                    if with_stat { write_stat(out, &stat) } else { Ok(()) }
+                })
+            }
+            Query::GetAcl { .. } => {
+                let access = zookeeper.znode_access(path).await?.with_context(missing)?;
+                self.output.print(&access, |out, access| {
+                    access.iter().try_for_each(|entry| writeln!(out, "{entry}"))
+                })
+            }
+            Query::Count { .. } => {
+                let count = walk(zookeeper, path).await?.len().saturating_sub(1);
+                self.output.print(&count, |out, count| writeln!(out, "{count}"))
             }
             Query::Ls { recursive: true, .. } => {
                 let tree = walk(zookeeper, path).await?;
@@ -142,6 +265,19 @@ impl Args {
             }
         }
     }
+}
+
+fn check_path(path: &str) -> anyhow::Result<()> {
+    ensure!(path.starts_with('/'), "A path must start with /, and {path:?} does not");
+    Ok(())
+}
+
+/// Splits a line at its spaces. As in ZooKeeper's shell, quotes count only around a whole word, so
+/// JSON without spaces needs none.
+fn words(line: &str) -> impl Iterator<Item = &str> {
+    static WORD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""([^"]*)"(?:\s|$)|'([^']*)'(?:\s|$)|(\S+)"#).unwrap());
+    WORD.captures_iter(line).map(|word| word.extract::<1>().1[0])
 }
 
 /// Depth first. A znode that goes meanwhile is left out.
