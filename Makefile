@@ -24,8 +24,8 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 RELEASE = zurau-$(VERSION)-$(shell rustc --print host-tuple)
 FOLDER = $(DIST)/$(RELEASE)
 SCRIPTS := zookeeper-server-start zookeeper-server-stop zookeeper-shell $(addprefix kafka-, \
-    acls broker-api-versions configs console-consumer console-producer consumer-groups \
-    consumer-perf-test delete-records dump-log get-offsets leader-election log-dirs \
+    acls broker-api-versions cluster configs console-consumer console-producer consumer-groups \
+    consumer-perf-test delete-records dump-log features get-offsets leader-election log-dirs \
     preferred-replica-election producer-perf-test reassign-partitions run-class server-start \
     server-stop topics transactions)
 

@@ -526,6 +526,43 @@ def offset_delete(wire, world):
     return answer.error_code or first_error(answer.topics)
 
 
+@row(48, Cluster_DescribeConfigs=(CLUSTER, None))
+def describe_client_quotas(wire, world):
+    answer = wire.call("DescribeClientQuotas", 1, components=[], strict=False)
+    return answer.error_code, answer.entries
+
+
+@row(49, Cluster_AlterConfigs=CLUSTER)
+def alter_client_quotas(wire, world):
+    entity = [{"entity_type": "client-id", "entity_name": world.group}]
+    entries = [{"entity": entity, "ops": [{"key": "producer_byte_rate", "value": 1.0}]}]
+    return wire.call("AlterClientQuotas", 1, entries=entries).entries[0].error_code
+
+
+@row(50, Cluster_Describe=(CLUSTER, []))
+def describe_user_scram_credentials(wire, world):
+    answer = wire.call("DescribeUserScramCredentials", 0, users=None)
+    return answer.error_code, answer.results
+
+
+@row(51, Cluster_Alter=CLUSTER)
+def alter_user_scram_credentials(wire, world):
+    secret = {"iterations": 4096, "salt": b"salt", "salted_password": bytes(32)}
+    upsertions = [{"name": "carol", "mechanism": 1, **secret}]
+    return wire.call("AlterUserScramCredentials", 0, upsertions=upsertions).results[0].error_code
+
+
+@row(57, Cluster_Alter=CLUSTER)
+def update_features(wire, world):
+    return wire.call("UpdateFeatures", 1, feature_updates=[]).error_code
+
+
+@row(60, Cluster_Describe=(Error.NONE, 1, False))
+def describe_cluster(wire, world):
+    answer = wire.call("DescribeCluster", 1, include_cluster_authorized_operations=True)
+    return answer.error_code, len(answer.brokers), bool(answer.authorized_operations)
+
+
 @pytest.fixture(scope="module")
 def broker(new_module_cluster):
     cluster = guarded_cluster(new_module_cluster, 1)

@@ -442,3 +442,39 @@ def test_without_an_authorizer_the_acl_apis_say_so(new_cluster):
 )
 def test_protection_that_cannot_be_given_stops_the_start(new_cluster, settings, cause):
     assert cause in new_cluster(1, settings, start=False)[1].fail_to_start()
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_flexible_versions_create_list_and_delete(lone, version):
+    set_acls(lone)
+    acl = Acl("Write", "Topic", "flexible-", pattern=PREFIXED)
+    topic = lone.cluster.create_topic(f"flexible-{version}")
+    with lone.wire() as wire, logged_in(lone) as alice:
+        [created] = wire.call("CreateAcls", version, creations=[acl.creation()]).results
+        assert created.error_code == Error.NONE
+        assert listed(lone, version) == {("flexible-", "User:alice")}
+        assert alice.produce(topic, batch([b"x"])).error_code == Error.NONE
+        [deleted] = wire.call("DeleteAcls", version, filters=[EVERY_ACL]).filter_results
+        assert [it.resource_name for it in deleted.matching_acls] == ["flexible-"]
+        assert alice.produce(topic, batch([b"x"])).error_code == REFUSED
+
+
+def test_acls_on_users_are_stored_where_kafka_2_4_ignores_them(lone):
+    cluster, create_tokens = lone.cluster, 13
+    set_acls(lone)
+    assert not cluster.zk.exists("/kafka-acl/User")
+    flags = ["--allow-principal", "User:alice", "--user-principal", "User:bob"]
+    flags += ["--operation", "CreateTokens"]
+
+    assert cluster.tool("acls", "--add", *flags).stdout.startswith(
+        "Adding ACLs for resource `ResourcePattern(resourceType=USER, name=User:bob, "
+        "patternType=LITERAL)`: \n \t(principal=User:alice, host=*, operation=CREATE_TOKENS, "
+    )
+    assert cluster.znode("/kafka-acl/User/User:bob")["acls"][0]["operation"] == "CreateTokens"
+    assert (listed(lone, 3), listed(lone, 2)) == ({("User:bob", "User:alice")}, set())
+    with lone.wire() as wire:
+        misplaced = Acl("All", "Topic", "t").creation() | {"operation": create_tokens}
+        [refused] = wire.call("CreateAcls", 3, creations=[misplaced]).results
+    assert refused.error_code == Error.INVALID_REQUEST
+    cluster.tool("acls", "--remove", "--force", *flags)
+    assert listed(lone, 3) == set()

@@ -56,7 +56,7 @@ def wait_until_size_is(cluster: Cluster, topic: str, refused: bool) -> None:
         )
 
 
-@pytest.mark.parametrize("version", range(3))
+@pytest.mark.parametrize("version", range(5))
 def test_describe_gives_every_setting_with_its_origin(cluster: Cluster, version: int):
     topic = cluster.create_topic(config={"retention.ms": 5000})
     entries = {it.name: it for it in describe(cluster[2], TOPIC, topic, version).configs}
@@ -73,6 +73,41 @@ def test_describe_gives_every_setting_with_its_origin(cluster: Cluster, version:
     assert (of_broker["broker.id"].value, of_broker["broker.id"].read_only) == ("2", True)
     assert of_broker["ssl.key.password"].is_sensitive
     assert not of_broker["min.insync.replicas"].read_only
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_describe_gives_types_and_on_request_documentation(cluster: Cluster, version: int):
+    topic = cluster.create_topic()
+    by_type = ["log.preallocate", "compression.type", "broker.id", "offsets.commit.required.acks"]
+    by_type += ["log.retention.ms", "zurau.flush.dirty.ratio", "log.cleanup.policy"]
+    by_type += ["sasl.login.class", "ssl.key.password"]
+    plain = {it.name: it for it in describe(cluster[1], BROKER, 1, version, keys=[]).configs}
+    assert [plain[name].config_type for name in by_type] == list(range(1, 10))
+    assert {it.documentation for it in plain.values()} == {None}
+
+    documented = {
+        it.name: it.documentation
+        for kind, name in [(BROKER, 1), (TOPIC, topic)]
+        for it in describe(cluster[1], kind, name, version, include_documentation=True).configs
+    }
+    assert all(documented.values())
+    assert documented["segment.bytes"] == (
+        "The size at which a new segment is begun. Inherited from log.segment.bytes. "
+        "Default: 1073741824. Valid: 14 or more."
+    )
+    assert documented["num.io.threads"].startswith("Has no effect")
+
+
+def test_the_newest_alter_refuses_repeats_and_calls_a_bad_value_an_invalid_config(cluster: Cluster):
+    topic, setting = cluster.create_topic(), {"name": "flush.ms", "value": "1"}
+    once = {"resource_type": TOPIC, "resource_name": topic, "configs": [setting]}
+    with cluster[1].wire() as wire:
+        for resources in ([once, once], [once | {"configs": [setting, setting]}]):
+            answers = wire.call("AlterConfigs", 2, resources=resources).responses
+            assert {it.error_code for it in answers} == {Error.INVALID_REQUEST}
+    bad = [replace(cluster[1], TOPIC, topic, {"flush.ms": "soon"}, it).error_code for it in (1, 2)]
+    assert bad == [Error.INVALID_REQUEST, Error.INVALID_CONFIG]
+    assert stored(cluster, topic) == {}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +130,7 @@ def test_a_resource_that_is_not_this_brokers_is_refused(cluster: Cluster, kind, 
     assert not cluster.zk.exists("/config/topics/nosuch")
 
 
-@pytest.mark.parametrize("version", range(2))
+@pytest.mark.parametrize("version", range(3))
 def test_alter_replaces_everything_and_takes_effect_on_another_broker(cluster: Cluster, version):
     topic = cluster.create_topic(assignment=[[2]], config={"retention.ms": 10**9})
     limit = {"max.message.bytes": "1000"}

@@ -45,6 +45,7 @@ def installed(tmp_path):
 def test_every_script_is_a_tool(installed):
     scripts = {each.name for each in installed.home.glob("bin/*.sh")} - {"kafka-run-class.sh"}
     assert {"kafka-topics.sh", "kafka-server-stop.sh"} < scripts
+    assert {"kafka-cluster.sh", "kafka-features.sh"} < scripts
     for script in scripts:
         assert re.search(r"^Usage: zurau [a-z]", installed(script, "--help").stdout, re.MULTILINE)
     assert "--bootstrap-server" in (installed.home / "completions/zurau.bash").read_text()

@@ -111,6 +111,11 @@ def test_configs(new_cluster, transcript_of: Open):
     cluster.create_topic("conf")
     transcript = transcript_of("kafka-configs", cluster)
 
+    transcript.replay_until("--describe --entity-type topics --entity-name conf")
+    transcript.replay()
+    transcript.replay_until("--describe --entity-type topics --entity-name conf")
+    # Kafka 2.4.1 reaches topics only through ZooKeeper.
+    assert "cleanup.policy=compact,delete" in transcript.run(transcript.take("--bootstrap")).stdout
     transcript.replay_until("--describe --entity-type users")
     # Kafka prints the credentials themselves.
     step = transcript.steps[0]

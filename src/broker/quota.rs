@@ -1,12 +1,14 @@
 //! Throttling, of clients by their quotas and of replicas that are being moved.
 
 use std::collections::HashMap;
+use std::hash::Hash;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use zurau_wire::config::{Key, LiveSettings, Properties, Settings, keys};
+use zurau_wire::config::{Key, LiveSettings, Properties, Settings, keys, quota};
 use zurau_zk::{ConfigEntity, QuotaName};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,6 +106,53 @@ struct QuotaState {
     buckets: HashMap<BucketKey, Bucket>,
 }
 
+/// The quotas on new connections from each address.
+#[derive(Default)]
+struct ConnectionRates {
+    /// `None` is the default. An IPv6 address may be stored in several spellings: the least counts.
+    limits: HashMap<Option<IpAddr>, HashMap<QuotaName, f64>>,
+    buckets: HashMap<IpAddr, Bucket>,
+}
+
+impl ConnectionRates {
+    fn set(&mut self, name: &QuotaName, limit: Option<f64>) {
+        let Ok(address) = name.named().map(str::parse::<IpAddr>).transpose() else {
+            return tracing::warn!("ignoring the quota of ips/{name}: it is not an IP address");
+        };
+        let spellings = self.limits.entry(address.map(|it| it.to_canonical())).or_default();
+        let earlier = match limit {
+            Some(limit) => spellings.insert(name.clone(), limit),
+            None => spellings.remove(name),
+        };
+        if earlier != limit {
+            self.buckets.clear();
+        }
+    }
+
+    fn admit(&mut self, address: IpAddr, burst: Duration, now: Instant) -> bool {
+        let limit = |key| self.limits.get(&key)?.values().copied().min_by(f64::total_cmp);
+        let Some(per_second) = limit(Some(address)).or_else(|| limit(None)) else { return true };
+        forget_full(&mut self.buckets, now);
+        let bucket = self.buckets.entry(address).or_insert(Bucket::full(now));
+        // A refused connection costs nothing, so a client that keeps trying still gets its rate.
+        let mut charged = *bucket;
+        charged.spend(1.0, Rate { per_second, burst }, now);
+        let is_within = charged.debt(burst, now).is_zero();
+        if is_within {
+            *bucket = charged;
+        }
+        is_within
+    }
+}
+
+/// Clients choose their own ids and addresses, so buckets that hold no debt must not pile up.
+fn forget_full<K: Eq + Hash>(buckets: &mut HashMap<K, Bucket>, now: Instant) {
+    if buckets.len() == buckets.capacity() {
+        buckets.retain(|_, bucket| !bucket.is_full(now));
+        buckets.reserve(buckets.len());
+    }
+}
+
 /// Client quotas: which one applies to a client, and how long it must wait.
 pub struct Quotas {
     burst: Duration,
@@ -112,6 +161,7 @@ pub struct Quotas {
     /// Spares requests the lock for each resource on which nobody has a quota.
     limited: [AtomicBool; Resource::ALL.len()],
     state: Mutex<QuotaState>,
+    connections: Mutex<ConnectionRates>,
 }
 
 impl Quotas {
@@ -128,11 +178,16 @@ impl Quotas {
             limited: Resource::ALL.map(|resource| fallbacks.contains_key(&resource).into()),
             fallbacks,
             state: Mutex::default(),
+            connections: Mutex::default(),
         }
     }
 
-    /// Replaces the quotas of a user, a client id or both.
+    /// Replaces the quotas of a user, a client id, both, or an address.
     pub fn set(&self, entity: &ConfigEntity, properties: &Properties) {
+        if let ConfigEntity::Ip(name) = entity {
+            let limit = quota::values(entity, properties).next().map(|(_, limit)| limit);
+            return self.connections.lock().set(name, limit);
+        }
         let mut state = self.state.lock();
         for resource in Resource::ALL {
             let (name, unit) = resource.setting();
@@ -157,6 +212,11 @@ impl Quotas {
         }
     }
 
+    /// Counts a new connection, unless it would pass its address's `connection_creation_rate`.
+    pub fn admit_connection(&self, address: IpAddr, now: Instant) -> bool {
+        self.connections.lock().admit(address, self.burst, now)
+    }
+
     /// Whether any client has a quota on this resource.
     pub fn limits(&self, resource: Resource) -> bool {
         self.limited[resource as usize].load(Ordering::Relaxed)
@@ -177,12 +237,7 @@ impl Quotas {
         let Some((key, rate)) = self.quota(&state, resource, client) else {
             return Duration::ZERO;
         };
-        // Clients choose their own ids, so buckets that hold no debt must not pile up.
-        if state.buckets.len() == state.buckets.capacity() {
-            state.buckets.retain(|_, bucket| !bucket.is_full(now));
-            let kept = state.buckets.len();
-            state.buckets.reserve(kept);
-        }
+        forget_full(&mut state.buckets, now);
         let bucket = state.buckets.entry(key).or_insert(Bucket::full(now));
         bucket.spend(amount, rate, now);
         bucket.debt(rate.burst, now)
@@ -277,6 +332,21 @@ mod tests {
         let (mut bucket, later) = (Bucket::full(start), start + Duration::from_secs(600));
         bucket.spend(3000.0, RATE, later);
         assert_eq!(bucket.debt(RATE.burst, later), Duration::from_secs(2));
+    }
+
+    #[test]
+    fn an_address_gets_its_own_rate_of_connections_or_else_the_default() {
+        let (quotas, start) = (Quotas::new(Settings::defaults()), Instant::now());
+        for (entity, rate) in [("ips/<default>", "2"), ("ips/0:0:0:0:0:0:0:1", "5")] {
+            let settings = [("connection_creation_rate".to_owned(), rate.to_owned())];
+            quotas.set(&entity.parse().unwrap(), &settings.into());
+        }
+        let admitted = |address: &str, ms| {
+            let now = start + Duration::from_millis(ms);
+            (0..100).filter(|_| quotas.admit_connection(address.parse().unwrap(), now)).count()
+        };
+        assert_eq!(["::1", "127.0.0.1", "127.0.0.2"].map(|it| admitted(it, 0)), [5, 2, 2]);
+        assert_eq!([admitted("::1", 400), admitted("::1", 60_000)], [2, 5]);
     }
 
     const ALICE: Client = Client { user: "alice", id: "app" };

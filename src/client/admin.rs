@@ -3,6 +3,7 @@
 //! Each call finds the right broker and retries retriable errors, unless it says otherwise.
 
 mod reassignments;
+mod settings;
 mod topic_ids;
 pub mod transactions;
 
@@ -41,6 +42,7 @@ use zurau_wire::protocol::{self, ErrorCode, Request, StrBytes, Wire, by_topic, o
 use zurau_wire::security::acl::{Acls, Filter, InvalidAcl, wire};
 
 pub use self::reassignments::{Reassignment, Reassignments};
+pub use self::settings::{FeatureChange, ScramPassword};
 use crate::cluster::{Cluster, ClusterError, Metadata, Topics};
 use crate::{ClientError, Connection, flatten};
 
@@ -576,6 +578,7 @@ fn entries(result: &DescribeConfigsResult) -> Result<Vec<Described>, ClusterErro
             source: source(entry.config_source),
             read_only: entry.read_only,
             sensitive: entry.is_sensitive,
+            config_type: entry.config_type,
             synonyms: synonyms.collect(),
         }
     });

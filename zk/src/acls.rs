@@ -36,6 +36,8 @@ pub enum InvalidAcl {
     Host(String),
     #[error("The host {given} would match no client; write it as {spelling}")]
     HostSpelling { given: String, spelling: String },
+    #[error("Only a User resource has the operation {0}")]
+    OfUsersOnly(AclOperation),
 }
 
 /// An enum that is written as its variants' names in ZooKeeper, and as their numbers on the wire.
@@ -79,12 +81,15 @@ macro_rules! acl_enums {
 }
 
 acl_enums! {
-    ResourceType { Topic = 2, Group = 3, Cluster = 4, TransactionalId = 5, DelegationToken = 6 }
+    ResourceType {
+        Topic = 2, Group = 3, Cluster = 4, TransactionalId = 5, DelegationToken = 6, User = 7
+    }
     PatternType { Literal = 3, Prefixed = 4 }
     Permission { Deny = 2, Allow = 3 }
     AclOperation {
         All = 2, Read = 3, Write = 4, Create = 5, Delete = 6, Alter = 7, Describe = 8,
-        ClusterAction = 9, DescribeConfigs = 10, AlterConfigs = 11, IdempotentWrite = 12
+        ClusterAction = 9, DescribeConfigs = 10, AlterConfigs = 11, IdempotentWrite = 12,
+        CreateTokens = 13, DescribeTokens = 14
     }
 }
 
@@ -108,6 +113,7 @@ impl ResourceType {
             ],
             Self::TransactionalId => &[Write, Describe],
             Self::DelegationToken => &[Describe],
+            Self::User => &[CreateTokens, DescribeTokens],
         }
     }
 }
@@ -231,9 +237,10 @@ impl AclWatcher {
 }
 
 impl Zookeeper {
+    /// Creates the folders that Kafka 2.4.1 has. Those for users come with their first ACL.
     pub async fn create_acl_layout(&self) -> Result<()> {
-        let folders: Vec<_> =
-            kinds().map(|(resource, pattern)| folder(resource, pattern)).collect();
+        let kinds = kinds().filter(|&(resource, _)| resource != ResourceType::User);
+        let folders: Vec<_> = kinds.map(|(resource, pattern)| folder(resource, pattern)).collect();
         let folders = folders.iter().map(String::as_str).chain(CHANGES.iter().copied());
         self.ensure(&folders.collect::<Vec<_>>()).await
     }
@@ -299,6 +306,9 @@ impl Zookeeper {
                     Err(conflict) if attempt == ATTEMPTS => return Err(conflict.into()),
                     Err(conflict) => {
                         self.recreate_folder(&conflict).await?;
+                        if pattern.resource_type == ResourceType::User {
+                            self.ensure(&[paths::parent(&path(&pattern))]).await?;
+                        }
                         patterns.push(pattern);
                     }
                 }

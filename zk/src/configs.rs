@@ -1,7 +1,7 @@
 //! Dynamic settings under `/config`: the entities that have them, reading and editing them, and
 //! following `/config/changes`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -29,9 +29,10 @@ pub enum ConfigEntity {
     Client(QuotaName),
     User(QuotaName),
     UserClient(QuotaName, QuotaName),
+    Ip(QuotaName),
 }
 
-/// A user or a client id as people write it. Prints escaped, as in a znode's name.
+/// A user, a client id or an IP address as people write it. Prints escaped, as in a znode's name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum QuotaName {
     Default,
@@ -53,6 +54,7 @@ impl fmt::Display for ConfigEntity {
             Self::Client(client) => write!(f, "clients/{client}"),
             Self::User(user) => write!(f, "users/{user}"),
             Self::UserClient(user, client) => write!(f, "users/{user}/clients/{client}"),
+            Self::Ip(address) => write!(f, "ips/{address}"),
         }
     }
 }
@@ -70,15 +72,28 @@ impl FromStr for ConfigEntity {
             ["users", user, "clients", client] => {
                 Some(Self::UserClient(QuotaName::unescape(user), QuotaName::unescape(client)))
             }
+            ["ips", address] => Some(Self::Ip(QuotaName::unescape(address))),
             _ => None,
         };
         let has_a_znode = !path.split('/').any(|name| matches!(name, "" | "." | ".."));
         let entity = entity.filter(|_| has_a_znode);
-        entity.ok_or_else(|| format!("{path:?} names no topic, broker, user or client"))
+        entity.ok_or_else(|| format!("{path:?} names no topic, broker, user, client or address"))
     }
 }
 
 impl QuotaName {
+    /// `None` is the default, as on the wire.
+    pub fn new(name: Option<&str>) -> Self {
+        name.map_or(Self::Default, |name| Self::Named(name.to_owned()))
+    }
+
+    pub fn named(&self) -> Option<&str> {
+        match self {
+            Self::Default => None,
+            Self::Named(name) => Some(name),
+        }
+    }
+
     fn unescape(name: &str) -> Self {
         match name {
             DEFAULT => Self::Default,
@@ -131,7 +146,7 @@ impl Zookeeper {
 
     /// Every entity that has a znode, of any type.
     pub async fn config_entities(&self) -> Result<Vec<ConfigEntity>> {
-        let types = ["brokers", "topics", "clients", "users"];
+        let types = ["brokers", "topics", "clients", "users", "ips"];
         let mut entities = self.entities_in(types.map(str::to_owned).into()).await?;
         let users = entities.iter().filter(|entity| matches!(entity, ConfigEntity::User(_)));
         let clients_of_users = users.map(|user| format!("{user}/clients")).collect();
@@ -195,9 +210,12 @@ impl Zookeeper {
 
 impl ConfigEntity {
     /// Escaping leaves an empty name, `.` and `..` as they are, and no znode can be called so.
+    pub fn is_storable(&self) -> bool {
+        self.to_string().parse::<Self>().is_ok()
+    }
+
     fn checked_path(&self) -> Result<String> {
-        let name = self.to_string();
-        name.parse::<Self>().map(|_| self.path()).map_err(|_| Error::InvalidName(name))
+        if self.is_storable() { Ok(self.path()) } else { Err(Error::InvalidName(self.to_string())) }
     }
 }
 
@@ -230,11 +248,14 @@ pub struct ConfigWatcher {
     zookeeper: Zookeeper,
     /// `None` until everything has been read, and again whenever a change may have been missed.
     listener: Option<NotificationListener>,
+    /// The users, clients and addresses that had a znode when they were last read. Kafka 3.9
+    /// deletes the znode with its last setting, and the credential or quota must then end here too.
+    quota_entities: BTreeSet<ConfigEntity>,
 }
 
 impl ConfigWatcher {
     pub fn new(zookeeper: Zookeeper) -> Self {
-        Self { zookeeper, listener: None }
+        Self { zookeeper, listener: None, quota_entities: BTreeSet::new() }
     }
 
     /// Waits for changes. The first call, and the first after a lost session or a cancelled call,
@@ -259,13 +280,25 @@ impl ConfigWatcher {
             None => {
                 let listener =
                     NotificationListener::open(&self.zookeeper, &[paths::CONFIG_CHANGES]).await?;
-                (listener.session.config_entities().await?, listener)
+                let mut entities = self.quota_entities.clone();
+                entities.extend(listener.session.config_entities().await?);
+                (Vec::from_iter(entities), listener)
             }
         };
-        let changes = listener.session.configs_if_readable(&entities).await?;
+        let mut changes = listener.session.configs_if_readable(&entities).await?;
         // The broker is about to act on these settings, so it must notice if they are ever lost.
-        if !changes.is_empty() {
+        if !entities.is_empty() {
             listener.session.checkpoint().await?;
+        }
+        for entity in entities {
+            if matches!(entity, ConfigEntity::Topic(_) | ConfigEntity::Broker(_)) {
+                continue;
+            }
+            if changes.contains_key(&entity) {
+                self.quota_entities.insert(entity);
+            } else if self.quota_entities.remove(&entity) {
+                changes.entry(entity).or_insert(Some(EntityConfig::new()));
+            }
         }
         self.listener = Some(listener);
         Ok(changes)

@@ -15,10 +15,11 @@ use crate::read::parse_json;
 use crate::{Error, Result, TopicAssignment, TopicName, Zookeeper, Zxid, history, paths, topics};
 
 /// The copied trees whose changes are announced, by a notification or by the controller.
-pub(crate) const ANNOUNCED: [&str; 8] = [
+pub(crate) const ANNOUNCED: [&str; 9] = [
     paths::TOPICS,
     "/config/brokers",
     "/config/clients",
+    "/config/ips",
     "/config/topics",
     "/config/users",
     paths::LITERAL_ACLS,

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Context;
 use parking_lot::Mutex;
@@ -16,6 +17,8 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use zurau_storage::resources::open_files::{self, Holder};
 use zurau_wire::config::{LiveSettings, Settings, keys};
+
+use crate::quota::Quotas;
 
 /// How far past `max.connections.per.ip` the reserve lets one address go, for brokers that share
 /// it with clients. This keeps one address from filling the reserve.
@@ -26,6 +29,8 @@ const RESERVE_PER_ADDRESS: usize = 32;
 pub enum Limit {
     #[error("max.connections.per.ip is reached")]
     Address,
+    #[error("its address's connection_creation_rate is reached")]
+    Rate,
     #[error("listener.name.{}.max.connections is reached", .0.to_lowercase())]
     Listener(String),
     #[error("max.connections is reached")]
@@ -120,11 +125,13 @@ impl ConnectionLimits {
         address: IpAddr,
         listener: &String,
         settings: &Settings,
+        quotas: &Quotas,
     ) -> Result<Admitted, Limit> {
         let stream = on_low_descriptor(stream).ok_or(Limit::OpenFiles)?;
         let limit = {
             let mut open = self.open.lock();
             match self.check(&open, &stream, address, listener, settings) {
+                Ok(()) if !quotas.admit_connection(address, Instant::now()) => Limit::Rate,
                 Ok(()) => {
                     open.total += 1;
                     *open.by_listener.entry(listener.clone()).or_default() += 1;

@@ -63,7 +63,7 @@ impl Listener {
             peer.set_ip(peer.ip().to_canonical());
             let settings = broker.settings.current();
             let Admitted { stream, slot, unconfirmed } =
-                match limits.admit(stream, peer.ip(), &name, &settings).await {
+                match limits.admit(stream, peer.ip(), &name, &settings, &broker.quotas).await {
                     Ok(admitted) => admitted,
                     Err(limit) => {
                         tracing::warn!("refused a connection from {peer}: {limit}");

@@ -110,7 +110,10 @@ macro_rules! throttled {
 }
 
 throttled! {
-    counted: ListOffsetsRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest,
+    counted: DescribeClientQuotasRequest, AlterClientQuotasRequest, DescribeClusterRequest,
+        DescribeUserScramCredentialsRequest, AlterUserScramCredentialsRequest,
+        UpdateFeaturesRequest,
+        ListOffsetsRequest, MetadataRequest, OffsetCommitRequest, OffsetFetchRequest,
         FindCoordinatorRequest, JoinGroupRequest, HeartbeatRequest, LeaveGroupRequest,
         SyncGroupRequest, DescribeGroupsRequest, ListGroupsRequest, CreateTopicsRequest,
         DeleteTopicsRequest, DeleteRecordsRequest, InitProducerIdRequest,

@@ -177,17 +177,18 @@ impl Range {
     }
 }
 
+/// The numbers are those of the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Type {
-    Boolean,
-    Short,
-    Int,
-    Long,
-    Double,
-    String,
-    List,
-    Class,
-    Password,
+    Boolean = 1,
+    String = 2,
+    Int = 3,
+    Short = 4,
+    Long = 5,
+    Double = 6,
+    List = 7,
+    Class = 8,
+    Password = 9,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -29,6 +29,9 @@ pub struct Described {
     pub source: Source,
     pub read_only: bool,
     pub sensitive: bool,
+    /// The code of the value's type on the wire, where 0 is unknown.
+    #[serde(skip)]
+    pub config_type: i8,
     /// Everything that sets this value, the one that counts first.
     pub synonyms: Vec<Synonym>,
 }
@@ -80,6 +83,7 @@ impl Described {
             read_only: setting.update == Update::ReadOnly
                 || matches!(setting.support, Support::WorksAtStart | Support::Refused(_)),
             sensitive,
+            config_type: setting.kind as i8,
             synonyms,
         }
     }

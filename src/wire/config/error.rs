@@ -29,11 +29,12 @@ pub enum ConfigError {
          ({most})"
     )]
     CompactionLags { least: i64, most: i64 },
-    #[error(
-        "{0} is not one of producer_byte_rate, consumer_byte_rate, request_percentage and \
-         controller_mutation_rate"
-    )]
-    UnknownQuota(String),
+    #[error("{name} is not among the quotas of such an entity: {known}")]
+    UnknownQuota { name: String, known: String },
+    #[error("{0:?} is not an IP address; a host's name or a range would match no client")]
+    NotAnAddress(String),
+    #[error("The name of a user or a client cannot be empty, '.' or '..'")]
+    UnstorableName,
     #[error("Unknown broker config name: {name}{}", suggestion(*nearest))]
     UnknownBrokerSetting { name: String, nearest: Option<&'static str> },
     #[error("Cannot update these configs dynamically: Set({0})")]

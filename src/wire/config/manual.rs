@@ -5,7 +5,8 @@ use std::path::Path;
 use itertools::Itertools;
 
 use super::Setting;
-use super::definition::{Range, Support, Update};
+use super::definition::{Support, Update};
+use super::documentation::valid_values;
 use super::table::{self, TOPIC_SETTINGS};
 
 const MARK: &str = "<!-- The rest is generated: ZURAU_UPDATE_DOCS=1 cargo test --lib manual -->\n";
@@ -66,15 +67,7 @@ fn row(setting: &Setting, last: &str) -> String {
         None | Some("") => String::new(),
         Some(text) => format!("`{text}`"),
     };
-    let valid = match setting.range {
-        Range::Any => String::new(),
-        Range::AtLeast(least) => format!("{least} or more"),
-        Range::Between(least, most) => format!("{least} to {most}"),
-        Range::OneOf(words) => words.iter().map(|word| format!("`{word}`")).join(", "),
-        Range::Release => "a version of Kafka".to_owned(),
-        Range::Offsets => "`TOPIC-PARTITION@OFFSET,...`".to_owned(),
-        Range::Replicas => "`*` or `PARTITION:BROKER,...`".to_owned(),
-    };
+    let valid = valid_values(setting.range).unwrap_or_default();
     let kind = setting.kind.to_string().to_lowercase();
     format!("| `{}` | {kind} | {default} | {valid} | {last} |\n", setting.name)
 }

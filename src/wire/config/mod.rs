@@ -2,6 +2,7 @@
 
 mod definition;
 mod describe;
+pub mod documentation;
 pub mod environment;
 mod error;
 #[cfg(any(test, fuzzing))]
@@ -12,6 +13,7 @@ mod live;
 mod manual;
 pub mod placeholders;
 pub mod properties;
+pub mod quota;
 mod release;
 mod settings;
 mod table;
@@ -50,12 +52,6 @@ pub fn items(list: &str) -> impl Iterator<Item = &str> {
 /// Whether a setting is known, and known not to be a secret.
 pub fn is_public(name: &str) -> bool {
     table::all().any(|setting| setting.name == name && setting.kind != Type::Password)
-}
-
-/// Checks one setting of a user or a client.
-pub fn check_quota(name: &str, text: &str) -> Result<(), ConfigError> {
-    let setting = table::QUOTAS.iter().find(|setting| setting.name == name);
-    setting.ok_or_else(|| ConfigError::UnknownQuota(name.to_owned()))?.parse(text).map(drop)
 }
 
 /// The candidate that `name` is most likely a slip of the fingers for.

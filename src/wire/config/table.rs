@@ -86,7 +86,7 @@ macro_rules! of_topics {
 }
 
 pub fn all() -> impl Iterator<Item = &'static Setting> {
-    broker_settings().chain(TOPIC_SETTINGS).chain(QUOTAS)
+    broker_settings().chain(TOPIC_SETTINGS).chain(QUOTAS).chain(IP_QUOTAS)
 }
 
 pub fn broker_settings() -> impl Iterator<Item = &'static Setting> {
@@ -469,3 +469,6 @@ pub const QUOTAS: &[Setting] = &[
     Setting::new("request_percentage", Type::Double, Works).min(0),
     Setting::new("controller_mutation_rate", Type::Double, Works).min(0),
 ];
+
+pub const IP_QUOTAS: &[Setting] =
+    &[Setting::new("connection_creation_rate", Type::Int, Works).min(0)];

@@ -8,7 +8,9 @@ use kafka_protocol::messages::{
     DescribeAclsRequest, DescribeAclsResponse,
 };
 use zurau_wire::protocol::ErrorCode;
-use zurau_wire::security::acl::{Acls, Authorizer, Filter, InvalidAcl, Operation, Resource, wire};
+use zurau_wire::security::acl::{
+    Acls, Authorizer, Filter, InvalidAcl, Operation, Resource, ResourceType, wire,
+};
 
 use super::refusal::Refusal;
 use crate::server::routes::{Route, route};
@@ -46,10 +48,13 @@ async fn describe_acls(
     let found = authorizer(broker, call, Operation::Describe)
         .and_then(|authorizer| Ok(authorizer.select(&Filter::try_from(&request)?)));
     let (error_code, error_message) = Refusal::fields(&found);
+    let mut found = found.unwrap_or_default();
+    // An older client may reject the whole answer for a type of resource that it does not know.
+    found.retain(|pattern, _| call.version >= 3 || pattern.resource_type != ResourceType::User);
     DescribeAclsResponse::default()
         .with_error_code(error_code)
         .with_error_message(error_message)
-        .with_resources(wire::descriptions(&found.unwrap_or_default()))
+        .with_resources(wire::descriptions(&found))
 }
 
 async fn create_acls(

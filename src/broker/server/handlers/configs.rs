@@ -17,7 +17,8 @@ use kafka_protocol::messages::{
 use tracing::level_filters::LevelFilter;
 use zurau_client::admin::{ConfigChange, ConfigResource};
 use zurau_wire::config::{
-    self, ConfigError, Described, Layer, Properties, Settings, Source, TopicConfig, items,
+    self, ConfigError, Described, Layer, Properties, Settings, Source, TopicConfig, documentation,
+    items,
 };
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::protocol::{ErrorCode, text};
@@ -115,11 +116,23 @@ async fn describe_configs(
             ConfigResource::Loggers(_) => Ok(describe_loggers(&broker.loggers)),
         });
         let (error_code, error_message) = Refusal::fields(&described);
-        let wanted: Option<HashSet<&str>> =
-            asked.configuration_keys.as_ref().map(|names| names.iter().map(|it| &**it).collect());
+        // An empty list asks Kafka 2.4 for nothing, and Kafka 3.9 for everything.
+        let wanted = asked.configuration_keys.as_ref();
+        let wanted: Option<HashSet<&str>> = wanted
+            .filter(|names| call.version < 3 || !names.is_empty())
+            .map(|names| names.iter().map(|it| &**it).collect());
+        let document = |name: &str| match asked.resource_type {
+            _ if !request.include_documentation => None,
+            ConfigResource::TOPIC => documentation::of_topic_setting(name),
+            _ => documentation::of_broker_setting(name),
+        };
         let entries = (described.into_iter().flatten())
             .filter(|entry| wanted.as_ref().is_none_or(|names| names.contains(&*entry.name)))
-            .map(|entry| wire_entry(entry, call.version, request.include_synonyms));
+            .map(|entry| {
+                let documentation = document(&entry.name).map(text);
+                wire_entry(entry, call.version, request.include_synonyms)
+                    .with_documentation(documentation)
+            });
         DescribeConfigsResult::default()
             .with_resource_type(asked.resource_type)
             .with_resource_name(asked.resource_name.clone())
@@ -149,6 +162,7 @@ fn wire_entry(
         .with_name(text(entry.name))
         .with_value(entry.value.map(text))
         .with_read_only(entry.read_only)
+        .with_config_type(entry.config_type)
         .with_is_sensitive(entry.sensitive);
     if version == 0 {
         return common.with_is_default(entry.source == Source::Default);
@@ -180,18 +194,31 @@ async fn alter_configs(
     call: &Call,
     request: AlterConfigsRequest,
 ) -> AlterConfigsResponse {
+    // Version 2 is newer than Kafka 2.4, and so has the stricter rules of Kafka 3.9.
+    let is_strict = call.version >= 2;
+    let mentions =
+        request.resources.iter().counts_by(|it| (it.resource_type, it.resource_name.clone()));
     let mut responses = Vec::new();
     for asked in request.resources {
         let result = async {
             let (kind, name) = (asked.resource_type, &asked.resource_name);
             authorize(broker, call, Operation::AlterConfigs, kind, name)?;
             let set = |value: &str| ConfigChange::Set(value.to_owned());
+            let is_repeated = mentions[&(kind, name.clone())] > 1;
+            if is_strict && (is_repeated || !asked.configs.iter().map(|it| &it.name).all_unique()) {
+                return Err(Refusal::invalid("The request names a resource or a setting twice"));
+            }
             // Of a setting that is named twice, the last value counts.
             let latest = asked.configs.iter().rev().unique_by(|it| &it.name);
             let entries = latest.map(|it| (&*it.name, it.value.as_deref().map(set)));
             let changes = changes(entries)?;
             let edit = Edit { changes, replaces: true, validate_only: request.validate_only };
-            edit.apply(broker, kind, name).await
+            edit.apply(broker, kind, name).await.map_err(|refusal| match (refusal.code, kind) {
+                (ErrorCode::InvalidRequest, ConfigResource::TOPIC) if is_strict => {
+                    Refusal { code: ErrorCode::InvalidConfig, ..refusal }
+                }
+                _ => refusal,
+            })
         };
         let (error_code, error_message) = Refusal::fields(&result.await);
         responses.push(
@@ -354,6 +381,7 @@ fn describe_loggers(loggers: &Loggers) -> Vec<Described> {
         source: Source::Logger,
         read_only: false,
         sensitive: false,
+        config_type: 0,
         synonyms: Vec::new(),
     });
     described.collect()

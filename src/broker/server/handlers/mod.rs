@@ -1,8 +1,10 @@
 //! The request handlers, a file for each family of APIs, and the lookup of one by its API key.
 
 mod acls;
+mod cluster;
 pub mod configs;
 pub mod control;
+mod credentials;
 pub mod fetch;
 pub mod groups;
 mod log_dirs;
@@ -10,6 +12,7 @@ pub mod metadata;
 mod offsets;
 pub mod partitions;
 pub mod produce;
+mod quotas;
 mod refusal;
 mod sasl;
 mod sequence_gaps;
@@ -26,7 +29,10 @@ use super::routes::Route;
 
 const FAMILIES: &[&[Route]] = &[
     acls::ROUTES,
+    cluster::ROUTES,
     configs::ROUTES,
+    credentials::ROUTES,
+    quotas::ROUTES,
     fetch::ROUTES,
     groups::ROUTES,
     log_dirs::ROUTES,

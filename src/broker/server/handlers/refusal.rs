@@ -21,6 +21,10 @@ impl Refusal {
         Self { code, message: "Authorization failed.".into() }
     }
 
+    pub fn not_controller() -> Self {
+        Self { code: ErrorCode::NotController, message: "This broker is not the controller".into() }
+    }
+
     /// The `error_code` and `error_message` fields.
     pub fn fields<T>(result: &Result<T, Self>) -> (i16, Option<StrBytes>) {
         let Err(Self { code, message }) = result else { return (0, None) };

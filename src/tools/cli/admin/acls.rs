@@ -269,6 +269,9 @@ struct Selection {
     /// A delegation token, or * for all; only Java brokers have any
     #[arg(long, value_name = "NAME")]
     delegation_token: Vec<String>,
+    /// The owner of delegation tokens, for CreateTokens and DescribeTokens on Java brokers
+    #[arg(long, value_name = "User:NAME")]
+    user_principal: Vec<String>,
     /// The cluster itself
     #[arg(long)]
     cluster: bool,
@@ -289,7 +292,7 @@ struct Selection {
     #[arg(long, value_name = "ADDRESS", requires = "deny_principal")]
     deny_host: Vec<String>,
     /// Read, Write, Create, Delete, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs,
-    /// IdempotentWrite or All
+    /// IdempotentWrite, CreateTokens, DescribeTokens or All
     #[arg(long, default_value = "All")]
     operation: Vec<Operation>,
     /// What a producer needs: Write, Describe and Create on topics, and its transactional ids
@@ -325,6 +328,7 @@ impl Selection {
             (ResourceType::Group, &self.group),
             (ResourceType::TransactionalId, &self.transactional_id),
             (ResourceType::DelegationToken, &self.delegation_token),
+            (ResourceType::User, &self.user_principal),
         ];
         let matching = self.resource_pattern_type;
         let named = flags.into_iter().flat_map(|(resource_type, names)| {
@@ -362,8 +366,8 @@ impl Selection {
         }
         ensure!(
             !all.is_empty(),
-            "Name a resource with --topic, --group, --cluster, --transactional-id or \
-             --delegation-token"
+            "Name a resource with --topic, --group, --cluster, --transactional-id, \
+             --delegation-token or --user-principal"
         );
         Ok(all)
     }

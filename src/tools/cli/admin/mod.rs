@@ -2,9 +2,11 @@
 
 mod acls;
 mod broker_api_versions;
+mod cluster;
 mod configs;
 mod delete_records;
 mod elections;
+mod features;
 mod get_offsets;
 mod inspect;
 mod log_dirs;
@@ -25,6 +27,10 @@ pub enum Tool {
     Configs(configs::Args),
     /// List, add or remove the ACLs that say who may do what
     Acls(Box<acls::Args>),
+    /// Show the cluster's id
+    Cluster(cluster::Args),
+    /// Show or change the levels of the cluster's features
+    Features(features::Args),
     /// Show the controller, the brokers, and each troubled partition with its cause and the way out
     Status(inspect::status::Args),
     /// Show a partition's replicas and offsets, and who would lead it next
@@ -47,7 +53,7 @@ pub enum Tool {
     BrokerApiVersions(broker_api_versions::Args),
     /// Back up or rebuild the cluster's znodes, or accept that ZooKeeper was rolled back
     Metadata(metadata::Args),
-    /// Look at the znodes in ZooKeeper
+    /// Read and write the znodes in ZooKeeper
     ZookeeperShell(zookeeper_shell::Args),
 }
 
@@ -57,6 +63,8 @@ impl Tool {
             Self::Topics(args) => args.run().await,
             Self::Configs(args) => args.run().await,
             Self::Acls(args) => args.run().await,
+            Self::Cluster(args) => args.run().await,
+            Self::Features(args) => args.run().await,
             Self::Status(args) => args.run().await,
             Self::Explain(args) => args.run().await,
             Self::ReassignPartitions(args) => args.run().await,

@@ -8,7 +8,8 @@ use kafka_protocol::messages::delete_acls_response::DeleteAclsMatchingAcl;
 use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeAclsResource};
 
 use super::{
-    Acls, Entries, Entry, Filter, InvalidAcl, Matching, ResourcePattern, with_matchable_host,
+    Acls, Entries, Entry, Filter, InvalidAcl, Matching, ResourcePattern, ResourceType,
+    with_matchable_host,
 };
 use crate::protocol::text;
 
@@ -102,6 +103,11 @@ pub fn creations(acls: &Acls) -> Vec<AclCreation> {
 pub fn read_creation(asked: &AclCreation) -> Result<(ResourcePattern, Entry), InvalidAcl> {
     let pattern = pattern(asked.resource_type, asked.resource_pattern_type, &asked.resource_name)?;
     let entry = with_matchable_host(entry_of!(asked))?;
+    // A broker of Kafka 2.4.1 ignores users, but could not read such an entry of another resource.
+    let is_of_users = ResourceType::User.operations().contains(&entry.operation);
+    if is_of_users && pattern.resource_type != ResourceType::User {
+        return Err(InvalidAcl::OfUsersOnly(entry.operation));
+    }
     // Under another spelling, the client could not delete the entry by the one that it knows.
     if entry.host != *asked.host {
         let given = asked.host.to_string();

@@ -78,10 +78,11 @@ impl Mechanism {
     }
 }
 
+/// The numbers are those of the SCRAM mechanisms on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Hash {
-    Sha256,
-    Sha512,
+    Sha256 = 1,
+    Sha512 = 2,
 }
 
 /// Evaluates an expression with the type `H` standing for a [`Hash`].
@@ -101,6 +102,21 @@ macro_rules! with_hash {
 }
 
 impl Hash {
+    pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
+
+    pub fn from_code(code: i8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&hash| hash as i8 == code)
+    }
+
+    /// The name of its SCRAM mechanism, under which a credential is stored.
+    pub fn name(self) -> &'static str {
+        Mechanism::Scram(self).name()
+    }
+
+    pub fn size(self) -> usize {
+        with_hash!(self, H::output_size())
+    }
+
     fn digest(self, bytes: &[u8]) -> Vec<u8> {
         with_hash!(self, H::digest(bytes).to_vec())
     }
@@ -112,7 +128,7 @@ impl Hash {
         })
     }
 
-    fn salted(self, password: &str, salt: &[u8], iterations: u32) -> Vec<u8> {
+    pub fn salted(self, password: &str, salt: &[u8], iterations: u32) -> Vec<u8> {
         with_hash!(self, {
             let mut salted = vec![0; H::output_size()];
             pbkdf2::pbkdf2_hmac::<H>(password.as_bytes(), salt, iterations, &mut salted);
@@ -139,18 +155,30 @@ impl Credential {
         Self::derive(hash, password, nonce().into_bytes(), iterations).0
     }
 
-    /// Also gives the client key, which only the holder of the password can know.
     fn derive(hash: Hash, password: &str, salt: Vec<u8>, iterations: u32) -> (Self, Vec<u8>) {
-        let salted = hash.salted(password, &salt, iterations);
+        Self::from_salted(hash, &hash.salted(password, &salt, iterations), salt, iterations)
+    }
+
+    /// Also gives the client key, which only the holder of the password can know.
+    pub fn from_salted(
+        hash: Hash,
+        salted: &[u8],
+        salt: Vec<u8>,
+        iterations: u32,
+    ) -> (Self, Vec<u8>) {
         let (client_key, server_key) =
-            (hash.hmac(&salted, "Client Key"), hash.hmac(&salted, "Server Key"));
+            (hash.hmac(salted, "Client Key"), hash.hmac(salted, "Server Key"));
         (
             Self { hash, salt, iterations, stored_key: hash.digest(&client_key), server_key },
             client_key,
         )
     }
 
-    fn parse(hash: Hash, text: &str) -> Option<Self> {
+    pub fn iterations(&self) -> u32 {
+        self.iterations
+    }
+
+    pub fn parse(hash: Hash, text: &str) -> Option<Self> {
         let bytes = |name| BASE64_STANDARD.decode(field(text, name).ok()?).ok();
         let iterations = field(text, "iterations").ok()?.parse().ok();
         Some(Self {
@@ -195,9 +223,8 @@ impl Credentials {
     /// Replaces a user's credentials with those among its settings.
     pub fn set(&self, user: &str, settings: &Properties) {
         let mut all = self.0.write();
-        for hash in [Hash::Sha256, Hash::Sha512] {
-            let (key, name) =
-                ((user.to_owned(), Mechanism::Scram(hash)), Mechanism::Scram(hash).name());
+        for hash in Hash::ALL {
+            let (key, name) = ((user.to_owned(), Mechanism::Scram(hash)), hash.name());
             all.remove(&key);
             match settings.get(name).map(|text| Credential::parse(hash, text)) {
                 Some(Some(credential)) => drop(all.insert(key, credential)),
@@ -213,7 +240,7 @@ impl Credentials {
 }
 
 /// 122 random bits from the operating system.
-fn nonce() -> String {
+pub fn nonce() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 

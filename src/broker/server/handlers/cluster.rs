@@ -1,0 +1,84 @@
+//! DescribeCluster and UpdateFeatures.
+
+use std::time::Duration;
+
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::{
+    DescribeClusterRequest, DescribeClusterResponse, UpdateFeaturesRequest, UpdateFeaturesResponse,
+};
+use zurau_wire::ids::BrokerId;
+use zurau_wire::protocol::{Wire, text};
+use zurau_wire::security::acl::{Operation, Resource};
+
+use super::refusal::Refusal;
+use crate::server::routes::{Route, route};
+use crate::server::{Broker, Call};
+
+pub const ROUTES: &[Route] = &[
+    route!(DescribeClusterRequest => describe_cluster),
+    route!(UpdateFeaturesRequest => update_features),
+];
+
+/// The types of endpoint. Only a KRaft cluster has controllers that clients can address.
+const BROKERS: i8 = 1;
+const CONTROLLERS: i8 = 2;
+/// Error codes that `kafka-protocol` has no names for.
+const MISMATCHED_ENDPOINT_TYPE: i16 = 114;
+const UNSUPPORTED_ENDPOINT_TYPE: i16 = 115;
+/// How long an answer waits for the first UpdateMetadata after the broker's start.
+const FIRST_UPDATE_WAIT: Duration = Duration::from_secs(1);
+
+async fn describe_cluster(
+    broker: &Broker,
+    call: &Call,
+    request: DescribeClusterRequest,
+) -> DescribeClusterResponse {
+    let mut response = DescribeClusterResponse::default();
+    if request.endpoint_type != BROKERS {
+        let code = match request.endpoint_type {
+            CONTROLLERS => MISMATCHED_ENDPOINT_TYPE,
+            _ => UNSUPPORTED_ENDPOINT_TYPE,
+        };
+        let message =
+            format!("This is a broker, not an endpoint of type {}", request.endpoint_type);
+        return response.with_error_code(code).with_error_message(Some(text(message)));
+    }
+    if request.include_cluster_authorized_operations {
+        let may_describe = broker.allows(call, Operation::Describe, Resource::Cluster);
+        response.cluster_authorized_operations =
+            if may_describe { broker.authorized_operations(call, Resource::Cluster) } else { 0 };
+    }
+    let told = broker.metadata.until(|view| !view.brokers.is_empty());
+    tokio::time::timeout(FIRST_UPDATE_WAIT, told).await.ok();
+
+    let view = broker.metadata.view();
+    let brokers = view.brokers.values().filter_map(|info| {
+        let address = info.address(&call.listener)?;
+        let broker = DescribeClusterBroker::default()
+            .with_broker_id(info.id.wire())
+            .with_host(text(&address.host))
+            .with_port(address.port.into())
+            .with_rack(info.rack.as_ref().map(text));
+        Some(broker)
+    });
+    let controller = view.controller.filter(|&id| view.address(id, &call.listener).is_some());
+    response
+        .with_cluster_id(text(&broker.cluster_id))
+        .with_controller_id(controller.unwrap_or(BrokerId::NONE).wire())
+        .with_brokers(brokers.collect())
+}
+
+/// Features came with level 2.7, so a cluster at level 2.4 has none to update.
+async fn update_features(
+    broker: &Broker,
+    call: &Call,
+    _: UpdateFeaturesRequest,
+) -> UpdateFeaturesResponse {
+    let refusal = match broker.authorize(call, Operation::Alter, Resource::Cluster) {
+        Err(code) => Refusal::denied(code),
+        Ok(()) if !broker.controller.is_active() => Refusal::not_controller(),
+        Ok(()) => Refusal::invalid("Feature versioning system is disabled."),
+    };
+    let (code, message) = Refusal::fields::<()>(&Err(refusal));
+    UpdateFeaturesResponse::default().with_error_code(code).with_error_message(message)
+}
