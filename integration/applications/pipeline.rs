@@ -64,7 +64,7 @@ async fn gather(consumer: &mut Consumer) -> Result<Vec<Vec<u8>>> {
                     }
                 }
                 // The partitions are read again from the group's offsets.
-                Event::Revoked(_) => copies.clear(),
+                Event::Revoked(_) | Event::Lost(_) => copies.clear(),
                 Event::Assigned(_) | Event::Delayed(_) => {}
             }
         }

@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 import subprocess
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
@@ -10,8 +11,15 @@ import pytest
 from confluent_kafka import Consumer, Producer
 from kafka.partitioner.default import murmur2
 
-from harness import PATIENCE, ZURAU, Process, Relay, batches_in, wait_until
+from applications import command, group_member
+from harness import PATIENCE, ZURAU, Error, Process, Relay, batches_in, wait_until
 from harness.access import Acl, guarded_cluster, logged_in, login_address, login_settings, set_acls
+from harness.coordinators import Group, Member, started_producer, subscription
+from harness.wire import string
+
+COOPERATIVE = {
+    "partition.assignment.strategy": "org.apache.kafka.clients.consumer.CooperativeStickyAssignor"
+}
 
 
 def properties(kind, settings):
@@ -49,11 +57,11 @@ def values(cluster, topic, partition=0):
 def start_member(tmp_path):
     """Starts console consumers in the group that has the topic's name."""
 
-    def start(cluster, topic, name, settings):
+    def start(cluster, topic, name, settings, *flags):
         member = Process(tmp_path / name)
         cleanup.callback(member.kill)
         settings = {"client.id": name, "heartbeat.interval.ms": 100, **settings}
-        flags = ["--topic", topic, "--group", topic, "--from-beginning"]
+        flags = [*flags, "--topic", topic, "--group", topic, "--from-beginning"]
         flags += ["--bootstrap-server", cluster.bootstrap, *properties("consumer", settings)]
         member.spawn([ZURAU, "console-consumer", *flags])
         return member
@@ -160,6 +168,143 @@ def test_sticky_members_keep_their_partitions_and_hand_over_their_offsets(cluste
         sent += send_to_each(cluster, topic, 6, name)
         wait_until(lambda count=count: len(printed(*members)) >= 6 * count, "the records")
     assert sorted(printed(*members)) == sorted(sent)
+
+
+@pytest.mark.parametrize("leader", ["ours", "theirs"])
+@pytest.mark.parametrize("settings", [COOPERATIVE, {}], ids=["cooperative", "default"])
+def test_we_share_a_group_with_cooperative_librdkafka_whoever_leads(
+    cluster, start_member, tmp_path, leader, settings
+):
+    topic, theirs, ours = cluster.create_topic(partitions=6), Process(tmp_path / "theirs"), []
+    before, sent = {}, []
+    theirs.log_file.touch()
+
+    def read():
+        return printed(*ours) + re.findall(r"^read (.*)$", theirs.log(), re.M)
+
+    with ExitStack() as cleanup:
+        cleanup.callback(theirs.kill)
+        names = ["ours", "theirs", "third"] if leader == "ours" else ["theirs", "ours", "third"]
+        for count, name in enumerate(names, start=1):
+            if name == "theirs":
+                given = ["partition.assignment.strategy=cooperative-sticky", "client.id=theirs"]
+                arguments = ["confluent-kafka", cluster.bootstrap, topic, topic, *given]
+                theirs.spawn(command(group_member, *arguments))
+            else:
+                # Only the commit before a revocation keeps records from being read twice.
+                seldom = {"auto.commit.interval.ms": 600_000}
+                ours.append(start_member(cluster, topic, name, settings | seldom))
+
+            def even(count=count):
+                found = shares(cluster, topic, count) or {}
+                return {len(share) for share in found.values()} == {6 // count} and found
+
+            after = wait_until(even, "the partitions to be divided")
+            assert set().union(*after.values()) == set(range(6))
+            assert all(after[old] <= before[old] for old in before if settings or old == "theirs")
+            before = after
+            sent += send_to_each(cluster, topic, 6, name)
+            wait_until(lambda count=count: len(read()) >= 6 * count, "the records")
+        assert Group(cluster, topic).describe().protocol_data == "cooperative-sticky"
+    assert sorted(read()) == sorted(sent)
+
+
+def listed(topic, partitions):
+    """Partitions as the consumer protocol lists them."""
+    indexes = struct.pack(f">i{len(partitions)}i", len(partitions), *partitions)
+    return struct.pack(">i", 1) + string(topic) + indexes if partitions else bytes(4)
+
+
+class Leader(Member):
+    """A cooperative group's leader, played by the test. The group has one other member."""
+
+    def gather(self, members=2):
+        """Joins, and returns the other member's entry, or its own if it is alone."""
+        protocols = [{"name": "cooperative-sticky", "metadata": subscription(self.group.id)}]
+        joined = self.join(3, protocols=protocols)
+        assert (joined.leader, len(joined.members)) == (self.id, members)
+        return max(joined.members, key=lambda member: member.member_id != self.id)
+
+    def give(self, member, partitions):
+        share = bytes(2) + listed(self.group.id, partitions) + bytes(4)
+        assignments = [{"member_id": member.member_id, "assignment": share}]
+        assert self.call("SyncGroup", 4, assignments=assignments).error_code == Error.NONE
+
+    def gather_when_asked(self):
+        wait_until(lambda: self.heartbeat() == Error.REBALANCE_IN_PROGRESS, "a rebalance")
+        return self.gather()
+
+
+@pytest.fixture
+def leader_of_two(cluster):
+    """The leader of a group that has the name of a topic with two partitions."""
+    leader = Leader(Group(cluster, cluster.create_topic(partitions=2)))
+    leader.give(leader.gather(members=1), [])
+    return leader
+
+
+def test_a_cooperative_member_reads_through_a_rebalance_and_commits_what_it_gives_up(
+    cluster, start_member, leader_of_two
+):
+    leader, topic = leader_of_two, leader_of_two.group.id
+    settings = COOPERATIVE | {"auto.commit.interval.ms": 600_000, "client.rack": "east"}
+    ours = start_member(cluster, topic, "ours", settings, "--max-messages=5")
+    leader.give(leader.gather_when_asked(), [0, 1])
+    sent = send_to_each(cluster, topic, 2, "stable")
+    wait_until(lambda: len(printed(ours)) == 2, "the first records")
+
+    generation = struct.pack(">i", leader.generation)
+    member = leader.gather()
+    assert member.metadata.endswith(listed(topic, [0, 1]) + generation + string("east"))
+    sent += send_to_each(cluster, topic, 2, "rebalancing")
+    wait_until(lambda: len(printed(ours)) == 4, "records while the assignment is held back")
+
+    leader.give(member, [0])
+    member = leader.gather_when_asked()
+    assert listed(topic, [0]) in member.metadata
+    assert leader.group.offsets()[topic, 1] == 2
+
+    # It closes while the coordinator takes no commit.
+    sent += send_to_each(cluster, topic, 2, "last")[:1]
+    wait_until(lambda: len(printed(ours)) == 5, "the last record")
+    leader.give(member, [0])
+    assert ours.wait() == 0, ours.log()
+    assert sorted(printed(ours)) == sorted(sent)
+    assert leader.group.offsets() == {(topic, 0): 3, (topic, 1): 2}
+
+
+def test_a_fenced_member_loses_its_partitions_and_starts_from_the_groups_offsets(
+    cluster, start_member, leader_of_two
+):
+    leader, topic = leader_of_two, leader_of_two.group.id
+    ours = start_member(cluster, topic, "ours", COOPERATIVE | {"auto.commit.interval.ms": 600_000})
+    member = leader.gather_when_asked()
+    leader.give(member, [0])
+    cluster.write(topic, [b"a-0", b"b-0"])
+    wait_until(lambda: len(printed(ours)) == 2, "both records")
+
+    ours.freeze()
+    assert Member(leader.group, id=member.member_id).leave() == Error.NONE
+    leader.give(leader.gather(members=1), [0])
+    assert leader.commit(topic, 1) == Error.NONE
+    ours.thaw()
+    member = leader.gather_when_asked()
+    assert listed(topic, [0]) not in member.metadata
+    leader.give(member, [0])
+    wait_until(lambda: printed(ours) == ["a-0", "b-0", "b-0"], "the uncommitted record again")
+
+
+def test_read_committed_waits_for_an_offset_that_an_open_transaction_commits(cluster, start_member):
+    topic = cluster.create_topic(partitions=2)
+    send_to_each(cluster, topic, 2, "first")
+    producer, group = started_producer(cluster), Group(cluster, topic)
+    assert producer.add_group(group) == producer.commit_offset(group, topic, 1) == Error.NONE
+    ours = start_member(cluster, topic, "ours", {"isolation.level": "read_committed"})
+    wait_until(lambda: printed(ours), "the partition that the transaction leaves alone")
+    producer.finish(commit=True)
+    send_to_each(cluster, topic, 1, "second")
+    wait_until(lambda: "second-0" in printed(ours), "the record after the committed offset")
+    assert printed(ours) == ["first-1", "second-0"]
 
 
 def test_a_member_carries_on_when_its_coordinator_and_leaders_die(new_cluster, start_member):

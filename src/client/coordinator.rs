@@ -60,6 +60,15 @@ impl Coordinator {
         request: &R,
         error_code: impl Fn(&R::Response) -> i16,
     ) -> Result<R::Response, ClusterError> {
+        self.call_by_version(|_| request, error_code).await
+    }
+
+    /// [`Self::call`] with a request that depends on the version that the coordinator serves.
+    pub async fn call_by_version<'a, R: Request + 'a>(
+        &mut self,
+        request: impl Fn(i16) -> &'a R + Copy,
+        error_code: impl Fn(&R::Response) -> i16,
+    ) -> Result<R::Response, ClusterError> {
         let mut backoff = Backoff::new(self.retry_timeout);
         loop {
             let error = match self.call_once(request).await {
@@ -81,7 +90,10 @@ impl Coordinator {
         }
     }
 
-    async fn call_once<R: Request>(&mut self, request: &R) -> Result<R::Response, ClusterError> {
+    async fn call_once<'a, R: Request + 'a>(
+        &mut self,
+        request: impl Fn(i16) -> &'a R,
+    ) -> Result<R::Response, ClusterError> {
         let (broker, mut connection) = match self.connected.take() {
             Some(connected) => connected,
             None => {
@@ -90,8 +102,9 @@ impl Coordinator {
             }
         };
         connection.set_timeout(self.cluster.options().timeout + self.extra_timeout);
-        let response = connection.call(request).await;
-        let response = response.map_err(|error| ClusterError::Failed(broker, error))?;
+        let failed = |error| ClusterError::Failed(broker, error);
+        let version = connection.version_of::<R>().map_err(failed)?;
+        let response = connection.call_at(version, request(version)).await.map_err(failed)?;
         self.connected = Some((broker, connection));
         Ok(response)
     }

@@ -1,6 +1,5 @@
 //! The partition assignors, with which a group's leader divides partitions among the members.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
@@ -16,13 +15,17 @@ pub enum Assignor {
     RoundRobin,
     /// As even as round-robin, but a partition stays with its owner where it can.
     Sticky,
+    /// Sticky, for members that go on reading during a rebalance. A partition that has to move is
+    /// given to nobody. Its owner then gives it up and joins again, and that rebalance places it.
+    CooperativeSticky,
 }
 
 /// What a member sends in JoinGroup.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct MemberSubscription {
     pub topics: BTreeSet<TopicName>,
-    /// The partitions that the member owned in `generation`. Only the sticky assignor sends them.
+    /// The partitions that the member owned in `generation`. Under the sticky assignor it has given
+    /// them up since. Under any other it still reads them.
     pub owned: Vec<TopicPartition>,
     pub generation: Generation,
 }
@@ -39,9 +42,12 @@ impl FromStr for Assignor {
     /// Takes Java's class name or the name on the wire.
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let name = simple_name(name).trim_end_matches("Assignor").to_ascii_lowercase();
-        let mut all = [Self::Range, Self::RoundRobin, Self::Sticky].into_iter();
-        let known = all.find(|assignor| assignor.protocol() == name);
-        known.ok_or("expected RangeAssignor, RoundRobinAssignor or StickyAssignor")
+        let all = [Self::Range, Self::RoundRobin, Self::Sticky, Self::CooperativeSticky];
+        let is_named = |it: &Self| it.protocol() == name || it.protocol().replace('-', "") == name;
+        all.into_iter().find(is_named).ok_or(
+            "expected RangeAssignor, RoundRobinAssignor, StickyAssignor or \
+             CooperativeStickyAssignor",
+        )
     }
 }
 
@@ -51,6 +57,7 @@ impl Assignor {
             Self::Range => "range",
             Self::RoundRobin => "roundrobin",
             Self::Sticky => "sticky",
+            Self::CooperativeSticky => "cooperative-sticky",
         }
     }
 
@@ -69,11 +76,15 @@ impl Assignor {
         let owners = match self {
             Self::Range => range(&topics),
             Self::RoundRobin => round_robin(&topics),
-            Self::Sticky => sticky(&topics, subscriptions),
+            Self::Sticky | Self::CooperativeSticky => sticky(&topics, subscriptions),
         };
+        // A member that no longer subscribes to a topic may still be reading it.
+        let readers = claimants(subscriptions, |_, _| self == Self::CooperativeSticky);
         let mut assignments = vec![Vec::new(); subscriptions.len()];
         for ((topic, index), owner) in partitions(&topics).zip(owners) {
-            assignments[owner].push(topic.name.partition(index));
+            if readers.get(&(topic.name, index)).is_none_or(|&reader| reader == owner) {
+                assignments[owner].push(topic.name.partition(index));
+            }
         }
         assignments
     }
@@ -112,18 +123,28 @@ fn round_robin(topics: &[Topic]) -> Vec<usize> {
     partitions(topics).map(deal).collect()
 }
 
-fn sticky(topics: &[Topic], subscriptions: &[MemberSubscription]) -> Vec<usize> {
-    // If two members claim a partition, the one with the later generation keeps it.
+/// The member that claims each partition, among the claims that `counts` lets through. If two
+/// claim the same, it is the one with the later generation.
+fn claimants(
+    subscriptions: &[MemberSubscription],
+    counts: impl Fn(&MemberSubscription, &TopicPartition) -> bool,
+) -> BTreeMap<(&TopicName, i32), usize> {
     let mut claims = BTreeMap::new();
     for (member, subscription) in subscriptions.iter().enumerate() {
-        for id in subscription.owned.iter().filter(|id| subscription.topics.contains(&id.topic)) {
-            let claim = (subscription.generation, Reverse(member));
-            let best = claims.entry((&id.topic, id.partition)).or_insert(claim);
-            *best = claim.max(*best);
+        for id in subscription.owned.iter().filter(|id| counts(subscription, id)) {
+            let best = claims.entry((&id.topic, id.partition)).or_insert(member);
+            if subscription.generation > subscriptions[*best].generation {
+                *best = member;
+            }
         }
     }
+    claims
+}
+
+fn sticky(topics: &[Topic], subscriptions: &[MemberSubscription]) -> Vec<usize> {
+    let claims = claimants(subscriptions, |member, id| member.topics.contains(&id.topic));
     let mut loads = vec![0usize; subscriptions.len()];
-    let claimant = |(topic, index): (&Topic, i32)| claims.get(&(topic.name, index)).map(|c| c.1.0);
+    let claimant = |(topic, index): (&Topic, i32)| claims.get(&(topic.name, index)).copied();
     let mut owners: Vec<Option<usize>> = partitions(topics).map(claimant).collect();
     owners.iter().flatten().for_each(|&owner| loads[owner] += 1);
 
@@ -217,7 +238,65 @@ mod tests {
         assert_eq!(shown(Assignor::Sticky, &[claim(3), claim(4)], &[2]), ["a-1", "a-0"]);
     }
 
+    #[test]
+    fn a_partition_that_is_still_read_goes_to_nobody_else() {
+        let owned = vec![TopicName::new("a").unwrap().partition(0)];
+        let members = [MemberSubscription { owned, ..subscription("b") }, subscription("a")];
+        assert_eq!(shown(Assignor::CooperativeSticky, &members, &[2]), ["", "a-1"]);
+        assert_eq!(shown(Assignor::Sticky, &members, &[2]), ["", "a-0 a-1"]);
+    }
+
+    /// Rebalances until no member has to give anything up, and returns how many rounds that took.
+    fn settle(members: &mut [MemberSubscription], counts: &PartitionCounts) -> usize {
+        for round in 1..100 {
+            let assignments = Assignor::CooperativeSticky.assign(members, counts);
+            let read: BTreeSet<_> = members.iter().flat_map(|it| it.owned.clone()).collect();
+            let mut revokes = false;
+            for (member, assignment) in members.iter_mut().zip(assignments) {
+                assert!(
+                    assignment.iter().all(|id| member.owned.contains(id) || !read.contains(id))
+                );
+                revokes |= member.owned.iter().any(|id| !assignment.contains(id));
+                member.owned = assignment;
+            }
+            if !revokes {
+                return round;
+            }
+        }
+        panic!("the group never settles");
+    }
+
     proptest! {
+        #[test]
+        fn equal_cooperative_members_are_even_after_two_rounds(
+            sizes in prop::collection::vec(1..9usize, 1..5), a in 1..30, b in 0..30,
+        ) {
+            let (mut members, counts) = (Vec::new(), partition_counts(&[a, b]));
+            for size in sizes {
+                members.resize(size, subscription("a b"));
+                prop_assert!(settle(&mut members, &counts) <= 2);
+                let loads = members.iter().map(|member| member.owned.len());
+                prop_assert_eq!(loads.clone().sum::<usize>(), (a + b) as usize);
+                let (least, most) = loads.minmax().into_option().unwrap();
+                prop_assert!(most - least <= 1);
+            }
+        }
+
+        #[test]
+        fn any_cooperative_members_settle_with_every_partition_read_once(
+            choices in prop::collection::vec(0..6usize, 0..8),
+            sizes in prop::array::uniform3(1..12),
+        ) {
+            let (mut members, counts) = (vec![subscription("a b c")], partition_counts(&sizes));
+            for choice in choices {
+                members.push(subscription(["a", "b", "c", "a b", "b c", "a b c"][choice]));
+                settle(&mut members, &counts);
+                let owned = members.iter().flat_map(|member| &member.owned).collect_vec();
+                prop_assert!(owned.iter().all_unique());
+                prop_assert_eq!(owned.len(), sizes.iter().sum::<i32>() as usize);
+            }
+        }
+
         #[test]
         fn sticky_moves_only_what_a_newcomer_needs(members in 1..8usize, a in 1..30, b in 0..30) {
             let partition_counts = partition_counts(&[a, b]);

@@ -15,6 +15,8 @@ pub struct ConsumerConfig {
     pub group_instance_id: Option<String>,
     /// In order of preference.
     pub assignors: Vec<Assignor>,
+    /// Told to the group's leader, whose assignor may prefer partitions with a replica there.
+    pub rack: Option<String>,
     pub session_timeout: Duration,
     pub heartbeat_interval: Duration,
     pub max_poll_interval: Duration,
@@ -59,7 +61,9 @@ impl ConsumerConfig {
         let config = Self {
             group_id,
             group_instance_id: settings.id("group.instance.id")?,
-            assignors: assignors.unwrap_or_else(|| vec![Assignor::Range]),
+            assignors: assignors
+                .unwrap_or_else(|| vec![Assignor::Range, Assignor::CooperativeSticky]),
+            rack: settings.id("client.rack")?,
             session_timeout: settings.millis("session.timeout.ms", 10_000)?,
             heartbeat_interval: settings.millis("heartbeat.interval.ms", 3000)?,
             max_poll_interval: settings.millis("max.poll.interval.ms", 300_000)?,
@@ -85,5 +89,11 @@ impl ConsumerConfig {
             return Err(InvalidSetting::Conflict(conflict));
         }
         Ok(config)
+    }
+
+    /// Whether a member keeps its partitions during a rebalance. It may do so only if the group
+    /// cannot choose an assignor that would give them to others at once.
+    pub(super) fn is_cooperative(&self) -> bool {
+        self.assignors.iter().all(|&assignor| assignor == Assignor::CooperativeSticky)
     }
 }

@@ -1,6 +1,8 @@
 //! The consumer protocol: the bytes that members pass each other through JoinGroup and SyncGroup.
 //!
-//! Later versions only add fields at the end, so any version is read and version 0 is written.
+//! Later versions only add fields at the end, so any version is read. A subscription has its owned
+//! partitions since version 1, their generation since 2, and a rack since 3. An assignment has not
+//! changed since version 0.
 
 use bytes::{BufMut, Bytes};
 use zurau_wire::ids::{Generation, TopicName, TopicPartition};
@@ -11,38 +13,64 @@ use super::Assignor;
 use super::assignor::MemberSubscription;
 
 pub const PROTOCOL_TYPE: &str = "consumer";
-const VERSION: i16 = 0;
+const SUBSCRIPTION_VERSION: i16 = 3;
+const ASSIGNMENT_VERSION: i16 = 0;
 
-pub fn write_subscription(subscription: &MemberSubscription, assignor: Assignor) -> Bytes {
-    let mut bytes = Vec::new();
-    bytes.put_i16(VERSION);
-    bytes.put_count(subscription.topics.len());
-    subscription.topics.iter().for_each(|topic| bytes.put_string(topic));
+pub fn write_subscription(
+    subscription: &MemberSubscription,
+    assignor: Assignor,
+    rack: Option<&str>,
+) -> Bytes {
+    let MemberSubscription { topics, owned, generation } = subscription;
     let mut user_data = Vec::new();
-    if assignor == Assignor::Sticky && !subscription.owned.is_empty() {
-        write_partitions(&mut user_data, &subscription.owned);
-        user_data.put_i32(subscription.generation.0);
+    match assignor {
+        Assignor::Sticky if !owned.is_empty() => {
+            write_partitions(&mut user_data, owned);
+            user_data.put_i32(generation.0);
+        }
+        // Java leaders that do not know version 2 look for the generation here.
+        Assignor::CooperativeSticky => user_data.put_i32(generation.0),
+        _ => {}
     }
+    let mut bytes = Vec::new();
+    bytes.put_i16(SUBSCRIPTION_VERSION);
+    bytes.put_count(topics.len());
+    topics.iter().for_each(|topic| bytes.put_string(topic));
     bytes.put_sized(&user_data);
+    write_partitions(&mut bytes, if assignor == Assignor::Sticky { &[] } else { owned });
+    bytes.put_i32(generation.0);
+    bytes.put_nullable_string(rack);
     bytes.into()
 }
 
-/// Skips invalid topic names, and user data that is not in the sticky assignor's format.
-pub fn read_subscription(bytes: &[u8]) -> Result<MemberSubscription, Unreadable> {
+/// Skips invalid topic names and user data of an unknown format. The fields after the user data
+/// may be missing, because some clients name a version whose fields they do not write.
+pub fn read_subscription(
+    bytes: &[u8],
+    assignor: Assignor,
+) -> Result<MemberSubscription, Unreadable> {
     let mut fields = Reader(bytes);
-    fields.i16()?;
+    let version = fields.i16()?;
     let names = fields.array(Reader::string)?;
+    let topics = names.into_iter().filter_map(|name| TopicName::new(name).ok()).collect();
+    // Java's cooperative members put the generation alone here. Those of librdkafka, and all sticky
+    // members, put their partitions before it.
     let mut user_data = Reader(fields.bytes()?);
-    Ok(MemberSubscription {
-        topics: names.into_iter().filter_map(|name| TopicName::new(name).ok()).collect(),
-        owned: user_data.partitions().unwrap_or_default(),
-        generation: user_data.i32().map_or(Generation::NONE, Generation),
-    })
+    let has_partitions = user_data.0.len() != size_of::<i32>() || assignor == Assignor::Sticky;
+    let previous = if has_partitions { user_data.partitions().ok() } else { None };
+    let owned = if version >= 1 { fields.partitions().ok() } else { None };
+    let generation = if version >= 2 { fields.i32().ok().filter(|&it| it >= 0) } else { None };
+    let (owned, generation) = match assignor {
+        Assignor::Sticky => (previous, user_data.i32().ok()),
+        _ => (owned, generation.or(user_data.i32().ok())),
+    };
+    let generation = generation.map_or(Generation::NONE, Generation);
+    Ok(MemberSubscription { topics, owned: owned.unwrap_or_default(), generation })
 }
 
 pub fn write_assignment(partitions: &[TopicPartition]) -> Bytes {
     let mut bytes = Vec::new();
-    bytes.put_i16(VERSION);
+    bytes.put_i16(ASSIGNMENT_VERSION);
     write_partitions(&mut bytes, partitions);
     bytes.put_sized(&[]);
     bytes.into()
@@ -72,17 +100,44 @@ fn write_partitions(bytes: &mut Vec<u8>, partitions: &[TopicPartition]) {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_sticky_member_tells_its_partitions_and_generation_as_java_does() {
+    const TOPICS: &[u8] = b"\0\0\0\x01\0\x01t";
+    const OWNED: &[u8] = b"\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x02";
+    const GENERATION: &[u8] = b"\0\0\0\x09";
+
+    fn subscription() -> MemberSubscription {
         let topic = TopicName::new("t").unwrap();
-        let subscription = MemberSubscription {
+        MemberSubscription {
             owned: vec![topic.partition(2)],
             topics: [topic].into(),
             generation: Generation(9),
-        };
-        let bytes = write_subscription(&subscription, Assignor::Sticky);
-        let user_data = b"\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x02\0\0\0\x09";
-        assert_eq!(bytes, [&b"\0\0\0\0\0\x01\0\x01t\0\0\0\x13"[..], user_data].concat());
-        assert_eq!(read_subscription(&bytes), Ok(subscription));
+        }
+    }
+
+    #[test]
+    fn a_sticky_member_tells_its_partitions_and_generation_as_java_does() {
+        let bytes = write_subscription(&subscription(), Assignor::Sticky, None);
+        let start = [TOPICS, b"\0\0\0\x13", OWNED, GENERATION].concat();
+        assert_eq!(bytes, [b"\0\x03", &start[..], &[0; 4], GENERATION, b"\xff\xff"].concat());
+        for bytes in [bytes.to_vec(), [b"\0\0", &start[..]].concat()] {
+            assert_eq!(read_subscription(&bytes, Assignor::Sticky), Ok(subscription()));
+        }
+    }
+
+    #[test]
+    fn a_cooperative_member_is_understood_wherever_it_puts_its_generation() {
+        let java = [b"\0\0\0\x04", GENERATION].concat();
+        let librdkafka = [b"\0\0\0\x13", OWNED, GENERATION].concat();
+        let newest = [b"\0\x03", TOPICS, &java, OWNED, GENERATION, b"\0\x01r"].concat();
+        let assignor = Assignor::CooperativeSticky;
+        assert_eq!(write_subscription(&subscription(), assignor, Some("r")), newest);
+        for bytes in [
+            newest,
+            [b"\0\x01", TOPICS, &java, OWNED].concat(),
+            [b"\0\x01", TOPICS, &librdkafka, OWNED].concat(),
+            [b"\0\x02", TOPICS, &[0xff; 4], OWNED, GENERATION].concat(),
+            [b"\0\x02", TOPICS, &java, OWNED, &[0xff; 4]].concat(),
+        ] {
+            assert_eq!(read_subscription(&bytes, assignor), Ok(subscription()));
+        }
     }
 }

@@ -26,7 +26,7 @@ use zurau_wire::record::{Batch, BatchHeader, Batches, Corrupt, Outcome, Record, 
 
 use super::{ConsumerConfig, ConsumerError, Event, Group, Offsets, Start};
 use crate::Connection;
-use crate::admin::{Admin, OffsetSpec};
+use crate::admin::{Admin, IsolationLevel, OffsetSpec};
 use crate::cluster::{Cluster, ClusterError, Topics};
 
 struct Cursor {
@@ -77,10 +77,20 @@ impl Fetcher {
         }
     }
 
-    pub fn assign(&mut self, partitions: impl IntoIterator<Item = TopicPartition>) {
+    /// The other partitions keep their positions.
+    pub fn add(&mut self, partitions: &[TopicPartition]) {
         let fresh =
             || Cursor { position: Start::Committed, fetched_to: Offset::NONE, leader: None };
-        self.cursors = partitions.into_iter().map(|id| (id, fresh())).collect();
+        self.cursors.extend(partitions.iter().map(|id| (id.clone(), fresh())));
+        if !partitions.is_empty() {
+            self.discard();
+        }
+    }
+
+    pub fn remove(&mut self, partitions: &[TopicPartition]) {
+        for id in partitions {
+            self.cursors.remove(id);
+        }
         self.discard();
     }
 
@@ -297,16 +307,24 @@ async fn look_up(
     config: &ConsumerConfig,
     unresolved: Vec<(TopicPartition, Start)>,
 ) -> Result<Vec<LookupResult>, ConsumerError> {
-    let mut committed = Offsets::new();
-    if let Some(group) = &config.group_id
-        && unresolved.iter().any(|(_, start)| *start == Start::Committed)
-    {
-        committed = Group::new(&cluster, group).committed().await?;
+    let (mut committed, mut unstable) = (Offsets::new(), HashSet::new());
+    let resuming = unresolved.iter().filter(|(_, start)| *start == Start::Committed);
+    let resuming = resuming.map(|(id, _)| id).collect_vec();
+    if let Some(group) = config.group_id.as_ref().filter(|_| !resuming.is_empty()) {
+        let mut group = Group::new(&cluster, group);
+        match config.isolation {
+            IsolationLevel::ReadCommitted => {
+                (committed, unstable) = group.stable(&resuming).await?
+            }
+            IsolationLevel::ReadUncommitted => committed = group.committed().await?,
+        }
     }
     let (mut offsets, mut questions) = (Offsets::new(), BTreeMap::new());
     for (id, start) in &unresolved {
         match (*start, committed.get(id), config.auto_offset_reset) {
             (Start::Offset(_), ..) => {}
+            // The next lookup asks again.
+            _ if unstable.contains(id) => {}
             (Start::Committed, Some(&offset), _) => drop(offsets.insert(id.clone(), offset)),
             (Start::Committed, None, None) => return Err(ConsumerError::NoOffset(id.clone())),
             (Start::At(position), ..) | (Start::Committed, None, Some(position)) => {

@@ -16,14 +16,16 @@ pub fn consumer_protocol(data: &[u8]) -> Option<()> {
             sorted(read_assignment(&write_assignment(&assignment)).unwrap()).eq(sorted(assignment))
         );
     });
-    let subscription = read_subscription(data).map(|subscription| {
-        let again =
-            read_subscription(&write_subscription(&subscription, Assignor::Sticky)).unwrap();
+    let subscriptions = [Assignor::Sticky, Assignor::CooperativeSticky].map(|assignor| {
+        let subscription = read_subscription(data, assignor).ok()?;
+        let bytes = write_subscription(&subscription, assignor, None);
+        let again = read_subscription(&bytes, assignor).unwrap();
         assert!(subscription.owned.is_empty() || again.generation == subscription.generation);
         assert_eq!(again.topics, subscription.topics);
         assert!(sorted(again.owned).eq(sorted(subscription.owned)));
+        Some(())
     });
-    assignment.or(subscription).ok()
+    assignment.ok().or(subscriptions[0])
 }
 
 pub fn consumer_protocol_seeds() -> Vec<Vec<u8>> {
@@ -33,6 +35,7 @@ pub fn consumer_protocol_seeds() -> Vec<Vec<u8>> {
         MemberSubscription { owned, topics: [a, b].into(), generation: Generation(9) };
     vec![
         write_assignment(&subscription.owned).into(),
-        write_subscription(&subscription, Assignor::Sticky).into(),
+        write_subscription(&subscription, Assignor::Sticky, None).into(),
+        write_subscription(&subscription, Assignor::CooperativeSticky, Some("rack")).into(),
     ]
 }

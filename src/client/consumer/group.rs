@@ -1,6 +1,6 @@
 //! A consumer group as its coordinator keeps it: its offsets, its members, and their removal.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use futures_util::future::try_join_all;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
@@ -10,9 +10,10 @@ use kafka_protocol::messages::offset_commit_request::{
 use kafka_protocol::messages::offset_delete_request::{
     OffsetDeleteRequestPartition, OffsetDeleteRequestTopic,
 };
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::{
     DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest, OffsetCommitRequest,
-    OffsetDeleteRequest, OffsetFetchRequest,
+    OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
 };
 use serde::Serialize;
 use zurau_wire::ids::{Address, BrokerId, Generation, Offset, TopicPartition};
@@ -23,6 +24,9 @@ use crate::admin::PerPartition;
 use crate::cluster::{Cluster, ClusterError, Topics};
 use crate::coordinator::{Coordinator, first_error};
 use crate::flatten;
+
+/// The first version of OffsetFetch with `require_stable`.
+const REQUIRE_STABLE_VERSION: i16 = 7;
 
 /// For each partition, the offset of the next record to read.
 pub type Offsets = BTreeMap<TopicPartition, Offset>;
@@ -152,6 +156,42 @@ impl Group {
         let topics = response.topics.iter().map(|topic| (topic.name.as_str(), &topic.partitions));
         let offsets = flatten(topics, |entry| (entry.partition_index, entry.committed_offset));
         Ok(offsets.filter_map(|(id, offset)| Some((id, Offset::known(offset)?))).collect())
+    }
+
+    /// The offsets of these partitions, and apart from them the partitions for which an open
+    /// transaction has committed an offset. Brokers before Kafka 2.5 do not tell of those.
+    pub(super) async fn stable(
+        &mut self,
+        partitions: &[&TopicPartition],
+    ) -> Result<(Offsets, HashSet<TopicPartition>), ClusterError> {
+        let topics =
+            by_topic(partitions.iter().map(|&id| (id, id.partition))).map(|(name, list)| {
+                OffsetFetchRequestTopic::default().with_name(name).with_partition_indexes(list)
+            });
+        let old = OffsetFetchRequest::default()
+            .with_group_id(self.0.id())
+            .with_topics(Some(topics.collect()));
+        let new = old.clone().with_require_stable(true);
+        let request = |version| if version >= REQUIRE_STABLE_VERSION { &new } else { &old };
+        let unstable_code = ErrorCode::UnstableOffsetCommit.code();
+        let response = self.0.call_by_version(request, |response: &OffsetFetchResponse| {
+            let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
+            let codes = partitions.map(|it| it.error_code).filter(|&code| code != unstable_code);
+            first_error([response.error_code].into_iter().chain(codes))
+        });
+        let response = response.await?;
+        let topics = response.topics.iter().map(|topic| (topic.name.as_str(), &topic.partitions));
+        let entries =
+            flatten(topics, |it| (it.partition_index, (it.error_code, it.committed_offset)));
+        let (mut offsets, mut unstable) = (Offsets::new(), HashSet::new());
+        for (id, (code, offset)) in entries {
+            if code == unstable_code {
+                unstable.insert(id);
+            } else if let Some(offset) = Offset::known(offset) {
+                offsets.insert(id, offset);
+            }
+        }
+        Ok((offsets, unstable))
     }
 
     /// Sets the offsets of a group that has no members.

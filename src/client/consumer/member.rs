@@ -6,11 +6,17 @@
 //!   exceeds `max.poll.interval.ms`.
 //! - Revoking: keeps heartbeating while the consumer commits its last offsets.
 //!
-//! It never rejoins before the consumer has released its partitions, so the next owner starts from
-//! the last commit. A fatal error or a closed consumer ends the task, which leaves the group.
+//! An eager member revokes all its partitions before it joins. A cooperative one reads on while it
+//! joins, then revokes those that its new assignment lacks, and if there were any, joins again at
+//! once. A member that the coordinator has fenced has lost all its partitions.
+//!
+//! It never rejoins before the consumer has released what is revoked or lost, so the next owner
+//! starts from the last commit. A fatal error or a closed consumer ends the task, which leaves the
+//! group.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,15 +27,16 @@ use kafka_protocol::messages::{
     HeartbeatRequest, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, SyncGroupRequest,
 };
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use zurau_wire::ids::{Generation, TopicName, TopicPartition};
 use zurau_wire::protocol::{self, ErrorCode, StrBytes};
 
 use super::assignor::{MemberSubscription, PartitionCounts};
+use super::commits::{Reply, Standing};
 use super::consumer_protocol::{self, PROTOCOL_TYPE};
 use super::group::ConsumerGroupMetadata;
-use super::{Assignor, ConsumerConfig, ConsumerError, Reply};
+use super::{Assignor, ConsumerConfig, ConsumerError};
 use crate::cluster::{Cluster, ClusterError, Topics};
 use crate::coordinator::Coordinator;
 
@@ -46,9 +53,10 @@ pub enum Subscription {
 
 /// What the task tells its consumer.
 pub(super) enum MemberEvent {
-    Assigned(ConsumerGroupMetadata, Vec<TopicPartition>),
+    Assigned(Vec<TopicPartition>),
     /// The task rejoins once the consumer uses or drops the reply, which is after its last commit.
-    Revoked(Reply),
+    Revoked(Vec<TopicPartition>, Reply),
+    Lost(Vec<TopicPartition>, Reply),
     Delayed(ClusterError),
     Failed(ConsumerError),
 }
@@ -63,7 +71,12 @@ pub(super) struct Member {
     coordinator: Coordinator,
     events: mpsc::Sender<MemberEvent>,
     last_poll: LastPoll,
+    standing: watch::Sender<Standing>,
+    /// Its generation is `NONE` from when the member is fenced until it has joined again.
     group_metadata: ConsumerGroupMetadata,
+    /// The partitions that the consumer reads.
+    owned: BTreeSet<TopicPartition>,
+    /// The subscribed topics, and the last assignment with its generation.
     join_metadata: MemberSubscription,
     /// Set on the leader: all members' topics, and the partition counts that it assigned from.
     assigned_topics: Option<(Vec<TopicName>, PartitionCounts)>,
@@ -77,6 +90,7 @@ impl Member {
         subscription: Subscription,
         events: mpsc::Sender<MemberEvent>,
         last_poll: LastPoll,
+        standing: watch::Sender<Standing>,
     ) -> Self {
         let coordinator = Coordinator::of_group(cluster.clone(), group, COORDINATOR_RETRY_TIMEOUT);
         let instance_id = config.group_instance_id.as_ref().map(protocol::text);
@@ -91,7 +105,9 @@ impl Member {
             coordinator,
             events,
             last_poll,
+            standing,
             group_metadata,
+            owned: BTreeSet::new(),
             join_metadata,
             assigned_topics: None,
         }
@@ -111,6 +127,11 @@ impl Member {
 
     async fn rebalance_loop(&mut self) -> Result<Infallible, ConsumerError> {
         loop {
+            let is_rejoining = !self.owned.is_empty() && !self.is_fenced();
+            self.standing.send_modify(|standing| standing.is_rejoining = is_rejoining);
+            if !self.owned.is_empty() && self.is_fenced() {
+                self.release(MemberEvent::Lost, self.owned.iter().cloned().collect()).await;
+            }
             match self.join().await {
                 Err(ConsumerError::Cluster(error)) => {
                     self.recover(error).await?;
@@ -118,20 +139,55 @@ impl Member {
                 }
                 other => other?,
             }
-            let _ = self
-                .events
-                .send(MemberEvent::Assigned(
-                    self.group_metadata.clone(),
-                    self.join_metadata.owned.clone(),
-                ))
-                .await;
-            self.heartbeat_until_rebalance().await?;
+            let group_metadata = self.group_metadata.clone();
+            self.standing.send_replace(Standing { group_metadata, is_rejoining: false });
 
-            let (reply, mut done) = oneshot::channel();
-            let _ = self.events.send(MemberEvent::Revoked(reply)).await;
-            while timeout(self.config.heartbeat_interval, &mut done).await.is_err() {
-                // The result does not matter: this only keeps the session alive until the rejoin.
-                let _ = self.heartbeat().await;
+            let assignment: BTreeSet<_> = self.join_metadata.owned.iter().cloned().collect();
+            let added: Vec<_> = assignment.difference(&self.owned).cloned().collect();
+            let revoked: Vec<_> = self.owned.difference(&assignment).cloned().collect();
+            self.owned.extend(assignment);
+            self.tell(MemberEvent::Assigned(added)).await;
+            if !revoked.is_empty() {
+                self.release(MemberEvent::Revoked, revoked).await;
+                continue;
+            }
+            self.heartbeat_until_rebalance().await?;
+            if !self.config.is_cooperative() && !self.is_fenced() {
+                self.release(MemberEvent::Revoked, self.owned.iter().cloned().collect()).await;
+            }
+        }
+    }
+
+    fn is_fenced(&self) -> bool {
+        self.group_metadata.generation == Generation::NONE
+    }
+
+    /// Waits until the consumer has stopped reading these partitions, and has committed.
+    async fn release(
+        &mut self,
+        event: fn(Vec<TopicPartition>, Reply) -> MemberEvent,
+        partitions: Vec<TopicPartition>,
+    ) {
+        for id in &partitions {
+            self.owned.remove(id);
+        }
+        let (reply, done) = oneshot::channel();
+        self.tell(event(partitions, reply)).await;
+        self.heartbeat_during(done).await;
+    }
+
+    async fn tell(&mut self, event: MemberEvent) {
+        let events = self.events.clone();
+        self.heartbeat_during(events.send(event)).await;
+    }
+
+    /// Keeps the session alive while waiting for a consumer that is busy.
+    async fn heartbeat_during(&mut self, wait: impl Future) {
+        let mut wait = pin!(wait);
+        while timeout(self.config.heartbeat_interval, &mut wait).await.is_err() {
+            if let Err(error) = self.heartbeat().await {
+                // The next request meets a fatal error again.
+                let _ = self.recover(error).await;
             }
         }
     }
@@ -139,8 +195,12 @@ impl Member {
     /// Prepares for the next attempt after an error, or returns the error if it is fatal.
     async fn recover(&mut self, error: ClusterError) -> Result<(), ClusterError> {
         match error.code() {
-            Some(ErrorCode::RebalanceInProgress | ErrorCode::IllegalGeneration) => {}
-            Some(ErrorCode::UnknownMemberId) => self.group_metadata.member_id = StrBytes::default(),
+            Some(ErrorCode::RebalanceInProgress) => {}
+            Some(ErrorCode::IllegalGeneration) => self.group_metadata.generation = Generation::NONE,
+            Some(ErrorCode::UnknownMemberId) => {
+                self.group_metadata.member_id = StrBytes::default();
+                self.group_metadata.generation = Generation::NONE;
+            }
             _ if error.is_retriable() => {
                 let _ = self.events.try_send(MemberEvent::Delayed(error));
                 sleep(self.config.retry_backoff).await;
@@ -172,10 +232,17 @@ impl Member {
     }
 
     async fn join_group(&mut self) -> Result<JoinGroupResponse, ClusterError> {
+        let current = MemberSubscription {
+            topics: self.join_metadata.topics.clone(),
+            owned: self.owned.iter().cloned().collect(),
+            generation: self.group_metadata.generation,
+        };
         let protocols = self.config.assignors.iter().map(|&assignor| {
+            let told = if assignor == Assignor::Sticky { &self.join_metadata } else { &current };
+            let rack = self.config.rack.as_deref();
             JoinGroupRequestProtocol::default()
                 .with_name(protocol::text(assignor.protocol()))
-                .with_metadata(consumer_protocol::write_subscription(&self.join_metadata, assignor))
+                .with_metadata(consumer_protocol::write_subscription(told, assignor, rack))
         });
         let mut request = JoinGroupRequest::default()
             .with_group_id(self.coordinator.id())
@@ -210,8 +277,9 @@ impl Member {
             let instance = member.group_instance_id.clone();
             (instance.is_none(), instance, member.member_id.clone())
         });
-        let subscriptions =
-            members.iter().map(|member| consumer_protocol::read_subscription(&member.metadata));
+        let subscriptions = members
+            .iter()
+            .map(|member| consumer_protocol::read_subscription(&member.metadata, assignor));
         let subscriptions = subscriptions.collect::<Result<Vec<_>, _>>()?;
         let topics: BTreeSet<_> =
             subscriptions.iter().flat_map(|join_metadata| &join_metadata.topics).cloned().collect();

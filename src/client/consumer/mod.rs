@@ -1,9 +1,10 @@
 //! A consumer with the behaviour and the settings of Java's, and the administration of groups.
 //!
 //! The [`fetcher`] reads whatever is assigned. Under a subscription, a [`member`] task decides what
-//! that is. Commits go through one more task, which keeps them in order.
+//! that is. The [`commits`] go through one more task, which keeps them in order.
 
 mod assignor;
+mod commits;
 mod config;
 mod consumer_protocol;
 mod fetcher;
@@ -14,7 +15,7 @@ mod member;
 
 use std::sync::Arc;
 
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 use zurau_wire::ids::{Offset, TopicPartition};
@@ -23,6 +24,7 @@ use zurau_wire::protocol::fields::Unreadable;
 use zurau_wire::record::Corrupt;
 
 pub use self::assignor::Assignor;
+use self::commits::{Commits, Reply, Standing};
 pub use self::config::ConsumerConfig;
 pub use self::fetcher::Fetched;
 use self::fetcher::Fetcher;
@@ -47,11 +49,15 @@ pub enum Start {
 
 pub enum Event {
     Records(Fetched),
-    /// The group assigned these partitions. A caller that stores offsets elsewhere should seek now.
+    /// A rebalance has added these partitions, which may be none. A caller that stores offsets
+    /// elsewhere should seek now.
     Assigned(Vec<TopicPartition>),
     /// These partitions are given up at the next poll. A caller that commits manually should do so
     /// now.
     Revoked(Vec<TopicPartition>),
+    /// The coordinator has fenced the consumer, so others may already be reading these partitions.
+    /// They are given up at the next poll, and the consumer joins again.
+    Lost(Vec<TopicPartition>),
     /// A broker or coordinator is unavailable, and the consumer keeps retrying.
     Delayed(ClusterError),
 }
@@ -78,24 +84,19 @@ pub enum ConsumerError {
     Unreadable(#[from] Unreadable),
 }
 
-/// Takes the outcome of a commit.
-type Reply = oneshot::Sender<Result<(), ClusterError>>;
-
 pub struct Consumer {
     config: Arc<ConsumerConfig>,
     fetcher: Fetcher,
     membership: Option<Membership>,
-    group_metadata: ConsumerGroupMetadata,
-    /// The queue of the commit task. It holds one commit besides the one in flight.
-    commits: Option<mpsc::Sender<(ConsumerGroupMetadata, Offsets, Reply)>>,
+    commits: Option<Commits>,
     last_auto_commit: Instant,
 }
 
 struct Membership {
     events: mpsc::Receiver<MemberEvent>,
     last_poll: LastPoll,
-    /// Present from [`Event::Revoked`] until the next poll.
-    revoked: Option<Reply>,
+    /// Present from [`Event::Revoked`] or [`Event::Lost`] until the next poll.
+    revoked: Option<(Vec<TopicPartition>, Reply)>,
     task: JoinHandle<()>,
 }
 
@@ -115,22 +116,18 @@ impl Consumer {
         config: ConsumerConfig,
         partitions: Vec<TopicPartition>,
     ) -> Self {
-        let commits = config.group_id.as_ref().map(|id| {
-            let (commits, mut queue) = mpsc::channel::<(ConsumerGroupMetadata, Offsets, Reply)>(1);
-            let mut group = Group::new(&cluster, id);
-            tokio::spawn(async move {
-                while let Some((group_metadata, offsets, reply)) = queue.recv().await {
-                    let _ = reply.send(group.commit_from(group_metadata, &offsets).await);
-                }
-            });
-            commits
-        });
+        let (mut consumer, _) = Self::new(cluster, config);
+        consumer.fetcher.add(&partitions);
+        consumer
+    }
+
+    fn new(cluster: Cluster, config: ConsumerConfig) -> (Self, watch::Sender<Standing>) {
+        let group_metadata = ConsumerGroupMetadata::non_member();
+        let (standing, watched) = watch::channel(Standing { group_metadata, is_rejoining: false });
+        let commits = config.group_id.as_ref().map(|id| commits::start(&cluster, id, watched));
         let config = Arc::new(config);
-        let mut fetcher = Fetcher::new(cluster, config.clone());
-        fetcher.assign(partitions);
-        let (group_metadata, last_auto_commit) =
-            (ConsumerGroupMetadata::non_member(), Instant::now());
-        Self { config, fetcher, membership: None, group_metadata, commits, last_auto_commit }
+        let (fetcher, last_auto_commit) = (Fetcher::new(cluster, config.clone()), Instant::now());
+        (Self { config, fetcher, membership: None, commits, last_auto_commit }, standing)
     }
 
     /// Joins the group of `group.id`, and reads what that assigns.
@@ -140,13 +137,19 @@ impl Consumer {
         subscription: Subscription,
     ) -> Result<Self, ConsumerError> {
         let group = config.group_id.clone().ok_or(ConsumerError::NoGroup)?;
-        let mut consumer = Self::assign(cluster.clone(), config, Vec::new());
+        let (mut consumer, standing) = Self::new(cluster.clone(), config);
         let (sender, events) = mpsc::channel(4);
         let (config, last_poll) = (consumer.config.clone(), LastPoll::default());
-        let member = Member::new(cluster, config, &group, subscription, sender, last_poll.clone());
+        let member =
+            Member::new(cluster, config, &group, subscription, sender, last_poll.clone(), standing);
         let task = tokio::spawn(member.run());
         consumer.membership = Some(Membership { events, last_poll, revoked: None, task });
         Ok(consumer)
+    }
+
+    /// The partitions that are being read.
+    pub fn assignment(&self) -> Vec<TopicPartition> {
+        self.fetcher.assignment()
     }
 
     pub fn seek(&mut self, partition: &TopicPartition, to: Start) -> Result<(), ConsumerError> {
@@ -176,8 +179,7 @@ impl Consumer {
             if interval.is_some() && next_commit <= Instant::now() {
                 // Nothing waits for it. If it fails or the queue is full, the next commit covers it.
                 if let Some(commits) = &self.commits {
-                    let (member, reply) = (self.group_metadata.clone(), oneshot::channel().0);
-                    let _ = commits.try_send((member, self.positions(), reply));
+                    let _ = commits.try_send((self.positions(), oneshot::channel().0));
                 }
                 // The added backoff lets records through even with `auto.commit.interval.ms=0`.
                 self.last_auto_commit = Instant::now() + self.config.retry_backoff;
@@ -199,27 +201,27 @@ impl Consumer {
     }
 
     fn on_member_event(&mut self, events: MemberEvent) -> Result<Event, ConsumerError> {
-        match events {
-            MemberEvent::Assigned(group_metadata, partitions) => {
-                self.group_metadata = group_metadata;
-                self.fetcher.assign(partitions);
-                Ok(Event::Assigned(self.fetcher.assignment()))
+        let (event, revoked) = match events {
+            MemberEvent::Assigned(partitions) => {
+                self.fetcher.add(&partitions);
+                (Event::Assigned(partitions), None)
             }
-            MemberEvent::Revoked(reply) => {
-                if let Some(membership) = &mut self.membership {
-                    membership.revoked = Some(reply);
-                }
-                Ok(Event::Revoked(self.fetcher.assignment()))
-            }
-            MemberEvent::Delayed(error) => Ok(Event::Delayed(error)),
+            MemberEvent::Revoked(ids, reply) => (Event::Revoked(ids.clone()), Some((ids, reply))),
+            MemberEvent::Lost(ids, reply) => (Event::Lost(ids.clone()), Some((ids, reply))),
+            MemberEvent::Delayed(error) => (Event::Delayed(error), None),
             MemberEvent::Failed(error) => {
-                self.fetcher.assign([]);
-                Err(error)
+                self.fetcher.remove(&self.assignment());
+                return Err(error);
             }
+        };
+        if let Some(membership) = &mut self.membership {
+            membership.revoked = revoked;
         }
+        Ok(event)
     }
 
-    /// Gives up the partitions, and lets the member rejoin once their offsets are committed.
+    /// Gives up the partitions, and lets the member rejoin once their offsets are committed. For
+    /// lost partitions the coordinator decides whether that is still allowed.
     async fn release_revoked(&mut self) {
         let Some(Membership { revoked: revoked @ Some(_), .. }) = &mut self.membership else {
             return;
@@ -228,17 +230,18 @@ impl Consumer {
             (Some(commits), Some(_)) => commits.reserve().await.ok(),
             _ => None,
         };
-        if let (Some(reply), Some(place)) = (revoked.take(), place) {
-            place.send((self.group_metadata.clone(), self.fetcher.positions(), reply));
+        let Some((partitions, reply)) = revoked.take() else { return };
+        if let Some(place) = place {
+            place.send((self.fetcher.positions(), reply));
         }
-        self.fetcher.assign([]);
+        self.fetcher.remove(&partitions);
     }
 
     /// Commits these offsets, usually [`Self::positions`], and waits for the coordinator.
     pub async fn commit(&self, offsets: Offsets) -> Result<(), ConsumerError> {
         let commits = self.commits.as_ref().ok_or(ConsumerError::NoGroup)?;
         let (reply, outcome) = oneshot::channel();
-        let _ = commits.send((self.group_metadata.clone(), offsets, reply)).await;
+        let _ = commits.send((offsets, reply)).await;
         Ok(outcome.await.expect("the committing task lives as long as its queue")?)
     }
 

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use indexmap::IndexMap;
 use tokio::time::Instant;
 use zurau_wire::ids::{BrokerId, TopicName, TopicPartition};
-use zurau_wire::protocol::ErrorCode;
+use zurau_wire::protocol::{ErrorCode, TRANSACTION_ABORTABLE};
 use zurau_wire::record::{BatchBuilder, BatchHeader};
 
 use super::config::ProducerConfig;
@@ -269,6 +269,24 @@ impl RecordAccumulator {
         if in_doubt || matches!(error, ProducerError::Fenced) {
             self.fail(error);
         }
+    }
+
+    /// Handles an error from the transaction coordinator, and returns what to tell the caller. It
+    /// is fatal, because the transaction's state is then unknown, unless it says to abort.
+    pub fn on_coordinator_error(&mut self, error: ProducerError) -> ProducerError {
+        if error.code() != Some(TRANSACTION_ABORTABLE) {
+            self.fail(error.clone());
+            return error;
+        }
+        let transaction = self.transaction.get_or_insert_default();
+        transaction.started = true;
+        transaction.failure.get_or_insert(error.clone());
+        let mut unsent = Vec::new();
+        for queue in self.queues().filter(|queue| !queue.added_to_transaction) {
+            unsent.extend(std::iter::from_fn(|| queue.fail_oldest(&error)));
+        }
+        unsent.into_iter().for_each(|completed| self.on_completed(completed));
+        ProducerError::MustAbort(error.into())
     }
 
     /// Fails every batch, and all later calls, with a fatal error.

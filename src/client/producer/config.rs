@@ -6,7 +6,7 @@ use std::time::Duration;
 use zurau_wire::config::Properties;
 use zurau_wire::record::Compression;
 
-use super::partitioner::{self, DefaultPartitioner, Partitioner};
+use super::partitioner::{self, DefaultPartitioner, Partitioner, UniformSticky};
 use crate::settings::{InvalidSetting, Settings};
 
 /// A broker detects duplicates among only this many of a producer's latest batches.
@@ -58,6 +58,11 @@ impl ProducerConfig {
         let max_in_flight = settings
             .take_with("max.in.flight.requests.per.connection", str::parse::<NonZeroUsize>)?;
         let partitioner = settings.take_with("partitioner.class", partitioner::named)?;
+        let default_partitioner: Box<dyn Partitioner> =
+            match settings.take("partitioner.ignore.keys", false)? {
+                true => Box::new(UniformSticky),
+                false => Box::new(DefaultPartitioner),
+            };
         let config = Self {
             acks: acks.unwrap_or(if idempotent { Acks::All } else { Acks::Leader }),
             retries: settings.count("retries", i32::MAX)?,
@@ -76,7 +81,7 @@ impl ProducerConfig {
             idempotence_is_optional: false,
             transactional_id,
             transaction_timeout_ms: settings.count("transaction.timeout.ms", 60_000)?,
-            partitioner: partitioner.unwrap_or_else(|| Box::new(DefaultPartitioner)),
+            partitioner: partitioner.unwrap_or(default_partitioner),
         };
         config.conflict().map_or(Ok(config), |conflict| Err(InvalidSetting::Conflict(conflict)))
     }

@@ -33,7 +33,7 @@ impl Partitioner for DefaultPartitioner {
 }
 
 /// The sticky partition, whatever the key.
-struct UniformSticky;
+pub(super) struct UniformSticky;
 
 impl Partitioner for UniformSticky {
     fn partition(&mut self, _: &ProducerRecord, _: &[bool]) -> Option<i32> {
@@ -91,6 +91,10 @@ mod tests {
         let chosen = |class| named(class).unwrap().partition(&keyed, &[true]);
         assert_eq!(chosen("DefaultPartitioner"), Some(0));
         assert_eq!(chosen("UniformStickyPartitioner"), None);
+
+        let mut settings = [("partitioner.ignore.keys".into(), "true".into())].into();
+        let mut config = crate::producer::ProducerConfig::take_from(&mut settings).unwrap();
+        assert_eq!(config.partitioner.partition(&keyed, &[true]), None);
     }
 
     #[test]

@@ -321,9 +321,13 @@ impl PartitionQueue {
         self.batches.iter().map(|batch| batch.deadline).find(|&deadline| deadline > now)
     }
 
+    pub fn fail_oldest(&mut self, error: &ProducerError) -> Option<Completed> {
+        self.fail_batch(0, error.clone())
+    }
+
     /// Fails every batch. Responses that arrive later are ignored.
     pub fn fail_all(&mut self, error: &ProducerError) {
-        while self.fail_batch(0, error.clone()).is_some() {}
+        while self.fail_oldest(error).is_some() {}
         self.in_flight = 0;
     }
 }

@@ -55,7 +55,7 @@ pub enum ProducerError {
     NoLeader(TopicPartition),
     #[error("A newer producer has this transactional.id, or the transaction timed out")]
     Fenced,
-    #[error("The transaction must be aborted, because a record of it failed. {0}")]
+    #[error("The transaction must be aborted, because a part of it failed. {0}")]
     MustAbort(Box<ProducerError>),
     #[error("The producer was used wrongly: {0}")]
     Misuse(&'static str),
@@ -66,7 +66,7 @@ pub enum ProducerError {
 impl From<ClusterError> for ProducerError {
     fn from(error: ClusterError) -> Self {
         match error.code() {
-            Some(ErrorCode::InvalidProducerEpoch) => Self::Fenced,
+            Some(ErrorCode::InvalidProducerEpoch | ErrorCode::ProducerFenced) => Self::Fenced,
             _ => Self::Cluster(Arc::new(error)),
         }
     }

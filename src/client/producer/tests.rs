@@ -217,3 +217,24 @@ fn a_transaction_survives_a_refusal_by_aborting_but_not_a_doubt() {
     }
     assert!(bench.accumulator.fatal.is_some());
 }
+
+#[test]
+fn an_abortable_error_ends_the_transaction_and_a_fencing_the_producer() {
+    let mut bench = Fixture::new(1, &[("transactional.id", "x")]);
+    let abortable = protocol::outcome(120).unwrap_err();
+    bench.send();
+    let sent = bench.take_after(0);
+    bench.answer(&sent[0], Err(abortable));
+    assert!(matches!(bench.push(None, 1), Err(ProducerError::MustAbort(_))));
+
+    // The same answer to AddPartitionsToTxn fails the records that were waiting for it.
+    bench.accumulator.transaction = Some(Default::default());
+    bench.accumulator.queues().for_each(|queue| queue.added_to_transaction = false);
+    let waiting = bench.send();
+    let told = bench.accumulator.on_coordinator_error(ClusterError::from(abortable).into());
+    assert!(matches!(told, ProducerError::MustAbort(_)));
+    assert!(waiting.outcome().unwrap().is_err() && bench.accumulator.fatal.is_none());
+
+    bench.accumulator.on_coordinator_error(ClusterError::from(ErrorCode::ProducerFenced).into());
+    assert!(matches!(bench.accumulator.fatal, Some(ProducerError::Fenced)));
+}

@@ -86,7 +86,7 @@ pub async fn add_partitions_loop(shared: Arc<Shared>) {
             Ok(()) => {
                 waiting.iter().for_each(|id| accumulator.queue(id).added_to_transaction = true)
             }
-            Err(error) => accumulator.fail(error.into()),
+            Err(error) => drop(accumulator.on_coordinator_error(error.into())),
         });
     }
 }
@@ -203,10 +203,9 @@ impl Producer {
             .ok_or(ProducerError::Misuse("it has no transactional.id"))
     }
 
-    /// Makes an error from the coordinator fatal, because the transaction's state is then unknown.
     fn or_fail<T>(&self, result: Result<T, ClusterError>) -> Result<(), ProducerError> {
-        let result = result.map(drop).map_err(ProducerError::from);
-        result
-            .inspect_err(|error| self.shared.change(|accumulator| accumulator.fail(error.clone())))
+        result.map(drop).map_err(|error| {
+            self.shared.change(|accumulator| accumulator.on_coordinator_error(error.into()))
+        })
     }
 }

@@ -393,8 +393,8 @@ async fn read(
             let reader = scene.readers.entry(name.clone()).or_default();
             match event {
                 Event::Records(fetched) => reader.records += fetched.records().count() as u64,
-                Event::Assigned(partitions) => reader.partitions = Some(partitions),
-                Event::Revoked(_) => reader.partitions = None,
+                Event::Assigned(_) => reader.partitions = Some(consumer.assignment()),
+                Event::Revoked(_) | Event::Lost(_) => reader.partitions = None,
                 Event::Delayed(_) => {}
             }
         });

@@ -137,7 +137,7 @@ apis! {
     UpdateMetadataRequest: served 6, client 6;
     ControlledShutdownRequest: served 3, client 3;
     OffsetCommitRequest: served 9, client 8;
-    OffsetFetchRequest: served 9, client 6;
+    OffsetFetchRequest: served 9, client 7;
     FindCoordinatorRequest: served 6, client 3;
     JoinGroupRequest: served 9, client 6;
     HeartbeatRequest: served 4, client 4;

@@ -262,7 +262,7 @@ impl Printer {
                     last_complaint = error.to_string();
                     say_error!("Warning: {last_complaint}");
                 }
-                Event::Delayed(_) | Event::Assigned(_) | Event::Revoked(_) => {}
+                Event::Delayed(_) | Event::Assigned(_) | Event::Revoked(_) | Event::Lost(_) => {}
             }
         }
         Ok(())

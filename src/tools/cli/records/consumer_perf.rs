@@ -130,14 +130,16 @@ impl Args {
         let [backoff, interval] =
             [self.timeout, self.reporting_interval].map(|ms| Duration::from_millis(ms.into()));
         let (mut progress, mut reported) = (start, start);
-        let (mut last_record, mut join_start) = (start.at, start.at);
+        let (mut last_record, mut join_start) = (start.at, Some(start.at));
         while progress.records < self.messages {
             let event = timeout_at(last_record + backoff, consumer.poll()).await;
             progress.at = Instant::now();
             match event.ok().transpose()? {
                 None => break,
-                Some(Event::Revoked(_)) => join_start = progress.at,
-                Some(Event::Assigned(_)) => progress.joining += progress.at - join_start,
+                Some(Event::Revoked(_) | Event::Lost(_)) => join_start = Some(progress.at),
+                Some(Event::Assigned(_)) => {
+                    progress.joining += progress.at - join_start.take().unwrap_or(progress.at);
+                }
                 Some(Event::Delayed(error)) => say_error!("Warning: {error}"),
                 Some(Event::Records(batch)) => {
                     last_record = progress.at;
