@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import PATIENCE, ZURAU, Error, batch, batches_in, run, wait_until, zurau
+from harness import PATIENCE, ZURAU, Error, Record, batch, batches_in, run, wait_until, zurau
 from harness.access import Acl, guarded_cluster, login_address, login_settings, set_acls
 
 LINES = [b"line %d" % number for number in range(100)]
@@ -145,6 +145,37 @@ def test_partition_offset_and_headers_are_printed(cluster, given, printed):
     run(*kcat, stdin="w\n")
     flags = ["--topic", topic, "--from-beginning", "--max-messages=2", *properties(*given)]
     assert cluster.tool("console-consumer", *flags).stdout == printed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_properties_come_from_files_with_their_spaces_and_flags_beat_them(
+    cluster, tmp_path, encoding
+):
+    topic, reader, formatter = cluster.create_topic(), tmp_path / "reader", tmp_path / "formatter"
+    reader.write_text("parse.key=true\r\n\r\nkey.separator=\\ \r\nnull.marker=a\r\n", encoding)
+    formatter.write_text("print.key=true \nkey.separator=\\t→ \nnull.literal=a\n", encoding)
+    produce(cluster, topic, "--reader-config", reader, "--property=null.marker=~", stdin="a b\nc ~")
+    flags = ["--include", f"{topic}.*", "--from-beginning", "--max-messages=2"]
+    flags += ["--formatter-config", formatter, "--property=null.literal=-"]
+    flags += ["--formatter=org.apache.kafka.tools.consumer.DefaultMessageFormatter"]
+    assert cluster.tool("console-consumer", *flags).stdout == "a\t→ b\nc\t→ -\n"
+
+
+def test_batch_size_counts_bytes_unless_the_other_flag_is_given(cluster):
+    def batches(*flags):
+        topic = cluster.create_topic()
+        produce(cluster, topic, "--batch-size=200", *flags, stdin=TEXT)
+        return [len(list(each)) for each in batches_in(cluster[1].stored_bytes(topic))]
+
+    assert max(batches()) < 20 < max(batches("--max-partition-memory-bytes=9000"))
+
+
+def test_bytes_and_booleans_are_printed_as_java_prints_them(cluster):
+    topic = cluster.create_topic()
+    cluster.write(topic, [Record(b"\x01", key=b"a \\\xfe")])
+    flags = ["--key-deserializer=BytesDeserializer", "--value-deserializer=BooleanDeserializer"]
+    flags += ["--topic", topic, "--from-beginning", "--max-messages=1", "--property=print.key=true"]
+    assert cluster.tool("console-consumer", *flags).stdout == "a \\x5C\\xFE\ttrue\n"
 
 
 @pytest.mark.parametrize(

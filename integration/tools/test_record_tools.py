@@ -1,5 +1,6 @@
 """The console producer and consumer, consumer-groups and the perf tests, as Kafka's behave."""
 
+import base64
 import json
 import re
 import struct
@@ -10,6 +11,7 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 from harness import ZURAU, Record, free_port, wait_until, zurau
+from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, home
 from harness.process import zurau_unread
 from harness.transcript import Transcript
 
@@ -237,6 +239,30 @@ def test_the_formatters_print_both_internal_topics(cluster, background):
         assert ("::Offset" in background.log()) == ("::Offset" in line)
 
 
+def test_the_formatters_of_kafka_3_9_print_json(new_cluster):
+    cluster = new_cluster(size=1)
+    topic, transactional = cluster.create_topic(), "--producer-property=transactional.id=t"
+    cluster.tool("console-producer", "--topic", topic, transactional, stdin="a\n")
+    consume(cluster, topic, "--group=g", "--max-messages=1")
+
+    def records(internal, name, formatter, count):
+        flags = ["--formatter", f"org.apache.kafka.tools.consumer.{formatter}MessageFormatter"]
+        flags += ["--partition", home(name), "--max-messages", count]
+        lines = consume(cluster, internal, *flags).stdout.splitlines()
+        return [json.loads(line) for line in lines]
+
+    [offset] = records(OFFSETS_TOPIC, "g", "Offsets", 3)
+    assert offset["key"] == {"version": 1, "data": {"group": "g", "topic": topic, "partition": 0}}
+    assert offset["value"]["version"] == 3
+    assert list(offset["value"]["data"].items())[:2] == [("offset", 1), ("leaderEpoch", -1)]
+    stable, empty = (it["value"]["data"] for it in records(OFFSETS_TOPIC, "g", "GroupMetadata", 3))
+    assert topic.encode() in base64.b64decode(stable["members"][0]["assignment"])
+    assert (stable["protocol"], empty["protocol"], empty["members"]) == ("range", None, [])
+    new, ongoing = (it["value"]["data"] for it in records(STATE_TOPIC, "t", "TransactionLog", 2))
+    assert (new["transactionStatus"], new["transactionPartitions"]) == (0, None)
+    assert ongoing["transactionPartitions"] == [{"topic": topic, "partitionIds": [0]}]
+
+
 def test_an_exported_plan_of_several_groups_reads_back_however_it_was_saved(cluster, tmp_path):
     topic = topic_with(cluster, [b"x"] * 5)
     reset = ["--reset-offsets", "--group", "订单,a", "--group", "plain"]
@@ -270,3 +296,12 @@ def test_the_perf_tests_send_a_files_payloads_in_transactions_and_count_them(clu
         "consumer-perf-test", *flags, "--messages=301", "--timeout=200", check=False
     )
     assert short.returncode == 1 and "of 301 records came" in short.stderr
+
+
+def test_monotonic_payloads_count_from_zero_at_a_fractional_rate(cluster):
+    topic = cluster.create_topic()
+    flags = ["--topic", topic, "--num-records=3", "--throughput=12.5", "--payload-monotonic"]
+    sent = cluster.tool("producer-perf-test", *flags).stdout
+    assert cluster.values(topic) == [b"0", b"1", b"2"]
+    # The last of the three is due after two intervals.
+    assert float(re.search(r"([\d.]+) records/sec", sent)[1]) <= 3 / (2 / 12.5)

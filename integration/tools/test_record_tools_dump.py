@@ -1,13 +1,15 @@
 """dump-log, on the files of a Java broker."""
 
+import json
 import re
 import shlex
 import shutil
+import struct
 import tarfile
 
 import pytest
 
-from harness import zurau
+from harness import Record, batch, zurau
 from harness.transcript import parse
 
 SEGMENT = "00000000000000000198"
@@ -88,3 +90,39 @@ def test_an_index_that_is_in_order_but_wrong_fails_only_verification(copy, kind)
     assert "passed sanity" in zurau("dump-log", "--files", index, "--index-sanity-check").stdout
     done = zurau("dump-log", "--files", index, "--verify-index-only", check=False)
     assert done.returncode == 1 and "offset 203" in done.stderr
+
+
+def test_max_bytes_shows_the_whole_batches_within_it_as_kafka_3_9_does(data):
+    flags = ["--files", data / "segments-0" / f"{SEGMENT}.log", "--deep-iteration"]
+    # A batch lies from byte 424 to byte 599.
+    assert " position: 424 " not in zurau("dump-log", *flags, "--max-bytes=598").stdout
+    lines = zurau("dump-log", *flags, "--max-bytes=599").stdout
+    assert re.findall(r" position: (\d+)", lines)[-1] == "424"
+    assert "\nLog starting offset: 198\n" in lines and "invalid bytes" not in lines
+    assert re.search(r"deleteHorizonMs: OptionalLong.empty position: 0 .*codec: [a-z]", lines)
+    assert re.search(r"^\| offset: 198 .* keySize: -?\d+ valueSize: ", lines, re.M)
+
+
+def test_decoders_show_numbers_and_the_metadata_can_be_left_out(tmp_path):
+    log, package = tmp_path / f"{0:020}.log", "org.apache.kafka.tools.api"
+    log.write_bytes(batch([Record(struct.pack(">q", -7), key=struct.pack(">i", 5))]))
+    flags = ["--files", log, "--skip-record-metadata", "--key-decoder-class"]
+    flags += [f"{package}.IntegerDecoder", "--value-decoder-class"]
+    done = zurau("dump-log", *flags, f"{package}.LongDecoder")
+    assert done.stdout.splitlines()[-1] == "| key: 5 payload: -7"
+    done = zurau("dump-log", *flags, f"{package}.IntegerDecoder", check=False)
+    assert done.returncode == 1 and "it has 8 bytes, not 4" in done.stderr
+
+
+def test_with_a_flag_of_kafka_3_9_groups_are_decoded_to_json(data):
+    files = ",".join(map(str, data.glob("__consumer_offsets-*/*.log")))
+    lines = zurau(
+        "dump-log", "--files", files, "--offsets-decoder", "--skip-record-metadata"
+    ).stdout
+    records = re.findall(r"^\| key: (\{.*\}) payload: (\{.*\})$", lines, re.M)
+    groups = [json.loads(value) for key, value in records if json.loads(key)["type"] == "2"]
+    members = [member for group in groups for member in group["data"]["members"]]
+    assert members and {group["version"] for group in groups} == {"3"}
+    for member in members:
+        assigned = {entry["topic"] for entry in member["assignment"]["assignedPartitions"]}
+        assert assigned <= set(member["subscription"]["topics"])

@@ -14,13 +14,23 @@ pub type Properties = BTreeMap<String, String>;
 
 /// Space around a value is dropped, and the last of two equal names counts.
 pub fn read(path: &Path) -> Result<Properties, ConfigError> {
+    read_trimming(path, char::is_whitespace)
+}
+
+/// Keeps the space in values as Java does, for files that define separators.
+pub fn read_verbatim(path: &Path) -> Result<Properties, ConfigError> {
+    read_trimming(path, |_| false)
+}
+
+fn read_trimming(path: &Path, is_trimmed: fn(char) -> bool) -> Result<Properties, ConfigError> {
     let failed = |cause: String| ConfigError::File { path: path.to_owned(), cause };
     let text = decode(&std::fs::read(path).map_err(|error| failed(error.to_string()))?);
     if text.contains('\0') {
         return Err(failed("it is not text in UTF-8 or Latin-1".to_owned()));
     }
     // A space after the backslash at a line's end would cut the value short there.
-    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim_end).collect_vec();
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    let lines = lines.map(|line| line.trim_end_matches(is_trimmed)).collect_vec();
     // Without a last line end, the parser drops a last line that ends in a backslash.
     let text = lines.join("\n") + "\n";
     let is_comment = |number: usize| lines[number - 1].trim_start().starts_with(['#', '!']);
@@ -28,7 +38,8 @@ pub fn read(path: &Path) -> Result<Properties, ConfigError> {
     for line in PropertiesIter::new_with_encoding(text.as_bytes(), UTF_8) {
         match line.map(Line::consume_content) {
             Ok(LineContent::KVPair(name, value)) => {
-                properties.insert(name.trim().to_owned(), value.trim().to_owned());
+                properties
+                    .insert(name.trim().to_owned(), value.trim_matches(is_trimmed).to_owned());
             }
             Ok(LineContent::Comment(_)) => {}
             // Unlike Java, the parser looks for escapes in a comment such as `# C:\users`.

@@ -110,8 +110,14 @@ pub struct ToolProperties {
 }
 
 impl ToolProperties {
-    pub fn new(given: Properties) -> Self {
-        Self { given, known: Vec::new() }
+    /// Reads the file and the `NAME=VALUE` pairs, which take precedence over it.
+    pub fn gather(
+        file: Option<&Path>,
+        pairs: impl IntoIterator<Item = Pair>,
+    ) -> anyhow::Result<Self> {
+        let mut given = file.map(properties::read_verbatim).transpose()?.unwrap_or_default();
+        given.extend(pairs);
+        Ok(Self { given, known: Vec::new() })
     }
 
     /// The value exactly as given, since a separator may be a space.

@@ -17,11 +17,12 @@ use zurau_client::admin::OffsetSpec;
 use zurau_client::cluster::{Cluster, Topics};
 use zurau_client::consumer::{Consumer, ConsumerConfig, Event, Fetched, Start, Subscription};
 use zurau_client::settings::simple_name;
-use zurau_wire::config::{Properties, properties};
+use zurau_wire::config::properties;
 use zurau_wire::ids::{Offset, TopicName};
 use zurau_wire::record::{Magic, Record};
 
 use super::clients::{ClientSettings, Pair, ToolProperties, verbatim_pair};
+use super::internal_json::Json;
 use crate::cli::bootstrap::Bootstrap;
 use crate::cli::output::{ignore_closed_pipe, say, say_error};
 use crate::cli::topic_names::{TopicPattern, partition_count};
@@ -42,10 +43,10 @@ pub struct Args {
     #[arg(long, group = "source")]
     topic: Option<TopicName>,
     /// Read every topic whose whole name matches
-    #[arg(long, group = "source", value_name = "REGEX")]
-    whitelist: Option<TopicPattern>,
+    #[arg(long, visible_alias = "whitelist", group = "source", value_name = "REGEX")]
+    include: Option<TopicPattern>,
     /// Read this partition alone, outside any group
-    #[arg(long, conflicts_with = "whitelist", value_name = "NUMBER")]
+    #[arg(long, conflicts_with = "include", value_name = "NUMBER")]
     partition: Option<i32>,
     /// Where to start in the partition: a number, earliest or latest [default: latest]
     #[arg(long, requires = "partition", conflicts_with = "from_beginning", value_parser = start)]
@@ -64,9 +65,10 @@ pub struct Args {
     max_messages: Option<i64>,
     /// Exit once no record has come for this long
     #[arg(long, allow_negative_numbers = true, value_name = "MS")]
-    timeout_ms: Option<i32>,
+    timeout_ms: Option<i64>,
     /// Also NoOpMessageFormatter, and for the internal topics OffsetsMessageFormatter,
-    /// GroupMetadataMessageFormatter and TransactionLogMessageFormatter
+    /// GroupMetadataMessageFormatter and TransactionLogMessageFormatter, which print JSON if named
+    /// with the package org.apache.kafka.tools.consumer
     #[arg(long, default_value = "DefaultMessageFormatter", value_name = "CLASS")]
     formatter: String,
     /// What is printed: print.timestamp, print.partition, print.offset, print.headers, print.key
@@ -74,6 +76,9 @@ pub struct Args {
     /// null.literal and headers.deserializer
     #[arg(long, value_parser = verbatim_pair, value_name = "NAME=VALUE")]
     property: Vec<Pair>,
+    /// A file of such properties; --property beats it
+    #[arg(long, value_name = "FILE")]
+    formatter_config: Option<PathBuf>,
     /// How keys are printed, such as LongDeserializer [default: their bytes]
     #[arg(long, value_name = "CLASS")]
     key_deserializer: Option<String>,
@@ -106,7 +111,7 @@ fn start(text: &str) -> Result<Start, &'static str> {
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
         let mut printer = Printer {
-            formatter: Formatter::new(&self.formatter, self.formatter_properties())?,
+            formatter: Formatter::new(&self.formatter, self.formatter_properties()?)?,
             skips_errors: self.skip_message_on_error,
             limit: self.max_messages.and_then(|count| count.try_into().ok()).unwrap_or(u64::MAX),
             count: 0,
@@ -144,12 +149,12 @@ impl Args {
         ignore_closed_pipe(printed).and(closed)
     }
 
-    fn formatter_properties(&self) -> Properties {
+    fn formatter_properties(&self) -> anyhow::Result<ToolProperties> {
         let mut properties = ClientSettings(self.property.iter().cloned().collect());
         properties
             .flag("key.deserializer", self.key_deserializer.as_ref())
             .flag("value.deserializer", self.value_deserializer.as_ref());
-        properties.0
+        ToolProperties::gather(self.formatter_config.as_deref(), properties.0)
     }
 
     fn settings(&self) -> anyhow::Result<ClientSettings> {
@@ -202,7 +207,7 @@ impl Args {
     }
 
     async fn consumer(&self, cluster: Cluster, config: ConsumerConfig) -> anyhow::Result<Consumer> {
-        let subscription = match (self.topic.clone(), self.partition, self.whitelist.clone()) {
+        let subscription = match (self.topic.clone(), self.partition, self.include.clone()) {
             (Some(topic), Some(index), _) => {
                 let count = partition_count(&cluster, &topic).await??;
                 ensure!(
@@ -311,6 +316,11 @@ impl Printer {
 enum Formatter {
     Columns(Columns),
     Nothing,
+    Internal { kind: InternalKind, is_json: bool },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum InternalKind {
     Offsets,
     GroupMetadata,
     TransactionLog,
@@ -330,16 +340,21 @@ struct Columns {
 }
 
 impl Formatter {
-    fn new(class: &str, properties: Properties) -> anyhow::Result<Self> {
-        let mut properties = ToolProperties::new(properties);
+    fn new(class: &str, mut properties: ToolProperties) -> anyhow::Result<Self> {
+        // Kafka 3.9 has two classes of each name. Those in the older packages print text.
+        let is_json = class.trim().starts_with("org.apache.kafka.tools.consumer.");
         let formatter = match simple_name(class) {
             "DefaultMessageFormatter" | "LoggingMessageFormatter" => {
                 Self::Columns(Columns::take_from(&mut properties)?)
             }
             "NoOpMessageFormatter" => Self::Nothing,
-            "OffsetsMessageFormatter" => Self::Offsets,
-            "GroupMetadataMessageFormatter" => Self::GroupMetadata,
-            "TransactionLogMessageFormatter" => Self::TransactionLog,
+            "OffsetsMessageFormatter" => Self::Internal { kind: InternalKind::Offsets, is_json },
+            "GroupMetadataMessageFormatter" => {
+                Self::Internal { kind: InternalKind::GroupMetadata, is_json }
+            }
+            "TransactionLogMessageFormatter" => {
+                Self::Internal { kind: InternalKind::TransactionLog, is_json }
+            }
             _ => bail!(
                 "The formatter {class} is unknown; use DefaultMessageFormatter, \
                  NoOpMessageFormatter, OffsetsMessageFormatter, GroupMetadataMessageFormatter or \
@@ -352,17 +367,28 @@ impl Formatter {
 
     /// Appends the record's text. After an error, `out` may hold a part of it.
     fn write(&self, batch: &Fetched, record: &Record, out: &mut Vec<u8>) -> anyhow::Result<()> {
-        let line = match (self, record.key) {
+        let (kind, is_json, key) = match (self, record.key) {
             (Self::Columns(columns), _) => return columns.write(batch, record, out),
             (Self::Nothing, _) | (_, None) => return Ok(()),
-            (Self::TransactionLog, Some(key)) => {
-                StateRecord::decode(key, record.value)?.formatted()
+            (&Self::Internal { kind, is_json }, Some(key)) => (kind, is_json, key),
+        };
+        let line = if kind == InternalKind::TransactionLog {
+            let decoded = StateRecord::decode(key, record.value)?;
+            if is_json {
+                Json::of_transaction(&decoded, record)?.formatted()
+            } else {
+                decoded.formatted()
             }
-            (_, Some(key)) => match (self, OffsetsRecord::decode(key, record.value)?) {
-                (Self::Offsets, record @ OffsetsRecord::Offset { .. })
-                | (Self::GroupMetadata, record @ OffsetsRecord::Group { .. }) => record.formatted(),
-                _ => return Ok(()),
-            },
+        } else {
+            let decoded = OffsetsRecord::decode(key, record.value)?;
+            if matches!(decoded, OffsetsRecord::Offset { .. }) != (kind == InternalKind::Offsets) {
+                return Ok(());
+            }
+            if is_json {
+                Json::of_offsets(&decoded, record, false)?.formatted()
+            } else {
+                decoded.formatted()
+            }
         };
         Ok(writeln!(out, "{line}")?)
     }
@@ -463,6 +489,8 @@ enum Deserializer {
     #[default]
     Raw,
     Text,
+    Escaped,
+    Boolean,
     Short,
     Integer,
     Long,
@@ -477,14 +505,16 @@ impl FromStr for Deserializer {
         Ok(match simple_name(class).trim_end_matches("Deserializer") {
             "ByteArray" => Self::Raw,
             "String" | "UUID" => Self::Text,
+            "Bytes" => Self::Escaped,
+            "Boolean" => Self::Boolean,
             "Short" => Self::Short,
             "Integer" => Self::Integer,
             "Long" => Self::Long,
             "Float" => Self::Float,
             "Double" => Self::Double,
             _ => {
-                return Err("expected the deserializer for ByteArray, String, UUID, Short, \
-                            Integer, Long, Float or Double");
+                return Err("expected the deserializer for ByteArray, Bytes, String, UUID, \
+                            Boolean, Short, Integer, Long, Float or Double");
             }
         })
     }
@@ -495,6 +525,14 @@ impl Deserializer {
         Ok(match self {
             Self::Raw => out.write_all(bytes),
             Self::Text => out.write_all(String::from_utf8_lossy(bytes).as_bytes()),
+            Self::Escaped => bytes.iter().try_for_each(|&byte| match byte {
+                b' '..=b'~' if byte != b'\\' => out.write_all(&[byte]),
+                _ => write!(out, "\\x{byte:02X}"),
+            }),
+            Self::Boolean => match exactly::<1>(bytes)? {
+                [byte @ (0 | 1)] => write!(out, "{}", byte == 1),
+                [byte] => bail!("its byte is {byte}, not 0 or 1"),
+            },
             Self::Short => write!(out, "{}", i16::from_be_bytes(exactly(bytes)?)),
             Self::Integer => write!(out, "{}", i32::from_be_bytes(exactly(bytes)?)),
             Self::Long => write!(out, "{}", i64::from_be_bytes(exactly(bytes)?)),
@@ -504,6 +542,6 @@ impl Deserializer {
     }
 }
 
-fn exactly<const SIZE: usize>(bytes: &[u8]) -> anyhow::Result<[u8; SIZE]> {
+pub(super) fn exactly<const SIZE: usize>(bytes: &[u8]) -> anyhow::Result<[u8; SIZE]> {
     bytes.try_into().ok().with_context(|| format!("it has {} bytes, not {SIZE}", bytes.len()))
 }

@@ -10,8 +10,8 @@ use itertools::Itertools;
 use regex::bytes::Regex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use zurau_broker::signals::StopSignals;
-use zurau_client::producer::{Delivery, Producer, ProducerRecord};
-use zurau_wire::config::{Properties, properties};
+use zurau_client::producer::{Delivery, Producer, ProducerError, ProducerRecord};
+use zurau_wire::config::properties;
 use zurau_wire::ids::TopicName;
 use zurau_wire::record::{Compression, Header, Outcome};
 
@@ -37,6 +37,9 @@ pub struct Args {
     /// headers.key.separator (:) and null.marker
     #[arg(long, value_parser = verbatim_pair, value_name = "NAME=VALUE")]
     property: Vec<Pair>,
+    /// A file of such properties; --property beats it
+    #[arg(long, value_name = "FILE")]
+    reader_config: Option<PathBuf>,
     /// A producer setting; it beats the file's
     #[arg(long, value_parser = properties::pair, value_name = "NAME=VALUE")]
     producer_property: Vec<Pair>,
@@ -76,6 +79,9 @@ pub struct Args {
     /// batch.size [default: 16384]
     #[arg(long, value_name = "BYTES")]
     max_partition_memory_bytes: Option<u32>,
+    /// batch.size too; --max-partition-memory-bytes beats it
+    #[arg(long, value_name = "BYTES")]
+    batch_size: Option<u32>,
     /// send.buffer.bytes [default: the kernel's choice]
     #[arg(long, value_name = "BYTES")]
     socket_buffer_size: Option<u32>,
@@ -83,9 +89,6 @@ pub struct Args {
     #[arg(long = "line-reader", value_name = "CLASS")]
     #[arg(value_parser = ["kafka.tools.ConsoleProducer$LineMessageReader"])]
     _line_reader: Option<String>,
-    /// Ignored, as in Kafka
-    #[arg(long = "batch-size", value_name = "COUNT")]
-    _batch_size: Option<u32>,
 }
 
 impl Args {
@@ -97,7 +100,8 @@ impl Args {
         if !idempotence_is_chosen {
             config.prefer_idempotence();
         }
-        let format = LineFormat::new(self.property.into_iter().collect())?;
+        let format =
+            LineFormat::new(ToolProperties::gather(self.reader_config.as_deref(), self.property)?)?;
         let lines = Lines::new(config.max_request_size);
         let transactional = config.transactional_id.is_some();
         let mut producer = Producer::connect(cluster, config).await?;
@@ -124,7 +128,12 @@ impl Args {
             let complete = matches!(read, Ok(Outcome::Commit)) && sent.failed == 0;
             if transactional {
                 let outcome = if complete { Outcome::Commit } else { Outcome::Abort };
-                producer.end_transaction(outcome).await?;
+                let ended = producer.end_transaction(outcome).await;
+                // Left open, it would hold up read_committed consumers until it times out.
+                if let Err(ProducerError::MustAbort(_)) = ended {
+                    producer.end_transaction(Outcome::Abort).await?;
+                }
+                ended?;
             }
             read?;
             ensure!(sent.failed == 0, "{} of the lines could not be sent", sent.failed);
@@ -157,7 +166,7 @@ impl Args {
             .flag("metadata.max.age.ms", self.metadata_expiry_ms)
             .flag("max.block.ms", self.max_block_ms)
             .flag("buffer.memory", self.max_memory_bytes)
-            .flag("batch.size", self.max_partition_memory_bytes)
+            .flag("batch.size", self.max_partition_memory_bytes.or(self.batch_size))
             .flag("send.buffer.bytes", self.socket_buffer_size)
             .default("acks", "all")
             .default("linger.ms", 1000);
@@ -259,8 +268,7 @@ struct Fields<'a> {
 }
 
 impl LineFormat {
-    fn new(properties: Properties) -> anyhow::Result<Self> {
-        let mut properties = ToolProperties::new(properties);
+    fn new(mut properties: ToolProperties) -> anyhow::Result<Self> {
         let mut separator = |name, default| {
             let text = properties.text(name, default)?;
             ensure!(!text.is_empty(), "{name} is empty");

@@ -6,6 +6,7 @@ mod console_producer;
 mod consumer_groups;
 mod consumer_perf;
 mod dump_log;
+mod internal_json;
 mod producer_perf;
 
 #[derive(clap::Subcommand)]

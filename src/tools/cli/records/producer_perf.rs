@@ -18,6 +18,8 @@ use crate::cli::bootstrap::Bootstrap;
 use crate::cli::output::say;
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
+/// In records a second. The wait for a much slower record would not fit a `Duration`.
+const LEAST_THROUGHPUT: f64 = 1e-9;
 pub(super) const MEGABYTE: f64 = (1 << 20) as f64;
 
 #[derive(clap::Args)]
@@ -36,12 +38,15 @@ pub struct Args {
     /// Send entries of this UTF-8 file, chosen at random
     #[arg(long, group = "payload", value_name = "FILE")]
     payload_file: Option<PathBuf>,
+    /// Send the numbers from 0 on, as text
+    #[arg(long, group = "payload")]
+    payload_monotonic: bool,
     /// What separates the file's entries
     #[arg(long, default_value = r"\r?\n", value_name = "REGEX")]
     payload_delimiter: Regex,
     /// Records a second, or -1 for as many as possible
     #[arg(long, allow_negative_numbers = true, value_name = "RATE")]
-    throughput: i32,
+    throughput: f64,
     /// Producer settings, bootstrap.servers among them; they beat the file's
     #[arg(long, num_args = 1.., value_parser = properties::pair, value_name = "NAME=VALUE")]
     producer_props: Vec<Pair>,
@@ -67,7 +72,11 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
-        ensure!(self.throughput != 0, "--throughput 0 would send nothing; -1 means no limit");
+        ensure!(
+            self.throughput < 0.0 || self.throughput >= LEAST_THROUGHPUT,
+            "--throughput {} would send nothing; -1 means no limit",
+            self.throughput
+        );
         let mut settings =
             ClientSettings::gather(self.producer_config.as_deref(), &self.producer_props)?;
         let transactional = self.transaction_duration_ms > 0;
@@ -119,7 +128,8 @@ impl Args {
                 producer.begin_transaction()?;
                 transaction_start = Some(now);
             }
-            let payload = &payloads[random.usize(..payloads.len())];
+            let number = self.payload_monotonic.then(|| (index - 1).to_string().into_bytes());
+            let payload = number.as_ref().unwrap_or(&payloads[random.usize(..payloads.len())]);
             let delivery = producer.send(ProducerRecord::new(&self.topic, payload)).await?;
             meter.pending.push_back((now, payload.len(), delivery));
             meter.collect_deliveries()?;
@@ -130,8 +140,9 @@ impl Args {
             {
                 producer.end_transaction(Outcome::Commit).await?;
             }
-            if self.throughput > 0 && !is_last {
-                let due = meter.total.start + Duration::from_secs(index) / self.throughput as u32;
+            if self.throughput > 0.0 && !is_last {
+                let due =
+                    meter.total.start + Duration::from_secs_f64(index as f64 / self.throughput);
                 if due > now {
                     sleep_until(due).await;
                 }

@@ -2,18 +2,27 @@
 
 use std::io::{self, Write};
 use std::path::Path;
+use std::str::FromStr;
 
 use anyhow::Context;
 use itertools::Itertools;
 use zurau_broker::coordinator::InternalRecord;
 use zurau_broker::group::OffsetsRecord;
 use zurau_broker::transaction::StateRecord;
+use zurau_client::settings::simple_name;
 use zurau_storage::inspect::base_offset;
 use zurau_wire::record::{Batch, BatchHeader, Magic, Marker, Outcome, Record};
 
 use super::Report;
 use super::segment::Segment;
 use crate::cli::output::say_error;
+use crate::cli::records::console_consumer::exactly;
+use crate::cli::records::internal_json::Json;
+
+/// The byte of a batch that holds the flags, and the flag by which a cleaner of Kafka 3.1 or newer
+/// says that the first timestamp is when the batch's tombstones may go.
+const ATTRIBUTES_POSITION: usize = 22;
+const DELETE_HORIZON_FLAG: u8 = 0x40;
 
 /// How much is printed. `Text` and the later levels include the records' contents.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,25 +34,76 @@ pub enum Detail {
     Transactions,
 }
 
-pub fn dump(report: &mut Report, path: &Path, detail: Detail) -> anyhow::Result<()> {
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub detail: Detail,
+    /// For the key and for the value.
+    pub decoders: [Decoder; 2],
+    pub skips_metadata: bool,
+    /// Whether the lines are those of Kafka 3.9. They are for a command that 2.4.1 would refuse, so
+    /// that a script written for either gets what it expects.
+    pub is_3_9: bool,
+}
+
+/// One of Kafka's decoder classes.
+#[derive(Clone, Copy)]
+pub struct Decoder {
+    decode: fn(&[u8]) -> anyhow::Result<String>,
+    /// Whether it was named with the package that it has in Kafka 3.9.
+    pub is_3_9: bool,
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        Self { decode: |bytes| Ok(String::from_utf8_lossy(bytes).into_owned()), is_3_9: false }
+    }
+}
+
+impl FromStr for Decoder {
+    type Err = &'static str;
+
+    fn from_str(class: &str) -> Result<Self, Self::Err> {
+        let decode: fn(&[u8]) -> anyhow::Result<String> = match simple_name(class) {
+            "StringDecoder" => Self::default().decode,
+            "IntegerDecoder" => |bytes| Ok(i32::from_be_bytes(exactly(bytes)?).to_string()),
+            "LongDecoder" => |bytes| Ok(i64::from_be_bytes(exactly(bytes)?).to_string()),
+            _ => return Err("expected StringDecoder, IntegerDecoder or LongDecoder"),
+        };
+        Ok(Self { decode, is_3_9: class.starts_with("org.apache.kafka.tools.api.") })
+    }
+}
+
+pub fn dump(
+    report: &mut Report,
+    path: &Path,
+    layout: Layout,
+    max_bytes: Option<u64>,
+) -> anyhow::Result<()> {
     let base = base_offset(path)
         .with_context(|| format!("The name of {} is not an offset", path.display()))?;
-    writeln!(report.out, "Starting offset: {base}")?;
+    let label = if layout.is_3_9 { "Log starting" } else { "Starting" };
+    writeln!(report.out, "{label} offset: {base}")?;
     let mut segment = Segment::open(path)?;
     let (mut position, mut previous, mut gaps) = (0, None, Vec::new());
+    let mut end = max_bytes.unwrap_or(u64::MAX).min(segment.size);
     while let Some(batch) = segment.batch_at(position)? {
-        print_batch(report, path, &batch, position)?;
-        if detail > Detail::Batches {
+        if position + batch.size as u64 > end {
+            // The limit cuts this batch, which is no fault of the file.
+            end = position;
+            break;
+        }
+        print_batch(report, path, &batch, position, layout)?;
+        if layout.detail > Detail::Batches {
             for_each_record(report, path, &batch, |report, record| {
                 let before =
                     previous.replace(record.offset).filter(|before| before.next() != record.offset);
                 gaps.extend(before.map(|before| (before, record.offset)));
-                print_record(report, path, &batch, record, detail)
+                print_record(report, path, &batch, record, layout)
             })?;
         }
         position += batch.size as u64;
     }
-    if position < segment.size {
+    if position < end {
         let name = path.file_name().unwrap_or_default().display();
         writeln!(
             report.out,
@@ -84,6 +144,7 @@ pub fn print_batch(
     path: &Path,
     batch: &Batch,
     position: u64,
+    layout: Layout,
 ) -> io::Result<()> {
     let (out, checksum) = (&mut report.out, batch.verify());
     if batch.magic == Magic::V2 {
@@ -103,9 +164,16 @@ pub fn print_batch(
             batch.is_transactional,
             batch.is_control,
         )?;
+        if layout.is_3_9 {
+            match batch.bytes()[ATTRIBUTES_POSITION] & DELETE_HORIZON_FLAG {
+                0 => write!(out, " deleteHorizonMs: OptionalLong.empty")?,
+                _ => write!(out, " deleteHorizonMs: OptionalLong[{}]", batch.first_timestamp)?,
+            }
+        }
     } else {
         write!(out, "offset: {}", batch.last_offset)?;
     }
+    let codec = batch.compression.name();
     writeln!(
         out,
         " position: {position} {}: {} size: {} magic: {} compresscodec: {} crc: {} isvalid: {}",
@@ -113,7 +181,7 @@ pub fn print_batch(
         batch.max_timestamp,
         batch.size,
         batch.magic as u8,
-        batch.compression.name().to_ascii_uppercase(),
+        if layout.is_3_9 { codec.to_owned() } else { codec.to_ascii_uppercase() },
         batch.crc,
         checksum.is_ok(),
     )?;
@@ -125,42 +193,56 @@ pub fn print_record(
     path: &Path,
     batch: &Batch,
     record: &Record,
-    detail: Detail,
+    layout: Layout,
 ) -> io::Result<()> {
-    let (out, size) =
-        (&mut report.out, |field: Option<&[u8]>| field.map_or(-1, |bytes| bytes.len() as i64));
+    let contents = contents(batch, record, layout);
+    let text = contents.as_deref().unwrap_or_default();
+    if !layout.skips_metadata {
+        print_metadata(&mut report.out, batch, record, layout)?;
+    } else if text.starts_with(" key:") {
+        // Kafka leaves out the bar where there is no key.
+        write!(report.out, "|")?;
+    }
+    writeln!(report.out, "{text}")?;
+    contents.map(drop).or_else(|error| {
+        report.fault(path, format_args!("offset {} cannot be decoded: {error}", record.offset))
+    })
+}
+
+fn print_metadata(
+    out: &mut impl Write,
+    batch: &Batch,
+    record: &Record,
+    layout: Layout,
+) -> io::Result<()> {
+    let size = |field: Option<&[u8]>| field.map_or(-1, |bytes| bytes.len() as i64);
+    let size_label = if layout.is_3_9 { "Size" } else { "size" };
     write!(
         out,
-        "| offset: {} {}: {} keysize: {} valuesize: {}",
+        "| offset: {} {}: {} key{size_label}: {} value{size_label}: {}",
         record.offset,
         timestamp_label(batch),
         record.timestamp,
         size(record.key),
         size(record.value),
     )?;
-    match record.crc {
-        // The messages inside a wrapper are given out only if all their checksums hold.
-        Some(crc) => {
-            write!(out, " crc: {crc} isvalid: {}", crc != batch.crc || batch.verify().is_ok())?
-        }
-        None => {
-            let keys = record.headers.iter().map(|header| String::from_utf8_lossy(header.key));
-            write!(
-                out,
-                " sequence: {} headerKeys: [{}]",
-                batch.sequence_at(record.offset),
-                keys.format(",")
-            )?;
-        }
+    let Some(crc) = record.crc else {
+        let keys = record.headers.iter().map(|header| String::from_utf8_lossy(header.key));
+        let sequence = batch.sequence_at(record.offset);
+        return write!(out, " sequence: {sequence} headerKeys: [{}]", keys.format(","));
+    };
+    // The messages inside a wrapper are given out only if all their checksums hold.
+    let is_valid = crc != batch.crc || batch.verify().is_ok();
+    match layout.is_3_9 {
+        true => write!(out, " isValid: {is_valid} crc: {crc}}}"),
+        false => write!(out, " crc: {crc} isvalid: {is_valid}"),
     }
-    let contents = contents(batch, record, detail);
-    writeln!(out, "{}", contents.as_deref().unwrap_or_default())?;
-    contents.map(drop).or_else(|error| {
-        report.fault(path, format_args!("offset {} cannot be decoded: {error}", record.offset))
-    })
 }
 
-fn contents(batch: &BatchHeader, record: &Record, detail: Detail) -> anyhow::Result<String> {
+fn contents(batch: &BatchHeader, record: &Record, layout: Layout) -> anyhow::Result<String> {
+    if batch.is_control && layout.skips_metadata {
+        return Ok(String::new());
+    }
     if batch.is_control {
         let Some(Marker { outcome, coordinator_epoch }) = Marker::parse(record)? else {
             return Ok(" controlType: UNKNOWN".to_owned());
@@ -168,20 +250,34 @@ fn contents(batch: &BatchHeader, record: &Record, detail: Detail) -> anyhow::Res
         let outcome = if outcome == Outcome::Commit { "COMMIT" } else { "ABORT" };
         return Ok(format!(" endTxnMarker: {outcome} coordinatorEpoch: {coordinator_epoch}"));
     }
-    let (key, payload) = match detail {
+    let (key, payload) = match layout.detail {
         Detail::Batches | Detail::Records => return Ok(String::new()),
         Detail::Text => {
-            let fields = [("key", record.key), ("payload", record.value)].into_iter();
-            let text = |(name, bytes): (_, Option<_>)| {
-                Some(format!(" {name}: {}", String::from_utf8_lossy(bytes?)))
-            };
-            return Ok(fields.filter_map(text).collect());
+            let mut text = String::new();
+            let fields = [("key", record.key), ("payload", record.value)];
+            for ((name, bytes), decoder) in fields.into_iter().zip(layout.decoders) {
+                if let Some(bytes) = bytes {
+                    text += &format!(" {name}: {}", (decoder.decode)(bytes)?);
+                }
+            }
+            return Ok(text);
         }
         Detail::Offsets => {
-            OffsetsRecord::decode(record.key.unwrap_or_default(), record.value)?.dump()
+            let decoded = OffsetsRecord::decode(record.key.unwrap_or_default(), record.value)?;
+            if layout.is_3_9 {
+                Json::of_offsets(&decoded, record, true)?.dump()
+            } else {
+                decoded.dump()
+            }
         }
         Detail::Transactions => {
-            StateRecord::decode(record.key.unwrap_or_default(), record.value)?.dump()
+            let decoded = StateRecord::decode(record.key.unwrap_or_default(), record.value)?;
+            let (key, mut payload) = decoded.dump();
+            if layout.is_3_9 {
+                // Only the list of partitions differs, and a topic's name has none of these signs.
+                payload = payload.replace("Set(", "[").replace(')', "]").replace(", ", ",");
+            }
+            (key, payload)
         }
     };
     Ok(format!(" key: {key} payload: {payload}"))

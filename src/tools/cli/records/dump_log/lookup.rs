@@ -8,14 +8,14 @@ use zurau_storage::inspect::{Lookup, OffsetEntry, look_up, segments};
 use zurau_wire::ids::Offset;
 
 use super::Report;
-use super::batches::{Detail, for_each_record, print_batch, print_record};
+use super::batches::{Detail, Layout, for_each_record, print_batch, print_record};
 use super::segment::Segment;
 
 pub fn explain(
     report: &mut Report,
     directory: &Path,
     offset: Offset,
-    detail: Detail,
+    layout: Layout,
 ) -> anyhow::Result<()> {
     let bases = segments(directory)?;
     let first =
@@ -45,14 +45,15 @@ pub fn explain(
         report.out,
         "5. Batch: a fetch starts with all of it, and the consumer skips what lies before {offset}"
     )?;
-    print_batch(report, &last.segment, &batch, position)?;
+    print_batch(report, &last.segment, &batch, position, layout)?;
     let mut found = None;
     for_each_record(report, &last.segment, &batch, |report, record| {
         if record.offset < offset || found.is_some() {
             return Ok(());
         }
         found = Some(record.offset);
-        print_record(report, &last.segment, &batch, record, detail.max(Detail::Text))
+        let layout = Layout { detail: layout.detail.max(Detail::Text), ..layout };
+        print_record(report, &last.segment, &batch, record, layout)
     })?;
     if found != Some(offset) {
         writeln!(report.out, "No record has offset {offset} any more; a consumer gets the next.")?;

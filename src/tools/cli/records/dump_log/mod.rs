@@ -12,11 +12,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use zurau_wire::ids::Offset;
 
-use self::batches::Detail;
+use self::batches::{Decoder, Detail, Layout};
 use self::indexes::Depth;
 use crate::cli::output::{ignore_closed_pipe, say_error};
-
-const STRING_DECODER: &str = "kafka.serializer.StringDecoder";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -48,12 +46,18 @@ pub struct Args {
     /// Check only that an index's entries are whole and in order
     #[arg(long)]
     index_sanity_check: bool,
-    /// The same as --print-data-log
-    #[arg(long, num_args = 0..=1, value_parser = [STRING_DECODER], value_name = "CLASS")]
-    key_decoder_class: Option<Option<String>>,
-    /// The same as --print-data-log
-    #[arg(long, num_args = 0..=1, value_parser = [STRING_DECODER], value_name = "CLASS")]
-    value_decoder_class: Option<Option<String>>,
+    /// Show keys by StringDecoder, IntegerDecoder or LongDecoder
+    #[arg(long, num_args = 0..=1, default_missing_value = "StringDecoder", value_name = "CLASS")]
+    key_decoder_class: Option<Decoder>,
+    /// Show values by one of the same classes
+    #[arg(long, num_args = 0..=1, default_missing_value = "StringDecoder", value_name = "CLASS")]
+    value_decoder_class: Option<Decoder>,
+    /// Show only the key and the value of each record
+    #[arg(long)]
+    skip_record_metadata: bool,
+    /// Show only the batches that end within this many bytes of a .log file
+    #[arg(long, conflicts_with = "offset", value_name = "BYTES")]
+    max_bytes: Option<u64>,
     /// Ignored: a batch of any size is read
     #[arg(long = "max-message-size", value_name = "BYTES")]
     _max_message_size: Option<u32>,
@@ -90,7 +94,7 @@ impl Args {
                 .is_dir();
             match self.offset {
                 Some(offset) if is_directory => {
-                    lookup::explain(report, path, offset, self.detail())?
+                    lookup::explain(report, path, offset, self.layout())?
                 }
                 Some(_) => bail!(
                     "With --offset, --files names a partition's directory, such as data/orders-0"
@@ -112,7 +116,7 @@ impl Args {
             _ => Depth::Print,
         };
         match path.extension().and_then(OsStr::to_str) {
-            Some("log") => batches::dump(report, path, self.detail()),
+            Some("log") => batches::dump(report, path, self.layout(), self.max_bytes),
             Some("index") => indexes::dump_offsets(report, path, depth),
             Some("timeindex") => indexes::dump_times(report, path, depth),
             Some("txnindex") => indexes::dump_aborts(report, path),
@@ -122,6 +126,18 @@ impl Args {
                 say_error!("Ignoring unknown file {}", path.display());
                 Ok(())
             }
+        }
+    }
+
+    fn layout(&self) -> Layout {
+        let decoders = [self.key_decoder_class, self.value_decoder_class];
+        Layout {
+            detail: self.detail(),
+            decoders: decoders.map(Option::unwrap_or_default),
+            skips_metadata: self.skip_record_metadata,
+            is_3_9: self.skip_record_metadata
+                || self.max_bytes.is_some()
+                || decoders.iter().flatten().any(|decoder| decoder.is_3_9),
         }
     }
 
