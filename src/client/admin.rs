@@ -307,7 +307,7 @@ pub enum OffsetSpec {
     Time(i64),
     /// The record with the highest timestamp.
     MaxTimestamp,
-    /// The first offset on the broker's own disks, which without tiered storage is the first of all.
+    /// The first offset on the broker's own disks, which differs only with tiered storage.
     EarliestLocal,
     /// The last offset in tiered storage.
     LatestTiered,

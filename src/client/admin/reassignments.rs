@@ -53,8 +53,8 @@ impl Admin {
         Ok(moves.collect())
     }
 
-    /// Moves each partition to its replicas, or with `None` cancels its move. Returns the partitions
-    /// that were refused.
+    /// Moves each partition to its replicas, or with `None` cancels its move. Returns the
+    /// partitions that were refused.
     pub async fn reassign(
         &self,
         targets: impl IntoIterator<Item = (&TopicPartition, Option<&[BrokerId]>)>,
