@@ -62,6 +62,8 @@ def test_a_running_cluster_outlives_zookeepers_data(new_cluster, private_zookeep
     old = tmp_path / "old"
     old.write_bytes(copy_file(cluster[1]).read_bytes())
     set_acls(cluster[1], *(Acl("Read", "Topic", topic, user=it) for it in ["bob", "carol"]))
+    limit = ["--ip", "192.0.2.1", "--add-config", "connection_creation_rate=5"]
+    cluster.tool("configs", "--alter", *limit)
     carol = ["--entity-type", "users", "--entity-name", "carol"]
     cluster.zookeeper_tool(
         "configs", *carol, "--alter", "--add-config", "SCRAM-SHA-256=[password=x]"
@@ -116,6 +118,7 @@ def test_a_running_cluster_outlives_zookeepers_data(new_cluster, private_zookeep
     assert cluster.state(topic).leader_epoch > epochs[1] + 1000
     set_acls(cluster[1], Acl("Read", "Topic", topic))
     assert min(cluster.zk.get_children("/kafka-acl-changes")) > last_change
+    assert cluster.znode("/config/ips/192.0.2.1")["config"] == {"connection_creation_rate": "5"}
 
 
 def test_a_restore_deletes_nothing_and_can_be_repeated(new_cluster, tmp_path):
