@@ -118,7 +118,10 @@ def test_an_illegal_topic_name_creates_nothing(cluster, name):
     before = set(cluster.zk.get_children("/brokers/topics"))
     with cluster[1].wire() as wire:
         answer = wire.call("Metadata", 9, topics=[{"name": name}]).topics[0]
+        looking = {"topics": [{"name": name}], "allow_auto_topic_creation": False}
+        errors = [wire.call("Metadata", each, **looking).topics[0].error_code for each in (9, 10)]
     assert (answer.name, answer.error_code) == (name, Error.INVALID_TOPIC)
+    assert errors == [Error.UNKNOWN_TOPIC_OR_PARTITION, Error.INVALID_TOPIC]
     assert set(cluster.zk.get_children("/brokers/topics")) == before
 
 

@@ -161,22 +161,24 @@ def test_incremental_alter_touches_only_what_it_names(cluster: Cluster, version:
 
 
 @pytest.mark.parametrize(
-    ("step", "error"),
+    ("step", "in_v0", "in_v1"),
     [
-        ((SET, "nope", "1"), Error.INVALID_CONFIG),
-        ((SET, "retention.ms", "soon"), Error.INVALID_REQUEST),
-        ((SET, "segment.bytes", "1"), Error.INVALID_REQUEST),
-        ((SET, "retention.ms", None), Error.INVALID_REQUEST),
-        ((SET, "flush.ms", "2"), Error.INVALID_REQUEST),
-        ((APPEND, "retention.ms", "1"), Error.INVALID_REQUEST),
-        ((9, "retention.ms", "1"), Error.INVALID_REQUEST),
+        ((SET, "nope", "1"), Error.INVALID_CONFIG, Error.INVALID_CONFIG),
+        ((SET, "retention.ms", "soon"), Error.INVALID_REQUEST, Error.INVALID_CONFIG),
+        ((SET, "segment.bytes", "1"), Error.INVALID_REQUEST, Error.INVALID_CONFIG),
+        ((SET, "retention.ms", None), Error.INVALID_REQUEST, Error.INVALID_REQUEST),
+        ((SET, "flush.ms", "2"), Error.INVALID_REQUEST, Error.INVALID_REQUEST),
+        ((APPEND, "retention.ms", "1"), Error.INVALID_REQUEST, Error.INVALID_CONFIG),
+        ((9, "retention.ms", "1"), Error.INVALID_REQUEST, Error.INVALID_REQUEST),
     ],
 )
-def test_one_bad_entry_refuses_the_change_and_is_named(cluster: Cluster, step, error):
+def test_one_bad_entry_refuses_the_change_and_is_named(cluster: Cluster, step, in_v0, in_v1):
     topic = cluster.create_topic()
-    answer = change(cluster[1], TOPIC, topic, (SET, "flush.ms", "1"), step)
+    steps = [(SET, "flush.ms", "1"), step]
+    assert change(cluster[1], TOPIC, topic, *steps, version=0).error_code == in_v0
+    answer = change(cluster[1], TOPIC, topic, *steps)
 
-    assert answer.error_code == error
+    assert answer.error_code == in_v1
     assert step[1] in answer.error_message
     assert stored(cluster, topic) == {}
 

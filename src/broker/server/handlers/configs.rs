@@ -213,12 +213,7 @@ async fn alter_configs(
             let entries = latest.map(|it| (&*it.name, it.value.as_deref().map(set)));
             let changes = changes(entries)?;
             let edit = Edit { changes, replaces: true, validate_only: request.validate_only };
-            edit.apply(broker, kind, name).await.map_err(|refusal| match (refusal.code, kind) {
-                (ErrorCode::InvalidRequest, ConfigResource::TOPIC) if is_strict => {
-                    Refusal { code: ErrorCode::InvalidConfig, ..refusal }
-                }
-                _ => refusal,
-            })
+            edit.apply(broker, kind, name).await.map_err(|it| name_bad_value(it, kind, is_strict))
         };
         let (error_code, error_message) = Refusal::fields(&result.await);
         responses.push(
@@ -246,7 +241,8 @@ async fn incremental_alter_configs(
                 (&*it.name, ConfigChange::from_wire(it.config_operation, it.value.as_deref()))
             }))?;
             let edit = Edit { changes, replaces: false, validate_only: request.validate_only };
-            edit.apply(broker, kind, name).await
+            let is_newest = call.version >= 1;
+            edit.apply(broker, kind, name).await.map_err(|it| name_bad_value(it, kind, is_newest))
         };
         let (error_code, error_message) = Refusal::fields(&result.await);
         responses.push(
@@ -258,6 +254,16 @@ async fn incremental_alter_configs(
         );
     }
     IncrementalAlterConfigsResponse::default().with_responses(responses)
+}
+
+/// For a topic's bad value, Kafka 2.4 answers INVALID_REQUEST and Kafka 3.9 INVALID_CONFIG.
+fn name_bad_value(refusal: Refusal, kind: i8, is_current_client: bool) -> Refusal {
+    match (refusal.code, kind) {
+        (ErrorCode::InvalidRequest, ConfigResource::TOPIC) if is_current_client => {
+            Refusal { code: ErrorCode::InvalidConfig, ..refusal }
+        }
+        _ => refusal,
+    }
 }
 
 fn changes<'a>(

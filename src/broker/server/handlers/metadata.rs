@@ -168,7 +168,8 @@ async fn look_up(
             Some(_) => topics::auto_create(broker, &name).await,
             None => ErrorCode::LeaderNotAvailable,
         },
-        Err(_) if may_create => ErrorCode::InvalidTopicException,
+        // The versions of Kafka 2.4.1 call an illegal name unknown, unless it is to be created.
+        Err(_) if may_create || call.version >= 10 => ErrorCode::InvalidTopicException,
         _ => ErrorCode::UnknownTopicOrPartition,
     })
 }
