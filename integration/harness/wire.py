@@ -51,6 +51,7 @@ class Wire:
         self.socket = socket.create_connection(("127.0.0.1", port), timeout=PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.client_id = client_id
+        self.last_frame_size = 0
         self._correlation_ids = itertools.count(1)
         self._awaited: deque[tuple[int, str, int]] = deque()
 
@@ -91,8 +92,8 @@ class Wire:
 
     def receive_frame(self) -> bytes:
         """The next frame, without its size."""
-        (size,) = struct.unpack(">i", self._read(4))
-        return self._read(size)
+        (self.last_frame_size,) = struct.unpack(">i", self._read(4))
+        return self._read(self.last_frame_size)
 
     def is_closed_by_peer(self) -> bool:
         """Waits for the next byte, and tells whether the connection's end came instead."""

@@ -22,12 +22,15 @@ def mixed_cluster(
 ) -> Iterator[Callable[..., MixedCluster]]:
     """Starts clusters that end with the module. Broker 1 is the controller."""
 
-    def start(kinds: Sequence[Kind], settings: Settings | None = None) -> MixedCluster:
+    def new(
+        kinds: Sequence[Kind], settings: Settings | None = None, start: bool = True
+    ) -> MixedCluster:
         directory = tmp_path_factory.mktemp("-".join(kind.value for kind in kinds))
         cluster = MixedCluster(zookeeper, directory, kinds, settings or {})
         cleanup.callback(cluster.close)
-        cluster.start(controller=1)
+        if start:
+            cluster.start(controller=1)
         return cluster
 
     with contextlib.ExitStack() as cleanup:
-        yield start
+        yield new

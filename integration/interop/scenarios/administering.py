@@ -1,9 +1,13 @@
 """Metadata, topics, partitions, elections, moves and log directories."""
 
+from itertools import count
 from typing import Any
 
-from ..requests import metadata
-from ..side import Side
+from harness import Error
+from harness.access import EVERY_ACL, Acl
+
+from ..requests import TOPIC_ID, deleting, metadata, move, quota
+from ..side import NEWEST, Side, since_3_9
 
 WAIT = {"timeout_ms": 30000}
 
@@ -19,7 +23,7 @@ def _placed(name: str, placement: dict[int, list[int]], size: int = -1) -> dict[
 
 def describing_the_cluster(side: Side) -> None:
     topic = side.topic(assignment=[[1, 2], [2, 1]])
-    for version in range(10):
+    for version in side.versions("Metadata"):
         side.ask("known", "Metadata", version, **metadata(topic, "__consumer_offsets", topic))
         side.ask(
             "illegal", "Metadata", version, **metadata("a b", "", "..", "x" * 250, create=True)
@@ -30,21 +34,94 @@ def describing_the_cluster(side: Side) -> None:
         if version >= 4:
             side.ask("unknown", "Metadata", version, **metadata("absent", "a b"))
     operations = {f"include_{each}_authorized_operations": True for each in ("cluster", "topic")}
-    side.ask("operations", "Metadata", 8, **metadata(topic, "absent"), **operations)
+    for version in side.versions("Metadata", 8):
+        side.ask("operations", "Metadata", version, **metadata(topic, "absent"), **operations)
     for name, version in [("ok", "1.0"), ("", ""), ("a b", "1")]:
         software = {"client_software_name": name, "client_software_version": version}
         # kafka-python takes any refusal to be in the layout of v0, and cannot decode this one.
         with side.cluster[1].wire() as wire:
-            wire.send("ApiVersions", 3, **software)
-            side.note(str(software), wire.receive_frame()[:7])
-    side.ask("on a plain listener", "SaslHandshake", 1, mechanism="PLAIN")
-    side.ask("on a plain listener", "SaslAuthenticate", 1, auth_bytes=b"")
+            wire.send("ApiVersions", side.table["ApiVersions"], **software)
+            side.note(str(software), wire.receive_frame()[:6])
+    for version in side.versions("SaslHandshake"):
+        side.ask("on a plain listener", "SaslHandshake", version, mechanism="PLAIN")
+    for version in side.versions("SaslAuthenticate"):
+        side.ask("on a plain listener", "SaslAuthenticate", version, auth_bytes=b"")
 
 
 def advertised_versions(side: Side) -> None:
-    served = {each.api_key: each.to_dict() for each in side.wire().call("ApiVersions", 0).api_keys}
-    for key in range(50):
-        side.note(f"API {key}", served.get(key))
+    software = {"client_software_name": "wire", "client_software_version": "1"}
+    for version in side.versions("ApiVersions"):
+        side.ask("the table", "ApiVersions", version, **software)
+
+
+@since_3_9
+def the_cluster_and_its_features(side: Side) -> None:
+    for version in side.versions("DescribeCluster"):
+        for broker, operations in [(1, False), (2, True)]:
+            fields = {"broker": broker, "include_cluster_authorized_operations": operations}
+            side.ask(str(fields), "DescribeCluster", version, **fields)
+    for kind in (0, 2, 3):
+        side.ask(f"endpoints of type {kind}", "DescribeCluster", 1, endpoint_type=kind)
+    side.ask("the same id", "Metadata", NEWEST, **metadata())
+    update = {"feature": "metadata.version", "max_version_level": 1}
+    for version in side.versions("UpdateFeatures"):
+        for case, fields in {
+            "one": {"feature_updates": [update]},
+            "none": {"feature_updates": []},
+            "only validated": {"feature_updates": [update], "validate_only": True},
+            "not the controller": {"feature_updates": [update], "broker": 2},
+        }.items():
+            side.ask(case, "UpdateFeatures", version, **fields)
+
+
+@since_3_9
+def naming_topics_by_id(side: Side) -> None:
+    topic = side.topic()
+    by_id = {"name": None, "topic_id": TOPIC_ID}
+    cases = {
+        "an id": [by_id],
+        "an id twice": [by_id, by_id],
+        "an id and a name": [{"name": topic, "topic_id": TOPIC_ID}],
+        "neither": [{"name": None}],
+        "one by id and one by name": [by_id, {"name": topic}],
+    }
+    for version in side.versions("Metadata", 10):
+        for case, topics in cases.items():
+            side.ask(case, "Metadata", version, topics=topics, allow_auto_topic_creation=False)
+    side.ask("not the controller", "DeleteTopics", 6, broker=2, topics=[by_id], **WAIT)
+    for case, topics in cases.items():
+        side.ask(case, "DeleteTopics", 6, topics=topics, **WAIT)
+
+
+@since_3_9
+def exceeding_the_mutation_quota(side: Side) -> None:
+    entries = [quota({"client-id": side.name}, controller_mutation_rate=0.001)]
+    side.ask("a low rate", "AlterClientQuotas", NEWEST, entries=entries)
+    names = (f"{side.name}-probe-{n}" for n in count())
+
+    def refused(_: object) -> bool:
+        # Each answer holds up its connection for the time of the throttle.
+        with side.cluster[1].wire(side.name) as wire:
+            answer = wire.call("CreateTopics", 6, topics=[_topic(next(names))], **WAIT)
+        return answer.topics[0].error_code == Error.THROTTLING_QUOTA_EXCEEDED
+
+    def ask(case: str, api: str, version: int, **fields: Any) -> None:
+        def untimed(answer: dict[str, Any]) -> object:
+            return answer | {"throttle_time_ms": answer["throttle_time_ms"] > 0}
+
+        side.use(side.cluster[1].wire(side.name), "limited")
+        side.ask(case, api, version, connection="limited", trim=untimed, **WAIT | fields)
+
+    side.settle(refused)
+    for newer in (0, 1):
+        topic, new = side.topic(), [_topic(f"{side.name}-new-{newer}")]
+        growth = [{"name": topic, "count": 2, "assignments": None}]
+        ask("only validated", "CreateTopics", 5 + newer, topics=new, validate_only=True)
+        ask("over the quota", "CreateTopics", 5 + newer, topics=new)
+        ask("over the quota", "CreatePartitions", 2 + newer, topics=growth)
+        ask("over the quota", "DeleteTopics", 4 + newer, **deleting(topic))
+    entries = [quota({"client-id": side.name}, controller_mutation_rate=None)]
+    side.ask("no limit", "AlterClientQuotas", NEWEST, entries=entries)
 
 
 def creating_topics(side: Side) -> None:
@@ -80,11 +157,14 @@ def creating_topics(side: Side) -> None:
             "fine, again": [_topic(name)],
         }
 
-    for version, dry in [(0, False), (3, False), (5, True), (5, False)]:
+    for version, dry in [
+        (NEWEST, True),
+        *((each, False) for each in side.versions("CreateTopics")),
+    ]:
         for case, topics in cases(f"{side.name}-{version}-{dry}").items():
             fields = {"topics": topics, "validate_only": dry, **WAIT}
             side.ask(f"{case}, validate_only={dry}", "CreateTopics", version, **fields)
-    side.ask("not the controller", "CreateTopics", 5, broker=2, topics=[_topic("new")], **WAIT)
+    side.ask("not the controller", "CreateTopics", NEWEST, broker=2, topics=[_topic("new")], **WAIT)
     side.ask("no wait", "CreateTopics", 4, topics=[_topic(f"{side.name}-hasty")], timeout_ms=0)
     for case, ids in {"no broker": [], "an unknown broker": [9], "a negative broker": [-1]}.items():
         topics = [_placed(f"{side.name}-odd", {0: ids})]
@@ -92,17 +172,15 @@ def creating_topics(side: Side) -> None:
 
 
 def deleting_topics(side: Side) -> None:
-    for version in range(5):
+    for version in side.versions("DeleteTopics"):
         topic = side.topic()
-        side.ask(
-            "not the controller", "DeleteTopics", version, broker=2, topic_names=[topic], **WAIT
-        )
-        side.ask("unknown", "DeleteTopics", version, topic_names=["absent", "a b", ""], **WAIT)
-        side.ask("nothing", "DeleteTopics", version, topic_names=[], **WAIT)
-        side.ask("fine", "DeleteTopics", version, topic_names=[topic], **WAIT)
-        side.ask("deleted", "Metadata", 9, **metadata(topic))
-    side.ask("twice", "DeleteTopics", 4, topic_names=[side.topic()] * 2, **WAIT)
-    side.ask("no wait", "DeleteTopics", 4, topic_names=[side.topic()], timeout_ms=0)
+        side.ask("not the controller", "DeleteTopics", version, broker=2, **deleting(topic))
+        side.ask("unknown", "DeleteTopics", version, **deleting("absent", "a b", ""))
+        side.ask("nothing", "DeleteTopics", version, **deleting())
+        side.ask("fine", "DeleteTopics", version, **deleting(topic))
+        side.ask("deleted", "Metadata", NEWEST, **metadata(topic))
+    side.ask("twice", "DeleteTopics", NEWEST, **deleting(*[side.topic()] * 2))
+    side.ask("no wait", "DeleteTopics", NEWEST, **deleting(side.topic()) | {"timeout_ms": 0})
 
 
 def adding_partitions(side: Side) -> None:
@@ -127,14 +205,16 @@ def adding_partitions(side: Side) -> None:
             "fine": [growth(4, [2], [1])],
         }.items():
             fields = {"topics": topics, "validate_only": dry, **WAIT}
-            side.ask(f"{case}, validate_only={dry}", "CreatePartitions", 1, **fields)
-    side.ask("grown", "Metadata", 9, **metadata(topic))
-    side.ask("not the controller", "CreatePartitions", 0, broker=2, topics=[growth(9)], **WAIT)
+            side.ask(f"{case}, validate_only={dry}", "CreatePartitions", NEWEST, **fields)
+    side.ask("grown", "Metadata", NEWEST, **metadata(topic))
+    for version in side.versions("CreatePartitions"):
+        fields = {"topics": [growth(5 + version)], **WAIT}
+        side.ask("not the controller", "CreatePartitions", version, broker=2, **fields)
+        side.ask("one more", "CreatePartitions", version, **fields)
 
 
 def _move(side: Side, case: str, topic: str, replicas: object, index: int = 0, at: int = 1) -> None:
-    topics = [{"name": topic, "partitions": [{"partition_index": index, "replicas": replicas}]}]
-    side.ask(case, "AlterPartitionReassignments", 0, broker=at, topics=topics, **WAIT)
+    side.ask(case, "AlterPartitionReassignments", 0, broker=at, **move(topic, replicas, index))
 
 
 def moving_and_electing(side: Side) -> None:
@@ -167,7 +247,7 @@ def moving_and_electing(side: Side) -> None:
 
 def log_directories(side: Side) -> None:
     topic = side.topic()
-    for version in (0, 1):
+    for version in side.versions("DescribeLogDirs"):
         for name, partitions in [(topic, [0, 3]), (topic, []), ("absent", [0])]:
             topics = [{"topic": name, "partitions": partitions}]
             side.ask(f"{name} {partitions}", "DescribeLogDirs", version, topics=topics)
@@ -178,19 +258,12 @@ def log_directories(side: Side) -> None:
         ("unknown", here, "absent"),
     ]:
         dirs = [{"path": path, "topics": [{"name": name, "partitions": [0]}]}]
-        side.ask(case, "AlterReplicaLogDirs", 1, dirs=dirs)
+        for version in side.versions("AlterReplicaLogDirs"):
+            side.ask(case, "AlterReplicaLogDirs", version, dirs=dirs)
 
 
 def access_lists_without_an_authorizer(side: Side) -> None:
-    anything = {
-        "resource_type_filter": 1,
-        "pattern_type_filter": 1,
-        "operation": 1,
-        "permission_type": 1,
-    }
-    anything |= dict.fromkeys(["resource_name_filter", "principal_filter", "host_filter"])  # type: ignore[arg-type]
-    entry = {"resource_type": 2, "resource_name": "t", "resource_pattern_type": 3}
-    entry |= {"principal": "User:a", "host": "*", "operation": 3, "permission_type": 3}
-    side.ask("any", "DescribeAcls", 1, **anything)
-    side.ask("one", "CreateAcls", 1, creations=[entry])
-    side.ask("any", "DeleteAcls", 1, filters=[anything])
+    for version in side.versions("DescribeAcls", 1):
+        side.ask("any", "DescribeAcls", version, **EVERY_ACL)
+        side.ask("one", "CreateAcls", version, creations=[Acl("Read", "Topic", "t").creation()])
+        side.ask("any", "DeleteAcls", version, filters=[EVERY_ACL])

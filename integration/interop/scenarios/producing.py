@@ -5,8 +5,8 @@ from typing import Any
 
 from harness import CODECS, Record, batch, legacy_set, reseal
 
-from ..requests import fetch, list_offsets, produce
-from ..side import Side
+from ..requests import deleting_records, fetch, list_offsets, produce
+from ..side import NEWEST, Side, since_3_9
 
 RECORDS = [Record(b"a" * 300, b"k", 1000), Record(b"b" * 300, None, 3000), Record(None, b"", 2000)]
 ONE = batch([Record(b"x", b"k", 1000)])
@@ -28,9 +28,9 @@ def each_format_at_each_version(side: Side) -> None:
     for codec in CODECS:
         for magic, records in _formats(codec).items():
             topic = side.topic()
-            for version in range(3 if codec == "zstd" else 0, 9):
+            for version in side.versions("Produce", 3 if codec == "zstd" else 0):
                 side.ask(f"format {magic}, {codec}", "Produce", version, **produce(topic, records))
-            side.ask(f"format {magic}, {codec}", "Fetch", 11, **fetch(topic))
+            side.ask(f"format {magic}, {codec}", "Fetch", NEWEST, **fetch(topic))
 
 
 def topics_that_rewrite_batches(side: Side) -> None:
@@ -49,10 +49,10 @@ def topics_that_rewrite_batches(side: Side) -> None:
     for config in configs:
         topic = side.topic(config, [[1]] * len(inputs))
         for partition, (codec, magic, records) in enumerate(inputs):
-            case, version = f"format {magic}, {codec} into {config}", 8 if magic == 2 else 2
+            case, version = f"format {magic}, {codec} into {config}", NEWEST if magic == 2 else 2
             side.ask(case, "Produce", version, **produce(topic, records, partition))
-            side.ask(case, "Fetch", 11, **fetch(topic, partitions=(partition,)))
-            side.ask(case, "ListOffsets", 5, **list_offsets(topic, 1500, (partition,)))
+            side.ask(case, "Fetch", NEWEST, **fetch(topic, partitions=(partition,)))
+            side.ask(case, "ListOffsets", NEWEST, **list_offsets(topic, 1500, (partition,)))
 
 
 def what_an_old_format_cannot_hold(side: Side) -> None:
@@ -61,13 +61,13 @@ def what_an_old_format_cannot_hold(side: Side) -> None:
         "a producer id": batch(RECORDS, producer_id=7, producer_epoch=0, sequence=0),
     }.items():
         topic = side.topic({"message.format.version": "0.10.2"})
-        side.ask(case, "Produce", 8, **produce(topic, records))
-        side.ask(case, "Fetch", 11, **fetch(topic))
+        side.ask(case, "Produce", NEWEST, **produce(topic, records))
+        side.ask(case, "Fetch", NEWEST, **fetch(topic))
 
 
 def wrong_addresses_and_acks(side: Side) -> None:
     topic = side.topic()
-    shared = side.topic({"min.insync.replicas": 3}, [[1, 2]])
+    shared = side.topic({"min.insync.replicas": 3}, [[1, 2], [1, 2]])
     cases: dict[str, dict[str, Any]] = {
         "unknown topic": produce("absent", ONE),
         "illegal topic": produce("a b", ONE),
@@ -80,12 +80,12 @@ def wrong_addresses_and_acks(side: Side) -> None:
         "no partitions": produce(topic, ONE, topic_data=[{"name": topic, "partition_data": []}]),
         "not a replica": produce(topic, ONE, broker=2),
         "a follower": produce(shared, ONE, broker=2, acks=1),
-        "too few in sync": produce(shared, ONE),
+        "too few in sync": produce(shared, ONE, 1),
         "too few in sync, acks=1": produce(shared, ONE, acks=1),
         "a negative timeout": produce(topic, ONE, timeout_ms=-1),
         "a needless transactional id": produce(topic, ONE, transactional_id="t"),
     }
-    for version in (3, 8):
+    for version in (3, *side.versions("Produce", 8)):
         for case, fields in cases.items():
             side.ask(case, "Produce", version, **fields)
     side.ask("zstd too early", "Produce", 2, **produce(topic, batch(RECORDS, "zstd")))
@@ -96,7 +96,6 @@ def wrong_addresses_and_acks(side: Side) -> None:
 def damaged_batches(side: Side) -> None:
     plain, packed = batch(RECORDS), batch(RECORDS, "gzip")
     cases: dict[str, bytes | None] = {
-        "null": None,
         "empty": b"",
         "a stub": plain[:10],
         "half a header": plain[:30],
@@ -106,6 +105,9 @@ def damaged_batches(side: Side) -> None:
         "broken gzip": reseal(packed[:61] + b"not gzip at all"),
         "no records": reseal(_edited(_edited(plain[:61], 57, ">i", 0), 23, ">i", -1)),
     }
+    # Kafka 3.9 would never answer.
+    if side.table["Produce"] <= 8:
+        cases["null"] = None
     for name, data in {"plain": plain, "gzip": packed}.items():
         flags = data[22]
         cases[f"{name}, wrong CRC"] = _edited(data, 17, ">I", 1)
@@ -130,8 +132,8 @@ def damaged_batches(side: Side) -> None:
             cases[f"{name}, {case}"] = reseal(_edited(data, *edit))
     topic = side.topic(assignment=[[1]] * len(cases))
     for partition, (case, records) in enumerate(cases.items()):
-        side.ask(case, "Produce", 8, **produce(topic, records, partition))
-        side.ask(case, "Fetch", 11, **fetch(topic, partitions=(partition,)))
+        side.ask(case, "Produce", NEWEST, **produce(topic, records, partition))
+        side.ask(case, "Fetch", NEWEST, **fetch(topic, partitions=(partition,)))
 
 
 def limits_of_a_topic(side: Side) -> None:
@@ -143,7 +145,7 @@ def limits_of_a_topic(side: Side) -> None:
     ]:
         topic = side.topic(config)
         for codec in ["none", "gzip"]:
-            for version in (7, 8):
+            for version in (7, NEWEST):
                 records = batch(RECORDS, codec)
                 side.ask(f"{config}, {codec}", "Produce", version, **produce(topic, records))
 
@@ -151,7 +153,6 @@ def limits_of_a_topic(side: Side) -> None:
 def sequences_and_epochs(side: Side) -> None:
     topic = side.topic()
     steps = [
-        ("a stranger in mid-sequence", 0, 5, 1),
         *[("in order", 0, sequence, 2) for sequence in range(0, 14, 2)],
         ("the latest again", 0, 12, 2),
         ("the fifth latest again", 0, 4, 2),
@@ -167,5 +168,28 @@ def sequences_and_epochs(side: Side) -> None:
     ]
     for case, epoch, sequence, count in steps:
         records = batch(RECORDS[:count], "none", 4242, epoch, sequence)
-        side.ask(case, "Produce", 8, **produce(topic, records))
-    side.ask("what was stored", "Fetch", 11, **fetch(topic))
+        side.ask(case, "Produce", NEWEST, **produce(topic, records))
+    side.ask("what was stored", "Fetch", NEWEST, **fetch(topic))
+    records = batch(RECORDS, "none", 4242, 0, 5)
+    side.ask("a stranger in mid-sequence", "Produce", NEWEST, **produce(side.topic(), records))
+
+
+@since_3_9
+def writing_on_after_a_deletion(side: Side) -> None:
+    topic = side.topic()
+    side.ask("first", "Produce", NEWEST, **produce(topic, batch(RECORDS, "none", 4242, 0, 0)))
+    side.ask("all", "DeleteRecords", NEWEST, **deleting_records(topic, -1))
+    for case, sequence in [("a gap", 5), ("in order", 3)]:
+        records = batch(RECORDS, "none", 4242, 0, sequence)
+        side.ask(case, "Produce", NEWEST, **produce(topic, records))
+
+
+@since_3_9
+def leader_hints(side: Side) -> None:
+    topics = [side.topic(assignment=each) for each in ([[1, 2], [2, 1]], [[1], [2]])]
+    partitions = [{"index": index, "records": ONE} for index in range(3)]
+    data = [{"name": topic, "partition_data": partitions} for topic in topics]
+    fields = produce("", ONE, topic_data=data)
+    for version in side.versions("Produce", 9):
+        for broker in (1, 2):
+            side.ask(f"all at broker {broker}", "Produce", version, broker=broker, **fields)
