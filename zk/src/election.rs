@@ -44,6 +44,10 @@ impl Zookeeper {
     /// Becomes the controller unless another broker is. Only a registered broker that is not
     /// acting as controller may ask: a `/controller` that names it, or nobody, is replaced.
     pub async fn claim_controller(&self, broker: BrokerId) -> Result<Claim> {
+        // A session's requests are served in order, so a checkpoint would hold up the winner's reads
+        // while partitions lack leaders. Its first write of a state asks for one, as does the mirror.
+        let mut claiming = self.clone();
+        claiming.fence.skips_checkpoint = true;
         loop {
             // The epoch is read first. Whoever wins after this read changes its version.
             let Some(Versioned { value: previous, version }) = self.controller_epoch().await?
@@ -69,7 +73,7 @@ impl Zookeeper {
                 Operation::create_as(Ephemeral, paths::CONTROLLER, to_json(&claim)),
                 Operation::set(paths::CONTROLLER_EPOCH, epoch.to_string().into(), Some(version)),
             ]);
-            if self.transact(&operations).await?.is_ok() {
+            if claiming.transact(&operations).await?.is_ok() {
                 let mut fenced = self.clone();
                 fenced.fence.controller_epoch = Some(version.next());
                 return Ok(Claim::Won { epoch, fenced });

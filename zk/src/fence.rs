@@ -47,6 +47,7 @@ pub(crate) struct Fence {
     broker: Option<BrokerId>,
     pub controller_epoch: Option<ZkVersion>,
     topics: Arc<[(TopicName, TopicIncarnation)]>,
+    pub skips_checkpoint: bool,
 }
 
 /// A znode that must exist, at a version, for a multi to take effect.
@@ -91,7 +92,7 @@ impl Zookeeper {
     /// that no topic has been removed since: our controller raises the version of `/brokers/topics`
     /// with every removal that it makes or notices, and a new controller raises the epoch.
     pub(crate) async fn checks(&self) -> Result<(Self, Vec<Check>)> {
-        let Fence { broker, controller_epoch, topics } = &self.fence;
+        let Fence { broker, controller_epoch, topics, .. } = &self.fence;
         let (mut handle, mut checks) = (self.clone(), Vec::new());
         if let Some(version) = *controller_epoch {
             let path = paths::CONTROLLER_EPOCH.to_owned();
@@ -126,7 +127,7 @@ impl Zookeeper {
     /// Requests a checkpoint after a broker's write. The broker acts on what it wrote, so it must
     /// notice if ZooKeeper loses that write.
     pub(crate) fn checkpoint_after_write(&self) {
-        if self.fence.broker.is_some() {
+        if self.fence.broker.is_some() && !self.fence.skips_checkpoint {
             self.request_checkpoint();
         }
     }

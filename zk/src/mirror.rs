@@ -6,6 +6,7 @@
 //! | Settings, users and ACLs | Their notifications | At once |
 //! | Topics and assignments | The controller's UpdateMetadata | At once |
 //! | Partitions' states | The same | After [`STATE_DELAY`] |
+//! | The controller epoch | A watch | After [`PAUSE`], to let the new controller elect leaders first |
 //! | The few others | A watch on each | At once |
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -174,6 +175,9 @@ impl Mirror {
                 () = shared.announcements.arrived.notified() => Vec::new(),
                 () = sleep_until(self.states_due), if !self.stale_states.is_empty() => Vec::new(),
             };
+            if fired.iter().any(|(path, _)| path == paths::CONTROLLER_EPOCH) {
+                sleep(PAUSE).await;
+            }
             fired.extend(std::iter::from_fn(|| self.watches.next().now_or_never().flatten()));
             fired.iter().for_each(|watch| _ = self.watched.remove(watch));
             let fired = BTreeSet::from_iter(fired.into_iter().map(|(path, _)| path));

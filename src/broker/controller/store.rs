@@ -75,20 +75,21 @@ impl Store {
     pub async fn snapshot(&mut self) -> Result<Snapshot> {
         use Subject::*;
         self.watch([Brokers, Topics, Deletions, IsrChanges, LogDirEvents, ConfigChanges]).await?;
-        let zookeeper = &self.zookeeper;
-        let (brokers, deletions, ..) = tokio::try_join!(
+        let zookeeper = self.zookeeper.clone();
+        let (brokers, deletions, topics, ..) = tokio::try_join!(
             zookeeper.brokers(),
             zookeeper.deletions(),
+            self.topics(),
             // Pending notifications are discarded. The state znodes read below and the responses to
             // LeaderAndIsr carry the same information.
             zookeeper.take_isr_changes(),
             zookeeper.take_log_dir_failures(),
         )?;
-        let assignments = self.topics().await?.changed;
+        let assignments = topics.changed;
         let partitions = assignments.iter().flat_map(|(topic, assignment)| {
             assignment.value.keys().map(|&partition| topic.partition(partition))
         });
-        let (zookeeper, partitions) = (&self.zookeeper, partitions.collect_vec());
+        let partitions = partitions.collect_vec();
         let (states, orphans) = tokio::try_join!(
             zookeeper.dated_partition_states(&partitions),
             zookeeper.all_orphans(),

@@ -246,6 +246,8 @@ fn log_in(
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// When a broker goes, the controller needs ZooKeeper first.
+const AFTER_FAILOVER: Duration = Duration::from_millis(100);
 
 /// Tries to connect to every other broker as replication and the controller do, and publishes the
 /// failures in ZooKeeper. Only a broker has the credentials and the network position to find them.
@@ -289,6 +291,7 @@ impl PeerCheck {
             let next_retry = (!failures.is_empty()).then_some(RETRY_INTERVAL);
             let pause = next_recheck.chain(next_retry).min().unwrap_or(RECHECK_INTERVAL);
             timeout(pause, watch.fired()).await.ok();
+            sleep(AFTER_FAILOVER).await;
         }
     }
 

@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use kafka_protocol::messages::{
+    ApiVersionsRequest, LeaderAndIsrRequest, OffsetForLeaderEpochRequest, UpdateMetadataRequest,
+};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use zurau_storage::{LogDirs, LogManager};
 use zurau_wire::config::{LiveSettings, Settings, TopicConfigs, keys};
 use zurau_wire::ids::{Address, BrokerInfo};
+use zurau_wire::protocol::{InterBrokerVersion, prepare};
 use zurau_wire::security::acl::{Authorizer, Policy};
 use zurau_wire::security::sasl::Credentials;
 use zurau_wire::security::{self, Peers};
@@ -160,6 +164,7 @@ impl LocalResources {
         });
 
         tasks.spawn(changes.follow(broker.clone()));
+        tasks.spawn(prepare_for_failover(broker.clone()));
         for listener in listeners {
             tasks.spawn(listener.serve(broker.clone(), limits.clone()));
         }
@@ -168,6 +173,18 @@ impl LocalResources {
         }
         Ok(Running { broker, tasks, endpoints: info.endpoints, dir_failures })
     }
+}
+
+/// A broker may meet these messages for the first time in a failover, where every step delays writes.
+async fn prepare_for_failover(broker: Arc<Broker>) {
+    broker.metadata.until(|view| !view.brokers.is_empty()).await;
+    let level = InterBrokerVersion::of(&broker.settings.current());
+    block_in_place(|| {
+        prepare::<UpdateMetadataRequest>(level.version_of::<UpdateMetadataRequest>());
+        prepare::<LeaderAndIsrRequest>(level.version_of::<LeaderAndIsrRequest>());
+        prepare::<OffsetForLeaderEpochRequest>(level.version_of::<OffsetForLeaderEpochRequest>());
+        prepare::<ApiVersionsRequest>(level.version_of::<ApiVersionsRequest>());
+    });
 }
 
 /// Also gives the address to publish. For a listener on every interface that is the host which

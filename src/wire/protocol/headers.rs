@@ -168,6 +168,14 @@ pub fn decode_response<R: Request>(
     decoder(&mut frame)
 }
 
+/// Learns the shapes of a request and its response now, which the first of each would wait for.
+pub fn prepare<R: Request>(version: i16) {
+    let api = Api::of::<R>();
+    let flexible = api.is_flexible(version);
+    api.requests.get(version, flexible, &|bytes| R::decode(bytes, version).is_ok());
+    api.responses.get(version, flexible, &|bytes| R::Response::decode(bytes, version).is_ok());
+}
+
 /// Puts the size in front of what `write` appends. On an error the buffer is left as it was.
 fn framed(
     buffer: &mut BytesMut,

@@ -21,6 +21,7 @@ pub use fetch::FetchWriter;
 pub use frames::{FrameError, FrameReader};
 pub use headers::{
     BadRequest, RequestFrame, begin_response, decode_response, encode_request, encode_response,
+    prepare,
 };
 pub use kafka_protocol::ResponseError as ErrorCode;
 pub use kafka_protocol::protocol::{Request, StrBytes};
