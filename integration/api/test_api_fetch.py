@@ -216,6 +216,13 @@ def test_a_reader_is_told_at_once_where_its_records_part_from_the_log(new_cluste
     assert fetch(3, epoch + 1) == (Error.OFFSET_OUT_OF_RANGE, None, False)
 
 
+def test_a_session_of_version_12_is_closed_by_a_later_version(filled, wire):
+    session = Session(wire, 12, [wanted(filled, {0: 9})])
+    assert session.fetch().error_code == Error.NONE
+    assert wire.call("Fetch", 17, session_id=session.id, session_epoch=-1).error_code == Error.NONE
+    assert session.fetch().error_code == Error.FETCH_SESSION_ID_NOT_FOUND
+
+
 @pytest.mark.parametrize("version", range(13, 18))
 def test_a_fetch_by_topic_id_finds_no_topic(wire, version):
     some_id = uuid.uuid4()

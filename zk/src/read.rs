@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use zookeeper_client::{Client, Error as ClientError, MultiReadResult, Stat};
 
 use crate::error::skip_malformed;
+use crate::write::MAX_REQUEST_BYTES;
 use crate::{Error, Result, ZkVersion, Zookeeper};
 
 /// How many reads are in flight at once. A server throttles its clients beyond about this many.
@@ -83,7 +84,9 @@ impl Zookeeper {
     /// A full pipeline is several times faster as one multi-read, which came with ZooKeeper 3.6.
     /// An older server drops the connection at it, so it is not tried again after a failure.
     async fn get_many(&self, paths: &[String]) -> Result<Vec<Option<(Vec<u8>, Stat)>>> {
-        if paths.len() == PIPELINE && !self.shared.lacks_multi_read.load(Relaxed) {
+        // The other half is left for the chroot and the header of each read.
+        let fits = || paths.iter().map(String::len).sum::<usize>() < MAX_REQUEST_BYTES / 2;
+        if paths.len() == PIPELINE && fits() && !self.shared.lacks_multi_read.load(Relaxed) {
             let mut attempts = 0;
             let once =
                 self.request(|client| {

@@ -12,7 +12,7 @@ use crate::protection::{AccessEntry, access_list};
 use crate::{Error, Login, Result, ZkVersion, Zookeeper, paths};
 
 /// A server drops the connection at a request of about 1 MiB (`jute.maxbuffer`).
-const MAX_REQUEST_BYTES: usize = 1_000_000;
+pub(crate) const MAX_REQUEST_BYTES: usize = 1_000_000;
 /// Hundreds of znodes: more in one multi is no faster, and costs more when one is refused.
 const BATCH_BYTES: usize = 100_000;
 /// The header, the access list and the flags of one operation, rounded up.

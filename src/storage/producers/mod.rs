@@ -76,6 +76,9 @@ struct Producer {
     epoch: ProducerEpoch,
     coordinator_epoch: CoordinatorEpoch,
     last_timestamp: i64,
+    /// When its last batch arrived, which can be long after that batch's timestamp. No snapshot
+    /// holds it.
+    arrived_ms: i64,
     /// The latest batches of this epoch, oldest first.
     batches: VecDeque<Written>,
     /// The first offset of its open transaction.
@@ -89,6 +92,7 @@ impl Producer {
         epoch: ProducerEpoch::NONE,
         coordinator_epoch: CoordinatorEpoch::NONE,
         last_timestamp: 0,
+        arrived_ms: 0,
         batches: VecDeque::new(),
         transaction: None,
         last_marker: Offset::NONE,
@@ -186,8 +190,8 @@ impl Producers {
     pub fn has_passed(&self, id: ProducerId, epoch: ProducerEpoch, sequence: i32) -> bool {
         let producer = self.by_id.get(&id).filter(|it| it.epoch == epoch);
         // Sequences wrap around to 0, so the nearer way round decides.
-        let is_behind = |it: &Written| it.last_sequence.wrapping_sub(sequence) & i32::MAX < 1 << 30;
-        producer.and_then(|it| it.batches.back()).is_some_and(is_behind)
+        let lead = |last: &Written| last.last_sequence.wrapping_sub(sequence) & i32::MAX;
+        producer.and_then(|it| it.batches.back()).is_some_and(|last| lead(last) < i32::MAX / 2)
     }
 
     pub fn active(&self) -> impl Iterator<Item = ActiveProducer> {
@@ -247,7 +251,7 @@ impl Producers {
             producer.batches.clear();
         }
         let timestamp = if batch.max_timestamp < 0 { now_ms } else { batch.max_timestamp };
-        producer.last_timestamp = timestamp;
+        (producer.last_timestamp, producer.arrived_ms) = (timestamp, now_ms);
         let (first_offset, last_offset) = (batch.base_offset, batch.last_offset);
 
         let Some(marker) = marker else {
@@ -294,7 +298,9 @@ impl Producers {
 
     /// Forgets the producers that have no open transaction and wrote nothing after `horizon_ms`.
     pub fn expire(&mut self, horizon_ms: i64) {
-        self.by_id.retain(|_, kept| kept.transaction.is_some() || kept.last_timestamp > horizon_ms);
+        self.by_id.retain(|_, kept| {
+            kept.transaction.is_some() || kept.last_timestamp.max(kept.arrived_ms) > horizon_ms
+        });
         self.by_id.shrink_to_fit();
     }
 

@@ -133,3 +133,11 @@ fn only_idle_producers_expire_and_a_missing_timestamp_is_not_idleness() {
     assert_eq!(partition.send(batch(0, 4)), Err(ProducerError::Unknown { found: 4 }));
     assert_eq!(partition.send(transactional(8, 2)), Ok(6));
 }
+
+#[test]
+fn a_producer_that_writes_old_timestamps_is_not_idle() {
+    let mut partition = Partition::default();
+    partition.send(BatchHeader { max_timestamp: 1, ..batch(0, 0) }).unwrap();
+    partition.0.expire(NOW - 1);
+    assert_eq!(partition.send(batch(0, 2)), Ok(2));
+}

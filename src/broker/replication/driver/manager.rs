@@ -196,6 +196,10 @@ impl<P: Platform> ReplicaManager<P> {
         self.fetch_server.serve(fetch, find, interruption).await
     }
 
+    pub fn close_fetch_session(&self, id: i32) {
+        self.fetch_server.close_session(id);
+    }
+
     /// A follower's connection has closed: what it reported over it is no longer evidence.
     pub fn follower_disconnected(&self, follower: BrokerId, session_id: i32) {
         self.fetch_server.close_session(session_id);

@@ -1,7 +1,5 @@
 //! DescribeCluster and UpdateFeatures.
 
-use std::time::Duration;
-
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{
     DescribeClusterRequest, DescribeClusterResponse, UpdateFeaturesRequest, UpdateFeaturesResponse,
@@ -10,6 +8,7 @@ use zurau_wire::ids::BrokerId;
 use zurau_wire::protocol::{Wire, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
+use super::metadata::FIRST_UPDATE_WAIT;
 use super::refusal::Refusal;
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
@@ -25,8 +24,6 @@ const CONTROLLERS: i8 = 2;
 /// Error codes that `kafka-protocol` has no names for.
 const MISMATCHED_ENDPOINT_TYPE: i16 = 114;
 const UNSUPPORTED_ENDPOINT_TYPE: i16 = 115;
-/// How long an answer waits for the first UpdateMetadata after the broker's start.
-const FIRST_UPDATE_WAIT: Duration = Duration::from_secs(1);
 
 async fn describe_cluster(
     broker: &Broker,

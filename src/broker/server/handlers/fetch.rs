@@ -113,10 +113,12 @@ pub async fn serve(
 }
 
 /// Topics have no ids at this cluster's level, so Metadata gives none, and clients fetch by name.
-async fn fetch_by_topic_id(_: &Broker, call: &Call, request: FetchRequest) -> FetchResponse {
+async fn fetch_by_topic_id(broker: &Broker, call: &Call, request: FetchRequest) -> FetchResponse {
     if (SessionRequest { id: request.session_id, epoch: request.session_epoch }).is_incremental() {
         return FetchResponse::default().with_error_code(ErrorCode::FetchSessionIdNotFound.code());
     }
+    // Java's consumer closes its session this way, because that request names no topic.
+    broker.replicas.close_fetch_session(request.session_id);
     let topics = request.topics.iter().map(|topic| {
         let unknown = |index| refusal(index, ErrorCode::UnknownTopicId, call.version).0;
         FetchableTopicResponse::default()

@@ -32,7 +32,7 @@ const NOT_ASKED: i32 = i32::MIN;
 /// The most topics that one request creates. The client asks again for the others.
 const MAX_CREATIONS: usize = 1000;
 /// How long Metadata waits for the first UpdateMetadata after the broker's start.
-const FIRST_UPDATE_WAIT: Duration = Duration::from_secs(1);
+pub(super) const FIRST_UPDATE_WAIT: Duration = Duration::from_secs(1);
 
 async fn api_versions(_: &Broker, call: &Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let is_valid = |name: &str| {

@@ -450,6 +450,9 @@ const SHORTAGE_WARNING_INTERVAL_MS: i64 = 10_000;
 
 /// Creates a topic that a client asked for, and gives the error to answer with meanwhile.
 pub async fn auto_create(broker: &Broker, topic: &TopicName) -> ErrorCode {
+    if topic.as_str() == KRAFT_TOPIC {
+        return ErrorCode::InvalidTopicException;
+    }
     // Until the first UpdateMetadata, this broker cannot know that the topic is missing.
     if broker.metadata.view().brokers.is_empty() {
         return ErrorCode::LeaderNotAvailable;

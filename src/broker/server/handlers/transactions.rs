@@ -241,7 +241,7 @@ fn answer_of_coordinator(
     }
 }
 
-/// A client that knows PRODUCER_FENCED takes INVALID_PRODUCER_EPOCH as an error that it can survive.
+/// A client that knows PRODUCER_FENCED takes INVALID_PRODUCER_EPOCH as a passing error.
 fn name_fencing<T>(result: Result<T, ErrorCode>, knows_fenced: bool) -> Result<T, ErrorCode> {
     match result {
         Err(ErrorCode::InvalidProducerEpoch) if knows_fenced => Err(ErrorCode::ProducerFenced),
