@@ -27,6 +27,7 @@ _LONG_FILES = [
     "test_console_page.py",
     "test_controller_scale.py",
     "test_limits.py",
+    "test_every_version.py",
 ]
 
 
