@@ -177,6 +177,22 @@ def test_a_timestamp_too_far_off_is_refused_naming_the_record(cluster, wire):
     assert [each.batch_index for each in answer.record_errors] == [1]
 
 
+@pytest.mark.parametrize("codec", ["none", "gzip"])
+def test_every_record_at_fault_is_named(cluster, wire, codec):
+    topic = cluster.create_topic(assignment=[[1]], config={"cleanup.policy": "compact"})
+    records = [Record(b"value" * 20, None if n % 3 == 1 else b"key") for n in range(9)]
+    answer = wire.produce(topic, batch(records, codec))
+    assert answer.error_code == Error.INVALID_RECORD
+    assert [each.batch_index for each in answer.record_errors] == [1, 4, 7]
+
+
+def test_the_list_of_records_at_fault_grows_only_with_the_request(cluster, wire):
+    topic = cluster.create_topic(assignment=[[1]], config={"cleanup.policy": "compact"})
+    keyless = batch([Record(b"", timestamp=5)] * 5000, "gzip")
+    named = [each.batch_index for each in wire.produce(topic, keyless).record_errors]
+    assert named == list(range(1 + len(keyless) // 7))
+
+
 def test_clients_cannot_write_to_an_internal_topic(cluster, wire):
     wait_until(lambda: wire.call("FindCoordinator", 0, key="group").error_code == Error.NONE)
     with cluster.leader("__consumer_offsets").wire() as leader:

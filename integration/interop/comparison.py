@@ -22,6 +22,9 @@ FROM_2_4: dict[str, dict[str, str]] = {
         "a trailing stub": "bytes after the batch are refused, not dropped",
         "Produce.*transactional without an id": "the batch is named as the fault, not the rights",
     },
+    "limits_of_a_topic": {
+        "Produce v8.*timestamp.difference": "every record at fault is named, as by Kafka 3.9",
+    },
     "sequences_and_epochs": {
         "the (fifth )?latest again": "a retry gets no append time where the first try got none",
     },
@@ -138,9 +141,6 @@ FROM_3_9: dict[str, list[Difference]] = {
     ],
     "A transactional batch comes without a transactional id": [
         Difference("damaged_batches", "Produce.*transactional without an id", _field(_REFUSED)),
-    ],
-    "Several records have a timestamp out of range": [
-        Difference("limits_of_a_topic", "timestamp.difference", _field("record_errors")),
     ],
     "A batch is repeated": [
         Difference("sequences_and_epochs", "latest again", _field("log_append_time_ms", "3000")),

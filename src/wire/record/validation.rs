@@ -464,8 +464,30 @@ impl InvalidBatch {
             && !matches!(self.code(), CorruptMessage | MessageTooLarge | RecordListTooLarge)
     }
 
-    /// The first record at fault, for Produce v8's `record_errors`.
-    pub fn record_index(&self) -> Option<i32> {
+    /// Every record at fault, for Produce v8's `record_errors`. A client tells its application that
+    /// the others were refused only for being in this batch. The arguments are those of [`check`],
+    /// which stops at the first fault.
+    pub fn record_indices(&self, records: &[u8], rules: &Rules, now_ms: i64) -> Vec<i32> {
+        /// No uncompressed record is smaller. Bounds the answer to a batch that compresses well.
+        const LEAST_RECORD_BYTES: usize = 7;
+
+        let Some(first) = self.record_index() else { return Vec::new() };
+        let mut indices = vec![first];
+        if let Ok(batch) = Batch::parse(records)
+            && let Ok((unpacked, _)) = batch.unpack()
+        {
+            let is_at_fault = |&(count, ref record): &(i32, Record)| {
+                let mut validator = Validator { rules, now_ms, count, max_timestamp: NO_TIMESTAMP };
+                count > first && validator.visit(record, batch.magic).is_err()
+            };
+            let later = (0..).zip(unpacked.iter().map_while(Result::ok)).filter(is_at_fault);
+            indices.extend(later.map(|(index, _)| index).take(records.len() / LEAST_RECORD_BYTES));
+        }
+        indices
+    }
+
+    /// The first record at fault.
+    pub(super) fn record_index(&self) -> Option<i32> {
         match *self {
             Self::OffsetDelta { index }
             | Self::MissingKey { index }

@@ -280,7 +280,7 @@ impl<'a> ProduceBatcher<'a> {
                                 refuse(&mut answer, code, call.version);
                             }
                         }
-                        Err(invalid) => explain(&mut answer, &target, &invalid, call.version),
+                        Err(refusal) => explain(&mut answer, &target, refusal, call.version),
                     },
                     Err(code) => {
                         let header = records.and_then(|it| BatchHeader::parse(&it).ok());
@@ -537,9 +537,16 @@ fn name_leaders(broker: &Broker, listener: &str, answers: &mut Answers) -> Vec<N
     endpoints.collect()
 }
 
-fn check(call: &Call, to: &Target, records: Bytes, now_ms: i64) -> Result<Checked, InvalidBatch> {
+/// Why a batch was refused, and which of its records are at fault.
+type Refusal = (InvalidBatch, Vec<i32>);
+
+fn check(call: &Call, to: &Target, records: Bytes, now_ms: i64) -> Result<Checked, Refusal> {
     let origin = Origin::Client { produce_version: call.version };
-    record::check(records, &Rules::new(&to.partition.log().config(), origin), now_ms)
+    let rules = Rules::new(&to.partition.log().config(), origin);
+    record::check(records.clone(), &rules, now_ms).map_err(|invalid| {
+        let indices = invalid.record_indices(&records, &rules, now_ms);
+        (invalid, indices)
+    })
 }
 
 fn memory_of((name, answers): &TopicAnswers) -> usize {
@@ -561,7 +568,7 @@ fn refuse(answer: &mut PartitionProduceResponse, code: ErrorCode, version: i16) 
 fn explain(
     answer: &mut PartitionProduceResponse,
     to: &Target,
-    invalid: &InvalidBatch,
+    (invalid, indices): Refusal,
     version: i16,
 ) {
     // Before Produce v8 the answer has no place for the reason.
@@ -572,5 +579,5 @@ fn explain(
     }
     answer.error_message = Some(text(invalid.to_string()));
     let record_error = |index| BatchIndexAndErrorMessage::default().with_batch_index(index);
-    answer.record_errors.extend(invalid.record_index().map(record_error));
+    answer.record_errors = indices.into_iter().map(record_error).collect();
 }
