@@ -5,6 +5,7 @@
 use serde::Deserialize;
 use serde_json::json;
 use zookeeper_client::CreateMode::Ephemeral;
+use zookeeper_client::Stat;
 
 use crate::brokers::timestamp;
 use crate::error::skip_malformed;
@@ -50,7 +51,10 @@ impl Zookeeper {
         claiming.fence.skips_checkpoint = true;
         loop {
             // The epoch is read first. Whoever wins after this read changes its version.
-            let Some(Versioned { value: previous, version }) = self.controller_epoch().await?
+            let both = [paths::CONTROLLER_EPOCH, paths::CONTROLLER].map(str::to_owned);
+            let mut znodes = self.get_many(&both).await?.into_iter();
+            let (epoch, holder) = (znodes.next().flatten(), znodes.next().flatten());
+            let Some(Versioned { value: previous, version }) = epoch.map(read_epoch).transpose()?
             else {
                 let create = [Operation::create(paths::CONTROLLER_EPOCH, b"0".to_vec())];
                 if let Err(conflict) = self.transact(&create).await? {
@@ -59,7 +63,7 @@ impl Zookeeper {
                 continue;
             };
             let mut operations = Vec::new();
-            if let Some((data, _)) = self.get(paths::CONTROLLER).await? {
+            if let Some((data, _)) = holder {
                 match skip_malformed(parse_json(paths::CONTROLLER, &data)) {
                     Some(ControllerJson { brokerid }) if brokerid != broker => {
                         return Ok(Claim::HeldBy(brokerid));
@@ -82,7 +86,10 @@ impl Zookeeper {
     }
 
     pub async fn controller_epoch(&self) -> Result<Option<Versioned<ControllerEpoch>>> {
-        let Some((data, stat)) = self.get(paths::CONTROLLER_EPOCH).await? else { return Ok(None) };
-        Ok(Some(Versioned::at(&stat, parse_text(paths::CONTROLLER_EPOCH, data.trim_ascii())?)))
+        self.get(paths::CONTROLLER_EPOCH).await?.map(read_epoch).transpose()
     }
+}
+
+fn read_epoch((data, stat): (Vec<u8>, Stat)) -> Result<Versioned<ControllerEpoch>> {
+    Ok(Versioned::at(&stat, parse_text(paths::CONTROLLER_EPOCH, data.trim_ascii())?))
 }

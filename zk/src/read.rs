@@ -83,7 +83,7 @@ impl Zookeeper {
 
     /// A full pipeline is several times faster as one multi-read, which came with ZooKeeper 3.6.
     /// An older server drops the connection at it, so it is not tried again after a failure.
-    async fn get_many(&self, paths: &[String]) -> Result<Vec<Option<(Vec<u8>, Stat)>>> {
+    pub(crate) async fn get_many(&self, paths: &[String]) -> Result<Vec<Option<(Vec<u8>, Stat)>>> {
         // The other half is left for the chroot and the header of each read.
         let fits = || paths.iter().map(String::len).sum::<usize>() < MAX_REQUEST_BYTES / 2;
         if paths.len() == PIPELINE && fits() && !self.shared.lacks_multi_read.load(Relaxed) {

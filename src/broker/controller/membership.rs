@@ -7,6 +7,7 @@
 //! tries to become controller.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -73,17 +74,23 @@ async fn run_session(shared: &Shared, session: &Zookeeper) -> Result<Infallible,
     }
     register(shared, session).await?;
     let own_epoch = BrokerEpoch(shared.broker_epoch.load(Relaxed));
-    loop {
-        let watch = session.watch(&Subject::Controller).await?;
-        let Claim::Won { epoch, fenced } = session.claim_controller(broker).await? else {
-            // Without its registration, which somebody may delete, a broker can write nothing.
+    // Without its registration, which somebody may delete, a broker can write nothing. This watch
+    // outlasts elections, so that their losers send ZooKeeper little while the winner reads.
+    let mut unregistered = pin!(async {
+        loop {
             let registration = session.watch(&Subject::Registration(broker)).await?;
             if !is_registered(own_epoch).await? {
                 return Err(Error::NotRegistered);
             }
+            registration.fired().await;
+        }
+    });
+    loop {
+        let watch = session.watch(&Subject::Controller).await?;
+        let Claim::Won { epoch, fenced } = session.claim_controller(broker).await? else {
             tokio::select! {
                 () = watch.fired() => {}
-                () = registration.fired() => {}
+                ended = &mut unregistered => return ended,
             }
             continue;
         };
