@@ -1,21 +1,28 @@
-"""Other people's admin clients, with each of their calls that Kafka 2.4.1 serves.
+"""Other people's admin clients, with each of their calls that zurau serves.
 
 The calls on ACLs need an authorizer, and are tested with it.
 """
 
+import asyncio
+import time
 import uuid
 from collections.abc import Iterator
 
 import confluent_kafka as confluent
 import kafka
 import pytest
+from aiokafka import TopicPartition as AioPartition
+from aiokafka import admin as aio_admin
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from confluent_kafka import admin as confluent_admin
 from kafka import admin as python_admin
 from kafka.errors import NoError
 from kafka.structs import OffsetAndMetadata
 
-from harness import PATIENCE, Cluster, Error, batch, wait_until
-from harness.coordinators import started_producer
+from harness import PATIENCE, Cluster, Error, Record, batch, wait_until
+from harness.coordinators import Group, started_producer
+
+NOW = int(time.time() * 1000)
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +134,36 @@ class TestConfluentKafka:
         only(admin.delete_consumer_groups([idle]))
         assert idle not in listed()
 
+    def test_groups_by_state(self, cluster: Cluster, admin, topic: str):
+        def listed(state) -> set[str]:
+            found = admin.list_consumer_groups(states={state}).result(PATIENCE)
+            return {it.group_id for it in found.valid}
+
+        group = uuid.uuid4().hex
+        member = static_member(cluster, topic, group)
+        assert group in listed(confluent.ConsumerGroupState.STABLE)
+        assert group not in listed(confluent.ConsumerGroupState.EMPTY)
+        member.close()
+
+    def test_the_newest_record(self, cluster: Cluster, admin):
+        topic = cluster.create_topic()
+        cluster.write(topic, [Record(b"value", timestamp=NOW + delay) for delay in (0, 9, 5)])
+        asked = {confluent.TopicPartition(topic, 0): confluent_admin.OffsetSpec.max_timestamp()}
+        newest = only(admin.list_offsets(asked))
+        assert (newest.offset, newest.timestamp) == (1, NOW + 9)
+
+    def test_credentials(self, admin):
+        user, mechanism = uuid.uuid4().hex, confluent_admin.ScramMechanism.SCRAM_SHA_512
+        scram = confluent_admin.ScramCredentialInfo(mechanism, 8192)
+        upsertion = confluent_admin.UserScramCredentialUpsertion(user, scram, b"secret")
+        only(admin.alter_user_scram_credentials([upsertion]))
+        [found] = only(admin.describe_user_scram_credentials([user])).scram_credential_infos
+        assert (found.mechanism, found.iterations) == (mechanism, 8192)
+
+        deletion = confluent_admin.UserScramCredentialDeletion(user, mechanism)
+        only(admin.alter_user_scram_credentials([deletion]))
+        assert user not in admin.describe_user_scram_credentials().result(PATIENCE)
+
 
 class TestKafkaPython:
     @pytest.fixture
@@ -192,9 +229,15 @@ class TestKafkaPython:
         producer = started_producer(cluster)
         assert producer.add(topic) == [producer.produce(topic, b"hanging")] == [Error.NONE]
         identity = (producer.producer_id, producer.epoch)
-        admin.abort_transaction(
-            python_admin.AbortTransactionSpec(kafka.TopicPartition(topic, 0), *identity)
-        )
+        partition = kafka.TopicPartition(topic, 0)
+        listed = admin.list_transactions(producer_id_filters=[producer.producer_id])
+        assert [it.transactional_id for each in listed.values() for it in each] == [producer.name]
+        described = admin.describe_transactions([producer.name])[producer.name]
+        assert (described.state.value, described.topic_partitions) == ("Ongoing", {partition})
+        [active] = admin.describe_producers([partition])[partition].active_producers
+        assert (*active[:2], active.current_transaction_start_offset) == (*identity, 5)
+
+        admin.abort_transaction(python_admin.AbortTransactionSpec(partition, *identity))
         with cluster[1].wire() as wire:
             assert wire.fetch(topic).last_stable_offset == 7
 
@@ -227,3 +270,65 @@ class TestKafkaPython:
         assert group in [it["group_id"] for it in admin.list_groups()]
         admin.delete_groups([group])
         assert group not in [it["group_id"] for it in admin.list_groups()]
+
+    def test_credentials(self, new_cluster):
+        # The client sends a change to any broker, and only the controller takes it.
+        admin = kafka.KafkaAdminClient(bootstrap_servers=new_cluster(1, controller=1).bootstrap)
+        user, mechanism = uuid.uuid4().hex, python_admin.ScramMechanism.SCRAM_SHA_256
+        upsertion = python_admin.UserScramCredentialUpsertion(user, mechanism, "secret")
+        assert admin.alter_user_scram_credentials([upsertion]) == {user: None}
+        described = admin.describe_user_scram_credentials([user])[user]
+        assert described["credential_infos"] == [{"mechanism": mechanism, "iterations": 4096}]
+
+        deletion = python_admin.UserScramCredentialDeletion(user, mechanism)
+        assert admin.alter_user_scram_credentials([deletion]) == {user: None}
+        assert user not in admin.describe_user_scram_credentials()
+        admin.close()
+
+
+class TestAiokafka:
+    @pytest.fixture
+    def call(self, cluster: Cluster):
+        """Makes each call through a new client."""
+
+        async def call(method: str, *arguments):
+            admin = aio_admin.AIOKafkaAdminClient(bootstrap_servers=cluster[1].address)
+            await admin.start()
+            try:
+                return await getattr(admin, method)(*arguments)
+            finally:
+                await admin.close()
+
+        return lambda *arguments: asyncio.run(call(*arguments))
+
+    def test_the_cluster_and_its_topics(self, cluster: Cluster, call):
+        name = uuid.uuid4().hex
+        assert call("describe_cluster")["controller_id"] == cluster.controller_id()
+
+        call("create_topics", [aio_admin.NewTopic(name, 2, 3)])
+        call("create_partitions", {name: aio_admin.NewPartitions(3, [[3, 2, 1]])})
+        assert cluster.assignment(name)[2] == [3, 2, 1]
+        wait_until(lambda: name in call("list_topics"), "the topic to be listed")
+        wait_until(lambda: len(call("describe_topics", [name])[0]["partitions"]) == 3, "partitions")
+        call("delete_topics", [name])
+        wait_until(lambda: not cluster.zk.exists(f"/brokers/topics/{name}"), "the deletion")
+
+    def test_settings_and_offsets(self, call, topic: str):
+        resource = ConfigResource(ConfigResourceType.TOPIC, topic, {"flush.ms": "7"})
+        call("alter_configs", [resource])
+        [answer] = call("describe_configs", [resource])
+        [entry] = answer.to_object()["resources"][0]["config_entries"]
+        assert entry["config_value"] == "7"
+
+        partition = AioPartition(topic, 0)
+        assert call("delete_records", {partition: aio_admin.RecordsToDelete(2)}) == {partition: 2}
+
+    def test_groups(self, cluster: Cluster, call, topic: str):
+        group = Group(cluster)
+        member = static_member(cluster, topic, group.id)
+        member.commit(offsets=[confluent.TopicPartition(topic, 0, 3)], asynchronous=False)
+        assert (group.id, "consumer") in call("list_consumer_groups")
+        [answer] = call("describe_consumer_groups", [group.id])
+        assert answer.to_object()["groups"][0]["state"] == "Stable"
+        assert call("list_consumer_group_offsets", group.id)[AioPartition(topic, 0)].offset == 3
+        member.close()
