@@ -1,5 +1,6 @@
 """Each broker test of librdkafka's own suite that passes on Kafka passes on zurau."""
 
+import contextlib
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 
 from harness import ZURAU, run
 
-from .java import Kind
+from .java import Kind, MixedCluster, Release, release
 
 HOME = Path(os.environ.get("LIBRDKAFKA_HOME", "")).resolve()
 SETTINGS = {
@@ -50,8 +51,11 @@ def verdicts(cluster, tools, scenario, numbers):
         f"RDKAFKA_TEST_CONF={settings}",
         f"KAFKA_PATH={tools}",
         f"ZK_ADDRESS={cluster.zookeeper_connect}",
+        f"BROKERS={cluster.bootstrap}",
+        # Given as -V instead, it makes the runner of v2.15.0 crash as it exits.
+        f"TEST_KAFKA_VERSION={'3.9.0' if release() is Release.V3_9 else '2.4.1'}",
     ]
-    quick_and_remote = ["./test-runner", "-Q", "-L", "-V", "2.4.1", "-s", scenario]
+    quick_and_remote = ["./test-runner", "-Q", "-L", "-s", scenario]
 
     def verdict(number):
         command = ["env", "-C", HOME / "tests", *variables, f"TESTS={number}", *quick_and_remote]
@@ -68,15 +72,26 @@ def verdicts(cluster, tools, scenario, numbers):
     return passed, failed
 
 
+@contextlib.contextmanager
+def three_racks(zookeeper, directory, kind, scenario):
+    """Test 0101 fetches from a follower, and expects these names of racks."""
+    directory.mkdir()
+    cluster = MixedCluster(zookeeper, directory, [kind] * 3, SETTINGS | SCENARIOS[scenario])
+    for broker in cluster.brokers.values():
+        broker.settings["broker.rack"] = f"RACK{broker.id}"
+    with contextlib.closing(cluster):
+        cluster.start()
+        yield cluster
+
+
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_what_fails_on_zurau_fails_on_kafka(mixed_cluster, tmp_path, scenario):
-    settings = SETTINGS | SCENARIOS[scenario]
+def test_what_fails_on_zurau_fails_on_kafka(zookeeper, tmp_path, scenario):
     numbers = sorted({source.name[:4] for source in HOME.glob("tests/0*-*.c*")})
-    zurau = mixed_cluster([Kind.ZURAU] * 3, settings)
-    passed, failed = verdicts(zurau, home_with_zuraus_tools(tmp_path), scenario, numbers)
+    with three_racks(zookeeper, tmp_path / "zurau", Kind.ZURAU, scenario) as zurau:
+        passed, failed = verdicts(zurau, home_with_zuraus_tools(tmp_path), scenario, numbers)
     assert passed, f"no test ran; see {zurau.directory}"
     if failed:
-        kafka = mixed_cluster([Kind.KAFKA] * 3, settings)
-        passed_on_kafka, _ = verdicts(kafka, os.environ["KAFKA_HOME"], scenario, failed)
+        with three_racks(zookeeper, tmp_path / "kafka", Kind.KAFKA, scenario) as kafka:
+            passed_on_kafka, _ = verdicts(kafka, os.environ["KAFKA_HOME"], scenario, failed)
         assert passed_on_kafka <= passed
