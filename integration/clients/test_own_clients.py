@@ -294,12 +294,13 @@ def test_a_fenced_member_loses_its_partitions_and_starts_from_the_groups_offsets
     wait_until(lambda: printed(ours) == ["a-0", "b-0", "b-0"], "the uncommitted record again")
 
 
-def test_read_committed_waits_for_an_offset_that_an_open_transaction_commits(cluster, start_member):
+@pytest.mark.parametrize("level", ["read_committed", "read_uncommitted"])
+def test_a_member_waits_for_an_offset_that_a_transaction_commits(cluster, start_member, level):
     topic = cluster.create_topic(partitions=2)
     send_to_each(cluster, topic, 2, "first")
     producer, group = started_producer(cluster), Group(cluster, topic)
     assert producer.add_group(group) == producer.commit_offset(group, topic, 1) == Error.NONE
-    ours = start_member(cluster, topic, "ours", {"isolation.level": "read_committed"})
+    ours = start_member(cluster, topic, "ours", {"isolation.level": level})
     wait_until(lambda: printed(ours), "the partition that the transaction leaves alone")
     producer.finish(commit=True)
     send_to_each(cluster, topic, 1, "second")

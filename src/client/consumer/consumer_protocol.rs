@@ -32,14 +32,18 @@ pub fn write_subscription(
         Assignor::CooperativeSticky => user_data.put_i32(generation.0),
         _ => {}
     }
+    // Old versions of sarama and kafka-go refuse fields that they do not know when they lead.
+    let needs_later_fields = assignor == Assignor::CooperativeSticky || rack.is_some();
     let mut bytes = Vec::new();
-    bytes.put_i16(SUBSCRIPTION_VERSION);
+    bytes.put_i16(if needs_later_fields { SUBSCRIPTION_VERSION } else { 0 });
     bytes.put_count(topics.len());
     topics.iter().for_each(|topic| bytes.put_string(topic));
     bytes.put_sized(&user_data);
-    write_partitions(&mut bytes, if assignor == Assignor::Sticky { &[] } else { owned });
-    bytes.put_i32(generation.0);
-    bytes.put_nullable_string(rack);
+    if needs_later_fields {
+        write_partitions(&mut bytes, if assignor == Assignor::Sticky { &[] } else { owned });
+        bytes.put_i32(generation.0);
+        bytes.put_nullable_string(rack);
+    }
     bytes.into()
 }
 
@@ -114,11 +118,21 @@ mod tests {
     }
 
     #[test]
+    fn a_subscription_has_version_0_unless_it_needs_a_later_field() {
+        for assignor in [Assignor::Range, Assignor::RoundRobin] {
+            let bytes = write_subscription(&subscription(), assignor, None);
+            assert_eq!(bytes, [b"\0\0", TOPICS, &[0; 4]].concat());
+        }
+        let bytes = write_subscription(&subscription(), Assignor::CooperativeSticky, None);
+        assert!(bytes.starts_with(b"\0\x03"));
+    }
+
+    #[test]
     fn a_sticky_member_tells_its_partitions_and_generation_as_java_does() {
-        let bytes = write_subscription(&subscription(), Assignor::Sticky, None);
         let start = [TOPICS, b"\0\0\0\x13", OWNED, GENERATION].concat();
-        assert_eq!(bytes, [b"\0\x03", &start[..], &[0; 4], GENERATION, b"\xff\xff"].concat());
-        for bytes in [bytes.to_vec(), [b"\0\0", &start[..]].concat()] {
+        let newest = [b"\0\x03", &start[..], &[0; 4], GENERATION, b"\0\x01r"].concat();
+        for (rack, bytes) in [(Some("r"), newest), (None, [b"\0\0", &start[..]].concat())] {
+            assert_eq!(write_subscription(&subscription(), Assignor::Sticky, rack), bytes);
             assert_eq!(read_subscription(&bytes, Assignor::Sticky), Ok(subscription()));
         }
     }

@@ -26,7 +26,7 @@ use zurau_wire::record::{Batch, BatchHeader, Batches, Corrupt, Outcome, Record, 
 
 use super::{ConsumerConfig, ConsumerError, Event, Group, Offsets, Start};
 use crate::Connection;
-use crate::admin::{Admin, IsolationLevel, OffsetSpec};
+use crate::admin::{Admin, OffsetSpec};
 use crate::cluster::{Cluster, ClusterError, Topics};
 
 struct Cursor {
@@ -311,13 +311,8 @@ async fn look_up(
     let resuming = unresolved.iter().filter(|(_, start)| *start == Start::Committed);
     let resuming = resuming.map(|(id, _)| id).collect_vec();
     if let Some(group) = config.group_id.as_ref().filter(|_| !resuming.is_empty()) {
-        let mut group = Group::new(&cluster, group);
-        match config.isolation {
-            IsolationLevel::ReadCommitted => {
-                (committed, unstable) = group.stable(&resuming).await?
-            }
-            IsolationLevel::ReadUncommitted => committed = group.committed().await?,
-        }
+        // At any isolation level, because the partition's last owner may have used transactions.
+        (committed, unstable) = Group::new(&cluster, group).stable(&resuming).await?;
     }
     let (mut offsets, mut questions) = (Offsets::new(), BTreeMap::new());
     for (id, start) in &unresolved {
