@@ -1,5 +1,7 @@
 """The commands of `zookeeper-shell` that write."""
 
+import json
+
 import pytest
 
 from harness import zurau
@@ -89,3 +91,20 @@ def test_a_write_that_fails_says_why_and_changes_nothing(cluster, shell):
         [sentence] = done.stderr.splitlines()
         assert done.returncode == 1 and saying in sentence, command
     assert (cluster.zk.get_children("/"), cluster.zk.get("/a/b")[0]) == (["a"], b"x")
+
+
+@pytest.mark.parametrize(
+    ("name", "secret"),
+    [
+        ("SCRAM-SHA-256", "salt=YQ==,stored_key=Yg==,server_key=Yw==,iterations=4096"),
+        ("listener.name.tls.ssl.key.password", "hunter2"),
+    ],
+)
+def test_what_get_shows_of_a_secret_is_not_written_back(cluster, shell, name, secret):
+    data = json.dumps({"version": 1, "config": {name: secret, "producer_byte_rate": "100"}})
+    shell("create", "/a", data)
+    edited = shell("get", "/a").stdout.strip().replace("100", "200")
+    for command in ["set", "/a"], ["create", "/copy"]:
+        done = shell(*command, edited, check=False)
+        assert done.returncode == 1 and f"{name} has only the part that `get` shows" in done.stderr
+    assert (cluster.zk.get_children("/"), cluster.zk.get("/a")[0]) == (["a"], data.encode())

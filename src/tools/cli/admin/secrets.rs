@@ -1,5 +1,6 @@
 //! Keeps credentials out of the settings that the tools print from ZooKeeper.
 
+use anyhow::ensure;
 use serde_json::Value;
 use zurau_wire::security::sasl::Mechanism;
 
@@ -7,13 +8,20 @@ use zurau_wire::security::sasl::Mechanism;
 /// begin with a listener's prefix.
 const SECRET_ENDINGS: [&str; 4] = [".password", ".secret", ".key", "sasl.jaas.config"];
 
-/// Replaces a secret setting's value with the part that may be printed.
-pub fn hide(name: &str, value: &mut String) {
+/// The part of a secret setting's value that may be printed. `None` if the setting is no secret.
+fn masked<'a>(name: &str, value: &'a str) -> Option<&'a str> {
     if matches!(Mechanism::named(name), Some(Mechanism::Scram(_))) {
         let iterations = value.split(',').find(|field| field.starts_with("iterations="));
-        *value = iterations.unwrap_or("[hidden]").to_owned();
-    } else if SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending)) {
-        *value = "[hidden]".to_owned();
+        Some(iterations.unwrap_or("[hidden]"))
+    } else {
+        SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending)).then_some("[hidden]")
+    }
+}
+
+/// Replaces a secret setting's value with the part that may be printed.
+pub fn hide(name: &str, value: &mut String) {
+    if let Some(shown) = masked(name, value) {
+        *value = shown.to_owned();
     }
 }
 
@@ -31,4 +39,17 @@ pub fn printable(data: &[u8]) -> String {
         }
     }
     if shown == stored { String::from_utf8_lossy(data).into_owned() } else { shown.to_string() }
+}
+
+/// Refuses data that was copied from [`printable`], and so would replace a secret with its mask.
+pub fn ensure_unmasked(data: &str) -> anyhow::Result<()> {
+    let data: Value = serde_json::from_str(data).unwrap_or_default();
+    for (name, value) in data["config"].as_object().into_iter().flatten() {
+        ensure!(
+            value.as_str().is_none_or(|value| masked(name, value) != Some(value)),
+            "Nothing was written, because {name} has only the part that `get` shows, and its \
+             secret would be lost; change settings with `zurau configs`"
+        );
+    }
+    Ok(())
 }

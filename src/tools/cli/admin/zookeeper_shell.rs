@@ -192,13 +192,15 @@ impl Args {
         check_path(path)?;
         match *change {
             Change::Create { sequential, ephemeral, ref data, ref acl, .. } => {
-                let data = data.as_deref().unwrap_or_default().as_bytes();
-                let znode = NewZnode { data, ephemeral, sequential, access: acl };
+                let data = data.as_deref().unwrap_or_default();
+                secrets::ensure_unmasked(data)?;
+                let znode = NewZnode { data: data.as_bytes(), ephemeral, sequential, access: acl };
                 let created = zookeeper.create_znode(path, znode).await?;
                 // ZooKeeper's own shell says this on standard error.
                 say_error!("Created {created}");
             }
             Change::Set { stat: with_stat, expected, ref data, .. } => {
+                secrets::ensure_unmasked(data)?;
                 let stat = zookeeper.set_znode(path, data.as_bytes(), expected).await?;
                 if with_stat {
                     self.output.print(&stat_json(&stat), |out, _| write_stat(out, &stat))?;
