@@ -47,6 +47,9 @@ def test_an_open_transaction_is_shown_but_neither_hangs_nor_is_aborted(cluster):
     assert table(cluster, *HANGING, "--topic", topic) == []
     assert "does not hang" in refusal(cluster, "abort", *partition, "--start-offset", 1)
     assert "No open transaction" in refusal(cluster, "abort", *partition, "--start-offset", 0)
+    named = ["--producer-id", number, "--producer-epoch", 0, "--coordinator-epoch", 0]
+    both = refusal(cluster, "abort", *partition, "--start-offset", 1, *named)
+    assert "--start-offset" in both and "cannot be used with" in both
     assert "No producer has" in refusal(cluster, "describe", "--transactional-id", "absent")
     assert "absent" in refusal(cluster, *HANGING, "--topic", "absent")
     producer.finish(commit=True)
@@ -78,3 +81,24 @@ def test_a_transaction_that_its_coordinator_forgot_is_found_and_aborted(new_clus
     cluster.tool("transactions", "abort", *other_partition, *named, "--coordinator-epoch", -1)
     assert stable(cluster, topic) == stable(cluster, other) == (3, 3, [1])
     assert table(cluster, *HANGING, "--broker-id", 1) == []
+
+
+def test_a_transaction_whose_coordinator_is_down_is_not_taken_to_hang(new_cluster):
+    one_copy = {f"transaction.state.log.{name}": 1 for name in ("replication.factor", "min.isr")}
+    cluster = new_cluster(2, settings=one_copy)
+    assert cluster.tool("transactions", "list").stderr == ""
+    producer = started_producer(cluster)
+    coordinator = producer.coordinator()
+    other = cluster[3 - coordinator.id]
+    topic = cluster.create_topic(assignment=[[other.id]])
+    producer.add(topic)
+    assert producer.produce(topic, b"undecided") == Error.NONE
+    coordinator.stop()
+    with other.wire() as wire:
+        wait_until(lambda: len(wire.call("Metadata", 1, topics=[]).brokers) == 1, "it to be gone")
+
+    abort = ["abort", "--topic", topic, "--partition", 0, "--start-offset", 0]
+    for command in [*HANGING, "--topic", topic], abort:
+        assert "has no leader" in refusal(cluster, *command)
+    assert "may be incomplete" in cluster.tool("transactions", "list").stderr
+    assert stable(cluster, topic) == (0, 1, [])

@@ -14,12 +14,13 @@ use zurau_client::cluster::{ClusterError, Topics};
 use zurau_client::{ClientError, Failure, flatten};
 use zurau_wire::clock;
 use zurau_wire::ids::{
-    BrokerId, CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName, TopicPartition,
+    BrokerId, CoordinatorEpoch, LeaderEpoch, ProducerEpoch, ProducerId, TopicName, TopicPartition,
 };
 use zurau_wire::protocol::Wire;
 
 use crate::cli::bootstrap::ClusterArgs;
-use crate::cli::output::say;
+use crate::cli::output::{say, say_error};
+use crate::cli::topic_names::check_absence;
 
 const MINUTE_MS: i64 = 60_000;
 
@@ -93,6 +94,7 @@ struct Abort {
     partition: PartitionArgs,
     /// The transaction's first offset, as find-hanging shows it
     #[arg(long, value_name = "OFFSET", required_unless_present = "producer_id")]
+    #[arg(conflicts_with_all = ["producer_id", "producer_epoch", "coordinator_epoch"])]
     start_offset: Option<i64>,
     /// Name the producer instead, for a leader that is older than Kafka 3.0
     #[arg(long, value_name = "ID", requires_all = ["producer_epoch", "coordinator_epoch"])]
@@ -136,6 +138,9 @@ async fn list(admin: &Admin, duration_ms: i64) -> Result<()> {
     let rows = admin.list_transactions(&filters).await?.into_iter().map(|(coordinator, it)| {
         row![it.transactional_id.as_str(), coordinator, it.producer_id.0, it.transaction_state]
     });
+    if let Err(error) = coordinators(admin).await {
+        say_error!("The list may be incomplete: {error:#}");
+    }
     print_table("TransactionalId Coordinator ProducerId TransactionState", rows.sorted())
 }
 
@@ -235,12 +240,9 @@ impl FindHanging {
 impl Abort {
     async fn run(self, admin: &Admin) -> Result<()> {
         let partition = self.partition.id();
-        let named =
-            (self.start_offset, self.producer_id, self.producer_epoch, self.coordinator_epoch);
+        let named = (self.producer_id, self.producer_epoch, self.coordinator_epoch);
         let (producer, epoch, coordinator_epoch) = match named {
-            (None, Some(id), Some(epoch), Some(coordinator_epoch)) => {
-                (id, epoch, coordinator_epoch)
-            }
+            (Some(id), Some(epoch), Some(coordinator_epoch)) => (id, epoch, coordinator_epoch),
             _ => {
                 let all = producers(admin, vec![partition.clone()], None).await?;
                 let found = all.iter().find(|(_, it)| start_offset(it) == self.start_offset);
@@ -253,9 +255,7 @@ impl Abort {
         let producer = ProducerId(producer);
         let known = match known_to_coordinators(admin, [producer].into()).await {
             // Brokers that cannot list transactions leave the judgement to the operator.
-            Err(ClusterError::Failed(_, ClientError { failure: Failure::Unsupported(_), .. })) => {
-                BTreeMap::new()
-            }
+            Err(error) if is_unsupported(&error) => BTreeMap::new(),
             known => known?,
         };
         // Its coordinator could still commit it in the other partitions.
@@ -273,6 +273,13 @@ impl Abort {
     }
 }
 
+fn is_unsupported(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(ClusterError::Failed(_, ClientError { failure: Failure::Unsupported(_), .. }))
+    )
+}
+
 async fn producers(
     admin: &Admin,
     partitions: Vec<TopicPartition>,
@@ -288,16 +295,18 @@ async fn producers(
 }
 
 /// The partitions in which a marker is yet to come for one of these producers, with the
-/// transactional id.
+/// transactional id. Fails unless every coordinator was asked.
 async fn known_to_coordinators(
     admin: &Admin,
     producers: BTreeSet<ProducerId>,
-) -> Result<BTreeMap<(TopicPartition, ProducerId), String>, ClusterError> {
+) -> Result<BTreeMap<(TopicPartition, ProducerId), String>> {
     let mut known = BTreeMap::new();
     // An empty filter would list all.
     if producers.is_empty() {
         return Ok(known);
     }
+    let unknown = "Cannot tell whether a transaction hangs";
+    let before = coordinators(admin).await.context(unknown)?;
     let filters = ListTransactionsRequest::default()
         .with_producer_id_filters(producers.iter().map(Wire::wire).collect());
     for (_, listed) in admin.list_transactions(&filters).await? {
@@ -307,7 +316,35 @@ async fn known_to_coordinators(
             known.extend(partitions_of(&it).map(|partition| ((partition, producer), id.into())));
         }
     }
+    let after = coordinators(admin).await.context(unknown)?;
+    ensure!(before == after, "{unknown}: a coordinator has just moved; try again");
     Ok(known)
+}
+
+/// The leader of each partition of `__transaction_state`, with its epoch. Fails if one has none,
+/// because no broker lists the transactions of that partition.
+async fn coordinators(admin: &Admin) -> Result<Vec<(BrokerId, Option<LeaderEpoch>)>> {
+    let topic = &TopicName::transaction_state();
+    let named = Topics::Named(std::slice::from_ref(topic));
+    let metadata = admin.metadata(named).await?;
+    let partitions = match metadata.partitions(topic) {
+        Ok(partitions) => partitions,
+        Err(code) => return check_absence(topic, code).map(|()| Vec::new()),
+    };
+    // Another broker may hear of a new leader before the leader itself does.
+    let mut views = BTreeMap::new();
+    for leader in partitions.iter().filter_map(|it| it.leader).unique() {
+        views.insert(leader, admin.metadata_at(leader, named).await?);
+    }
+    let leaders = partitions.iter().map(|it| {
+        let id = topic.partition(it.partition);
+        let leader = it.leader.filter(|leader| views[leader].leader(&id) == Ok(*leader));
+        let leader = leader.with_context(|| {
+            format!("{id} has no leader to list its transactions; see `zurau status`")
+        })?;
+        Ok((leader, it.leader_epoch))
+    });
+    leaders.collect()
 }
 
 fn partitions_of(transaction: &TransactionState) -> impl Iterator<Item = TopicPartition> {
