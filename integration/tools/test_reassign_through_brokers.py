@@ -140,6 +140,49 @@ def test_cancelling_restores_the_replicas_and_spares_another_plans_throttle(clus
     assert f"partition {topic}-0, but replica set is 1 rather than 2.\n" in unmoved.stdout
 
 
+@pytest.mark.parametrize(("action", "target"), [("--cancel", [3]), ("--verify --wait", [1])])
+def test_a_plan_that_ends_first_leaves_no_lists_on_its_topic(cluster, reassign, action, target):
+    slow, quick = heavy_topic(cluster, [[1]]), heavy_topic(cluster, [[1]])
+    reassign("--execute", "--throttle", 10, plan=[entry(slow, [2])])
+    plan = [entry(quick, target)]
+    reassign("--execute", "--additional", "--throttle", 10, plan=plan)
+    assert stored(cluster, f"topics/{quick}")
+
+    done = reassign(*action.split(), plan=plan)
+    assert "The throttle stays" in done.stderr and "Clearing" not in done.stdout
+    assert stored(cluster, f"topics/{quick}") == {}
+    assert stored(cluster, f"topics/{slow}") and stored(cluster, "brokers/1")
+    reassign("--cancel", plan=[entry(slow, [2])])
+    assert not throttles(cluster, slow, quick)
+
+
+def test_a_plan_is_verified_and_cancelled_without_its_deleted_topic(cluster, reassign):
+    slow, gone = heavy_topic(cluster, [[1]]), cluster.create_topic(assignment=[[1]])
+    only_gone = [entry(gone, [1])]
+    plan = [entry(slow, [2]), *only_gone]
+    reassign("--execute", "--throttle", 10, plan=plan)
+    cluster.tool("topics", "--delete", "--topic", gone)
+    wait_until(lambda: not cluster.znode(f"/brokers/topics/{gone}"), "the deletion")
+
+    warning = f"Topic '{gone}' does not exist, and is left out of the plan.\n"
+    verified = reassign("--verify", plan=plan)
+    assert verified.stderr == warning and f"{slow}-0 is still in progress" in verified.stdout
+    assert reassign("--execute", "--additional", plan=plan, check=False).returncode == 1
+    cancelled = reassign("--cancel", "--preserve-throttles", plan=plan)
+    assert cancelled.stderr == warning and f"for: {slow}-0\n" in cancelled.stdout
+    wait_until(lambda: cluster.assignment(slow) == [[1]], "the old replicas")
+
+    # A plan without any topic is good for removing the rates, and after that a mistake.
+    last = reassign("--verify", plan=only_gone)
+    assert last.stdout.endswith("Clearing broker-level throttles on brokers 1,2,3\n")
+    assert not throttles(cluster)
+
+    def is_refused():
+        return reassign("--cancel", plan=only_gone, check=False).returncode == 1
+
+    wait_until(is_refused, "the brokers to drop their rates")
+
+
 def test_a_move_between_log_directories_is_throttled_cancelled_and_completed(cluster, reassign):
     topic = heavy_topic(cluster, [[2]])
     source = cluster[2].partition_dir(topic).parent

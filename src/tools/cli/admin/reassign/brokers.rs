@@ -12,7 +12,7 @@ use zurau_client::admin::{
     Admin, ConfigChange, ConfigResource, LogDir, Reassignment, Reassignments,
 };
 use zurau_client::cluster::{Backoff, ClusterError, Topics};
-use zurau_wire::config::keys;
+use zurau_wire::config::{Source, is_throttle, keys};
 use zurau_wire::ids::{BrokerId, BrokerInfo, TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{ReassignmentPlan, ReplicaAssignment, TopicAssignment};
@@ -27,6 +27,8 @@ const RATES_BETWEEN_BROKERS: [&str; 2] =
     [keys::LEADER_REPLICATION_THROTTLED_RATE.name, keys::FOLLOWER_REPLICATION_THROTTLED_RATE.name];
 const RATE_BETWEEN_DIRECTORIES: &str = keys::REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND.name;
 
+const THROTTLE_STAYS: &str = "The throttle stays, because other partitions are being moved.";
+
 /// How long a broker's metadata may trail the controller before a step counts as failed.
 const METADATA_LAG: Duration = Duration::from_secs(1);
 
@@ -34,24 +36,25 @@ const METADATA_LAG: Duration = Duration::from_secs(1);
 struct State {
     live: Vec<BrokerInfo>,
     topics: BTreeMap<TopicName, TopicAssignment>,
+    /// The topics that were asked for and do not exist.
+    missing: Vec<TopicName>,
     /// Those of other topics too.
     moves: Reassignments,
 }
 
 impl State {
-    /// Fails if a topic is missing.
     async fn read(admin: &Admin, names: &[TopicName]) -> anyhow::Result<Self> {
         // The moves are read first, so that one that has ended has its new replicas.
         let moves = admin.reassignments().await?;
         let metadata = admin.metadata(Topics::Named(names)).await?;
-        let mut topics = BTreeMap::new();
+        let (mut topics, mut missing) = (BTreeMap::new(), Vec::new());
         for name in names {
             let partitions = match metadata.partitions(name) {
                 Ok(partitions) => partitions,
                 Err(code) => {
                     check_absence(name, code)?;
-                    let all = admin.metadata(Topics::All).await?.topics;
-                    return Err(no_such_topic(name, all.keys()));
+                    missing.push(name.clone());
+                    continue;
                 }
             };
             let assignment = partitions.iter().map(|it| {
@@ -72,7 +75,29 @@ impl State {
             endpoints: Vec::new(),
             rack: broker.rack,
         });
-        Ok(Self { live: live.collect(), topics, moves })
+        Ok(Self { live: live.collect(), topics, missing, moves })
+    }
+
+    async fn ensure_none_missing(&self, admin: &Admin) -> anyhow::Result<()> {
+        let Some(name) = self.missing.first() else { return Ok(()) };
+        Err(no_such_topic(name, admin.metadata(Topics::All).await?.topics.keys()))
+    }
+
+    fn warn_of_missing(&self) {
+        for name in &self.missing {
+            say_error!("Topic '{name}' does not exist, and is left out of the plan.");
+        }
+    }
+
+    /// Whether a broker has a rate that no move needs.
+    async fn has_idle_throttle(&self, admin: &Admin) -> anyhow::Result<bool> {
+        for broker in self.live_ids().into_iter().filter(|_| self.moves.is_empty()) {
+            let config = admin.config(&ConfigResource::Broker(Some(broker))).await?;
+            if config.iter().any(|it| it.source == Source::DynamicBroker && is_throttle(&it.name)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn live_ids(&self) -> Vec<BrokerId> {
@@ -87,6 +112,7 @@ impl State {
 
 pub async fn generate(args: &Args, admin: &Admin, topics: &[TopicName]) -> anyhow::Result<()> {
     let state = State::read(admin, topics).await?;
+    state.ensure_none_missing(admin).await?;
     args.propose(&state.live, state.topics)
 }
 
@@ -118,10 +144,18 @@ pub async fn list(args: &Args, admin: &Admin) -> anyhow::Result<()> {
 
 pub async fn run(args: &Args, admin: &Admin, plan: &Plan) -> anyhow::Result<()> {
     let state = State::read(admin, &plan.topics()).await?;
-    let origins = state.origins();
-    plan.check_partitions(&origins)?;
+    // A topic may have been deleted since the plan started. If that leaves nothing to do, its name
+    // is more likely mistyped.
+    let has_work = !state.topics.is_empty()
+        || (!args.preserve_throttles && state.has_idle_throttle(admin).await?);
+    if args.execute || !has_work {
+        state.ensure_none_missing(admin).await?;
+    }
+    let (origins, remaining) = (state.origins(), plan.only(&state.topics));
+    remaining.check_partitions(&origins)?;
     if args.cancel {
-        return cancel(args, admin, plan, &state).await;
+        state.warn_of_missing();
+        return cancel(args, admin, &remaining, &state).await;
     }
     if args.execute {
         execute(args, admin, plan, &state).await?;
@@ -247,7 +281,8 @@ async fn cancel(args: &Args, admin: &Admin, plan: &Plan, state: &State) -> anyho
     say_moving(&back)?;
 
     if !args.preserve_throttles && !others.is_empty() {
-        say_error!("The throttle stays, because other partitions are being moved.");
+        clear_lists(admin, state, others).await?;
+        say_error!("{THROTTLE_STAYS}");
     } else if !args.preserve_throttles {
         clear_throttles(admin, plan, state).await?;
         say!("{}", cleared(plan, state));
@@ -263,11 +298,16 @@ async fn verify(args: &Args, admin: &Admin, plan: &Plan) -> anyhow::Result<()> {
             break (steps, state);
         }
     };
+    state.warn_of_missing();
+    let plan = &plan.only(&state.topics);
+    let has_ended = count(&steps, Progress::UnderWay) == 0;
     // The rates on the brokers also hold back the moves of other plans.
-    let is_idle = state.moves.is_empty() && count(&steps, Progress::UnderWay) == 0;
-    let clears = is_idle && !args.preserve_throttles;
+    let clears = has_ended && state.moves.is_empty() && !args.preserve_throttles;
     if clears {
         clear_throttles(admin, plan, &state).await?;
+    } else if has_ended && !args.preserve_throttles {
+        clear_lists(admin, &state, state.moves.keys()).await?;
+        say_error!("{THROTTLE_STAYS}");
     }
     args.output.print(&json!({"steps": steps, "throttle_removed": clears}), |out, _| {
         writeln!(out, "Status of partition reassignment:")?;
@@ -285,7 +325,7 @@ fn write_lines<'a>(out: &mut dyn Write, steps: impl Iterator<Item = &'a Step>) -
 
 async fn steps(admin: &Admin, plan: &Plan) -> anyhow::Result<(Vec<Step>, State)> {
     let state = State::read(admin, &plan.topics()).await?;
-    let current = state.origins();
+    let (current, plan) = (state.origins(), plan.only(&state.topics));
     plan.check_partitions(&current)?;
     let mut steps = Vec::new();
     for (id, wanted) in &plan.replicas {
@@ -372,35 +412,46 @@ impl Place<'_> {
 /// Takes the throttle off the plan's topics and off every broker that runs. The plan does not tell
 /// which brokers its partitions came from.
 async fn clear_throttles(admin: &Admin, plan: &Plan, state: &State) -> anyhow::Result<()> {
-    let delete = |names: &[&str]| -> BTreeMap<_, _> {
-        names.iter().map(|&name| (name.to_owned(), ConfigChange::Delete)).collect()
-    };
     let rates = delete(&[&RATES_BETWEEN_BROKERS[..], &[RATE_BETWEEN_DIRECTORIES]].concat());
     let live = state.live_ids();
     for &broker in &live {
         admin.change_config(&ConfigResource::Broker(Some(broker)), &rates).await?;
     }
-    let lists = delete(&[LEADER_REPLICAS, FOLLOWER_REPLICAS]);
-    for topic in plan.topics() {
-        admin.change_config(&ConfigResource::Topic(topic), &lists).await?;
-    }
+    clear_lists(admin, state, []).await?;
     for down in plan.replicas.values().flatten().unique().filter(|id| !live.contains(id)) {
         say_error!("Broker {down} is not running, and keeps its throttle until the next --verify.");
     }
     Ok(())
 }
 
+/// Takes the lists of throttled replicas off those of the plan's topics that are not `moving`. No
+/// other plan would, and they would slow a replica's recovery whenever a rate is set.
+async fn clear_lists(
+    admin: &Admin,
+    state: &State,
+    moving: impl IntoIterator<Item = &TopicPartition>,
+) -> anyhow::Result<()> {
+    let moving: BTreeSet<_> = moving.into_iter().map(|id| &id.topic).collect();
+    let lists = delete(&[LEADER_REPLICAS, FOLLOWER_REPLICAS]);
+    for topic in state.topics.keys().filter(|topic| !moving.contains(topic)) {
+        admin.change_config(&ConfigResource::Topic(topic.clone()), &lists).await?;
+    }
+    Ok(())
+}
+
+fn delete(names: &[&str]) -> BTreeMap<String, ConfigChange> {
+    names.iter().map(|&name| (name.to_owned(), ConfigChange::Delete)).collect()
+}
+
 /// What is printed for [`clear_throttles`].
 fn cleared(plan: &Plan, state: &State) -> String {
     let (brokers, topics) = (state.live_ids(), plan.topics());
-    format!(
-        "Clearing broker-level throttles on broker{} {}\n\
-         Clearing topic-level throttles on topic{} {}",
-        plural(brokers.len()),
-        brokers.iter().format(","),
-        plural(topics.len()),
-        topics.iter().format(","),
-    )
+    let line = |kind: &str, count: usize, names: String| {
+        let s = plural(count);
+        (count > 0).then(|| format!("Clearing {kind}-level throttles on {kind}{s} {names}"))
+    };
+    let brokers = line("broker", brokers.len(), brokers.iter().join(","));
+    brokers.into_iter().chain(line("topic", topics.len(), topics.iter().join(","))).join("\n")
 }
 
 fn say_moving(log_dirs: &LogDirs) -> anyhow::Result<()> {

@@ -59,6 +59,17 @@ impl Plan {
         self.replicas.keys().map(|partition| partition.topic.clone()).dedup().collect()
     }
 
+    /// The part of the plan that concerns these topics.
+    pub fn only<T>(&self, topics: &BTreeMap<TopicName, T>) -> Self {
+        let (mut replicas, mut log_dirs) = (self.replicas.clone(), self.log_dirs.clone());
+        replicas.retain(|id, _| topics.contains_key(&id.topic));
+        log_dirs.retain(|_, paths| {
+            paths.retain(|id, _| topics.contains_key(&id.topic));
+            !paths.is_empty()
+        });
+        Self { replicas, log_dirs }
+    }
+
     pub fn check_partitions(&self, existing: &ReassignmentPlan) -> anyhow::Result<()> {
         match self.replicas.keys().find(|partition| !existing.contains_key(partition)) {
             Some(partition) => bail!("The plan names {partition}, which does not exist"),
