@@ -49,6 +49,15 @@ def test_settings_from_a_file_as_people_save_it(cluster: Cluster, configs, tmp_p
     assert stored == {"cleanup.policy": "compact,delete", "segment.ms": "9000"}
 
 
+def test_brackets_in_a_file_are_part_of_the_value(cluster: Cluster, tmp_path):
+    topic, file = cluster.create_topic(), tmp_path / "topic.properties"
+    file.write_text("retention.ms=[9000]")
+    alter = ["--alter", "--topic", topic, "--add-config-file", file]
+    done = cluster.tool("configs", *alter, check=False)
+    assert done.returncode == 1 and "[9000]" in done.stderr
+    assert cluster.znode(f"/config/topics/{topic}")["config"] == {}
+
+
 def test_brokers_and_their_loggers(configs):
     assert configs("--alter --broker 2 --add-config log.cleaner.threads=2") == [
         "Completed updating config for broker 2."

@@ -47,7 +47,7 @@ pub struct Args {
     /// Settings to set, with commas; a value that holds commas goes in [brackets]
     #[arg(long, group = "change", value_name = "NAME=VALUE")]
     add_config: Vec<String>,
-    /// A properties file of settings to set
+    /// A properties file of settings to set, whose values need no brackets
     #[arg(long, group = "change", conflicts_with = "add_config", value_name = "FILE")]
     add_config_file: Option<PathBuf>,
     /// Settings to return to their defaults, with commas
@@ -92,14 +92,14 @@ impl Args {
     fn change(&self) -> anyhow::Result<Change> {
         let pairs = self.add_config.iter().flat_map(|list| split_outside_brackets(list));
         let mut added: Properties = pairs.map(properties::pair).try_collect()?;
+        for value in added.values_mut() {
+            let bare = value.strip_prefix('[').and_then(|value| value.strip_suffix(']'));
+            *value = bare.unwrap_or(value).trim().to_owned();
+        }
         let deleted = self.delete_config.iter().map(|name| name.trim().to_owned()).collect_vec();
         if let Some(file) = &self.add_config_file {
             added = properties::read(file)?;
             ensure!(added.len() + deleted.len() > 0, "{} holds no setting", file.display());
-        }
-        for value in added.values_mut() {
-            let bare = value.strip_prefix('[').and_then(|value| value.strip_suffix(']'));
-            *value = bare.unwrap_or(value).trim().to_owned();
         }
         Ok(Change { added, deleted })
     }
@@ -129,7 +129,8 @@ fn scram_hash(setting: &str) -> Option<Hash> {
 
 /// From `[iterations=N,]password=TEXT`. No error repeats the text, which holds the password.
 fn scram_password(text: &str) -> anyhow::Result<ScramPassword<'_>> {
-    let malformed = "A SCRAM credential is written [iterations=4096,password=SECRET]";
+    let malformed =
+        "A SCRAM credential is written [iterations=4096,password=SECRET] (in a file, no brackets)";
     let (least, most) = Credential::ITERATIONS.into_inner();
     let (iterations, rest) = match text.strip_prefix("iterations=") {
         Some(rest) => {
