@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from harness import Error, records_in, string
+from harness import Error, records_in, string, wait_until
 from harness.coordinators import OFFSETS_TOPIC, STATE_TOPIC, Group, Member, Transactional
 
 LIKE_THE_RECORDING = {
@@ -69,8 +69,12 @@ def test_a_group_is_stored_in_kafkas_bytes(new_cluster, recorded_log):
         assert group.commit(topic, offset, 8, entry, **identity) == Error.NONE
     member.leave()
 
-    stored = comparable(cluster[1].stored_bytes(OFFSETS_TOPIC, 0))
-    assert stored == comparable(recorded_log(f"{OFFSETS_TOPIC}-0"))[:7]
+    def stored():
+        return comparable(cluster[1].stored_bytes(OFFSETS_TOPIC, 0))
+
+    # As in Kafka, the answer to LeaveGroup does not wait for the group's record.
+    wait_until(lambda: len(stored()) >= 7, "the record of the empty group")
+    assert stored() == comparable(recorded_log(f"{OFFSETS_TOPIC}-0"))[:7]
 
 
 def test_a_transaction_is_stored_in_kafkas_bytes(new_cluster, recorded_log):
