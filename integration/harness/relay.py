@@ -3,10 +3,11 @@
 import contextlib
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from .process import free_port
-from .waiting import wait_until
+from .waiting import PATIENCE, wait_until
 
 
 class Relay:
@@ -48,7 +49,10 @@ class Relay:
 
     def pass_until(self, marker: bytes) -> None:
         """Passes held requests on one piece at a time, until the piece held has `marker` in it."""
-        while marker not in wait_until(lambda: self.held, f"a request with {marker!r}"):
+        deadline = time.monotonic() + PATIENCE
+        what = f"a request with {marker!r}"
+        while marker not in wait_until(lambda: self.held, what):
+            assert time.monotonic() < deadline, f"waited {PATIENCE:g} s for {what}"
             self.held = b""
             self._steps.release()
 

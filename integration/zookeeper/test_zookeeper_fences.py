@@ -33,12 +33,13 @@ def delayed(new_cluster, zookeeper):
 
 
 def make_leader_shrink_its_isr(cluster, relay, topic):
-    """Broker 1 decides to drop broker 2, and its requests to ZooKeeper are held back."""
+    """Broker 1 decides to drop broker 2, and that write is held back on its way to ZooKeeper."""
     cluster[2].freeze()
     relay.hold(answers=False)
     with cluster[1].wire() as wire:
         wire.produce(topic, batch([b"old"]), acks=1)
-    wait_until(lambda: len(relay.held) > 12, "the leader to turn to ZooKeeper")
+    # The broker sends other requests too. If broker 2 woke at one of those, it would stay in sync.
+    relay.pass_until(b'"isr":[1]')
     cluster[2].thaw()
 
 
@@ -71,7 +72,6 @@ def test_a_write_on_its_way_misses_a_new_topic_though_its_broker_is_still_regist
     topic = cluster.create_topic("orders", assignment=[[1, 2]])
     state = f"/brokers/topics/{topic}/partitions/0/state"
     make_leader_shrink_its_isr(cluster, relay, topic)
-    relay.pass_until(b'"isr":[1]')
 
     cluster.zk.delete(f"/brokers/topics/{topic}", recursive=True)
     cluster.zk.create(f"/brokers/topics/{topic}", b'{"version":1,"partitions":{"0":[2,3]}}')
