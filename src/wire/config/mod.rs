@@ -25,7 +25,7 @@ mod topic;
 pub use self::settings::{Layer, Secret, Settings};
 pub use definition::Key;
 use definition::Type;
-use definition::{Setting, Update};
+use definition::Setting;
 pub use describe::{Described, Source, Synonym};
 pub use error::ConfigError;
 pub use live::{LiveSettings, TopicConfigs};
@@ -36,7 +36,12 @@ pub use topic::{ThrottledReplicas, TimestampType, TopicConfig};
 
 /// Whether a broker setting is one of the rates that slow reassignments down.
 pub fn is_throttle(name: &str) -> bool {
-    table::broker_setting(name).is_some_and(|setting| setting.update == Update::DynamicOnly)
+    let rates = [
+        keys::LEADER_REPLICATION_THROTTLED_RATE,
+        keys::FOLLOWER_REPLICATION_THROTTLED_RATE,
+        keys::REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND,
+    ];
+    rates.iter().any(|rate| rate.name == name)
 }
 
 /// Whether a broker or topic setting has a list as its value.

@@ -301,6 +301,7 @@ working! {
         "follower.replication.throttled.rate".or(LONG_MAX).min(0).dynamic_only();
     REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND: i64 =
         "replica.alter.log.dirs.io.max.bytes.per.second".or(LONG_MAX).min(0).dynamic_only();
+    ZURAU_REBALANCE_JOURNAL: Option<String> = "zurau.rebalance.journal".dynamic_only();
 
     // Groups
     GROUP_INITIAL_REBALANCE_DELAY_MS: i32 = "group.initial.rebalance.delay.ms".or("3000");
