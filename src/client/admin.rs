@@ -99,6 +99,18 @@ impl Admin {
         self.cluster.retry(attempt).await
     }
 
+    /// Asks the controller for changes, and fails with the first that it refuses. `results` gives
+    /// the code and the message of each.
+    async fn change_at_controller<R: Request>(
+        &self,
+        request: &R,
+        results: impl Fn(&R::Response) -> Vec<(i16, &Option<StrBytes>)>,
+    ) -> Result<(), ClusterError> {
+        let codes = |it: &R::Response| results(it).into_iter().map(|(code, _)| code).collect();
+        let response = self.ask_controller(request, codes).await?;
+        results(&response).into_iter().try_for_each(|(code, text)| ClusterError::check(code, text))
+    }
+
     /// Groups `questions` by partition leader, and calls `ask` for all leaders concurrently. A
     /// partition whose leader has just moved is retried; one without a leader fails at once.
     async fn ask_leaders<Question: Copy, T, Answers>(
@@ -189,13 +201,10 @@ impl Admin {
         let request = CreateTopicsRequest::default()
             .with_topics(vec![topic])
             .with_timeout_ms(self.broker_timeout_ms());
-        let response = self
-            .ask_controller(&request, |response| {
-                response.topics.iter().map(|topic| topic.error_code).collect()
-            })
-            .await?;
-        let mut results = response.topics.iter();
-        results.try_for_each(|topic| ClusterError::check(topic.error_code, &topic.error_message))
+        self.change_at_controller(&request, |response| {
+            response.topics.iter().map(|it| (it.error_code, &it.error_message)).collect()
+        })
+        .await
     }
 
     /// Raises the number of partitions to `count`. `added` gives the replicas of the new ones.
@@ -215,13 +224,10 @@ impl Admin {
         let request = CreatePartitionsRequest::default()
             .with_topics(vec![topic])
             .with_timeout_ms(self.broker_timeout_ms());
-        let response = self
-            .ask_controller(&request, |response| {
-                response.results.iter().map(|topic| topic.error_code).collect()
-            })
-            .await?;
-        let mut results = response.results.iter();
-        results.try_for_each(|topic| ClusterError::check(topic.error_code, &topic.error_message))
+        self.change_at_controller(&request, |response| {
+            response.results.iter().map(|it| (it.error_code, &it.error_message)).collect()
+        })
+        .await
     }
 
     pub async fn delete_topics(&self, names: &[TopicName]) -> Result<(), ClusterError> {
@@ -594,6 +600,15 @@ pub struct LogDir {
     pub replicas: Vec<(TopicPartition, StoredReplica)>,
     /// The folders of logs that the broker has set aside, each with its size in bytes.
     pub strays: Vec<(String, i64)>,
+    /// Unknown if the directory is offline, or the broker is older than Kafka 3.3.
+    pub space: Option<DiskSpace>,
+}
+
+/// The file system that holds a log directory.
+#[derive(Clone, Copy)]
+pub struct DiskSpace {
+    pub total_bytes: u64,
+    pub usable_bytes: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -628,7 +643,11 @@ impl Admin {
                     .iter()
                     .map(move |it| (folder(it.partition_index), it.partition_size))
             });
+            let known = |bytes: i64| u64::try_from(bytes).ok();
+            let space = known(directory.total_bytes).zip(known(directory.usable_bytes));
             LogDir {
+                space: space
+                    .map(|(total_bytes, usable_bytes)| DiskSpace { total_bytes, usable_bytes }),
                 strays: strays.sorted().collect(),
                 path: directory.log_dir.to_string(),
                 error: outcome(directory.error_code).err(),

@@ -148,13 +148,10 @@ impl Admin {
         let request = AlterUserScramCredentialsRequest::default()
             .with_upsertions(upsertions.collect())
             .with_deletions(deletions.collect());
-        let response = self
-            .ask_controller(&request, |response| {
-                response.results.iter().map(|result| result.error_code).collect()
-            })
-            .await?;
-        let mut results = response.results.iter();
-        results.try_for_each(|result| ClusterError::check(result.error_code, &result.error_message))
+        self.change_at_controller(&request, |response| {
+            response.results.iter().map(|it| (it.error_code, &it.error_message)).collect()
+        })
+        .await
     }
 
     /// The APIs and features of the controller.

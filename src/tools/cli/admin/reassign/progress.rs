@@ -125,6 +125,7 @@ mod tests {
         let [one, two, three] = [1, 2, 3].map(BrokerId);
         let holding = |path: &str, bytes| LogDir {
             strays: Vec::new(),
+            space: None,
             path: path.into(),
             error: None,
             replicas: vec![(id.clone(), StoredReplica { bytes, offset_lag: 0, is_future: false })],
