@@ -48,12 +48,10 @@ impl Lab {
         let directory = TempDir::with_prefix_in("bench-", built()?)?;
         let plan = Plan {
             program: contender.program(directory.path())?,
-            directory: directory.path().to_owned(),
             brokers,
-            first_port: 0,
-            zookeeper: None,
             relays: false,
             settings: format!("{SETTINGS}{settings}"),
+            ..Plan::new(directory.path().to_owned())?
         };
         let cluster = LocalCluster::start(&plan).await?;
         let options = ConnectionOptions::new(CLIENT, WAIT_LIMIT);

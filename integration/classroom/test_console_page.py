@@ -49,7 +49,7 @@ def test_the_controller_is_killed_from_the_page_and_another_takes_over(page):
     expect(status).to_contain_text(re.compile(rf"Controller (?!{victim})\d · epoch (?!{epoch}\D)"))
     expect(page.get_by_label(f"Broker {victim}", exact=True)).to_contain_text("down")
     expect(page.locator(".strip.silent")).to_contain_text(re.compile(r"out of sync\d+ s ago"))
-    page.locator(".chip", has_text="wins epoch").last.click()
+    page.locator(".chip", has_text="wins controller epoch").last.click()
     expect(page.locator(".inspector")).to_contain_text("is first, and so the controller")
     expect(status).to_contain_text("lost 0")
 

@@ -7,26 +7,23 @@ use std::{env, fs};
 use anyhow::Context;
 use itertools::Itertools;
 use zurau_broker::signals::StopSignals;
-use zurau_wire::ids::BrokerId;
 
 use super::console::{DEFAULT_PORT, Serving};
+use super::fault::{self, FaultArgs};
 use super::output::{ignore_closed_pipe, say};
 use crate::console::{Classroom, Lane, Listener, Login, Observer};
 use crate::demo::remote::{self, FaultSocket};
-use crate::demo::{CLASSROOM, Fault, FaultRequest, KAFKA_PORT, LocalCluster, Plan};
+use crate::demo::{KAFKA_PORT, LocalCluster, MOST_BROKERS, Plan};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  zurau demo --brokers 5 --port 0 --dir ./cluster\n  \
                         zurau demo kill 2")]
 pub struct Args {
-    /// Instead of starting a demo, do this to a broker of the one that is running
-    #[arg(requires = "broker", conflicts_with_all = ["brokers", "port", "zookeeper", "Serving"])]
-    fault: Option<Fault>,
-    /// That broker's id
-    broker: Option<BrokerId>,
+    #[command(flatten)]
+    fault: FaultArgs,
     /// How many brokers to start
     #[arg(long, value_name = "N", default_value_t = 3)]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..=100))]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(MOST_BROKERS)))]
     brokers: u16,
     /// Keep settings, logs and data here, and take over what an earlier demo left
     /// [default: a temporary directory, removed at the end]
@@ -38,16 +35,16 @@ pub struct Args {
     /// Use this running ZooKeeper, as HOST:PORT[/CHROOT], instead of starting one
     #[arg(long, value_name = "CONNECT")]
     zookeeper: Option<String>,
+    /// Start three ZooKeeper servers instead of one
+    #[arg(long, conflicts_with = "zookeeper")]
+    ensemble: bool,
     #[command(flatten)]
     serving: Serving,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    if let Some((fault, broker)) = args.fault.zip(args.broker) {
-        let request = FaultRequest { fault, broker };
-        remote::send(request, args.dir.as_deref()).await?;
-        say!("{request}");
-        return Ok(());
+    if let Some(request) = args.fault.request() {
+        return fault::send(request, args.dir.as_deref()).await;
     }
     let bind = |port| args.serving.bind(port, Login::Open);
     let listener = match bind(if args.port == 0 { 0 } else { DEFAULT_PORT }).await {
@@ -56,13 +53,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let temporary = args.dir.is_none();
     let plan = Plan {
-        program: env::current_exe()?,
-        directory: args.dir.unwrap_or_else(remote::fresh_entry),
         brokers: args.brokers,
         first_port: args.port,
         zookeeper: args.zookeeper,
-        relays: true,
-        settings: CLASSROOM.to_owned(),
+        ensemble: args.ensemble,
+        ..Plan::new(args.dir.unwrap_or_else(remote::fresh_entry))?
     };
     let outcome = ignore_closed_pipe(show(&plan, listener).await);
     if temporary && outcome.is_ok() {

@@ -37,15 +37,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         return Ok(());
     };
     let overrides = args.overrides.iter().map(|(name, value)| format!("{name}={value}\n"));
-    let plan = Plan {
-        program: env::current_exe()?,
-        directory: env::temp_dir().join(format!("zurau-lesson-{:08x}", fastrand::u32(..))),
-        brokers: 3,
-        first_port: 0,
-        zookeeper: None,
-        relays: true,
-        settings: [CLASSROOM.to_owned()].into_iter().chain(overrides).collect(),
-    };
+    let directory = env::temp_dir().join(format!("zurau-lesson-{:08x}", fastrand::u32(..)));
+    let settings = [CLASSROOM.to_owned()].into_iter().chain(overrides).collect();
+    let plan = Plan { settings, ..Plan::new(directory)? };
     let mut stop = StopSignals::install()?;
     // If it does not start, its directory stays, for the error names a log in it.
     let mut cluster = LocalCluster::start(&plan).await?;

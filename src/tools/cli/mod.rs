@@ -7,6 +7,7 @@ mod admin;
 mod bootstrap;
 mod console;
 mod demo;
+mod fault;
 mod input;
 mod lesson;
 mod output;

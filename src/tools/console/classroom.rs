@@ -24,7 +24,7 @@ use zurau_wire::config::Properties;
 use zurau_wire::ids::{Address, BrokerId, LeaderEpoch, Offset, TopicName, TopicPartition};
 
 use super::{ClusterAddress, Lane, Observer, until, wait_for};
-use crate::demo::{DemoEvent, FaultRequest, Faults, LocalCluster};
+use crate::demo::{DemoEvent, Faults, LocalCluster};
 
 pub struct Classroom {
     pub observer: Arc<Observer>,
@@ -137,10 +137,7 @@ impl Classroom {
 }
 
 fn lane_of(demo_event: &DemoEvent) -> Lane {
-    match *demo_event {
-        DemoEvent::Fault(FaultRequest { broker, .. }) => Lane::Launcher(broker),
-        DemoEvent::ProcessEnded { broker, .. } => broker.map_or(Lane::Zookeeper, Lane::Launcher),
-    }
+    demo_event.broker().map_or(Lane::Zookeeper, Lane::Launcher)
 }
 
 pub fn properties(pairs: &[(&str, &str)]) -> Properties {

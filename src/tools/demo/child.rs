@@ -1,9 +1,9 @@
 //! A server process that can be started again and again and never outlives its launcher, and the
-//! loopback port that is held for it meanwhile.
+//! port that is held for it meanwhile.
 
 use std::fmt;
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
@@ -138,12 +138,17 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// Port 0 is any free one.
+    /// A port on the loopback. Port 0 is any free one.
     pub fn new(port: u16) -> Result<Self, LaunchError> {
+        Self::on(Ipv4Addr::LOCALHOST.into(), port)
+    }
+
+    pub fn on(interface: IpAddr, port: u16) -> Result<Self, LaunchError> {
         let reserve = || {
-            let socket = TcpSocket::new_v4()?;
+            let socket =
+                if interface.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
-            socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))?;
+            socket.bind(SocketAddr::from((interface, port)))?;
             let bound = socket.local_addr()?;
             let address = Address { host: bound.ip().to_string(), port: bound.port() };
             Ok(Self { address, _socket: socket })

@@ -1,21 +1,25 @@
-//! The faults that can be injected into the demo's brokers, and the task that injects them.
+//! The faults that can be injected into the demo, how they are asked for, and how they are told.
 
-use std::convert::Infallible;
 use std::fmt;
-use std::sync::Arc;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
-use rustix::process::Signal;
+use clap::ValueEnum;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, oneshot};
 use zurau_wire::decision::Decision;
-use zurau_wire::ids::BrokerId;
+use zurau_wire::ids::{BrokerId, TopicPartition};
 
-use super::{Condition, Exit, LaunchError, LocalBroker, LocalCluster, Network, Process};
+use super::{Exit, LaunchError, MOST_BROKERS};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+/// Long enough to see, and short enough for the classroom's timeouts.
+const DEFAULT_DELAY_MS: u32 = 300;
+const DELAYS_MS: RangeInclusive<u32> = 1..=60_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
-    /// End its process at once, with SIGKILL
+    /// End a broker's process at once, with SIGKILL
     Kill,
     /// Shut it down cleanly, with SIGTERM
     Stop,
@@ -29,30 +33,139 @@ pub enum Fault {
     CutZookeeper,
     /// Let nothing pass between it and the other brokers
     CutPeers,
-    /// Undo both cuts
+    /// Delay every message between it and ZooKeeper
+    SlowZookeeper,
+    /// Delay every message between it and the other brokers
+    SlowPeers,
+    /// Undo its cuts and delays
     Heal,
+    /// Delete all that a broker has stored; it must be down
+    EmptyDisk,
+    /// Start one more broker
+    AddBroker,
+    /// Kill the server that leads ZooKeeper
+    KillZookeeperLeader,
+    /// Kill ZooKeeper servers until no majority is left
+    KillZookeeperQuorum,
+    /// Start the ZooKeeper servers that are down
+    StartZookeeper,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+impl Fault {
+    pub fn needs_broker(self) -> bool {
+        use Fault::*;
+        !matches!(self, AddBroker | KillZookeeperLeader | KillZookeeperQuorum | StartZookeeper)
+    }
+
+    fn slows(self) -> bool {
+        matches!(self, Self::SlowPeers | Self::SlowZookeeper)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("no fault is hidden").get_name())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct FaultRequest {
     pub fault: Fault,
-    pub broker: BrokerId,
+    pub broker: Option<BrokerId>,
+    /// What a slow link adds to each message, in each direction.
+    pub delay_ms: Option<u32>,
+    /// Makes `empty-disk` delete only this partition's log.
+    pub partition: Option<TopicPartition>,
+}
+
+impl FaultRequest {
+    pub fn new(fault: Fault, broker: impl Into<Option<BrokerId>>) -> Self {
+        Self { fault, broker: broker.into(), delay_ms: None, partition: None }
+    }
+
+    /// Finds the mistakes that are mistakes in any demo.
+    pub fn check(&self) -> Result<(), FaultError> {
+        let fault = self.fault;
+        match (fault.needs_broker(), self.broker, self.delay_ms) {
+            (true, None, _) => Err(FaultError::NeedsBroker(fault)),
+            (false, Some(_), _) => Err(FaultError::TakesNoBroker(fault)),
+            (_, _, Some(_)) if !fault.slows() => Err(FaultError::TakesNoDelay(fault)),
+            (_, _, Some(delay)) if !DELAYS_MS.contains(&delay) => Err(FaultError::Delay(delay)),
+            _ if self.partition.is_some() && fault != Fault::EmptyDisk => {
+                Err(FaultError::TakesNoPartition(fault))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A fault that has been injected.
+#[derive(Clone, Debug, Serialize)]
+pub struct Injected {
+    pub fault: Fault,
+    /// The broker that was named, or added.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broker: Option<BrokerId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay_ms: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition: Option<TopicPartition>,
+    /// The ZooKeeper servers that were killed or started.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub servers: Vec<u8>,
+}
+
+impl From<FaultRequest> for Injected {
+    fn from(FaultRequest { fault, broker, delay_ms, partition }: FaultRequest) -> Self {
+        let delay_ms = delay_ms.or(fault.slows().then_some(DEFAULT_DELAY_MS));
+        Self { fault, broker, delay_ms, partition, servers: Vec::new() }
+    }
 }
 
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum DemoEvent {
-    Fault(FaultRequest),
+    Fault(Injected),
     ProcessEnded {
-        /// `None` is ZooKeeper.
+        /// `None` is a ZooKeeper server.
         broker: Option<BrokerId>,
         #[serde(skip)]
         exit: Exit,
     },
+    /// The ensemble has a leader, after it had none or another.
+    ZookeeperElected {
+        server: u8,
+    },
+    /// No majority of the servers runs, and the last of the others has stopped serving.
+    ZookeeperQuorumLost {
+        running: usize,
+        of: usize,
+    },
+}
+
+impl DemoEvent {
+    /// The broker that it happened to, unless it happened to ZooKeeper.
+    pub fn broker(&self) -> Option<BrokerId> {
+        match *self {
+            Self::Fault(Injected { broker, .. }) | Self::ProcessEnded { broker, .. } => broker,
+            Self::ZookeeperElected { .. } | Self::ZookeeperQuorumLost { .. } => None,
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum FaultError {
+    #[error("{0} needs a broker's id")]
+    NeedsBroker(Fault),
+    #[error("{0} takes no broker")]
+    TakesNoBroker(Fault),
+    #[error("{0} takes no delay; only slow-peers and slow-zookeeper do")]
+    TakesNoDelay(Fault),
+    #[error("{0} takes no partition; only empty-disk does")]
+    TakesNoPartition(Fault),
+    #[error("A delay is from 1 to 60000 ms, not {0}")]
+    Delay(u32),
     #[error("This demo has no broker {0}")]
     NoBroker(BrokerId),
     #[error("Broker {0} is not running; start it first")]
@@ -61,131 +174,26 @@ pub enum FaultError {
     Running(BrokerId),
     #[error("Broker {0} is not frozen")]
     NotFrozen(BrokerId),
+    #[error("Broker {0} is using its disk; kill or stop it first")]
+    DiskInUse(BrokerId),
+    #[error("{} leads out of the demo's directory, so nothing was deleted", .0.display())]
+    DiskElsewhere(PathBuf),
+    #[error("A demo has at most {MOST_BROKERS} brokers")]
+    TooManyBrokers,
+    #[error("This demo was given its ZooKeeper with --zookeeper, and leaves it alone")]
+    ForeignZookeeper,
+    #[error("ZooKeeper has no quorum; run start-zookeeper first")]
+    NoQuorum,
+    #[error("ZooKeeper has not elected a leader yet; try again")]
+    NoLeader,
+    #[error("Every ZooKeeper server is running already")]
+    ZookeeperRunning,
+    #[error("ZooKeeper's servers were started, but do not all serve; see their logs")]
+    ZookeeperNotServing,
     #[error("The demo is shutting down")]
     Over,
     #[error(transparent)]
     Launch(#[from] LaunchError),
-}
-
-type Reply = oneshot::Sender<Result<(), FaultError>>;
-
-/// A handle for injecting faults, cheap to clone. It works while its [`FaultInjector`] runs.
-#[derive(Clone)]
-pub struct Faults {
-    pub network: Arc<Network>,
-    requests: mpsc::Sender<(FaultRequest, Reply)>,
-}
-
-pub struct FaultInjector(mpsc::Receiver<(FaultRequest, Reply)>);
-
-impl Faults {
-    pub fn new(cluster: &LocalCluster) -> (Self, FaultInjector) {
-        let (requests, queue) = mpsc::channel(1);
-        let conditions = cluster.brokers.iter().map(|broker| (broker.id, Condition::default()));
-        cluster.network.conditions.send_replace(conditions.collect());
-        (Self { network: cluster.network.clone(), requests }, FaultInjector(queue))
-    }
-
-    /// A broker that is killed or stopped has ended when this returns.
-    pub async fn apply(&self, request: FaultRequest) -> Result<(), FaultError> {
-        let (reply, outcome) = oneshot::channel();
-        self.requests.send((request, reply)).await.map_err(|_| FaultError::Over)?;
-        outcome.await.map_err(|_| FaultError::Over)??;
-        if matches!(request.fault, Fault::Kill | Fault::Stop) {
-            let mut conditions = self.network.conditions.subscribe();
-            let _ =
-                conditions.wait_for(|now| now[&request.broker].process != Process::Stopping).await;
-        }
-        Ok(())
-    }
-
-    /// Undoes every fault.
-    pub async fn undo_all(&self) -> Result<(), FaultError> {
-        let conditions = self.network.conditions.borrow().clone();
-        for (broker, condition) in conditions {
-            let heal = condition.cut_from_zookeeper || condition.cut_from_peers;
-            let revive: &[Fault] = match condition.process {
-                Process::Running => &[],
-                Process::Frozen => &[Fault::Thaw],
-                Process::Stopping => &[Fault::Kill, Fault::Start],
-                Process::Down => &[Fault::Start],
-            };
-            for &fault in heal.then_some(&Fault::Heal).into_iter().chain(revive) {
-                self.apply(FaultRequest { fault, broker }).await?;
-            }
-        }
-        Ok(())
-    }
-}
-
-impl FaultInjector {
-    /// Executes fault requests. It reports each of them, and the exit of any process.
-    pub async fn run(
-        mut self,
-        cluster: &mut LocalCluster,
-        report: impl Fn(DemoEvent),
-    ) -> Infallible {
-        loop {
-            tokio::select! {
-                Some((request, reply)) = self.0.recv() => {
-                    let outcome = execute(cluster, request);
-                    let _ = reply.send(outcome.map(|()| report(DemoEvent::Fault(request))));
-                }
-                exit = cluster.next_exit() => {
-                    report(DemoEvent::ProcessEnded { broker: mark_as_down(cluster), exit });
-                }
-            }
-        }
-    }
-}
-
-fn execute(
-    cluster: &mut LocalCluster,
-    FaultRequest { fault, broker }: FaultRequest,
-) -> Result<(), FaultError> {
-    let local = cluster.brokers.iter_mut().find(|local| local.id == broker);
-    let local = local.ok_or(FaultError::NoBroker(broker))?;
-    let before = cluster.network.conditions.borrow()[&broker];
-    let after = fault.inject(local, before)?;
-    cluster.network.conditions.send_modify(|all| all.extend([(broker, after)]));
-    Ok(())
-}
-
-/// Finds the broker whose process has just ended, if it was a broker's.
-fn mark_as_down(cluster: &LocalCluster) -> Option<BrokerId> {
-    let conditions = &cluster.network.conditions;
-    let without_process = cluster.brokers.iter().filter(|broker| broker.process.pid().is_none());
-    let mut ids = without_process.map(|broker| broker.id);
-    let ended = ids.find(|id| conditions.borrow()[id].process != Process::Down)?;
-    conditions.send_modify(|all| all.entry(ended).or_default().process = Process::Down);
-    Some(ended)
-}
-
-impl Fault {
-    fn inject(self, broker: &mut LocalBroker, before: Condition) -> Result<Condition, FaultError> {
-        let signal = |signals: &[Signal], process| {
-            signals.iter().for_each(|&signal| broker.process.signal(signal));
-            Ok(Condition { process, ..before })
-        };
-        match (self, before.process) {
-            (Self::CutZookeeper, _) => Ok(Condition { cut_from_zookeeper: true, ..before }),
-            (Self::CutPeers, _) => Ok(Condition { cut_from_peers: true, ..before }),
-            (Self::Heal, process) => Ok(Condition { process, ..Condition::default() }),
-            (Self::Start, Process::Down) => {
-                broker.process.spawn()?;
-                Ok(Condition { process: Process::Running, ..before })
-            }
-            (Self::Start, _) => Err(FaultError::Running(broker.id)),
-            (_, Process::Down) | (Self::Freeze, Process::Stopping) => {
-                Err(FaultError::Down(broker.id))
-            }
-            (Self::Kill, _) => signal(&[Signal::KILL], Process::Stopping),
-            (Self::Stop, _) => signal(&[Signal::TERM, Signal::CONT], Process::Stopping),
-            (Self::Freeze, _) => signal(&[Signal::STOP], Process::Frozen),
-            (Self::Thaw, Process::Frozen) => signal(&[Signal::CONT], Process::Running),
-            (Self::Thaw, _) => Err(FaultError::NotFrozen(broker.id)),
-        }
-    }
 }
 
 impl Decision for DemoEvent {}
@@ -193,24 +201,48 @@ impl Decision for DemoEvent {}
 impl fmt::Display for DemoEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Fault(request) => request.fmt(f),
+            Self::Fault(injected) => injected.fmt(f),
             Self::ProcessEnded { exit, .. } => exit.fmt(f),
+            Self::ZookeeperElected { server } => write!(f, "Server {server} leads ZooKeeper"),
+            Self::ZookeeperQuorumLost { running, of } => {
+                write!(f, "ZooKeeper has no quorum: {running} of {of} servers run")
+            }
         }
     }
 }
 
-impl fmt::Display for FaultRequest {
+impl fmt::Display for Injected {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let done = match self.fault {
-            Fault::Kill => "killed",
-            Fault::Stop => "told to shut down",
-            Fault::Start => "started",
-            Fault::Freeze => "frozen",
-            Fault::Thaw => "thawed",
-            Fault::CutZookeeper => "cut from ZooKeeper",
-            Fault::CutPeers => "cut from the other brokers",
-            Fault::Heal => "connected again",
+        let broker = self.broker.unwrap_or(BrokerId::NONE);
+        let delay = self.delay_ms.unwrap_or_default();
+        let servers = match &self.servers[..] {
+            [only] => format!("server {only} was"),
+            several => format!("servers {} were", several.iter().join(",")),
         };
-        write!(f, "Broker {} was {done}", self.broker)
+        match self.fault {
+            Fault::Kill => write!(f, "Broker {broker} was killed"),
+            Fault::Stop => write!(f, "Broker {broker} was told to shut down"),
+            Fault::Start => write!(f, "Broker {broker} was started"),
+            Fault::Freeze => write!(f, "Broker {broker} was frozen"),
+            Fault::Thaw => write!(f, "Broker {broker} was thawed"),
+            Fault::CutZookeeper => write!(f, "Broker {broker} was cut from ZooKeeper"),
+            Fault::CutPeers => write!(f, "Broker {broker} was cut from the other brokers"),
+            Fault::SlowZookeeper => {
+                write!(f, "Broker {broker} was given a delay of {delay} ms to ZooKeeper")
+            }
+            Fault::SlowPeers => {
+                write!(f, "Broker {broker} was given a delay of {delay} ms to the other brokers")
+            }
+            Fault::Heal => write!(f, "Broker {broker} was connected again"),
+            Fault::EmptyDisk => match &self.partition {
+                Some(partition) => write!(f, "Broker {broker}'s log of {partition} was deleted"),
+                None => write!(f, "Broker {broker}'s disk was emptied"),
+            },
+            Fault::AddBroker => write!(f, "Broker {broker} was added"),
+            Fault::KillZookeeperLeader | Fault::KillZookeeperQuorum => {
+                write!(f, "ZooKeeper {servers} killed")
+            }
+            Fault::StartZookeeper => write!(f, "ZooKeeper {servers} started"),
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod child;
 mod cluster;
 mod faults;
+mod injector;
 mod relay;
 pub mod remote;
 mod zookeeper;
@@ -11,10 +12,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use child::{Child, Exit};
-pub use cluster::{CLASSROOM, KAFKA_PORT, LocalBroker, LocalCluster, Plan};
-pub use faults::{DemoEvent, Fault, FaultRequest, Faults};
+pub use cluster::{
+    CLASSROOM, ClassListener, KAFKA_PORT, LocalBroker, LocalCluster, MOST_BROKERS, Plan,
+};
+pub use faults::{DemoEvent, Fault, FaultError, FaultRequest, Injected};
+pub use injector::Faults;
 pub use relay::{Condition, Loss, Network, Process};
-pub use zookeeper::zookeeper_command;
+pub use zookeeper::{Role, ZookeeperServer, zookeeper_command};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
@@ -26,6 +30,10 @@ pub enum LaunchError {
     DirectoryName(PathBuf),
     #[error("{} holds a larger cluster; raise --brokers, or choose another --dir", .0.display())]
     LargerCluster(PathBuf),
+    #[error("{} holds an ensemble; add --ensemble, or choose another --dir", .0.display())]
+    HoldsEnsemble(PathBuf),
+    #[error("{} holds a single ZooKeeper; drop --ensemble, or choose another --dir", .0.display())]
+    HoldsOneZookeeper(PathBuf),
     #[error(
         "ZooKeeper at {0} already holds a cluster; give the demo a chroot of its own, or the \
          --dir of the demo that made it"

@@ -1,28 +1,34 @@
-//! TCP proxies between the brokers and to ZooKeeper, which simulate network partitions without
-//! root.
+//! TCP proxies between the brokers and to ZooKeeper, which simulate network partitions and
+//! slow links without root.
 //!
 //! A cut acts like a pulled cable: no bytes pass and no connection is closed. The affected
-//! connections are closed when the cut heals.
+//! connections are closed when the cut heals. A slow link acts like a long cable: every byte
+//! arrives later by the same time, however many are on their way.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use itertools::Itertools;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
 use zurau_wire::ids::{Address, BrokerId};
 
 use super::LaunchError;
 use super::child::Reservation;
+use super::cluster::Listener;
 use super::zookeeper::ZOOKEEPER_PORT;
 
 const BUFFER: usize = 64 << 10;
+/// How many reads may be on their way in one direction of a connection.
+const IN_FLIGHT: usize = 64;
 /// A request's size, API key, version and correlation id come before its client id.
 const BEFORE_CLIENT_ID: usize = 12;
 
@@ -32,6 +38,18 @@ pub struct Condition {
     pub process: Process,
     pub cut_from_zookeeper: bool,
     pub cut_from_peers: bool,
+    /// What a slow link adds to each message, or 0.
+    pub zookeeper_delay_ms: u32,
+    pub peers_delay_ms: u32,
+    /// Whether logs have been deleted since the broker last ran.
+    pub disk_emptied: bool,
+}
+
+impl Condition {
+    /// The same without cuts and delays.
+    pub fn healed(self) -> Self {
+        Self { process: self.process, disk_emptied: self.disk_emptied, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -55,7 +73,7 @@ pub enum Loss {
     Answer,
 }
 
-/// The state that all relays of a cluster share: the cuts, and the next message to drop.
+/// The state that all relays of a cluster share: cuts, delays, and the next message to drop.
 #[derive(Default)]
 pub struct Network {
     pub conditions: watch::Sender<Conditions>,
@@ -73,6 +91,40 @@ pub(super) enum Route {
     /// From this broker.
     ToZookeeper(BrokerId),
     ToBroker(BrokerId),
+}
+
+/// One connection through a relay.
+struct Link {
+    route: Route,
+    client_id: String,
+}
+
+impl Link {
+    /// The conditions of the brokers at both ends, if this connects two different brokers.
+    fn peers(&self, to: BrokerId, conditions: &Conditions) -> impl Iterator<Item = Condition> {
+        let from = broker_behind(&self.client_id).filter(|&from| from != to);
+        from.into_iter()
+            .flat_map(move |from| [from, to])
+            .filter_map(|id| conditions.get(&id))
+            .copied()
+    }
+
+    fn is_cut(&self, conditions: &Conditions) -> bool {
+        match self.route {
+            Route::ToZookeeper(from) => {
+                conditions.get(&from).is_some_and(|it| it.cut_from_zookeeper)
+            }
+            Route::ToBroker(to) => self.peers(to, conditions).any(|it| it.cut_from_peers),
+        }
+    }
+
+    fn delay(&self, conditions: &Conditions) -> Duration {
+        let delay_ms: u32 = match self.route {
+            Route::ToZookeeper(from) => conditions.get(&from).map_or(0, |it| it.zookeeper_delay_ms),
+            Route::ToBroker(to) => self.peers(to, conditions).map(|it| it.peers_delay_ms).sum(),
+        };
+        Duration::from_millis(delay_ms.into())
+    }
 }
 
 /// Dropping it closes its port and its connections.
@@ -123,16 +175,7 @@ impl Network {
             Route::ToZookeeper(_) => Default::default(),
             Route::ToBroker(_) => read_client_id(&mut caller).await?,
         };
-        let peer = broker_behind(&client_id);
-        let is_cut = |conditions: &Conditions| {
-            let of = |id| conditions.get(&id).copied().unwrap_or_default();
-            match route {
-                Route::ToZookeeper(from) => of(from).cut_from_zookeeper,
-                Route::ToBroker(to) => peer.is_some_and(|from| {
-                    from != to && (of(from).cut_from_peers || of(to).cut_from_peers)
-                }),
-            }
-        };
+        let link = Link { route, client_id };
         let mut callee = TcpStream::connect((to.host.as_str(), to.port)).await?;
         caller.set_nodelay(true).and(callee.set_nodelay(true))?;
         let (mut requests, mut to_caller) = caller.split();
@@ -141,13 +184,13 @@ impl Network {
         let all_requests = opening.chain(&mut requests);
         tokio::select! {
             biased;
-            _ = conditions.wait_for(is_cut) => {}
-            end = self.pass(all_requests, &mut to_callee, Loss::Request, &client_id) => return end,
-            end = self.pass(answers, &mut to_caller, Loss::Answer, &client_id) => return end,
+            _ = conditions.wait_for(|conditions| link.is_cut(conditions)) => {}
+            end = self.pass(all_requests, &mut to_callee, Loss::Request, &link) => return end,
+            end = self.pass(answers, &mut to_caller, Loss::Answer, &link) => return end,
         }
         let mut nowhere = tokio::io::sink();
         tokio::select! {
-            _ = conditions.wait_for(|conditions| !is_cut(conditions)) => {}
+            _ = conditions.wait_for(|conditions| !link.is_cut(conditions)) => {}
             _ = tokio::io::copy(&mut requests, &mut nowhere) => {}
         }
         Ok(())
@@ -159,20 +202,48 @@ impl Network {
         mut from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
         loss: Loss,
-        client_id: &str,
+        link: &Link,
     ) -> io::Result<()> {
-        let mut buffer = Vec::with_capacity(BUFFER);
-        while from.read_buf(&mut buffer).await? > 0 {
-            let pending_loss =
-                self.pending_loss.lock().take_if(|it| it.loss == loss && it.client_id == client_id);
-            match pending_loss.map(|pending_loss| pending_loss.lost.send(())) {
-                None => to.write_all(&buffer).await?,
-                Some(_) if loss == Loss::Answer => break,
-                Some(_) => {}
+        let (in_flight, mut arriving) = mpsc::channel(IN_FLIGHT);
+        let read = async move {
+            let mut buffer = Vec::with_capacity(BUFFER);
+            // A reset counts as the end, so that what was sent before it still arrives.
+            while from.read_buf(&mut buffer).await.unwrap_or(0) > 0 {
+                let is_due =
+                    |it: &mut PendingLoss| it.loss == loss && it.client_id == link.client_id;
+                let pending_loss = self.pending_loss.lock().take_if(is_due);
+                match pending_loss.map(|pending_loss| pending_loss.lost.send(())) {
+                    None => drop(in_flight.send((Instant::now(), buffer.clone())).await),
+                    Some(_) if loss == Loss::Answer => break,
+                    Some(_) => {}
+                }
+                buffer.clear();
             }
-            buffer.clear();
+            Ok(())
+        };
+        let write = async {
+            while let Some((sent, bytes)) = arriving.recv().await {
+                self.delay(link, sent).await;
+                to.write_all(&bytes).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(read, write).map(drop)
+    }
+
+    /// Waits until bytes that were sent at this time are due. Healing the link ends the wait.
+    async fn delay(&self, link: &Link, sent: Instant) {
+        let mut conditions = self.conditions.subscribe();
+        loop {
+            let due = sent + link.delay(&conditions.borrow_and_update());
+            if due <= Instant::now() {
+                return;
+            }
+            tokio::select! {
+                () = sleep_until(due) => return,
+                _ = conditions.changed() => {}
+            }
         }
-        Ok(())
     }
 }
 
@@ -230,16 +301,16 @@ impl BrokerRelays {
         })
     }
 
-    pub fn settings(&self, for_clients: &Address) -> String {
+    pub fn listener(&self) -> Listener {
+        let (bound, advertised) = (self.peer_port.address.clone(), self.from_peers.address.clone());
+        Listener { name: "PEERS", protocol: "PLAINTEXT", bound, advertised }
+    }
+
+    pub fn settings(&self) -> String {
         format!(
-            "listeners=PLAINTEXT://{for_clients},PEERS://{peer_port}\n\
-             advertised.listeners=PLAINTEXT://{for_clients},PEERS://{relay}\n\
-             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT\n\
-             inter.broker.listener.name=PEERS\n\
+            "inter.broker.listener.name=PEERS\n\
              zurau.http.listener={http_port}\n\
              zookeeper.connect={servers}{chroot}",
-            peer_port = self.peer_port.address,
-            relay = self.from_peers.address,
             http_port = self.http_port.address,
             servers = self.to_zookeeper.iter().map(|relay| &relay.address).join(","),
             chroot = self.chroot,

@@ -1,4 +1,4 @@
-//! Lets `zurau demo FAULT BROKER` reach a running demo, through a Unix socket in the demo's
+//! Lets `zurau demo FAULT` reach a running demo, through a Unix socket in the demo's
 //! directory. Only the same user may connect.
 //!
 //! A demo is found by its `zurau-demo-*` entry in the temporary directory, which is the demo's
@@ -56,7 +56,8 @@ impl FaultSocket {
             tokio::spawn(async move {
                 check_user(&caller)?;
                 let request = serde_json::from_str(&read(&mut caller).await?)?;
-                let outcome = faults.apply(request).await.map_err(|error| error.to_string());
+                let outcome = faults.apply(request).await;
+                let outcome = outcome.map(|done| done.to_string()).map_err(|why| why.to_string());
                 caller.write_all(&serde_json::to_vec(&outcome)?).await
             });
         }
@@ -69,8 +70,9 @@ impl Drop for FaultSocket {
     }
 }
 
-/// Sends a fault to the demo in `directory`, or else to the only one that this user runs.
-pub async fn send(request: FaultRequest, directory: Option<&Path>) -> anyhow::Result<()> {
+/// Sends a fault to the demo in `directory`, or else to the only one that this user runs. Gives the
+/// sentence that says what was done.
+pub async fn send(request: FaultRequest, directory: Option<&Path>) -> anyhow::Result<String> {
     let candidates = directory.map_or_else(entries, |named| [named.to_owned()].into());
     let mut running = Vec::new();
     for candidate in candidates {
@@ -88,7 +90,7 @@ pub async fn send(request: FaultRequest, directory: Option<&Path>) -> anyhow::Re
     // The error becomes text, because `main` ignores a broken pipe as a closed standard output.
     let sent = demo.write_all(&serde_json::to_vec(&request)?).await.and(demo.shutdown().await);
     sent.map_err(|error| anyhow!("The demo cannot be reached: {error}"))?;
-    let outcome: Result<(), String> = serde_json::from_str(&read(demo).await?)
+    let outcome: Result<String, String> = serde_json::from_str(&read(demo).await?)
         .ok()
         .context("The demo ended before it answered")?;
     outcome.map_err(|reason| anyhow!(reason))

@@ -138,7 +138,7 @@ impl Demo {
 }
 
 async fn fault(demo: State, Json(request): Json<FaultRequest>) -> Answer<()> {
-    Ok(demo.classroom.faults.apply(request).await?)
+    Ok(demo.classroom.faults.apply(request).await.map(drop)?)
 }
 
 async fn clients(demo: State, Json(action): Json<Clients>) -> Answer<()> {

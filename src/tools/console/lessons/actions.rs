@@ -184,7 +184,7 @@ impl LessonRun {
     /// Injects a fault, and returns the time at which it did.
     pub async fn inject(&self, fault: Fault, broker: BrokerId) -> Result<i64> {
         let now = now_ms();
-        self.room.faults.apply(FaultRequest { fault, broker }).await?;
+        self.room.faults.apply(FaultRequest::new(fault, broker)).await?;
         Ok(now)
     }
 
