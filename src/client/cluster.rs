@@ -14,6 +14,7 @@ use kafka_protocol::messages::{FindCoordinatorRequest, MetadataRequest, Metadata
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
+use zurau_wire::config::ConfigError;
 use zurau_wire::ids::{Address, BrokerId, LeaderEpoch, TopicName, TopicPartition};
 use zurau_wire::protocol::{self, ErrorCode, Request, StrBytes, Wire};
 
@@ -376,10 +377,18 @@ fn explain(code: ErrorCode) -> String {
     format!("The broker answered {code}: {advice}")
 }
 
+/// A Java broker names a topic's unknown setting, but gives no hint of the right name.
+fn with_hint(message: &str) -> String {
+    match message.strip_prefix("Unknown topic config name: ").filter(|name| !name.contains(' ')) {
+        Some(name) => ConfigError::UnknownTopicSetting(name.to_owned()).to_string(),
+        None => message.to_owned(),
+    }
+}
+
 impl ClusterError {
     /// The result that a response's `error_code` and `error_message` stand for.
     pub fn check(code: i16, message: &Option<StrBytes>) -> Result<(), Self> {
-        let message = message.as_deref().filter(|text| !text.is_empty()).map(str::to_owned);
+        let message = message.as_deref().filter(|text| !text.is_empty()).map(with_hint);
         protocol::outcome(code).map_err(|code| Self::Refused { code, message })
     }
 

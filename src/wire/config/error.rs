@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::nearest;
+use super::table::{TOPIC_SETTINGS, broker_settings};
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConfigError {
     #[error("Cannot read {}: {cause}", path.display())]
@@ -22,7 +25,7 @@ pub enum ConfigError {
     /// Each value is valid alone, but they do not fit together.
     #[error("{0}")]
     Conflict(String),
-    #[error("Unknown topic config name: {0}")]
+    #[error("Unknown topic config name: {}{}", .0, topic_hint(.0))]
     UnknownTopicSetting(String),
     #[error(
         "conflict topic config setting min.compaction.lag.ms ({least}) > max.compaction.lag.ms \
@@ -50,4 +53,23 @@ pub enum ConfigError {
 
 fn suggestion(nearest: Option<&str>) -> String {
     nearest.map(|name| format!(" (did you mean {name}?)")).unwrap_or_default()
+}
+
+/// Course notes and `server.properties` know a setting by the broker's name, so that is the name
+/// that people most often give to a topic.
+fn topic_hint(name: &str) -> String {
+    let heir = TOPIC_SETTINGS.iter().find_map(|setting| {
+        let &(_, unit) = setting.inherits.iter().find(|(inherited, _)| *inherited == name)?;
+        Some((setting.name, unit))
+    });
+    match heir {
+        Some((heir, 1)) => format!(" (that is a broker's setting; for a topic, set {heir})"),
+        Some((heir, _)) => {
+            format!(" (that is a broker's setting; for a topic, set {heir} in milliseconds)")
+        }
+        None if broker_settings().any(|setting| setting.name == name) => {
+            " (that is a broker's setting, which no topic can override)".to_owned()
+        }
+        None => suggestion(nearest(name, TOPIC_SETTINGS.iter().map(|setting| setting.name))),
+    }
 }

@@ -218,6 +218,16 @@ fn overrides_are_typed_and_a_bad_one_is_passed_over() {
 }
 
 #[test]
+fn a_brokers_setting_that_is_given_to_a_topic_gets_the_topics_name_for_it() {
+    let hint = |name| TopicConfig::validate_name(name).unwrap_err().to_string();
+    assert!(hint("log.retention.ms").ends_with("for a topic, set retention.ms)"));
+    assert!(hint("message.max.bytes").ends_with("for a topic, set max.message.bytes)"));
+    assert!(hint("log.roll.hours").ends_with("set segment.ms in milliseconds)"));
+    assert!(hint("num.partitions").ends_with("which no topic can override)"));
+    assert!(hint("retension.ms").ends_with("(did you mean retention.ms?)"));
+}
+
+#[test]
 fn overrides_are_refused_in_kafkas_words() {
     let error = |text| TopicConfig::validate(&pairs(text)).unwrap_err().to_string();
     assert_eq!(error("nope=1"), "Unknown topic config name: nope");
