@@ -204,7 +204,15 @@ impl Quotas {
             };
             if earlier != limit {
                 // The buckets start afresh, because their debts were computed at the old rates.
-                state.buckets.retain(|key, _| key.resource != resource);
+                // A quota that names a user gives no other user a new burst.
+                let is_of_other_user = |key: &BucketKey| match entity {
+                    ConfigEntity::User(QuotaName::Named(user))
+                    | ConfigEntity::UserClient(QuotaName::Named(user), _) => {
+                        key.user.as_ref() != Some(user)
+                    }
+                    _ => false,
+                };
+                state.buckets.retain(|key, _| key.resource != resource || is_of_other_user(key));
                 let limited = self.fallbacks.contains_key(&resource)
                     || state.limits.keys().any(|(_, limited)| *limited == resource);
                 self.limited[resource as usize].store(limited, Ordering::Relaxed);
@@ -377,6 +385,18 @@ mod tests {
             set(&quotas, entity, None);
         }
         assert_eq!(quotas.burst(Resource::ProducedBytes, ALICE), None);
+    }
+
+    #[test]
+    fn a_debt_outlasts_a_change_to_another_users_quota_but_not_to_its_own() {
+        let (quotas, now) = (Quotas::new(Settings::defaults()), Instant::now());
+        let debt = |amount| quotas.spend(Resource::ProducedBytes, ALICE, amount, now).as_secs();
+        set(&quotas, "users/alice", Some(100));
+        assert_eq!(debt(500.0), 4);
+        set(&quotas, "users/bob", Some(100));
+        assert_eq!(debt(0.0), 4);
+        set(&quotas, "users/alice", Some(200));
+        assert_eq!(debt(0.0), 0);
     }
 
     #[test]
