@@ -11,6 +11,9 @@ pytest.register_assert_rewrite("harness")
 
 from harness import Cluster, Process, RestartableZooKeeper, Settings, ZooKeeper  # noqa: E402
 
+# The demo and the lessons follow the locale, and the tests read them in English.
+os.environ["LANGUAGE"] = "en"
+
 NewCluster = Callable[..., Cluster]
 
 _open_clusters: list[Cluster] = []

@@ -36,9 +36,10 @@ class Console(Process):
     url: str
     headers: Mapping[str, str] = {}
     """Sent with every request."""
+    environment: Mapping[str, str] = {}
 
     def start(self, *arguments: object) -> None:
-        self.spawn([ZURAU, *arguments], {"TMPDIR": str(self.log_file.parent)})
+        self.spawn([ZURAU, *arguments], {"TMPDIR": str(self.log_file.parent), **self.environment})
         self.url, token = self.wait_for_log(r"^console=(http://[^/\s]+)(?:.*token=(.+))?").groups()
         if token:
             cookie = self.request("/api/session", {"token": token}).headers["Set-Cookie"]
@@ -83,9 +84,9 @@ def _json(response: HTTPResponse) -> Any:
 class Demo(Console):
     def start(self, *arguments: object) -> None:
         super().start("demo", *arguments)
-        self.wait_for_log("Ctrl-C stops")
+        self.wait_for_log("Ctrl-C")
         self.bootstrap = self.wait_for_log(r"^bootstrap\.servers=(.+)")[1]
-        self.directory = Path(self.wait_for_log(r"^Starting a cluster in (.+)")[1])
+        self.directory = Path(self.wait_for_log(r"^(?:Starting a cluster in|.*目录为) (.+)")[1])
         self.suggestions = re.findall(r"^  (.+)", self.log(), re.MULTILINE)
         threads = Path(f"/proc/{self.pid}").glob("task/*/children")
         self.children = [int(pid) for each in threads for pid in each.read_text().split()]

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
+use serde_json::json;
 use tokio::sync::watch;
 use zurau_broker::signals::StopSignals;
 use zurau_wire::config::{properties, text};
 use zurau_wire::security::Dialer;
 
 use super::output::say;
-use crate::console::{Access, ClusterAddress, Listener, Login, Observer};
+use crate::console::{Access, ClusterAddress, Language, Listener, Login, Observer};
 
 pub const DEFAULT_PORT: u16 = 8048;
 
@@ -27,6 +28,9 @@ pub struct Args {
     command_config: Option<PathBuf>,
     #[command(flatten)]
     serving: Serving,
+    /// The language of what is printed [default: that of the locale]
+    #[arg(long, value_enum, default_value_t = Language::of_locale(), hide_default_value = true)]
+    pub lang: Language,
 }
 
 #[derive(clap::Args)]
@@ -47,32 +51,47 @@ pub struct Serving {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let Args { zookeeper, command_config, serving } = args;
+    let Args { zookeeper, command_config, serving, lang } = args;
     let settings = command_config.as_deref().map(properties::read_resolved).transpose()?;
     let dialer = Dialer::for_client(&settings.unwrap_or_default())?;
     let listener = serving.bind(DEFAULT_PORT, Login::by_link()).await?;
     let (observer, _observing) =
         Observer::start(ClusterAddress { zookeeper, dialer, command_config }).await?;
     let mut stop = StopSignals::install()?;
+    let mut links = Links::of(&listener);
+    say!("console={}", links.latest());
     tokio::select! {
-        failure = print_links(listener.url(), listener.tokens()) => failure,
+        failure = links.print_each_next(lang) => failure,
         failure = listener.serve(observer, None) => failure,
         _ = stop.received() => Ok(()),
     }
 }
 
-/// Prints where the console is. A link with a token works once, so each use prints the next one.
-async fn print_links(url: String, tokens: Option<watch::Receiver<String>>) -> anyhow::Result<()> {
-    let Some(mut tokens) = tokens else {
-        say!("console={url}");
-        return std::future::pending().await;
-    };
-    loop {
-        // A browser sends the part after # to no server, so nothing on the way can log the token.
-        let link = format!("{url}/#login?token={}", *tokens.borrow_and_update());
-        say!("console={link}");
-        tokens.changed().await?;
-        say!("A browser has logged in with that link. This one is for the next:");
+/// Where the console is. A link with a token works once, and its use makes the next one.
+pub struct Links {
+    url: String,
+    tokens: Option<watch::Receiver<String>>,
+}
+
+impl Links {
+    pub fn of(listener: &Listener) -> Self {
+        Self { url: listener.url(), tokens: listener.tokens() }
+    }
+
+    pub fn latest(&mut self) -> String {
+        match &mut self.tokens {
+            // A browser sends the part after # to no server, so nothing on the way can log it.
+            Some(tokens) => format!("{}/#login?token={}", self.url, *tokens.borrow_and_update()),
+            None => self.url.clone(),
+        }
+    }
+
+    pub async fn print_each_next(mut self, language: Language) -> anyhow::Result<()> {
+        while let Some(tokens) = &mut self.tokens {
+            tokens.changed().await?;
+            say!("{}\nconsole={}", language.phrase("next_link", json!({})), self.latest());
+        }
+        std::future::pending().await
     }
 }
 

@@ -6,12 +6,13 @@ use std::{env, fs};
 
 use anyhow::Context;
 use itertools::Itertools;
+use serde_json::json;
 use zurau_broker::signals::StopSignals;
 
 use super::console::{DEFAULT_PORT, Serving};
 use super::fault::{self, FaultArgs};
 use super::output::{ignore_closed_pipe, say};
-use crate::console::{Classroom, Lane, Listener, Login, Observer};
+use crate::console::{Classroom, Lane, Language, Listener, Login, Observer};
 use crate::demo::remote::{self, FaultSocket};
 use crate::demo::{KAFKA_PORT, LocalCluster, MOST_BROKERS, Plan};
 
@@ -40,11 +41,14 @@ pub struct Args {
     ensemble: bool,
     #[command(flatten)]
     serving: Serving,
+    /// The language of what is printed [default: that of the locale]
+    #[arg(long, value_enum, default_value_t = Language::of_locale(), hide_default_value = true)]
+    pub lang: Language,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some(request) = args.fault.request() {
-        return fault::send(request, args.dir.as_deref()).await;
+        return fault::send(request, args.dir.as_deref(), args.lang).await;
     }
     let bind = |port| args.serving.bind(port, Login::Open);
     let listener = match bind(if args.port == 0 { 0 } else { DEFAULT_PORT }).await {
@@ -59,7 +63,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         ensemble: args.ensemble,
         ..Plan::new(args.dir.unwrap_or_else(remote::fresh_entry))?
     };
-    let outcome = ignore_closed_pipe(show(&plan, listener).await);
+    let outcome = ignore_closed_pipe(show(&plan, listener, args.lang).await);
     if temporary && outcome.is_ok() {
         let directory = &plan.directory;
         fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
@@ -70,17 +74,17 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     outcome
 }
 
-async fn show(plan: &Plan, listener: Listener) -> anyhow::Result<()> {
+async fn show(plan: &Plan, listener: Listener, language: Language) -> anyhow::Result<()> {
     let mut stop = StopSignals::install()?;
-    say!("Starting a cluster in {}", plan.directory.display());
+    say!("{}", language.phrase("starting", json!({"directory": plan.directory.to_string_lossy()})));
     let mut cluster = tokio::select! {
         biased;
         started = LocalCluster::start(plan) => started?,
         _ = stop.received() => return Ok(()),
     };
     let outcome = tokio::select! {
-        failure = serve_until_failure(&mut cluster, &plan.directory, listener) => failure,
-        _ = stop.received() => tell("Stopping the cluster"),
+        failure = serve_until_failure(&mut cluster, &plan.directory, listener, language) => failure,
+        _ = stop.received() => tell(language.phrase("stopping", json!({}))),
     };
     // A second interruption drops the cluster, which kills it.
     tokio::select! {
@@ -95,14 +99,15 @@ async fn serve_until_failure(
     cluster: &mut LocalCluster,
     directory: &Path,
     console: Listener,
+    language: Language,
 ) -> anyhow::Result<()> {
     let remote = FaultSocket::open(directory)?;
-    let introduction = introduce(cluster, &console.url()).await?;
+    let introduction = introduce(cluster, &console.url(), language).await?;
     let (classroom, operating) = Classroom::open(cluster).await?;
     say!("{introduction}");
     tokio::select! {
         never = operating => match never {},
-        failure = narrate(&classroom.observer) => failure,
+        failure = narrate(&classroom.observer, language) => failure,
         failure = remote.serve(&classroom.faults) => match failure? {},
         failure = console.serve(classroom.observer.clone(), Some(classroom.clone())) => failure,
     }
@@ -110,7 +115,7 @@ async fn serve_until_failure(
 
 /// Prints injected faults and changes in ZooKeeper. The brokers' own decisions appear only in their
 /// logs and the console.
-async fn narrate(observer: &Observer) -> anyhow::Result<()> {
+async fn narrate(observer: &Observer, language: Language) -> anyhow::Result<()> {
     let (mut timeline, mut told) = (observer.timeline.subscribe(), 0);
     let mut layout = observer.layout.subscribe();
     let mut was_disconnected = false;
@@ -120,14 +125,19 @@ async fn narrate(observer: &Observer) -> anyhow::Result<()> {
             let timeline = timeline.borrow_and_update();
             let entries = timeline.since(told).filter(|it| !matches!(it.lane, Lane::Broker(_)));
             for entry in entries {
-                news.extend((entry.id > told).then(|| entry.event.text.clone()));
-                news.extend((entry.more > 0).then(|| format!("... and {} more", entry.more)));
+                news.extend(
+                    (entry.id > told)
+                        .then(|| language.event(&entry.event.text, &entry.event.facts)),
+                );
+                let more = || language.phrase("more", json!({"count": entry.more}));
+                news.extend((entry.more > 0).then(more));
             }
             told = timeline.revision();
         }
         let trouble = layout.borrow_and_update().trouble.clone();
         if !std::mem::replace(&mut was_disconnected, trouble.is_some()) {
-            news.extend(trouble.map(|trouble| format!("Cannot see the cluster: {trouble}")));
+            let cause = trouble.map(|trouble| language.error(&trouble));
+            news.extend(cause.map(|cause| language.phrase("blind", json!({"cause": cause}))));
         }
         news.into_iter().try_for_each(tell)?;
         tokio::select! {
@@ -137,7 +147,11 @@ async fn narrate(observer: &Observer) -> anyhow::Result<()> {
     }
 }
 
-async fn introduce(cluster: &LocalCluster, console: &str) -> anyhow::Result<String> {
+async fn introduce(
+    cluster: &LocalCluster,
+    console: &str,
+    language: Language,
+) -> anyhow::Result<String> {
     let controller = cluster.zookeeper().controller().await?.map(|controller| controller.broker);
     let mut lines = vec![
         format!("\nconsole={console}"),
@@ -145,9 +159,11 @@ async fn introduce(cluster: &LocalCluster, console: &str) -> anyhow::Result<Stri
         format!("zookeeper.connect={}\n", cluster.zookeeper_connect()),
     ];
     lines.extend(cluster.brokers.iter().map(|broker| {
-        let role = if Some(broker.id) == controller { ", the controller" } else { "" };
-        let pid = broker.process.pid().unwrap_or_default();
-        format!("broker {}: pid {pid}, {}{role}", broker.id, broker.address())
+        let role =
+            (Some(broker.id) == controller).then(|| language.phrase("controller", json!({})));
+        let (pid, address) = (broker.process.pid(), broker.address().to_string());
+        let facts = json!({"broker": broker.id, "pid": pid, "address": address});
+        language.phrase("broker", facts) + &role.unwrap_or_default()
     }));
 
     let zurau = shell_word(Path::new(&env::args_os().next().unwrap_or_default()));
@@ -157,14 +173,15 @@ async fn introduce(cluster: &LocalCluster, console: &str) -> anyhow::Result<Stri
     let place = format!("--bootstrap-server {server} --topic orders");
     let copies = cluster.brokers.len().min(3);
     lines.extend([
-        "\nOpen the console in a browser, or try these in another terminal:".to_owned(),
+        format!("\n{}", language.phrase("suggestions", json!({}))),
         format!("  {zurau} topics {place} --create --partitions 3 --replication-factor {copies}"),
         format!("  seq 5 | {zurau} console-producer {place}"),
     ]);
     let consume = format!("console-consumer {place} --from-beginning --max-messages 5");
     let commands = [fault("kill"), Some(consume), fault("start")].into_iter().flatten();
     lines.extend(commands.map(|command| format!("  {zurau} {command}")));
-    Ok(lines.join("\n") + "\n\nCtrl-C stops the cluster.\n")
+    lines.push(format!("\n{}\n", language.phrase("how_to_stop", json!({}))));
+    Ok(lines.join("\n"))
 }
 
 fn tell(sentence: impl Display) -> anyhow::Result<()> {

@@ -5,6 +5,7 @@ use std::path::Path;
 use zurau_wire::ids::BrokerId;
 
 use super::output::say;
+use crate::console::Language;
 use crate::demo::{Fault, FaultRequest, remote};
 
 #[derive(clap::Args)]
@@ -29,8 +30,13 @@ impl FaultArgs {
     }
 }
 
-pub async fn send(request: FaultRequest, directory: Option<&Path>) -> anyhow::Result<()> {
+pub async fn send(
+    request: FaultRequest,
+    directory: Option<&Path>,
+    language: Language,
+) -> anyhow::Result<()> {
     request.check()?;
-    say!("{}", remote::send(request, directory).await?);
+    let (text, facts) = remote::send(request, directory).await?;
+    say!("{}", language.event(&text, &facts));
     Ok(())
 }

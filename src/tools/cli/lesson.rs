@@ -21,8 +21,9 @@ pub struct Args {
     /// Ask for no predictions, and do not pause
     #[arg(long)]
     auto: bool,
-    #[arg(long, value_enum, default_value_t = Language::En)]
-    lang: Language,
+    /// The lesson's language [default: that of the locale]
+    #[arg(long, value_enum, default_value_t = Language::of_locale(), hide_default_value = true)]
+    pub lang: Language,
     /// A setting for every broker, to see whether the lesson still holds
     #[arg(long = "override", value_name = "NAME=VALUE", value_parser = properties::pair)]
     overrides: Vec<(String, String)>,

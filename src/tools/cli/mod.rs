@@ -25,6 +25,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use self::output::{ignore_closed_pipe, say_error};
+use crate::console::Language;
 
 /// A message broker that is Apache Kafka 2.4.1 in ZooKeeper mode, with Kafka's tools.
 ///
@@ -85,9 +86,9 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::ServerStop => server::stop(),
             Command::ZookeeperServer(args) => server::run_zookeeper(&args),
             Command::ZookeeperServerStop => server::stop_zookeeper(),
-            Command::Demo(args) => demo::run(args).await,
-            Command::Lesson(args) => lesson::run(args).await,
-            Command::Console(args) => console::run(args).await,
+            Command::Demo(args) => translated(args.lang, demo::run(args).await),
+            Command::Lesson(args) => translated(args.lang, lesson::run(args).await),
+            Command::Console(args) => translated(args.lang, console::run(args).await),
             Command::Admin(tool) => tool.run().await,
             Command::Records(tool) => tool.run().await,
             Command::Completions { shell } => {
@@ -100,6 +101,11 @@ fn run(command: Command) -> anyhow::Result<()> {
     // A read of standard input or a name lookup may block for ever; nothing waits for them.
     runtime.shutdown_background();
     outcome
+}
+
+fn translated(language: Language, outcome: anyhow::Result<()>) -> anyhow::Result<()> {
+    let translate = |error| anyhow::Error::msg(language.error(&format!("{error:#}")));
+    ignore_closed_pipe(outcome).map_err(translate)
 }
 
 fn warn_on_standard_error() {

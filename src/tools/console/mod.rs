@@ -6,7 +6,9 @@
 
 mod api;
 mod classroom;
+mod errors;
 pub mod lessons;
+mod narration;
 mod observer;
 mod words;
 

@@ -1,5 +1,6 @@
 //! The wording of the page and of the lessons, in both languages, from the files in `words/`.
 
+use std::env;
 use std::sync::LazyLock;
 
 use itertools::Itertools;
@@ -9,11 +10,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::errors;
+
 #[derive(RustEmbed)]
 #[folder = "console/words"]
 struct Files;
 
-static PLACEHOLDER: LazyLock<Regex> =
+pub(super) static PLACEHOLDER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\{([a-z_]+)\}").expect("the pattern is valid"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -22,6 +25,35 @@ pub enum Language {
     En,
     /// Simplified Chinese
     Zh,
+}
+
+impl Language {
+    /// The language of this process's locale.
+    pub fn of_locale() -> Self {
+        Self::of_variables(|name| env::var(name).ok())
+    }
+
+    /// Follows gettext's order: `LANGUAGE` lists preferences, unless the locale is `C`.
+    fn of_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
+        let variable = |name| variable(name).filter(|value| !value.is_empty());
+        let locale = ["LC_ALL", "LC_MESSAGES", "LANG"].into_iter().find_map(variable);
+        match locale.filter(|locale| !matches!(&**locale, "C" | "POSIX")) {
+            Some(locale) => {
+                let preferred = variable("LANGUAGE").unwrap_or_default();
+                Self::first_of(preferred.split(':').chain([&*locale]))
+            }
+            None => Self::En,
+        }
+    }
+
+    /// The first of these tags, such as `zh_CN.UTF-8` or `en-GB;q=0.8`, that names one of the two.
+    pub fn first_of<'a>(tags: impl IntoIterator<Item = &'a str>) -> Self {
+        let named = |tag: &str| {
+            let code = tag.trim().split(|c: char| !c.is_ascii_alphabetic()).next()?;
+            <Self as clap::ValueEnum>::from_str(code, true).ok()
+        };
+        tags.into_iter().find_map(named).unwrap_or(Self::En)
+    }
 }
 
 /// One thing said in both languages. A file writes it as `["English", "中文"]`.
@@ -55,6 +87,11 @@ impl TryFrom<[String; 2]> for Phrase {
 }
 
 impl Phrase {
+    /// An error's message, with its causes, and the translation of as much of it as is known.
+    pub fn of_error(message: &str) -> Self {
+        Self { en: message.to_owned(), zh: errors::in_chinese(message) }
+    }
+
     pub fn text(&self, language: Language) -> &str {
         match language {
             Language::En => &self.en,
@@ -93,6 +130,31 @@ pub fn load<T: DeserializeOwned>(name: &str) -> T {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_language_follows_the_locale_as_it_does_for_gettext() {
+        let language = |variables: &str| {
+            let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
+            Language::of_variables(|name| Some(pairs().find(|it| it.0 == name)?.1.to_owned()))
+        };
+        for chinese in [
+            "LANG=zh_CN.UTF-8",
+            "LANG=en_US.UTF-8 LC_MESSAGES=zh_SG",
+            "LC_ALL= LANG=zh",
+            "LANG=en_US.UTF-8 LANGUAGE=fr:zh_CN:en",
+        ] {
+            assert_eq!(language(chinese), Language::Zh, "{chinese}");
+        }
+        for english in [
+            "",
+            "LANG=de_DE.UTF-8",
+            "LANG=zha",
+            "LC_ALL=C LANG=zh_CN.UTF-8 LANGUAGE=zh_CN",
+            "LANG=zh_CN.UTF-8 LANGUAGE=en",
+        ] {
+            assert_eq!(language(english), Language::En, "{english}");
+        }
+    }
 
     #[test]
     fn a_missing_or_partial_translation_is_refused() {

@@ -57,7 +57,8 @@ impl FaultSocket {
                 check_user(&caller)?;
                 let request = serde_json::from_str(&read(&mut caller).await?)?;
                 let outcome = faults.apply(request).await;
-                let outcome = outcome.map(|done| done.to_string()).map_err(|why| why.to_string());
+                let outcome =
+                    outcome.map(|done| (done.to_string(), done)).map_err(|why| why.to_string());
                 caller.write_all(&serde_json::to_vec(&outcome)?).await
             });
         }
@@ -70,9 +71,12 @@ impl Drop for FaultSocket {
     }
 }
 
+/// What was done, as an English sentence and as its facts.
+pub type Report = (String, serde_json::Map<String, serde_json::Value>);
+
 /// Sends a fault to the demo in `directory`, or else to the only one that this user runs. Gives the
 /// sentence that says what was done.
-pub async fn send(request: FaultRequest, directory: Option<&Path>) -> anyhow::Result<String> {
+pub async fn send(request: FaultRequest, directory: Option<&Path>) -> anyhow::Result<Report> {
     let candidates = directory.map_or_else(entries, |named| [named.to_owned()].into());
     let mut running = Vec::new();
     for candidate in candidates {
@@ -90,7 +94,7 @@ pub async fn send(request: FaultRequest, directory: Option<&Path>) -> anyhow::Re
     // The error becomes text, because `main` ignores a broken pipe as a closed standard output.
     let sent = demo.write_all(&serde_json::to_vec(&request)?).await.and(demo.shutdown().await);
     sent.map_err(|error| anyhow!("The demo cannot be reached: {error}"))?;
-    let outcome: Result<String, String> = serde_json::from_str(&read(demo).await?)
+    let outcome: Result<Report, String> = serde_json::from_str(&read(demo).await?)
         .ok()
         .context("The demo ended before it answered")?;
     outcome.map_err(|reason| anyhow!(reason))

@@ -24,8 +24,8 @@ mod topic;
 
 pub use self::settings::{Layer, Secret, Settings};
 pub use definition::Key;
-use definition::Type;
 use definition::Setting;
+use definition::Type;
 pub use describe::{Described, Source, Synonym};
 pub use error::ConfigError;
 pub use live::{LiveSettings, TopicConfigs};

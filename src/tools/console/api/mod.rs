@@ -13,11 +13,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use axum::http::StatusCode;
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
-use axum::{Json, Router, middleware};
+use axum::{Json, Router, body, middleware};
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -25,7 +27,7 @@ use tokio::sync::watch;
 use self::demo::Demo;
 use self::guard::Guard;
 pub use self::guard::{Access, Login};
-use super::{Classroom, Observer};
+use super::{Classroom, Language, Observer};
 
 /// A port that is held, but not yet served.
 pub struct Listener {
@@ -56,6 +58,20 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.0, self.1).into_response()
     }
+}
+
+/// Puts the reason for a failure into the language that the request asks for.
+async fn translate_error(request: Request, next: Next) -> Response {
+    let accepted = request.headers().get(header::ACCEPT_LANGUAGE).and_then(|it| it.to_str().ok());
+    let language = Language::first_of(accepted.unwrap_or_default().split(','));
+    let response = next.run(request).await;
+    if language == Language::En || !response.status().is_client_error() {
+        return response;
+    }
+    let (mut head, body) = response.into_parts();
+    head.headers.remove(header::CONTENT_LENGTH);
+    let reason = body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+    Response::from_parts(head, language.error(&String::from_utf8_lossy(&reason)).into())
 }
 
 impl Listener {
@@ -112,7 +128,8 @@ impl Listener {
             .route("/api/login", get(guard::login_method))
             .route("/api/words", get(page::words))
             .fallback(page::file)
-            .layer(middleware::from_fn_with_state(console.clone(), guard::check_origin));
+            .layer(middleware::from_fn_with_state(console.clone(), guard::check_origin))
+            .layer(middleware::from_fn(translate_error));
         // Pushed events are small, and Nagle's algorithm would delay them.
         let socket = self.socket.tap_io(|connection| drop(connection.set_nodelay(true)));
         Ok(axum::serve(socket, routes.with_state(console)).await?)

@@ -69,6 +69,8 @@ mod tests {
     #[test]
     fn every_event_with_a_label_has_its_sentence() {
         let phrases = phrases();
-        assert!(phrases["label"].keys().eq(phrases["event"].keys()));
+        let mut labelled = Vec::from_iter(phrases["label"].keys().chain(phrases["routine"].keys()));
+        labelled.sort();
+        assert_eq!(labelled, Vec::from_iter(phrases["event"].keys()));
     }
 }
