@@ -10,6 +10,7 @@ mod quota;
 pub mod replication;
 pub mod server;
 pub mod signals;
+mod trace;
 pub mod transaction;
 
 #[cfg(any(test, fuzzing))]

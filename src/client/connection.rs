@@ -8,7 +8,10 @@ use std::time::{Duration, Instant};
 use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
-use kafka_protocol::messages::{ApiVersionsRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
+use kafka_protocol::messages::{
+    ApiVersionsRequest, FetchRequest, OffsetForLeaderEpochRequest, SaslAuthenticateRequest,
+    SaslHandshakeRequest,
+};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -19,6 +22,7 @@ use zurau_wire::protocol::{
 };
 use zurau_wire::security::sasl::Login;
 use zurau_wire::security::{Dialer, Stream, socket_of};
+use zurau_wire::trace::{self, Cause};
 
 /// The largest response accepted. Text from another protocol, such as `HTTP`, decodes as a larger
 /// size and is refused.
@@ -199,12 +203,14 @@ impl Connection {
         if let Some((_, login)) = self.renewal.take_if(|_| renews) {
             self.log_in(login).await?;
         }
-        let correlation_id = self.correlation_id;
+        let correlation_id =
+            if trace::is_on() { trace::next_correlation_id() } else { self.correlation_id };
         self.correlation_id = correlation_id.wrapping_add(1);
         self.outgoing.clear();
         let Self { outgoing, client_id, .. } = self;
         protocol::encode_request(outgoing, version, correlation_id, client_id, request)
             .map_err(|cause| self.error(Failure::Unencodable(Api::of::<R>().name(), cause)))?;
+        trace::sending(R::KEY, correlation_id);
         self.write().await?;
         self.unanswered += 1;
         Ok(Sent { version, correlation_id, request: PhantomData })
@@ -228,6 +234,9 @@ impl Connection {
     ) -> Result<R::Response, ClientError> {
         let frame = self.read().await?;
         self.unanswered -= 1;
+        if matches!(R::KEY, FetchRequest::KEY | OffsetForLeaderEpochRequest::KEY) {
+            trace::set_cause(Some(Cause::Answer(sent.correlation_id)));
+        }
         protocol::decode_response::<R>(frame, sent.version, sent.correlation_id)
             .map_err(|cause| self.error(Failure::Undecodable(Api::of::<R>().name(), cause)))
     }

@@ -9,6 +9,7 @@ use serde::Serialize;
 use tokio::sync::broadcast;
 
 use crate::clock;
+use crate::trace::{self, Budget, Kind, Report};
 
 /// How many decisions a new watcher is told about, and how far one may fall behind.
 const KEPT: usize = 1024;
@@ -52,6 +53,9 @@ pub fn record(decision: &impl Decision) {
     }
     let entry = Entry { time_ms: clock::now_ms(), warning, text: &text, decision };
     let json: Arc<str> = serde_json::to_string(&entry).expect("decisions are JSON objects").into();
+    if trace::is_on() {
+        add_to_trace(&json);
+    }
     let mut journal = JOURNAL.lock();
     if journal.recent.len() == KEPT {
         journal.recent.pop_front();
@@ -59,6 +63,15 @@ pub fn record(decision: &impl Decision) {
     journal.recent.push_back(json.clone());
     // Sending fails only when nobody watches.
     let _ = journal.watchers.send(json);
+}
+
+#[cold]
+fn add_to_trace(json: &str) {
+    if trace::admit(Budget::Control) {
+        let fields: serde_json::Value = serde_json::from_str(json).expect("it was just written");
+        let name = fields["kind"].as_str().unwrap_or_default().to_owned();
+        Report::new(Kind::Event, &name, None, fields).record();
+    }
 }
 
 /// The latest decisions, oldest first, and a subscription to those that follow them.

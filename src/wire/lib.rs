@@ -13,6 +13,7 @@ pub mod ids;
 pub mod protocol;
 pub mod record;
 pub mod security;
+pub mod trace;
 
 #[cfg(any(test, fuzzing))]
 fuzz_targets! {

@@ -34,6 +34,7 @@ mod restore;
 mod session;
 mod shell;
 mod topics;
+pub mod trace;
 mod tunnel;
 mod watch;
 mod write;

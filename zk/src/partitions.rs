@@ -73,6 +73,17 @@ impl Zookeeper {
         .await
     }
 
+    /// As [`Self::partition_states`], with the time of each one's last write by ZooKeeper's clock.
+    pub async fn timed_partition_states(
+        &self,
+        partitions: &[TopicPartition],
+    ) -> Result<Vec<(TopicPartition, (PartitionState, i64))>> {
+        self.get_each(partitions, paths::partition_state, |path, data, stat| {
+            Ok((self.decode_state(path, data)?, stat.mtime))
+        })
+        .await
+    }
+
     /// Writes each state if its znode still has the expected version, and gives the outcomes in
     /// order. After an error they are unknown; making the same call again finds them out.
     pub async fn write_partition_states(&self, writes: &[StateWrite]) -> Result<Vec<StateOutcome>> {

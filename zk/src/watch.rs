@@ -3,7 +3,7 @@
 use zookeeper_client::OneshotWatcher;
 
 use crate::read::if_present;
-use crate::{BrokerId, Result, TopicName, TopicPartition, Zookeeper, paths};
+use crate::{BrokerId, Result, TopicName, TopicPartition, Zookeeper, paths, trace};
 
 /// Something in ZooKeeper that can change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -31,7 +31,7 @@ pub struct Watch(OneshotWatcher);
 impl Watch {
     /// Completes when the subject has changed, or when the session is lost and so it may have.
     pub async fn fired(self) {
-        self.0.changed().await;
+        trace::watch_fired(&self.0.changed().await);
     }
 }
 

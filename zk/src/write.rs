@@ -9,6 +9,7 @@ use zookeeper_client::{
 
 use crate::fence::Check;
 use crate::protection::{AccessEntry, access_list};
+use crate::trace::{self, Change, SentWrite};
 use crate::{Error, Login, Result, ZkVersion, Zookeeper, paths};
 
 /// A server drops the connection at a request of about 1 MiB (`jute.maxbuffer`).
@@ -190,17 +191,24 @@ impl Zookeeper {
                 async move {
                     let mut sent = Vec::with_capacity(open.len());
                     for &index in open {
-                        sent.push(send_multi(&client, checks, login, &transactions[index])?);
+                        let operations = &transactions[index];
+                        let traced = trace_sending(operations);
+                        let multi = send_multi(&client, checks, login, operations)?;
+                        sent.push((multi, operations, traced));
                     }
                     let mut answers = Vec::with_capacity(sent.len());
-                    for multi in sent {
-                        answers.push(match multi.await {
+                    for (multi, operations, traced) in sent {
+                        let answer = match multi.await {
                             Ok(results) => Ok(results),
                             Err(MultiWriteError::OperationFailed { index, source }) => {
                                 Err((index, source))
                             }
                             Err(MultiWriteError::RequestFailed { source }) => return Err(source),
-                        });
+                        };
+                        if let Some(traced) = traced {
+                            trace_answer(traced, checks, operations, answer.as_ref().err());
+                        }
+                        answers.push(answer);
                     }
                     Ok(answers)
                 }
@@ -219,6 +227,31 @@ impl Zookeeper {
             }
         }
     }
+}
+
+fn trace_sending(operations: &[&Operation]) -> Option<Box<dyn SentWrite>> {
+    let tracer = trace::tracer()?;
+    let changes = operations.iter().map(|Operation { path, data, action, .. }| {
+        let action = match action {
+            Action::Create(_) => "create",
+            Action::Set(_) => "set",
+            Action::Delete(_) => "delete",
+        };
+        Change { action, path, data }
+    });
+    tracer.sending(&Vec::from_iter(changes))
+}
+
+fn trace_answer(
+    write: Box<dyn SentWrite>,
+    checks: &[Check],
+    operations: &[&Operation],
+    refusal: Option<&(usize, ClientError)>,
+) {
+    let mut paths = checks.iter().map(|it| &it.path).chain(operations.iter().map(|it| &it.path));
+    write.answered(refusal.map(|(index, cause)| {
+        (paths.nth(*index).map_or("", String::as_str), trace::error_name(cause))
+    }));
 }
 
 /// Interprets the response to a multi. `None` if it has to be sent again with new checks.

@@ -11,6 +11,7 @@ use zurau_wire::config::{Settings, keys};
 use zurau_wire::ids::{Address, BrokerId, BrokerInfo, TopicName, TopicPartition};
 use zurau_wire::protocol::{ErrorCode, Request, outcome};
 use zurau_wire::security::Dialer;
+use zurau_wire::trace::{self, Cause};
 
 use super::machine::{Event, Message};
 use super::requests::{ControlHeader, inter_broker_version};
@@ -24,7 +25,7 @@ const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 
 /// The request queue of one broker. Dropping it discards the requests that are not yet delivered.
 pub struct Channel {
-    queue: mpsc::Sender<Message>,
+    queue: mpsc::Sender<(Message, Option<Cause>)>,
     queued: u64,
     progress: watch::Receiver<Progress>,
     sender: JoinHandle<()>,
@@ -64,13 +65,14 @@ impl Channel {
             reporter,
             connection: None,
         };
-        Some(Self { queue, queued: 0, progress, sender: tokio::spawn(sender.run(messages)) })
+        let sender = tokio::spawn(trace::with_causes(sender.run(messages)));
+        Some(Self { queue, queued: 0, progress, sender })
     }
 
     /// Queues a request. Returns false if the queue is full.
     pub fn send(&mut self, message: Message) -> bool {
         self.queued += 1;
-        self.queue.try_send(message).is_ok()
+        self.queue.try_send((message, trace::cause())).is_ok()
     }
 
     /// Completes when the broker has answered all that is queued now, or cannot be reached.
@@ -102,9 +104,10 @@ struct RequestSender {
 }
 
 impl RequestSender {
-    async fn run(mut self, mut messages: mpsc::Receiver<Message>) {
+    async fn run(mut self, mut messages: mpsc::Receiver<(Message, Option<Cause>)>) {
         use ErrorCode::{StaleBrokerEpoch, StaleControllerEpoch};
-        while let Some(message) = messages.recv().await {
+        while let Some((message, cause)) = messages.recv().await {
+            trace::set_cause(cause);
             while let Err(error) = self.deliver(&message).await {
                 tracing::warn!("Broker {} refused the controller's request: {error}", self.broker);
                 // A retry cannot cure a stale epoch. The newer controller, or the broker's newer

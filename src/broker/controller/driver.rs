@@ -13,6 +13,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use zurau_wire::config::keys;
 use zurau_wire::decision::record;
 use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicPartition};
+use zurau_wire::trace;
 use zurau_zk::{Subject, Zookeeper};
 
 use super::channel::Channel;
@@ -82,6 +83,7 @@ pub async fn run_controller(
         driver.read_subject(subject).await?;
     }
     loop {
+        trace::set_cause(None);
         tokio::select! {
             subjects = driver.store.changes() => {
                 for subject in subjects {

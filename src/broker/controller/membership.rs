@@ -87,12 +87,15 @@ async fn run_session(shared: &Shared, session: &Zookeeper) -> Result<Infallible,
     });
     loop {
         let watch = session.watch(&Subject::Controller).await?;
-        let Claim::Won { epoch, fenced } = session.claim_controller(broker).await? else {
-            tokio::select! {
-                () = watch.fired() => {}
-                ended = &mut unregistered => return ended,
+        let (epoch, fenced) = match session.claim_controller(broker).await? {
+            Claim::Won { epoch, fenced } => (epoch, fenced),
+            Claim::HeldBy(holder) => {
+                crate::trace::znodes::controller_read(holder);
+                tokio::select! {
+                    () = watch.fired() => continue,
+                    ended = &mut unregistered => return ended,
+                }
             }
-            continue;
         };
         record(&Decision::BecameController { broker, epoch });
         let Err(reason) = run_controller(shared, epoch, fenced).await;

@@ -93,7 +93,7 @@ pub async fn start(
     let thread = std::thread::Builder::new().name("controller".to_owned()).spawn(move || {
         runtime.block_on(async {
             tokio::select! {
-                () = membership::run(&shared) => {}
+                () = zurau_wire::trace::with_causes(membership::run(&shared)) => {}
                 _ = stop.wait_for(|&stop| stop) => {}
             }
         });

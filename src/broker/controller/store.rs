@@ -94,7 +94,10 @@ impl Store {
             zookeeper.dated_partition_states(&partitions),
             zookeeper.all_orphans(),
         )?;
-        Ok(Snapshot { brokers, assignments, states, deletions, orphans })
+        let snapshot = Snapshot { brokers, assignments, states, deletions, orphans };
+        let brokers = snapshot.brokers.iter().map(|it| it.info.id);
+        crate::trace::znodes::cluster_read(brokers, snapshot.states.len());
+        Ok(snapshot)
     }
 
     pub async fn brokers(&mut self) -> Result<Vec<Registration>> {

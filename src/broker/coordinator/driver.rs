@@ -97,6 +97,7 @@ pub(super) async fn drive<C: Coordinator>(
                 writes.push_back(setup.write(log.partition(), &entry, &status));
             }
         }
+        zurau_wire::trace::set_cause(None);
         let deadline = held.front().map(|it| sleep_until(it.0.into()));
         tokio::select! {
             () = partition.writes_released(), if held.len() + timed_out.len() > 0 => {}

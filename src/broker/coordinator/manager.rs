@@ -11,6 +11,7 @@ use tokio::task::AbortHandle;
 use zurau_wire::decision::record;
 use zurau_wire::ids::{LeaderEpoch, TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
+use zurau_wire::trace;
 
 use super::decision::Decision;
 use super::driver::{Job, Setup, Status, drive};
@@ -76,7 +77,8 @@ impl<C: Coordinator> CoordinatorManager<C> {
         let Some(log) = setup.replicas.log(partition) else { return };
         let status = Arc::new(Status { epoch: epoch.0.into(), is_loaded: false.into() });
         let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
-        let task = tokio::spawn(drive(setup.clone(), log, status.clone(), queue)).abort_handle();
+        let driving = trace::with_causes(drive(setup.clone(), log, status.clone(), queue));
+        let task = tokio::spawn(driving).abort_handle();
         self.handles
             .write()
             .insert(partition.partition, (CoordinatorHandle { jobs, status }, task));
@@ -120,7 +122,11 @@ impl<C> CoordinatorHandle<C> {
         let (sender, answer) = oneshot::channel();
         // The client may have gone by then.
         let reply = Reply::new(|answer| drop(sender.send(answer)));
-        let job: Job<C> = Box::new(|coordinator, now| request(coordinator, now, reply));
+        let cause = trace::cause();
+        let job: Job<C> = Box::new(move |coordinator, now| {
+            trace::set_cause(cause);
+            request(coordinator, now, reply);
+        });
         self.jobs.send(job).await.map_err(|_| ErrorCode::NotCoordinator)?;
         answer.await.unwrap_or(Err(ErrorCode::NotCoordinator))
     }

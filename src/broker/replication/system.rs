@@ -28,6 +28,7 @@ use zurau_wire::ids::{
 use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, Wire, by_topic, outcome};
 use zurau_wire::record::Checked;
 use zurau_wire::security::Dialer;
+use zurau_wire::trace::{set_cause, with_causes};
 use zurau_zk::{
     ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned, Zookeeper,
 };
@@ -63,10 +64,10 @@ impl System {
         let (me, settings) = (self.me, self.settings.clone());
         let (manager, isr_writer, mut fetchers) =
             ReplicaManager::new(self, me, settings, configs, metadata);
-        tokio::spawn(isr_writer.run());
+        tokio::spawn(with_causes(isr_writer.run()));
         tokio::spawn(async move {
             while let Some(fetcher) = fetchers.recv().await {
-                tokio::spawn(fetcher.run());
+                tokio::spawn(with_causes(fetcher.run()));
             }
         });
         manager
@@ -191,6 +192,8 @@ impl Platform for System {
     }
 
     async fn change_isrs(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>> {
+        // The task's last write is not the cause of this one.
+        set_cause(None);
         let write = |it: &IsrChangeRequest| (it.change.as_write(&it.partition), it.incarnation);
         self.zookeeper.write_isr_changes(&Vec::from_iter(changes.iter().map(write))).await
     }

@@ -10,7 +10,7 @@ use std::time::Instant;
 use zurau_storage::LogManager;
 use zurau_wire::config::{LiveSettings, TopicConfigs};
 use zurau_wire::ids::BrokerId;
-use zurau_wire::protocol::ErrorCode;
+use zurau_wire::protocol::{Api, ErrorCode, Request};
 use zurau_wire::security::acl::{Authorizer, Operation, Operations, Requester, Resource};
 use zurau_wire::security::sasl::Credentials;
 use zurau_zk::Zookeeper;
@@ -22,6 +22,7 @@ use crate::controller;
 use crate::group::Groups;
 use crate::quota::{self, Quotas};
 use crate::replication::{MetadataCache, ReplicaManager};
+use crate::trace::requests;
 use crate::transaction::Transactions;
 
 pub struct Broker {
@@ -59,6 +60,14 @@ pub struct Call {
 impl Call {
     pub fn client(&self) -> quota::Client<'_> {
         quota::Client { user: &self.user, id: &self.client_id }
+    }
+
+    #[inline]
+    pub fn trace<R: Request + 'static>(&self, correlation_id: i32, request: &R) {
+        if zurau_wire::trace::is_on() {
+            let Self { client_id, listener, .. } = self;
+            requests::received(client_id, listener, Api::of::<R>(), correlation_id, request);
+        }
     }
 }
 

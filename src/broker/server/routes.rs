@@ -12,6 +12,7 @@ use zurau_wire::protocol::{self, Api, Request, RequestFrame};
 use super::close::CloseReason;
 use super::{Broker, Call};
 use crate::quota::Resource;
+use crate::trace::requests;
 
 /// Appends the response, and gives the time for which the connection is then muted.
 type Serve = for<'a> fn(
@@ -57,13 +58,18 @@ pub async fn answer<R: Throttled, F: Future<Output = Result<R::Response, CloseRe
     handle: impl FnOnce(R) -> F,
 ) -> Result<Duration, CloseReason> {
     let (correlation_id, is_exempt) = (frame.correlation_id, frame.has_broker_only_version());
-    let (response, busy) = timed(handle(frame.decode()?)).await;
+    let request = frame.decode()?;
+    call.trace(correlation_id, &request);
+    let (response, busy) = timed(handle(request)).await;
     let (mut response, mut throttle) = (response?, Duration::ZERO);
     if let Some(field) = R::throttle_time_ms(&mut response).filter(|_| !is_exempt) {
         // A handler may have set a throttle time for a quota of its own. The longer one counts.
         let of_handler = Duration::from_millis((*field).try_into().unwrap_or(0));
         throttle = spend_time(broker, call, busy).max(of_handler);
         *field = millis(throttle);
+    }
+    if zurau_wire::trace::is_on() {
+        requests::answered(correlation_id, &response);
     }
     protocol::encode_response::<R>(buffer, call.version, correlation_id, &response)
         .map_err(|cause| CloseReason::Unencodable(Api::of::<R>().name(), cause))?;
@@ -92,7 +98,7 @@ pub fn millis(throttle: Duration) -> i32 {
 }
 
 /// Whether a request counts against `request_percentage`. Those between brokers do not.
-pub trait Throttled: Request {
+pub trait Throttled: Request<Response: 'static> + 'static {
     fn throttle_time_ms(_response: &mut Self::Response) -> Option<&mut i32> {
         None
     }

@@ -43,6 +43,7 @@ pub struct LocalResources {
 
 impl LocalResources {
     pub fn acquire(settings: Settings) -> anyhow::Result<Self> {
+        crate::trace::configure(&settings);
         let listeners = Listener::bind_all(&settings)?;
         let (peers, policy) = (Peers::new(&settings)?, Policy::new(&settings)?);
         let zookeeper_options = security::zookeeper::broker_options(&settings)?;
@@ -163,7 +164,7 @@ impl LocalResources {
             loggers,
         });
 
-        tasks.spawn(changes.follow(broker.clone()));
+        tasks.spawn(zurau_wire::trace::with_causes(changes.follow(broker.clone())));
         tasks.spawn(prepare_for_failover(broker.clone()));
         for listener in listeners {
             tasks.spawn(listener.serve(broker.clone(), limits.clone()));

@@ -310,6 +310,7 @@ impl BrokerRelays {
         format!(
             "inter.broker.listener.name=PEERS\n\
              zurau.http.listener={http_port}\n\
+             zurau.trace.enable=true\n\
              zookeeper.connect={servers}{chroot}",
             http_port = self.http_port.address,
             servers = self.to_zookeeper.iter().map(|relay| &relay.address).join(","),

@@ -249,6 +249,7 @@ working! {
     LOG_DIR: String = "log.dir".or("/tmp/kafka-logs");
     NUM_RECOVERY_THREADS_PER_DATA_DIR: i32 =
         "num.recovery.threads.per.data.dir".or("1").min(1).cluster_wide();
+    ZURAU_TRACE_ENABLE: bool = "zurau.trace.enable".or("false");
     ZURAU_FLUSH_DIRTY_RATIO: f64 = "zurau.flush.dirty.ratio".or("0.1").within(RATIO);
     ZURAU_FLUSH_DIRTY_EXPIRE_MS: i64 = "zurau.flush.dirty.expire.ms".or("30000").min(0);
     ZURAU_LOG_CHECK_BYTES_PER_SECOND: i64 =

@@ -64,6 +64,19 @@ pub fn outcome(code: i16) -> Result<(), ErrorCode> {
     ErrorCode::try_from_code(code).map_or(Ok(()), Err)
 }
 
+/// Kafka 2.4.1's name for an `error_code`, such as `NONE` or `NOT_ENOUGH_REPLICAS`.
+pub fn error_name(code: i16) -> String {
+    let name = match outcome(code) {
+        Ok(()) => return "NONE".to_owned(),
+        Err(ErrorCode::Unknown(code)) => return code.to_string(),
+        // Kafka renamed this code after 2.4.1.
+        Err(ErrorCode::NotLeaderOrFollower) => "NotLeaderForPartition".to_owned(),
+        Err(code) => format!("{code:?}"),
+    };
+    let words = name.as_bytes().chunk_by(|_, next| next.is_ascii_lowercase());
+    words.map(|word| String::from_utf8_lossy(word).to_uppercase()).collect::<Vec<_>>().join("_")
+}
+
 /// Nests entries under their topics, as messages do, each topic once and in order of appearance.
 pub fn by_topic<'a, T>(
     entries: impl IntoIterator<Item = (&'a TopicPartition, T)>,

@@ -16,7 +16,7 @@ mod probe;
 mod shape;
 
 pub use apis::{Api, InterBrokerVersion, VERIFY_ONLY_VERSION};
-pub use convert::{Wire, broker_ids, by_topic, code, outcome, text};
+pub use convert::{Wire, broker_ids, by_topic, code, error_name, outcome, text};
 pub use fetch::FetchWriter;
 pub use frames::{FrameError, FrameReader};
 pub use headers::{

@@ -14,6 +14,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError, UpTo};
 use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
+use zurau_wire::trace;
 use zurau_zk::StateOutcome;
 
 use super::subscription::{Change, Subscribers, Subscription};
@@ -212,6 +213,7 @@ impl<P: Platform> Partition<P> {
         let (State { replica, produces, subscribers }, mut decisions) = (state, Vec::new());
         // The ISR writer ends only when the broker has left ZooKeeper for good.
         let queue = |work| _ = self.context.isr_work.send(work);
+        let traces_watermark = trace::is_on() && replica.leader().is_ok();
         for effect in replica.effects() {
             match effect {
                 Effect::BeginEpoch(epoch) => {
@@ -228,6 +230,10 @@ impl<P: Platform> Partition<P> {
                     self.context.announce_role(self.id(), None);
                 }
                 Effect::RaiseHighWatermark(offset) => {
+                    if traces_watermark {
+                        let before = self.log.offsets().high_watermark;
+                        crate::trace::log::watermark_raised(self.id(), before, offset);
+                    }
                     self.log.set_high_watermark(offset);
                     subscribers.wake(Change::Committed);
                 }
@@ -325,6 +331,10 @@ impl<P: Platform> Partition<P> {
                 Err(code) => return batches.iter().map(|_| Err(code)).collect(),
             };
             let outcomes = self.log.append_as_leader(permit.epoch, batches);
+            if trace::is_on() {
+                let batches = Vec::from_iter(outcomes.iter().map(|it| it.as_ref().ok().copied()));
+                crate::trace::log::appended(self.id(), permit.epoch, log.offsets.log_end, &batches);
+            }
             let sync = || self.context.platform.sync_in_background(&self.log, &self.sync_queue);
             let needs_sync = self.log.needs_sync();
             let mut pending = |appended: Appended| PendingAppend {
@@ -540,7 +550,11 @@ impl<P: Platform> Partition<P> {
                 return Ok(());
             }
             if bytes > 0 {
+                let traced_from = trace::is_on().then(|| log.offsets().log_end);
                 log.append_as_follower(&fetched.records)?;
+                if let Some(from) = traced_from {
+                    crate::trace::log::copied(self.id(), from, log.offsets().log_end);
+                }
                 state.subscribers.wake(Change::Appended);
             }
             state.replica.adopt_leader_offsets(

@@ -37,6 +37,7 @@ use super::handlers::produce::{PendingProduce, ProduceBatcher, ProduceQueue};
 use super::limits::Unconfirmed;
 use super::outgoing::Outgoing;
 use super::{Broker, Call, handlers};
+use crate::trace::requests;
 
 /// After checking batches for this long, a connection lets the others of its thread have a turn.
 const MAX_RUN: Duration = Duration::from_millis(2);
@@ -132,7 +133,7 @@ impl Connection {
     }
 
     async fn serve(mut self) -> Result<Infallible, CloseReason> {
-        let ended = self.serve_requests().await;
+        let ended = requests::of_connection(self.serve_requests()).await;
         if let Some((follower, session_id)) = self.follower {
             self.broker.replicas.follower_disconnected(follower, session_id);
         }

@@ -22,6 +22,7 @@ use crate::server::outgoing::Outgoing;
 use crate::server::outgoing::conversion::{self, Conversion, PIECE};
 use crate::server::routes::{self, Route, route};
 use crate::server::{Broker, Call};
+use crate::trace::requests;
 
 pub const ROUTES: &[Route] = &[route!(FetchRequest => fetch_by_topic_id)];
 
@@ -72,6 +73,7 @@ pub async fn serve(
     interruption: impl Future<Output = ()>,
     outgoing: &mut Outgoing,
 ) -> Result<Served, CloseReason> {
+    call.trace(correlation_id, &request);
     let (reader, access) = admit(broker, call, &request);
     let may_read = |topic: &str| access.check(broker, call, topic);
     let (fetch, misnamed) = translate(broker, call, reader.clone(), may_read, request);
@@ -93,6 +95,9 @@ pub async fn serve(
         }
     }
 
+    if zurau_wire::trace::is_on() {
+        requests::fetch_answered(correlation_id, head.error_code, &answers);
+    }
     let mut converted = Vec::new().into_iter();
     if Magic::for_fetch(call.version) < Magic::V2 {
         converted = Box::pin(convert_all(broker, &answers, call.version)).await.into_iter();

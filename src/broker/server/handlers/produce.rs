@@ -22,6 +22,7 @@ use zurau_wire::record::{
     self, BatchHeader, Checked, InvalidBatch, MAX_DECOMPRESSED_BYTES, Origin, Rules,
 };
 use zurau_wire::security::acl::{self, Operation};
+use zurau_wire::trace;
 
 use super::sequence_gaps::{Refusals, Sequences, is_gap};
 use crate::coordinator::Producer;
@@ -29,6 +30,7 @@ use crate::quota::Resource;
 use crate::replication::{Acks, Partition, PendingAppend};
 use crate::server::close::CloseReason;
 use crate::server::{Broker, Call, routes};
+use crate::trace::requests;
 use crate::transaction::{TransactionalId, Verification};
 
 /// The most produces of one connection that wait for their answers. They hold no records.
@@ -215,6 +217,7 @@ impl<'a> ProduceBatcher<'a> {
             (frame.size(), frame.correlation_id, &self.broker.quotas);
         let started = quotas.limits(Resource::RequestTime).then(Instant::now);
         let request: ProduceRequest = frame.decode()?;
+        call.trace(correlation_id, &request);
         let (wants_answer, timeout_ms) = (request.acks != 0, request.timeout_ms.max(0));
         let (answers, sequenced) = if size < LARGE_PRODUCE_BYTES {
             self.check_all(call, request, now_ms)
@@ -412,6 +415,10 @@ impl<'a> ProduceBatcher<'a> {
             |a: &Target, b: &Target| Arc::ptr_eq(&a.partition, &b.partition) && a.acks == b.acks;
         for run in targets.chunk_by(alike) {
             let batches = batches.split_off_mut(..run.len()).expect("a batch for each target");
+            if trace::is_on() {
+                let mut ids = run.iter().map(|it| self.requests[it.request].correlation_id);
+                requests::appending(&mut ids);
+            }
             let outcomes = run[0].partition.append(batches, run[0].acks, None);
             let log_start = run[0].partition.log().offsets().log_start;
             for (target, outcome) in run.iter().zip(outcomes) {
@@ -506,6 +513,9 @@ impl PendingProduce {
         let response = (ProduceResponse::default().with_responses(topics.collect()))
             .with_throttle_time_ms(routes::millis(throttle))
             .with_node_endpoints(leaders);
+        if trace::is_on() {
+            requests::answered(correlation_id, &response);
+        }
         protocol::encode_response::<ProduceRequest>(buffer, version, correlation_id, &response)
             .map_err(|cause| CloseReason::Unencodable("Produce", cause))
     }

@@ -3,6 +3,7 @@
 mod listener;
 mod metrics;
 mod segments;
+mod trace;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub async fn serve(socket: TcpListener, broker: Arc<Broker>) {
         .route("/ready", get(ready))
         .route("/partitions/{topic}/{partition}", get(partition))
         .route("/partitions/{topic}/{partition}/segments", get(segments::describe))
+        .route("/trace", get(trace::stream))
         .route("/decisions", get(decisions));
     let service = routes.with_state(broker).into_make_service_with_connect_info::<Slot>();
     if let Err(error) = axum::serve(BoundedListener::new(socket), service).await {

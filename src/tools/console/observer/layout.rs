@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::Serialize;
@@ -121,6 +122,40 @@ impl Layout {
         changes
     }
 
+    /// The layouts that lay between `before` and this one, each with its time: after sessions had
+    /// ended, after the election, and at last this one. One read may find a whole failover.
+    pub(super) fn stages(
+        self: &Arc<Self>,
+        before: &Self,
+        changes: &[(i64, Change)],
+        read_ms: i64,
+    ) -> Vec<(i64, Arc<Self>)> {
+        let mut stages: Vec<(i64, Arc<Self>)> = Vec::new();
+        let mut others_ms = None;
+        for (time_ms, change) in changes {
+            let latest = || Self::clone(stages.last().map_or(before, |it| &it.1));
+            let stage = match *change {
+                Change::RegistrationGone { broker } => {
+                    let mut stage = latest();
+                    stage.brokers.remove(&broker);
+                    stage
+                }
+                Change::ControllerVacant => Self { controller: None, ..latest() },
+                Change::ControllerChosen(it) => Self { controller: Some(it), ..latest() },
+                _ => {
+                    others_ms = others_ms.max(Some(*time_ms));
+                    continue;
+                }
+            };
+            stages.pop_if(|(last_ms, _)| last_ms == time_ms);
+            stages.push((*time_ms, Arc::new(stage)));
+        }
+        let last_ms = others_ms.max(stages.iter().map(|it| it.0).max()).unwrap_or(read_ms);
+        stages.pop_if(|(time_ms, _)| *time_ms == last_ms);
+        stages.push((last_ms, self.clone()));
+        stages
+    }
+
     /// Compares broker epochs, so a broker that has registered again counts as gone and new.
     fn brokers_not_in(&self, other: &Self) -> impl Iterator<Item = BrokerId> {
         let epoch = |layout: &Self, id| layout.brokers.get(&id).map(|broker| broker.epoch);
@@ -144,6 +179,23 @@ impl PartitionLayout {
                 Change::LeaderMoved { partition, former, leader, epoch, isr }
             }
         })
+    }
+}
+
+impl Change {
+    /// Whether ZooKeeper has deleted an ephemeral znode, which no broker's message tells of.
+    pub(super) fn is_end_of_session(&self) -> bool {
+        matches!(self, Self::RegistrationGone { .. } | Self::ControllerVacant)
+    }
+
+    pub(super) fn partition(&self) -> Option<&TopicPartition> {
+        match self {
+            Self::LeaderSet { partition, .. }
+            | Self::LeaderMoved { partition, .. }
+            | Self::LeaderLost { partition, .. }
+            | Self::IsrChanged { partition, .. } => Some(partition),
+            _ => None,
+        }
     }
 }
 
@@ -227,6 +279,22 @@ mod tests {
             "orders-2 is offline: nobody in its ISR 1 is alive",
         ];
         assert_eq!(told(&before, &after), story);
+    }
+
+    #[test]
+    fn a_failover_that_was_read_at_once_is_shown_in_its_stages() {
+        let before = layout(&[1, 2], 1, &[(1, &[1, 2])]);
+        let after = Arc::new(layout(&[2], 2, &[(2, &[2])]));
+        let changes = [10, 10, 11, 15].into_iter().zip(after.changes(&before)).collect_vec();
+
+        let stages = after.stages(&before, &changes, 99).into_iter().map(|(time_ms, it)| {
+            let leader = it.partitions().next().and_then(|(_, it)| it.leader).map(|it| it.0);
+            (time_ms, it.brokers.len(), it.controller.map(|it| it.broker.0), leader)
+        });
+
+        let expected =
+            [(10, 1, None, Some(1)), (11, 1, Some(2), Some(1)), (15, 1, Some(2), Some(2))];
+        assert_eq!(stages.collect_vec(), expected);
     }
 
     #[test]

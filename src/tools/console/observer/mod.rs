@@ -1,24 +1,33 @@
 //! Follows a cluster from outside, and keeps the last known state of anything unreachable.
 //!
 //! ZooKeeper is followed through watches ([`znodes`]). Brokers and groups are polled once a second
-//! ([`probe`], [`groups`]), and zurau brokers also stream their decisions.
+//! ([`probe`], [`groups`]), and zurau brokers also stream their decisions. Those that trace their
+//! messages stream these too ([`trace`]), which are then put in order ([`sequencer`]) and thinned
+//! out ([`folding`]).
 
+#![allow(dead_code, reason = "the recording and the lessons are about to use the messages")]
+
+mod folding;
 mod groups;
 mod layout;
+mod messages;
 mod probe;
 mod replica;
+mod sequencer;
 mod series;
 mod timeline;
+mod trace;
 mod znodes;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use serde_json::{Map, Value};
+use tokio::sync::{broadcast, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use zurau_client::ConnectionOptions;
@@ -26,14 +35,18 @@ use zurau_client::admin::Admin;
 use zurau_client::cluster::Cluster;
 use zurau_wire::clock::now_ms;
 use zurau_wire::decision::Decision;
-use zurau_wire::ids::{Address, BrokerId};
+use zurau_wire::ids::{Address, BrokerId, TopicName};
 use zurau_wire::security::Dialer;
+pub use zurau_wire::trace::{Kind as MessageKind, Party};
 use zurau_zk::Zookeeper;
 
 pub use self::groups::Groups;
 pub use self::layout::{Layout, PartitionLayout};
+pub use self::messages::{Message, Messages};
 pub use self::probe::{BrokerClient, ClusterStats};
 pub use self::replica::{Payload, RecordView, ReplicaView};
+pub use self::sequencer::Item;
+use self::sequencer::Sequencer;
 pub use self::timeline::{Event, Lane, Timeline};
 
 const CLIENT_ID: &str = "zurau-console";
@@ -42,6 +55,8 @@ const POLL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The timeout of requests that a user started.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How far a subscriber may fall behind.
+const UNREAD_ITEMS: usize = 8192;
 
 /// How the cluster is reached.
 #[derive(Default)]
@@ -59,6 +74,13 @@ pub struct Observer {
     pub stats: watch::Sender<ClusterStats>,
     pub groups: watch::Sender<Groups>,
     pub timeline: watch::Sender<Timeline>,
+    pub messages: watch::Sender<Messages>,
+    /// The brokers that trace their messages, or did so when they last ran.
+    pub tracing: watch::Sender<BTreeSet<BrokerId>>,
+    sequencer: Mutex<Sequencer>,
+    items: broadcast::Sender<Item>,
+    /// The start of the names whose events are left out.
+    left_out: OnceLock<&'static str>,
     session: Mutex<Option<Zookeeper>>,
     /// Every broker that has been seen registered, where it was last seen.
     broker_clients: Mutex<BTreeMap<BrokerId, BrokerClient>>,
@@ -79,6 +101,11 @@ impl Observer {
             stats: watch::Sender::default(),
             groups: watch::Sender::default(),
             timeline: watch::Sender::default(),
+            messages: watch::Sender::default(),
+            tracing: watch::Sender::default(),
+            sequencer: Mutex::default(),
+            items: broadcast::Sender::new(UNREAD_ITEMS),
+            left_out: OnceLock::new(),
             session: Mutex::default(),
             broker_clients: Mutex::default(),
         });
@@ -87,11 +114,17 @@ impl Observer {
         tasks.spawn(probe::follow_brokers(observer.clone()));
         tasks.spawn(probe::measure_traffic(observer.clone()));
         tasks.spawn(groups::follow(observer.clone()));
+        tasks.spawn(trace::publish(observer.clone()));
         Ok((observer, tasks))
     }
 
     pub fn layout(&self) -> Arc<Layout> {
         self.layout.borrow().clone()
+    }
+
+    /// The messages and layouts from now on, in their final order.
+    pub fn subscribe(&self) -> broadcast::Receiver<Item> {
+        self.items.subscribe()
     }
 
     pub fn zookeeper(&self) -> anyhow::Result<Zookeeper> {
@@ -123,9 +156,31 @@ impl Observer {
         Admin::new(self.client(CLIENT_ID))
     }
 
-    /// Puts one of our own observations on the timeline.
+    /// Puts one of our own observations on the timeline, and among the messages.
     pub fn note(&self, lane: Lane, time_ms: i64, what: &impl Decision) {
-        self.timeline.send_modify(|timeline| timeline.push(lane, Event::at(time_ms, what)));
+        let event = Event::at(time_ms, what);
+        self.sequencer.lock().observed(lane, &event, Instant::now());
+        self.add_to_timeline(lane, event);
+    }
+
+    fn add_to_timeline(&self, lane: Lane, event: Event) {
+        if !self.is_left_out(&event.facts) {
+            self.timeline.send_modify(|timeline| timeline.push(lane, event));
+        }
+    }
+
+    /// Gives this topic's messages a limit of their own, so that other traffic cannot hide them.
+    pub fn prefer_topic(&self, topic: &TopicName) {
+        self.sequencer.lock().folder.prefer(topic);
+    }
+
+    /// Drops the events of the topics, groups, transactions and users whose names start like this.
+    pub fn leave_out(&self, prefix: &'static str) {
+        self.left_out.get_or_init(|| prefix);
+    }
+
+    fn is_left_out(&self, facts: &Map<String, Value>) -> bool {
+        self.left_out.get().is_some_and(|prefix| timeline::concerns(facts, prefix))
     }
 }
 

@@ -13,6 +13,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use itertools::Itertools;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec, PerPartition};
@@ -21,7 +22,7 @@ use zurau_wire::clock::now_ms;
 use zurau_wire::ids::{Address, BrokerId, Offset, TopicName, TopicPartition};
 
 use super::series::Series;
-use super::{Event, Lane, Observer, POLL_INTERVAL, POLL_TIMEOUT, pause_between_polls};
+use super::{Event, Lane, Observer, POLL_INTERVAL, POLL_TIMEOUT, pause_between_polls, trace};
 
 /// A client of one particular broker, which works even if that broker is no longer registered.
 #[derive(Clone)]
@@ -101,7 +102,8 @@ pub async fn follow_brokers(observer: Arc<Observer>) {
             probe.spawn(async move {
                 tokio::join!(
                     keep_asking(&observer, &broker_client),
-                    follow_decisions(&observer, &broker_client)
+                    follow_decisions(&observer, &broker_client),
+                    trace::follow(&observer, &broker_client),
                 )
             });
             probes.insert(id, probe);
@@ -219,7 +221,7 @@ pub async fn measure_traffic(observer: Arc<Observer>) {
 
 const LARGEST_PAGE: usize = 8 << 20;
 const LONGEST_LINE: usize = 1 << 20;
-const RECONNECT_AFTER: Duration = Duration::from_millis(200);
+pub(super) const RECONNECT_AFTER: Duration = Duration::from_millis(200);
 /// A broker's stream is never silent for this long, because it carries keep-alives.
 const LONGEST_SILENCE: Duration = Duration::from_secs(45);
 
@@ -258,9 +260,9 @@ async fn follow_decisions(observer: &Observer, broker: &BrokerClient) {
             timeline.since(0).filter(|it| it.lane == lane).map(|it| it.event.time_ms).max()
         };
         // Errors are ignored here, because `keep_asking` reports an unreachable broker.
-        let _ = read_stream(broker, |event| {
+        let _ = read_stream(broker, "/decisions", |event: Event| {
             if Some(event.time_ms) > copied_until {
-                observer.timeline.send_modify(|timeline| timeline.push(lane, event));
+                observer.add_to_timeline(lane, event);
             }
         })
         .await;
@@ -268,8 +270,13 @@ async fn follow_decisions(observer: &Observer, broker: &BrokerClient) {
     }
 }
 
-async fn read_stream(broker: &BrokerClient, mut take: impl FnMut(Event)) -> anyhow::Result<()> {
-    let mut stream = timeout(POLL_TIMEOUT, broker.open("/decisions")).await??.into_data_stream();
+/// Passes on the JSON of each server-sent event, until the stream ends.
+pub(super) async fn read_stream<T: DeserializeOwned>(
+    broker: &BrokerClient,
+    path: &str,
+    mut take: impl FnMut(T),
+) -> anyhow::Result<()> {
+    let mut stream = timeout(POLL_TIMEOUT, broker.open(path)).await??.into_data_stream();
     let mut pending = Vec::new();
     while pending.len() < LONGEST_LINE
         && let Some(chunk) = timeout(LONGEST_SILENCE, stream.next()).await?

@@ -7,6 +7,8 @@ use serde_json::{Map, Value};
 use zurau_wire::decision::Decision;
 use zurau_wire::ids::BrokerId;
 
+use super::{Message, Party};
+
 const KEPT: usize = 1500;
 /// How many events of one kind are kept in a lane each second. The rest are only counted, so that a
 /// thousand elections do not push their cause off the timeline.
@@ -50,6 +52,15 @@ pub struct Timeline {
     revision: u64,
 }
 
+impl Lane {
+    pub(super) fn party(self) -> Party {
+        match self {
+            Self::Zookeeper => Party::Zookeeper,
+            Self::Broker(id) | Self::Launcher(id) => Party::Broker(id),
+        }
+    }
+}
+
 impl Event {
     pub(super) fn at(time_ms: i64, what: &impl Decision) -> Self {
         let Ok(Value::Object(facts)) = serde_json::to_value(what) else {
@@ -63,6 +74,15 @@ impl Event {
     }
 }
 
+/// Whether an event is about a topic, group, transaction or user whose name starts with `prefix`.
+pub(super) fn concerns(facts: &Map<String, Value>, prefix: &str) -> bool {
+    let fact = |name| facts.get(name).unwrap_or(&Value::Null);
+    let names = ["topic", "group", "id", "transactional_id"].map(fact);
+    let names = names.into_iter().chain([&fact("partition")["topic"]]).filter_map(Value::as_str);
+    let entity = fact("entity").as_str().into_iter().flat_map(|path| path.split('/'));
+    names.chain(entity).any(|name| name.starts_with(prefix))
+}
+
 impl Timeline {
     /// Rises with every change.
     pub fn revision(&self) -> u64 {
@@ -72,6 +92,17 @@ impl Timeline {
     /// The entries that were added, or whose `more` count rose, after a revision.
     pub fn since(&self, revision: u64) -> impl Iterator<Item = &Entry> {
         self.entries.iter().filter(move |entry| entry.revision > revision)
+    }
+
+    /// The id of the entry that tells of the same event as a message.
+    pub(super) fn entry_of(&self, message: &Message) -> Option<u64> {
+        let (time_ms, text) = (message.field("time_ms"), message.field("text"));
+        let is_same = |entry: &&Entry| {
+            *time_ms == entry.event.time_ms
+                && *text == entry.event.text
+                && entry.lane.party() == message.from
+        };
+        self.entries.iter().rfind(is_same).map(|entry| entry.id)
     }
 
     pub(super) fn push(&mut self, lane: Lane, event: Event) {

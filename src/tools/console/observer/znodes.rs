@@ -1,6 +1,6 @@
 //! Keeps the layout up with ZooKeeper: each watch that fires has only its own znode read again.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,14 +9,14 @@ use futures_util::future::{BoxFuture, try_join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use itertools::Itertools;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use zurau_wire::clock::now_ms;
 use zurau_wire::ids::{SecurityProtocol, TopicName, TopicPartition};
 use zurau_wire::security::zookeeper::tool_options;
 use zurau_zk::{Options, Registration, Result, Subject, Zookeeper};
 
 use super::layout::{ActiveController, Change, Layout, Registered};
-use super::{Lane, Observer, POLL_INTERVAL, POLL_TIMEOUT};
+use super::{Event, Lane, Observer, POLL_INTERVAL, POLL_TIMEOUT};
 
 /// Short, because a lost ZooKeeper is noticed only when the session ends.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(4);
@@ -43,6 +43,7 @@ pub async fn follow(observer: Arc<Observer>, options: Options, mut attempt: Resu
         };
         let trouble = Some(error.to_string());
         observer.layout.send_modify(|layout| Arc::make_mut(layout).trouble = trouble);
+        observer.sequencer.lock().zookeeper_read([(now_ms(), observer.layout())], Instant::now());
         sleep(POLL_INTERVAL).await;
         attempt = Zookeeper::connect(options.clone()).await;
     }
@@ -57,22 +58,35 @@ struct ZnodeWatcher {
     watches: FuturesUnordered<BoxFuture<'static, Subject>>,
     stale_topics: Vec<TopicName>,
     stale_partitions: Vec<TopicPartition>,
+    /// When the states that were read last had been written.
+    written_ms: HashMap<TopicPartition, i64>,
+    /// The time of the latest change that was published.
+    published_ms: i64,
 }
 
 impl ZnodeWatcher {
     async fn run(observer: &Observer, zookeeper: &Zookeeper) -> Result<Infallible> {
         let session = zookeeper.session().await?;
         let layout = Layout { trouble: None, ..Layout::clone(&observer.layout()) };
-        let (watched, watches, stale_topics, stale_partitions) = Default::default();
-        let mut this = Self { session, layout, watched, watches, stale_topics, stale_partitions };
+        let mut this = Self {
+            session,
+            layout,
+            watched: HashSet::new(),
+            watches: FuturesUnordered::new(),
+            stale_topics: Vec::new(),
+            stale_partitions: Vec::new(),
+            written_ms: HashMap::new(),
+            published_ms: 0,
+        };
         loop {
             let woken_ms = now_ms();
+            observer.sequencer.lock().reading_zookeeper(Instant::now());
             this.read_topics().await?;
             // Partitions are read before brokers, so that a leader change is never published
             // without the broker failure that caused it.
             this.read_partitions().await?;
             this.read_brokers(observer.route.dialer.protocol()).await?;
-            this.publish(observer, woken_ms);
+            this.publish(observer, woken_ms).await?;
             this.collect_fired().await;
         }
     }
@@ -126,13 +140,15 @@ impl ZnodeWatcher {
         let stale = self.stale_partitions.drain(..count).unique();
         let stale = stale.filter(|id| self.layout.partition(id).is_some()).collect_vec();
         self.watch(stale.iter().cloned().map(Subject::PartitionState)).await?;
-        for (id, state) in self.session.partition_states(&stale).await? {
+        self.written_ms.clear();
+        for (id, (state, written_ms)) in self.session.timed_partition_states(&stale).await? {
             let topic = self.layout.topics.get_mut(&id.topic);
             if let Some(partition) = topic.and_then(|topic| topic.get_mut(&id.partition)) {
-                partition.leader = state.value.leader;
-                partition.epoch = Some(state.value.leader_epoch);
-                partition.isr = state.value.isr;
+                partition.leader = state.leader;
+                partition.epoch = Some(state.leader_epoch);
+                partition.isr = state.isr;
             }
+            self.written_ms.insert(id, written_ms);
         }
         Ok(())
     }
@@ -154,19 +170,47 @@ impl ZnodeWatcher {
     }
 
     /// Publishes the layout, and puts its changes on the timeline, except after the first read.
-    fn publish(&mut self, observer: &Observer, woken_ms: i64) {
+    async fn publish(&mut self, observer: &Observer, woken_ms: i64) -> Result<()> {
         self.layout.complete |= self.stale_partitions.is_empty();
         let before = observer.layout();
-        if before.complete {
-            for change in self.layout.changes(&before) {
-                // These get the time of the watch event, so they sort before the brokers'
-                // reactions.
-                let is_cause =
-                    matches!(change, Change::RegistrationGone { .. } | Change::ControllerVacant);
-                observer.note(Lane::Zookeeper, if is_cause { woken_ms } else { now_ms() }, &change);
+        let changes = if before.complete { self.layout.changes(&before) } else { Vec::new() };
+        let mut written = Vec::with_capacity(changes.len());
+        for change in &changes {
+            written.push(self.written_ms(change).await?);
+        }
+        let times = date(&changes, &written, self.published_ms, woken_ms, now_ms());
+        let changes = times.into_iter().zip(changes).collect_vec();
+        self.published_ms = changes.iter().map(|it| it.0).fold(self.published_ms, i64::max);
+
+        for (time_ms, change) in &changes {
+            match change.is_end_of_session() {
+                true => observer.note(Lane::Zookeeper, *time_ms, change),
+                // Among the messages, the write itself tells of these.
+                false => observer.add_to_timeline(Lane::Zookeeper, Event::at(*time_ms, change)),
             }
         }
-        observer.layout.send_replace(Arc::new(self.layout.clone()));
+        let layout = Arc::new(self.layout.clone());
+        let stages = layout.stages(&before, &changes, woken_ms);
+        let mut sequencer = observer.sequencer.lock();
+        for (&id, broker) in &layout.brokers {
+            if broker.http.is_some() && before.brokers.get(&id) != Some(broker) {
+                sequencer.expect(id, Instant::now());
+            }
+        }
+        sequencer.zookeeper_read(stages, Instant::now());
+        drop(sequencer);
+        observer.layout.send_replace(layout);
+        Ok(())
+    }
+
+    /// When ZooKeeper made a change, by its own clock. It keeps no time of a deletion.
+    async fn written_ms(&mut self, change: &Change) -> Result<Option<i64>> {
+        let path = match change {
+            Change::RegistrationMade { broker } => format!("/brokers/ids/{broker}"),
+            Change::ControllerChosen(_) => "/controller".to_owned(),
+            _ => return Ok(change.partition().and_then(|it| self.written_ms.get(it).copied())),
+        };
+        Ok(self.session.get(&path).await?.map(|(_, stat)| stat.ctime))
     }
 
     /// Watches those subjects that are not watched yet, and says whether there were any.
@@ -179,5 +223,45 @@ impl ZnodeWatcher {
             self.watches.push(watch.fired().map(|()| subject).boxed());
         }
         Ok(any)
+    }
+}
+
+/// The time of each change. The observer reads a change later than the brokers act on it, so the
+/// time of its reading would put their reactions first.
+///
+/// A write has ZooKeeper's time, kept between the last change and now in case that clock is off.
+/// The end of a session has the time of the watch event, but comes before the writes read with it.
+fn date(
+    changes: &[Change],
+    written: &[Option<i64>],
+    earliest_ms: i64,
+    woken_ms: i64,
+    now_ms: i64,
+) -> Vec<i64> {
+    let latest_ms = now_ms.max(earliest_ms);
+    let ended_ms = written.iter().flatten().map(|it| it - 1).fold(woken_ms, i64::min);
+    let time = |(change, written): (&Change, &Option<i64>)| {
+        let otherwise = if change.is_end_of_session() { ended_ms } else { now_ms };
+        written.unwrap_or(otherwise).clamp(earliest_ms, latest_ms)
+    };
+    changes.iter().zip(written).map(time).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use zurau_wire::ids::{BrokerId, ControllerEpoch};
+
+    use super::*;
+
+    #[test]
+    fn a_late_look_gives_each_change_its_own_time_and_a_wrong_clock_is_bounded() {
+        let controller = ActiveController { broker: BrokerId(2), epoch: ControllerEpoch(2) };
+        let changes = [Change::ControllerVacant, Change::ControllerChosen(controller)];
+        let dated = |written_ms| date(&changes, &[None, Some(written_ms)], 100, 500, 510);
+
+        assert_eq!(dated(400), [399, 400]);
+        assert_eq!(dated(505), [500, 505]);
+        assert_eq!(dated(9000), [500, 510]);
+        assert_eq!(dated(7), [100, 100]);
     }
 }

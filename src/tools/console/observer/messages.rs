@@ -1,0 +1,158 @@
+//! The latest messages of the whole cluster, in their final order.
+
+use std::collections::VecDeque;
+use std::ops::Not;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+use zurau_wire::ids::{Offset, TopicPartition};
+
+use super::{MessageKind, Party};
+
+const KEPT: usize = 5000;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Message {
+    /// Rises in the order of the messages, in which a cause comes before its effects.
+    pub id: u64,
+    pub time_ms: i64,
+    #[serde(skip)]
+    pub(super) time_us: i64,
+    pub kind: MessageKind,
+    pub name: String,
+    pub from: Party,
+    /// `None` for what happens inside `from`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to: Option<Party>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<u64>,
+    /// The request that this answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<u64>,
+    /// The timeline's entry for the same event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entry: Option<u64>,
+    /// How many like it were folded since the last one that was kept.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub folded: u64,
+    /// Ordinary traffic, which a recording drops first.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub routine: bool,
+    /// More of a partition's unbroken traffic, which the page shows only when it is asked to.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub steady: bool,
+    pub fields: Map<String, Value>,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+impl Message {
+    pub(super) fn new(
+        time_us: i64,
+        kind: MessageKind,
+        name: String,
+        (from, to): (Party, Option<Party>),
+        fields: Map<String, Value>,
+    ) -> Self {
+        Self {
+            id: 0,
+            time_ms: time_us / 1000,
+            time_us,
+            kind,
+            name,
+            from,
+            to,
+            cause: None,
+            request: None,
+            entry: None,
+            folded: 0,
+            routine: false,
+            steady: false,
+            fields,
+        }
+    }
+
+    pub fn field(&self, name: &str) -> &Value {
+        self.fields.get(name).unwrap_or(&Value::Null)
+    }
+
+    /// What the message says of each partition, with `topic` and `partition`.
+    pub fn partitions(&self) -> &[Value] {
+        self.field("partitions").as_array().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether the message's JSON has all of `wanted`. Each object in a wanted list must match some
+    /// object of the message's list.
+    pub fn matches(&self, wanted: &Value) -> bool {
+        serde_json::to_value(self).is_ok_and(|whole| includes(&whole, wanted))
+    }
+}
+
+fn includes(whole: &Value, part: &Value) -> bool {
+    match (whole, part) {
+        (_, Value::Object(part)) => part.iter().all(|(name, part)| includes(&whole[name], part)),
+        (Value::Array(items), Value::Array(parts)) if parts.iter().any(Value::is_object) => {
+            parts.iter().all(|part| items.iter().any(|item| includes(item, part)))
+        }
+        _ => whole == part,
+    }
+}
+
+#[derive(Default)]
+pub struct Messages(VecDeque<Arc<Message>>);
+
+impl Messages {
+    pub fn latest_id(&self) -> u64 {
+        self.0.back().map_or(0, |message| message.id)
+    }
+
+    /// The messages after the one with this id.
+    pub fn since(&self, id: u64) -> impl Iterator<Item = &Arc<Message>> {
+        self.0.range(self.0.partition_point(|message| message.id <= id)..)
+    }
+
+    /// The messages that carry one record, or that tell of its progress.
+    pub fn way_of(&self, id: &TopicPartition, offset: Offset) -> Vec<Arc<Message>> {
+        let (mut way, mut produces, mut copiers) = (Vec::new(), Vec::new(), Vec::new());
+        for message in &self.0 {
+            let is_ours = |it: &&Value| it["topic"] == *id.topic && it["partition"] == id.partition;
+            let Some(facts) = message.partitions().iter().find(is_ours) else { continue };
+            let is_above = |name: &str| facts[name].as_i64().is_some_and(|it| it > offset.0);
+            let carries = !is_above("offset") && facts["last_offset"].as_i64() >= Some(offset.0);
+            let belongs = match (message.kind, message.name.as_str()) {
+                (MessageKind::Log, "watermark") => {
+                    is_above("high_watermark") && !is_above("before")
+                }
+                (MessageKind::Log, name) if carries => {
+                    match name {
+                        "copy" => copiers.push(&message.from),
+                        _ => produces.extend(message.cause),
+                    }
+                    true
+                }
+                (MessageKind::Answer, "Produce") => {
+                    message.request.is_some_and(|it| produces.contains(&it))
+                }
+                (MessageKind::Answer, "Fetch") => carries,
+                // A follower's next fetch is how the leader learns that it has the record.
+                (MessageKind::Request, "Fetch") if is_above("offset") => {
+                    copiers.extract_if(.., |it| **it == message.from).count() > 0
+                }
+                _ => false,
+            };
+            way.extend(belongs.then_some(message.id));
+        }
+        way.extend(produces);
+        self.0.iter().filter(|message| way.contains(&message.id)).cloned().collect()
+    }
+
+    pub(super) fn push(&mut self, message: Arc<Message>) {
+        if self.0.len() == KEPT {
+            self.0.pop_front();
+        }
+        self.0.push_back(message);
+    }
+}
