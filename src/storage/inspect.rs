@@ -61,16 +61,37 @@ pub fn look_up(directory: &Path, offset: Offset) -> Result<Vec<Lookup>> {
     let mut steps: Vec<Lookup> = Vec::new();
     for &base in &bases[first.unwrap_or(bases.len())..] {
         if steps.last().is_none_or(|step| !step.found) {
-            steps.push(look_in(directory, base, offset)?);
+            steps.push(look_in(directory, base, offset, offset)?);
         }
     }
     Ok(steps)
 }
 
-fn look_in(directory: &Path, base_offset: Offset, offset: Offset) -> Result<Lookup> {
+/// The steps by which a broker gets from a time to a record, in the record's segment.
+#[derive(Debug)]
+pub struct TimeLookup {
+    pub index: Vec<TimeEntry>,
+    /// The last entry before the time. Its offset is then looked up in the offset index.
+    pub entry: Option<TimeEntry>,
+    pub lookup: Lookup,
+}
+
+/// Retraces the search for `timestamp`, whose answer was `found`. `None` if that has been deleted.
+pub fn look_up_time(directory: &Path, timestamp: i64, found: Offset) -> Result<Option<TimeLookup>> {
+    let base = segments(directory)?.into_iter().rfind(|&base| base <= found);
+    let Some(base) = base else { return Ok(None) };
+    let index = read_index::<TimeEntry>(&FileKind::TimeIndex.path(directory, base));
+    let index = if_present(index)?.unwrap_or_default();
+    let entry = index.iter().rfind(|entry| entry.timestamp < timestamp).copied();
+    let lookup = look_in(directory, base, entry.map_or(base, |entry| entry.offset), found)?;
+    Ok(Some(TimeLookup { index, entry, lookup }))
+}
+
+/// Scans from the index entry for `start` to the batch with `offset`.
+fn look_in(directory: &Path, base_offset: Offset, start: Offset, offset: Offset) -> Result<Lookup> {
     let index = read_index::<OffsetEntry>(&FileKind::OffsetIndex.path(directory, base_offset));
     let index = if_present(index)?.unwrap_or_default();
-    let entry = index.iter().rfind(|entry| entry.offset <= offset).copied();
+    let entry = index.iter().rfind(|entry| entry.offset <= start).copied();
 
     let segment = FileKind::Log.path(directory, base_offset);
     let range = entry.map_or(0, |entry| entry.position.into())..disk::size(&segment)?;

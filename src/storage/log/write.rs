@@ -553,6 +553,10 @@ impl Log {
         Some((unflushed.since?, unflushed.bytes))
     }
 
+    pub fn unflushed_bytes(&self) -> u64 {
+        self.state.lock().unflushed.bytes
+    }
+
     /// Notes a change that the next flush must cover, with `bytes` of new batches.
     pub(super) fn note_unflushed(&self, state: &mut State, bytes: u64) {
         state.unflushed.bytes += bytes;
