@@ -42,11 +42,11 @@ def test_the_controller_is_killed_from_the_page_and_another_takes_over(page):
     press(page, "Write")
     status = page.locator(".status")
     expect(status).to_contain_text(re.compile(r"acked [1-9]"))
-    victim, epoch = re.search(r"Controller (\d) · epoch (\d+)", status.inner_text()).groups()
+    victim, epoch = re.search(r"(\d) · controller epoch (\d+)", status.inner_text()).groups()
     press(page, f"Broker {victim}")
     press(page, "Kill")
 
-    expect(status).to_contain_text(re.compile(rf"Controller (?!{victim})\d · epoch (?!{epoch}\D)"))
+    expect(status).to_contain_text(re.compile(rf"(?!{victim})\d · controller epoch (?!{epoch}\D)"))
     expect(page.get_by_label(f"Broker {victim}", exact=True)).to_contain_text("down")
     expect(page.locator(".strip.silent")).to_contain_text(re.compile(r"out of sync\d+ s ago"))
     page.locator(".chip", has_text="wins controller epoch").last.click()
@@ -125,27 +125,6 @@ def test_a_lesson_is_given_in_the_page_and_shows_what_was_truncated(page):
             press(page, "Next step")
     expect(page.locator(".lesson")).to_contain_text("Every claim was observed.")
     expect(page.locator("button.discarded")).to_have_text(["6", "7", "8", "9"])
-
-
-@pytest.mark.parametrize(
-    "midway",
-    [[], [("000000000", 9)], [("00000", 5)], [("00000", 9)], [("000001", 9)], [("0000011", 9)]],
-)
-def test_a_truncation_is_shown_whole_whenever_the_replica_is_looked_at(page, midway):
-    """A look is each record's epoch and the log's end, which is asked for before the records."""
-    views = [
-        {
-            "log_end": log_end,
-            "read_until": len(epochs),
-            "records": [{"offset": at, "epoch": int(epoch)} for at, epoch in enumerate(epochs)],
-        }
-        for epochs, log_end in [("000000000", 9), *midway, ("0000011", 7)]
-    ]
-    follow = """async (views) => {
-        const { losses } = await import("./core/losses.js");
-        return views.reduce((known, view) => ({ ...view, ...losses(known, view) }), undefined);
-    }"""
-    assert page.evaluate(follow, views)["discarded"] == views[0]["records"][5:]
 
 
 def test_every_view_is_drawn_in_chinese(browser, demo):

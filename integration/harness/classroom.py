@@ -1,6 +1,8 @@
 """The demo and the console as processes, and a browser to look at them with."""
 
+import base64
 import contextlib
+import gzip
 import json
 import re
 import shutil
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from playwright.sync_api import Browser, Page, expect, sync_playwright
+from playwright.sync_api import Browser, Page, ViewportSize, expect, sync_playwright
 
 from .process import ZURAU, Process, run
 from .waiting import PATIENCE
@@ -123,4 +125,43 @@ def visit(browser: Browser, url: str, locale: str = "en-US") -> Iterator[Page]:
         yield page
     finally:
         context.close()
-        assert not mishaps
+        assert not mishaps, mishaps
+
+
+@contextlib.contextmanager
+def replay(browser: Browser, file: Path, locale: str = "en-US") -> Iterator[Page]:
+    """A saved page on a machine with no network. It may ask for nothing but what it holds."""
+    viewport: ViewportSize = {"width": 1280, "height": 720}
+    context = browser.new_context(viewport=viewport, locale=locale, offline=True)
+    context.set_default_timeout(PATIENCE * 1000)
+    page = context.new_page()
+    mishaps: list[str] = []
+    page.on("pageerror", lambda error: mishaps.append(error.stack or error.message))
+    # What the page's own policy blocks is reported here.
+    page.on("console", lambda it: mishaps.append(it.text) if it.type == "error" else None)
+    own = (file.as_uri(), "data:")
+    page.on("request", lambda it: None if it.url.startswith(own) else mishaps.append(it.url))
+    try:
+        page.goto(file.as_uri())
+        page.locator(".player").wait_for()
+        yield page
+    finally:
+        context.close()
+        assert not mishaps, mishaps
+
+
+def recorded(html: str) -> str:
+    """The data of a saved page as text: a line of words, a header, and a line for each frame."""
+    (packed,) = re.findall(r'id="recording">([^<]*)<', html)
+    return gzip.decompress(base64.b64decode(packed)).decode()
+
+
+def drawn(page: Page) -> None:
+    """Waits until the page has drawn whatever it was about to."""
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+
+
+def misfits(page: Page) -> list[str]:
+    """What is cut off, spills out of its box or lies on something else."""
+    drawn(page)
+    return list(page.evaluate(Path(__file__).with_name("boxes.js").read_text()))

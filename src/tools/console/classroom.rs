@@ -12,6 +12,7 @@ use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use serde::Serialize;
+use serde_json::json;
 use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{MissedTickBehavior, interval, sleep};
@@ -23,6 +24,8 @@ use zurau_wire::clock::now_ms;
 use zurau_wire::config::Properties;
 use zurau_wire::ids::{Address, BrokerId, LeaderEpoch, Offset, TopicName, TopicPartition};
 
+use super::recording::Weight;
+use super::recording::sources::FAST;
 use super::{ClusterAddress, Lane, Observer, until, wait_for};
 use crate::demo::{DemoEvent, Faults, LocalCluster};
 
@@ -63,6 +66,12 @@ impl Classroom {
         let relays = cluster.brokers.iter().filter_map(|broker| broker.relay().cloned()).collect();
         let (scene, traffic, readers) = Default::default();
         let room = Self { observer: observer.clone(), faults, scene, relays, traffic, readers };
+        let (recording, conditions) = (&observer.recording, &room.faults.network.conditions);
+        recording
+            .follow("conditions", Weight::Decision, conditions, Duration::ZERO, |it| json!(it));
+        let servers = &room.faults.zookeeper_servers;
+        recording.follow("zookeepers", Weight::Decision, servers, FAST, |it| json!(it));
+        recording.follow("scene", Weight::Traffic, &room.scene, FAST * 4, |it| json!(it));
         let operating = async move {
             let _observing = observing;
             injector

@@ -1,8 +1,9 @@
 //! The web console, and the lessons that run in it and in a terminal.
 //!
-//! The [`observer`] follows any cluster through ZooKeeper and the Kafka protocol. The [`api`]
-//! serves that state to the JavaScript in `page/`. Under `zurau demo`, the [`classroom`] adds
-//! faults and clients, which the [`lessons`] use. All text for users is in `words/`.
+//! The [`observer`] follows any cluster through ZooKeeper and the Kafka protocol. What it sees,
+//! and the data of the [`pictures`], goes into one [`recording`], which the [`api`] serves to the
+//! JavaScript in `page/`. Under `zurau demo`, the [`classroom`] adds faults and clients, which the
+//! [`lessons`] use. All text for users is in `words/`.
 
 mod api;
 mod classroom;
@@ -10,14 +11,22 @@ mod errors;
 pub mod lessons;
 mod narration;
 mod observer;
+#[allow(dead_code)]
+mod pictures;
+#[allow(dead_code)]
+mod recording;
 mod words;
 
 use std::time::Duration;
 
 use anyhow::Context;
+#[allow(unused_imports)]
+pub use api::save_page;
 pub use api::{Access, Listener, Login};
 pub use classroom::Classroom;
 pub use observer::{ClusterAddress, Lane, Observer};
+#[allow(unused_imports)]
+pub use pictures::{Picture, RecordPlace};
 use tokio::sync::watch;
 use tokio::time::timeout;
 pub use words::{Language, Phrase};

@@ -14,6 +14,8 @@ use zurau_wire::ids::TopicName;
 
 use super::Answer;
 use crate::console::lessons::{Lesson, LessonEvent, Prediction};
+use crate::console::recording::Weight;
+use crate::console::recording::sources::FAST;
 use crate::console::{Classroom, until, wait_for};
 use crate::demo::FaultRequest;
 
@@ -67,11 +69,9 @@ type State = axum::extract::State<Arc<Demo>>;
 
 impl Demo {
     pub fn new(classroom: Arc<Classroom>) -> Arc<Self> {
-        Arc::new(Self {
-            classroom,
-            progress: watch::Sender::default(),
-            lesson_task: Mutex::default(),
-        })
+        let (progress, recording) = (watch::Sender::default(), &classroom.observer.recording);
+        recording.follow("lesson", Weight::Decision, &progress, FAST, |it| serde_json::json!(it));
+        Arc::new(Self { classroom, progress, lesson_task: Mutex::default() })
     }
 
     pub fn routes<Outer>(self: &Arc<Self>) -> Router<Outer> {

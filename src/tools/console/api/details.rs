@@ -8,14 +8,14 @@ use axum::body::Bytes;
 use axum::extract::{Query, RawQuery};
 use itertools::Itertools;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use zurau_client::admin::{ConfigChange, ConfigResource, Election, Layout};
 use zurau_wire::config::{Source, properties};
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::protocol::ErrorCode;
 
 use super::{Answer, State};
-use crate::console::observer::{Groups, Payload};
+use crate::console::observer::Payload;
 
 #[derive(Deserialize)]
 pub struct Topic {
@@ -148,22 +148,6 @@ fn refuse_internal(topic: &TopicName) -> anyhow::Result<()> {
 #[derive(Deserialize)]
 pub struct Named {
     name: String,
-}
-
-pub fn group_summary(groups: &Groups) -> Value {
-    let lines = groups.known.iter().map(|(name, group)| {
-        json!({
-            "name": name,
-            "state": group.description.state,
-            "members": group.description.members.len(),
-            "partitions": group.partitions.len(),
-            "lag": group.lag,
-            "growing": group.history.keeps_growing(),
-            "history": group.history.latest(60),
-            "heard_ms": group.heard_ms,
-        })
-    });
-    json!({"trouble": groups.trouble, "list": lines.collect::<Vec<_>>()})
 }
 
 pub async fn describe_group(console: State, Query(Named { name }): Query<Named>) -> Answer {

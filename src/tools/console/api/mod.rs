@@ -7,6 +7,7 @@ mod details;
 mod guard;
 mod messages;
 mod page;
+mod saved;
 mod stream;
 
 use std::net::SocketAddr;
@@ -27,6 +28,7 @@ use tokio::sync::watch;
 use self::demo::Demo;
 use self::guard::Guard;
 pub use self::guard::{Access, Login};
+pub use self::saved::save_page;
 use super::{Classroom, Language, Observer};
 
 /// A port that is held, but not yet served.
@@ -109,6 +111,7 @@ impl Listener {
         let console = Arc::new(Console { observer, guard, demo: classroom.map(Demo::new) });
         let mut cluster = Router::new()
             .route("/api/stream", get(stream::subscribe))
+            .route("/api/recording", get(saved::download))
             .route("/api/topic", get(details::describe))
             .route("/api/topic/settings", get(details::settings).post(details::configure))
             .route("/api/topic/segments", get(details::segments))

@@ -13,7 +13,7 @@ use crate::console::{Phrase, words};
 
 #[derive(RustEmbed)]
 #[folder = "console/page"]
-struct Files;
+pub struct Files;
 
 /// By section, then by name. The page asks for `section.name`.
 type Phrases = BTreeMap<String, BTreeMap<String, Phrase>>;
@@ -30,12 +30,16 @@ pub async fn file(uri: Uri) -> Response {
 }
 
 pub async fn words() -> Json<Value> {
+    Json(vocabulary())
+}
+
+pub fn vocabulary() -> Value {
     let lessons = LESSONS.iter().map(|lesson| {
         let words = lesson.words();
         let steps: Vec<_> = words.steps.iter().map(|step| &step.title).collect();
         json!({"name": lesson.name, "title": words.title, "summary": words.summary, "steps": steps})
     });
-    Json(json!({"phrases": phrases(), "lessons": lessons.collect::<Vec<_>>()}))
+    json!({"phrases": phrases(), "lessons": lessons.collect::<Vec<_>>()})
 }
 
 fn phrases() -> Phrases {

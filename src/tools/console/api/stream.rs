@@ -1,116 +1,69 @@
-//! Streams the cluster's state to a page as server-sent events: each part once, and again when it
-//! changes.
+//! Streams the recording as server-sent events: to a page as frames, and to a script as whole
+//! parts, each once and again when it changes.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::Arc;
-use std::time::Duration;
 
+use axum::Extension;
+use axum::body::Body;
 use axum::extract::Query;
-use axum::response::sse::{Event, KeepAlive};
-use axum::response::{IntoResponse, Sse};
-use futures_util::stream::{self, BoxStream, StreamExt};
-use itertools::Itertools;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use tokio::sync::watch;
+use axum::http::header;
+use axum::response::IntoResponse;
+use futures_util::stream::{self, StreamExt};
+use serde::Deserialize;
 use tokio::time::sleep;
-use zurau_wire::clock::now_ms;
-use zurau_wire::ids::{TopicName, TopicPartition};
+use zurau_wire::ids::TopicName;
 
-use super::{State, details};
-use crate::console::Observer;
-use crate::console::observer::ClusterStats;
+use super::{Answer, State};
+use crate::console::recording::Cursor;
+use crate::console::recording::sources::FAST;
 
-/// The least time between two pushes of one part. Changes meanwhile go out together.
-const FAST_PUSH: Duration = Duration::from_millis(30);
-const SLOW_PUSH: Duration = Duration::from_millis(400);
+/// How many of the shared pieces are copied into one write.
+const PIECES_AT_ONCE: usize = 256;
 
-type Part = BoxStream<'static, Event>;
+/// Marks a request that may read the recording, but must not have brokers polled for it.
+#[derive(Clone)]
+#[allow(dead_code)]
+pub struct Spectator;
 
-/// The partition whose replicas the page shows, if any.
 #[derive(Deserialize)]
-pub struct Focus {
+pub struct Subscription {
+    /// A page's [`Cursor`]. Without it, parts are sent whole.
+    recording: Option<String>,
+    /// With `partition`, the partition whose replicas are wanted.
     topic: Option<TopicName>,
     #[serde(default)]
     partition: i32,
 }
 
-pub async fn subscribe(console: State, Query(focus): Query<Focus>) -> impl IntoResponse {
-    let (observer, mut seen) = (&console.observer, 0);
-    let mut parts = vec![
-        changes(&observer.layout, FAST_PUSH, |layout| event("layout", layout)),
-        changes(&observer.stats, SLOW_PUSH, |stats| event("vitals", summary(stats))),
-        changes(&observer.groups, SLOW_PUSH, |all| event("groups", details::group_summary(all))),
-        changes(&observer.timeline, FAST_PUSH, move |timeline| {
-            let entries = timeline.since(std::mem::replace(&mut seen, timeline.revision()));
-            event("events", entries.collect_vec())
-        }),
-    ];
-    if let Some(demo) = &console.demo {
-        let conditions = &demo.classroom.faults.network.conditions;
-        parts.extend([
-            changes(conditions, FAST_PUSH, |conditions| event("conditions", conditions)),
-            changes(&demo.classroom.scene, FAST_PUSH * 4, |scene| event("scene", scene)),
-            changes(&demo.progress, FAST_PUSH, |progress| event("lesson", progress)),
-        ]);
-    }
-    if let Some(topic) = focus.topic {
-        parts.extend(replicas(observer, topic.partition(focus.partition)));
-    }
-    Sse::new(stream::select_all(parts).map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default())
-}
-
-fn event(name: &str, data: impl Serialize) -> Event {
-    let json = serde_json::to_string(&data).expect("no map has a structure for a key");
-    Event::default().event(name).data(json)
-}
-
-fn changes<T: Send + Sync + 'static>(
-    state: &watch::Sender<T>,
-    least_pause: Duration,
-    mut describe: impl FnMut(&T) -> Event + Send + 'static,
-) -> Part {
-    let mut state = state.subscribe();
-    let first = describe(&state.borrow_and_update());
-    let later = stream::unfold((state, describe), move |(mut state, mut describe)| async move {
-        sleep(least_pause).await;
-        state.changed().await.ok()?;
-        let news = describe(&state.borrow_and_update());
-        Some((news, (state, describe)))
+/// The stream needs no keep-alive, because the brokers' figures change every two seconds.
+pub async fn subscribe(
+    console: State,
+    spectator: Option<Extension<Spectator>>,
+    Query(wanted): Query<Subscription>,
+) -> Answer<impl IntoResponse> {
+    let cursor: Option<Cursor> = wanted.recording.map(|text| text.parse()).transpose()?;
+    let partition = wanted.topic.map(|topic| topic.partition(wanted.partition));
+    let prefix = partition.as_ref().map(|partition| format!("{partition}/"));
+    let polling = partition.filter(|_| spectator.is_none()).map(|partition| {
+        if console.demo.is_some() {
+            console.observer.choose(&partition);
+        }
+        console.observer.watch_log(partition, None)
     });
-    stream::iter([first]).chain(later).boxed()
-}
-
-fn summary(stats: &ClusterStats) -> Value {
-    let extents = stats.extents.iter();
-    let records = extents.map(|(id, extent)| (&id.topic, extent.high_watermark - extent.log_start));
-    let rates = stats.topic_traffic.iter().map(|(topic, series)| (topic, series.latest(30)));
-    json!({
-        "now_ms": now_ms(),
-        "brokers": stats.brokers,
-        "traffic": stats.traffic,
-        "records": records.into_grouping_map().sum(),
-        "topic_traffic": rates.collect::<HashMap<_, _>>(),
-    })
-}
-
-/// One stream for each replica, so that an unresponsive broker delays no other. Each begins with
-/// the last known log end offset, which is all there is to show for a broker that is down.
-fn replicas(observer: &Arc<Observer>, partition: TopicPartition) -> Vec<Part> {
-    let layout = observer.layout();
-    let brokers = layout.partition(&partition).into_iter().flat_map(|it| it.replicas.clone());
-    let parts = brokers.map(|broker| {
-        let stats = observer.stats.borrow();
-        let log_end = stats.brokers.get(&broker).and_then(|it| it.log_ends.get(&partition));
-        let first = event("replica", json!({"broker": broker, "log_end": log_end}));
-        let start = (observer.clone(), partition.clone(), None);
-        let later = stream::unfold(start, move |(observer, partition, known)| async move {
-            let view = observer.next_view(broker, &partition, known.as_ref()).await;
-            let news = event("replica", json!({"broker": broker, "view": view}));
-            Some((news, (observer, partition, Some(view))))
-        });
-        stream::iter([first]).chain(later).boxed()
+    let reader = console.observer.recording.reader(cursor.unwrap_or_default());
+    let start = (reader, prefix, polling, false);
+    let news = stream::unfold(start, move |(mut reader, prefix, polling, has_sent)| async move {
+        if has_sent {
+            sleep(FAST).await;
+        }
+        let is_wanted = |key: &str| prefix.as_deref().is_some_and(|it| key.starts_with(it));
+        let pieces = match cursor {
+            Some(_) => reader.frames().await?,
+            None => reader.parts(is_wanted).await?,
+        };
+        Some((stream::iter(pieces), (reader, prefix, polling, true)))
     });
-    parts.collect()
+    let writes = news.flatten().ready_chunks(PIECES_AT_ONCE);
+    let body = Body::from_stream(writes.map(|pieces| Ok::<_, Infallible>(pieces.concat())));
+    Ok(([(header::CONTENT_TYPE, "text/event-stream")], body))
 }

@@ -136,6 +136,7 @@ impl Lesson {
     ) -> anyhow::Result<()> {
         let mut run = LessonRun::new(room, self.words(), Box::new(tell), inputs);
         let outcome = (self.teach)(&mut run).await;
+        run.room.observer.settle().await;
         run.end(&outcome);
         outcome
     }

@@ -39,6 +39,7 @@ impl LessonRun {
 
     /// Ends the last step, announces the next, and waits for the prediction.
     pub async fn step(&mut self, name: &str) -> anyhow::Result<()> {
+        self.room.observer.settle().await;
         if self.answer() {
             self.ask(LessonEvent::Pause).await?;
         }
@@ -59,6 +60,7 @@ impl LessonRun {
     }
 
     pub fn focus(&self, partition: &TopicPartition) {
+        self.room.observer.choose(partition);
         (self.tell)(LessonEvent::Focus { partition: partition.clone() });
     }
 

@@ -48,6 +48,8 @@ pub use self::replica::{Payload, RecordView, ReplicaView};
 pub use self::sequencer::Item;
 use self::sequencer::Sequencer;
 pub use self::timeline::{Event, Lane, Timeline};
+use super::pictures::Pictures;
+use super::recording::{Recording, sources};
 
 const CLIENT_ID: &str = "zurau-console";
 /// The timeout of periodic requests. A broker that takes longer is shown as unresponsive.
@@ -81,6 +83,8 @@ pub struct Observer {
     items: broadcast::Sender<Item>,
     /// The start of the names whose events are left out.
     left_out: OnceLock<&'static str>,
+    pub recording: Arc<Recording>,
+    pub pictures: Pictures,
     session: Mutex<Option<Zookeeper>>,
     /// Every broker that has been seen registered, where it was last seen.
     broker_clients: Mutex<BTreeMap<BrokerId, BrokerClient>>,
@@ -106,9 +110,12 @@ impl Observer {
             sequencer: Mutex::default(),
             items: broadcast::Sender::new(UNREAD_ITEMS),
             left_out: OnceLock::new(),
+            recording: Recording::new(),
+            pictures: Pictures::default(),
             session: Mutex::default(),
             broker_clients: Mutex::default(),
         });
+        sources::record(&observer);
         let mut tasks = JoinSet::new();
         tasks.spawn(znodes::follow(observer.clone(), options, first_attempt));
         tasks.spawn(probe::follow_brokers(observer.clone()));
@@ -187,7 +194,7 @@ impl Observer {
 /// Sleeps between two polls. The pause grows with the time that the poll took, to limit the load on
 /// a large cluster. It ends on a multiple of `beat`, so that all brokers are polled at the same
 /// moment and no follower seems to be ahead of its leader.
-async fn pause_between_polls(beat: Duration, round_began: Instant) {
+pub async fn pause_between_polls(beat: Duration, round_began: Instant) {
     sleep((round_began.elapsed() * 3).min(4 * POLL_INTERVAL)).await;
     let beat_ms = beat.as_millis() as u64;
     sleep(Duration::from_millis(beat_ms - now_ms() as u64 % beat_ms)).await;

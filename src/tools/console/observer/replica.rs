@@ -1,9 +1,6 @@
 //! Reads records from one replica, leader or follower, and prepares them for display.
-//!
-//! The end of the log is polled several times a second while a page shows it.
 
 use std::ops::{ControlFlow, Range};
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
@@ -11,18 +8,16 @@ use itertools::Itertools;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use serde::Serialize;
-use tokio::time::{Instant, sleep};
 use zurau_client::admin::{DEBUGGING_REPLICA, IsolationLevel, OffsetSpec};
 use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, ProducerId, TopicPartition};
 use zurau_wire::protocol::{ErrorCode, Wire, outcome};
 use zurau_wire::record::{BatchHeader, Batches, Corrupt, Marker, Outcome, Record};
 
-use super::{BrokerClient, Observer, pause_between_polls};
+use super::BrokerClient;
 
 const RECORDS_SHOWN: i64 = 24;
 const PREVIEW_BYTES: usize = 120;
 const FETCH_BYTES: i32 = 128 << 10;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(120);
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ReplicaView {
@@ -33,14 +28,24 @@ pub struct ReplicaView {
     /// Whether it acts as the leader, whatever ZooKeeper says.
     leads: bool,
     /// Offsets before this one that are missing from `records` were removed by compaction.
-    read_until: Offset,
+    pub read_until: Offset,
     pub records: Vec<RecordView>,
 }
 
 impl BrokerClient {
     pub async fn replica(&self, partition: &TopicPartition) -> anyhow::Result<ReplicaView> {
+        self.replica_around(partition, None).await
+    }
+
+    /// Has the records around an offset, or else the last ones.
+    pub async fn replica_around(
+        &self,
+        partition: &TopicPartition,
+        around: Option<Offset>,
+    ) -> anyhow::Result<ReplicaView> {
         let Range { start: log_start, end: log_end } = self.span(partition).await?;
-        let from = log_start.max(log_end - RECORDS_SHOWN).min(log_end);
+        let end = around.map_or(log_end, |offset| log_end.min(offset + RECORDS_SHOWN / 2));
+        let from = log_start.max(end - RECORDS_SHOWN).min(log_end);
         let (mut records, mut read_until, mut budget) = (Vec::new(), from, FETCH_BYTES);
         // One fetch never crosses a segment boundary, so several may be needed.
         let chunk = loop {
@@ -53,7 +58,7 @@ impl BrokerClient {
                 records.push(RecordView::new(batch, record, PREVIEW_BYTES));
                 ControlFlow::Continue(())
             })?;
-            if read_until >= log_end || budget <= 0 || chunk.bytes.is_empty() {
+            if read_until >= end || budget <= 0 || chunk.bytes.is_empty() {
                 break chunk;
             }
         };
@@ -71,33 +76,6 @@ impl BrokerClient {
             read_until,
             records,
         })
-    }
-}
-
-impl Observer {
-    /// Waits until a replica can be seen, and differs from what was `known`.
-    pub async fn next_view(
-        &self,
-        broker: BrokerId,
-        partition: &TopicPartition,
-        known: Option<&ReplicaView>,
-    ) -> ReplicaView {
-        let mut began = Instant::now();
-        loop {
-            if known.is_some() {
-                pause_between_polls(BETWEEN_LOOKS, began).await;
-            }
-            began = Instant::now();
-            match async { self.broker_client(broker)?.replica(partition).await }.await {
-                Ok(view) if known != Some(&view) => return view,
-                Ok(_) => {}
-                // Restart the timer, so that a timeout does not lengthen the next pause.
-                Err(_) => {
-                    sleep(BETWEEN_LOOKS).await;
-                    began = Instant::now();
-                }
-            }
-        }
     }
 }
 

@@ -3,10 +3,13 @@
 import { get } from "./core/api.js";
 import { h, patch } from "./core/dom.js";
 import { count } from "./core/format.js";
-import { link, onRedraw, redraw, route, set, state } from "./core/state.js";
-import { follow } from "./core/stream.js";
-import { chooseLanguage, t, words } from "./core/words.js";
+import { showPicture } from "./core/picture.js";
+import { showMoment } from "./core/player.js";
+import { isSaved, link, onRedraw, redraw, route, set, state } from "./core/state.js";
+import { follow, unpack } from "./core/stream.js";
+import { chooseLanguage, preferredLanguage, rememberLanguage, t, words } from "./core/words.js";
 import { live } from "./live/index.js";
+import { onKey } from "./live/player.js";
 import { brokers } from "./views/brokers.js";
 import { group, groups } from "./views/groups.js";
 import { lessons } from "./views/lessons.js";
@@ -22,16 +25,25 @@ const TABS = { live, lessons, brokers, topics, messages, groups, znodes };
 const VIEWS = new Map(Object.entries({ ...TABS, topic, segments, group }));
 const TAB_OF = { topic: "topics", segments: "topics", group: "groups" };
 
+let [drawnTime, drawnStop] = [null, null];
+const ICON = document.querySelector("link[rel=icon]").href;
+
+/** A saved page has only the live view, since the others ask the console. */
+const viewName = () => (!isSaved() && VIEWS.has(route().view) ? route().view : "live");
+
 function frame() {
-  const place = route();
-  const name = VIEWS.has(place.view) ? place.view : "live";
+  const [place, name] = [route(), viewName()];
   const isReady = state.session && state.layout;
   const waiting = () => (state.session ? hint(t("frame.loading")) : login());
   return [
     h(
       "header.top",
-      h("a.brand", { href: link("live") }, h("img", { src: "icon.svg", alt: "" }), "zurau"),
-      h("nav", state.session && Object.keys(TABS).map((it) => tab(it, TAB_OF[name] ?? name))),
+      h("a.brand", { href: link("live") }, h("img", { src: ICON, alt: "" }), "zurau"),
+      h(
+        "nav",
+        { hidden: isSaved() },
+        state.session && Object.keys(TABS).map((it) => tab(it, TAB_OF[name] ?? name)),
+      ),
       h(".status", isReady && status()),
       h(".languages", language("en", "EN"), language("zh", "中文")),
     ),
@@ -54,7 +66,7 @@ function tab(name, current) {
 }
 
 function language(code, label) {
-  return button(label, () => chooseLanguage(code), {
+  return button(label, () => rememberLanguage(code), {
     "aria-pressed": `${words.language === code}`,
   });
 }
@@ -64,7 +76,7 @@ function status() {
   const { tally } = state.scene;
   const counts = tally && { acknowledged: count(tally.acknowledged), lost: count(tally.lost) };
   return [
-    state.session.read_only && pill("plain", t("frame.read_only")),
+    state.session.read_only && pill("plain", isSaved() ? t("frame.saved") : t("frame.read_only")),
     controller
       ? pill("gold", "★ ", t("frame.controller", controller))
       : pill("bad", t("frame.no_controller")),
@@ -83,26 +95,41 @@ function banner() {
 }
 
 /** Lists that grow at their end stay scrolled to it, unless the reader has scrolled away. */
+function noteScrolling({ target: list }) {
+  const rest =
+    list.dataset?.follow === "right"
+      ? list.scrollWidth - list.scrollLeft - list.clientWidth
+      : list.scrollHeight - list.scrollTop - list.clientHeight;
+  list.isScrolledAway = rest > 8;
+}
+
 function paint() {
-  follow();
-  const followers = () => [...document.querySelectorAll("[data-follow]")];
-  const isAway = (it) =>
-    it.dataset.follow === "right"
-      ? it.scrollWidth - it.scrollLeft - it.clientWidth > 8
-      : it.scrollHeight - it.scrollTop - it.clientHeight > 8;
-  const left = followers().filter(isAway);
+  const isLiveView = viewName() === "live";
+  showMoment(isLiveView);
+  const partition = state.session && state.layout && showPicture();
+  if (!isSaved()) follow(isLiveView && partition);
   patch(document.querySelector("#app"), frame());
-  for (const list of followers().filter((it) => !left.includes(it))) {
+  // A reader who moves in time wants to see where that has led.
+  const hasMoved = state.shownTime !== drawnTime || state.stop !== drawnStop;
+  [drawnTime, drawnStop] = [state.shownTime, state.stop];
+  for (const list of document.querySelectorAll("[data-follow]")) {
+    if (list.isScrolledAway && !hasMoved) continue;
     list[list.dataset.follow === "right" ? "scrollLeft" : "scrollTop"] = 1e9;
   }
 }
 
-const [vocabulary, session] = await Promise.all([get("words"), get("session")]);
+const saved = document.querySelector("#recording");
+const [vocabulary, session] = saved
+  ? [await unpack(saved), { demo: true, read_only: true, saved: true }]
+  : await Promise.all([get("words"), get("session")]);
 Object.assign(words, vocabulary);
 onRedraw(paint);
-chooseLanguage(localStorage.language ?? (navigator.language.startsWith("zh") ? "zh" : "en"));
+chooseLanguage(preferredLanguage());
 set({ session });
 addEventListener("hashchange", redeemLink);
+addEventListener("resize", redraw);
+addEventListener("scroll", noteScrolling, { capture: true });
+addEventListener("keydown", onKey);
 addEventListener("hashchange", redraw);
 addEventListener("keydown", (event) => event.key === "Escape" && set({ selected: null }));
 document.addEventListener("visibilitychange", paint);

@@ -1,13 +1,16 @@
 // Requests to the console.
 
-import { query, redraw, set, state } from "./state.js";
+import { goLive } from "./player.js";
+import { isRewound, query, redraw, set, state } from "./state.js";
+import { t, words } from "./words.js";
 
 const KEPT_ANSWERS = 200;
 const NOTICE_MS = 6000;
 const answers = new Map();
 
-async function request(path, options) {
-  const response = await fetch(`api/${path}`, options);
+async function request(path, options = {}) {
+  const headers = { "Accept-Language": words.language, ...options.headers };
+  const response = await fetch(`api/${path}`, { ...options, headers });
   const text = await response.text();
   if (response.status === 401 && state.session) set({ session: null });
   if (!response.ok) throw Object.assign(new Error(text), { status: response.status });
@@ -17,6 +20,8 @@ async function request(path, options) {
 export const get = (path, parameters = {}) => request(`${path}?${query(parameters)}`);
 
 export async function post(path, body) {
+  // Whoever acts on the cluster wants to see what comes of it, rather than a step's moment.
+  if (path.startsWith("demo/") && path !== "demo/lesson") goLive();
   const headers = { "Content-Type": "application/json" };
   const answer = await request(path, { method: "POST", headers, body: JSON.stringify(body) });
   refresh();
@@ -37,6 +42,7 @@ export function notify(text, tone = "good") {
  * again if the answer is older than `maxAge`, and the page is redrawn when the new one comes.
  */
 export function latest(path, parameters, maxAge = 900) {
+  if (isRewound()) return { error: t("player.not_recorded") };
   const key = `${path}?${query(parameters)}`;
   const answer = answers.get(key) ?? {};
   answers.delete(key);

@@ -24,10 +24,12 @@ export function age(ms) {
 /** Swedish writes dates and times in the order of ISO 8601. */
 export const clock = (ms) => new Date(ms).toLocaleTimeString("sv");
 
-export function moment(ms) {
-  if (ms < 0) return "–";
-  return `${new Date(ms).toLocaleString("sv")}.${String(ms % 1000).padStart(3, "0")}`;
-}
+const thousandths = (ms) => String(ms % 1000).padStart(3, "0");
+
+export const instant = (ms) => `${clock(ms)}.${thousandths(ms)}`;
+
+export const moment = (ms) =>
+  ms < 0 ? "–" : `${new Date(ms).toLocaleString("sv")}.${thousandths(ms)}`;
 
 export const list = (items) => `[${items.join(", ")}]`;
 

@@ -1,4 +1,7 @@
-// Everything that the page knows, and where in it the reader is.
+// Everything that the page shows, and where in it the reader is.
+//
+// Before each drawing the player fills in every part of the recording, under its name and as it was
+// at the shown moment. What stands here is what a part is until the recording has it.
 
 export const state = {
   /** `null` until logged in. */
@@ -10,14 +13,27 @@ export const state = {
   layout: null,
   vitals: { brokers: {}, traffic: [], records: {}, topic_traffic: {} },
   groups: { list: [] },
-  /** The timeline's entries, by id. */
-  events: new Map(),
+  /** The timeline's entries, oldest first. */
+  events: [],
   conditions: {},
+  zookeepers: [],
   scene: { readers: {} },
   lesson: null,
-  /** The partition of the live view, and what is known of its replicas, by broker. */
+  /** The replicas and the groups' commits of the partitions that are polled, by key. */
+  replica: {},
+  commits: {},
+  /** The partition that a lesson or the teacher has chosen, and the data of a lesson's picture. */
+  chosen: null,
+  details: null,
+  /** The lesson's pictures so far, the picture that is shown, and the partition that it is about. */
+  pictures: [],
+  picture: null,
   focus: null,
-  replicas: {},
+  /** The time that is shown, unless that is the present. A step's moment is not `rewound`. */
+  shownTime: null,
+  rewound: false,
+  /** The item on which the player stands, as `{ part, item }`. */
+  stop: null,
   /** What the inspector shows. */
   selected: null,
   notice: null,
@@ -44,8 +60,10 @@ export function set(changes) {
   redraw();
 }
 
-export const now = () => Date.now() + state.clockSkew;
-export const mayChange = () => !state.session.read_only;
+export const now = () => state.shownTime ?? Date.now() + state.clockSkew;
+export const isSaved = () => Boolean(state.session?.saved);
+export const isRewound = () => state.rewound;
+export const mayChange = () => !state.session.read_only && !isRewound();
 export const mayBreak = () => state.session.demo && mayChange();
 
 /** Topics and groups may have any name, `constructor` among them. */

@@ -1,70 +1,59 @@
-// Keeps the state up with what the console pushes.
+// Where the recording comes from: the console's stream, or the saved page itself.
 
 import { get } from "./api.js";
-import { partitionOf, topicNames } from "./cluster.js";
-import { losses } from "./losses.js";
-import { query, redraw, route, set, state } from "./state.js";
+import { load, player } from "./player.js";
+import { Recording } from "./recording.js";
+import { query, redraw, set, state } from "./state.js";
 
-const KEPT_EVENTS = 1500;
 const RETRY_MS = 1000;
 let source = null;
 let subscription = null;
-let lessonFocus = null;
+/** Whether the next subscription asks for the whole recording again. */
+let startsOver = false;
 
 const handlers = {
-  layout: (layout) => set({ layout, disconnected: false }),
-  vitals: (vitals) => set({ vitals, clockSkew: vitals.now_ms - Date.now() }),
-  groups: (groups) => set({ groups }),
-  conditions: (conditions) => set({ conditions }),
-  scene: (scene) => set({ scene }),
-  events(entries) {
-    for (const entry of entries) state.events.set(entry.id, entry);
-    for (const id of state.events.keys()) {
-      if (state.events.size > KEPT_EVENTS) state.events.delete(id);
+  start(text) {
+    load(new Recording(text));
+    startsOver = false;
+    state.clockSkew = player.recording.header.now_ms - Date.now();
+  },
+  frames(text) {
+    const { recording } = player;
+    const vitals = recording.latest("vitals");
+    recording.take(text);
+    const latest = recording.latest("vitals");
+    if (latest !== vitals) state.clockSkew = latest.now_ms - Date.now();
+    // The console keeps its recording to a budget. The page does so by fetching that again, which
+    // it puts off while the reader is looking at the past.
+    if (recording.size > recording.header.budget * (player.position ? 4 : 2)) {
+      startsOver = true;
+      subscription = null;
     }
   },
-  lesson(lesson) {
-    const partition = lesson?.beats.findLast((it) => it.beat === "focus")?.partition;
-    if (partition && JSON.stringify(partition) !== lessonFocus) focusOn(partition);
-    lessonFocus = JSON.stringify(partition);
-    state.lesson = lesson;
-  },
-  replica({ broker, log_end, view }) {
-    const known = state.replicas[broker];
-    state.replicas[broker] = view
-      ? { ...view, ...losses(known, view) }
-      : (known ?? { log_end, records: [], discarded: [] });
+  announced(text) {
+    const [name, value] = JSON.parse(text);
+    player.announced[name] = value;
   },
 };
 
-export function focusOn(focus) {
-  if (focus?.topic === state.focus?.topic && focus?.partition === state.focus?.partition) return;
-  // Until the next frame subscribes anew, the stream would still tell of the former partition.
-  source?.close();
-  subscription = null;
-  set({ focus, replicas: {} });
-}
-
-/** Subscribes to what the page now shows. A hidden tab gives its connection back. */
-export function follow() {
-  if (state.layout && !partitionOf(state.focus)) {
-    const [topic] = topicNames().filter((name) => !name.startsWith("__"));
-    focusOn(topic ? { topic, partition: 0 } : null);
-  }
-  const focus = route().view === "live" && state.layout ? state.focus : null;
-  const parameters = query({ ...focus, replicas: focus && partitionOf(focus)?.replicas });
-  const wanted = state.session && !document.hidden ? `api/stream?${parameters}` : null;
+/** Subscribes, asking for a partition's replicas. A hidden tab gives its connection back. */
+export function follow(partition) {
+  const wanted = state.session && !document.hidden ? `api/stream?${query({ ...partition })}` : null;
   if (wanted === subscription) return;
   source?.close();
   subscription = wanted;
   if (!wanted) return;
-  source = new EventSource(wanted);
+  const known = !startsOver && player.recording;
+  source = new EventSource(
+    `${wanted}&recording=${known ? `${known.header.run}.${known.sequence}` : "0.0"}`,
+  );
   for (const [name, handle] of Object.entries(handlers)) {
     source.addEventListener(name, (message) => {
-      handle(JSON.parse(message.data));
+      handle(message.data);
       redraw();
     });
   }
+  source.onopen = () => set({ disconnected: false });
   source.onerror = () => {
     source.close();
     set({ disconnected: true });
@@ -72,12 +61,24 @@ export function follow() {
   };
 }
 
-/** The console may be another one by now, with other events and another password. */
+/** The console may be another one by now, with another password. */
 async function reconnect() {
   try {
-    set({ session: await get("session"), events: new Map() });
+    set({ session: await get("session") });
     subscription = null;
   } catch {
     setTimeout(reconnect, RETRY_MS);
   }
+}
+
+/** Loads the recording of a saved page, and gives the words that were saved with it. */
+export async function unpack(element) {
+  const bytes = Uint8Array.from(atob(element.textContent), (byte) => byte.charCodeAt(0));
+  const unzipped = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const text = await new Response(unzipped).text();
+  const split = text.indexOf("\n");
+  const recording = new Recording(text.slice(split + 1));
+  load(recording);
+  player.position = recording.turns[0] ?? recording.start;
+  return JSON.parse(text.slice(0, split));
 }

@@ -7,9 +7,28 @@ export const words = { phrases: {}, lessons: [], language: "en" };
 
 export function chooseLanguage(language) {
   words.language = language;
-  localStorage.language = language;
   document.documentElement.lang = language === "zh" ? "zh-Hans" : "en";
   redraw();
+}
+
+/** The reader's last choice, or else the browser's. A frame in a slide may have no storage. */
+export function preferredLanguage() {
+  const codes = navigator.languages.map((it) => it.slice(0, 2));
+  const isKnown = (code) => code === "en" || code === "zh";
+  return [withStorage((storage) => storage.language), ...codes].find(isKnown) ?? "en";
+}
+
+export function rememberLanguage(language) {
+  withStorage((storage) => storage.setItem("language", language));
+  chooseLanguage(language);
+}
+
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return undefined;
+  }
 }
 
 /** A phrase that has come from the console in both languages. */
@@ -17,7 +36,7 @@ export const said = (phrase) => phrase[words.language];
 
 function phraseOf(key) {
   const [section, name] = key.split(".");
-  return own(words.phrases[section], name);
+  return own(words.phrases[section] ?? {}, name);
 }
 
 export const has = (key) => Boolean(phraseOf(key));

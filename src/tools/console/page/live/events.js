@@ -2,6 +2,7 @@
 
 import { partitionName } from "../core/cluster.js";
 import { list } from "../core/format.js";
+import { isPictured } from "../core/picture.js";
 import { state } from "../core/state.js";
 import { has, rich, t } from "../core/words.js";
 
@@ -37,8 +38,8 @@ function causeOf(cause) {
 }
 
 export function label(entry) {
-  const key = `label.${nameOf(entry.event)}`;
-  return has(key) ? t(key, factsOf(entry)) : entry.event.kind.replaceAll("_", " ");
+  const key = ["label", "routine"].map((section) => `${section}.${nameOf(entry.event)}`).find(has);
+  return key ? t(key, factsOf(entry)) : entry.event.kind.replaceAll("_", " ");
 }
 
 /** An event that has no words here is told as the broker's log tells it. */
@@ -47,17 +48,13 @@ export function sentence(entry) {
   return has(key) ? rich(key, factsOf(entry)) : entry.event.text;
 }
 
-/** Oldest first: what concerns the whole cluster, or the partition that is shown. */
-export function shownEvents() {
-  const focus = state.focus && partitionName(state.focus);
-  const isWanted = ({ event }) => {
-    const partition = partitionIn(event);
-    const isRoutine = event.cause === "dirty_expire";
-    const isNotable = event.warning || (has(`label.${nameOf(event)}`) && !isRoutine);
-    return isNotable && (!partition || partitionName(partition) === focus);
-  };
-  const entries = [...state.events.values()].filter(
-    (entry) => options.everything || isWanted(entry),
-  );
-  return entries.sort((a, b) => a.event.time_ms - b.event.time_ms || a.id - b.id);
+/** Whether an event concerns the whole cluster or the picture, and is worth a class's attention. */
+export function isShownEvent({ event }) {
+  const partition = partitionIn(event);
+  const isRoutine = event.cause === "dirty_expire";
+  const isNotable = event.warning || (has(`label.${nameOf(event)}`) && !isRoutine);
+  return options.everything || (isNotable && (!partition || isPictured(partition)));
 }
+
+/** Oldest first. */
+export const shownEvents = () => state.events.filter(isShownEvent);

@@ -4,7 +4,7 @@
 import { brokerIds } from "../core/cluster.js";
 import { h } from "../core/dom.js";
 import { clock, count } from "../core/format.js";
-import { redraw } from "../core/state.js";
+import { redraw, state } from "../core/state.js";
 import { t } from "../core/words.js";
 import { button, panel } from "../widgets/basics.js";
 import { isFault, label, options, shownEvents } from "./events.js";
@@ -16,6 +16,8 @@ const AFTERMATH_MS = 20_000;
 /** In rem: how far each event starts after the one before, and the room around a label. */
 const STAGGER = 0.9;
 const PADDING = 1.1;
+/** With more lanes, an event has its time beside its label, so that the lanes can be low. */
+const ROOMY_LANES = 4;
 
 export function timeline() {
   const lanes = [undefined, ...brokerIds()];
@@ -24,13 +26,14 @@ export function timeline() {
     redraw();
   };
   const tools = button(t("live.everything"), toggle, { "aria-pressed": `${options.everything}` });
-  const { chips, width } = place(shownEvents().slice(-SHOWN));
+  const isLow = lanes.length > ROOMY_LANES;
+  const { chips, width } = place(shownEvents().slice(-SHOWN), isLow);
   const name = (id) => h("b", id === undefined ? "ZooKeeper" : t("broker.named", { id }));
   const lane = (id) =>
     h(".lane", name(id), chips.filter((it) => it.entry.lane.broker === id).map(chip));
   return panel(
     t("live.timeline"),
-    { class: "timeline", tools },
+    { class: ["timeline", isLow && "low"], tools },
     h(
       ".scroller",
       { "data-follow": "right" },
@@ -39,7 +42,7 @@ export function timeline() {
   );
 }
 
-function place(entries) {
+function place(entries, isLow) {
   const laneEnds = new Map();
   let [left, fault] = [0, null];
   const chips = entries.map((entry) => {
@@ -47,7 +50,8 @@ function place(entries) {
     const when =
       !isFault(entry) && since < AFTERMATH_MS ? `+${count(since)} ms` : clock(entry.event.time_ms);
     const text = entry.more ? `${label(entry)} +${entry.more}` : label(entry);
-    const width = PADDING + Math.max(widthOf(text), 0.85 * widthOf(when));
+    const [name, time] = [widthOf(text), 0.85 * widthOf(when)];
+    const width = PADDING + (isLow ? name + time + 0.3 : Math.max(name, time));
     // A fault opens a new chapter, clear of everything before it.
     const clear = isFault(entry)
       ? Math.max(0, ...laneEnds.values())
@@ -71,9 +75,11 @@ function widthOf(text) {
 function chip({ entry, text, when, left, width }) {
   const kind = isFault(entry) ? "fault" : entry.event.warning && "warning";
   const style = `--left: ${left.toFixed(2)}rem; width: ${width.toFixed(2)}rem`;
+  const { part, item, entry: placed } = state.stop ?? {};
+  const isCurrent = (part === "events" ? item : placed)?.id === entry.id;
   return h(
     "button.chip",
-    { ...selectable({ entry }, kind), style },
+    { ...selectable({ entry }, kind), style, "aria-current": isCurrent && "step" },
     h("b", text),
     h("small", when),
   );

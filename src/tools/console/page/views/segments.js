@@ -11,8 +11,31 @@ import { command } from "../widgets/command.js";
 import { table } from "../widgets/table.js";
 
 const MAX_AGE = 2000;
+const ENTRIES_SHOWN = 11;
 
-const fileOf = (base, extension) => `${String(base).padStart(20, "0")}.${extension}`;
+export const fileOf = (base, extension) => `${String(base).padStart(20, "0")}.${extension}`;
+
+/** So many rows, with the chosen one in their middle if it can be. */
+export function near(rows, chosen, length) {
+  const first = Math.min(rows.indexOf(chosen) - Math.floor(length / 2), rows.length - length);
+  return rows.slice(Math.max(0, first)).slice(0, length);
+}
+
+export const indexColumns = ({ base }) => [
+  [t("segments.relative"), ([offset]) => count(offset - base), "number"],
+  ["Offset", ([offset]) => count(offset), "number"],
+  [t("segments.position"), ([, position]) => count(position), "number"],
+];
+
+export const scanColumns = () => [
+  [t("segments.position"), (batch) => count(batch.position), "number"],
+  [
+    "Offset",
+    ({ first, last }) => (first === last ? count(first) : `${count(first)}–${count(last)}`),
+    "number",
+  ],
+  [t("field.size"), (batch) => bytes(batch.bytes), "number"],
+];
 
 export function segments({ topic, partition, broker, offset }) {
   const state = partitionOf({ topic, partition });
@@ -62,40 +85,28 @@ function files(place, { segments, lookup }) {
 function index(lookup, offset) {
   if (!lookup)
     return step(2, t("segments.index"), hint(offset ? t("segments.before") : t("segments.advice")));
-  const columns = [
-    [t("segments.relative"), ([offset]) => count(offset - lookup.base), "number"],
-    ["Offset", ([offset]) => count(offset), "number"],
-    [t("segments.position"), ([, position]) => count(position), "number"],
-  ];
-  const found = lookup.index.findIndex(([offset]) => offset === lookup.entry?.[0]);
-  const near = lookup.index.slice(Math.max(0, found - 5)).slice(0, 11);
-  const options = {
-    empty: t("segments.no_entries"),
-    rowClass: (entry) => entry === lookup.index[found] && "found",
-  };
+  const found = lookup.index.find(([offset]) => offset === lookup.entry?.[0]);
+  const options = { empty: t("segments.no_entries"), rowClass: (it) => it === found && "found" };
   const explanation = hint(
     rich("segments.index_hint", { count: count(lookup.index_entries), offset }),
   );
-  return step(2, t("segments.index"), explanation, table("index", near, columns, options));
+  const entries = table(
+    "index",
+    near(lookup.index, found, ENTRIES_SHOWN),
+    indexColumns(lookup),
+    options,
+  );
+  return step(2, t("segments.index"), explanation, entries);
 }
 
 function scan(lookup) {
   if (!lookup) return step(3, t("segments.scan"));
-  const columns = [
-    [t("segments.position"), (batch) => count(batch.position), "number"],
-    [
-      "Offset",
-      ({ first, last }) => (first === last ? count(first) : `${count(first)}–${count(last)}`),
-      "number",
-    ],
-    [t("field.size"), (batch) => bytes(batch.bytes), "number"],
-  ];
   const rowClass = (batch) => lookup.found && batch === lookup.scanned.at(-1) && "found";
   const explanation = hint(lookup.found ? t("segments.scan_hint") : t("segments.past_end"));
   return step(
     3,
     t("segments.scan"),
     explanation,
-    table("scan", lookup.scanned, columns, { rowClass }),
+    table("scan", lookup.scanned, scanColumns(), { rowClass }),
   );
 }

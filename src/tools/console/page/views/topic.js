@@ -4,8 +4,8 @@ import { latest, notify, post } from "../core/api.js";
 import { isOffline, offlineText, outOfSync, partitionsOf } from "../core/cluster.js";
 import { h } from "../core/dom.js";
 import { count, list } from "../core/format.js";
+import { focusOn } from "../core/picture.js";
 import { go, link, mayChange } from "../core/state.js";
-import { focusOn } from "../core/stream.js";
 import { rich, t } from "../core/words.js";
 import {
   button,

@@ -10,14 +10,22 @@ const STALE_MS = 12_000;
 const current = (series) => (now() - series.at(-1)?.[0] < STALE_MS ? series.at(-1)[1] : undefined);
 
 /** Each line is `{ name, series }`. Lines differ in their dashes as well as their colours. */
-export function chart(lines, format = count) {
+export function chart(lines, format = count, { shortest = SHORTEST_MS, firstColour = 0 } = {}) {
   const points = lines.flatMap((line) => line.series);
   const end = now();
-  const start = Math.min(end - SHORTEST_MS, ...points.map(([time]) => time));
+  const start = Math.min(end - shortest, ...points.map(([time]) => time));
   const top = ceiling(Math.max(0, ...points.map(([, value]) => value)));
-  const drawn = lines.map(({ series }, index) => line(series, start, end, top, index));
+  const drawn = lines.map(({ series }, index) =>
+    line(series, start, end, top, firstColour + index),
+  );
   const key = ({ name, series }, index) =>
-    h("span", { class: `line-${index % 5}` }, h("i"), name, h("b", format(current(series))));
+    h(
+      "span",
+      { class: `line-${(firstColour + index) % 5}` },
+      h("i"),
+      name,
+      h("b", format(current(series))),
+    );
   return h(
     "figure.chart",
     h("figcaption", lines.map(key)),
