@@ -24,7 +24,7 @@ class Holder:
         file.write_bytes(self.key.read_bytes() + self.certificate.read_bytes())
         return file
 
-    def pkcs12(self) -> Path:
+    def pkcs12(self, password: str = STORE_PASSWORD) -> Path:
         file = self.key.with_suffix(".p12")
         parts = ("-inkey", self.key, "-in", self.certificate, "-name", "own")
         run(
@@ -33,7 +33,7 @@ class Holder:
             "-export",
             *parts,
             "-passout",
-            f"pass:{STORE_PASSWORD}",
+            f"pass:{password}",
             "-out",
             file,
         )
@@ -58,12 +58,12 @@ class Holder:
 
 
 class Authority:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, name: str = "authority") -> None:
         self._directory = directory
         self._key = directory / "authority.key"
         self.certificate = directory / "authority.pem"
         files = ("-keyout", self._key, "-out", self.certificate)
-        run("openssl", "req", "-x509", *_NEW_KEY, "-subj", "/CN=authority", *files)
+        run("openssl", "req", "-x509", *_NEW_KEY, "-subj", f"/CN={name}", *files)
 
     def issue(self, name: str, host: str = "IP:127.0.0.1", days: int = 2) -> Holder:
         """For the subject `CN=name,O=zurau`. With -1 days it has expired."""

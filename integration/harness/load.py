@@ -6,7 +6,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
-from .cluster import Cluster
+from .cluster import Cluster, Settings
 from .waiting import PATIENCE, wait_until
 
 _MOST_IN_FLIGHT = 200
@@ -16,7 +16,12 @@ class Load:
     """Inside `with`, librdkafka writes unique values to each partition in turn, with acks=all."""
 
     def __init__(
-        self, bootstrap: str, topic: str, partitions: int = 1, pause: float = 0.002
+        self,
+        bootstrap: str,
+        topic: str,
+        partitions: int = 1,
+        pause: float = 0.002,
+        settings: Settings | None = None,
     ) -> None:
         self.bootstrap = bootstrap
         self.topic = topic
@@ -27,7 +32,7 @@ class Load:
         self.failures: list[str] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._produce, daemon=True)
-        self._producer = Producer(
+        self._producer: Any = Producer(
             {
                 "bootstrap.servers": bootstrap,
                 "acks": "all",
@@ -39,6 +44,7 @@ class Load:
                 "reconnect.backoff.max.ms": 200,
                 "topic.metadata.refresh.interval.ms": 1000,
                 "log_level": 2,
+                **(settings or {}),
             }
         )
 

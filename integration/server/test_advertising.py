@@ -177,18 +177,21 @@ def test_a_first_scram_start_waits_for_the_credential(new_cluster):
     broker.wait_until_serving()
 
 
-def test_status_names_a_scram_mismatch_until_it_is_mended(new_cluster):
+def test_status_names_a_password_mismatch_until_it_is_mended(new_cluster):
+    def with_plain(broker, password):
+        jaas = f'{PLAIN} username="broker" password="{password}" user_broker="{password}";'
+        with_login(broker, "PLAIN", jaas)
+
     cluster = new_cluster(2, start=False)
-    set_scram(cluster, "old")
     for broker in cluster.brokers.values():
-        with_scram(broker, "old")
+        with_plain(broker, "old")
     cluster.start(controller=2)
     topic = cluster.create_topic(assignment=[[2, 1]])
     cluster[1].stop()
     cluster.wait_for_isr(topic, [2])
-    set_scram(cluster, "new")
-    with_scram(cluster[1], "new")
+    with_plain(cluster[1], "new")
     cluster[1].launch()
+    cluster[1].wait_for_log("Registered in ZooKeeper")
 
     printed = status_saying(cluster, "Broker 2 cannot connect to broker 1")
     assert "Invalid username or password" in printed
@@ -196,7 +199,7 @@ def test_status_names_a_scram_mismatch_until_it_is_mended(new_cluster):
     assert "slow disk" not in printed
     assert "does not answer" not in printed
 
-    with_scram(cluster[2], "new")
+    with_plain(cluster[2], "new")
     cluster[2].restart()
     wait_until(lambda: cluster.zookeeper_tool("status", check=False).returncode == 0, "health")
 

@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from kazoo.security import ACL, READ_ACL_UNSAFE, Id, Permissions
 
 from harness import PATIENCE, ZooKeeper, free_port, run, wait_until, zurau
 from harness.certificates import STORE_PASSWORD, Workshop
@@ -147,6 +148,31 @@ def test_a_session_under_tls_outlasts_its_connection(new_cluster, secure, shop):
         cluster, broker = lone_broker(new_cluster, secure, hosts, tls_settings(shop))
         cluster.start()
         epoch = broker.epoch
+        relay.cut()
+        relay.heal()
+        cluster.write(cluster.create_topic(), [b"x"])
+        assert broker.epoch == epoch
+
+
+def test_a_new_certificate_is_used_if_zookeeper_accepts_it(new_cluster, secure, shop, tmp_path):
+    def replace(holder):
+        file.write_bytes((shop / f"{holder}.pem").read_bytes())
+
+    file = tmp_path / "own.pem"
+    replace("kafka")
+    settings = tls_settings(shop) | {"zookeeper.ssl.keystore.location": file}
+    with Relay(secure.secure_port) as relay:
+        cluster, broker = lone_broker(new_cluster, secure, f"localhost:{relay.port}", settings)
+        cluster.start()
+        epoch = broker.epoch
+        replace("stranger")
+        broker.wait_for_log("keeps its stores and login: .*does not accept our certificate")
+        replace("operator")
+        broker.wait_for_log("ZooKeeper now uses its new stores and login")
+
+        # Only the holder of the new certificate may create a topic now.
+        only_operator = [ACL(Permissions.ALL, Id("x509", "CN=operator")), *READ_ACL_UNSAFE]
+        cluster.zk.set_acls("/brokers/topics", only_operator)
         relay.cut()
         relay.heal()
         cluster.write(cluster.create_topic(), [b"x"])

@@ -133,6 +133,25 @@ def test_a_login_that_is_refused_for_a_while_is_not_final(new_cluster, tmp_path,
         assert cluster.leader(cluster.create_topic()) is cluster[1]
 
 
+def test_a_new_password_is_used_once_zookeeper_has_it(new_cluster, tmp_path, log_in):
+    log_in()
+    with contextlib.closing(RestartableZooKeeper(tmp_path)) as server:
+        start_secured(server)
+        settings = {"zookeeper.set.acl": True, "zookeeper.session.timeout.ms": 4000}
+        cluster = new_cluster(1, settings, zookeeper=server)
+        log_in(f'{DIGEST} username="another" password="zk-secret"')
+        cluster[1].wait_for_log("keeps its stores and login: .*belong to the earlier user")
+        log_in(f'{DIGEST} username="kafka" password="new-secret"')
+        cluster[1].wait_for_log("keeps its stores and login: .*refused the login")
+        server.kill()
+        start_secured(server, "new-secret")
+
+        cluster[1].wait_for_log("ZooKeeper now uses its new stores and login")
+        cluster.zk.retry(cluster.zk.exists, "/controller")
+        assert cluster.leader(cluster.create_topic()) is cluster[1]
+        assert "-secret" not in cluster[1].log()
+
+
 @pytest.mark.parametrize(
     ("module", "cause"),
     [

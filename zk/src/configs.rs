@@ -224,7 +224,7 @@ pub(crate) fn encode_config(config: &EntityConfig) -> Vec<u8> {
 }
 
 /// A user's znode has no data when it exists only as the parent of its clients.
-fn decode(path: &str, data: &[u8]) -> Result<EntityConfig> {
+pub(crate) fn decode(path: &str, data: &[u8]) -> Result<EntityConfig> {
     if data.is_empty() {
         return Ok(EntityConfig::new());
     }

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use zookeeper_client::{Acls, Client, CreateMode, Error as ClientError, SaslOptions, SessionInfo};
 
 use crate::tunnel::Tunnel;
-use crate::{Error, Login, Result, Tls};
+use crate::{Error, Login, Password, Result, Tls};
 
 const DEFAULT_PORT: u16 = 2181;
 
@@ -37,6 +37,10 @@ impl Options {
             login: None,
             tls: None,
         }
+    }
+
+    pub fn password(&self) -> Option<&Password> {
+        self.login.as_ref()?.password.as_ref()
     }
 
     pub(crate) fn unreachable(&self, waited: Duration) -> Error {
@@ -116,7 +120,7 @@ impl Connector {
         if let Some(session) = resumed {
             connector = connector.with_session(session.clone());
         }
-        if let Some((user, password)) = self.options.login.clone().and_then(|it| it.password) {
+        if let Some((user, password)) = self.options.password().map(Password::get) {
             connector = connector.with_sasl(SaslOptions::digest_md5(user, password));
         }
         let endpoints = self.endpoints().await.join(",");

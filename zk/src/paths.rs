@@ -30,6 +30,7 @@ pub const RESTORING: &str = "/zurau/restoring";
 pub const HTTP_ADDRESSES: &str = "/zurau/http";
 pub const ORPHANS: &str = "/zurau/orphans";
 pub const PEER_FAILURES: &str = "/zurau/peer_failures";
+pub const PEER_SECURITY: &str = "/zurau/peer_security";
 pub const CHECKPOINTS: &str = "/zurau/checkpoints";
 pub const MISMATCHES: &str = "/zurau/mismatches";
 pub const ROLLBACK_ACCEPTED: &str = "/zurau/rollback_accepted";
@@ -81,6 +82,10 @@ pub fn mismatch(id: BrokerId) -> String {
 
 pub fn peer_failures(id: BrokerId) -> String {
     format!("{PEER_FAILURES}/{id}")
+}
+
+pub fn peer_security(id: BrokerId) -> String {
+    format!("{PEER_SECURITY}/{id}")
 }
 
 pub fn orphans(id: BrokerId) -> String {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use zookeeper_client::{Acl, Acls, AuthId, Error as ClientError, Permission};
@@ -15,14 +15,32 @@ const CREATOR_WRITES: &[Acl] = &[
     Acl::new_const(Permission::READ, "world", "anyone"),
 ];
 /// These hold credentials and passwords.
-const SENSITIVE: [&str; 2] = ["/config/users", "/config/brokers"];
+const SENSITIVE: [&str; 3] = ["/config/users", "/config/brokers", "/zurau/peer_security/"];
 
 /// Who the session is to ZooKeeper: a user with a password, the holder of a certificate, or both.
 #[derive(Clone)]
 pub struct Login {
-    /// The user and the password for SASL DIGEST-MD5.
-    pub password: Option<(String, String)>,
+    pub password: Option<Password>,
     pub protection: Protection,
+}
+
+/// The user and the password for SASL DIGEST-MD5. Clones share them, so a change counts for the
+/// next session of a connection that is open already.
+#[derive(Clone)]
+pub struct Password(Arc<Mutex<(String, String)>>);
+
+impl Password {
+    pub fn new(user: String, password: String) -> Self {
+        Self(Arc::new(Mutex::new((user, password))))
+    }
+
+    pub fn get(&self) -> (String, String) {
+        self.0.lock().expect("nothing panics under this lock").clone()
+    }
+
+    pub fn set(&self, user_and_password: (String, String)) {
+        *self.0.lock().expect("nothing panics under this lock") = user_and_password;
+    }
 }
 
 /// Whether new znodes are closed to others, as by `zookeeper.set.acl`.
@@ -36,7 +54,7 @@ pub enum Protection {
 
 impl fmt::Debug for Login {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let user = self.password.as_ref().map(|(user, _)| user);
+        let user = self.password.as_ref().map(|it| it.get().0);
         f.debug_struct("Login").field("user", &user).finish_non_exhaustive()
     }
 }

@@ -18,13 +18,12 @@ use zurau_client::{Connection, ConnectionOptions};
 use zurau_wire::config::{Settings, keys};
 use zurau_wire::ids::{BrokerEpoch, BrokerId, BrokerInfo, Endpoint};
 use zurau_wire::protocol::FrameReader;
-use zurau_wire::security::sasl::{
-    Credentials, EnabledMechanisms, Exchange, Login, Mechanism, Progress, Rejected,
-};
-use zurau_wire::security::{Dialer, Peers};
+use zurau_wire::security::sasl::{Credentials, EnabledMechanisms, Login, Mechanism, Rejected};
+use zurau_wire::security::{Acceptor, Dialer, SecuredListener};
 use zurau_zk::{ConfigEntity, Error, QuotaName, Registration, Subject, Zookeeper};
 
 use super::listener::{Listener, resolve};
+use super::secrets::peers;
 
 /// The endpoints to register, with what the settings leave open filled in.
 pub fn advertised(settings: &Settings, bound: &[Listener]) -> Vec<Endpoint> {
@@ -51,14 +50,6 @@ fn canonical_host_name() -> String {
     };
     let name = dns_lookup::lookup_addr(&address.ip()).ok().filter(leads_back);
     name.unwrap_or_else(|| address.ip().to_string())
-}
-
-/// The names of the listeners on which brokers connect to each other, each with the way to do so.
-fn peer_listeners(settings: &Settings, peers: &Peers) -> Vec<(String, Dialer)> {
-    let control_plane = settings.control_plane_listener();
-    let control_plane = control_plane.map(|name| (name, peers.as_controller.clone()));
-    let inter_broker = (settings.inter_broker_listener(), peers.as_broker.clone());
-    [inter_broker].into_iter().chain(control_plane).collect()
 }
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -106,21 +97,21 @@ enum Fault {
 pub async fn before_registering(
     broker: &BrokerInfo,
     listeners: &[Listener],
-    peers: &Peers,
+    secured: &[SecuredListener],
     settings: &Settings,
     zookeeper: &Zookeeper,
 ) -> anyhow::Result<()> {
     let limit = settings.millis(keys::CONTROLLER_SOCKET_TIMEOUT_MS);
     let check = async || {
         check_addresses(broker, &zookeeper.brokers().await?)?;
-        for (name, dialer) in peer_listeners(settings, peers) {
-            let listener = listeners.iter().find(|it| it.endpoint.listener == name);
-            let endpoint = broker.endpoints.iter().find(|it| it.listener == name);
+        for SecuredListener { endpoint, acceptor, dialer, .. } in secured {
+            let (name, Some(dialer)) = (&endpoint.listener, dialer) else { continue };
+            let listener = listeners.iter().find(|it| it.endpoint.listener == *name);
+            let endpoint = broker.endpoints.iter().find(|it| it.listener == *name);
             let (listener, endpoint) = listener.zip(endpoint).expect("the settings are checked");
-            check_connection(broker.id, endpoint, listener, &dialer, limit).await?;
-            if let Some((login, offer)) = dialer.login.as_ref().zip(listener.acceptor.sasl.as_ref())
-            {
-                check_login(&name, login, offer, zookeeper).await?;
+            check_connection(broker.id, endpoint, listener, acceptor, dialer, limit).await?;
+            if let Some((login, offer)) = dialer.login.as_ref().zip(acceptor.sasl.as_ref()) {
+                check_login(name, login, offer, zookeeper).await?;
             }
         }
         Ok(())
@@ -165,6 +156,7 @@ async fn check_connection(
     id: BrokerId,
     endpoint: &Endpoint,
     listener: &Listener,
+    acceptor: &Acceptor,
     dialer: &Dialer,
     timeout: Duration,
 ) -> Result<(), Fault> {
@@ -172,7 +164,7 @@ async fn check_connection(
     let options = ConnectionOptions::new(&client_id, timeout).secured(dialer.clone());
     let refusal = Mutex::new(None);
     let is_probe = async |socket: TcpStream| {
-        let accepted = listener.acceptor.accept(socket).await;
+        let accepted = acceptor.accept(socket).await;
         let (mut stream, _) = accepted.map_err(|error| *refusal.lock() = Some(error)).ok()?;
         let request = FrameReader::new(MAX_REQUEST).read(&mut stream).await.ok()?;
         String::from_utf8_lossy(&request).contains(&client_id).then_some(())
@@ -207,7 +199,7 @@ async fn check_login(
     offer: &EnabledMechanisms,
     zookeeper: &Zookeeper,
 ) -> Result<(), Fault> {
-    let (user, mechanism) = (login.user.clone(), login.mechanism.name());
+    let (user, mechanism) = (login.user(), login.mechanism.name());
     let credentials = Credentials::default();
     if let Mechanism::Scram(_) = login.mechanism {
         let stored = zookeeper.config(&ConfigEntity::User(QuotaName::Named(user.clone()))).await?;
@@ -216,38 +208,22 @@ async fn check_login(
         }
         credentials.set(&user, &stored);
     }
-    let listener = listener.to_owned();
-    log_in(login, offer, &credentials).map_err(|cause| Fault::Login {
-        listener,
-        user,
-        mechanism,
-        cause,
-    })
-}
-
-/// Runs both sides of a login in memory.
-fn log_in(
-    login: &Login,
-    offer: &EnabledMechanisms,
-    credentials: &Credentials,
-) -> Result<(), Rejected> {
-    let (mut exchange, (mut attempt, mut token)) =
-        (Exchange::Begun(login.mechanism), login.begin());
-    while let (Progress::Continues(next), answer) =
-        exchange.step(token.as_bytes(), offer, credentials)?
-    {
-        exchange = next;
-        (attempt, token) = login.step(attempt, answer.as_bytes())?.ok_or(Rejected::Malformed)?;
+    let Err(cause) = login.rehearse(offer, &credentials) else { return Ok(()) };
+    // While the brokers' password is being changed, one may start with the password that others
+    // still have.
+    peers::read(zookeeper, &credentials).await?;
+    if credentials.is_of_a_broker(login) {
+        return Ok(());
     }
-    Ok(())
+    Err(Fault::Login { listener: listener.to_owned(), user, mechanism, cause })
 }
 
 /// A connection that worked is tried again after this long, since credentials can change.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+pub const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// When a broker goes, the controller needs ZooKeeper first.
-const AFTER_FAILOVER: Duration = Duration::from_millis(100);
+pub const AFTER_FAILOVER: Duration = Duration::from_millis(100);
 
 /// Tries to connect to every other broker as replication and the controller do, and publishes the
 /// failures in ZooKeeper. Only a broker has the credentials and the network position to find them.
@@ -257,8 +233,10 @@ pub struct PeerCheck {
 }
 
 impl PeerCheck {
-    pub fn new(id: BrokerId, settings: &Settings, peers: &Peers) -> Self {
-        Self { id, listeners: peer_listeners(settings, peers) }
+    pub fn new(id: BrokerId, secured: &[SecuredListener]) -> Self {
+        let dialled =
+            |it: &SecuredListener| Some((it.endpoint.listener.clone(), it.dialer.clone()?));
+        Self { id, listeners: secured.iter().filter_map(dialled).collect() }
     }
 
     /// Runs, through any number of sessions, until ZooKeeper is closed.

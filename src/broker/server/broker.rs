@@ -18,6 +18,7 @@ use zurau_zk::Zookeeper;
 use super::budget::Budget;
 use super::http::Metrics;
 use super::logging::Loggers;
+use super::secrets::Secrets;
 use crate::controller;
 use crate::group::Groups;
 use crate::quota::{self, Quotas};
@@ -38,7 +39,8 @@ pub struct Broker {
     pub groups: Groups,
     pub transactions: Transactions,
     pub quotas: Arc<Quotas>,
-    pub credentials: Credentials,
+    pub credentials: Arc<Credentials>,
+    pub secrets: Arc<Secrets>,
     pub authorizer: Option<Arc<Authorizer>>,
     pub loggers: Loggers,
     /// Kept only if there is an HTTP listener to read them from.

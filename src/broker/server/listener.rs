@@ -12,7 +12,6 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use zurau_wire::config::{Settings, keys};
 use zurau_wire::ids::{Address, Endpoint};
-use zurau_wire::security::Acceptor;
 
 use super::limits::{Admitted, ConnectionLimits, Displacement};
 use super::{Broker, connection};
@@ -27,7 +26,6 @@ pub struct Listener {
     /// With the port that was really bound.
     pub endpoint: Endpoint,
     pub socket: TcpListener,
-    pub acceptor: Arc<Acceptor>,
 }
 
 impl Listener {
@@ -36,9 +34,7 @@ impl Listener {
             let socket = bind(&endpoint.address, settings)
                 .with_context(|| format!("Cannot listen on {endpoint} (setting: listeners)"))?;
             endpoint.address.port = socket.local_addr()?.port();
-            let acceptor = Acceptor::new(settings, &endpoint)
-                .with_context(|| format!("Cannot secure the listener {}", endpoint.listener))?;
-            Ok(Self { endpoint, socket, acceptor: Arc::new(acceptor) })
+            Ok(Self { endpoint, socket })
         };
         settings.listeners().into_iter().map(bind).collect()
     }
@@ -71,7 +67,8 @@ impl Listener {
                     }
                 };
             let (unconfirmed, displaced) = unconfirmed.unzip();
-            let (broker, acceptor, name) = (broker.clone(), self.acceptor.clone(), name.clone());
+            let acceptor = broker.secrets.acceptor(&name);
+            let (broker, name) = (broker.clone(), name.clone());
             let connected_at = Instant::now();
             connections.spawn(async move {
                 let served = connection::serve(

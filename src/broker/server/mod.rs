@@ -15,6 +15,7 @@ mod logging;
 mod outgoing;
 mod reconfigure;
 mod routes;
+mod secrets;
 mod start;
 
 use std::os::unix::process::CommandExt;
@@ -32,7 +33,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use zurau_storage::DirFailure;
-use zurau_wire::config::Settings;
+use zurau_wire::config::SettingsFile;
 use zurau_wire::ids::Endpoint;
 use zurau_zk::{Zookeeper, retry_until_closed};
 
@@ -51,7 +52,7 @@ async fn start_and_serve(file: &Path, overrides: &[String]) -> anyhow::Result<()
     prepare_process();
     let (loggers, flush_guard) = logging::Loggers::install()?;
     let mut signals = StopSignals::install()?;
-    let resources = start::LocalResources::acquire(Settings::load(file, overrides)?)?;
+    let resources = start::LocalResources::acquire(SettingsFile::read(file, overrides)?)?;
     let zookeeper = tokio::select! {
         connected = Zookeeper::connect(resources.zookeeper_options()) => connected?,
         _ = signals.received() => return Ok(()),

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::Serialize;
 use zurau_wire::config::{
-    self, ConfigError, Layer, LiveSettings, Properties, TopicConfig, TopicConfigs,
+    self, ConfigError, Layer, LiveSettings, Properties, Settings, TopicConfig, TopicConfigs, keys,
 };
 use zurau_wire::decision::{self, Decision};
 use zurau_wire::ids::{BrokerId, TopicName};
+use zurau_wire::security::passwords;
 use zurau_wire::security::sasl::Credentials;
 use zurau_zk::{ConfigChanges, ConfigEntity, ConfigWatcher, QuotaName, Zookeeper};
 
@@ -44,6 +45,45 @@ struct ConfigTargets<'a> {
     topics: &'a TopicConfigs,
     quotas: &'a Quotas,
     credentials: &'a Credentials,
+}
+
+/// The file's settings under this broker's stored keystores, truststores and logins. A password
+/// that cannot be decrypted stops the start, or the one that it replaced would count again.
+pub async fn with_stored_secrets(
+    id: BrokerId,
+    zookeeper: &Zookeeper,
+    settings: &Settings,
+) -> Result<Settings, LoadError> {
+    let entity = ConfigEntity::Broker(Some(id));
+    let mut found = zookeeper.configs_if_readable(std::slice::from_ref(&entity)).await?;
+    let mut stored = found.remove(&entity).flatten().unwrap_or_default();
+    stored.retain(|name, _| config::secret_prefix(name).is_some());
+    let outcome = match passwords::decrypt_all(settings, &mut stored).pop() {
+        Some(error) => Err(error),
+        None => settings.with_layer(Layer::Broker, stored),
+    };
+    outcome.map_err(|cause| LoadError::Unsupported { entity, cause })
+}
+
+/// Encrypts the passwords that are stored under `password.encoder.old.secret` with the new secret.
+pub async fn renew_stored_secrets(id: BrokerId, zookeeper: &Zookeeper, settings: &Settings) {
+    if settings.get(keys::PASSWORD_ENCODER_OLD_SECRET).is_none() {
+        return;
+    }
+    let entity = ConfigEntity::Broker(Some(id));
+    // An edit that refuses writes nothing. This one refuses with `None` if it has nothing to do.
+    let renew = |stored: &mut Properties| match passwords::renew_all(settings, stored) {
+        Ok(true) => Ok(()),
+        outcome => Err(outcome.err()),
+    };
+    let cause = match zookeeper.edit_config(&entity, renew).await {
+        Ok(Ok(()) | Err(None)) => {
+            return tracing::info!("password.encoder.old.secret is no longer needed");
+        }
+        Ok(Err(Some(cause))) => cause.to_string(),
+        Err(cause) => cause.to_string(),
+    };
+    tracing::warn!("keep password.encoder.old.secret, which /config/{entity} still needs: {cause}");
 }
 
 /// Applies every stored config. A malformed setting is reported and skipped. One that would leave
@@ -131,8 +171,18 @@ impl ConfigTargets<'_> {
                 Vec::from_iter(error)
             }
             (_, None) => Vec::new(),
-            (&ConfigEntity::Broker(id), Some(properties)) => {
-                let errors = self.settings.set_layer(Layer::of(id), properties);
+            (&ConfigEntity::Broker(id), Some(mut properties)) => {
+                let (layer, current) = (Layer::of(id), self.settings.current());
+                let mut errors = passwords::decrypt_all(&current, &mut properties);
+                for error in &errors {
+                    // The password in use stays, or the file's older one would count again.
+                    if let ConfigError::Undecrypted { name, .. } = error
+                        && let Some(in_use) = current.layer(layer).get(name)
+                    {
+                        properties.insert(name.clone(), in_use.clone());
+                    }
+                }
+                errors.extend(self.settings.set_layer(layer, properties));
                 self.topics.refresh();
                 errors
             }

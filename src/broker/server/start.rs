@@ -1,4 +1,5 @@
-//! Puts a broker together. What can fail on this machine alone is tried first.
+//! Puts a broker together. What can fail on this machine alone is tried first. The listeners'
+//! secrets are not among that, because ZooKeeper may hold newer ones than the broker's file.
 
 use std::sync::Arc;
 
@@ -10,12 +11,13 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use zurau_storage::{LogDirs, LogManager};
-use zurau_wire::config::{LiveSettings, Settings, TopicConfigs, keys};
-use zurau_wire::ids::{Address, BrokerInfo};
+use zurau_wire::config::{LiveSettings, Settings, SettingsFile, TopicConfigs, keys};
+use zurau_wire::ids::{Address, BrokerInfo, Endpoint};
 use zurau_wire::protocol::{InterBrokerVersion, prepare};
 use zurau_wire::security::acl::{Authorizer, Policy};
 use zurau_wire::security::sasl::Credentials;
-use zurau_wire::security::{self, Peers};
+use zurau_wire::security::zookeeper::SecuredSession;
+use zurau_wire::security::{Peers, SecuredListener};
 use zurau_zk::Zookeeper;
 
 use super::addresses::PeerCheck;
@@ -23,6 +25,7 @@ use super::budget::Budget;
 use super::limits::ConnectionLimits;
 use super::listener::{self, Listener};
 use super::logging::Loggers;
+use super::secrets::Secrets;
 use super::{Broker, Running, addresses, checkpoints, http, identity, reconfigure};
 use crate::controller;
 use crate::group::Groups;
@@ -32,35 +35,38 @@ use crate::transaction::Transactions;
 
 /// The log directories and the ports, held but not yet used.
 pub struct LocalResources {
+    file: SettingsFile,
     settings: Settings,
-    peers: Peers,
     policy: Option<Policy>,
-    zookeeper_options: zurau_zk::Options,
+    session: SecuredSession,
     dirs: LogDirs,
     listeners: Vec<Listener>,
     http: Option<(TcpListener, Address)>,
 }
 
 impl LocalResources {
-    pub fn acquire(settings: Settings) -> anyhow::Result<Self> {
+    pub fn acquire(file: SettingsFile) -> anyhow::Result<Self> {
+        let settings = file.load()?;
         crate::trace::configure(&settings);
         let listeners = Listener::bind_all(&settings)?;
-        let (peers, policy) = (Peers::new(&settings)?, Policy::new(&settings)?);
-        let zookeeper_options = security::zookeeper::broker_options(&settings)?;
+        let (policy, session) = (Policy::new(&settings)?, SecuredSession::new(&settings)?);
         let http = settings.http_listener().map(|at| bind_http(at, &settings)).transpose()?;
         let dirs = LogDirs::lock(&settings.log_dirs())?;
-        Ok(Self { settings, peers, policy, zookeeper_options, dirs, listeners, http })
+        Ok(Self { file, settings, policy, session, dirs, listeners, http })
     }
 
     pub fn zookeeper_options(&self) -> zurau_zk::Options {
-        self.zookeeper_options.clone()
+        self.session.options.clone()
     }
 
     pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
-        let Self { settings, peers, policy, mut dirs, listeners, http, .. } = self;
+        let Self { file, settings, policy, session, mut dirs, listeners, http } = self;
         let limits = ConnectionLimits::new(&settings).await?;
         let endpoints = addresses::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
+        let settings = reconfigure::with_stored_secrets(id, &zookeeper, &settings).await?;
+        let secured = secure(listeners.iter().map(|it| it.endpoint.clone()), &settings)?;
+        let (peers, peer_check) = (Peers::new(&settings, &secured), PeerCheck::new(id, &secured));
         dirs.write_identity(id, &cluster_id)?;
         // The ACLs' parent znodes are the last that a broker creates before it registers.
         if policy.is_some() {
@@ -69,7 +75,7 @@ impl LocalResources {
         let zookeeper = zookeeper.as_broker(id);
 
         let info = BrokerInfo { id, endpoints, rack: settings.get(keys::BROKER_RACK) };
-        addresses::before_registering(&info, &listeners, &peers, &settings, &zookeeper).await?;
+        addresses::before_registering(&info, &listeners, &secured, &settings, &zookeeper).await?;
 
         let mut tasks = JoinSet::new();
         let mut authorizer = None;
@@ -83,10 +89,23 @@ impl LocalResources {
         let quotas = Arc::new(Quotas::new(&settings));
         let settings = LiveSettings::new(settings);
         let topic_configs = TopicConfigs::new(settings.clone());
-        let credentials = Credentials::default();
+        let credentials = Arc::<Credentials>::default();
         let changes =
             reconfigure::load(id, &zookeeper, &settings, &topic_configs, &quotas, &credentials)
                 .await?;
+        let secrets = Secrets::new(
+            info.clone(),
+            settings.clone(),
+            credentials.clone(),
+            authorizer.clone(),
+            secured,
+            session,
+        );
+        if secrets.concern_peers() {
+            secrets.read_peers(&zookeeper).await?;
+            tasks.spawn(secrets.clone().follow_peers(zookeeper.clone()));
+        }
+        tasks.spawn(secrets.clone().follow_files(file));
         tasks.spawn(limits.clone().follow(settings.clone()));
         let (failed, dir_failures) = mpsc::unbounded_channel();
         let on_failure = move |failure| drop(failed.send(failure));
@@ -134,7 +153,8 @@ impl LocalResources {
             block_in_place(|| logs.shutdown());
             return Err(error);
         }
-        tasks.spawn(PeerCheck::new(id, &current, &peers).run(zookeeper.clone()));
+        tasks.spawn(peer_check.run(zookeeper.clone()));
+        reconfigure::renew_stored_secrets(id, &zookeeper, &current).await;
         let groups = Groups::start(&current, replicas.clone(), metadata.clone());
         let transactions = Transactions::start(
             id,
@@ -160,6 +180,7 @@ impl LocalResources {
             transactions,
             quotas,
             credentials,
+            secrets,
             authorizer,
             loggers,
         });
@@ -174,6 +195,17 @@ impl LocalResources {
         }
         Ok(Running { broker, tasks, endpoints: info.endpoints, dir_failures })
     }
+}
+
+fn secure(
+    endpoints: impl Iterator<Item = Endpoint>,
+    settings: &Settings,
+) -> anyhow::Result<Vec<SecuredListener>> {
+    let secured = endpoints.map(|endpoint| {
+        SecuredListener::new(settings, &endpoint)
+            .with_context(|| format!("Cannot secure the listener {}", endpoint.listener))
+    });
+    secured.collect()
 }
 
 /// A broker may meet these messages for the first time in a failover, where every step delays writes.

@@ -63,7 +63,11 @@ pub(super) fn partition_and_offset(item: &str) -> Option<(TopicPartition, Offset
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Update {
     ReadOnly,
+    /// As `ReadOnly` in Kafka, but zurau follows a change of the broker's file.
+    FileOnly,
     PerBroker,
+    /// As `PerBroker`, but only with a listener's prefix. zurau follows the broker's file too.
+    PerListener,
     ClusterWide,
     /// As `ClusterWide`, but never in the file.
     DynamicOnly,
@@ -100,6 +104,14 @@ impl Setting {
 
     pub const fn per_broker(self) -> Self {
         Self { update: Update::PerBroker, ..self }
+    }
+
+    pub const fn per_listener(self) -> Self {
+        Self { update: Update::PerListener, ..self }
+    }
+
+    pub const fn file_only(self) -> Self {
+        Self { update: Update::FileOnly, ..self }
     }
 
     pub const fn cluster_wide(self) -> Self {

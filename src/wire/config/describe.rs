@@ -7,9 +7,9 @@ use serde::{Serialize, Serializer};
 
 use super::definition::Type;
 use super::definition::{Support, Update};
-use super::settings::limited_listener;
+use super::settings::{find, limited_listener, secret_prefix};
 use super::table::{self, TOPIC_SETTINGS};
-use super::{Properties, Setting, Settings, TopicConfig, keys};
+use super::{Properties, Setting, Settings, TopicConfig};
 
 /// Where a value comes from. The numbers are those of the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ impl Described {
             name: setting.name.to_owned(),
             value: value.filter(|_| !sensitive),
             source: synonyms.first().map_or(Source::Default, |first| first.source),
-            read_only: setting.update == Update::ReadOnly
+            read_only: matches!(setting.update, Update::ReadOnly | Update::FileOnly)
                 || matches!(setting.support, Support::WorksAtStart | Support::Refused(_)),
             sensitive,
             config_type: setting.kind as i8,
@@ -111,7 +111,7 @@ impl Settings {
         });
         described
             .filter(|entry| !is_unset_throttle(entry))
-            .chain(self.describe_listener_limits(None))
+            .chain(self.describe_listeners(None))
             .collect()
     }
 
@@ -123,24 +123,25 @@ impl Settings {
             synonyms.retain(|synonym| synonym.source == Source::DynamicDefault);
             Some(Described::new(setting, value, synonyms))
         });
-        described.chain(self.describe_listener_limits(Some(Source::DynamicDefault))).collect()
+        described.chain(self.describe_listeners(Some(Source::DynamicDefault))).collect()
     }
 
-    /// Each `listener.name.NAME.max.connections` that is set in any layer, or in `only` one.
-    fn describe_listener_limits(&self, only: Option<Source>) -> Vec<Described> {
-        let setting = table::broker_setting(keys::MAX_CONNECTIONS.name).expect("it has a key");
+    /// Each limit, store and login of a single listener that is set in any layer, or in `only` one.
+    fn describe_listeners(&self, only: Option<Source>) -> Vec<Described> {
+        let is_shown =
+            |name: &str| limited_listener(name).is_some() || secret_prefix(name).is_some();
         let layers =
             self.layers().into_iter().filter(|(it, _)| only.is_none_or(|only| only == *it));
         let mut by_name: BTreeMap<&String, Vec<Synonym>> = BTreeMap::new();
         for (source, layer) in layers {
-            for (name, text) in layer.iter().filter(|(name, _)| limited_listener(name).is_some()) {
+            for (name, text) in layer.iter().filter(|(name, _)| is_shown(name)) {
                 let synonym = Synonym { name: name.clone(), value: Some(text.clone()), source };
                 by_name.entry(name).or_default().push(synonym);
             }
         }
-        let described = by_name.into_iter().map(|(name, synonyms)| Described {
-            name: name.clone(),
-            ..Described::new(setting, synonyms[0].value.clone(), synonyms)
+        let described = by_name.into_iter().filter_map(|(name, synonyms)| {
+            let plain = Described::new(find(name).ok()?, synonyms[0].value.clone(), synonyms);
+            Some(Described { name: name.clone(), ..plain })
         });
         described.collect()
     }

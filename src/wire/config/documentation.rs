@@ -22,6 +22,7 @@ pub fn of_broker_setting(name: &str) -> Option<String> {
         (Support::NoMeaning(reason), _) => format!("Has no effect, because zurau {reason}."),
         (Support::Refused(lack), _) => format!("Is refused, because zurau {lack}."),
         (Support::WorksAtStart, _) | (_, Update::ReadOnly) => "Is read at the start.".to_owned(),
+        (_, Update::FileOnly) => "Follows the broker's file while the broker runs.".to_owned(),
         _ => "Can be changed while the broker runs.".to_owned(),
     };
     Some(heir.into_iter().chain([effect]).chain(facts(setting)).join(" "))

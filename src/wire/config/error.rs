@@ -49,6 +49,12 @@ pub enum ConfigError {
     PerBroker(String),
     #[error("zurau cannot change {0} while it runs; set it in the broker's file and restart")]
     NeedsRestart(String),
+    #[error("{name} can be changed only for one listener, as listener.name.{form}")]
+    PerListener { name: String, form: String },
+    #[error("Cannot store {name}: {cause}")]
+    Unencrypted { name: String, cause: String },
+    #[error("Cannot decrypt {name}: {cause}")]
+    Undecrypted { name: String, cause: String },
 }
 
 fn suggestion(nearest: Option<&str>) -> String {

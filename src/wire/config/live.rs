@@ -39,6 +39,16 @@ impl LiveSettings {
         });
         errors
     }
+
+    /// Takes the stores and logins of a file that has been read again, and nothing else of it.
+    pub fn reload(&self, newer: &Settings) -> Result<(), ConfigError> {
+        let mut outcome = Ok(());
+        self.0.send_if_modified(|settings| {
+            let changed = settings.with_reloaded(newer).map_err(|error| outcome = Err(error));
+            changed.ok().flatten().map(|new| *settings = Arc::new(new)).is_some()
+        });
+        outcome
+    }
 }
 
 /// Every topic's resolved settings. Topics without overrides share one value and take no room.

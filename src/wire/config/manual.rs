@@ -32,6 +32,8 @@ fn tables() -> String {
             (Support::NoMeaning(_) | Support::Refused(_), _) => return None,
             (Support::WorksAtStart, _) => "no, though Kafka can",
             (_, Update::ReadOnly) => "no",
+            (_, Update::FileOnly) => "yes, in the file",
+            (_, Update::PerListener) => "yes, for a listener or in the file",
             (_, Update::DynamicOnly) => "yes, and only so",
             (_, Update::PerBroker | Update::ClusterWide) => "yes",
         };

@@ -5,6 +5,7 @@ mod describe;
 pub mod documentation;
 pub mod environment;
 mod error;
+mod file;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod java;
@@ -22,12 +23,13 @@ mod tests;
 pub mod text;
 mod topic;
 
-pub use self::settings::{Layer, Secret, Settings};
+pub use self::settings::{Layer, Secret, Settings, secret_prefix};
 pub use definition::Key;
 use definition::Setting;
-use definition::Type;
+use definition::{Type, Update};
 pub use describe::{Described, Source, Synonym};
 pub use error::ConfigError;
+pub use file::SettingsFile;
 pub use live::{LiveSettings, TopicConfigs};
 pub use properties::Properties;
 pub use release::MessageFormat;
@@ -56,7 +58,19 @@ pub fn items(list: &str) -> impl Iterator<Item = &str> {
 
 /// Whether a setting is known, and known not to be a secret.
 pub fn is_public(name: &str) -> bool {
-    table::all().any(|setting| setting.name == name && setting.kind != Type::Password)
+    let setting = table::all().find(|setting| setting.name == name);
+    setting.or_else(|| settings::find(name).ok()).is_some_and(|it| it.kind != Type::Password)
+}
+
+/// Whether a broker setting, with or without a listener's prefix, is a password.
+pub fn is_password(name: &str) -> bool {
+    settings::find(name).is_ok_and(|setting| setting.kind == Type::Password)
+}
+
+/// Whether a broker setting gives a keystore, a truststore or a login. A running broker follows
+/// these in its file too.
+pub fn is_reloaded(name: &str) -> bool {
+    settings::find(name).is_ok_and(|it| matches!(it.update, Update::PerListener | Update::FileOnly))
 }
 
 /// The candidate that `name` is most likely a slip of the fingers for.

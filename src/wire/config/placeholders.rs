@@ -13,6 +13,22 @@ use super::{ConfigError, Properties, java, keys, properties};
 
 const PROVIDERS: &str = "config.providers";
 const PACKAGE: &str = "org.apache.kafka.common.config.provider.";
+static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\$\{([^}]*)\}").unwrap());
+
+/// Whether a setting declares a provider.
+pub(super) fn is_provider(name: &str) -> bool {
+    name.starts_with(PROVIDERS)
+}
+
+/// The files that the placeholders of a value may be resolved from, whichever kind of provider each
+/// one names.
+pub(super) fn files_in(text: &str) -> impl Iterator<Item = PathBuf> {
+    let references = PLACEHOLDER.captures_iter(text).filter_map(|found| {
+        let (path, key) = found[1].split_once(':')?.1.split_once(':')?;
+        Some([PathBuf::from(path), Path::new(path).join(key)])
+    });
+    references.flatten()
+}
 
 /// Resolves every setting for which `is_used` holds, and drops those that declare the providers.
 /// A value that has been put in is not searched again, so it may itself contain `${`.
@@ -21,7 +37,7 @@ pub fn resolve(
     is_used: impl Fn(&str) -> bool,
 ) -> Result<Properties, ConfigError> {
     let (providers, mut settings): (Properties, Properties) =
-        settings.into_iter().partition(|(name, _)| name.starts_with(PROVIDERS));
+        settings.into_iter().partition(|(name, _)| is_provider(name));
     for (name, text) in settings.iter_mut().filter(|(name, _)| is_used(name)) {
         // In these rules `${NAME}` is a group of a regular expression.
         let has_groups = name.ends_with(keys::SSL_PRINCIPAL_MAPPING_RULES.name);
@@ -44,7 +60,6 @@ fn replace(
     place: &str,
     look_up: impl Fn(&str) -> Result<String, String>,
 ) -> Result<String, ConfigError> {
-    static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\$\{([^}]*)\}").unwrap());
     let (mut resolved, mut end) = (String::new(), 0);
     for found in PLACEHOLDER.captures_iter(text) {
         let whole = found.get_match();

@@ -14,7 +14,7 @@ use itertools::Itertools;
 use super::definition::{FromValue, Support, Update, Value, partition_and_offset};
 use super::table::{self, AUTHORIZERS, NO_JAVA, RACK_AWARE_SELECTOR};
 use super::{
-    ConfigError, Key, Properties, Setting, items, keys, nearest, placeholders, properties, release,
+    ConfigError, Key, Properties, Setting, SettingsFile, is_reloaded, items, keys, nearest, release,
 };
 use crate::ids::{Address, BrokerId, Endpoint, Offset, SecurityProtocol, TopicPartition};
 
@@ -37,30 +37,7 @@ pub struct Settings {
 impl Settings {
     /// Reads `server.properties` with `name=value` overrides, and logs the names that it ignores.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self, ConfigError> {
-        let mut file = properties::read(path)?;
-        let overrides = overrides.iter().map(|text| properties::pair(text)).try_collect()?;
-        check_overrides(&file, &overrides)?;
-        file.extend(overrides);
-        let file = placeholders::resolve(file, |name| find(name).is_ok())?;
-        for (name, text) in &file {
-            match find(name) {
-                Ok(setting) if setting.update == Update::DynamicOnly => {
-                    tracing::warn!("Ignoring {name}, which can be set only with `zurau configs`");
-                }
-                Ok(setting) if setting.name.ends_with(".reporters") && !text.is_empty() => {
-                    tracing::warn!("Ignoring {name}; zurau.http.listener serves the metrics");
-                }
-                Err(unknown @ ConfigError::UnknownBrokerSetting { .. }) => {
-                    tracing::warn!("{unknown}; it is ignored");
-                }
-                _ => {}
-            }
-        }
-        let settings = Self::new(file)?;
-        if settings.get(keys::ZOOKEEPER_CONNECT).is_empty() {
-            return Err(ConfigError::Missing(keys::ZOOKEEPER_CONNECT.name));
-        }
-        Ok(settings)
+        SettingsFile::read(path, overrides)?.load()
     }
 
     /// Takes the contents of a file, in which unknown names are ignored.
@@ -122,6 +99,16 @@ impl Settings {
                 Self::layered(self.file.clone(), self.cluster_default.clone(), properties)
             }
         }
+    }
+
+    /// These settings with the stores and logins of a newer file. `None` if those are the same.
+    pub(super) fn with_reloaded(&self, newer: &Self) -> Result<Option<Self>, ConfigError> {
+        let kept = self.file.iter().filter(|(name, _)| !is_reloaded(name));
+        let taken = newer.file.iter().filter(|(name, _)| is_reloaded(name));
+        let file: Properties = kept.chain(taken).map(|(k, v)| (k.clone(), v.clone())).collect();
+        (file != self.file)
+            .then(|| Self::layered(file, self.cluster_default.clone(), self.broker.clone()))
+            .transpose()
     }
 
     pub fn get<T: FromValue>(&self, key: Key<T>) -> T {
@@ -246,8 +233,14 @@ impl Layer {
     pub fn check(self, name: &str, text: &str) -> Result<(), ConfigError> {
         let setting = find(name)?;
         match (setting.update, setting.support) {
-            (Update::ReadOnly, _) => Err(ConfigError::ReadOnly(name.to_owned())),
-            (Update::PerBroker, _) if self == Self::ClusterDefault => {
+            (Update::ReadOnly | Update::FileOnly, _) => Err(ConfigError::ReadOnly(name.to_owned())),
+            (Update::PerListener, _) if secret_prefix(name).is_none() => {
+                let is_login = setting.name == keys::SASL_JAAS_CONFIG.name;
+                let form = if is_login { "LISTENER.MECHANISM" } else { "LISTENER" };
+                let (name, form) = (name.to_owned(), format!("{form}.{}", setting.name));
+                Err(ConfigError::PerListener { name, form })
+            }
+            (Update::PerBroker | Update::PerListener, _) if self == Self::ClusterDefault => {
                 Err(ConfigError::PerBroker(name.to_owned()))
             }
             (_, Support::WorksAtStart) => Err(ConfigError::NeedsRestart(name.to_owned())),
@@ -260,32 +253,7 @@ fn paths(list: &str) -> Vec<PathBuf> {
     items(list).map_into().collect()
 }
 
-/// Refuses an override that would have no effect, because the file sets the same thing under a
-/// name that takes precedence.
-fn check_overrides(file: &Properties, overrides: &Properties) -> Result<(), ConfigError> {
-    let units = table::TOPIC_SETTINGS
-        .iter()
-        .flat_map(|setting| setting.inherits.iter().map(|&(name, _)| name).array_combinations());
-    let addresses = [
-        [keys::LISTENERS.name, keys::HOST_NAME.name],
-        [keys::LISTENERS.name, keys::PORT.name],
-        [keys::ADVERTISED_LISTENERS.name, keys::ADVERTISED_HOST_NAME.name],
-        [keys::ADVERTISED_LISTENERS.name, keys::ADVERTISED_PORT.name],
-    ];
-    let ignored = units.chain(addresses).find(|&[winner, loser]| {
-        overrides.get(loser).is_some_and(|text| file.get(loser) != Some(text))
-            && !overrides.contains_key(winner)
-            && file.get(winner).is_some_and(|text| !text.is_empty())
-    });
-    match ignored {
-        Some([winner, loser]) => Err(ConfigError::Conflict(format!(
-            "Overriding {loser} has no effect, because the file sets {winner}; override that instead"
-        ))),
-        None => Ok(()),
-    }
-}
-
-fn find(name: &str) -> Result<&'static Setting, ConfigError> {
+pub(super) fn find(name: &str) -> Result<&'static Setting, ConfigError> {
     table::broker_setting(without_listener(name)?.unwrap_or(name)).ok_or_else(|| {
         let nearest = nearest(name, table::broker_settings().map(|setting| setting.name));
         ConfigError::UnknownBrokerSetting { name: name.to_owned(), nearest }
@@ -471,7 +439,7 @@ impl Settings {
 
     /// These settings, with each `listener.name.LISTENER.NAME` in place of `NAME`.
     pub fn for_listener(&self, listener: &str) -> Result<Self, ConfigError> {
-        Self::new(overridden(self.file.clone(), &format!("{PREFIX}{listener}.")))
+        Self::new(self.overridden(self.file.clone(), &format!("{PREFIX}{listener}.")))
     }
 
     /// Likewise with each `listener.name.LISTENER.MECHANISM.NAME`. As in Kafka, a broker takes
@@ -479,7 +447,7 @@ impl Settings {
     pub fn for_mechanism(&self, listener: &str, mechanism: &str) -> Result<Self, ConfigError> {
         let mut file = self.for_listener(listener)?.file;
         file.remove(keys::SASL_JAAS_CONFIG.name);
-        Self::new(overridden(file, &format!("{PREFIX}{listener}.{mechanism}.")))
+        Self::new(self.overridden(file, &format!("{PREFIX}{listener}.{mechanism}.")))
     }
 
     /// `listener.name.LISTENER.max.connections`, which holds in addition to `max.connections`.
@@ -489,17 +457,28 @@ impl Settings {
             |name| limited_listener(name).is_some_and(|it| it.eq_ignore_ascii_case(listener));
         entries.find(|(name, _)| is_its(name))?.1.trim().parse().ok()
     }
+
+    /// Puts the settings with this prefix in place of those without it. A dynamic one counts over
+    /// one in the file.
+    fn overridden(&self, mut plain: Properties, prefix: &str) -> Properties {
+        let prefix = prefix.to_lowercase();
+        plain.extend(self.file.iter().chain(&self.broker).filter_map(|(name, text)| {
+            Some((name.to_lowercase().strip_prefix(&prefix)?.into(), text.clone()))
+        }));
+        plain
+    }
 }
 
-fn overridden(mut file: Properties, prefix: &str) -> Properties {
-    let prefix = prefix.to_lowercase();
-    let own: Vec<(String, String)> = (file.iter())
-        .filter_map(|(name, text)| {
-            Some((name.to_lowercase().strip_prefix(&prefix)?.into(), text.clone()))
-        })
-        .collect();
-    file.extend(own);
-    file
+/// The listener in the name of one of its stores, or the listener and the mechanism in the name of
+/// its `sasl.jaas.config`. `None` for any other name.
+pub fn secret_prefix(name: &str) -> Option<(&str, Option<&str>)> {
+    let setting = find(name).ok().filter(|setting| setting.update == Update::PerListener)?;
+    let prefix = name.strip_prefix(PREFIX)?.strip_suffix(setting.name)?.strip_suffix('.')?;
+    match (prefix.split_once('.'), setting.name == keys::SASL_JAAS_CONFIG.name) {
+        (Some((listener, mechanism)), true) => Some((listener, Some(mechanism))),
+        (None, false) => Some((prefix, None)),
+        _ => None,
+    }
 }
 
 /// The listener in a name of the form `listener.name.LISTENER.max.connections`.

@@ -42,7 +42,6 @@ const NO_PURGATORY: &str = "drops a waiting request as soon as it is answered";
 const NO_JMX: &str = "serves Prometheus metrics instead of JMX";
 const NO_WINDOWS: &str = "throttles with token buckets, and keeps no windows of samples";
 const KERNEL_BUFFERS: &str = "leaves the size of this buffer to the kernel";
-const NO_SECRETS: &str = "stores no passwords in ZooKeeper";
 const NO_ZOOKEEPER_TUNING: &str = "paces its ZooKeeper requests itself";
 const NO_PROVIDERS: &str = "has one implementation of TLS";
 const NO_TOKENS: &str = "has no delegation tokens";
@@ -116,12 +115,14 @@ working! {
     // TLS to ZooKeeper
     ZOOKEEPER_SSL_CLIENT_ENABLE: bool = "zookeeper.ssl.client.enable".or("false");
     ZOOKEEPER_CLIENT_CNXN_SOCKET: Option<String> = "zookeeper.clientCnxnSocket";
-    ZOOKEEPER_SSL_KEYSTORE_LOCATION: Option<String> = "zookeeper.ssl.keystore.location";
-    ZOOKEEPER_SSL_KEYSTORE_TYPE: Option<String> = "zookeeper.ssl.keystore.type";
-    ZOOKEEPER_SSL_KEYSTORE_PASSWORD: Option<Secret> = "zookeeper.ssl.keystore.password";
-    ZOOKEEPER_SSL_TRUSTSTORE_LOCATION: Option<String> = "zookeeper.ssl.truststore.location";
-    ZOOKEEPER_SSL_TRUSTSTORE_TYPE: Option<String> = "zookeeper.ssl.truststore.type";
-    ZOOKEEPER_SSL_TRUSTSTORE_PASSWORD: Option<Secret> = "zookeeper.ssl.truststore.password";
+    ZOOKEEPER_SSL_KEYSTORE_LOCATION: Option<String> = "zookeeper.ssl.keystore.location".file_only();
+    ZOOKEEPER_SSL_KEYSTORE_TYPE: Option<String> = "zookeeper.ssl.keystore.type".file_only();
+    ZOOKEEPER_SSL_KEYSTORE_PASSWORD: Option<Secret> = "zookeeper.ssl.keystore.password".file_only();
+    ZOOKEEPER_SSL_TRUSTSTORE_LOCATION: Option<String> =
+        "zookeeper.ssl.truststore.location".file_only();
+    ZOOKEEPER_SSL_TRUSTSTORE_TYPE: Option<String> = "zookeeper.ssl.truststore.type".file_only();
+    ZOOKEEPER_SSL_TRUSTSTORE_PASSWORD: Option<Secret> =
+        "zookeeper.ssl.truststore.password".file_only();
     ZOOKEEPER_SSL_PROTOCOL: String = "zookeeper.ssl.protocol".or("TLSv1.2");
     ZOOKEEPER_SSL_ENABLED_PROTOCOLS: Vec<String> = "zookeeper.ssl.enabled.protocols".or("");
     ZOOKEEPER_SSL_CIPHER_SUITES: Vec<String> = "zookeeper.ssl.cipher.suites".or("");
@@ -129,18 +130,17 @@ working! {
         "zookeeper.ssl.endpoint.identification.algorithm".or("HTTPS");
 
     // TLS and SASL
-    SSL_KEYSTORE_LOCATION: Option<String> = "ssl.keystore.location".per_broker().at_start();
-    SSL_KEYSTORE_TYPE: String = "ssl.keystore.type".or("JKS").per_broker().at_start();
-    SSL_KEYSTORE_PASSWORD: Option<Secret> = "ssl.keystore.password".per_broker().at_start();
-    SSL_KEY_PASSWORD: Option<Secret> = "ssl.key.password".per_broker().at_start();
-    SSL_TRUSTSTORE_LOCATION: Option<String> = "ssl.truststore.location".per_broker().at_start();
-    SSL_TRUSTSTORE_TYPE: String = "ssl.truststore.type".or("JKS").per_broker().at_start();
-    SSL_TRUSTSTORE_PASSWORD: Option<Secret> = "ssl.truststore.password".per_broker().at_start();
-    SSL_KEYSTORE_KEY: Option<Secret> = "ssl.keystore.key".per_broker().at_start();
+    SSL_KEYSTORE_LOCATION: Option<String> = "ssl.keystore.location".per_listener();
+    SSL_KEYSTORE_TYPE: String = "ssl.keystore.type".or("JKS").per_listener();
+    SSL_KEYSTORE_PASSWORD: Option<Secret> = "ssl.keystore.password".per_listener();
+    SSL_KEY_PASSWORD: Option<Secret> = "ssl.key.password".per_listener();
+    SSL_TRUSTSTORE_LOCATION: Option<String> = "ssl.truststore.location".per_listener();
+    SSL_TRUSTSTORE_TYPE: String = "ssl.truststore.type".or("JKS").per_listener();
+    SSL_TRUSTSTORE_PASSWORD: Option<Secret> = "ssl.truststore.password".per_listener();
+    SSL_KEYSTORE_KEY: Option<Secret> = "ssl.keystore.key".per_listener();
     SSL_KEYSTORE_CERTIFICATE_CHAIN: Option<Secret> =
-        "ssl.keystore.certificate.chain".per_broker().at_start();
-    SSL_TRUSTSTORE_CERTIFICATES: Option<Secret> =
-        "ssl.truststore.certificates".per_broker().at_start();
+        "ssl.keystore.certificate.chain".per_listener();
+    SSL_TRUSTSTORE_CERTIFICATES: Option<Secret> = "ssl.truststore.certificates".per_listener();
     SSL_CLIENT_AUTH: String =
         "ssl.client.auth".or("none").within(CLIENT_AUTH).per_broker().at_start();
     SSL_PRINCIPAL_MAPPING_RULES: String = "ssl.principal.mapping.rules".or("DEFAULT");
@@ -153,10 +153,19 @@ working! {
         "sasl.enabled.mechanisms".or("GSSAPI").per_broker().at_start();
     SASL_MECHANISM_INTER_BROKER_PROTOCOL: String =
         "sasl.mechanism.inter.broker.protocol".or("GSSAPI").per_broker().at_start();
-    SASL_JAAS_CONFIG: Option<Secret> = "sasl.jaas.config".per_broker().at_start();
+    SASL_JAAS_CONFIG: Option<Secret> = "sasl.jaas.config".per_listener();
     CONNECTIONS_MAX_REAUTH_MS: i64 = "connections.max.reauth.ms".or("0");
     CONNECTION_FAILED_AUTHENTICATION_DELAY_MS: i32 =
         "connection.failed.authentication.delay.ms".or("100").min(0);
+
+    // Passwords that are stored in ZooKeeper
+    PASSWORD_ENCODER_SECRET: Option<Secret> = "password.encoder.secret";
+    PASSWORD_ENCODER_OLD_SECRET: Option<Secret> = "password.encoder.old.secret";
+    PASSWORD_ENCODER_CIPHER_ALGORITHM: String =
+        "password.encoder.cipher.algorithm".or("AES/CBC/PKCS5Padding");
+    PASSWORD_ENCODER_KEYFACTORY_ALGORITHM: Option<String> = "password.encoder.keyfactory.algorithm";
+    PASSWORD_ENCODER_KEY_LENGTH: i32 = "password.encoder.key.length".or("128").min(8);
+    PASSWORD_ENCODER_ITERATIONS: i32 = "password.encoder.iterations".or("4096").min(1024);
 
     // Access control
     AUTHORIZER_CLASS_NAME: String = "authorizer.class.name".or("");
@@ -371,14 +380,6 @@ not_working! {
         Int "replication.quota.window.num".or("11");
         Int "alter.log.dirs.replication.quota.window.num".or("11");
         Int "alter.log.dirs.replication.quota.window.size.seconds".or("1");
-    }
-    NoMeaning(NO_SECRETS) => {
-        String "password.encoder.cipher.algorithm".or("AES/CBC/PKCS5Padding");
-        Int "password.encoder.iterations".or("4096");
-        Int "password.encoder.key.length".or("128");
-        String "password.encoder.keyfactory.algorithm";
-        Password "password.encoder.old.secret";
-        Password "password.encoder.secret";
     }
     NoMeaning(NO_ZOOKEEPER_TUNING) => {
         Int "zookeeper.max.in.flight.requests".or("10");

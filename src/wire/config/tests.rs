@@ -50,8 +50,8 @@ fn the_table_has_kafkas_names_types_defaults_and_update_modes() {
         .filter(|it| !came_later.iter().any(|start| it.name.starts_with(start)))
         .filter(|it| !it.name.starts_with("zurau.") && !of_authorizer.contains(&it.name));
     let brokers = of_kafka.filter_map(|setting| match setting.update {
-        Update::ReadOnly => Some(row(setting, "read-only")),
-        Update::PerBroker => Some(row(setting, "per-broker")),
+        Update::ReadOnly | Update::FileOnly => Some(row(setting, "read-only")),
+        Update::PerBroker | Update::PerListener => Some(row(setting, "per-broker")),
         Update::ClusterWide => Some(row(setting, "cluster-wide")),
         Update::DynamicOnly => None,
     });

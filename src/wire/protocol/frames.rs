@@ -73,6 +73,11 @@ impl FrameReader {
         self.max_size = max_size;
     }
 
+    /// What has arrived of the next frame, without its size, and of any that follow it.
+    pub fn peek(&self) -> &[u8] {
+        self.buffer.get(4..).unwrap_or_default()
+    }
+
     pub fn len(&self) -> usize {
         self.buffer.len()
     }

@@ -49,7 +49,9 @@ pub fn sasl(data: &[u8]) -> Option<()> {
         });
         let credentials = Credentials::default();
         credentials.set("a", &stored.into());
-        (EnabledMechanisms::new(&settings.unwrap(), "IN").unwrap(), credentials)
+        let settings = settings.unwrap();
+        let users = EnabledMechanisms::read_users(&settings, "IN").unwrap();
+        (EnabledMechanisms::new(&settings, "IN", users).unwrap(), credentials)
     });
     let (&choice, tokens) = data.split_first()?;
     let mechanism = *Mechanism::ALL.get(usize::from(choice))?;

@@ -43,9 +43,7 @@ pub fn of_listener(
 /// The first of these sections that the JAAS file has, with each `${NAME}` in its values resolved.
 /// Empty without such a section, or without a file.
 pub fn from_file(sections: &[&str]) -> Result<Vec<Module>, SetupError> {
-    let Some(location) = java_option(FILE_OPTION) else { return Ok(Vec::new()) };
-    // Java also takes a URL, and a second `=` that tells it to read no other file.
-    let file = location.trim_start_matches('=').trim_start_matches("file:");
+    let Some(file) = &file() else { return Ok(Vec::new()) };
     let unusable =
         |reason: String| SetupError::File { setting: FILE_OPTION, file: file.into(), reason };
     let text = text::read(file.as_ref()).map_err(|cause| unusable(cause.to_string()))?;
@@ -56,6 +54,11 @@ pub fn from_file(sections: &[&str]) -> Result<Vec<Module>, SetupError> {
         *value = placeholders::resolve_system_properties(value, &place)?;
     }
     Ok(modules)
+}
+
+pub(super) fn file() -> Option<String> {
+    // Java also takes a URL, and a second `=` that tells it to read no other file.
+    Some(java_option(FILE_OPTION)?.trim_start_matches('=').trim_start_matches("file:").to_owned())
 }
 
 /// The value of an option such as `-Dname`, from `KAFKA_OPTS` or another of Java's variables.

@@ -4,6 +4,8 @@ pub mod acl;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod jaas;
+mod listener;
+pub mod passwords;
 pub mod sasl;
 mod tls;
 pub mod zookeeper;
@@ -15,10 +17,12 @@ use std::{fmt, io};
 use tokio::net::TcpStream;
 use tokio_util::either::Either;
 
+pub use self::listener::{Part, Secret, SecuredListener, watched_files};
 use self::sasl::{EnabledMechanisms, Login, Mechanism, Rejected};
+pub use self::tls::Certificate;
 use self::tls::{NameRules, PrincipalError, TlsClient, TlsServer};
 use crate::config::{ConfigError, Properties, Settings, keys};
-use crate::ids::{Endpoint, SecurityProtocol};
+use crate::ids::SecurityProtocol;
 
 /// The user of a connection that has not authenticated.
 pub const ANONYMOUS: &str = "ANONYMOUS";
@@ -73,21 +77,6 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(settings: &Settings, endpoint: &Endpoint) -> Result<Self, SetupError> {
-        let (own, protocol) = (settings.for_listener(&endpoint.listener)?, endpoint.protocol);
-        let tls = protocol.has_tls().then(|| {
-            // As in Kafka 2.8, a listener with SASL follows only an `ssl.client.auth` of its own.
-            let own_name = format!("listener.name.{}.ssl.client.auth", endpoint.listener);
-            let has_own = settings.file().keys().any(|name| name.eq_ignore_ascii_case(&own_name));
-            let server = TlsServer::new(&own, !protocol.has_sasl() || has_own)?;
-            let rules = NameRules::parse(&own.get(keys::SSL_PRINCIPAL_MAPPING_RULES))?;
-            Ok::<_, SetupError>((server, rules))
-        });
-        let sasl =
-            protocol.has_sasl().then(|| EnabledMechanisms::new(settings, &endpoint.listener));
-        Ok(Self { tls: tls.transpose()?, sasl: sasl.transpose()? })
-    }
-
     /// Does the TLS handshake if there is to be one, and gives the user that it shows.
     pub async fn accept(&self, socket: TcpStream) -> Result<(Stream, String), HandshakeError> {
         let Some((server, rules)) = &self.tls else {
@@ -104,7 +93,7 @@ impl Acceptor {
 
 /// How our own connections are secured: those of a tool, and those between brokers.
 ///
-/// The default is plain text, without a login. Cheap to clone.
+/// The default is plain text, without a login. Clones are cheap, and share their secrets.
 #[derive(Clone, Default)]
 pub struct Dialer {
     tls: Option<TlsClient>,
@@ -120,13 +109,12 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(settings: &Settings) -> Result<Self, SetupError> {
-        let as_broker = Dialer::for_peers(settings, &settings.inter_broker_listener())?;
-        let as_controller = match settings.control_plane_listener() {
-            Some(listener) => Dialer::for_peers(settings, &listener)?,
-            None => as_broker.clone(),
-        };
-        Ok(Self { as_broker, as_controller })
+    pub fn new(settings: &Settings, listeners: &[SecuredListener]) -> Self {
+        let dialer_of =
+            |name: String| listeners.iter().find(|it| it.endpoint.listener == name)?.dialer.clone();
+        let as_broker = dialer_of(settings.inter_broker_listener()).unwrap_or_default();
+        let as_controller = settings.control_plane_listener().and_then(dialer_of);
+        Self { as_controller: as_controller.unwrap_or_else(|| as_broker.clone()), as_broker }
     }
 }
 
@@ -158,7 +146,12 @@ impl Dialer {
         // This is the default of Java's clients since Kafka 2.6.
         file.entry(keys::SSL_ENABLED_PROTOCOLS.name.into()).or_insert("TLSv1.2,TLSv1.3".into());
         let settings = Settings::new(file)?;
-        Self::new(protocol, &settings, || {
+        let tls = protocol.has_tls().then(|| {
+            let options = tls::profile(&settings)?;
+            TlsClient::new(&options, &options.read()?)
+        });
+        let tls = tls.transpose()?;
+        let login = protocol.has_sasl().then(|| {
             let named = properties.get("sasl.mechanism").map_or("GSSAPI", String::as_str);
             let mechanism = Mechanism::required("sasl.mechanism", named)?;
             let modules = match settings.get(keys::SASL_JAAS_CONFIG) {
@@ -166,32 +159,14 @@ impl Dialer {
                 None => jaas::from_file(&["KafkaClient"])?,
             };
             Login::new(mechanism, &modules, keys::SASL_JAAS_CONFIG.name)
-        })
+        });
+        Ok(Self { tls, login: login.transpose()?.map(Arc::new) })
     }
 
-    /// For reaching other brokers through the listener of this name.
-    fn for_peers(settings: &Settings, listener: &str) -> Result<Self, SetupError> {
-        let endpoint = settings.listeners().into_iter().find(|it| it.listener == listener);
-        let protocol = endpoint.map_or(SecurityProtocol::Plaintext, |it| it.protocol);
-        Self::new(protocol, &settings.for_listener(listener)?, || {
-            let key = keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL;
-            let mechanism = Mechanism::required(key.name, &settings.get(key))?;
-            if !Mechanism::enabled(settings, listener)?.contains(&mechanism) {
-                return Err(SetupError::invalid(key.name, "it is not in sasl.enabled.mechanisms"));
-            }
-            let (modules, source) = jaas::of_listener(settings, listener, mechanism.name())?;
-            Login::new(mechanism, &modules, &source)
-        })
-    }
-
-    fn new(
-        protocol: SecurityProtocol,
-        settings: &Settings,
-        login: impl FnOnce() -> Result<Login, SetupError>,
-    ) -> Result<Self, SetupError> {
-        let tls = protocol.has_tls().then(|| TlsClient::new(settings)).transpose()?;
-        let login = protocol.has_sasl().then(login).transpose()?;
-        Ok(Self { tls, login: login.map(Arc::new) })
+    /// Makes this dialer and its clones use the other's secrets from now on.
+    fn adopt(&self, other: &Self) {
+        self.tls.iter().zip(&other.tls).for_each(|(ours, theirs)| ours.adopt(theirs));
+        self.login.iter().zip(&other.login).for_each(|(ours, theirs)| ours.adopt(theirs));
     }
 
     /// Does the TLS handshake, if there is to be one.

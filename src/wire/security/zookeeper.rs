@@ -6,20 +6,24 @@ use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
 use tokio::net::TcpStream;
-use zurau_zk::{Login, Options, Protection};
+use zurau_zk::{Login, Options, Password, Protection};
 
-use super::tls::{Store, TlsClient, TlsOptions, default_truststore};
+use super::tls::{
+    self, Certificate, Identity, Store, Stores, TlsClient, TlsOptions, default_truststore,
+};
 use super::{SetupError, jaas};
 use crate::config::{Key, Properties, Settings, keys};
 
+pub(super) const STORE_OPTIONS: [&str; 2] =
+    ["-Dzookeeper.ssl.keyStore.location", "-Dzookeeper.ssl.trustStore.location"];
 /// Each of Kafka's settings, with the Java option that gives its value when it is not set.
 const JAVA_OPTIONS: [(&str, &str); 14] = [
     (keys::ZOOKEEPER_SSL_CLIENT_ENABLE.name, "-Dzookeeper.client.secure"),
     (keys::ZOOKEEPER_CLIENT_CNXN_SOCKET.name, "-Dzookeeper.clientCnxnSocket"),
-    (keys::ZOOKEEPER_SSL_KEYSTORE_LOCATION.name, "-Dzookeeper.ssl.keyStore.location"),
+    (keys::ZOOKEEPER_SSL_KEYSTORE_LOCATION.name, STORE_OPTIONS[0]),
     (keys::ZOOKEEPER_SSL_KEYSTORE_PASSWORD.name, "-Dzookeeper.ssl.keyStore.password"),
     (keys::ZOOKEEPER_SSL_KEYSTORE_TYPE.name, "-Dzookeeper.ssl.keyStore.type"),
-    (keys::ZOOKEEPER_SSL_TRUSTSTORE_LOCATION.name, "-Dzookeeper.ssl.trustStore.location"),
+    (keys::ZOOKEEPER_SSL_TRUSTSTORE_LOCATION.name, STORE_OPTIONS[1]),
     (keys::ZOOKEEPER_SSL_TRUSTSTORE_PASSWORD.name, "-Dzookeeper.ssl.trustStore.password"),
     (keys::ZOOKEEPER_SSL_TRUSTSTORE_TYPE.name, "-Dzookeeper.ssl.trustStore.type"),
     (keys::ZOOKEEPER_SSL_PROTOCOL.name, "-Dzookeeper.ssl.protocol"),
@@ -36,25 +40,92 @@ const SECURE: &str = "zookeeper.client.secure";
 /// The content of a tool's `--zk-tls-config-file`. Like the JAAS file, it holds for the process.
 pub static TOOL_TLS_SETTINGS: OnceLock<Properties> = OnceLock::new();
 
-pub fn broker_options(settings: &Settings) -> Result<Options, SetupError> {
-    let (password, tls) = (password()?, tls_settings(settings.file())?);
-    let protects_znodes = settings.get(keys::ZOOKEEPER_SET_ACL);
-    if protects_znodes && password.is_none() && !tls.as_ref().is_some_and(has_certificate) {
-        return Err(SetupError::Missing(format!(
-            "zookeeper.set.acl needs a login to ZooKeeper: a Client section in the file that \
-             KAFKA_OPTS names with {}, or TLS with zookeeper.ssl.keystore.location",
-            jaas::FILE_OPTION
-        )));
+/// How a broker reaches ZooKeeper, with the secrets that it has read for that.
+#[derive(Clone)]
+pub struct SecuredSession {
+    pub options: Options,
+    tls: Option<(TlsClient, Stores)>,
+}
+
+impl SecuredSession {
+    pub fn new(settings: &Settings) -> Result<Self, SetupError> {
+        let (password, tls) = (password()?, tls_settings(settings.file())?);
+        let protects_znodes = settings.get(keys::ZOOKEEPER_SET_ACL);
+        if protects_znodes && password.is_none() && !tls.as_ref().is_some_and(has_certificate) {
+            return Err(SetupError::Missing(format!(
+                "zookeeper.set.acl needs a login to ZooKeeper: a Client section in the file that \
+                 KAFKA_OPTS names with {}, or TLS with zookeeper.ssl.keystore.location",
+                jaas::FILE_OPTION
+            )));
+        }
+        let protection = if protects_znodes { Protection::Always } else { Protection::Never };
+        let tls = tls.as_ref().map(tls_client).transpose().inspect_err(|_| tls::forget_errors())?;
+        let options = Options {
+            connect: settings.get(keys::ZOOKEEPER_CONNECT),
+            session_timeout: settings.millis(keys::ZOOKEEPER_SESSION_TIMEOUT_MS),
+            connection_timeout: settings.zookeeper_connection_timeout(),
+            create_chroot: true,
+            login: Some(Login { password, protection }),
+            tls: tls.as_ref().map(|(client, _)| Arc::new(client.clone()) as _),
+        };
+        Ok(Self { options, tls })
     }
-    let protection = if protects_znodes { Protection::Always } else { Protection::Never };
-    Ok(Options {
-        connect: settings.get(keys::ZOOKEEPER_CONNECT),
-        session_timeout: settings.millis(keys::ZOOKEEPER_SESSION_TIMEOUT_MS),
-        connection_timeout: settings.zookeeper_connection_timeout(),
-        create_chroot: true,
-        login: Some(Login { password, protection }),
-        tls: tls.as_ref().map(tls_client).transpose()?,
-    })
+
+    pub fn has_secrets(&self) -> bool {
+        self.tls.is_some() || self.options.password().is_some()
+    }
+
+    pub fn has_same_secrets(&self, other: &Self) -> bool {
+        self.stores() == other.stores() && self.password() == other.password()
+    }
+
+    /// Says why a running broker cannot go over from the earlier secrets to these.
+    pub fn check_replaces(&self, earlier: &Self) -> Result<(), &'static str> {
+        let kinds = |it: &Self| {
+            let stores = it.stores().map(|it| (it.identity.is_some(), it.trusted.is_some()));
+            (stores, it.password().is_some())
+        };
+        // The znodes belong to each name of their creator, and one name is enough to use them.
+        let keeps_a_name =
+            self.names().iter().zip(earlier.names()).any(|(a, b)| b.is_some() && *a == b);
+        let login = self.options.login.as_ref();
+        if kinds(self) != kinds(earlier) {
+            Err("adding or removing a store or the login needs a restart")
+        } else if login.is_some_and(|it| it.protection == Protection::Always) && !keeps_a_name {
+            Err("under zookeeper.set.acl the znodes belong to the earlier user or subject")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Makes the sessions that were opened with these options use the other's secrets when they
+    /// next need them.
+    pub fn adopt(&mut self, other: Self) {
+        if let Some((ours, theirs)) = self.options.password().zip(other.password()) {
+            ours.set(theirs);
+        }
+        if let Some(((ours, stores), (theirs, newer))) = self.tls.as_mut().zip(other.tls) {
+            ours.adopt(&theirs);
+            *stores = newer;
+        }
+    }
+
+    pub fn certificates(&self) -> Vec<Certificate> {
+        self.stores().map(Stores::certificates).unwrap_or_default()
+    }
+
+    fn stores(&self) -> Option<&Stores> {
+        self.tls.as_ref().map(|(_, stores)| stores)
+    }
+
+    fn password(&self) -> Option<(String, String)> {
+        self.options.password().map(Password::get)
+    }
+
+    fn names(&self) -> [Option<String>; 2] {
+        let subject = self.stores().and_then(|it| it.identity.as_ref()).map(Identity::subject);
+        [self.password().map(|(user, _)| user), subject]
+    }
 }
 
 /// Like Kafka's tools, ours protect the znodes that they create whenever they have a password. A
@@ -66,11 +137,11 @@ pub fn tool_options(connect: &str) -> Result<Options, SetupError> {
         None if tls.as_ref().is_some_and(has_certificate) => Protection::AsTheBrokersDo,
         None => Protection::Never,
     };
-    let tls = tls.as_ref().map(tls_client).transpose()?;
+    let tls = tls.as_ref().map(tls_client).transpose()?.map(|(client, _)| Arc::new(client) as _);
     Ok(Options { login: Some(Login { password, protection }), tls, ..Options::for_tool(connect) })
 }
 
-fn password() -> Result<Option<(String, String)>, SetupError> {
+fn password() -> Result<Option<Password>, SetupError> {
     let wanted = jaas::java_option("-Dzookeeper.sasl.client");
     if wanted.is_some_and(|wanted| !wanted.eq_ignore_ascii_case("true")) {
         return Ok(None);
@@ -80,7 +151,7 @@ fn password() -> Result<Option<(String, String)>, SetupError> {
         return Ok(None);
     };
     match (module.options.remove("username"), module.options.remove("password")) {
-        (Some(user), Some(password)) => Ok(Some((user, password))),
+        (Some(user), Some(password)) => Ok(Some(Password::new(user, password))),
         _ => Err(SetupError::Missing(format!(
             "The {section} section of the JAAS file needs a username and a password: zurau logs \
              in to ZooKeeper with DIGEST-MD5, and has no Kerberos"
@@ -125,7 +196,7 @@ fn has_certificate(settings: &Settings) -> bool {
     settings.get(keys::ZOOKEEPER_SSL_KEYSTORE_LOCATION).is_some_and(|path| !path.is_empty())
 }
 
-fn tls_client(settings: &Settings) -> Result<Arc<dyn zurau_zk::Tls>, SetupError> {
+fn tls_client(settings: &Settings) -> Result<(TlsClient, Stores), SetupError> {
     let store = |location, password, kind: Key<Option<String>>| {
         // As in ZooKeeper, a store without a type has that of its file's name.
         Store::at(settings, location, password, |path| {
@@ -157,9 +228,10 @@ fn tls_client(settings: &Settings) -> Result<Arc<dyn zurau_zk::Tls>, SetupError>
         truststore: truststore.or_else(default_truststore),
         protocols,
         suites: list(keys::ZOOKEEPER_SSL_CIPHER_SUITES),
+        checks_host: !settings.get(HOST_CHECK).is_empty(),
     };
-    let checks_host = !settings.get(HOST_CHECK).is_empty();
-    Ok(Arc::new(TlsClient { context: profile.for_client()?, checks_host }))
+    let stores = profile.read()?;
+    Ok((TlsClient::new(&profile, &stores)?, stores))
 }
 
 impl zurau_zk::Tls for TlsClient {

@@ -53,6 +53,8 @@ impl Connection {
         &mut self,
         handshake: RequestFrame,
     ) -> Result<(), CloseReason> {
+        // A password that has been changed since the last login must not renew it.
+        self.acceptor = self.broker.secrets.acceptor(&self.call.listener);
         let acceptor = self.acceptor.clone();
         let offer = acceptor.sasl.as_ref().expect("only a login begins a session");
         self.reader.set_max_size(MAX_BEFORE_LOGIN);

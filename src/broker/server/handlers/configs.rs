@@ -23,6 +23,7 @@ use zurau_wire::config::{
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::protocol::{ErrorCode, text};
 use zurau_wire::security::acl::{Operation, Resource};
+use zurau_wire::security::passwords;
 use zurau_zk::ConfigEntity;
 
 use super::refusal::Refusal;
@@ -306,18 +307,62 @@ impl Edit {
         id: Option<BrokerId>,
         settings: &Settings,
     ) -> Result<(), Refusal> {
-        let layer = Layer::of(id);
-        let check =
-            |layered: &Properties| Ok(settings.with_layer(layer, layered.clone()).map(drop)?);
+        let (layer, entity) = (Layer::of(id), ConfigEntity::Broker(id));
+        let layered = |stored: &Properties| {
+            let mut plain = stored.clone();
+            match passwords::decrypt_all(settings, &mut plain).pop() {
+                Some(error) => Err(Refusal::from(error)),
+                None => Ok(settings.with_layer(layer, plain)?),
+            }
+        };
+        let check = |stored: &Properties| layered(stored).map(drop);
         let inherited = settings.describe_broker();
-        let stored = self.store(broker, ConfigEntity::Broker(id), &inherited, check).await?;
+        let edit = Self { changes: self.encrypted(layer, settings)?, ..*self };
+        let secrets = self.secrets(broker, settings.layer(layer))?;
+        if !secrets.is_empty() {
+            let trial = Self { changes: edit.changes.clone(), validate_only: true, ..edit };
+            let after = layered(&trial.store(broker, entity.clone(), &inherited, check).await?)?;
+            broker.secrets.check(&after, &secrets).await.map_err(Refusal::invalid)?;
+        }
+        let after = layered(&edit.store(broker, entity, &inherited, check).await?)?;
         if !self.validate_only {
-            // So that a DescribeConfigs right after this one shows the change.
+            // So that a DescribeConfigs or a connection right after this request finds the change.
             let mut watch = broker.settings.watch();
-            let applied = watch.wait_for(|settings| *settings.layer(layer) == stored);
+            let applied = watch.wait_for(|settings| settings.layer(layer) == after.layer(layer));
             tokio::time::timeout(APPLY_WAIT, applied).await.ok();
+            if !secrets.is_empty() {
+                broker.secrets.reload_listeners().await;
+            }
         }
         Ok(())
+    }
+
+    /// The changes to a broker's settings, with each password in the form in which it is stored.
+    fn encrypted(&self, layer: Layer, settings: &Settings) -> Result<Changes, Refusal> {
+        let mut changes = self.changes.clone();
+        for (name, change) in changes.iter_mut().filter(|(name, _)| config::is_password(name)) {
+            if let ConfigChange::Set(password) = change {
+                layer.check(name, password)?;
+                *password = passwords::encrypt(settings, name, password)?;
+            }
+        }
+        Ok(changes)
+    }
+
+    /// The settings of listeners' secrets that this edit names or removes. As in Kafka, naming one
+    /// has its file read again even if its value stays.
+    fn secrets<'a>(
+        &'a self,
+        broker: &Broker,
+        before: &'a Properties,
+    ) -> Result<Vec<&'a str>, Refusal> {
+        for (name, change) in &self.changes {
+            if matches!(change, ConfigChange::Set(_)) && !before.contains_key(name) {
+                broker.secrets.check_name(name).map_err(Refusal::invalid)?;
+            }
+        }
+        let named = self.changes.keys().chain(before.keys().filter(|_| self.replaces));
+        Ok(named.map(String::as_str).filter(|name| config::secret_prefix(name).is_some()).collect())
     }
 
     /// Gives the entity's new settings, which have passed `check`.

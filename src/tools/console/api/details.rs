@@ -160,7 +160,8 @@ const SHOWN_BYTES: usize = 64 << 10;
 const SHOWN_CHILDREN: usize = 1000;
 /// Below these lie SCRAM credentials, brokers' encrypted passwords and delegation tokens. Another
 /// cluster's chroot may lie in this tree, so they count anywhere in a path.
-const MAY_HOLD_SECRETS: [&str; 3] = ["/config/users/", "/config/brokers/", "/delegation_token/"];
+const MAY_HOLD_SECRETS: [&str; 4] =
+    ["/config/users/", "/config/brokers/", "/delegation_token/", "/zurau/peer_security/"];
 
 #[derive(Deserialize)]
 pub struct Znode {

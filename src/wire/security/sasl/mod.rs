@@ -8,6 +8,7 @@ mod tests;
 use std::collections::HashMap;
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -67,6 +68,15 @@ impl Mechanism {
         let key = keys::SASL_ENABLED_MECHANISMS;
         let names = settings.for_listener(listener)?.get(key);
         names.iter().map(|name| Self::required(key.name, name)).collect()
+    }
+
+    pub(super) fn between_brokers(settings: &Settings, listener: &str) -> Result<Self, SetupError> {
+        let key = keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL;
+        let mechanism = Self::required(key.name, &settings.get(key))?;
+        if !Self::enabled(settings, listener)?.contains(&mechanism) {
+            return Err(SetupError::invalid(key.name, "it is not in sasl.enabled.mechanisms"));
+        }
+        Ok(mechanism)
     }
 
     /// The end of the name of the Java class that JAAS configures it with.
@@ -138,7 +148,7 @@ impl Hash {
 }
 
 /// Prints as Kafka stores it under `/config/users`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Credential {
     hash: Hash,
     salt: Vec<u8>,
@@ -190,6 +200,11 @@ impl Credential {
         })
     }
 
+    fn is_of(&self, password: &str) -> bool {
+        let (given, _) = Self::derive(self.hash, password, self.salt.clone(), self.iterations);
+        given.stored_key.ct_eq(&self.stored_key).into()
+    }
+
     /// Turns the client key into the proof for a conversation, and the proof back into the key.
     fn mask(&self, bytes: &[u8], conversation: &str) -> Vec<u8> {
         let signature = self.hash.hmac(&self.stored_key, conversation);
@@ -215,14 +230,24 @@ impl fmt::Display for Credential {
     }
 }
 
-/// The credentials under `/config/users`.
+/// The credentials under `/config/users`, and those that the running brokers have published.
+///
+/// ZooKeeper stores one credential for a user, and the brokers cannot all change their password at
+/// the instant when it changes. So each broker publishes a credential for the password that it has,
+/// and asks for it by beginning its nonce with that credential's salt. Only brokers know the salt,
+/// so everybody else's old password ends with the stored credential. To a Java broker it is just a
+/// longer nonce.
 #[derive(Default)]
-pub struct Credentials(RwLock<HashMap<(String, Mechanism), Credential>>);
+pub struct Credentials {
+    stored: RwLock<HashMap<(String, Mechanism), Credential>>,
+    /// Each with its user.
+    of_brokers: RwLock<Vec<(String, Credential)>>,
+}
 
 impl Credentials {
     /// Replaces a user's credentials with those among its settings.
     pub fn set(&self, user: &str, settings: &Properties) {
-        let mut all = self.0.write();
+        let mut all = self.stored.write();
         for hash in Hash::ALL {
             let (key, name) = ((user.to_owned(), Mechanism::Scram(hash)), hash.name());
             all.remove(&key);
@@ -234,8 +259,30 @@ impl Credentials {
         }
     }
 
-    fn get(&self, user: &str, hash: Hash) -> Option<Credential> {
-        self.0.read().get(&(user.to_owned(), Mechanism::Scram(hash))).cloned()
+    pub fn set_of_brokers(&self, mut published: Vec<(String, Credential)>) {
+        // A shorter salt would begin the nonces of ordinary clients too.
+        published.retain(|(_, credential)| credential.salt.len() == uuid::fmt::Simple::LENGTH);
+        *self.of_brokers.write() = published;
+    }
+
+    pub fn stored(&self, user: &str, mechanism: Mechanism) -> Option<Credential> {
+        self.stored.read().get(&(user.to_owned(), mechanism)).cloned()
+    }
+
+    /// Whether a running broker logs in with this user and password.
+    pub fn is_of_a_broker(&self, login: &Login) -> bool {
+        let (user, published) = (login.user(), self.of_brokers.read().clone());
+        published.iter().any(|(of, credential)| *of == user && login.has_password_of(credential))
+    }
+
+    fn for_nonce(&self, user: &str, hash: Hash, nonce: &str) -> Option<Credential> {
+        let is_asked_for = |it: &Credential| {
+            let start = nonce.as_bytes().get(..it.salt.len());
+            it.hash == hash && start.is_some_and(|start| start.ct_eq(&it.salt).into())
+        };
+        let of_broker = (self.of_brokers.read().iter())
+            .find_map(|(of, it)| (of == user && is_asked_for(it)).then(|| it.clone()));
+        of_broker.or_else(|| self.stored(user, Mechanism::Scram(hash)))
     }
 }
 
@@ -257,30 +304,38 @@ fn bytes_field(message: &str, name: &str) -> Result<Vec<u8>, Rejected> {
 /// Who we log in as.
 pub struct Login {
     pub mechanism: Mechanism,
-    pub user: String,
+    account: RwLock<Arc<Account>>,
+}
+
+pub struct Account {
+    user: String,
     password: String,
+    /// The salt of the credential that a broker publishes: see [`Credentials`]. Empty for a client.
+    salt: String,
+}
+
+impl PartialEq for Account {
+    fn eq(&self, other: &Self) -> bool {
+        self.user == other.user && self.password == other.password
+    }
 }
 
 /// A login that waits for the broker's next token.
 pub enum Attempt {
     Plain,
-    ScramBegun { hash: Hash, first: String },
+    ScramBegun { hash: Hash, first: String, account: Arc<Account> },
     ScramProven { signature: String },
 }
 
-impl Login {
+impl Account {
     /// From the mechanism's own login module, or else from any that has a name and a password.
-    pub(super) fn new(
-        mechanism: Mechanism,
-        modules: &[Module],
-        setting: &str,
-    ) -> Result<Self, SetupError> {
+    fn new(mechanism: Mechanism, modules: &[Module], setting: &str) -> Result<Self, SetupError> {
         let own = modules.iter().filter(|module| module.class.ends_with(mechanism.login_module()));
-        let login = own.chain(modules).find_map(|Module { options, .. }| {
+        let account = own.chain(modules).find_map(|Module { options, .. }| {
             let (user, password) = (options.get("username")?, options.get("password")?);
-            Some(Self { mechanism, user: user.clone(), password: password.clone() })
+            Some(Self { user: user.clone(), password: password.clone(), salt: String::new() })
         });
-        login.ok_or_else(|| {
+        account.ok_or_else(|| {
             SetupError::Missing(format!(
                 "Logging in with {} needs a username and a password, in {setting} or in the JAAS file",
                 mechanism.name()
@@ -288,15 +343,89 @@ impl Login {
         })
     }
 
+    /// As whom a broker logs in to the listener of this name.
+    pub(super) fn of_broker(settings: &Settings, listener: &str) -> Result<Self, SetupError> {
+        let mechanism = Mechanism::between_brokers(settings, listener)?;
+        let (modules, source) = jaas::of_listener(settings, listener, mechanism.name())?;
+        Ok(Self { salt: nonce(), ..Self::new(mechanism, &modules, &source)? })
+    }
+}
+
+impl Login {
+    pub(super) fn new(
+        mechanism: Mechanism,
+        modules: &[Module],
+        setting: &str,
+    ) -> Result<Self, SetupError> {
+        Ok(Self::of(mechanism, Arc::new(Account::new(mechanism, modules, setting)?)))
+    }
+
+    pub(super) fn of(mechanism: Mechanism, account: Arc<Account>) -> Self {
+        Self { mechanism, account: RwLock::new(account) }
+    }
+
+    fn account(&self) -> Arc<Account> {
+        self.account.read().clone()
+    }
+
+    pub fn user(&self) -> String {
+        self.account().user.clone()
+    }
+
+    pub fn password(&self) -> String {
+        self.account().password.clone()
+    }
+
+    /// Uses the other's user and password for the logins that begin from now on.
+    pub(super) fn adopt(&self, other: &Self) {
+        let account = other.account();
+        *self.account.write() = account;
+    }
+
+    pub fn has_password_of(&self, credential: &Credential) -> bool {
+        self.mechanism == Mechanism::Scram(credential.hash)
+            && credential.is_of(&self.account().password)
+    }
+
+    /// What a broker publishes under SCRAM. It is as hard to guess from as the stored credential.
+    pub fn credential(&self, credentials: &Credentials) -> Option<Credential> {
+        let (Mechanism::Scram(hash), account) = (self.mechanism, self.account()) else {
+            return None;
+        };
+        let stored = credentials.stored(&account.user, self.mechanism);
+        let (least, most) = Credential::ITERATIONS.into_inner();
+        let iterations = stored.map_or(least, |it| it.iterations.min(most));
+        Some(Credential::derive(hash, &account.password, account.salt.clone().into(), iterations).0)
+    }
+
+    /// Runs both sides of a login in memory.
+    pub fn rehearse(
+        &self,
+        offer: &EnabledMechanisms,
+        credentials: &Credentials,
+    ) -> Result<(), Rejected> {
+        let (mut exchange, (mut attempt, mut token)) =
+            (Exchange::Begun(self.mechanism), self.begin());
+        while let (Progress::Continues(next), answer) =
+            exchange.step(token.as_bytes(), offer, credentials)?
+        {
+            exchange = next;
+            (attempt, token) = self.step(attempt, answer.as_bytes())?.ok_or(Rejected::Malformed)?;
+        }
+        Ok(())
+    }
+
     /// The first token.
     pub fn begin(&self) -> (Attempt, String) {
+        let account = self.account();
+        let Account { user, password, salt } = &*account;
         let Mechanism::Scram(hash) = self.mechanism else {
-            return (Attempt::Plain, format!("\0{}\0{}", self.user, self.password));
+            return (Attempt::Plain, format!("\0{user}\0{password}"));
         };
         let first =
-            format!("n={},r={}", self.user.replace('=', "=3D").replace(',', "=2C"), nonce());
+            format!("n={},r={salt}{}", user.replace('=', "=3D").replace(',', "=2C"), nonce());
         let token = format!("n,,{first}");
-        (Attempt::ScramBegun { hash, first }, token)
+        (Attempt::ScramBegun { hash, first, account }, token)
     }
 
     /// Takes the broker's token, and gives the next one unless the login is complete.
@@ -308,14 +437,18 @@ impl Login {
         let token = str::from_utf8(token).map_err(|_| Rejected::Malformed)?;
         match attempt {
             Attempt::Plain => Ok(None),
-            Attempt::ScramBegun { hash, first } => self.prove(hash, &first, token).map(Some),
+            Attempt::ScramBegun { hash, first, account } => {
+                account.prove(hash, &first, token).map(Some)
+            }
             Attempt::ScramProven { signature } if token.split(',').next() == Some(&signature) => {
                 Ok(None)
             }
             Attempt::ScramProven { .. } => Err(Rejected::Impostor),
         }
     }
+}
 
+impl Account {
     fn prove(
         &self,
         hash: Hash,
@@ -338,33 +471,51 @@ impl Login {
     }
 }
 
+/// The password of each user of PLAIN.
+pub(super) type Users = HashMap<String, String>;
+
 /// The mechanisms of one listener.
 pub struct EnabledMechanisms {
     /// Each mechanism, with the time after which a client must log in again, if there is one.
     pub mechanisms: Vec<(Mechanism, Option<Duration>)>,
     pub failure_delay: Duration,
-    passwords: HashMap<String, String>,
+    passwords: Users,
 }
 
 impl EnabledMechanisms {
-    pub(super) fn new(settings: &Settings, listener: &str) -> Result<Self, SetupError> {
-        let (mut mechanisms, mut passwords) = (Vec::new(), HashMap::new());
+    pub(super) fn new(
+        settings: &Settings,
+        listener: &str,
+        passwords: Users,
+    ) -> Result<Self, SetupError> {
+        let mut mechanisms = Vec::new();
         for mechanism in Mechanism::enabled(settings, listener)? {
             let own = settings.for_mechanism(listener, mechanism.name())?;
             let lifetime = own.millis(keys::CONNECTIONS_MAX_REAUTH_MS);
             mechanisms.push((mechanism, Some(lifetime).filter(|lifetime| !lifetime.is_zero())));
-            if mechanism == Mechanism::Plain {
-                passwords = Self::passwords(settings, listener)?;
-            }
         }
         let failure_delay = settings.millis(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS);
         Ok(Self { mechanisms, failure_delay, passwords })
     }
 
-    fn passwords(
-        settings: &Settings,
-        listener: &str,
-    ) -> Result<HashMap<String, String>, SetupError> {
+    /// Whether any of the mechanisms would take this password. Under SCRAM that costs milliseconds.
+    pub fn admits(&self, user: &str, password: &str, credentials: &Credentials) -> bool {
+        self.mechanisms.iter().any(|&(mechanism, _)| match mechanism {
+            Mechanism::Plain => self.has_plain_user(user, password),
+            scram => credentials.stored(user, scram).is_some_and(|it| it.is_of(password)),
+        })
+    }
+
+    fn has_plain_user(&self, user: &str, password: &str) -> bool {
+        let expected = self.passwords.get(user).filter(|_| !password.is_empty());
+        expected.is_some_and(|expected| expected.as_bytes().ct_eq(password.as_bytes()).into())
+    }
+
+    /// Empty if the listener does not offer PLAIN.
+    pub(super) fn read_users(settings: &Settings, listener: &str) -> Result<Users, SetupError> {
+        if !Mechanism::enabled(settings, listener)?.contains(&Mechanism::Plain) {
+            return Ok(Users::new());
+        }
         let (modules, setting) = jaas::of_listener(settings, listener, Mechanism::Plain.name())?;
         let ours =
             modules.into_iter().filter(|it| it.class.ends_with(Mechanism::Plain.login_module()));
@@ -436,8 +587,7 @@ impl Exchange {
 fn plain(token: &str, offer: &EnabledMechanisms) -> Result<Progress, Rejected> {
     let (acting_as, user, password) =
         token.split('\0').collect_tuple().ok_or(Rejected::Malformed)?;
-    let expected = offer.passwords.get(user).filter(|_| !password.is_empty());
-    if !expected.is_some_and(|expected| expected.as_bytes().ct_eq(password.as_bytes()).into()) {
+    if !offer.has_plain_user(user, password) {
         return Err(Rejected::Credentials);
     }
     if !acting_as.is_empty() && acting_as != user {
@@ -460,9 +610,10 @@ fn challenge(
     let user = unescaped(name);
     // A delegation token's id is not a user's name, and tokens are not offered.
     let is_token = field(first, "tokenauth").is_ok_and(|flag| flag.eq_ignore_ascii_case("true"));
-    let credential =
-        credentials.get(&user, hash).filter(|_| !is_token).ok_or(Rejected::Credentials)?;
-    let nonce = format!("{}{}", field(first, "r")?, nonce());
+    let of_client = field(first, "r")?;
+    let credential = credentials.for_nonce(&user, hash, of_client).filter(|_| !is_token);
+    let credential = credential.ok_or(Rejected::Credentials)?;
+    let nonce = format!("{of_client}{}", nonce());
     let salt = BASE64_STANDARD.encode(&credential.salt);
     let answer = format!("r={nonce},s={salt},i={}", credential.iterations);
     let challenge =

@@ -1,6 +1,7 @@
 //! TLS through the system's OpenSSL: Kafka's `ssl.*` settings, and both sides of a handshake.
 
 mod der;
+mod expiry;
 mod jks;
 mod names;
 mod peer;
@@ -9,6 +10,7 @@ mod stores;
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use openssl::bn::BigNum;
@@ -21,63 +23,85 @@ use openssl::ssl::{
 };
 use openssl::x509::verify::X509VerifyFlags;
 use openssl::x509::{X509, X509VerifyResult};
+use parking_lot::RwLock;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio_openssl::SslStream;
 
+pub use self::expiry::Certificate;
 pub use self::names::{NameRules, PrincipalError};
 pub use self::peer::Hosts;
-pub use self::stores::Store;
-use self::stores::{Identity, Source};
+use self::stores::Source;
+pub use self::stores::{Identity, Store, Stores};
 use super::{SetupError, jaas};
 use crate::config::{Key, Settings, keys};
 
-pub type TlsStream = tokio_openssl::SslStream<TcpStream>;
+pub type TlsStream = SslStream<TcpStream>;
 
+/// Each has its own cache of sessions and its own keys for tickets. So a session that an earlier
+/// server granted, under an authority that has since been removed, cannot be resumed.
 pub struct TlsServer(SslContext);
 
 impl TlsServer {
-    /// The listener follows `ssl.client.auth` only if `may_ask` is set.
-    pub fn new(settings: &Settings, may_ask: bool) -> Result<Self, SetupError> {
-        let client_auth = match settings.get(keys::SSL_CLIENT_AUTH).as_str() {
-            "required" if may_ask => SslVerifyMode::PEER | SslVerifyMode::FAIL_IF_NO_PEER_CERT,
-            "requested" if may_ask => SslVerifyMode::PEER,
-            _ => SslVerifyMode::NONE,
-        };
-        profile(settings)?.for_server(client_auth).map(Self)
+    pub fn new(
+        options: &TlsOptions,
+        stores: &Stores,
+        client_auth: SslVerifyMode,
+    ) -> Result<Self, SetupError> {
+        options.for_server(stores, client_auth).map(Self)
     }
 
     /// Gives the client's certificate too, if it has shown one.
-    pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream, Option<X509>)> {
-        let mut stream = TlsStream::new(Ssl::new(&self.0)?, socket)?;
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        socket: S,
+    ) -> io::Result<(SslStream<S>, Option<X509>)> {
+        let mut stream = SslStream::new(Ssl::new(&self.0)?, socket)?;
         let outcome = Pin::new(&mut stream).accept().await;
         let certificate = verified_peer(&stream, outcome)?;
         Ok((stream, certificate))
     }
+
+    /// Runs both sides of a handshake in memory.
+    pub async fn rehearse(&self, client: &TlsClient, host: &str) -> io::Result<()> {
+        let (near, far) = tokio::io::duplex(64 << 10);
+        let connect = client.connect(near, host, |hosts| hosts.include(host));
+        let (connected, accepted) = tokio::join!(connect, self.accept(far));
+        connected.and(accepted).map(drop)
+    }
 }
 
+/// Clones share their keys and authorities, and so all follow [`Self::adopt`].
 #[derive(Clone, Debug)]
 pub struct TlsClient {
-    pub context: SslContext,
-    pub checks_host: bool,
+    context: Arc<RwLock<SslContext>>,
+    checks_host: bool,
 }
 
 impl TlsClient {
-    pub fn new(settings: &Settings) -> Result<Self, SetupError> {
-        let checks_host = !settings.get(keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM).is_empty();
-        Ok(Self { context: profile(settings)?.for_client()?, checks_host })
+    pub fn new(options: &TlsOptions, stores: &Stores) -> Result<Self, SetupError> {
+        let context = Arc::new(RwLock::new(options.for_client(stores)?));
+        Ok(Self { context, checks_host: options.checks_host })
+    }
+
+    /// Uses the other's keys and authorities for the connections that are opened from now on.
+    pub fn adopt(&self, other: &Self) {
+        let context = other.context.read().clone();
+        *self.context.write() = context;
     }
 
     /// `is_for_host` decides whether the hosts in the server's certificate include `host`.
-    pub async fn connect(
+    pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
-        socket: TcpStream,
+        socket: S,
         host: &str,
         is_for_host: impl FnOnce(&Hosts) -> bool,
-    ) -> io::Result<TlsStream> {
-        let mut session = Ssl::new(&self.context)?;
+    ) -> io::Result<SslStream<S>> {
+        let mut session = Ssl::new(&self.context.read())?;
         if host.parse::<std::net::IpAddr>().is_err() {
             session.set_hostname(host)?;
         }
-        let mut stream = TlsStream::new(session, socket)?;
+        let mut stream = SslStream::new(session, socket)?;
         let outcome = Pin::new(&mut stream).connect().await;
         let certificate = verified_peer(&stream, outcome)?;
         let certificate = certificate.ok_or_else(|| io::Error::other("it has no certificate"))?;
@@ -89,7 +113,8 @@ impl TlsClient {
     }
 }
 
-fn profile(settings: &Settings) -> Result<TlsOptions, SetupError> {
+/// The `ssl.*` settings of a client, or of one listener.
+pub fn profile(settings: &Settings) -> Result<TlsOptions, SetupError> {
     let file = |location, password, kind: Key<String>| {
         Store::at(settings, location, password, |_| settings.get(kind))
     };
@@ -111,6 +136,7 @@ fn profile(settings: &Settings) -> Result<TlsOptions, SetupError> {
         truststore: truststore.or_else(default_truststore),
         protocols: list(keys::SSL_ENABLED_PROTOCOLS),
         suites: list(keys::SSL_CIPHER_SUITES),
+        checks_host: !settings.get(keys::SSL_ENDPOINT_IDENTIFICATION_ALGORITHM).is_empty(),
     })
 }
 
@@ -128,16 +154,21 @@ fn file_or_text(
     }
 }
 
+pub const DEFAULT_TRUSTSTORE_OPTION: &str = "-Djavax.net.ssl.trustStore";
+
 /// The truststore that Java's own option puts in the place of the system's authorities.
 pub fn default_truststore() -> Option<Store> {
-    let setting = "-Djavax.net.ssl.trustStore";
+    let setting = DEFAULT_TRUSTSTORE_OPTION;
     let option = |suffix| jaas::java_option(&format!("{setting}{suffix}"));
     let source = Source::File { path: option("")?, kind: option("Type").unwrap_or("JKS".into()) };
     Some(Store { setting, source, password: option("Password") })
 }
 
 /// The peer's certificate after a handshake, or why the handshake failed.
-fn verified_peer(stream: &TlsStream, outcome: Result<(), ssl::Error>) -> io::Result<Option<X509>> {
+fn verified_peer<S>(
+    stream: &SslStream<S>,
+    outcome: Result<(), ssl::Error>,
+) -> io::Result<Option<X509>> {
     let (verdict, certificate) = (stream.ssl().verify_result(), stream.ssl().peer_certificate());
     let refusal = |reason: &str| format!("the certificate is refused: {}", explain(reason));
     Err(io::Error::other(match outcome {
@@ -205,31 +236,60 @@ pub struct TlsOptions {
     pub truststore: Option<Store>,
     pub protocols: (&'static str, Vec<String>),
     pub suites: (&'static str, Vec<String>),
+    /// Whether a client wants the server's certificate to be for the host that it dialled.
+    pub checks_host: bool,
 }
 
 impl TlsOptions {
+    pub fn read(&self) -> Result<Stores, SetupError> {
+        Ok(Stores { identity: self.read_identity()?, trusted: self.read_trusted()? })
+    }
+
+    /// Reads the keystore, and checks that OpenSSL will present what it holds.
+    pub fn read_identity(&self) -> Result<Option<Identity>, SetupError> {
+        let Some(store) = &self.keystore else { return Ok(None) };
+        let mut builder = self.builder(&Stores::default())?;
+        let identity = store.identity(self.key_password.as_deref())?;
+        if identity.key.id() == Id::DSA && !has_dsa_suites()? {
+            let lack = "its key is DSA, for which this system's OpenSSL has no cipher suite; \
+                make an RSA or EC key";
+            return Err(store.unusable(lack.into()));
+        }
+        present(&mut builder, &identity).map_err(|errors| store.unusable(describe(&errors)))?;
+        forget_errors();
+        Ok(Some(identity))
+    }
+
+    pub fn read_trusted(&self) -> Result<Option<Vec<X509>>, SetupError> {
+        self.truststore.as_ref().map(Store::trusted).transpose()
+    }
+
     /// Without a truststore, a client trusts the system's authorities.
-    pub fn for_client(&self) -> Result<SslContext, SetupError> {
-        let mut builder = self.builder()?;
+    fn for_client(&self, stores: &Stores) -> Result<SslContext, SetupError> {
+        let mut builder = self.builder(stores)?;
         builder.set_verify(SslVerifyMode::PEER);
-        match &self.truststore {
-            Some(store) => trust(&mut builder, store.trusted()?)?,
+        match &stores.trusted {
+            Some(trusted) => trust(&mut builder, trusted)?,
             None => builder.set_default_verify_paths()?,
         }
         Ok(finish(builder))
     }
 
-    pub fn for_server(&self, client_auth: SslVerifyMode) -> Result<SslContext, SetupError> {
-        if self.keystore.is_none() {
+    fn for_server(
+        &self,
+        stores: &Stores,
+        client_auth: SslVerifyMode,
+    ) -> Result<SslContext, SetupError> {
+        if stores.identity.is_none() {
             let lack = "A listener with TLS needs ssl.keystore.location";
             return Err(SetupError::Missing(lack.into()));
         }
-        let mut builder = self.builder()?;
+        let mut builder = self.builder(stores)?;
         builder.set_verify(client_auth);
         if client_auth != SslVerifyMode::NONE {
             let lack =
                 || SetupError::Missing("ssl.client.auth needs ssl.truststore.location".into());
-            let trusted = self.truststore.as_ref().ok_or_else(lack)?.trusted()?;
+            let trusted = stores.trusted.as_ref().ok_or_else(lack)?;
             // A client with several keys chooses by these names.
             trusted.iter().try_for_each(|authority| builder.add_client_ca(authority))?;
             trust(&mut builder, trusted)?;
@@ -242,7 +302,7 @@ impl TlsOptions {
         Ok(finish(builder))
     }
 
-    fn builder(&self) -> Result<SslContextBuilder, SetupError> {
+    fn builder(&self, stores: &Stores) -> Result<SslContextBuilder, SetupError> {
         let mut builder = SslContext::builder(SslMethod::tls())?;
         // Level 2 refuses SHA-1 signatures, and RSA and DSA keys of under 2048 bits.
         builder.set_security_level(2);
@@ -256,15 +316,7 @@ impl TlsOptions {
         );
         builder.set_read_ahead(true);
         self.choose_versions_and_suites(&mut builder)?;
-        if let Some(store) = &self.keystore {
-            let identity = store.identity(self.key_password.as_deref())?;
-            if identity.key.id() == Id::DSA && !has_dsa_suites()? {
-                let lack = "its key is DSA, for which this system's OpenSSL has no cipher suite; \
-                    make an RSA or EC key";
-                return Err(store.unusable(lack.into()));
-            }
-            present(&mut builder, identity).map_err(|errors| store.unusable(describe(&errors)))?;
-        }
+        stores.identity.iter().try_for_each(|identity| present(&mut builder, identity))?;
         Ok(builder)
     }
 
@@ -305,20 +357,24 @@ fn has_dsa_suites() -> Result<bool, ErrorStack> {
     Ok(SslContext::builder(SslMethod::tls())?.set_cipher_list("kDHE+aDSS").is_ok())
 }
 
-fn present(builder: &mut SslContextBuilder, identity: Identity) -> Result<(), ErrorStack> {
+fn present(builder: &mut SslContextBuilder, identity: &Identity) -> Result<(), ErrorStack> {
     builder.set_certificate(&identity.certificate)?;
     builder.set_private_key(&identity.key)?;
-    identity.issuers.into_iter().try_for_each(|issuer| builder.add_extra_chain_cert(issuer))
+    identity.issuers.iter().cloned().try_for_each(|issuer| builder.add_extra_chain_cert(issuer))
 }
 
-fn trust(builder: &mut SslContextBuilder, trusted: Vec<X509>) -> Result<(), ErrorStack> {
+fn trust(builder: &mut SslContextBuilder, trusted: &[X509]) -> Result<(), ErrorStack> {
     // As in Java, a chain may end at any certificate of the truststore, self-signed or not.
     builder.verify_param_mut().set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
-    trusted.into_iter().try_for_each(|it| builder.cert_store_mut().add_cert(it))
+    trusted.iter().cloned().try_for_each(|it| builder.cert_store_mut().add_cert(it))
+}
+
+/// An error left in this thread's queue would be blamed on the next connection that it serves.
+pub fn forget_errors() {
+    drop(ErrorStack::get());
 }
 
 fn finish(builder: SslContextBuilder) -> SslContext {
-    // An error left in this thread's queue would be blamed on the next connection that it serves.
-    drop(ErrorStack::get());
+    forget_errors();
     builder.build()
 }

@@ -158,7 +158,7 @@ fn replacement(java: &str) -> String {
     rewritten.into_owned()
 }
 
-fn rfc_2253(name: &[u8]) -> Option<String> {
+pub(super) fn rfc_2253(name: &[u8]) -> Option<String> {
     let parts = Element::parse(name)?.children()?.into_iter().rev().map(|part| {
         Some(part.children()?.into_iter().map(attribute).collect::<Option<Vec<_>>>()?.join("+"))
     });

@@ -1,5 +1,7 @@
 //! Keystores and truststores: where they are, and the keys and certificates that they give.
 
+use std::fs::File;
+use std::io::Read;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,12 +14,30 @@ use super::{jks, pkcs12};
 use crate::config::{Key, Secret, Settings};
 use crate::security::SetupError;
 
+/// A store of every public authority has a sixtieth of this.
+const MAX_STORE_BYTES: u64 = 16 << 20;
+
 /// What one side of a connection presents.
+#[derive(Clone)]
 pub struct Identity {
     pub key: PKey<Private>,
     pub certificate: X509,
     /// The certificate's issuer, then the issuer of that, as far as the store has them.
     pub issuers: Vec<X509>,
+}
+
+/// A certificate belongs to one key.
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.certificate == other.certificate && self.issuers == other.issuers
+    }
+}
+
+/// What a keystore and a truststore held when they were read.
+#[derive(Clone, Default, PartialEq)]
+pub struct Stores {
+    pub identity: Option<Identity>,
+    pub trusted: Option<Vec<X509>>,
 }
 
 pub struct Store {
@@ -100,6 +120,16 @@ impl Store {
         })
     }
 
+    /// Refuses a pipe or a device, whose reading might never end. A missing file fails when read.
+    pub fn check_is_regular(&self) -> Result<(), SetupError> {
+        match &self.source {
+            Source::File { path, .. } if std::fs::metadata(path).is_ok_and(|it| !it.is_file()) => {
+                Err(self.unusable("it is not a regular file".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn unusable(&self, reason: String) -> SetupError {
         let setting = self.setting;
         match &self.source {
@@ -117,7 +147,7 @@ impl Store {
         static PEM_LINE: LazyLock<Regex> =
             LazyLock::new(|| Regex::new("-----[A-Z ]+-----|[A-Za-z0-9+/=]{1,64}").unwrap());
         let (bytes, kind) = match &self.source {
-            Source::File { path, kind } => (std::fs::read(path)?, kind),
+            Source::File { path, kind } => (read_file(path)?, kind),
             Source::Text(text) => {
                 let lines = PEM_LINE.find_iter(text).map(|line| line.as_str()).join("\n");
                 return Ok((Format::Pem, lines.into()));
@@ -133,6 +163,13 @@ impl Store {
         };
         Ok((format, bytes))
     }
+}
+
+fn read_file(path: &str) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_STORE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_STORE_BYTES, "it is over {} MiB", MAX_STORE_BYTES >> 20);
+    Ok(bytes)
 }
 
 fn pem_certificates(text: &[u8]) -> Result<Vec<X509>> {

@@ -3,8 +3,9 @@
 use anyhow::ensure;
 use itertools::Itertools;
 use serde_json::json;
-use zurau_wire::config::{self, Layer, TopicConfig, quota};
+use zurau_wire::config::{self, Layer, Properties, Settings, TopicConfig, quota};
 use zurau_wire::ids::{BrokerId, TopicName};
+use zurau_wire::security::passwords;
 use zurau_wire::security::sasl::Credential;
 use zurau_zk::{ConfigEntity, Zookeeper};
 
@@ -13,6 +14,8 @@ use super::{Change, scram_hash, scram_password};
 use crate::cli::admin::secrets;
 use crate::cli::output::{OutputArgs, say};
 use crate::cli::topic_names::no_such_topic;
+
+const ENCODER: &str = "password.encoder.";
 
 pub async fn describe(
     zookeeper: &Zookeeper,
@@ -48,17 +51,33 @@ pub async fn describe(
     })
 }
 
-/// Makes the checks that need no ZooKeeper, and replaces each SCRAM password with its credential.
+/// Makes the checks that need no ZooKeeper, replaces each SCRAM password with its credential, and
+/// encrypts a broker's passwords.
 pub fn prepare(entity: &ConfigEntity, change: &mut Change) -> anyhow::Result<()> {
     // A quota that another tool stored under a host's name can still be deleted.
     if !change.added.is_empty() {
         quota::check_entity(entity)?;
     }
+    // As in Kafka's tool, these say how to encrypt, and are not stored themselves.
+    let is_broker = matches!(entity, ConfigEntity::Broker(_));
+    let of_encoder = |name: &String, _: &mut String| is_broker && name.starts_with(ENCODER);
+    let encoder: Properties = change.added.extract_if(.., of_encoder).collect();
+    ensure!(
+        encoder.is_empty() || change.added.keys().any(|name| config::is_password(name)),
+        "{ENCODER}* only says how to encrypt a password that is added with it; a broker takes its \
+         own from its file"
+    );
+    let encoder = Settings::new(encoder)?;
     for (name, value) in &mut change.added {
         match (entity, scram_hash(name)) {
             // A topic's settings are checked together with those that it has already.
             (ConfigEntity::Topic(_), _) => {}
-            (&ConfigEntity::Broker(id), _) => Layer::of(id).check(name, value)?,
+            (&ConfigEntity::Broker(id), _) => {
+                Layer::of(id).check(name, value)?;
+                if config::is_password(name) {
+                    *value = passwords::encrypt(&encoder, name, value)?;
+                }
+            }
             (ConfigEntity::User(_), Some(hash)) => {
                 let given = scram_password(value)?;
                 *value = Credential::new(hash, given.password, given.iterations).to_string();
