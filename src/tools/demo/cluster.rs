@@ -20,7 +20,7 @@ use zurau_zk::{Options, Zookeeper};
 
 use super::child::Reservation;
 use super::relay::{BrokerRelays, Network};
-use super::zookeeper::{LocalZookeeper, ZOOKEEPER_PORT, majority_runs};
+use super::zookeeper::{LocalZookeeper, ZOOKEEPER_PORT};
 use super::{Child, Exit, FaultError, LaunchError};
 
 /// Timeouts short enough to watch.
@@ -189,10 +189,6 @@ impl LocalCluster {
     /// Stops the brokers cleanly, and then the ZooKeeper that they need for that.
     pub async fn stop(mut self) {
         self.network.conditions.send_modify(|cuts| cuts.clear());
-        if !majority_runs(&self.own_zookeeper.roles.borrow()) {
-            // If this fails, the brokers stop without handing their partitions over.
-            let _ = self.own_zookeeper.start_those_down();
-        }
         join_all(self.brokers.iter_mut().map(|broker| broker.process.stop())).await;
         self.session.close().await;
         join_all(self.own_zookeeper.servers.iter_mut().map(|server| server.process.stop())).await;

@@ -128,8 +128,12 @@ impl From<FaultRequest> for Injected {
 pub enum DemoEvent {
     Fault(Injected),
     ProcessEnded {
-        /// `None` is a ZooKeeper server.
-        broker: Option<BrokerId>,
+        broker: BrokerId,
+        #[serde(skip)]
+        exit: Exit,
+    },
+    ZookeeperEnded {
+        server: u8,
         #[serde(skip)]
         exit: Exit,
     },
@@ -148,8 +152,9 @@ impl DemoEvent {
     /// The broker that it happened to, unless it happened to ZooKeeper.
     pub fn broker(&self) -> Option<BrokerId> {
         match *self {
-            Self::Fault(Injected { broker, .. }) | Self::ProcessEnded { broker, .. } => broker,
-            Self::ZookeeperElected { .. } | Self::ZookeeperQuorumLost { .. } => None,
+            Self::Fault(Injected { broker, .. }) => broker,
+            Self::ProcessEnded { broker, .. } => Some(broker),
+            _ => None,
         }
     }
 }
@@ -202,7 +207,7 @@ impl fmt::Display for DemoEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fault(injected) => injected.fmt(f),
-            Self::ProcessEnded { exit, .. } => exit.fmt(f),
+            Self::ProcessEnded { exit, .. } | Self::ZookeeperEnded { exit, .. } => exit.fmt(f),
             Self::ZookeeperElected { server } => write!(f, "Server {server} leads ZooKeeper"),
             Self::ZookeeperQuorumLost { running, of } => {
                 write!(f, "ZooKeeper has no quorum: {running} of {of} servers run")

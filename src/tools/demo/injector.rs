@@ -108,8 +108,11 @@ impl FaultInjector {
                     let _ = reply.send(execute(cluster, request.into(), &report).await);
                 }
                 exit = cluster.next_exit() => {
-                    cluster.own_zookeeper.mark_as_down();
-                    report(DemoEvent::ProcessEnded { broker: mark_as_down(cluster), exit });
+                    if let Some(broker) = mark_as_down(cluster) {
+                        report(DemoEvent::ProcessEnded { broker, exit });
+                    } else if let Some(server) = cluster.own_zookeeper.mark_as_down() {
+                        report(DemoEvent::ZookeeperEnded { server, exit });
+                    }
                 }
                 roles = changed_roles => drop(cluster.own_zookeeper.roles.send_replace(roles)),
             }
@@ -144,7 +147,7 @@ async fn execute(
         for &id in &injected.servers {
             let exit = cluster.own_zookeeper.servers[usize::from(id) - 1].process.exit().await;
             cluster.own_zookeeper.mark_as_down();
-            report(DemoEvent::ProcessEnded { broker: None, exit });
+            report(DemoEvent::ZookeeperEnded { server: id, exit });
         }
     }
     Ok(injected)

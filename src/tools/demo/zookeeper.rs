@@ -27,13 +27,15 @@ const SETTINGS_FILE: &str = "./zookeeper.properties";
 const PACKAGED_JAR: &str = "/usr/share/java/zookeeper.jar";
 /// The package's jar names its dependencies, but no logger, nor the part of Netty that TLS needs.
 const PACKAGED_EXTRAS: &str = "/usr/share/java/slf4j-simple.jar:/usr/share/java/netty-codec.jar";
-const JAVA_OPTIONS: [&str; 5] = [
+const JAVA_OPTIONS: [&str; 6] = [
     "-Xmx256m",
     "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-XX:-UsePerfData",
     // A server without a quorum otherwise asks for votes ever more rarely, up to once a minute.
     "-Dzookeeper.fastleader.maxNotificationInterval=1000",
+    // This class logs every question about the role, and every client that it turns away.
+    "-Dorg.slf4j.simpleLogger.log.org.apache.zookeeper.server.NIOServerCnxn=error",
 ];
 
 /// Short, because ZooKeeper 3.8.0 may never answer a connection made while it starts, and the
@@ -146,14 +148,14 @@ impl LocalZookeeper {
         Ok(started)
     }
 
-    /// Records that a server's process has ended, if one has.
-    pub fn mark_as_down(&self) {
-        self.roles.send_if_modified(|roles| {
-            let mut both = self.servers.iter().zip(roles);
-            let ended =
-                both.find(|(it, known)| it.process.pid().is_none() && known.role != Role::Down);
-            ended.map(|(_, known)| known.role = Role::Down).is_some()
-        });
+    /// Finds the server whose process has just ended, if it was a server's.
+    pub fn mark_as_down(&self) -> Option<u8> {
+        let has_ended = |(server, known): (&LocalServer, &ZookeeperServer)| {
+            server.process.pid().is_none() && known.role != Role::Down
+        };
+        let nth = self.servers.iter().zip(&*self.roles.borrow()).position(has_ended)?;
+        self.roles.send_modify(|roles| roles[nth].role = Role::Down);
+        Some(self.roles.borrow()[nth].id)
     }
 
     /// Asks the servers for their roles until one has changed, and gives them all. The result holds

@@ -8,40 +8,54 @@ import { link, mayBreak, set, state } from "../core/state.js";
 import { t } from "../core/words.js";
 import { button, foreign, hint, panel, select } from "../widgets/basics.js";
 import { sparkline } from "../widgets/chart.js";
+import { zookeeperServers } from "./ensemble.js";
 import { selectable } from "./inspector.js";
+
+/** More brokers than this are listed one below the other. */
+const SIDE_BY_SIDE = 3;
 
 let acks = "all";
 
 export function cluster() {
-  const { controller, trouble } = state.layout;
-  const zookeeper = h(
-    "button.zookeeper",
-    selectable({ znode: "/controller" }, trouble && "silent"),
-    h("b", "ZooKeeper"),
-    h("code", `/controller ${controller ? `= ${controller.broker}` : "∅"}`),
-  );
+  const ids = brokerIds();
+  const add = () => act("demo/fault", { fault: "add-broker" });
+  const tools = mayBreak() && button("+ Broker", add, { "aria-label": t("fault.add-broker") });
   return panel(
     t("live.cluster"),
-    { class: "cluster" },
+    { class: "cluster", tools },
     h(
       ".scroller",
-      zookeeper,
-      h(".brokers", brokerIds().map(broker).map(node)),
+      zookeeper(),
+      h(".brokers", { class: ids.length > SIDE_BY_SIDE && "stacked" }, ids.map(broker).map(node)),
       state.session.demo ? actors() : clients(),
     ),
   );
 }
 
+/** The servers are known only where the demo has started them. */
+function zookeeper() {
+  const { controller, trouble } = state.layout;
+  const servers = zookeeperServers();
+  const isStale = trouble || (servers.length > 0 && !servers.some((it) => it.serves));
+  const server = ({ id, tone, mark, word }) =>
+    h("span.server", { class: tone }, h("b", `${id} ${mark}`), " ", word);
+  return h(
+    "button.zookeeper",
+    selectable({ znode: "/controller" }, isStale && "silent"),
+    h("b", "ZooKeeper"),
+    h("code", `/controller ${controller ? `= ${controller.broker}` : "∅"}`),
+    servers.some((it) => it.role !== "standalone") && h("span.servers", servers.map(server)),
+  );
+}
+
 function node(it) {
-  const { cut_from_zookeeper, cut_from_peers, process } = it.condition;
-  const wire = (isCut, isLive) =>
-    h(".wire", { class: [isCut && "cut", !isLive && "dead"] }, isCut && h("b", "✂"));
+  const { condition } = it;
   const role = it.isController
     ? `★ ${t("broker.controller")}`
     : it.believesItControls && `☆ ${t("broker.pretender")}`;
   return h(
     ".node",
-    wire(cut_from_zookeeper, it.registration),
+    wire(condition.cut_from_zookeeper, condition.zookeeper_delay_ms, it.registration),
     h(
       "button.broker",
       {
@@ -51,10 +65,15 @@ function node(it) {
       h("small.role", role),
       h("b", it.id),
       h("span", `${it.mark} ${it.word}`),
-      h("small", it.heard),
+      condition.disk_emptied ? h("small.emptied", t("broker.emptied")) : h("small", it.heard),
     ),
-    wire(cut_from_peers, process !== "down"),
+    wire(condition.cut_from_peers, condition.peers_delay_ms, condition.process !== "down"),
   );
+}
+
+function wire(isCut, delay, isLive) {
+  const label = isCut ? h("b", "✂") : delay > 0 && h("small", t("broker.delay", { delay }));
+  return h(".wire", { class: [isCut && "cut", !isLive && "dead"] }, label);
 }
 
 /** The demo's own producer and consumers. */

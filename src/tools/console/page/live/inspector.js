@@ -9,6 +9,8 @@ import { t } from "../core/words.js";
 import { znodeDetails } from "../views/znodes.js";
 import { button, fields, foreign, hint, panel, payload, problem } from "../widgets/basics.js";
 import { command, tool, znodeCommand } from "../widgets/command.js";
+import { withoutHttp } from "../widgets/without-http.js";
+import { aboutEnsemble } from "./ensemble.js";
 import { isFault, label, partitionIn, sentence, shownEvents } from "./events.js";
 
 const STORY_LENGTH = 30;
@@ -39,6 +41,7 @@ export function story() {
       { "data-follow": "down", tabindex: 0 },
       shownEvents().slice(-STORY_LENGTH).map(line),
     ),
+    withoutHttp("inspector.no_decisions"),
     hint(mayBreak() ? t("inspector.advice_demo") : t("inspector.advice")),
   );
 }
@@ -50,10 +53,14 @@ export function inspector() {
     : selected.record
       ? aboutRecord(selected)
       : selected.znode
-        ? [selected.znode, znodeDetails(selected.znode)]
+        ? aboutZookeeper(selected.znode)
         : aboutBroker(broker(selected.broker));
   const tools = button("✕", () => set({ selected: null }), { "aria-label": t("action.close") });
   return panel(title, { class: "inspector", tools }, h(".scroller", content));
+}
+
+function aboutZookeeper(path) {
+  return ["ZooKeeper", aboutEnsemble(), h("h3", h("code", path)), znodeDetails(path)];
 }
 
 function aboutBroker(it) {
@@ -68,6 +75,7 @@ function aboutBroker(it) {
       [t("field.state"), `${it.mark} ${it.word} ${it.heard}`],
       [t("field.address"), it.vitals.address],
       [t("field.broker_epoch"), it.registration?.epoch],
+      it.isController && [t("field.controller_epoch"), state.layout.controller.epoch],
       [t("field.leads"), `${count(led.length)} / ${count(held.length)}`],
       [t("field.believed_controller"), it.vitals.controller],
     ),
@@ -80,24 +88,34 @@ function aboutBroker(it) {
 }
 
 function faults({ id, condition }) {
-  const { process, cut_from_zookeeper, cut_from_peers } = condition;
-  const possible = {
+  const { process, cut_from_zookeeper, cut_from_peers, zookeeper_delay_ms, peers_delay_ms } =
+    condition;
+  const control = ([fault, isPossible]) => {
+    const kind = ["kill", "empty-disk"].includes(fault)
+      ? "danger"
+      : ["start", "thaw", "heal"].includes(fault) && "primary";
+    const inflict = () => act("demo/fault", { fault, broker: id });
+    return button(t(`fault.${fault}`), inflict, { class: kind, disabled: !isPossible });
+  };
+  const ofProcess = {
     kill: process !== "down",
     stop: process === "running" || process === "frozen",
     start: process === "down",
     freeze: process === "running",
     thaw: process === "frozen",
-    heal: cut_from_zookeeper || cut_from_peers,
+    "empty-disk": process === "down",
+  };
+  const ofLinks = {
     "cut-zookeeper": !cut_from_zookeeper,
     "cut-peers": !cut_from_peers,
+    "slow-zookeeper": !zookeeper_delay_ms,
+    "slow-peers": !peers_delay_ms,
+    heal: cut_from_zookeeper || cut_from_peers || zookeeper_delay_ms || peers_delay_ms,
   };
-  const control = ([fault, isPossible]) => {
-    const kind =
-      fault === "kill" ? "danger" : ["start", "thaw", "heal"].includes(fault) && "primary";
-    const inflict = () => act("demo/fault", { fault, broker: id });
-    return button(t(`fault.${fault}`), inflict, { class: kind, disabled: !isPossible });
-  };
-  return h(".faults", Object.entries(possible).map(control));
+  return [
+    h(".faults", Object.entries(ofProcess).map(control)),
+    h(".faults.wide", Object.entries(ofLinks).map(control)),
+  ];
 }
 
 function aboutRecord({ record, holder, topic, partition }) {
@@ -139,8 +157,15 @@ function aboutEvent(entry) {
       [t("field.source"), t(`source.${lane.source}`, lane)],
       isBrokers && [t("field.log_line"), foreign(event.text)],
     ),
-    isFault(entry) && command("demo", event.fault, event.broker),
+    isFault(entry) && faultCommand(event),
     partition && tool("topics", { describe: true, topic: partition.topic }),
     event.group && tool("consumer-groups", { describe: true, group: event.group }),
   ];
+}
+
+/** The command line has no way to delete a single log, as a lesson may. */
+function faultCommand({ fault, broker, delay_ms, partition }) {
+  if (partition) return null;
+  const target = broker && fault !== "add-broker" ? [broker] : [];
+  return command("demo", fault, ...target, delay_ms ? { "delay-ms": delay_ms } : {});
 }
