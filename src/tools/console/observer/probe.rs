@@ -237,7 +237,10 @@ impl BrokerClient {
 
     async fn open(&self, path: &str) -> anyhow::Result<Body> {
         let Some(address) = &self.http else {
-            bail!("Broker {} is not a zurau broker with zurau.http.listener set", self.id)
+            bail!(
+                "Only a zurau broker with zurau.http.listener shows this; broker {} has none",
+                self.id
+            )
         };
         let response = CLIENT.get(format!("http://{address}{path}").parse()?).await;
         let response = response.with_context(|| format!("Cannot reach broker {}", self.id))?;

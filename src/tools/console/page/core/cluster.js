@@ -56,6 +56,7 @@ export function broker(id) {
   const condition = state.conditions[id] ?? { process: "running" };
   const isSilent = condition.process !== "running" || Boolean(vitals.trouble) || !vitals.address;
   const isController = state.layout.controller?.broker === id;
+  const look = standing(condition.process, registration, isSilent);
   return {
     id,
     registration,
@@ -63,10 +64,10 @@ export function broker(id) {
     condition,
     isSilent,
     isController,
-    believesItControls: !isController && vitals.controller === id && condition.process !== "down",
+    believesItControls: !isController && vitals.controller === id && look.tone !== "bad",
     heard:
       isSilent && vitals.heard_ms ? t("broker.heard", { age: age(now() - vitals.heard_ms) }) : "",
-    ...standing(condition.process, registration, isSilent),
+    ...look,
   };
 }
 

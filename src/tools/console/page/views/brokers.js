@@ -8,6 +8,7 @@ import { rich, t } from "../core/words.js";
 import { figures, hint, meter, panel, pill } from "../widgets/basics.js";
 import { chart } from "../widgets/chart.js";
 import { table } from "../widgets/table.js";
+import { withoutHttp } from "../widgets/without-http.js";
 
 const CHARTED = 5;
 
@@ -21,7 +22,9 @@ export function brokers() {
   const registered = Object.keys(state.layout.brokers).length;
   const [behind, offline] = [isBehind, isOffline].map((test) => partitions.filter(test).length);
   const load = (title, name) => {
-    const lines = rows.map((it) => ({ name: `#${it.id}`, series: it.vitals[name] }));
+    const measured = rows.filter((it) => it.registration?.http || it.vitals[name].length);
+    if (!measured.length) return panel(title, {}, hint(t("brokers.zurau_only")));
+    const lines = measured.map((it) => ({ name: `#${it.id}`, series: it.vitals[name] }));
     const busiest = lines.sort(
       (a, b) => rows.length > CHARTED && b.series.at(-1)?.[1] - a.series.at(-1)?.[1],
     );
@@ -34,7 +37,12 @@ export function brokers() {
       [t("brokers.behind"), count(behind), behind && "warn"],
       [t("brokers.offline"), count(offline), offline && "bad"],
     ),
-    h("section.panel", list(rows), hint(rich("brokers.explanation"))),
+    h(
+      "section.panel",
+      list(rows),
+      hint(rich("brokers.explanation")),
+      withoutHttp("brokers.no_metrics"),
+    ),
     h(
       ".columns",
       panel(

@@ -150,6 +150,8 @@ function cell(id, view, offset) {
   const record = view.records.find((it) => it.offset === offset);
   if (record) return recordCell(id, view, record, offset >= view.high_watermark && "uncommitted");
   if (!(offset < view.log_end)) return h("span.cell.empty");
+  // A Java broker gives the records above its high watermark to its followers alone.
+  if (offset >= Math.max(view.high_watermark, view.read_until)) return h("span.cell.uncommitted");
   const isGone = offset < view.read_until;
   return isGone ? h("span.cell.gone", { title: t("live.deleted") }, "·") : h("span.cell.unread");
 }
@@ -188,13 +190,14 @@ function legend(logs) {
   const epochs = [...new Set(logs.flatMap(drawn).map((record) => record.epoch))];
   const key = (kinds, text) => h("span", h("i.cell", { class: kinds }), text);
   const hasCuts = logs.some(({ views }) => views.some((view) => view.discarded.length));
+  const mayBeJava = Object.values(state.layout.brokers).some((it) => !it.http);
   return h(
     "p.legend",
     epochs
       .sort((a, b) => a - b)
       .slice(-3)
       .map((epoch) => key(colourOf(epoch), `${t("field.leader_epoch")} ${epoch}`)),
-    key("uncommitted", t("live.uncommitted")),
+    key("uncommitted", mayBeJava ? t("live.uncommitted_unread") : t("live.uncommitted")),
     hasCuts && key("discarded", t("live.truncated")),
   );
 }
