@@ -5,9 +5,10 @@
   /** Text must stay inside the nearest of these. */
   const BOXES = "button, .button, .pill, .panel, .figure, td, .top";
   /** What is meant to be scrolled sideways: the timeline, and the tables of the other views. */
-  const WIDE = ".timeline .scroller, .sequence .scroller, main:not(.view-live) .scroller";
+  const WIDE = ".timeline .scroller, main:not(.view-live) .scroller";
   /** On a projector these must be whole, because nobody in the room can scroll them. */
-  const WHOLE = "main.view-live, .cluster .scroller, .picture .scroller, .timeline .scroller";
+  const WHOLE =
+    "main.view-live, .cluster .scroller, .picture:not(.sequence) .scroller, .timeline .scroller";
 
   const faults = new Set();
   const name = (it) => `${it.localName}.${[...it.classList].join(".")}`;

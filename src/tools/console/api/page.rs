@@ -43,7 +43,7 @@ pub fn vocabulary() -> Value {
 }
 
 fn phrases() -> Phrases {
-    ["page", "events"].into_iter().flat_map(words::load::<Phrases>).collect()
+    ["page", "events", "messages"].into_iter().flat_map(words::load::<Phrases>).collect()
 }
 
 #[cfg(test)]

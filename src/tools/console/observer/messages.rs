@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
-use zurau_wire::ids::{Offset, TopicPartition};
 
 use super::{MessageKind, Party};
 
@@ -83,22 +82,6 @@ impl Message {
     pub fn partitions(&self) -> &[Value] {
         self.field("partitions").as_array().map_or(&[], Vec::as_slice)
     }
-
-    /// Whether the message's JSON has all of `wanted`. Each object in a wanted list must match some
-    /// object of the message's list.
-    pub fn matches(&self, wanted: &Value) -> bool {
-        serde_json::to_value(self).is_ok_and(|whole| includes(&whole, wanted))
-    }
-}
-
-fn includes(whole: &Value, part: &Value) -> bool {
-    match (whole, part) {
-        (_, Value::Object(part)) => part.iter().all(|(name, part)| includes(&whole[name], part)),
-        (Value::Array(items), Value::Array(parts)) if parts.iter().any(Value::is_object) => {
-            parts.iter().all(|part| items.iter().any(|item| includes(item, part)))
-        }
-        _ => whole == part,
-    }
 }
 
 #[derive(Default)]
@@ -112,41 +95,6 @@ impl Messages {
     /// The messages after the one with this id.
     pub fn since(&self, id: u64) -> impl Iterator<Item = &Arc<Message>> {
         self.0.range(self.0.partition_point(|message| message.id <= id)..)
-    }
-
-    /// The messages that carry one record, or that tell of its progress.
-    pub fn way_of(&self, id: &TopicPartition, offset: Offset) -> Vec<Arc<Message>> {
-        let (mut way, mut produces, mut copiers) = (Vec::new(), Vec::new(), Vec::new());
-        for message in &self.0 {
-            let is_ours = |it: &&Value| it["topic"] == *id.topic && it["partition"] == id.partition;
-            let Some(facts) = message.partitions().iter().find(is_ours) else { continue };
-            let is_above = |name: &str| facts[name].as_i64().is_some_and(|it| it > offset.0);
-            let carries = !is_above("offset") && facts["last_offset"].as_i64() >= Some(offset.0);
-            let belongs = match (message.kind, message.name.as_str()) {
-                (MessageKind::Log, "watermark") => {
-                    is_above("high_watermark") && !is_above("before")
-                }
-                (MessageKind::Log, name) if carries => {
-                    match name {
-                        "copy" => copiers.push(&message.from),
-                        _ => produces.extend(message.cause),
-                    }
-                    true
-                }
-                (MessageKind::Answer, "Produce") => {
-                    message.request.is_some_and(|it| produces.contains(&it))
-                }
-                (MessageKind::Answer, "Fetch") => carries,
-                // A follower's next fetch is how the leader learns that it has the record.
-                (MessageKind::Request, "Fetch") if is_above("offset") => {
-                    copiers.extract_if(.., |it| **it == message.from).count() > 0
-                }
-                _ => false,
-            };
-            way.extend(belongs.then_some(message.id));
-        }
-        way.extend(produces);
-        self.0.iter().filter(|message| way.contains(&message.id)).cloned().collect()
     }
 
     pub(super) fn push(&mut self, message: Arc<Message>) {

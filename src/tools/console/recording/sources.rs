@@ -1,15 +1,18 @@
-//! What is recorded of every cluster: its layout, its brokers' figures, its groups and its events.
+//! What is recorded of every cluster: its layout, its brokers' figures, its groups, its events and
+//! its messages.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
 use serde_json::{Value, json};
+use tokio::sync::broadcast::{self, error::RecvError};
 use zurau_wire::clock::now_ms;
 
-use super::Weight;
+use super::{Recording, Weight};
 use crate::console::Observer;
-use crate::console::observer::{ClusterStats, Groups};
+use crate::console::observer::{ClusterStats, Groups, Item};
 
 /// The least time between two frames of one part. Changes meanwhile are recorded together.
 pub const FAST: Duration = Duration::from_millis(30);
@@ -17,7 +20,11 @@ const SLOW: Duration = Duration::from_millis(400);
 
 pub fn record(observer: &Observer) {
     let (recording, mut seen) = (&observer.recording, 0);
-    recording.follow("layout", Weight::Decision, &observer.layout, FAST, |layout| json!(layout));
+    // The recorded layout waits for the messages that explain it, and a live page need not.
+    recording.set("layout", Weight::Decision, &observer.layout());
+    recording.on_change(&observer.layout, FAST, |recording, it| recording.announce("layout", it));
+    tokio::spawn(record_messages(recording.clone(), observer.subscribe()));
+    recording.follow("tracing", Weight::Decision, &observer.tracing, FAST, |ids| json!(ids));
     recording.follow("vitals", Weight::Traffic, &observer.stats, SLOW, vitals);
     recording.follow("groups", Weight::Traffic, &observer.groups, SLOW, group_summary);
     recording.on_change(&observer.timeline, FAST, move |recording, timeline| {
@@ -31,6 +38,22 @@ pub fn record(observer: &Observer) {
         }
         seen = timeline.revision();
     });
+}
+
+async fn record_messages(recording: Arc<Recording>, mut items: broadcast::Receiver<Item>) {
+    loop {
+        match items.recv().await {
+            Ok(Item::Message(message)) => {
+                let weight = if message.routine { Weight::Traffic } else { Weight::Decision };
+                recording.add("messages", weight, message.time_ms, &message);
+            }
+            Ok(Item::Layout { time_ms, layout }) => {
+                recording.set_at("layout", "", Weight::Decision, time_ms, json!(layout));
+            }
+            Err(RecvError::Lagged(_)) => {}
+            Err(RecvError::Closed) => return,
+        }
+    }
 }
 
 fn vitals(stats: &ClusterStats) -> Value {

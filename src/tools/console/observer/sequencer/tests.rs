@@ -145,8 +145,10 @@ fn a_flood_is_counted_and_does_not_hide_the_lessons_topic() {
 
     let messages = cluster.messages_after(LEAST_WAIT);
 
-    let about = |topic| json!({"fields": {"partitions": [{"topic": topic}]}});
-    let count = |wanted| messages.iter().filter(|it| it.matches(&wanted)).count();
-    assert_eq!((count(about("flood")), count(about("orders"))), (100, 2));
-    assert_eq!(count(json!({"kind": "omitted", "fields": {"count": 800}})), 1);
+    let count = |topic: &str| {
+        messages.iter().flat_map(|it| it.partitions()).filter(|it| it["topic"] == topic).count()
+    };
+    assert_eq!((count("flood"), count("orders")), (100, 2));
+    let omitted = messages.iter().filter(|it| it.kind == MessageKind::Omitted);
+    assert_eq!(omitted.map(|it| it.field("count")).collect_vec(), [800]);
 }

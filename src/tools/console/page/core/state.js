@@ -15,6 +15,9 @@ export const state = {
   groups: { list: [] },
   /** The timeline's entries, oldest first. */
   events: [],
+  /** The messages, oldest first, and the brokers that report theirs. */
+  messages: [],
+  tracing: [],
   conditions: {},
   zookeepers: [],
   scene: { readers: {} },

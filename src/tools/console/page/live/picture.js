@@ -10,12 +10,21 @@ import { records } from "./pictures/records.js";
 import { chooser, replicas } from "./pictures/replicas.js";
 import { segments } from "./pictures/segments.js";
 import { traffic } from "./pictures/traffic.js";
+import { sequence, sequenceTools } from "./sequence.js";
 
 /** The pictures that are drawn from the part `details`. */
 const DETAILED = { group, records, segments, traffic };
 
 export function picture() {
-  const { kind, isFree } = state.picture;
+  const { kind, isFree, follow } = state.picture;
+  if (kind === "messages") {
+    return h(
+      "section.panel.picture.sequence",
+      { "data-key": kind },
+      h("header", switcher(), sequenceTools(follow)),
+      sequence(follow),
+    );
+  }
   return h(
     "section.panel.picture",
     { class: kind === "replicas" ? kind : `of-${kind}`, "data-key": kind },
@@ -26,7 +35,7 @@ export function picture() {
 
 function switcher() {
   const lessons = state.pictures.at(-1)?.kind;
-  const kinds = [Object.hasOwn(DETAILED, lessons) && lessons, "replicas"];
+  const kinds = [Object.hasOwn(DETAILED, lessons) && lessons, "replicas", "messages"];
   const tab = (kind) =>
     button(t(`picture.${kind}`), () => chooseKind(kind === lessons ? null : kind), {
       "aria-pressed": `${kind === state.picture.kind}`,

@@ -8,6 +8,8 @@ import { isRewound, isSaved, redraw, route, state } from "../core/state.js";
 import { t } from "../core/words.js";
 import { button, select } from "../widgets/basics.js";
 import { isShownEvent, sentence } from "./events.js";
+import { captionOf } from "./sequence.js";
+import { isShown } from "./sequence-filter.js";
 
 const TICK_MS = 40;
 /** At the speed `stops`, each stop is shown for so long. */
@@ -34,7 +36,12 @@ function isEvent(stop) {
   return Boolean(entry) && isShownEvent(entry);
 }
 
-const isStop = (stop) => isEvent(stop);
+/** While the messages are drawn, each of their rows is a stop. */
+function isStop(stop) {
+  const { kind, follow } = state.picture;
+  if (kind !== "messages" || !state.tracing.length) return isEvent(stop);
+  return stop.part === "messages" && isShown(stop.item, follow);
+}
 
 /** The next of these frames that passes a test, in the direction 1 or -1. */
 function neighbour(frames, direction, test) {
@@ -199,7 +206,7 @@ function saveLink() {
 
 function caption() {
   const { stop, shownTime } = state;
-  if (stop) return sentence(entryOf(stop));
+  if (stop) return stop.part === "messages" ? captionOf(stop.item) : sentence(stop.item);
   if (shownTime === null) return t("player.live_hint");
   if (player.recording.isInGap({ time: shownTime })) return t("player.gap");
   return isRewound() ? t("player.keys") : t("player.held");
