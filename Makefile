@@ -5,6 +5,8 @@
 # make test-compose   the Compose cluster, built and tried for real
 # make test-foreign   sarama, kafka-go and an old kafka-python
 # make test-disks     every order of stopping and starting three brokers, with disks emptied
+# make test-lessons   each lesson 20 times in each language, and once slowly; see LESSON_ROUNDS
+# make lesson-screenshots   a picture of every step, in target/screenshots; ARGS name lessons
 # make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
 # make simulate       100,000 runs of the simulator; SEEDS=n for another number, SEED=n to see one
 # make fuzz           libFuzzer on every parser, for FUZZ_SECONDS each; ARGS name its targets
@@ -30,7 +32,7 @@ SCRIPTS := zookeeper-server-start zookeeper-server-stop zookeeper-shell $(addpre
     server-stop topics transactions)
 
 .PHONY: demo dist dist-folder test test-install test-compose test-foreign chaos simulate interop
-.PHONY: test-disks fuzz bench lint
+.PHONY: test-lessons lesson-screenshots test-disks fuzz bench lint
 
 demo:
 	@$(call need,$(TO_RUN))
@@ -79,6 +81,16 @@ test-disks: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN))
 	cargo build --locked
 	$(VENV)/bin/pytest integration/replication/test_lost_records.py -m apart $(ARGS)
+
+test-lessons: $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN))
+	cargo build --locked
+	$(VENV)/bin/pytest integration/classroom/test_lessons_soak.py -m apart -s $(ARGS)
+
+lesson-screenshots: $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN) chromium)
+	cargo build --locked
+	$(VENV)/bin/python integration/screenshot_lessons.py $(ARGS)
 
 chaos: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN))

@@ -19,15 +19,19 @@ from .process import ZURAU, Process, run
 from .waiting import PATIENCE
 
 LESSONS = [
+    "partitioning",
+    "batching",
+    "storage",
+    "retention",
+    "isr",
     "controller-failover",
     "split-brain",
-    "isr",
     "unclean-election",
     "lost-disk",
     "delivery",
-    "partitioning",
     "rebalance",
-    "storage",
+    "offsets",
+    "lag",
     "quota",
 ]
 

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{env, fs};
 
 use anyhow::Context;
@@ -12,6 +13,7 @@ use zurau_broker::signals::StopSignals;
 use super::console::{DEFAULT_PORT, Serving};
 use super::fault::{self, FaultArgs};
 use super::output::{ignore_closed_pipe, say};
+use crate::console::lessons::Lesson;
 use crate::console::{Classroom, Lane, Language, Listener, Login, Observer};
 use crate::demo::remote::{self, FaultSocket};
 use crate::demo::{KAFKA_PORT, LocalCluster, MOST_BROKERS, Plan};
@@ -39,6 +41,9 @@ pub struct Args {
     /// Start three ZooKeeper servers instead of one
     #[arg(long, conflicts_with = "zookeeper")]
     ensemble: bool,
+    /// Offer this lesson file in the console too; may be repeated
+    #[arg(long = "lesson", value_name = "PATH")]
+    lessons: Vec<PathBuf>,
     #[command(flatten)]
     serving: Serving,
     /// The language of what is printed [default: that of the locale]
@@ -50,6 +55,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some(request) = args.fault.request() {
         return fault::send(request, args.dir.as_deref(), args.lang).await;
     }
+    let lessons = Lesson::from_files(&args.lessons)?;
     let bind = |port| args.serving.bind(port, Login::Open);
     let listener = match bind(if args.port == 0 { 0 } else { DEFAULT_PORT }).await {
         Err(_) if args.serving.listen.is_none() => bind(0).await?,
@@ -63,7 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         ensemble: args.ensemble,
         ..Plan::new(args.dir.unwrap_or_else(remote::fresh_entry))?
     };
-    let outcome = ignore_closed_pipe(show(&plan, listener, args.lang).await);
+    let outcome = ignore_closed_pipe(show(&plan, &lessons, listener, args.lang).await);
     if temporary && outcome.is_ok() {
         let directory = &plan.directory;
         fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
@@ -74,7 +80,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     outcome
 }
 
-async fn show(plan: &Plan, listener: Listener, language: Language) -> anyhow::Result<()> {
+async fn show(
+    plan: &Plan,
+    lessons: &[Arc<Lesson>],
+    listener: Listener,
+    language: Language,
+) -> anyhow::Result<()> {
     let mut stop = StopSignals::install()?;
     say!("{}", language.phrase("starting", json!({"directory": plan.directory.to_string_lossy()})));
     let mut cluster = tokio::select! {
@@ -83,7 +94,7 @@ async fn show(plan: &Plan, listener: Listener, language: Language) -> anyhow::Re
         _ = stop.received() => return Ok(()),
     };
     let outcome = tokio::select! {
-        failure = serve_until_failure(&mut cluster, &plan.directory, listener, language) => failure,
+        failure = serve_until_failure(&mut cluster, &plan.directory, lessons, listener, language) => failure,
         _ = stop.received() => tell(language.phrase("stopping", json!({}))),
     };
     // A second interruption drops the cluster, which kills it.
@@ -98,12 +109,14 @@ async fn show(plan: &Plan, listener: Listener, language: Language) -> anyhow::Re
 async fn serve_until_failure(
     cluster: &mut LocalCluster,
     directory: &Path,
+    lessons: &[Arc<Lesson>],
     console: Listener,
     language: Language,
 ) -> anyhow::Result<()> {
     let remote = FaultSocket::open(directory)?;
     let introduction = introduce(cluster, &console.url(), language).await?;
     let (classroom, operating) = Classroom::open(cluster).await?;
+    classroom.offer(lessons);
     say!("{introduction}");
     tokio::select! {
         never = operating => match never {},

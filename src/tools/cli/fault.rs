@@ -11,7 +11,7 @@ use crate::demo::{Fault, FaultRequest, remote};
 #[derive(clap::Args)]
 pub struct FaultArgs {
     /// Instead of starting a demo, do this to the one that is running
-    #[arg(conflicts_with_all = ["brokers", "port", "zookeeper", "ensemble", "Serving"])]
+    #[arg(conflicts_with_all = ["brokers", "port", "zookeeper", "ensemble", "lessons", "Serving"])]
     fault: Option<Fault>,
     /// The broker's id, for a fault that is done to a broker
     broker: Option<BrokerId>,

@@ -1,12 +1,13 @@
 //! The demo's cluster, with the faults and the clients that a teacher or a lesson runs against it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
@@ -23,11 +24,15 @@ use zurau_client::producer::{Producer, ProducerConfig, ProducerRecord, RecordMet
 use zurau_wire::clock::now_ms;
 use zurau_wire::config::Properties;
 use zurau_wire::ids::{Address, BrokerId, LeaderEpoch, Offset, TopicName, TopicPartition};
+use zurau_zk::{ConfigEntity, EntityConfig, QuotaName};
 
+use super::lessons::Lesson;
 use super::recording::Weight;
 use super::recording::sources::FAST;
 use super::{ClusterAddress, Lane, Observer, until, wait_for};
-use crate::demo::{DemoEvent, Faults, LocalCluster};
+use crate::demo::{DemoEvent, FaultRequest, Faults, Injected, LocalCluster};
+
+pub const MOST_READERS: usize = 9;
 
 pub struct Classroom {
     pub observer: Arc<Observer>,
@@ -37,6 +42,13 @@ pub struct Classroom {
     pub(super) relays: Vec<Address>,
     traffic: Mutex<Option<Traffic>>,
     readers: Mutex<Vec<Reader>>,
+    /// Counts the faults, and the changes of clients, that did not come from a lesson.
+    pub(super) changes_by_hand: watch::Sender<u64>,
+    is_lesson_injecting: AtomicBool,
+    /// The client ids that a lesson has given quotas.
+    limited_clients: Mutex<BTreeSet<String>>,
+    /// The teacher's own lessons.
+    pub(super) own_lessons: Mutex<Vec<Arc<Lesson>>>,
 }
 
 /// What the classroom's own clients are doing.
@@ -64,23 +76,57 @@ impl Classroom {
         wait_for("a first look at ZooKeeper", seen).await?;
         let (faults, injector) = Faults::new(cluster);
         let relays = cluster.brokers.iter().filter_map(|broker| broker.relay().cloned()).collect();
-        let (scene, traffic, readers) = Default::default();
-        let room = Self { observer: observer.clone(), faults, scene, relays, traffic, readers };
-        let (recording, conditions) = (&observer.recording, &room.faults.network.conditions);
+        let room = Arc::new(Self {
+            observer,
+            faults,
+            scene: watch::Sender::default(),
+            relays,
+            traffic: Mutex::default(),
+            readers: Mutex::default(),
+            changes_by_hand: watch::Sender::default(),
+            is_lesson_injecting: AtomicBool::new(false),
+            limited_clients: Mutex::default(),
+            own_lessons: Mutex::default(),
+        });
+        let (recording, conditions) = (&room.observer.recording, &room.faults.network.conditions);
         recording
             .follow("conditions", Weight::Decision, conditions, Duration::ZERO, |it| json!(it));
         let servers = &room.faults.zookeeper_servers;
         recording.follow("zookeepers", Weight::Decision, servers, FAST, |it| json!(it));
         recording.follow("scene", Weight::Traffic, &room.scene, FAST * 4, |it| json!(it));
+        let reporting = room.clone();
         let operating = async move {
             let _observing = observing;
-            injector
-                .run(cluster, |demo_event| {
-                    observer.note(lane_of(&demo_event), now_ms(), &demo_event)
-                })
-                .await
+            injector.run(cluster, |demo_event| reporting.report(&demo_event)).await
         };
-        Ok((Arc::new(room), operating))
+        Ok((room, operating))
+    }
+
+    fn report(&self, demo_event: &DemoEvent) {
+        self.observer.note(lane_of(demo_event), now_ms(), demo_event);
+        let is_fault = matches!(demo_event, DemoEvent::Fault(_));
+        if is_fault && !self.is_lesson_injecting.load(Ordering::SeqCst) {
+            self.note_change_by_hand();
+        }
+    }
+
+    pub(super) fn note_change_by_hand(&self) {
+        self.changes_by_hand.send_modify(|count| *count += 1);
+    }
+
+    /// Injects a fault of a lesson.
+    pub(super) async fn inject(&self, request: FaultRequest) -> anyhow::Result<Injected> {
+        self.is_lesson_injecting.store(true, Ordering::SeqCst);
+        let injected = self.faults.apply(request).await;
+        self.is_lesson_injecting.store(false, Ordering::SeqCst);
+        Ok(injected?)
+    }
+
+    /// Adds a teacher's own lessons to those in the page.
+    pub fn offer(&self, lessons: &[Arc<Lesson>]) {
+        let cards: Vec<_> = lessons.iter().map(|lesson| lesson.card()).collect();
+        self.observer.recording.announce("own_lessons", &cards);
+        *self.own_lessons.lock() = lessons.to_vec();
     }
 
     pub(super) fn brokers(&self) -> Vec<BrokerId> {
@@ -90,15 +136,31 @@ impl Classroom {
     /// Takes the place of any earlier traffic, and starts a new tally.
     pub(super) async fn start_traffic(&self, topic: &TopicName, acks: &str) -> anyhow::Result<()> {
         self.forget_traffic();
-        let traffic = Traffic::start(self, topic, acks).await?;
-        *self.traffic.lock() = Some(traffic);
-        self.scene.send_modify(|scene| scene.producing = Some(topic.clone()));
+        self.observer.prefer_topic(topic);
+        *self.traffic.lock() = Some(Traffic::new(self, topic, acks));
+        self.resume_traffic().await
+    }
+
+    /// Whether the latest traffic, running or not, is of this kind.
+    pub(super) fn has_traffic(&self, topic: &TopicName, acks: &str) -> bool {
+        self.traffic.lock().as_ref().is_some_and(|it| it.auditor.topic == *topic && it.acks == acks)
+    }
+
+    /// Lets traffic that has been stopped go on, with the same tally.
+    pub(super) async fn resume_traffic(&self) -> anyhow::Result<()> {
+        let stopped = |traffic: &Traffic| traffic.writing.is_empty().then(|| traffic.acks.clone());
+        let Some(acks) = self.traffic.lock().as_ref().and_then(stopped) else { return Ok(()) };
+        let producer = Traffic::connect(self, &acks).await?;
+        if let Some(traffic) = self.traffic.lock().as_mut().filter(|it| it.writing.is_empty()) {
+            traffic.writing.spawn(traffic.auditor.clone().write(producer));
+            self.scene.send_modify(|scene| scene.producing = Some(traffic.auditor.topic.clone()));
+        }
         Ok(())
     }
 
     /// Stops producing. Acknowledged records are still audited.
     pub(super) fn stop_traffic(&self) {
-        self.traffic.lock().iter_mut().for_each(|traffic| traffic.writing.abort_all());
+        self.traffic.lock().iter_mut().for_each(|traffic| traffic.writing = JoinSet::new());
         self.scene.send_modify(|scene| scene.producing = None);
     }
 
@@ -113,17 +175,13 @@ impl Classroom {
         auditor.context("There has been no traffic")?.audit_all().await
     }
 
-    /// Starts a consumer, and gives its client id.
-    pub(super) fn add_reader(
-        &self,
-        topics: &[TopicName],
-        settings: &[(&str, &str)],
-    ) -> anyhow::Result<String> {
+    /// Starts a consumer. Its client id is `C` and the next number.
+    pub(super) fn add_reader(&self, plan: &ReaderPlan) -> anyhow::Result<()> {
         let mut readers = self.readers.lock();
-        let mut settings = properties(settings);
-        let name = settings.remove("client.id").unwrap_or(format!("C{}", readers.len() + 1));
-        readers.push(Reader::start(self, &name, topics, settings)?);
-        Ok(name)
+        ensure!(readers.len() < MOST_READERS, "The demo runs at most {MOST_READERS} consumers");
+        let name = format!("C{}", readers.len() + 1);
+        readers.push(Reader::start(self, &name, plan)?);
+        Ok(())
     }
 
     /// The latest `count` consumers commit and leave.
@@ -136,10 +194,32 @@ impl Classroom {
         join_all(leaving.into_iter().map(Reader::close)).await;
     }
 
-    /// Undoes every fault, and stops all clients.
+    /// Gives a client id these quotas and no others, as `kafka-configs` does.
+    pub(super) async fn set_quotas(&self, client: &str, rates: &Properties) -> anyhow::Result<()> {
+        self.limited_clients.lock().insert(client.to_owned());
+        let entity = ConfigEntity::Client(QuotaName::Named(client.to_owned()));
+        let edit = |config: &mut EntityConfig| {
+            config.clear();
+            config.extend(rates.clone());
+            Ok::<_, Infallible>(())
+        };
+        self.observer.zookeeper()?.edit_config(&entity, edit).await??;
+        if rates.is_empty() {
+            self.limited_clients.lock().remove(client);
+        }
+        Ok(())
+    }
+
+    /// Undoes every fault and every lesson's quota, and stops all clients.
     pub(super) async fn reset(&self) -> anyhow::Result<()> {
+        // A lesson may have been left in the middle of a fault.
+        self.is_lesson_injecting.store(false, Ordering::SeqCst);
         self.stop_traffic();
         self.faults.undo_all().await?;
+        let limited = self.limited_clients.lock().clone();
+        for client in limited {
+            self.set_quotas(&client, &Properties::new()).await?;
+        }
         self.remove_readers(usize::MAX).await;
         Ok(())
     }
@@ -175,6 +255,8 @@ pub struct Tally {
 /// Dropping it ends both the writing and the checking.
 struct Traffic {
     auditor: Arc<Auditor>,
+    acks: String,
+    /// Empty while the traffic is stopped.
     writing: JoinSet<()>,
     _auditing: JoinSet<()>,
 }
@@ -189,6 +271,8 @@ struct Auditor {
 #[derive(Default)]
 struct AuditState {
     tally: Tally,
+    /// The number of the latest record that was sent.
+    sent: u64,
     acked_records: BTreeMap<i32, VecDeque<AckedRecord>>,
 }
 
@@ -202,7 +286,16 @@ struct AckedRecord {
 }
 
 impl Traffic {
-    async fn start(room: &Classroom, topic: &TopicName, acks: &str) -> anyhow::Result<Self> {
+    /// Audits at once, and writes once it is given a producer.
+    fn new(room: &Classroom, topic: &TopicName, acks: &str) -> Self {
+        let (topic, observer, scene) = (topic.clone(), room.observer.clone(), room.scene.clone());
+        let auditor = Arc::new(Auditor { topic, observer, scene, audit_state: Mutex::default() });
+        let mut auditing = JoinSet::new();
+        auditing.spawn(auditor.clone().keep_auditing());
+        Self { auditor, acks: acks.to_owned(), writing: JoinSet::new(), _auditing: auditing }
+    }
+
+    async fn connect(room: &Classroom, acks: &str) -> anyhow::Result<Producer> {
         let config = ProducerConfig::take_from(&mut properties(&[
             ("acks", acks),
             ("partitioner.class", "RoundRobinPartitioner"),
@@ -211,14 +304,7 @@ impl Traffic {
         ]))?;
         let options = ConnectionOptions::new("traffic", REQUEST_TIMEOUT);
         let cluster = Cluster::new(room.observer.layout().bootstrap(), options);
-        let producer = Producer::connect(cluster, config).await?;
-
-        let (topic, observer, scene) = (topic.clone(), room.observer.clone(), room.scene.clone());
-        let auditor = Arc::new(Auditor { topic, observer, scene, audit_state: Mutex::default() });
-        let (mut writing, mut auditing) = (JoinSet::new(), JoinSet::new());
-        writing.spawn(auditor.clone().write(producer));
-        auditing.spawn(auditor.clone().keep_auditing());
-        Ok(Self { auditor, writing, _auditing: auditing })
+        Ok(Producer::connect(cluster, config).await?)
     }
 }
 
@@ -226,18 +312,22 @@ impl Auditor {
     async fn write(self: Arc<Self>, producer: Producer) {
         let (mut pace, mut pending) = (interval(BETWEEN_RECORDS), FuturesUnordered::new());
         pace.set_missed_tick_behavior(MissedTickBehavior::Skip);
-        let mut sends = (1..).map(|number| self.send(&producer, number));
         // Writing to a topic that has been deleted would create it again.
         while self.observer.layout().topics.contains_key(&self.topic) {
             tokio::select! {
-                _ = pace.tick() => pending.extend(sends.next()),
+                _ = pace.tick() => pending.push(self.send(&producer)),
                 Some(()) = pending.next() => {}
             }
         }
         self.scene.send_modify(|scene| scene.producing = None);
     }
 
-    async fn send(&self, producer: &Producer, number: u64) {
+    async fn send(&self, producer: &Producer) {
+        let number = {
+            let mut audit_state = self.audit_state.lock();
+            audit_state.sent += 1;
+            audit_state.sent
+        };
         let value = format!("order {number}");
         let send = async {
             producer.send(ProducerRecord::new(&self.topic, value.as_bytes())).await?.wait().await
@@ -292,7 +382,7 @@ impl Auditor {
             ControlFlow::Continue(())
         });
         scan.await?;
-        self.edit(|AuditState { tally, acked_records }| {
+        self.edit(|AuditState { tally, acked_records, .. }| {
             let acked_records = acked_records.entry(index).or_default().iter_mut();
             for acked in acked_records.filter(|acked| due.contains_key(&acked.number)) {
                 let kept = found.get(&acked.offset) == Some(&acked.number);
@@ -341,9 +431,24 @@ const DEFAULTS: [(&str, &str); 6] = [
     ("allow.auto.create.topics", "false"),
 ];
 
+/// A demo consumer's settings: these, on top of the demo's own.
+pub fn reader_config(settings: Properties) -> anyhow::Result<ConsumerConfig> {
+    let mut settings = properties(&DEFAULTS).into_iter().chain(settings).collect();
+    Ok(ConsumerConfig::take_from(&mut settings)?)
+}
+
+#[derive(Default)]
+pub struct ReaderPlan {
+    pub topics: Vec<TopicName>,
+    pub settings: Properties,
+    /// How long the consumer takes over each record.
+    pub work: Duration,
+}
+
 #[derive(Clone, Default, Serialize)]
 pub struct ReaderView {
-    group: Option<String>,
+    pub group: Option<String>,
+    pub topics: Vec<TopicName>,
     /// `None` while the group rebalances.
     pub partitions: Option<Vec<TopicPartition>>,
     pub records: u64,
@@ -356,20 +461,15 @@ struct Reader {
 }
 
 impl Reader {
-    fn start(
-        room: &Classroom,
-        name: &str,
-        topics: &[TopicName],
-        settings: Properties,
-    ) -> anyhow::Result<Self> {
-        let mut settings = properties(&DEFAULTS).into_iter().chain(settings).collect();
-        let config = ConsumerConfig::take_from(&mut settings)?;
-        let entry = ReaderView { group: config.group_id.clone(), ..ReaderView::default() };
-        let subscription = Subscription::Topics(topics.to_vec());
+    fn start(room: &Classroom, name: &str, plan: &ReaderPlan) -> anyhow::Result<Self> {
+        let config = reader_config(plan.settings.clone())?;
+        let (group, topics) = (config.group_id.clone(), plan.topics.clone());
+        let entry = ReaderView { group, topics, ..ReaderView::default() };
+        let subscription = Subscription::Topics(plan.topics.clone());
         let consumer = Consumer::subscribe(room.observer.client(name), config, subscription)?;
         room.scene.send_modify(|scene| scene.readers.extend([(name.to_owned(), entry)]));
         let (leave, told_to_leave) = oneshot::channel();
-        let reading = read(consumer, name.to_owned(), room.scene.clone(), told_to_leave);
+        let reading = read(consumer, name.to_owned(), plan.work, room.scene.clone(), told_to_leave);
         Ok(Self { leave, task: tokio::spawn(reading) })
     }
 
@@ -382,14 +482,24 @@ impl Reader {
 async fn read(
     mut consumer: Consumer,
     name: String,
+    work: Duration,
     scene: watch::Sender<ClientsView>,
     mut told_to_leave: oneshot::Receiver<()>,
 ) {
     loop {
+        let next = async {
+            let event = consumer.poll().await;
+            if let Ok(Event::Records(fetched)) = &event
+                && !work.is_zero()
+            {
+                sleep(work * fetched.records().count() as u32).await;
+            }
+            event
+        };
         let event = tokio::select! {
             biased;
             _ = &mut told_to_leave => break,
-            event = consumer.poll() => event,
+            event = next => event,
         };
         let Ok(event) = event else {
             sleep(AFTER_AN_ERROR).await;

@@ -20,12 +20,10 @@ mod words;
 use std::time::Duration;
 
 use anyhow::Context;
-#[allow(unused_imports)]
 pub use api::save_page;
 pub use api::{Access, Listener, Login};
 pub use classroom::Classroom;
 pub use observer::{ClusterAddress, Lane, Observer};
-#[allow(unused_imports)]
 pub use pictures::{Picture, RecordPlace};
 use tokio::sync::watch;
 use tokio::time::timeout;

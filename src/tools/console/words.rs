@@ -92,6 +92,11 @@ impl Phrase {
         Self { en: message.to_owned(), zh: errors::in_chinese(message) }
     }
 
+    /// The same text for readers of either language.
+    pub fn verbatim(text: &str) -> Self {
+        Self { en: text.to_owned(), zh: text.to_owned() }
+    }
+
     pub fn text(&self, language: Language) -> &str {
         match language {
             Language::En => &self.en,
@@ -112,7 +117,7 @@ impl Phrase {
     }
 }
 
-fn plain(fact: &Value) -> String {
+pub(super) fn plain(fact: &Value) -> String {
     match fact {
         Value::Null => "–".to_owned(),
         Value::String(text) => text.clone(),
@@ -123,8 +128,11 @@ fn plain(fact: &Value) -> String {
 
 /// Reads an embedded file. It panics on a malformed one, which the unit tests rule out.
 pub fn load<T: DeserializeOwned>(name: &str) -> T {
-    let file = Files::get(&format!("{name}.toml")).expect("the file is embedded");
-    toml::from_slice(&file.data).unwrap_or_else(|error| panic!("words/{name}.toml: {error}"))
+    toml::from_slice(&source(name)).unwrap_or_else(|error| panic!("words/{name}.toml: {error}"))
+}
+
+pub fn source(name: &str) -> Vec<u8> {
+    Files::get(&format!("{name}.toml")).expect("the file is embedded").data.into_owned()
 }
 
 #[cfg(test)]

@@ -5,35 +5,24 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use axum::routing::post;
 use axum::{Json, Router};
-use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, mpsc, watch};
+use serde::Deserialize;
+use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 use zurau_client::admin::Layout;
 use zurau_wire::config::Properties;
 use zurau_wire::ids::TopicName;
 
 use super::Answer;
-use crate::console::lessons::{Lesson, LessonEvent, Prediction};
+use crate::console::classroom::ReaderPlan;
+use crate::console::lessons::{Lesson, LessonProgress, LessonRun, Prediction};
 use crate::console::recording::Weight;
-use crate::console::recording::sources::FAST;
 use crate::console::{Classroom, until, wait_for};
 use crate::demo::FaultRequest;
-
-const MOST_READERS: usize = 9;
 
 pub struct Demo {
     pub classroom: Arc<Classroom>,
     pub progress: watch::Sender<Option<LessonProgress>>,
     lesson_task: Mutex<JoinSet<()>>,
-}
-
-/// The running lesson and its events so far. All browsers see the same one.
-#[derive(Serialize)]
-pub struct LessonProgress {
-    name: &'static str,
-    beats: Vec<LessonEvent>,
-    #[serde(skip)]
-    inputs: mpsc::Sender<Prediction>,
 }
 
 #[derive(Deserialize)]
@@ -57,7 +46,7 @@ enum LessonAction {
     Begin {
         name: String,
     },
-    /// `after` is the number of events that the page has seen, so that a double click counts once.
+    /// `after` is the number of beats that the page has seen, so that a double click counts once.
     Cue {
         prediction: Prediction,
         after: usize,
@@ -69,8 +58,8 @@ type State = axum::extract::State<Arc<Demo>>;
 
 impl Demo {
     pub fn new(classroom: Arc<Classroom>) -> Arc<Self> {
-        let (progress, recording) = (watch::Sender::default(), &classroom.observer.recording);
-        recording.follow("lesson", Weight::Decision, &progress, FAST, |it| serde_json::json!(it));
+        let progress = watch::Sender::<Option<LessonProgress>>::default();
+        classroom.observer.recording.set("lesson", Weight::Decision, &*progress.borrow());
         Arc::new(Self { classroom, progress, lesson_task: Mutex::default() })
     }
 
@@ -90,50 +79,31 @@ impl Demo {
         wait_for("the new topic", seen).await.map(|_| topic)
     }
 
-    fn add_reader(&self, topic: TopicName) -> anyhow::Result<()> {
-        let count = self.classroom.scene.borrow().readers.len();
-        ensure!(count < MOST_READERS, "The page runs at most {MOST_READERS} consumers");
-        self.classroom.add_reader(&[topic], &[]).map(drop)
-    }
-
-    async fn begin(&self, lesson: &'static Lesson) {
+    /// A lesson that is under way is never replaced, for a second browser may not know of it.
+    async fn begin(&self, name: &str) -> anyhow::Result<()> {
+        let own = self.classroom.own_lessons.lock().iter().find(|it| it.name == name).cloned();
+        let lesson = own.or_else(|| Lesson::named(name)).context("There is no such lesson")?;
         let mut lesson_task = self.lesson_task.lock().await;
+        let is_free = self.progress.borrow().as_ref().is_none_or(LessonProgress::is_over);
+        ensure!(is_free, "A lesson is under way; finish or leave it first");
         lesson_task.shutdown().await;
-        let (inputs, input_queue) = mpsc::channel(1);
-        self.progress.send_replace(Some(LessonProgress {
-            name: lesson.name,
-            beats: Vec::new(),
-            inputs,
-        }));
-        let (classroom, progress) = (self.classroom.clone(), self.progress.clone());
-        let tell = move |beat| {
-            progress.send_modify(|progress| {
-                if let Some(progress) = progress {
-                    progress.beats.push(beat);
-                }
-            });
-        };
-        // The result can be dropped, because a failure is also sent as the lesson's last event.
-        lesson_task.spawn(async move { drop(lesson.run(classroom, tell, input_queue).await) });
+        let run = LessonRun::begin(lesson, self.classroom.clone(), self.progress.clone())?;
+        lesson_task.spawn(run.give());
+        Ok(())
     }
 
     async fn end(&self) -> anyhow::Result<()> {
         let mut lesson_task = self.lesson_task.lock().await;
         lesson_task.shutdown().await;
         self.progress.send_replace(None);
+        self.classroom.observer.show(None);
+        self.classroom.observer.recording.set("lesson", Weight::Decision, &*self.progress.borrow());
         self.classroom.reset().await
     }
 
     fn cue(&self, prediction: Prediction, after: usize) {
-        self.progress.send_modify(|progress| {
-            if let Some(LessonProgress { beats, inputs, .. }) = progress
-                && beats.len() == after
-                && beats.last().is_some_and(LessonEvent::awaits_input)
-                && inputs.try_send(prediction).is_ok()
-            {
-                beats.push(LessonEvent::Cued { prediction });
-            }
-        });
+        let cue = |progress: &mut LessonProgress| progress.cue(prediction, after);
+        self.progress.send_modify(|progress| progress.iter_mut().for_each(cue));
     }
 }
 
@@ -149,20 +119,31 @@ async fn clients(demo: State, Json(action): Json<Clients>) -> Answer<()> {
                 Some(topic) => topic,
                 None => demo.first_topic().await?,
             };
-            classroom.start_traffic(&topic, if acks_all { "all" } else { "1" }).await?;
+            let acks = if acks_all { "all" } else { "1" };
+            if classroom.has_traffic(&topic, acks) {
+                classroom.resume_traffic().await?;
+            } else {
+                classroom.note_change_by_hand();
+                classroom.start_traffic(&topic, acks).await?;
+            }
         }
+        // This does not disturb a lesson, which lets its traffic go on when it needs to.
         Clients::StopTraffic => classroom.stop_traffic(),
-        Clients::AddReader { topic } => demo.add_reader(topic)?,
-        Clients::RemoveReader => classroom.remove_readers(1).await,
+        Clients::AddReader { topic } => {
+            classroom.add_reader(&ReaderPlan { topics: vec![topic], ..ReaderPlan::default() })?;
+            classroom.note_change_by_hand();
+        }
+        Clients::RemoveReader => {
+            classroom.note_change_by_hand();
+            classroom.remove_readers(1).await;
+        }
     }
     Ok(())
 }
 
 async fn lesson(demo: State, Json(action): Json<LessonAction>) -> Answer<()> {
     match action {
-        LessonAction::Begin { name } => {
-            demo.begin(Lesson::named(&name).context("There is no such lesson")?).await;
-        }
+        LessonAction::Begin { name } => demo.begin(&name).await?,
         LessonAction::Cue { prediction, after } => demo.cue(prediction, after),
         LessonAction::End => demo.end().await?,
     }

@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use rust_embed::RustEmbed;
 use serde_json::{Value, json};
 
-use crate::console::lessons::LESSONS;
+use crate::console::lessons::Lesson;
 use crate::console::{Phrase, words};
 
 #[derive(RustEmbed)]
@@ -34,11 +34,7 @@ pub async fn words() -> Json<Value> {
 }
 
 pub fn vocabulary() -> Value {
-    let lessons = LESSONS.iter().map(|lesson| {
-        let words = lesson.words();
-        let steps: Vec<_> = words.steps.iter().map(|step| &step.title).collect();
-        json!({"name": lesson.name, "title": words.title, "summary": words.summary, "steps": steps})
-    });
+    let lessons = Lesson::built_in().iter().map(|lesson| lesson.card());
     json!({"phrases": phrases(), "lessons": lessons.collect::<Vec<_>>()})
 }
 

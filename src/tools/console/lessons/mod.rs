@@ -1,155 +1,147 @@
-//! The lessons: scripts of real actions and observations, for the page and the terminal.
+//! The lessons: files of text, questions, actions and checks, given in the page or in a terminal.
 //!
-//! A lesson's actions are a file here, and its text is the file of the same name in
-//! `words/lessons/`. It reports to a [`LessonRun`], which sends [`LessonEvent`]s to the page or the
-//! terminal.
+//! [`file`] reads a lesson and finds its mistakes before anything starts. Each action is one word of
+//! the [`vocabulary`], and works on a [`stage`]. A [`run`] goes through the steps, and adds what
+//! happens to the [`progress`], which the page or the [`terminal`] shows. The built-in lessons are
+//! the files in `words/lessons/`.
 
-mod actions;
-mod controller_failover;
-mod delivery;
-mod isr;
-mod lost_disk;
-mod partitioning;
-mod quota;
-mod rebalance;
+mod condition;
+mod fields;
+mod file;
+mod instruction;
+mod names;
+mod progress;
 mod run;
-mod split_brain;
-mod storage;
+mod stage;
 mod terminal;
-mod unclean_election;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
 
-use futures_util::future::BoxFuture;
-use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
-use zurau_wire::ids::TopicPartition;
+use anyhow::{Context, anyhow, ensure};
+use itertools::Itertools;
+use serde_json::{Value, json};
 
-use self::run::LessonRun;
-pub use self::terminal::present;
-use super::{Classroom, Phrase, words};
+use self::instruction::Instruction;
+pub use self::progress::{LessonProgress, Prediction};
+pub(super) use self::run::LessonRun;
+pub use self::terminal::{Pace, present};
+use self::vocabulary::Show;
+use super::{Phrase, words};
 
-pub struct Lesson {
-    pub name: &'static str,
-    teach: for<'a> fn(&'a mut LessonRun) -> BoxFuture<'a, anyhow::Result<()>>,
-}
-
-pub const LESSONS: [Lesson; 10] = [
-    Lesson { name: "controller-failover", teach: |it| Box::pin(controller_failover::teach(it)) },
-    Lesson { name: "split-brain", teach: |it| Box::pin(split_brain::teach(it)) },
-    Lesson { name: "isr", teach: |it| Box::pin(isr::teach(it)) },
-    Lesson { name: "unclean-election", teach: |it| Box::pin(unclean_election::teach(it)) },
-    Lesson { name: "lost-disk", teach: |it| Box::pin(lost_disk::teach(it)) },
-    Lesson { name: "delivery", teach: |it| Box::pin(delivery::teach(it)) },
-    Lesson { name: "partitioning", teach: |it| Box::pin(partitioning::teach(it)) },
-    Lesson { name: "rebalance", teach: |it| Box::pin(rebalance::teach(it)) },
-    Lesson { name: "storage", teach: |it| Box::pin(storage::teach(it)) },
-    Lesson { name: "quota", teach: |it| Box::pin(quota::teach(it)) },
+/// In the order in which a course would take them.
+pub const BUILT_IN: &[&str] = &[
+    "partitioning",
+    "batching",
+    "storage",
+    "retention",
+    "isr",
+    "controller-failover",
+    "split-brain",
+    "unclean-election",
+    "lost-disk",
+    "delivery",
+    "rebalance",
+    "offsets",
+    "lag",
+    "quota",
 ];
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct LessonWords {
+const LARGEST_FILE: usize = 256 << 10;
+
+static LESSONS: LazyLock<Vec<Arc<Lesson>>> = LazyLock::new(|| {
+    let read = |name: &&str| match file::read(name, &Lesson::source(name)) {
+        Ok(lesson) => Arc::new(lesson),
+        Err(mistake) => panic!("words/lessons/{name}.toml: {mistake:?}"),
+    };
+    BUILT_IN.iter().map(read).collect()
+});
+
+pub struct Lesson {
+    pub name: String,
     pub title: Phrase,
     pub summary: Phrase,
-    pub steps: Vec<StepWords>,
-    findings: BTreeMap<String, Phrase>,
+    /// Whether it needs three ZooKeeper servers.
+    pub needs_ensemble: bool,
+    steps: Vec<Step>,
+    recap: Vec<Phrase>,
+    discussion: Vec<Phrase>,
+    /// The file's names for its topics and groups.
+    own_names: Vec<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct StepWords {
-    name: String,
-    pub title: Phrase,
+struct Step {
+    title: Phrase,
     /// What is about to happen.
     about: Phrase,
-    question: Phrase,
+    question: Option<Question>,
+    why: Option<Phrase>,
+    /// Where zurau differs from Kafka in what the step shows.
+    differs: Option<Phrase>,
+    picture: Option<Show>,
+    /// These run before the step is shown, and `actions` once the class has made its prediction.
+    preparations: Vec<Instruction>,
+    actions: Vec<Instruction>,
+}
+
+struct Question {
+    text: Phrase,
     choices: Vec<Phrase>,
     /// The correct choice, counted from 1.
     answer: usize,
-    why: Phrase,
-}
-
-/// What a running lesson reports to the page or the terminal.
-#[derive(Serialize)]
-#[serde(tag = "beat", rename_all = "snake_case")]
-pub enum LessonEvent {
-    /// Awaits a prediction.
-    Step {
-        number: usize,
-        of: usize,
-        title: Phrase,
-        about: Phrase,
-        question: Phrase,
-        choices: Vec<Phrase>,
-    },
-    /// The user's input, which the console records so that every browser shows it.
-    Cued {
-        prediction: Prediction,
-    },
-    /// The partition that the page should show.
-    Focus {
-        partition: TopicPartition,
-    },
-    /// A measurement. If it tests a claim, `held` says whether the claim was true.
-    Finding {
-        text: Phrase,
-        held: Option<bool>,
-    },
-    /// Told only once all of a step's claims have held.
-    Answer {
-        choice: usize,
-        why: Phrase,
-    },
-    /// Waits for the user before the next step.
-    Pause,
-    End {
-        failure: Option<String>,
-    },
-}
-
-/// The choice that the user predicts, counted from 1. `None` continues without a prediction.
-pub type Prediction = Option<usize>;
-
-impl LessonEvent {
-    pub fn awaits_input(&self) -> bool {
-        matches!(self, Self::Step { .. } | Self::Pause)
-    }
 }
 
 impl Lesson {
-    pub fn named(name: &str) -> Option<&'static Self> {
-        LESSONS.iter().find(|lesson| lesson.name == name)
+    pub fn built_in() -> &'static [Arc<Self>] {
+        &LESSONS
     }
 
-    pub fn words(&self) -> LessonWords {
-        words::load(&format!("lessons/{}", self.name))
+    pub fn named(name: &str) -> Option<Arc<Self>> {
+        LESSONS.iter().find(|lesson| lesson.name == name).cloned()
     }
 
-    /// Runs the lesson, after undoing all faults. Fails as soon as a claim does not hold.
-    pub(super) async fn run(
-        &self,
-        room: Arc<Classroom>,
-        tell: impl Fn(LessonEvent) + Send + Sync + 'static,
-        inputs: mpsc::Receiver<Prediction>,
-    ) -> anyhow::Result<()> {
-        let mut run = LessonRun::new(room, self.words(), Box::new(tell), inputs);
-        let outcome = (self.teach)(&mut run).await;
-        run.room.observer.settle().await;
-        run.end(&outcome);
-        outcome
+    /// The file of a lesson in [`BUILT_IN`].
+    pub fn source(name: &str) -> Vec<u8> {
+        words::source(&format!("lessons/{name}"))
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    /// Reads a teacher's own lesson, which is named after its file.
+    pub fn from_file(path: &Path) -> anyhow::Result<Arc<Self>> {
+        let (mut bytes, path_text) = (Vec::new(), path.display());
+        File::open(path)
+            .and_then(|file| file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("Cannot read {path_text}"))?;
+        let most = LARGEST_FILE >> 10;
+        ensure!(bytes.len() <= LARGEST_FILE, "{path_text} is over {most} KiB, a lesson's limit");
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let lesson = file::read(&format!("{stem}.toml"), &bytes).map_err(|mistake| {
+            let line = mistake.line;
+            anyhow!(mistake.message).context(format!("{path_text}, line {line}"))
+        });
+        lesson.map(Arc::new)
+    }
 
-    #[test]
-    fn every_lesson_has_its_words_in_both_languages_and_an_answer_among_its_choices() {
-        for step in LESSONS.iter().flat_map(|lesson| lesson.words().steps) {
-            assert!((1..=step.choices.len()).contains(&step.answer), "{}", step.name);
+    pub fn from_files(paths: &[PathBuf]) -> anyhow::Result<Vec<Arc<Self>>> {
+        let lessons: Vec<_> = paths.iter().map(|path| Self::from_file(path)).try_collect()?;
+        match lessons.iter().map(|lesson| &lesson.name).duplicates().next() {
+            Some(name) => Err(anyhow!("Two lesson files are named {name}; rename one")),
+            None => Ok(lessons),
         }
+    }
+
+    /// What the page's list says of it.
+    pub fn card(&self) -> Value {
+        json!({
+            "name": self.name,
+            "title": self.title,
+            "summary": self.summary,
+            "steps": self.steps.len(),
+            "needs_ensemble": self.needs_ensemble,
+        })
     }
 }

@@ -1,110 +1,213 @@
-//! One run of a lesson. It reports steps, findings and claims, and looks up their text by name.
+//! One run of a lesson: its steps in order, each waiting for the teacher for as long as it takes.
+//!
+//! A step's claims are true only of the cluster that the earlier steps left. So after a step has
+//! failed, or the teacher has broken something by hand, the run mends the cluster and plays the
+//! earlier steps again, silently and on new topics.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, ensure};
-use serde_json::Value;
-use tokio::sync::mpsc;
-use zurau_wire::ids::TopicPartition;
+use anyhow::{Result, anyhow, ensure};
+use tokio::sync::{oneshot, watch};
 
-use super::{LessonEvent, LessonWords, Prediction};
-use crate::console::{Classroom, Language, Phrase};
+use super::progress::{Beat, LessonProgress, Prediction};
+use super::stage::Stage;
+use super::vocabulary::Action;
+use super::{Lesson, Step};
+use crate::console::recording::Weight;
+use crate::console::{Classroom, Phrase, until};
+
+/// The votes of a class belong to a step's id, so no two steps of a demo have the same one.
+static NEXT_STEP_ID: AtomicU64 = AtomicU64::new(1);
 
 pub struct LessonRun {
+    lesson: Arc<Lesson>,
+    audience: Audience,
+}
+
+/// Those who follow a lesson: its page or terminal, and the recording.
+#[derive(Clone)]
+pub struct Audience {
     pub room: Arc<Classroom>,
-    words: LessonWords,
-    /// The values for placeholders, which all later phrases may use.
-    known: Value,
-    steps_begun: usize,
-    /// The timeline's revision when the current step began to act.
-    pub since: u64,
-    tell: Box<dyn Fn(LessonEvent) + Send + Sync>,
-    inputs: mpsc::Receiver<Prediction>,
+    progress: watch::Sender<Option<LessonProgress>>,
+}
+
+/// One step's attempts share these.
+struct Turn<'a> {
+    id: u64,
+    index: usize,
+    step: &'a Step,
+    /// The teacher's cue, which is asked for only once.
+    cue: Option<Prediction>,
 }
 
 impl LessonRun {
-    pub fn new(
+    /// Puts the lesson into `progress`, unless this cluster is too small for it.
+    pub fn begin(
+        lesson: Arc<Lesson>,
         room: Arc<Classroom>,
-        words: LessonWords,
-        tell: Box<dyn Fn(LessonEvent) + Send + Sync>,
-        inputs: mpsc::Receiver<Prediction>,
-    ) -> Self {
-        Self { room, words, known: Value::Null, steps_begun: 0, since: 0, tell, inputs }
+        progress: watch::Sender<Option<LessonProgress>>,
+    ) -> Result<Self> {
+        let brokers = room.brokers().len();
+        ensure!(brokers >= 3, "Lessons need three brokers, and this demo has {brokers}");
+        ensure!(
+            !lesson.needs_ensemble || room.faults.zookeeper_servers.borrow().len() >= 3,
+            "This lesson needs three ZooKeeper servers; start the demo with --ensemble"
+        );
+        room.observer.show(None);
+        room.observer.recording.restart();
+        progress.send_replace(Some(LessonProgress::new(&lesson)));
+        Ok(Self { lesson, audience: Audience { room, progress } })
     }
 
-    /// Adds values for the placeholders of all later phrases.
-    pub fn add_facts(&mut self, facts: Value) {
-        self.known = self.with(facts);
-    }
-
-    /// Ends the last step, announces the next, and waits for the prediction.
-    pub async fn step(&mut self, name: &str) -> anyhow::Result<()> {
-        self.room.observer.settle().await;
-        if self.answer() {
-            self.ask(LessonEvent::Pause).await?;
+    /// Returns once every claim has held. A step that fails waits to be tried again.
+    pub async fn give(self) {
+        let mut stage = None;
+        for (index, step) in self.lesson.steps.iter().enumerate() {
+            let id = NEXT_STEP_ID.fetch_add(1, Ordering::Relaxed);
+            let mut turn = Turn { id, index, step, cue: None };
+            stage = loop {
+                match self.attempt(&mut turn, stage.take()).await {
+                    Ok(stage) => break Some(stage),
+                    Err(why) => {
+                        let failure = Phrase::of_error(&format!("{why:#}"));
+                        self.audience.ask(Beat::Failed { failure }).await;
+                        self.audience.tell(Beat::Retry);
+                    }
+                }
+            };
+            self.audience.ask(Beat::Pause).await;
         }
-        let step = &self.words.steps[self.steps_begun];
-        assert_eq!(step.name, name, "the words list the steps in the order of the actions");
-        self.steps_begun += 1;
-        let beat = LessonEvent::Step {
-            number: self.steps_begun,
-            of: self.words.steps.len(),
-            title: step.title.clone(),
-            about: step.about.fill(&self.known),
-            question: step.question.fill(&self.known),
-            choices: step.choices.iter().map(|choice| choice.fill(&self.known)).collect(),
+        let names = stage.expect("a lesson has a step").scope();
+        let fill = |phrases: &[Phrase]| phrases.iter().map(|it| it.fill(&names)).collect();
+        let (points, discussion) = (fill(&self.lesson.recap), fill(&self.lesson.discussion));
+        self.audience.room.stop_traffic();
+        self.audience.tell(Beat::Recap { points, discussion });
+    }
+
+    /// Takes a step from its preparations to its answer, on the stage that the last one left.
+    async fn attempt(&self, turn: &mut Turn<'_>, mut left: Option<Stage>) -> Result<Stage> {
+        let (audience, step) = (&self.audience, turn.step);
+        let stage = loop {
+            let left = left.take().filter(|stage| !stage.is_disturbed());
+            let again = left.is_none() && (turn.index > 0 || turn.cue.is_some());
+            audience.tell(Beat::Prepare { number: turn.index + 1, again });
+            let stage = match left {
+                Some(stage) => stage,
+                None => self.replay(&self.lesson.steps[..turn.index]).await?,
+            };
+            undisturbed(&stage, prepare(step, &stage)).await?;
+            let announcement = turn.announcement(&stage, self.lesson.steps.len());
+            let prediction = match turn.cue {
+                Some(prediction) => {
+                    audience.tell(announcement);
+                    prediction
+                }
+                None => audience.ask(announcement).await,
+            };
+            turn.cue = Some(prediction);
+            audience.tell(Beat::Cued { prediction });
+            if !stage.is_disturbed() {
+                break stage;
+            }
         };
-        self.ask(beat).await?;
-        self.since = self.room.observer.timeline.borrow().revision();
-        Ok(())
+        let outcome = undisturbed(&stage, act(step, &stage)).await;
+        audience.room.observer.settle().await;
+        outcome?;
+        let names = stage.scope();
+        let fill = |phrase: &Option<Phrase>| phrase.as_ref().map(|it| it.fill(&names));
+        let choice = step.question.as_ref().map(|question| question.answer);
+        audience.tell(Beat::Answer { choice, why: fill(&step.why), differs: fill(&step.differs) });
+        Ok(stage)
     }
 
-    pub fn focus(&self, partition: &TopicPartition) {
-        self.room.observer.choose(partition);
-        (self.tell)(LessonEvent::Focus { partition: partition.clone() });
-    }
-
-    /// Reports a measurement.
-    pub fn note(&self, finding: &str, facts: Value) {
-        (self.tell)(LessonEvent::Finding { text: self.word(finding, facts), held: None });
-    }
-
-    /// Reports a measurement, and fails the lesson unless `held` is true.
-    pub fn claim(&self, finding: &str, held: bool, facts: Value) -> anyhow::Result<()> {
-        let text = self.word(finding, facts);
-        (self.tell)(LessonEvent::Finding { text: text.clone(), held: Some(held) });
-        ensure!(held, "This is not what the lesson claims: {}", text.text(Language::En));
-        Ok(())
-    }
-
-    pub fn end(&self, outcome: &anyhow::Result<()>) {
-        if outcome.is_ok() {
-            assert_eq!(self.steps_begun, self.words.steps.len(), "every step has its actions");
-            self.answer();
+    /// A mended cluster, on which these steps have been played.
+    async fn replay(&self, steps: &[Step]) -> Result<Stage> {
+        let stage = Stage::set(self.audience.clone(), &self.lesson.own_names).await?;
+        stage.state.lock().is_silent = true;
+        for step in steps {
+            undisturbed(&stage, prepare(step, &stage)).await?;
+            undisturbed(&stage, act(step, &stage)).await?;
         }
-        (self.tell)(LessonEvent::End {
-            failure: outcome.as_ref().err().map(|why| format!("{why:#}")),
+        stage.state.lock().is_silent = false;
+        Ok(stage)
+    }
+}
+
+impl Turn<'_> {
+    fn announcement(&self, stage: &Stage, of: usize) -> Beat {
+        let (names, Step { title, about, question, .. }) = (stage.scope(), self.step);
+        let choices = question.iter().flat_map(|question| &question.choices);
+        Beat::Step {
+            id: self.id,
+            number: self.index + 1,
+            of,
+            title: title.fill(&names),
+            about: about.fill(&names),
+            question: question.as_ref().map(|question| question.text.fill(&names)),
+            choices: choices.map(|choice| choice.fill(&names)).collect(),
+        }
+    }
+}
+
+async fn prepare(step: &Step, stage: &Stage) -> Result<()> {
+    stage.start_clock();
+    for instruction in &step.preparations {
+        instruction.perform(stage).await?;
+    }
+    match &step.picture {
+        Some(picture) => picture.run(stage).await.map(drop)?,
+        None => stage.show_latest_topic(),
+    }
+    Ok(())
+}
+
+async fn act(step: &Step, stage: &Stage) -> Result<()> {
+    stage.resume_traffic().await?;
+    stage.start_clock();
+    for instruction in &step.actions {
+        instruction.perform(stage).await?;
+    }
+    Ok(())
+}
+
+/// What is measured while somebody else breaks the cluster would not show what the step says.
+async fn undisturbed(stage: &Stage, work: impl Future<Output = Result<()>>) -> Result<()> {
+    let changes = &stage.room.changes_by_hand;
+    let disturbed = until(changes, |&count| (count != stage.changes_by_hand).then_some(()));
+    tokio::select! {
+        biased;
+        () = disturbed => Err(anyhow!("The cluster was changed by hand in the middle of the step")),
+        outcome = work => outcome,
+    }
+}
+
+impl Audience {
+    pub fn tell(&self, beat: Beat) {
+        self.add(beat, None);
+    }
+
+    /// Tells a beat, and waits for the teacher's cue.
+    async fn ask(&self, beat: Beat) -> Prediction {
+        let (awaited, cue) = oneshot::channel();
+        self.add(beat, Some(awaited));
+        match cue.await {
+            Ok(prediction) => prediction,
+            // The lesson has been left, and this run is about to be dropped.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    fn add(&self, beat: Beat, awaited: Option<oneshot::Sender<Prediction>>) {
+        if let Beat::Show { picture } = &beat {
+            self.room.observer.show(Some(picture));
+        }
+        self.progress.send_modify(|progress| {
+            if let Some(progress) = progress {
+                progress.beats.push(beat);
+                progress.awaited = awaited;
+            }
+            self.room.observer.recording.set("lesson", Weight::Decision, progress);
         });
-    }
-
-    /// Answers the current step's question, if a step has begun.
-    fn answer(&self) -> bool {
-        let Some(step) = self.words.steps[..self.steps_begun].last() else { return false };
-        (self.tell)(LessonEvent::Answer { choice: step.answer, why: step.why.fill(&self.known) });
-        true
-    }
-
-    async fn ask(&mut self, beat: LessonEvent) -> anyhow::Result<()> {
-        (self.tell)(beat);
-        self.inputs.recv().await.map(drop).context("The lesson was broken off")
-    }
-
-    fn word(&self, finding: &str, facts: Value) -> Phrase {
-        self.words.findings[finding].fill(&self.with(facts))
-    }
-
-    fn with(&self, facts: Value) -> Value {
-        let both = [&self.known, &facts].into_iter().filter_map(Value::as_object).flatten();
-        both.map(|(name, fact)| (name.clone(), fact.clone())).collect()
     }
 }

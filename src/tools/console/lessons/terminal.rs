@@ -2,112 +2,185 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
+use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin, stdin};
-use tokio::sync::mpsc;
+use tokio::sync::watch;
+use tokio::time::sleep;
 
-use super::{Lesson, LessonEvent, Prediction};
-use crate::console::{Classroom, Language, Phrase, words};
+use super::progress::Beat;
+use super::{Lesson, LessonProgress, LessonRun, Prediction};
+use crate::console::{Classroom, Language, Phrase, until, words};
 
 #[derive(Deserialize)]
 struct Words {
     step: Phrase,
     prompt: Phrase,
+    go_on: Phrase,
     right: Phrase,
     wrong: Phrase,
     answer: Phrase,
+    differs: Phrase,
+    retry: Phrase,
+    again: Phrase,
+    recap: Phrase,
+    discussion: Phrase,
     passed: Phrase,
+}
+
+/// What lets a step go on.
+#[derive(Clone, Copy)]
+pub enum Pace {
+    Keyboard,
+    /// Nothing is asked, and each step acts after this pause.
+    Timed(Duration),
 }
 
 struct Terminal {
     words: Words,
     language: Language,
-    /// `None` asks nothing.
-    keyboard: Option<Lines<BufReader<Stdin>>>,
+    pace: Pace,
+    keyboard: Lines<BufReader<Stdin>>,
     prediction: Prediction,
 }
 
-/// Runs a lesson in the terminal. With `auto` it asks for no predictions.
+/// Runs a lesson in the terminal. It fails if a step does, and is not tried again.
 pub async fn present(
-    lesson: &Lesson,
+    lesson: Arc<Lesson>,
     room: Arc<Classroom>,
     language: Language,
-    auto: bool,
-) -> anyhow::Result<()> {
-    let keyboard = (!auto).then(|| BufReader::new(stdin()).lines());
-    let words = words::load("terminal");
-    let mut terminal = Terminal { words, language, keyboard, prediction: None };
-    let heading = lesson.words();
-    terminal.say("", &heading.title)?;
-    terminal.say("", &heading.summary)?;
+    pace: Pace,
+) -> Result<()> {
+    let (words, keyboard) = (words::load("terminal"), BufReader::new(stdin()).lines());
+    let mut terminal = Terminal { words, language, pace, keyboard, prediction: None };
+    terminal.say("", &lesson.title)?;
+    terminal.say("", &lesson.summary)?;
 
-    let ((beats, mut heard), (inputs, input_queue)) = (mpsc::unbounded_channel(), mpsc::channel(1));
-    let giving =
-        async { Ok(lesson.run(room, move |beat| drop(beats.send(beat)), input_queue).await) };
-    let showing = async {
-        while let Some(beat) = heard.recv().await {
-            terminal.show(&beat).await?;
-            if beat.awaits_input() {
-                let _ = inputs.send(terminal.prediction).await;
-            }
-        }
-        io::Result::Ok(())
+    let progress = watch::Sender::<Option<LessonProgress>>::default();
+    let run = LessonRun::begin(lesson, room, progress.clone())?;
+    let giving = async {
+        run.give().await;
+        anyhow::Ok(())
     };
-    tokio::try_join!(giving, showing)?.0
+    tokio::try_join!(giving, terminal.follow(&progress)).map(drop)
 }
 
 impl Terminal {
-    async fn show(&mut self, beat: &LessonEvent) -> io::Result<()> {
-        match beat {
-            LessonEvent::Step { number, of, title, about, question, choices } => {
-                let step = self.words.step.fill(&json!({"number": number, "of": of}));
-                self.say(&format!("\n{}", step.text(self.language)), title)?;
-                self.say("  ", about)?;
-                self.say("\n  ", question)?;
-                for (number, choice) in (1..).zip(choices) {
-                    self.say(&format!("    {number}) "), choice)?;
+    async fn follow(&mut self, progress: &watch::Sender<Option<LessonProgress>>) -> Result<()> {
+        let mut shown = 0;
+        loop {
+            let next = until(progress, |progress| {
+                let LessonProgress { beats, awaited, .. } = progress.as_ref()?;
+                Some((beats.get(shown)?.clone(), awaited.is_some() && beats.len() == shown + 1))
+            });
+            let (beat, is_awaited) = next.await;
+            shown += 1;
+            self.show(&beat)?;
+            match &beat {
+                Beat::Recap { .. } => return Ok(()),
+                Beat::Step { choices, .. } if is_awaited => {
+                    self.prediction = self.ask(choices.len()).await?;
+                    writeln!(io::stdout())?;
                 }
-                self.prediction = self.ask(choices.len()).await?;
-                writeln!(io::stdout())
+                Beat::Failed { failure } => self.offer_retry(failure).await?,
+                _ => {}
             }
-            LessonEvent::Finding { text, held: None } => self.say("  · ", text),
-            LessonEvent::Finding { text, held: Some(true) } => self.say("  ✓ ", text),
-            LessonEvent::Finding { text, held: Some(false) } => self.say("  ✗ ", text),
-            LessonEvent::Answer { choice, why } => {
-                let error_name = match self.prediction {
-                    None => &self.words.answer,
-                    Some(prediction) if prediction == *choice => &self.words.right,
-                    Some(_) => &self.words.wrong,
-                };
-                let error_name = error_name.fill(&json!({"choice": choice}));
-                self.say(&format!("\n  {}", error_name.text(self.language)), why)
+            if is_awaited {
+                let cue = |progress: &mut LessonProgress| progress.cue(self.prediction, shown);
+                progress.send_modify(|progress| progress.iter_mut().for_each(cue));
             }
-            LessonEvent::End { failure: None } => self.say("\n", &self.words.passed),
-            LessonEvent::End { .. }
-            | LessonEvent::Cued { .. }
-            | LessonEvent::Focus { .. }
-            | LessonEvent::Pause => Ok(()),
+        }
+    }
+
+    fn show(&self, beat: &Beat) -> io::Result<()> {
+        let (words, language) = (&self.words, self.language);
+        match beat {
+            Beat::Prepare { again: true, .. } => self.say("\n  ", &words.again),
+            Beat::Step { number, of, title, about, question, choices, .. } => {
+                let step = words.step.fill(&json!({"number": number, "of": of}));
+                self.say(&format!("\n{}", step.text(language)), title)?;
+                self.say("  ", about)?;
+                question.iter().try_for_each(|question| self.say("\n  ", question))?;
+                (1..).zip(choices).try_for_each(|(nth, it)| self.say(&format!("    {nth}) "), it))
+            }
+            Beat::Finding { text, held: None } => self.say("  · ", text),
+            Beat::Finding { text, held: Some(true) } => self.say("  ✓ ", text),
+            Beat::Finding { text, held: Some(false) } => self.say("  ✗ ", text),
+            Beat::Answer { choice, why, differs } => {
+                let verdict = choice.map(|choice| {
+                    let verdict = match self.prediction {
+                        None => &words.answer,
+                        Some(prediction) if prediction == choice => &words.right,
+                        Some(_) => &words.wrong,
+                    };
+                    verdict.fill(&json!({"choice": choice}))
+                });
+                let verdict = verdict.as_ref().map_or("", |verdict| verdict.text(language));
+                self.say(&format!("\n  {verdict}"), why.as_ref().unwrap_or(&Phrase::verbatim("")))?;
+                let lead = format!("  {}", words.differs.text(language));
+                differs.iter().try_for_each(|differs| self.say(&lead, differs))
+            }
+            Beat::Recap { points, discussion } => {
+                for (heading, items) in [(&words.recap, points), (&words.discussion, discussion)] {
+                    items.first().map(|_| self.say("\n", heading)).transpose()?;
+                    items.iter().try_for_each(|item| self.say("  - ", item))?;
+                }
+                self.say("\n", &words.passed)
+            }
+            Beat::Prepare { .. }
+            | Beat::Show { .. }
+            | Beat::Cued { .. }
+            | Beat::Pause
+            | Beat::Failed { .. }
+            | Beat::Retry => Ok(()),
         }
     }
 
     /// An empty line, or the end of the input, predicts nothing.
     async fn ask(&mut self, choices: usize) -> io::Result<Prediction> {
-        let prompt = self.words.prompt.fill(&json!({"choices": choices}));
-        while let Some(keyboard) = &mut self.keyboard {
-            write!(io::stdout(), "  {}", prompt.text(self.language))?;
-            io::stdout().flush()?;
-            let line = keyboard.next_line().await?.unwrap_or_default();
+        if let Pace::Timed(pause) = self.pace {
+            sleep(pause).await;
+            return Ok(None);
+        }
+        let prompt = if choices == 0 { &self.words.go_on } else { &self.words.prompt };
+        let prompt = prompt.fill(&json!({"choices": choices}));
+        loop {
+            let line = self.read_line(&prompt).await?.unwrap_or_default();
             let choice = line.trim().parse().ok().filter(|it| (1..=choices).contains(it));
-            if choice.is_some() || line.trim().is_empty() {
+            if choice.is_some() || choices == 0 || line.trim().is_empty() {
                 return Ok(choice);
             }
         }
-        Ok(None)
+    }
+
+    /// Fails with the step's failure, unless the reader wants another attempt.
+    async fn offer_retry(&mut self, failure: &Phrase) -> Result<()> {
+        if let Pace::Keyboard = self.pace {
+            self.say("\n  ", failure)?;
+            let line = self.read_line(&self.words.retry.clone()).await?.unwrap_or_default();
+            if line.trim().eq_ignore_ascii_case("r") {
+                return Ok(());
+            }
+        }
+        bail!(printable(failure.text(Language::En)))
+    }
+
+    async fn read_line(&mut self, prompt: &Phrase) -> io::Result<Option<String>> {
+        write!(io::stdout(), "  {}", prompt.text(self.language))?;
+        io::stdout().flush()?;
+        self.keyboard.next_line().await
     }
 
     fn say(&self, lead: &str, phrase: &Phrase) -> io::Result<()> {
-        writeln!(io::stdout(), "{lead}{}", phrase.text(self.language).replace('`', ""))
+        let text = printable(phrase.text(self.language)).replace('`', "");
+        writeln!(io::stdout(), "{lead}{text}")
     }
+}
+
+/// A finding may quote records that others have written, which must not command the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
 }

@@ -41,10 +41,10 @@ pub use zurau_wire::trace::{Kind as MessageKind, Party};
 use zurau_zk::Zookeeper;
 
 pub use self::groups::Groups;
-pub use self::layout::{Layout, PartitionLayout};
+pub use self::layout::Layout;
 pub use self::messages::{Message, Messages};
 pub use self::probe::{BrokerClient, ClusterStats};
-pub use self::replica::{Payload, RecordView, ReplicaView};
+pub use self::replica::{Payload, RecordView};
 pub use self::sequencer::Item;
 use self::sequencer::Sequencer;
 pub use self::timeline::{Event, Lane, Timeline};

@@ -22,6 +22,7 @@ export const state = {
   zookeepers: [],
   scene: { readers: {} },
   lesson: null,
+  own_lessons: [],
   /** The replicas and the groups' commits of the partitions that are polled, by key. */
   replica: {},
   commits: {},

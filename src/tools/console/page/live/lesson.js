@@ -1,50 +1,78 @@
 // The lesson that is being given: the current step, from its question to its answer.
 
-import { act } from "../core/api.js";
+import { act, post } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { mayBreak, state } from "../core/state.js";
-import { marked, said, t, words } from "../core/words.js";
+import { marked, said, t } from "../core/words.js";
 import { button, hint, panel, problem } from "../widgets/basics.js";
+import { ask } from "../widgets/dialog.js";
 
 const prose = (phrase) => marked(said(phrase));
+const end = { action: "end" };
+
+export const isOver = (lesson) => lesson.beats.at(-1)?.beat === "recap";
 
 export function lesson() {
-  const { name, beats } = state.lesson;
-  const { title, steps } = words.lessons.find((it) => it.name === name);
-  const start = beats.findLastIndex((it) => it.beat === "step");
+  const { title, steps, beats } = state.lesson;
+  const start = beats.findLastIndex((it) => it.beat === "prepare");
   const current = beats.slice(Math.max(0, start));
-  const of = (kind) => current.find((it) => it.beat === kind);
-  const [step, end] = [of("step"), of("end")];
+  const last = beats.at(-1) ?? { beat: "prepare" };
+  const number = beats[start]?.number ?? 1;
   const cue = (prediction) => () =>
     act("demo/lesson", { action: "cue", prediction, after: beats.length });
-  const leave = () => act("demo/lesson", { action: "end" });
-  const progress = steps.map((_, index) => h("i", { class: index < step?.number && "done" }));
-  const awaited = beats.at(-1)?.beat;
+  const progress = Array.from({ length: steps }, (_, index) =>
+    h("i", { class: index < number && "done" }),
+  );
+  const isAsking = last.beat === "step";
+  const isRecap = last.beat === "recap";
   return panel(
-    said(title),
+    prose(title),
     {
       class: "lesson",
       tools: mayBreak() && button("✕", leave, { "aria-label": t("lesson.leave") }),
     },
-    h(".progress", progress, step && h("span", t("lesson.step", step))),
+    h(".progress", progress, h("span", t("lesson.step", { number, of: steps }))),
     h(
       ".scroller",
       {
-        "data-follow": awaited !== "step" && "down",
-        "data-key": `${start}`,
+        "data-follow": !isAsking && !isRecap && "down",
+        "data-key": `${start} ${isRecap}`,
         "aria-live": "polite",
       },
-      step && body(step, current, awaited === "step" && cue),
-      !end && awaited !== "step" && awaited !== "pause" && h("p.working", t("lesson.working")),
-      end?.failure && problem(`${t("lesson.failed")} ${end.failure}`),
+      isRecap ? recap(last) : body(current, isAsking && cue),
+      activity(current, last),
     ),
-    mayBreak() && h("footer", footer(awaited, end, cue, leave)),
+    mayBreak() && h("footer", footer(last, number === steps, cue)),
   );
 }
 
-function body(step, beats, cue) {
-  const answer = beats.find((it) => it.beat === "answer");
-  const prediction = beats.find((it) => it.beat === "cued")?.prediction;
+/** A lesson takes long to set up again, so a stray click must not end it. */
+function leave() {
+  if (isOver(state.lesson)) return act("demo/lesson", end);
+  const [title, action] = [t("lesson.leave_title"), t("lesson.leave_action")];
+  const submit = () => post("demo/lesson", end);
+  return ask({ title, action, danger: true, submit }, h("p", t("lesson.leave_hint")));
+}
+
+function body(beats, cue) {
+  const [step, cued, answer] = ["step", "cued", "answer"].map((kind) =>
+    beats.find((it) => it.beat === kind),
+  );
+  const finding = ({ text, held }) =>
+    h("li", { class: held !== null && (held ? "held" : "broken") }, prose(text));
+  return [
+    step && [h("h3", prose(step.title)), h("p", prose(step.about))],
+    step?.question && [
+      h("p.question", prose(step.question)),
+      choices(step, cued?.prediction, answer, cue),
+    ],
+    h("ul.findings", beats.filter((it) => it.beat === "finding").map(finding)),
+    answer?.why && h("p.why", prose(answer.why)),
+    answer?.differs && h("p.differs", h("b", t("lesson.differs")), " ", prose(answer.differs)),
+  ];
+}
+
+function choices(step, prediction, answer, cue) {
   const choice = (text, index) => {
     const number = index + 1;
     const verdict = answer && (number === answer.choice ? "right" : "wrong");
@@ -53,24 +81,37 @@ function body(step, beats, cue) {
     const properties = { class: ["choice", verdict], disabled: !cue || !mayBreak() };
     return button([h("b", mark), h("span", prose(text))], cue ? cue(number) : null, properties);
   };
-  const finding = ({ text, held }) =>
-    h("li", { class: held !== null && (held ? "held" : "broken") }, prose(text));
-  return [
-    h("h3", prose(step.title)),
-    h("p", prose(step.about)),
-    h("p.question", prose(step.question)),
-    h(".choices", step.choices.map(choice)),
-    h("ul.findings", beats.filter((it) => it.beat === "finding").map(finding)),
-    answer && h("p.why", prose(answer.why)),
-  ];
+  return h(".choices", step.choices.map(choice));
 }
 
-function footer(awaited, end, cue, leave) {
-  if (end)
-    return [
-      !end.failure && hint(t("lesson.passed")),
-      button(t("lesson.finish"), leave, { class: "primary" }),
+function activity(beats, last) {
+  if (last.beat === "failed") return problem(`${t("lesson.failed")} ${said(last.failure)}`);
+  if (["step", "pause", "recap"].includes(last.beat)) return null;
+  if (beats.some((it) => it.beat === "step")) return h("p.working", t("lesson.working"));
+  return h("p.working", beats[0]?.again ? t("lesson.again") : t("lesson.preparing"));
+}
+
+function recap({ points, discussion }) {
+  const list = (heading, items) =>
+    items.length > 0 && [
+      h("h3", heading),
+      h(
+        "ul.points",
+        items.map((item) => h("li", prose(item))),
+      ),
     ];
-  if (awaited === "step") return button(t("lesson.skip"), cue(null));
-  return button(t("lesson.next"), cue(null), { class: "primary", disabled: awaited !== "pause" });
+  return [list(t("lesson.recap"), points), list(t("lesson.discussion"), discussion)];
+}
+
+function footer(last, isLastStep, cue) {
+  const primary = { class: "primary" };
+  if (last.beat === "recap")
+    return [hint(t("lesson.passed")), button(t("lesson.finish"), leave, primary)];
+  if (last.beat === "failed") return button(t("lesson.retry"), cue(null), primary);
+  if (last.beat === "step")
+    return last.question
+      ? button(t("lesson.skip"), cue(null))
+      : button(t("lesson.run"), cue(null), primary);
+  const label = isLastStep ? t("lesson.recap") : t("lesson.next");
+  return button(label, cue(null), { ...primary, disabled: last.beat !== "pause" });
 }
