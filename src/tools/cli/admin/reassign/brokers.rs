@@ -19,12 +19,10 @@ use zurau_zk::{ReassignmentPlan, ReplicaAssignment, TopicAssignment};
 
 use super::plan::{LogDirs, Plan, insist_on_log_dirs, request_log_dirs, to_json};
 use super::progress::{Progress, Step, count, ensure_none_failed, follow};
-use super::{Args, FOLLOWER_REPLICAS, LEADER_REPLICAS, replicas_of};
+use super::{Args, FOLLOWER_REPLICAS, LEADER_REPLICAS, replicas_of, throttle};
 use crate::cli::output::{say, say_error};
 use crate::cli::topic_names::{check_absence, no_such_topic};
 
-const RATES_BETWEEN_BROKERS: [&str; 2] =
-    [keys::LEADER_REPLICATION_THROTTLED_RATE.name, keys::FOLLOWER_REPLICATION_THROTTLED_RATE.name];
 const RATE_BETWEEN_DIRECTORIES: &str = keys::REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND.name;
 
 const THROTTLE_STAYS: &str = "The throttle stays, because other partitions are being moved.";
@@ -221,22 +219,16 @@ async fn throttle_between_brokers(
     let running = state.moves.iter().map(|(id, it)| (id, (it.origin(), &it.adding)));
     let planned = plan.replicas.iter().map(|(id, target)| (id, (origins[id].clone(), target)));
     let moves: BTreeMap<_, _> = running.chain(planned).collect();
-    let mut lists: BTreeMap<&TopicName, [BTreeSet<String>; 2]> = BTreeMap::new();
-    let mut involved = BTreeSet::<BrokerId>::new();
-    for (id, (old, target)) in moves {
-        let entry = |broker: &BrokerId| format!("{}:{broker}", id.partition);
-        let [leaders, followers] = lists.entry(&id.topic).or_default();
-        leaders.extend(old.iter().map(entry));
-        followers.extend(target.iter().filter(|broker| !old.contains(broker)).map(entry));
-        involved.extend(old.iter().chain(target));
-    }
+    let involved: BTreeSet<_> =
+        moves.values().flat_map(|(old, new)| old.iter().chain(*new)).collect();
+    let lists = throttle::lists(moves.iter().map(|(&id, (old, new))| (id, &old[..], &new[..])));
     for (topic, lists) in lists {
         let [leaders, followers] = lists.map(|entries| entries.iter().join(","));
         let changes = set([(LEADER_REPLICAS, leaders), (FOLLOWER_REPLICAS, followers)]);
         admin.change_config(&ConfigResource::Topic(topic.clone()), &changes).await?;
     }
     // A broker's settings are changed only at that broker, and a plan may be leaving a dead one.
-    let changes = set(RATES_BETWEEN_BROKERS.map(|name| (name, rate.to_string())));
+    let changes = set(throttle::RATES.map(|name| (name, rate.to_string())));
     for broker in state.live_ids().into_iter().filter(|id| involved.contains(id)) {
         admin.change_config(&ConfigResource::Broker(Some(broker)), &changes).await?;
     }
@@ -412,7 +404,7 @@ impl Place<'_> {
 /// Takes the throttle off the plan's topics and off every broker that runs. The plan does not tell
 /// which brokers its partitions came from.
 async fn clear_throttles(admin: &Admin, plan: &Plan, state: &State) -> anyhow::Result<()> {
-    let rates = delete(&[&RATES_BETWEEN_BROKERS[..], &[RATE_BETWEEN_DIRECTORIES]].concat());
+    let rates = delete(&[&throttle::RATES[..], &[RATE_BETWEEN_DIRECTORIES]].concat());
     let live = state.live_ids();
     for &broker in &live {
         admin.change_config(&ConfigResource::Broker(Some(broker)), &rates).await?;
@@ -466,7 +458,7 @@ fn say_moving(log_dirs: &LogDirs) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn ensure_accepted(
+pub fn ensure_accepted(
     done: &str,
     refused: &BTreeMap<TopicPartition, ClusterError>,
 ) -> anyhow::Result<()> {
@@ -477,6 +469,6 @@ fn ensure_accepted(
     bail!("The plan was {done} except for {}", causes.format(", "))
 }
 
-fn plural(count: usize) -> &'static str {
+pub fn plural(count: usize) -> &'static str {
     if count == 1 { "" } else { "s" }
 }

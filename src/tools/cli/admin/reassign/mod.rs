@@ -4,9 +4,10 @@
 //! Kafka 2.4.1's tool, and otherwise as by 3.9's. Its throttle is a rate on each broker and two
 //! lists of replicas on each topic.
 
-mod brokers;
-mod plan;
-mod progress;
+pub(super) mod brokers;
+pub(super) mod plan;
+pub(super) mod progress;
+pub(super) mod throttle;
 mod zookeeper;
 
 use std::collections::BTreeMap;
@@ -23,14 +24,12 @@ use zurau_wire::ids::{BrokerId, BrokerInfo, TopicName};
 use zurau_zk::{ReassignmentPlan, ReplicaAssignment, TopicAssignment};
 
 use self::plan::{Plan, to_json};
+use self::throttle::{FOLLOWER_REPLICAS, LEADER_REPLICAS};
 use super::partition_file;
 use super::target::with_zookeeper;
 use crate::cli::bootstrap::Bootstrap;
 use crate::cli::input::{List, read_json};
 use crate::cli::output::OutputArgs;
-
-const LEADER_REPLICAS: &str = "leader.replication.throttled.replicas";
-const FOLLOWER_REPLICAS: &str = "follower.replication.throttled.replicas";
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("action").required(true))]

@@ -1,6 +1,6 @@
 //! The plan's file, its checks, and the requests for its moves between log directories.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
@@ -57,6 +57,11 @@ impl Plan {
 
     pub fn topics(&self) -> Vec<TopicName> {
         self.replicas.keys().map(|partition| partition.topic.clone()).dedup().collect()
+    }
+
+    /// The brokers that the plan's partitions go to, and those that they come from.
+    pub fn brokers_with(&self, origins: &ReassignmentPlan) -> BTreeSet<BrokerId> {
+        origins.values().chain(self.replicas.values()).flatten().copied().collect()
     }
 
     /// The part of the plan that concerns these topics.

@@ -14,7 +14,7 @@ use zurau_zk::ReassignmentPlan;
 
 use super::plan::Plan;
 
-const REFRESH: Duration = Duration::from_millis(250);
+pub const REFRESH: Duration = Duration::from_millis(250);
 /// A broker that is slower than this to give its sizes is left out of one drawing of the bar.
 const SIZES_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -64,12 +64,7 @@ pub async fn follow(
     let bar = ProgressBar::new(0).with_style(ProgressStyle::with_template(template)?);
     while count(&steps().await?, Progress::UnderWay) > 0 {
         if !bar.is_hidden() {
-            let brokers: BTreeSet<_> =
-                origins.values().chain(plan.replicas.values()).flatten().collect();
-            let answers = join_all(brokers.into_iter().map(|&broker| async move {
-                Some((broker, timeout(SIZES_TIMEOUT, admin.log_dirs(broker)).await.ok()?.ok()?))
-            }));
-            let stored = answers.await.into_iter().flatten().collect();
+            let stored = stored(admin, &plan.brokers_with(origins)).await;
             let (copied, total) = bytes_copied(plan, origins, &stored);
             bar.set_length(total);
             bar.set_position(copied);
@@ -80,24 +75,39 @@ pub async fn follow(
     Ok(())
 }
 
+/// What each broker's log directories hold.
+pub type Stored = BTreeMap<BrokerId, Vec<LogDir>>;
+
+/// Leaves out the brokers that do not answer soon.
+pub async fn stored(admin: &Admin, brokers: &BTreeSet<BrokerId>) -> Stored {
+    let answers = join_all(brokers.iter().map(|&broker| async move {
+        Some((broker, timeout(SIZES_TIMEOUT, admin.log_dirs(broker)).await.ok()?.ok()?))
+    }));
+    answers.await.into_iter().flatten().collect()
+}
+
+/// Each partition's size, which is that of its largest replica.
+pub fn sizes(stored: &Stored) -> HashMap<&TopicPartition, u64> {
+    let mut sizes = HashMap::new();
+    for (id, replica) in stored.values().flatten().flat_map(|directory| &directory.replicas) {
+        let largest = sizes.entry(id).or_default();
+        *largest = replica.bytes.max(0).unsigned_abs().max(*largest);
+    }
+    sizes
+}
+
 /// The bytes copied so far, and the expected total. Each new replica is expected to reach the size
 /// of the partition's largest.
-fn bytes_copied(
-    plan: &Plan,
-    origins: &ReassignmentPlan,
-    stored: &BTreeMap<BrokerId, Vec<LogDir>>,
-) -> (u64, u64) {
-    let mut largest: HashMap<&TopicPartition, i64> = HashMap::new();
+pub fn bytes_copied(plan: &Plan, origins: &ReassignmentPlan, stored: &Stored) -> (u64, u64) {
+    let sizes = sizes(stored);
     let mut arrived = HashMap::new();
     for (broker, directory) in
         stored.iter().flat_map(|(id, all)| all.iter().map(move |it| (id, it)))
     {
         for (id, replica) in &directory.replicas {
-            let largest = largest.entry(id).or_default();
-            *largest = replica.bytes.max(*largest);
             let wanted = plan.log_dirs.get(broker).and_then(|paths| paths.get(id));
             if wanted.is_none_or(|path| *path == directory.path) {
-                arrived.insert((id, broker), replica.bytes);
+                arrived.insert((id, broker), replica.bytes.max(0).unsigned_abs());
             }
         }
     }
@@ -106,9 +116,8 @@ fn bytes_copied(
             || plan.log_dirs.get(broker).is_some_and(|paths| paths.contains_key(id))
     };
     let copies = plan.replicas.iter().flat_map(|(id, all)| all.iter().map(move |it| (id, it)));
-    let bytes = |size: Option<&i64>| size.map_or(0, |&size| size.max(0).unsigned_abs());
     copies.filter(|(id, broker)| is_new(id, broker)).fold((0, 0), |(copied, total), copy| {
-        (copied + bytes(arrived.get(&copy)), total + bytes(largest.get(copy.0)))
+        (copied + arrived.get(&copy).unwrap_or(&0), total + sizes.get(copy.0).unwrap_or(&0))
     })
 }
 
