@@ -11,6 +11,7 @@ mod load;
 mod partitions;
 mod produce;
 mod quotas;
+mod rebalance;
 mod recovery;
 mod replication;
 mod startup;
@@ -40,6 +41,7 @@ pub enum Subject {
     Quotas,
     Acls,
     Tools,
+    Rebalance,
     Lessons,
     Console,
     // Last, because the disk may stay busy with its gigabytes for a while.
@@ -73,6 +75,7 @@ impl Subject {
             Self::Quotas => quotas::measure(trial).await,
             Self::Acls => acls::measure(trial).await,
             Self::Tools => tools::measure(trial).await,
+            Self::Rebalance => rebalance::measure(trial).await,
             Self::Lessons => classroom::measure("lessons"),
             Self::Console => classroom::measure("console"),
             Self::Recovery => recovery::measure(trial).await,

@@ -2,6 +2,7 @@
 
 mod acls;
 mod broker_api_versions;
+mod can_stop;
 mod cluster;
 mod configs;
 mod delete_records;
@@ -13,10 +14,12 @@ mod log_dirs;
 mod metadata;
 mod partition_file;
 mod reassign;
+mod rebalance;
 mod secrets;
 mod target;
 mod topics;
 mod transactions;
+mod whole_cluster;
 mod zookeeper_shell;
 
 #[derive(clap::Subcommand)]
@@ -37,6 +40,10 @@ pub enum Tool {
     Explain(inspect::explain::Args),
     /// Move replicas to other brokers or log directories
     ReassignPartitions(reassign::Args),
+    /// Even out replicas, leaders and disks; fill or drain a broker; change a replication factor
+    Rebalance(rebalance::Args),
+    /// Tell whether a broker can stop now without making a partition unavailable
+    CanStop(can_stop::Args),
     /// Give partitions their preferred leader, or any leader at all
     LeaderElection(elections::LeaderElection),
     /// Give partitions their preferred leader (the older form of leader-election)
@@ -68,6 +75,8 @@ impl Tool {
             Self::Status(args) => args.run().await,
             Self::Explain(args) => args.run().await,
             Self::ReassignPartitions(args) => args.run().await,
+            Self::Rebalance(args) => args.run().await,
+            Self::CanStop(args) => args.run().await,
             Self::LeaderElection(args) => args.run().await,
             Self::PreferredReplicaElection(args) => args.run().await,
             Self::DeleteRecords(args) => args.run().await,
