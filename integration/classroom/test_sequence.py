@@ -116,16 +116,23 @@ def test_a_saved_failover_is_stepped_from_the_kill_to_the_first_acknowledged_wri
                 f"ZooKeeper · write state orders-0: leader {leader}, leader epoch 1",
                 f"→ Broker {leader} · LeaderAndIsr.*orders-0: leader {leader}",
                 f"Broker {leader} is told to lead orders-0",
-                f"→ traffic · Metadata answer.*orders-0: leader {leader}",
-                f"traffic → Broker {leader} · Produce acks=all",
+                f"Broker {leader} · Leader appends.*leader epoch 1",
+                f"Broker {other} · Follower appends",
                 "High watermark",
                 "acknowledged",
             ],
         )
         captions = [caption for caption, _ in stops]
         assert_in_order(captions, ["✓ wins", "/controller.*✕ (loses|already taken)"])
-        told = f"UpdateMetadata.*orders-0: leader {leader}"
-        assert_in_order(captions, ["✓ wins", told, f"Metadata answer.*0: leader {leader}"])
+        # A new controller sends UpdateMetadata first, so the client may hear before the leader.
+        client = [
+            f"write state orders-0: leader {leader}",
+            f"UpdateMetadata.*orders-0: leader {leader}",
+            f"→ traffic · Metadata answer.*orders-0: leader {leader}",
+            f"traffic → Broker {leader} · Produce acks=all",
+            "acknowledged",
+        ]
+        assert_in_order(captions, client)
         assert not misfits(page)
 
 

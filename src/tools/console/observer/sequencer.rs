@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 use zurau_wire::ids::BrokerId;
 use zurau_wire::trace::{Batch, Cause, Report, Stamped};
@@ -25,6 +25,8 @@ const LONGEST_WAIT: Duration = Duration::from_millis(1500);
 const REMEMBERED: usize = 10_000;
 /// A change to a znode explains a watch event only within this time.
 const WATCH_DELAY_US: i64 = 3_000_000;
+/// A layout with more partitions is dear to record, so it gives way to one that follows at once.
+const LARGE_LAYOUT: usize = 1000;
 
 #[derive(Clone)]
 pub enum Item {
@@ -158,11 +160,12 @@ impl Sequencer {
     fn wait(&mut self, time_us: i64, content: Content, arrived: Instant) {
         self.arrivals += 1;
         let turn = (time_us, self.arrivals);
-        if let Content::Message { message, names, .. } = &content
-            // A write that succeeds has the time of its sending, and so needs no help to come first.
-            && message.kind != MessageKind::Znode
-        {
-            self.turns.extend(names.iter().map(|name| (name.clone(), turn)));
+        if let Content::Message { message, names, .. } = &content {
+            // A write has the time of its sending. If that is later than a watch event's, the
+            // event is of an earlier change.
+            let is_write = message.kind == MessageKind::Znode;
+            let names = names.iter().filter(|name| !(is_write && matches!(name, Key::Znode(_))));
+            self.turns.extend(names.map(|name| (name.clone(), turn)));
         }
         self.waiting.insert(turn, Waiting { arrived, content });
     }
@@ -191,9 +194,7 @@ impl Sequencer {
         let time_us = turn.0.min(latest_us);
         let (mut message, names, cause) = match self.waiting.remove(&turn).map(|it| it.content) {
             Some(Content::Message { message, names, cause }) => (*message, names, cause),
-            Some(Content::Layout(layout)) => {
-                return self.items.push(Item::Layout { time_ms: time_us / 1000, layout });
-            }
+            Some(Content::Layout(layout)) => return self.show(time_us / 1000, layout),
             None => return,
         };
         for name in &names {
@@ -206,21 +207,57 @@ impl Sequencer {
             self.take_early(cause, time_us);
         }
         let known = cause.as_ref().and_then(|key| self.find(key, time_us));
+        let outcome = self.layout_after(&message);
         let released = match message.kind {
             MessageKind::Sent => known,
             _ => self.fold_or_keep(message, cause.zip(known)),
         };
         names.into_iter().for_each(|name| self.remember(name, released.clone()));
+        if let Some(turn) = outcome {
+            self.take_observations(turn, time_us);
+        }
     }
 
-    /// Releases a cause that is still waiting. The end of a session takes with it all that the
-    /// observer saw in ZooKeeper before, and the layout that shows it.
-    fn take_early(&mut self, cause: &Key, time_us: i64) {
-        let Some(&turn) = self.turns.get(cause) else { return };
-        let Key::Znode(_) = cause else { return self.take(turn, time_us) };
-        if turn.0 - time_us > WATCH_DELAY_US {
-            return;
+    /// The waiting layout that first shows what a write has stored. ZooKeeper's time for it is only
+    /// exact to a millisecond, in which the writer may have acted already.
+    fn layout_after(&self, write: &Message) -> Option<Turn> {
+        if write.kind != MessageKind::Znode || *write.field("error") != "NONE" {
+            return None;
         }
+        let shows_write = |layout: &Layout| match write.partitions().first() {
+            Some(state) => {
+                let topic = state["topic"].as_str().and_then(|name| layout.topics.get(name));
+                let index = state["partition"].as_i64().and_then(|it| i32::try_from(it).ok());
+                topic.zip(index).and_then(|(topic, index)| topic.get(&index)).is_some_and(|it| {
+                    state["leader_epoch"] == json!(it.epoch) && state["isr"] == json!(it.isr)
+                })
+            }
+            None => {
+                layout.controller.is_some_and(|it| *write.field("controller_epoch") == it.epoch.0)
+            }
+        };
+        let is_it = |it: &Waiting| matches!(&it.content, Content::Layout(it) if shows_write(it));
+        self.waiting.iter().find(|(_, waiting)| is_it(waiting)).map(|(&turn, _)| turn)
+    }
+
+    fn show(&mut self, time_ms: i64, layout: Arc<Layout>) {
+        let is_large = layout.topics.values().map(BTreeMap::len).sum::<usize>() > LARGE_LAYOUT;
+        self.items.pop_if(|last| is_large && matches!(last, Item::Layout { .. }));
+        self.items.push(Item::Layout { time_ms, layout });
+    }
+
+    /// Releases a cause that is still waiting.
+    fn take_early(&mut self, cause: &Key, time_us: i64) {
+        match (cause, self.turns.get(cause).copied()) {
+            (_, None) => {}
+            (Key::Znode(_), Some(turn)) if turn.0 - time_us > WATCH_DELAY_US => {}
+            (Key::Znode(_), Some(turn)) => self.take_observations(turn, time_us),
+            (_, Some(turn)) => self.take(turn, time_us),
+        }
+    }
+
+    /// Releases all that the observer saw in ZooKeeper, up to the first layout from `turn` on.
+    fn take_observations(&mut self, turn: Turn, time_us: i64) {
         let mut early = Vec::new();
         for (&other, waiting) in &self.waiting {
             match &waiting.content {
@@ -229,7 +266,7 @@ impl Sequencer {
                 Content::Message { .. } => early.push(other),
                 Content::Layout(_) => {
                     early.push(other);
-                    if other > turn {
+                    if other >= turn {
                         break;
                     }
                 }

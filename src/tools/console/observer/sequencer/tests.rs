@@ -1,10 +1,9 @@
 //! Reports go in as brokers write them, and the order comes out as one line for each message.
 
 use itertools::Itertools;
-use serde_json::json;
-use zurau_wire::ids::TopicName;
+use zurau_wire::ids::{ControllerEpoch, TopicName};
 
-use super::super::layout::Change;
+use super::super::layout::{ActiveController, Change};
 use super::*;
 
 struct Cluster {
@@ -96,6 +95,21 @@ fn a_session_ends_before_the_watch_fires_though_the_observer_saw_it_later() {
 }
 
 #[test]
+fn a_layout_follows_its_write_at_once_though_the_writer_acts_within_that_millisecond() {
+    let mut cluster = Cluster::new();
+    let fields = json!({"path": "/controller", "controller_epoch": 2, "error": "NONE"});
+    let write = json!({"kind": "znode", "name": "create", "peer": "zookeeper", "fields": fields});
+    cluster.report(2, 100, vec![(10, write), (12, json!({"kind": "event", "name": "won"}))]);
+    let controller = Some(ActiveController { broker: BrokerId(2), epoch: ControllerEpoch(2) });
+    let layout = Arc::new(Layout { controller, ..Layout::default() });
+    cluster.sequencer.zookeeper_read([(12, layout)], cluster.now);
+
+    let items = cluster.sequencer.release(cluster.now + LEAST_WAIT);
+
+    assert!(matches!(items[..], [Item::Message(_), Item::Layout { time_ms: 10, .. }, _]));
+}
+
+#[test]
 fn a_slow_broker_is_waited_for_and_a_frozen_one_is_not() {
     let mut cluster = Cluster::new();
     let event = |name| json!({"kind": "event", "name": name});
@@ -132,6 +146,26 @@ fn repeats_are_folded_until_an_answer_brings_news() {
         "6 Metadata from broker:1, by 5, 2 folded",
     ];
     assert_eq!(cluster.told_after(LEAST_WAIT), story);
+}
+
+#[test]
+fn traffic_is_steady_again_after_the_first_write_that_a_new_leader_acknowledges() {
+    let mut cluster = Cluster::new();
+    let fields = json!({"partitions": [{"topic": "t", "partition": 0, "error": "NONE"}]});
+    let write = |time_ms| {
+        let request = request("Produce", "client:c", fields.clone());
+        [(time_ms, request), (time_ms + 1, answer("Produce", "client:c", time_ms, fields.clone()))]
+    };
+    let place = json!({"topic": "t", "partition": 0, "epoch": 1});
+    let mut reports = (1..=30).flat_map(|it| write(it * 10)).collect_vec();
+    reports.push((500, json!({"kind": "event", "name": "leading", "fields": place})));
+    reports.extend([510, 520, 3000].into_iter().flat_map(write));
+    cluster.report(1, 4000, reports);
+
+    let steady = cluster.messages_after(LEAST_WAIT).into_iter().map(|it| it.steady);
+
+    let runs = [(40, false), (20, true), (3, false), (2, true), (2, false)];
+    assert_eq!(steady.dedup_with_count().collect_vec(), runs);
 }
 
 #[test]

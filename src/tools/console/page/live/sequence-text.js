@@ -63,7 +63,7 @@ function facts(fields) {
   return Object.entries(fields).flatMap(([name, value]) => {
     const special = `message_field.${name}_${value}`;
     if (typeof value !== "string" && !Array.isArray(value) && has(special)) return t(special);
-    if (!has(`message_field.${name}`) || value.length === 0) return [];
+    if (!has(`message_field.${name}`) || value.length === 0 || value === -1) return [];
     return t(`message_field.${name}`, { value: Array.isArray(value) ? list(value) : value });
   });
 }
