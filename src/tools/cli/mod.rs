@@ -77,7 +77,7 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     if !matches!(command, Command::Server(_)) {
-        warn_on_standard_error();
+        warn_on_standard_error(&command);
     }
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
@@ -108,9 +108,13 @@ fn translated(language: Language, outcome: anyhow::Result<()>) -> anyhow::Result
     ignore_closed_pipe(outcome).map_err(translate)
 }
 
-fn warn_on_standard_error() {
+fn warn_on_standard_error(command: &Command) {
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).without_time();
-    let ours = Targets::new().with_target("zurau", Level::WARN);
+    let mut ours = Targets::new().with_target("zurau", Level::WARN);
+    if matches!(command, Command::Demo(_) | Command::Lesson(_)) {
+        // These lose ZooKeeper on purpose, and tell of it in the reader's language.
+        ours = ours.with_target("zurau_zk::session", Level::ERROR);
+    }
     tracing_subscriber::registry().with(lines.with_target(false)).with(ours).init();
 }
 
