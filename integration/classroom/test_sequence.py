@@ -133,6 +133,10 @@ def test_a_saved_failover_is_stepped_from_the_kill_to_the_first_acknowledged_wri
             "acknowledged",
         ]
         assert_in_order(captions, client)
+        heads = "(all) => all.map((it) => getComputedStyle(it, '::after').backgroundColor)"
+        colours = page.locator(".lifelines i:not(.to-self)").evaluate_all(heads)
+        assert colours
+        assert "rgba(0, 0, 0, 0)" not in colours
         assert not misfits(page)
 
 

@@ -9,6 +9,8 @@ export const options = { traffic: false, allTopics: false };
 
 const isSame = (a, b) => a.topic === b.topic && a.partition === b.partition;
 
+const recorded = () => player.recording.lists.get("messages");
+
 function isShownTopic(topic) {
   if (options.allTopics) return true;
   // Until a lesson has pictured a topic, the one in focus may be left from an earlier lesson.
@@ -27,8 +29,10 @@ export function isShown(message, follow) {
   const { kind, name, fields } = message;
   if (kind === "omitted" || (message.steady && !options.traffic)) return false;
   if (kind === "event") return isNotable(fields);
-  // Every broker's view of the cluster changes with it, whichever partitions it names.
-  if (name === "UpdateMetadata") return true;
+  // The controller's clearing of its notifications belongs to no topic, and changes nothing.
+  if (name === "delete" && fields.path.includes("_notification/")) return options.allTopics;
+  const request = !fields.partitions && recorded()?.byId.get(message.request)?.item;
+  if (request) return isShown(request);
   if (fields.topics?.length) return fields.topics.some(isShownTopic);
   return !fields.partitions?.length || partitionsShown(message).length > 0;
 }
@@ -53,7 +57,7 @@ let known = {};
  * whole recording, because only its later append says which Produce brought the record.
  */
 function wayOf(record) {
-  const frames = player.recording.lists.get("messages")?.frames ?? [];
+  const frames = recorded()?.frames ?? [];
   const key = [record.topic, record.partition, record.offset, frames.length].join();
   if (known.key !== key || known.frames !== frames) {
     const messages = frames.map((it) => it.item);

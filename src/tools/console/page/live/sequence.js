@@ -177,7 +177,7 @@ function toneOf(message, partitions) {
   if (message.fields.warning || errorIn(message, partitions)) return "tone-refusal";
   if ([message.from, message.to].includes("zookeeper")) return "tone-zookeeper";
   const isData = message.kind === "log" || ["Produce", "Fetch"].includes(message.name);
-  return isData ? "tone-records" : "of-control";
+  return isData ? "tone-records" : "tone-control";
 }
 
 function steadyRow(messages) {
