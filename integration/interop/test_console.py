@@ -1,11 +1,12 @@
 """The console's views of a cluster of Java brokers, in a browser."""
 
+import contextlib
 import re
 
 import pytest
 from playwright.sync_api import expect
 
-from harness import batch, run, wait_until
+from harness import batch, free_port, run, wait_until
 from harness.classroom import Console, chromium, visit
 
 from .java import Kind
@@ -26,12 +27,20 @@ def cluster(mixed_cluster):
     return mixed_cluster([Kind.KAFKA] * 3, settings)
 
 
-@pytest.fixture(scope="module")
-def console(cluster):
+@contextlib.contextmanager
+def console_of(cluster):
     process = Console(cluster.directory / "console.log")
     process.start("console", "--zookeeper", cluster.zookeeper_connect, "--listen", "127.0.0.1:0")
-    yield process
-    process.kill()
+    try:
+        yield process
+    finally:
+        process.kill()
+
+
+@pytest.fixture(scope="module")
+def console(cluster):
+    with console_of(cluster) as process:
+        yield process
 
 
 @pytest.fixture
@@ -104,6 +113,14 @@ def test_a_failover_is_told_from_zookeeper_and_leaders_are_moved_back(page, clus
     expect(page.get_by_label(f"Broker {victim.id}", exact=True)).to_contain_text("down")
     expect(page.locator(".broker .role:not(:empty)")).to_have_text("★ controller")
     expect(story.locator(".without-http")).to_contain_text(ONLY_ZURAU)
+
+    def steps_back_to_the_victim():
+        press(page, "One event back")
+        return page.locator(".holder.leads b").all_inner_texts() == [str(victim.id)]
+
+    wait_until(steps_back_to_the_victim, "the page to be rewound to before the failover")
+    expect(story).not_to_contain_text(re.compile(f"broker {heir} as leader|{victim.id} to {heir}"))
+    press(page, "Now")
 
     victim.start()
     cluster.wait_for_isr(topic, [1, 2, 3])
@@ -190,5 +207,26 @@ def test_what_only_zurau_supplies_is_named(page, cluster):
     expect(page.locator("tbody tr", has_text="● up")).to_have_count(3)
     expect(page.locator(".without-http")).to_contain_text("Brokers [1, 2, 3] do not")
     expect(page.locator(".panel", has_text="Bytes in")).to_contain_text(ONLY_ZURAU)
+    watch(page, topic)
+    press(page, "Message flow")
+    expect(page.locator(".sequence")).to_contain_text(ONLY_ZURAU)
     show(page, f"segments?topic={topic}&partition=0&offset=0")
     expect(page.locator("main")).to_contain_text(ONLY_ZURAU)
+
+
+def test_in_a_mixed_cluster_the_java_broker_is_named(browser, mixed_cluster):
+    cluster = mixed_cluster([Kind.ZURAU, Kind.KAFKA], {"zurau.trace.enable": True}, start=False)
+    cluster[1].settings["zurau.http.listener"] = f"127.0.0.1:{free_port()}"
+    cluster.start(controller=1)
+    topic = cluster.create_topic(assignment=[[1, 2]])
+    with console_of(cluster) as console, visit(browser, console.link) as page:
+        expect(page.locator(".story .without-http")).to_contain_text("Of brokers [2],")
+        watch(page, topic)
+        press(page, "Message flow")
+        expect(page.locator(".sequence")).to_contain_text("What brokers [2] receive is missing")
+        cluster.write(topic, [b"x"])
+        expect(page.locator(".sequence")).to_contain_text("Produce")
+        show(page, f"segments?topic={topic}&partition=0&broker=1")
+        expect(page.locator("main")).to_contain_text(f"{0:020}.log")
+        show(page, f"segments?topic={topic}&partition=0&broker=2")
+        expect(page.locator("main")).to_contain_text(ONLY_ZURAU)
