@@ -7,20 +7,7 @@ import urllib.request
 import pytest
 
 from harness import PATIENCE, SHORT_SESSION, Error, batch, records_in, wait_until
-
-HTTP = {"zurau.http.listener": "127.0.0.1:0"}
-
-
-def get(broker, path):
-    published, _ = broker.cluster.zk.get(f"/zurau/http/{broker.id}")
-    broker.http = f"http://{published.decode()}"
-    return urllib.request.urlopen(broker.http + path, timeout=PATIENCE)
-
-
-def metrics(broker):
-    lines = get(broker, "/metrics").read().decode().splitlines()
-    pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-    return {name.removeprefix("zurau_"): float(value) for name, value in pairs}
+from harness.monitoring import HTTP, get, http_address, metrics
 
 
 def test_metrics_and_decisions_follow_a_failure(new_cluster):
@@ -56,10 +43,11 @@ def test_metrics_and_decisions_follow_a_failure(new_cluster):
 def test_a_broker_without_its_registration_is_alive_but_not_ready(new_cluster, private_zookeeper):
     broker = new_cluster(size=1, settings=HTTP | SHORT_SESSION, zookeeper=private_zookeeper)[1]
     assert get(broker, "/ready").status == 200
+    url = f"http://{http_address(broker)}"
 
     def status(path):
         try:
-            return urllib.request.urlopen(broker.http + path, timeout=PATIENCE).status
+            return urllib.request.urlopen(url + path, timeout=PATIENCE).status
         except urllib.error.HTTPError as refusal:
             return refusal.code
 

@@ -2,6 +2,7 @@
 //!
 //! Each call finds the right broker and retries retriable errors, unless it says otherwise.
 
+pub mod metrics;
 mod reassignments;
 mod settings;
 mod topic_ids;

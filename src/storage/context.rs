@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use zurau_wire::config::{LiveSettings, Settings, keys};
+use zurau_wire::histogram::Histogram;
 use zurau_wire::ids::{Offset, TopicPartition};
 
 use crate::decisions::SyncCause;
@@ -102,6 +103,8 @@ pub struct Flusher {
     unflushed_bytes: AtomicU64,
     pub max_bytes: u64,
     pub longest_wait: Duration,
+    /// Of every sync of logs, whichever thread makes it.
+    pub durations: Histogram,
 }
 
 pub enum Task {
@@ -117,6 +120,7 @@ impl Flusher {
         Self {
             tasks: DelayQueue::default(),
             unflushed_bytes: AtomicU64::new(0),
+            durations: Histogram::default(),
             max_bytes: (memory::usable() as f64 * settings.get(keys::ZURAU_FLUSH_DIRTY_RATIO))
                 as u64,
             longest_wait: settings.millis(keys::ZURAU_FLUSH_DIRTY_EXPIRE_MS),

@@ -2,6 +2,7 @@
 //!
 //! This crate is a part of zurau and has no stable API of its own.
 
+mod broker_http;
 mod cli;
 mod console;
 pub mod demo;

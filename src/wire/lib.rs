@@ -9,6 +9,7 @@ pub mod clock;
 pub mod config;
 pub mod decision;
 pub mod fuzzing;
+pub mod histogram;
 pub mod ids;
 pub mod protocol;
 pub mod record;

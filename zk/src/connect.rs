@@ -62,7 +62,7 @@ impl Options {
         self.connect[start..].trim().trim_end_matches('/')
     }
 
-    fn hosts(&self) -> Result<Vec<(String, u16)>> {
+    pub fn hosts(&self) -> Result<Vec<(String, u16)>> {
         let list = self.connect.split('/').next().unwrap_or_default();
         let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
         let hosts = entries.map(|entry| {

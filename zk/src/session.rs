@@ -131,6 +131,11 @@ impl Zookeeper {
         Ok(self.client().await?.session_timeout())
     }
 
+    /// Whether a request would be sent now. A server without a quorum drops its clients at once.
+    pub fn is_connected(&self) -> bool {
+        self.current.borrow().as_ref().is_some_and(|it| it.is_alive() && it.connection.is_some())
+    }
+
     pub(crate) async fn client(&self) -> Result<Client> {
         Ok(self.connection().await?.0)
     }

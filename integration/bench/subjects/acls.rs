@@ -9,15 +9,12 @@ use zurau_zk::{
     AclEntries, AclEntry, AclOperation, PatternType, Permission, ResourcePattern, ResourceType,
 };
 
-use super::load::Load;
-use super::produce::SINGLES;
-use crate::lab::Lab;
-use crate::report::{Goal, MB, Samples};
+use super::load;
+use crate::report::Goal;
 use crate::trial::Trial;
 
 const ACLS: usize = 10_000;
-/// The machine's speed drifts by more than the cost that is sought, so turns are many and short.
-const TURNS: usize = 100;
+const TURNS: u64 = 100;
 /// The client is no super user. The cluster itself has no ACL, which leaves it open to the broker.
 const AUTHORIZER: &str = "\
     authorizer.class.name=kafka.security.authorizer.AclAuthorizer\n\
@@ -29,25 +26,7 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     Admin::new(guarded.client()).add_acls(&acls).await?;
     trial.show("adding 10,000 ACLs", started.elapsed().as_secs_f64(), "s");
 
-    let batches = Load { bytes: 200 * MB, ..Load::USUAL };
-    let singles = Load { bytes: 30 * MB, ..SINGLES };
-    for (what, load) in [("16 KB batches", batches), ("single records", singles)] {
-        let rate = async |lab: &mut Lab| {
-            anyhow::Ok(load.round(trial, lab).await?.broker.sent_mb_per_second())
-        };
-        let mut loss = Samples::default();
-        for turn in 0..TURNS {
-            let (with, without);
-            if turn % 2 == 0 {
-                (with, without) = (rate(&mut guarded).await?, rate(&mut open).await?);
-            } else {
-                (without, with) = (rate(&mut open).await?, rate(&mut guarded).await?);
-            }
-            loss.push(100.0 * (1.0 - with / without));
-        }
-        trial.show(&format!("throughput lost, {what}"), loss, "%").goal(Goal::Under(5.0));
-    }
-    Ok(())
+    load::show_throughput_lost(trial, &mut guarded, &mut open, TURNS, Goal::Under(5.0)).await
 }
 
 /// A third each: names and prefixes close to the topics', and other users under the topics' prefix.

@@ -6,10 +6,11 @@ use anyhow::Result;
 use zurau_wire::ids::{Address, TopicPartition};
 use zurau_wire::record::Compression;
 
+use super::produce::SINGLES;
 use crate::frames::{self, Acks, FULL_BATCH, Script};
 use crate::lab::{CLIENT, CONNECTIONS, Lab};
 use crate::replay::{self, Tally, Until};
-use crate::report::{GB, Samples};
+use crate::report::{GB, Goal, MB, Samples};
 use crate::tls::Trust;
 use crate::trial::Trial;
 use crate::{floor, usage};
@@ -114,6 +115,36 @@ impl Load {
         }
         scripts
     }
+}
+
+/// Writes to two brokers in turns, and shows by how much the `measured` one is slower. The
+/// machine's speed drifts by more than the cost that is sought, so turns are many and short.
+pub async fn show_throughput_lost(
+    trial: &mut Trial,
+    measured: &mut Lab,
+    plain: &mut Lab,
+    turns: u64,
+    goal: Goal,
+) -> Result<()> {
+    let batches = Load { bytes: 200 * MB, ..Load::USUAL };
+    let singles = Load { bytes: 30 * MB, ..SINGLES };
+    for (what, load) in [("16 KB batches", batches), ("single records", singles)] {
+        let rate = async |lab: &mut Lab| {
+            anyhow::Ok(load.round(trial, lab).await?.broker.sent_mb_per_second())
+        };
+        let mut loss = Samples::default();
+        for turn in 0..trial.of(turns) {
+            let (with, without);
+            if turn % 2 == 0 {
+                (with, without) = (rate(measured).await?, rate(plain).await?);
+            } else {
+                (without, with) = (rate(plain).await?, rate(measured).await?);
+            }
+            loss.push(100.0 * (1.0 - with / without));
+        }
+        trial.show(&format!("throughput lost, {what}"), loss, "%").goal(goal);
+    }
+    Ok(())
 }
 
 impl Rounds {

@@ -8,6 +8,7 @@ mod failover;
 mod fetch;
 mod groups;
 mod load;
+mod metrics;
 mod partitions;
 mod produce;
 mod quotas;
@@ -40,6 +41,7 @@ pub enum Subject {
     Compaction,
     Quotas,
     Acls,
+    Metrics,
     Tools,
     Rebalance,
     Lessons,
@@ -74,6 +76,7 @@ impl Subject {
             Self::Compaction => compaction::measure(trial).await,
             Self::Quotas => quotas::measure(trial).await,
             Self::Acls => acls::measure(trial).await,
+            Self::Metrics => metrics::measure(trial).await,
             Self::Tools => tools::measure(trial).await,
             Self::Rebalance => rebalance::measure(trial).await,
             Self::Lessons => classroom::measure("lessons"),

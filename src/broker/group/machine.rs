@@ -21,8 +21,8 @@ use super::decision::{Decision, DropCause};
 use super::membership::{Group, Usage};
 use super::offsets::Offsets;
 use super::{
-    CONSUMER, Caller, ChosenProtocol, Commit, Committer, Description, Generation, GroupId,
-    GroupRecord, GroupSettings, Identity, Join, JoinResult, Joined, Listing, MemberId,
+    CONSUMER, Caller, ChosenProtocol, Commit, Committer, Description, Generation, GroupCommits,
+    GroupId, GroupRecord, GroupSettings, Identity, Join, JoinResult, Joined, Listing, MemberId,
     OffsetsRecord, PartitionErrors,
 };
 use crate::coordinator::{
@@ -199,6 +199,27 @@ impl GroupCoordinator {
 
     pub fn list(&self) -> Vec<Listing> {
         self.groups.values().map(Group::listing).collect()
+    }
+
+    /// Leaves out the topics that a group's members no longer subscribe to.
+    pub fn commits(&self) -> Vec<GroupCommits> {
+        let groups = self.groups.iter().filter(|(id, _)| self.offsets.holds(id));
+        let commits = groups.map(|(id, group)| {
+            let usage = group.usage();
+            let is_read = |topic: &str| match &usage {
+                Usage::Subscribed(topics) => topics.contains(topic),
+                Usage::Idle { .. } | Usage::Unknown => true,
+            };
+            let offsets = (self.offsets.committed(id))
+                .filter(|(partition, commit)| commit.offset.0 >= 0 && is_read(&partition.topic))
+                .map(|(partition, commit)| (partition, commit.offset));
+            GroupCommits {
+                id: id.clone(),
+                members: group.member_count(),
+                offsets: offsets.collect(),
+            }
+        });
+        commits.collect()
     }
 
     fn create(&mut self, id: &GroupId) {

@@ -194,6 +194,10 @@ impl Group {
         }
     }
 
+    pub fn member_count(&self) -> usize {
+        self.members.iter().count()
+    }
+
     pub fn listing(&self) -> Listing {
         let (id, protocol_type) = (self.id.clone(), self.protocol_type.clone());
         Listing { id, state: self.state_name(), protocol_type }

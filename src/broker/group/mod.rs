@@ -22,8 +22,8 @@ mod text;
 pub use machine::GroupCoordinator;
 pub use record::{Commit, GroupRecord, MemberRecord, OffsetsRecord};
 pub use requests::{
-    Caller, ChosenProtocol, Committer, Description, Identity, Join, JoinResult, Joined, Listing,
-    MemberMetadata, PartitionErrors, Protocol,
+    Caller, ChosenProtocol, Committer, Description, GroupCommits, Identity, Join, JoinResult,
+    Joined, Listing, MemberMetadata, PartitionErrors, Protocol,
 };
 pub use service::Groups;
 pub use settings::GroupSettings;

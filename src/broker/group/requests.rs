@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use uuid::Uuid;
-use zurau_wire::ids::TopicPartition;
+use zurau_wire::ids::{Offset, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 
 use super::{Generation, GroupId, InstanceId, MemberId, MemberRecord};
@@ -110,6 +110,13 @@ pub struct Listing {
     pub id: GroupId,
     pub state: &'static str,
     pub protocol_type: String,
+}
+
+/// Where a group stands in the partitions that it reads, for measuring its lag.
+pub struct GroupCommits {
+    pub id: GroupId,
+    pub members: usize,
+    pub offsets: Vec<(TopicPartition, Offset)>,
 }
 
 /// The partitions of a request that failed. The others succeeded.

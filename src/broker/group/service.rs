@@ -8,7 +8,7 @@ use zurau_wire::ids::{TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 use zurau_wire::record::{Compression, Marker};
 
-use super::{GroupCoordinator, GroupSettings, Listing};
+use super::{GroupCommits, GroupCoordinator, GroupSettings, Listing};
 use crate::coordinator::{CoordinatorHandle, CoordinatorManager, Producer, Setup};
 use crate::replication::{Acks, MetadataCache, ReplicaManager};
 
@@ -70,6 +70,15 @@ impl Groups {
             }
         }
         (groups, completeness)
+    }
+
+    /// The commits of every group here whose coordinator has loaded.
+    pub async fn commits(&self) -> Vec<GroupCommits> {
+        let mut commits = Vec::new();
+        for handle in self.manager.handles().into_iter().filter(CoordinatorHandle::is_loaded) {
+            commits.extend(handle.call(|groups, _| groups.commits()).await.unwrap_or_default());
+        }
+        commits
     }
 
     /// Writes a marker into a partition of `__consumer_offsets`, and fails as a partition would.

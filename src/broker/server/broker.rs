@@ -16,8 +16,8 @@ use zurau_wire::security::sasl::Credentials;
 use zurau_zk::Zookeeper;
 
 use super::budget::Budget;
-use super::http::Metrics;
 use super::logging::Loggers;
+use super::metrics::Metrics;
 use super::secrets::Secrets;
 use crate::controller;
 use crate::group::Groups;
@@ -43,8 +43,7 @@ pub struct Broker {
     pub secrets: Arc<Secrets>,
     pub authorizer: Option<Arc<Authorizer>>,
     pub loggers: Loggers,
-    /// Kept only if there is an HTTP listener to read them from.
-    pub metrics: Option<Metrics>,
+    pub metrics: Arc<Metrics>,
     pub(super) budget: Arc<Budget>,
 }
 

@@ -12,6 +12,7 @@ mod identity;
 mod limits;
 mod listener;
 mod logging;
+mod metrics;
 mod outgoing;
 mod reconfigure;
 mod routes;

@@ -10,6 +10,7 @@ use kafka_protocol::messages::*;
 use zurau_wire::protocol::{self, Api, Request, RequestFrame};
 
 use super::close::CloseReason;
+use super::metrics::ErrorCodes;
 use super::{Broker, Call};
 use crate::quota::Resource;
 use crate::trace::requests;
@@ -21,6 +22,8 @@ type Serve = for<'a> fn(
     RequestFrame,
     &'a mut BytesMut,
 ) -> BoxFuture<'a, Result<Duration, CloseReason>>;
+
+type Outcome<R> = Result<<R as Request>::Response, CloseReason>;
 
 pub struct Route {
     pub key: i16,
@@ -50,7 +53,7 @@ macro_rules! route {
 }
 pub(crate) use route;
 
-pub async fn answer<R: Throttled, F: Future<Output = Result<R::Response, CloseReason>>>(
+pub async fn answer<R: Throttled + ErrorCodes, F: Future<Output = Outcome<R>>>(
     broker: &Broker,
     call: &Call,
     frame: RequestFrame,
@@ -62,6 +65,7 @@ pub async fn answer<R: Throttled, F: Future<Output = Result<R::Response, CloseRe
     call.trace(correlation_id, &request);
     let (response, busy) = timed(handle(request)).await;
     let (mut response, mut throttle) = (response?, Duration::ZERO);
+    broker.metrics.note_errors::<R>(&response);
     if let Some(field) = R::throttle_time_ms(&mut response).filter(|_| !is_exempt) {
         // A handler may have set a throttle time for a quota of its own. The longer one counts.
         let of_handler = Duration::from_millis((*field).try_into().unwrap_or(0));

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use kafka_protocol::messages::{
     ApiVersionsRequest, LeaderAndIsrRequest, OffsetForLeaderEpochRequest, UpdateMetadataRequest,
 };
@@ -25,6 +25,7 @@ use super::budget::Budget;
 use super::limits::ConnectionLimits;
 use super::listener::{self, Listener};
 use super::logging::Loggers;
+use super::metrics::{self, Metrics};
 use super::secrets::Secrets;
 use super::{Broker, Running, addresses, checkpoints, http, identity, reconfigure};
 use crate::controller;
@@ -65,7 +66,8 @@ impl LocalResources {
         let endpoints = addresses::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
         let settings = reconfigure::with_stored_secrets(id, &zookeeper, &settings).await?;
-        let secured = secure(listeners.iter().map(|it| it.endpoint.clone()), &settings)?;
+        let bound = listeners.iter().map(|it| it.endpoint.clone());
+        let secured = secure(bound.chain(http::endpoint(&settings)), &settings)?;
         let (peers, peer_check) = (Peers::new(&settings, &secured), PeerCheck::new(id, &secured));
         dirs.write_identity(id, &cluster_id)?;
         // The ACLs' parent znodes are the last that a broker creates before it registers.
@@ -165,7 +167,7 @@ impl LocalResources {
             peers.as_broker.clone(),
         );
         let broker = Arc::new(Broker {
-            metrics: http.is_some().then(|| http::Metrics::new(limits.clone())),
+            metrics: Metrics::new(&current, limits.clone(), metadata.clone()),
             budget: Budget::new(&current),
             id,
             cluster_id,
@@ -187,6 +189,7 @@ impl LocalResources {
 
         tasks.spawn(zurau_wire::trace::with_causes(changes.follow(broker.clone())));
         tasks.spawn(prepare_for_failover(broker.clone()));
+        tasks.spawn(metrics::run(broker.clone(), peers.as_broker.clone()));
         for listener in listeners {
             tasks.spawn(listener.serve(broker.clone(), limits.clone()));
         }
@@ -223,6 +226,11 @@ async fn prepare_for_failover(broker: Arc<Broker>) {
 /// Also gives the address to publish. For a listener on every interface that is the host which
 /// the broker advertises to its peers.
 fn bind_http(mut at: Address, settings: &Settings) -> anyhow::Result<(TcpListener, Address)> {
+    let is_taken = |name| settings.listeners().iter().any(|it| it.listener == name);
+    if let Some(own) = http::endpoint(settings).filter(|it| is_taken(it.listener.clone())) {
+        let name = own.listener;
+        bail!("zurau.http.listener needs the name {name} for its settings; rename that listener");
+    }
     let socket = listener::bind(&at, settings)
         .with_context(|| format!("Cannot listen on {at} (setting: zurau.http.listener)"))?;
     let bound = socket.local_addr()?;

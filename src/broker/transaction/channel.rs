@@ -1,4 +1,5 @@
-//! Carries markers or verifications to other brokers, in batches, over one connection to each.
+//! Carries markers, verifications or other questions to other brokers, in batches, over one
+//! connection to each.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -4,7 +4,7 @@
 //! `__transaction_state`. `service` runs one for each partition that this broker leads.
 //! `markers` go from a coordinator to the partitions' leaders, and a `verification` the other way.
 
-mod channel;
+pub(crate) mod channel;
 mod decision;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

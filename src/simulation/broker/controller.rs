@@ -220,6 +220,8 @@ impl Broker {
                         epoch: entry.state.value.leader_epoch,
                         controller_epoch: entry.state.value.controller_epoch,
                         replicas: entry.assignment.replicas.clone(),
+                        adding: entry.assignment.adding.clone(),
+                        removing: entry.assignment.removing.clone(),
                         isr: entry.state.value.isr.clone(),
                         version: entry.state.version,
                         is_chosen: entry.is_chosen,

@@ -8,6 +8,7 @@
 //! - `check.rs` finds damage, and `repair.rs` replaces it by another replica's batches.
 //! - `set_aside.rs` keeps the committed records that a truncation removes.
 //! - `future.rs` moves a log to another directory.
+//! - `summary.rs` tells the metrics about it.
 //!
 //! A log is open until it is deleted or set aside, its directory fails, or the broker stops. After
 //! that its reads and writes fail. Everything below the recovery point is durable, and the
@@ -22,6 +23,7 @@ mod read;
 mod recovery;
 mod repair;
 mod set_aside;
+mod summary;
 mod write;
 
 use std::collections::{BTreeSet, VecDeque};

@@ -527,6 +527,7 @@ impl Log {
         log_dir.offline_on_any_error(MutexGuard::unlocked(&mut state, || {
             disk::sync_all(&log_dir.path, &paths)
         }))?;
+        self.context.flusher.durations.observe(started.elapsed(), 1);
 
         state.unflushed.synced_end = end;
         self.forget_unflushed(&mut state, bytes);
@@ -697,11 +698,13 @@ pub fn flush_all(log_dir: &Arc<Directory>, logs: &[Arc<Log>]) -> Result<u64> {
         for log in logs {
             flushes.extend(Flush::begin(log, log_dir, &mut unsynced)?);
         }
+        let started = Instant::now();
         disk::sync_all(&log_dir.path, &unsynced.files)?;
         flushes.iter().try_for_each(Flush::publish_epochs)?;
         unsynced.folders.sort();
         unsynced.folders.dedup();
         disk::sync_all(&log_dir.path, &unsynced.folders)?;
+        log_dir.context.flusher.durations.observe(started.elapsed(), (!flushes.is_empty()).into());
         flushes.into_iter().map(Flush::finish).sum()
     };
     log_dir.offline_on_any_error(flush())

@@ -15,6 +15,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use zurau_wire::config::TopicConfig;
 use zurau_wire::decision;
+use zurau_wire::histogram::Counts;
 use zurau_wire::ids::TopicPartition;
 
 use self::moves::Moves;
@@ -69,6 +70,15 @@ impl LogManager {
     /// The unflushed bytes past which logs are flushed: `zurau.flush.dirty.ratio` of memory.
     pub fn unflushed_limit(&self) -> u64 {
         self.context.flusher.max_bytes
+    }
+
+    pub fn flush_durations(&self) -> Counts {
+        self.context.flusher.durations.read()
+    }
+
+    /// Each of `log.dirs`, and whether it is online.
+    pub fn directories(&self) -> impl Iterator<Item = (&Path, bool)> {
+        self.directories.iter().map(|it| (it.path.as_path(), it.is_online()))
     }
 
     /// Creates a missing log in the directory that has the fewest. While a directory is offline,

@@ -5,7 +5,7 @@ pub mod snapshot;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use zurau_wire::ids::{CoordinatorEpoch, LeaderEpoch, Offset, ProducerEpoch, ProducerId};
 use zurau_wire::record::{BatchHeader, Checked, Marker, Outcome, TransactionGuard, sequence_after};
@@ -141,8 +141,8 @@ impl LastBatch {
 #[derive(Default)]
 pub struct Producers {
     by_id: HashMap<ProducerId, Producer>,
-    /// The first offsets of the open transactions.
-    open: BTreeSet<Offset>,
+    /// The first offset of each open transaction, with the time at which this broker learnt of it.
+    open: BTreeMap<Offset, i64>,
     /// The offsets in `open`, and the first offsets of the transactions in `unreplicated`.
     unstable: BTreeSet<Offset>,
     /// First offset and marker of each transaction whose marker the high watermark has not passed.
@@ -259,7 +259,7 @@ impl Producers {
             producer.remember(Written { first_offset, last_offset, last_sequence, timestamp });
             if batch.is_transactional && producer.transaction.is_none() {
                 producer.transaction = Some(first_offset);
-                self.open.insert(first_offset);
+                self.open.insert(first_offset, now_ms);
                 self.unstable.insert(first_offset);
             }
             return None;
@@ -267,20 +267,25 @@ impl Producers {
         producer.coordinator_epoch = marker.coordinator_epoch;
         producer.last_marker = last_offset;
         let first_offset = producer.transaction.take().unwrap_or(first_offset);
-        if self.open.remove(&first_offset) {
+        if self.open.remove(&first_offset).is_some() {
             self.unreplicated.push_back((first_offset, last_offset));
         }
         (marker.outcome == Outcome::Abort).then(|| AbortedTransaction {
             producer_id: batch.producer_id,
             first_offset,
             last_offset,
-            last_stable_offset: self.open.first().copied().unwrap_or(last_offset.next()),
+            last_stable_offset: self.oldest_transaction().map_or(last_offset.next(), |it| it.0),
         })
     }
 
     /// The first offset whose transaction is undecided, or decided by an uncommitted marker.
     pub fn first_unstable(&self) -> Option<Offset> {
         self.unstable.first().copied()
+    }
+
+    /// Its first offset, and since when this broker has known of it.
+    pub fn oldest_transaction(&self) -> Option<(Offset, i64)> {
+        self.open.first_key_value().map(|(&first_offset, &since_ms)| (first_offset, since_ms))
     }
 
     /// Each producer that has a transaction open, with its first offset.

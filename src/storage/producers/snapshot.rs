@@ -7,6 +7,7 @@
 use std::path::Path;
 
 use bytes::{Buf, BufMut};
+use zurau_wire::clock;
 use zurau_wire::ids::{CoordinatorEpoch, Offset, ProducerEpoch, ProducerId};
 
 use super::{Producer, Producers, Written};
@@ -80,9 +81,10 @@ impl Producers {
                     timestamp: entry.timestamp,
                 });
             }
-            producers.open.extend(entry.transaction);
+            // The entry's timestamp is the producer's choice, and says nothing of the age.
+            producers.open.extend(entry.transaction.map(|first| (first, clock::now_ms())));
         }
-        producers.unstable = producers.open.clone();
+        producers.unstable = producers.open.keys().copied().collect();
         producers
     }
 

@@ -12,7 +12,7 @@ use zurau_broker::signals::StopSignals;
 
 use super::console::{DEFAULT_PORT, Serving};
 use super::fault::{self, FaultArgs};
-use super::output::{ignore_closed_pipe, say};
+use super::output::{ignore_closed_pipe, say, shell_word};
 use crate::console::lessons::Lesson;
 use crate::console::{Classroom, Lane, Language, Listener, Login, Observer};
 use crate::demo::remote::{self, FaultSocket};
@@ -179,7 +179,7 @@ async fn introduce(
         language.phrase("broker", facts) + &role.unwrap_or_default()
     }));
 
-    let zurau = shell_word(Path::new(&env::args_os().next().unwrap_or_default()));
+    let zurau = shell_word(&env::args_os().next().unwrap_or_default().to_string_lossy());
     let survivor = cluster.brokers.iter().find(|broker| Some(broker.id) != controller);
     let fault = |fault| survivor.and(controller).map(|victim| format!("demo {fault} {victim}"));
     let server = survivor.unwrap_or(&cluster.brokers[0]).address();
@@ -202,10 +202,4 @@ fn tell(sentence: impl Display) -> anyhow::Result<()> {
     // Unlike `say!`, this ends the demo once nobody reads.
     let now = jiff::ZonedDateTime::now();
     Ok(writeln!(std::io::stdout(), "{}  {sentence}", now.strftime("%H:%M:%S%.3f"))?)
-}
-
-fn shell_word(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    let plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
-    if plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

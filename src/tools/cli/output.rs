@@ -32,6 +32,13 @@ pub fn ignore_closed_pipe(outcome: anyhow::Result<()>) -> anyhow::Result<()> {
     if kind == Some(io::ErrorKind::BrokenPipe) { Ok(()) } else { outcome }
 }
 
+/// Text as one word of a command that is printed for somebody to run.
+pub fn shell_word(text: &str) -> String {
+    let plain =
+        !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "/._-:".contains(c));
+    if plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 #[derive(clap::Args)]
 pub struct OutputArgs {
     /// How to print what is listed or described

@@ -410,7 +410,8 @@ impl Settings {
     fn parse_http_listener(&self) -> Result<Option<Address>, ConfigError> {
         let key = keys::ZURAU_HTTP_LISTENER;
         let parse = |text: String| {
-            let address = text.strip_prefix("http://").unwrap_or(&text).parse();
+            let after_scheme = ["http://", "https://"].iter().find_map(|it| text.strip_prefix(it));
+            let address = after_scheme.unwrap_or(&text).parse();
             address.map_err(|_| invalid(key, &text, "Expected HOST:PORT"))
         };
         self.get(key).map(parse).transpose()

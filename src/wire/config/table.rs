@@ -186,6 +186,7 @@ working! {
     ADVERTISED_HOST_NAME: Option<String> = "advertised.host.name";
     ADVERTISED_PORT: Option<i32> = "advertised.port".within(PORTS);
     ZURAU_HTTP_LISTENER: Option<String> = "zurau.http.listener";
+    ZURAU_HTTP_ALLOW_ANONYMOUS: bool = "zurau.http.allow.anonymous".or("false");
     SOCKET_SEND_BUFFER_BYTES: i32 = "socket.send.buffer.bytes".or("102400");
     SOCKET_RECEIVE_BUFFER_BYTES: i32 = "socket.receive.buffer.bytes".or("102400");
     SOCKET_REQUEST_MAX_BYTES: i32 = "socket.request.max.bytes".or("104857600").min(1);
@@ -261,6 +262,8 @@ working! {
     ZURAU_TRACE_ENABLE: bool = "zurau.trace.enable".or("false");
     ZURAU_FLUSH_DIRTY_RATIO: f64 = "zurau.flush.dirty.ratio".or("0.1").within(RATIO);
     ZURAU_FLUSH_DIRTY_EXPIRE_MS: i64 = "zurau.flush.dirty.expire.ms".or("30000").min(0);
+    ZURAU_METRICS_ENABLE: bool = "zurau.metrics.enable".or("true");
+    ZURAU_METRICS_LAG_INTERVAL_MS: i64 = "zurau.metrics.lag.interval.ms".or("10000").min(100);
     ZURAU_LOG_CHECK_BYTES_PER_SECOND: i64 =
         "zurau.log.check.bytes.per.second".or("8388608").min(0).cluster_wide();
     ZURAU_LOG_CHECK_INTERVAL_MS: i64 = "zurau.log.check.interval.ms".or("30000").min(1);

@@ -3,13 +3,12 @@
 use std::collections::VecDeque;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use prometheus_client::metrics::counter::Counter;
 use tokio::sync::{Notify, mpsc, oneshot};
 use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError, UpTo};
 use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition};
@@ -55,8 +54,8 @@ pub(super) enum IsrWork<P: Platform> {
 
 #[derive(Default)]
 pub struct Counters {
-    pub isr_shrinks: Counter,
-    pub isr_expansions: Counter,
+    pub isr_shrinks: AtomicU64,
+    pub isr_expansions: AtomicU64,
 }
 
 /// This broker leads the partition in `epoch`, or with `None` no longer does.
@@ -69,8 +68,12 @@ pub struct RoleChange {
 impl<P: Platform> Context<P> {
     pub fn record(&self, partition: &TopicPartition, event: Event) {
         match event {
-            Event::IsrShrunk { .. } => _ = self.counters.isr_shrinks.inc(),
-            Event::IsrExpanded { .. } => _ = self.counters.isr_expansions.inc(),
+            Event::IsrShrunk { .. } => {
+                _ = self.counters.isr_shrinks.fetch_add(1, Ordering::Relaxed)
+            }
+            Event::IsrExpanded { .. } => {
+                _ = self.counters.isr_expansions.fetch_add(1, Ordering::Relaxed)
+            }
             _ => {}
         }
         self.platform.record(&Decision { partition, event });

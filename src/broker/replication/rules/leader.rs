@@ -25,6 +25,9 @@ pub struct LeaderAndIsr {
     pub epoch: LeaderEpoch,
     pub controller_epoch: ControllerEpoch,
     pub replicas: Vec<BrokerId>,
+    /// Those of the replicas that a reassignment is adding, and those that it is removing.
+    pub adding: Vec<BrokerId>,
+    pub removing: Vec<BrokerId>,
     pub isr: Vec<BrokerId>,
     pub version: ZkVersion,
     /// The controller has chosen this leader knowing that it may have lost records.
@@ -112,6 +115,9 @@ pub struct Leader {
     /// The ISR being written. Until the outcome is known the controller may elect from either.
     proposed: Option<Vec<BrokerId>>,
     followers: Vec<Follower>,
+    /// No rule treats these followers differently, but they need not be in sync to be healthy.
+    adding: Vec<BrokerId>,
+    removing: Vec<BrokerId>,
     max_lag: Duration,
 }
 
@@ -129,6 +135,8 @@ impl Leader {
             version: given.version,
             proposed: None,
             followers: followers.collect(),
+            adding: given.adding.clone(),
+            removing: given.removing.clone(),
             max_lag,
         }
     }
@@ -139,6 +147,20 @@ impl Leader {
 
     pub fn isr(&self) -> &[BrokerId] {
         &self.isr
+    }
+
+    /// Whether fewer replicas are in sync than the partition has. During a reassignment that is
+    /// the smaller of the numbers before and after it.
+    pub fn is_under_replicated(&self) -> bool {
+        self.isr.len() + self.adding.len().max(self.removing.len()) <= self.followers.len()
+    }
+
+    pub fn is_adding(&self, id: BrokerId) -> bool {
+        self.adding.contains(&id)
+    }
+
+    pub fn is_moving(&self, id: BrokerId) -> bool {
+        self.is_adding(id) || self.removing.contains(&id)
     }
 
     /// The state znode's version once the write in flight, if any, has landed.

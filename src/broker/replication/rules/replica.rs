@@ -478,6 +478,8 @@ mod tests {
             epoch: LeaderEpoch(epoch),
             controller_epoch: ControllerEpoch(1),
             replicas: vec![BrokerId(1)],
+            adding: Vec::new(),
+            removing: Vec::new(),
             isr: vec![BrokerId(1)],
             version: ZkVersion(version),
             is_chosen: false,

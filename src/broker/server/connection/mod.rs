@@ -35,8 +35,9 @@ use super::handlers::fetch::{self, Served};
 use super::handlers::metadata;
 use super::handlers::produce::{PendingProduce, ProduceBatcher, ProduceQueue};
 use super::limits::Unconfirmed;
+use super::metrics::{Handled, Meter};
 use super::outgoing::Outgoing;
-use super::{Broker, Call, handlers};
+use super::{Broker, Call, handlers, routes};
 use crate::trace::requests;
 
 /// After checking batches for this long, a connection lets the others of its thread have a turn.
@@ -55,6 +56,7 @@ struct Connection {
     reader: FrameReader,
     outgoing: Outgoing,
     waiting: ProduceQueue,
+    meter: Meter,
     /// How long a quota demands that nothing more be read.
     throttle: Duration,
     max_idle: Duration,
@@ -75,6 +77,7 @@ pub async fn serve(
     connected_at: std::time::Instant,
     unconfirmed: Option<Unconfirmed>,
 ) {
+    let (metrics, name) = (broker.metrics.clone(), listener.clone());
     let opening = async {
         let (stream, user) = acceptor.accept(socket).await?;
         let call =
@@ -86,6 +89,7 @@ pub async fn serve(
         Ok(Err(reason)) => Err(reason),
         Err(_) => Err(CloseReason::SlowHandshake),
     };
+    metrics.note_close(&name, peer.ip(), &reason);
     match reason {
         CloseReason::Frame(FrameError::Closed | FrameError::Io(_))
         | CloseReason::Io(_)
@@ -111,6 +115,7 @@ impl Connection {
             max_idle: Duration::from_millis(max_idle.unwrap_or(u64::MAX).min(u32::MAX.into())),
             outgoing: Outgoing::default(),
             waiting: ProduceQueue::default(),
+            meter: Meter::new(broker.metrics.clone()),
             throttle: Duration::ZERO,
             follower: None,
             unconfirmed: None,
@@ -122,6 +127,7 @@ impl Connection {
         };
         if let Some(offer) = &acceptor.sasl {
             connection.log_in(offer).await?;
+            connection.meter.forget_client();
         }
         connection.allow_large_requests();
         Ok(connection)
@@ -143,6 +149,7 @@ impl Connection {
     async fn serve_requests(&mut self) -> Result<Infallible, CloseReason> {
         let mut idle = pin!(sleep(self.max_idle));
         loop {
+            self.meter.note_queue(self.reader.has_frame());
             let permit = match self.reader.next_size() {
                 Ok(Some(size))
                     if 4 + size >= threads::LARGE_PRODUCE_BYTES && self.reader.has_frame() =>
@@ -152,6 +159,7 @@ impl Connection {
                 _ => None,
             };
             let other = self.start_produces(permit).await;
+            self.meter.note_queue(self.reader.has_frame());
             // What came before a bad frame is still answered.
             if !matches!(other, Ok(None)) || !self.throttle.is_zero() {
                 self.finish_produces().await?;
@@ -203,7 +211,7 @@ impl Connection {
                 reason = Box::pin(self.allocation.hold_request(size)) => return Err(reason),
             }
         }
-        batcher.append(&mut self.waiting)?;
+        batcher.append(&mut self.waiting, &mut self.meter)?;
         other
     }
 
@@ -228,7 +236,9 @@ impl Connection {
             if frame.api.key != ProduceRequest::KEY {
                 return Ok(Some(frame));
             }
+            let size = frame.size();
             self.throttle = batcher.take(&self.call, frame)?;
+            self.meter.produce_taken(&self.call, size, self.throttle);
         }
         Ok(None)
     }
@@ -239,6 +249,7 @@ impl Connection {
         let frame = RequestFrame::parse(frame)?;
         self.call.version = frame.version;
         if frame.client_id() != self.call.client_id.as_bytes() {
+            self.meter.forget_client();
             self.call.client_id = String::from_utf8_lossy(frame.client_id()).into_owned();
             // Replacing invalid bytes can make it longer than the formats that store it allow.
             self.call
@@ -252,7 +263,8 @@ impl Connection {
 
     async fn answer_finished_produces(&mut self) -> Result<(), CloseReason> {
         while let Some(produce) = self.waiting.pop_finished() {
-            produce.answer(&self.broker, &self.call.listener, &mut self.outgoing.buffer)?;
+            let (meter, buffer) = (&mut self.meter, &mut self.outgoing.buffer);
+            produce.answer(&self.broker, &self.call.listener, meter, buffer)?;
         }
         self.flush().await
     }
@@ -266,8 +278,23 @@ impl Connection {
         Ok(())
     }
 
-    async fn answer(&mut self, mut frame: RequestFrame) -> Result<(), CloseReason> {
-        let (api, started) = (frame.api, Instant::now());
+    async fn answer(&mut self, frame: RequestFrame) -> Result<(), CloseReason> {
+        let (api, size, started) = (frame.api, frame.size(), Instant::now());
+        let is_broker = (is_inter_broker(api.key) || frame.has_broker_only_version())
+            && self.broker.allows(&self.call, Operation::ClusterAction, Resource::Cluster);
+        let (handled, busy) = routes::timed(pin!(self.handle(frame))).await;
+        handled?;
+        if is_broker || self.follower.is_some() {
+            self.meter.mark_as_broker();
+        }
+        let throttle = self.throttle;
+        self.meter.handled(&self.call, Handled { api, size, started, busy, throttle });
+        self.flush().await
+    }
+
+    /// Adds the answer to what is to be sent.
+    async fn handle(&mut self, mut frame: RequestFrame) -> Result<(), CloseReason> {
+        let api = frame.api;
         frame.detach();
         if api.key == FetchRequest::KEY && frame.version <= FetchWriter::NEWEST {
             self.fetch(frame).await?;
@@ -284,10 +311,7 @@ impl Connection {
                 reason = self.allocation.hold_request(size), if is_limited => return Err(reason),
             };
         }
-        if let Some(metrics) = &self.broker.metrics {
-            metrics.answered(api, started);
-        }
-        self.flush().await
+        Ok(())
     }
 
     async fn fetch(&mut self, frame: RequestFrame) -> Result<(), CloseReason> {
@@ -314,8 +338,10 @@ impl Connection {
             }
         };
         let (broker, call, outgoing) = (&self.broker, &self.call, &mut self.outgoing);
+        let meter = &mut self.meter;
         let Served { follower, session_id, throttle } =
-            fetch::serve(broker, call, correlation_id, request, interruption, outgoing).await?;
+            fetch::serve(broker, call, correlation_id, request, interruption, meter, outgoing)
+                .await?;
         self.throttle = throttle;
         self.follower = follower.map(|id| (id, session_id)).or(self.follower);
         Ok(())
@@ -326,9 +352,11 @@ impl Connection {
             return Ok(());
         }
         let held = self.outgoing.memory();
+        self.meter.sending(self.outgoing.len());
         tokio::select! {
             biased;
             flushed = timeout(self.max_idle, self.outgoing.flush(&mut self.stream)) => {
+                self.meter.sent();
                 Ok(flushed.map_err(|_| CloseReason::Idle)??)
             }
             reason = self.allocation.hold_answer(held) => Err(reason),

@@ -1,15 +1,17 @@
-//! DescribeCluster and UpdateFeatures.
+//! DescribeCluster, by which zurau's tools also ask for the metrics, and UpdateFeatures.
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{
     DescribeClusterRequest, DescribeClusterResponse, UpdateFeaturesRequest, UpdateFeaturesResponse,
 };
+use zurau_client::admin::metrics::METRICS_TAG;
 use zurau_wire::ids::BrokerId;
 use zurau_wire::protocol::{Wire, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use super::metadata::FIRST_UPDATE_WAIT;
 use super::refusal::Refusal;
+use crate::server::metrics::{Scope, scrape};
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
 
@@ -31,6 +33,13 @@ async fn describe_cluster(
     request: DescribeClusterRequest,
 ) -> DescribeClusterResponse {
     let mut response = DescribeClusterResponse::default();
+    if request.unknown_tagged_fields.contains_key(&METRICS_TAG) {
+        if let Err(denied) = broker.authorize(call, Operation::Describe, Resource::Cluster) {
+            return response.with_error_code(denied.code());
+        }
+        let page = scrape(broker, Scope::Everything).await;
+        return response.with_unknown_tagged_field(METRICS_TAG, page.into());
+    }
     if request.endpoint_type != BROKERS {
         let code = match request.endpoint_type {
             CONTROLLERS => MISMATCHED_ENDPOINT_TYPE,

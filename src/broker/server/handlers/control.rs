@@ -102,6 +102,8 @@ fn partition_state(
         epoch: LeaderEpoch(state.leader_epoch),
         controller_epoch: ControllerEpoch(state.controller_epoch),
         replicas: broker_ids(&state.replicas),
+        adding: broker_ids(&state.adding_replicas),
+        removing: broker_ids(&state.removing_replicas),
         isr: broker_ids(&state.isr),
         version: ZkVersion(state.partition_epoch),
         is_chosen: tagged_fields::is_chosen(&state.unknown_tagged_fields),

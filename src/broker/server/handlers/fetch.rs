@@ -18,6 +18,7 @@ use super::offsets::reader_of;
 use crate::quota::Resource;
 use crate::replication::{Fetch, FetchPosition, Fetched, FetchedPartition, Reader, SessionRequest};
 use crate::server::close::CloseReason;
+use crate::server::metrics::Meter;
 use crate::server::outgoing::Outgoing;
 use crate::server::outgoing::conversion::{self, Conversion, PIECE};
 use crate::server::routes::{self, Route, route};
@@ -71,6 +72,7 @@ pub async fn serve(
     correlation_id: i32,
     request: FetchRequest,
     interruption: impl Future<Output = ()>,
+    meter: &mut Meter,
     outgoing: &mut Outgoing,
 ) -> Result<Served, CloseReason> {
     call.trace(correlation_id, &request);
@@ -84,15 +86,16 @@ pub async fn serve(
     head.session_id = session_id;
 
     let bytes: usize = answers.iter().map(FetchedPartition::bytes).sum();
+    for answer in &answers {
+        let is_consumer = matches!(reader, Reader::Consumer { .. });
+        meter.fetched(&answer.partition.topic, answer.bytes(), is_consumer);
+    }
     let mut throttle = Duration::ZERO;
     if !matches!(reader, Reader::Follower(_)) {
         throttle = (broker.quotas)
             .spend(Resource::FetchedBytes, call.client(), bytes as f64, Instant::now())
             .max(routes::spend_time(broker, call, busy));
         head.throttle_time_ms = routes::millis(throttle);
-        if let (Some(metrics), Reader::Consumer { .. }) = (&broker.metrics, &reader) {
-            metrics.fetched_bytes.inc_by(bytes as u64);
-        }
     }
 
     if zurau_wire::trace::is_on() {
@@ -109,6 +112,8 @@ pub async fn serve(
         (&answer.partition, entry.unwrap_or_else(|code| refusal(index, code, call.version)))
     });
     let topics: Vec<_> = by_topic(entries).chain(misnamed).collect();
+    let codes = topics.iter().flat_map(|(_, entries)| entries).map(|(data, _)| data.error_code);
+    codes.chain([head.error_code]).for_each(|code| broker.metrics.note_error::<FetchRequest>(code));
     if found_only_markers(&topics) {
         sleep_until(deadline.min(Instant::now() + PAUSE_AT_MARKER).into()).await;
     }

@@ -59,8 +59,15 @@ async fn list_offsets(
     let mut wanted = request.topics.iter().flat_map(|topic| &topic.partitions);
     let searches = call.version == 0 || wanted.any(|it| !matches!(it.timestamp, EARLIEST | LATEST));
     let _permit = OptionFuture::from(searches.then(|| threads::DISK_SEARCHES.acquire())).await;
+    // A broker measures the lag of groups this way, and may have no other right than a follower's.
+    let is_broker = reader == Reader::Inspector
+        && broker.allows(call, Operation::ClusterAction, Resource::Cluster);
     let topics = request.topics.into_iter().map(|topic| {
-        let allowed = broker.authorize(call, Operation::Describe, Resource::Topic(&topic.name));
+        let allowed = if is_broker {
+            Ok(())
+        } else {
+            broker.authorize(call, Operation::Describe, Resource::Topic(&topic.name))
+        };
         let mentions = topic.partitions.iter().counts_by(|asked| asked.partition_index);
         let partitions = topic.partitions.iter().unique_by(|it| it.partition_index).map(|asked| {
             let index = asked.partition_index;

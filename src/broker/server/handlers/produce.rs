@@ -17,7 +17,7 @@ use tokio::time::timeout_at;
 use zurau_storage::resources::threads::LARGE_PRODUCE_BYTES;
 use zurau_wire::clock;
 use zurau_wire::ids::{BrokerId, CoordinatorEpoch, Offset};
-use zurau_wire::protocol::{self, Api, ErrorCode, RequestFrame, StrBytes, Wire, text};
+use zurau_wire::protocol::{self, ErrorCode, RequestFrame, StrBytes, Wire, text};
 use zurau_wire::record::{
     self, BatchHeader, Checked, InvalidBatch, MAX_DECOMPRESSED_BYTES, Origin, Rules,
 };
@@ -29,6 +29,7 @@ use crate::coordinator::Producer;
 use crate::quota::Resource;
 use crate::replication::{Acks, Partition, PendingAppend};
 use crate::server::close::CloseReason;
+use crate::server::metrics::Meter;
 use crate::server::{Broker, Call, routes};
 use crate::trace::requests;
 use crate::transaction::{TransactionalId, Verification};
@@ -58,6 +59,7 @@ pub struct PendingProduce {
     correlation_id: i32,
     wants_answer: bool,
     arrived: Instant,
+    appended_at: Instant,
     timeout: Duration,
     throttle: Duration,
     answers: Answers,
@@ -128,6 +130,8 @@ pub struct ProduceBatcher<'a> {
     broker: &'a Broker,
     /// When the first of them arrived, by both clocks.
     now: Option<(Instant, i64)>,
+    /// The time spent in [`Self::wait`].
+    waited: Duration,
     requests: Vec<PendingProduce>,
     bytes: usize,
     frame_bytes: usize,
@@ -161,6 +165,7 @@ impl<'a> ProduceBatcher<'a> {
         Self {
             broker,
             now: None,
+            waited: Duration::ZERO,
             requests,
             bytes,
             frame_bytes,
@@ -176,8 +181,10 @@ impl<'a> ProduceBatcher<'a> {
     }
 
     pub async fn wait(&mut self) {
+        let started = Instant::now();
         self.wait_for_new_leaders().await;
         self.verify().await;
+        self.waited = started.elapsed();
     }
 
     /// A new leader holds writes back until its in-sync followers have fetched. An answer would have
@@ -231,9 +238,6 @@ impl<'a> ProduceBatcher<'a> {
                     routes::spend_time(self.broker, call, at.elapsed())
                 }),
             );
-        if let Some(metrics) = &self.broker.metrics {
-            metrics.produced_bytes.inc_by(size as u64);
-        }
         let bytes = answers.iter().map(memory_of).sum::<usize>() + size_of_val(&sequenced[..]);
         self.bytes += bytes;
         self.frame_bytes += size;
@@ -241,6 +245,7 @@ impl<'a> ProduceBatcher<'a> {
             version: call.version,
             timeout: Duration::from_millis(timeout_ms as u64),
             uncommitted: Vec::new(),
+            appended_at: arrived,
             correlation_id,
             wants_answer,
             arrived,
@@ -406,7 +411,12 @@ impl<'a> ProduceBatcher<'a> {
     }
 
     /// Appends every batch, and queues the requests that are to be answered.
-    pub fn append(mut self, waiting: &mut ProduceQueue) -> Result<(), CloseReason> {
+    pub fn append(
+        mut self,
+        waiting: &mut ProduceQueue,
+        meter: &mut Meter,
+    ) -> Result<(), CloseReason> {
+        let Some((arrived, _)) = self.now else { return Ok(()) };
         // The sort is stable, so each partition's batches stay in order.
         self.batches.sort_by_key(|(target, _)| Arc::as_ptr(&target.partition));
         let (targets, mut batches): (Vec<Target>, Vec<Checked>) = self.batches.into_iter().unzip();
@@ -421,6 +431,12 @@ impl<'a> ProduceBatcher<'a> {
             }
             let outcomes = run[0].partition.append(batches, run[0].acks, None);
             let log_start = run[0].partition.log().offsets().log_start;
+            let stored = batches.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+            let (bytes, records) = stored.fold((0, 0), |(bytes, records), (batch, _)| {
+                let header = batch.header();
+                (bytes + header.size, records + (header.last_offset - header.base_offset) + 1)
+            });
+            meter.appended(&run[0].partition.id().topic, bytes, records);
             for (target, outcome) in run.iter().zip(outcomes) {
                 let request = &mut self.requests[target.request];
                 if outcome.as_ref().is_err_and(|&error| is_gap(error))
@@ -432,8 +448,10 @@ impl<'a> ProduceBatcher<'a> {
                 request.appended(target.place, outcome, log_start);
             }
         }
-        for request in self.requests {
+        let appended_at = meter.produces_appended(arrived, self.waited);
+        for mut request in self.requests {
             if request.wants_answer {
+                request.appended_at = appended_at;
                 waiting.push(request);
                 continue;
             }
@@ -498,12 +516,14 @@ impl PendingProduce {
         self,
         broker: &Broker,
         listener: &str,
+        meter: &mut Meter,
         buffer: &mut BytesMut,
     ) -> Result<(), CloseReason> {
-        if let Some(metrics) = &broker.metrics {
-            metrics.answered(Api::of::<ProduceRequest>(), self.arrived);
-        }
+        meter.produce_answered(self.arrived, self.appended_at);
         let Self { version, correlation_id, throttle, mut answers, .. } = self;
+        for answer in answers.iter().flat_map(|(_, answers)| answers) {
+            broker.metrics.note_error::<ProduceRequest>(answer.error_code);
+        }
         let leaders =
             if version >= 10 { name_leaders(broker, listener, &mut answers) } else { Vec::new() };
         let topics = answers.into_iter().map(|(name, answers)| {

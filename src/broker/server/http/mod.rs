@@ -1,27 +1,32 @@
 //! The HTTP listener: metrics, health, a replica's state and files, and the stream of decisions.
 
 mod listener;
-mod metrics;
+mod login;
 mod segments;
 mod trace;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::extract::{Path, State};
+use axum::extract::{Path, RawQuery, State};
 use axum::http::{StatusCode, header};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router, middleware};
 use futures_util::{StreamExt, stream};
-pub use metrics::Metrics;
 use serde_json::json;
 use tokio::net::TcpListener;
 use zurau_wire::decision;
 
-use self::listener::{BoundedListener, Slot};
+use self::listener::{BoundedListener, Peer};
+pub use self::login::endpoint;
+use self::login::{Guard, IsAdmitted};
 use super::Broker;
+use super::metrics::{Scope, scrape};
+
+/// The query of a scrape that wants no names, and so needs no login.
+const BROKER_SCOPE: &str = "scope=broker";
 
 pub async fn serve(socket: TcpListener, broker: Arc<Broker>) {
     let routes = Router::new()
@@ -32,15 +37,26 @@ pub async fn serve(socket: TcpListener, broker: Arc<Broker>) {
         .route("/partitions/{topic}/{partition}/segments", get(segments::describe))
         .route("/trace", get(trace::stream))
         .route("/decisions", get(decisions));
-    let service = routes.with_state(broker).into_make_service_with_connect_info::<Slot>();
-    if let Err(error) = axum::serve(BoundedListener::new(socket), service).await {
+    let guard = Arc::new(Guard::new(broker.clone()));
+    let routes = routes.layer(middleware::from_fn_with_state(guard.clone(), login::check));
+    let service = routes.with_state(broker).into_make_service_with_connect_info::<Peer>();
+    if let Err(error) = axum::serve(BoundedListener::new(socket, guard), service).await {
         tracing::warn!("the HTTP listener has failed: {error}");
     }
 }
 
-async fn metrics(State(broker): State<Arc<Broker>>) -> impl IntoResponse {
+async fn metrics(
+    State(broker): State<Arc<Broker>>,
+    Extension(IsAdmitted(is_admitted)): Extension<IsAdmitted>,
+    RawQuery(query): RawQuery,
+) -> impl IntoResponse {
+    let scope = match query.as_deref() {
+        Some(BROKER_SCOPE) => Scope::Broker,
+        _ if is_admitted => Scope::Everything,
+        _ => Scope::NamesWithheld,
+    };
     let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(header::CONTENT_TYPE, content_type)], metrics::render(&broker))
+    ([(header::CONTENT_TYPE, content_type)], scrape(&broker, scope).await)
 }
 
 async fn ready(State(broker): State<Arc<Broker>>) -> (StatusCode, &'static str) {

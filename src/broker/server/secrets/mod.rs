@@ -59,14 +59,12 @@ struct Outcomes {
     refused: u64,
 }
 
-#[allow(dead_code, reason = "for the metrics")]
 pub struct CertificateInUse {
     /// The name of a listener, or `zookeeper`.
     pub user: String,
     pub certificate: Certificate,
 }
 
-#[allow(dead_code, reason = "for the metrics")]
 pub struct Reloads {
     pub applied: u64,
     pub refused: u64,
@@ -119,7 +117,6 @@ impl Secrets {
         found.expect("every listener is secured at the start").acceptor.clone()
     }
 
-    #[allow(dead_code, reason = "for the metrics")]
     pub fn certificates(&self) -> Vec<CertificateInUse> {
         let mut all = Vec::new();
         let mut add = |user: &str, certificates: Vec<Certificate>| {

@@ -36,6 +36,8 @@ pub enum Tool {
     Features(features::Args),
     /// Show the controller, the brokers, and each troubled partition with its cause and the way out
     Status(inspect::status::Args),
+    /// Show the traffic by broker, topic and client as it flows, and name a client that floods
+    Top(inspect::top::Args),
     /// Show a partition's replicas and offsets, and who would lead it next
     Explain(inspect::explain::Args),
     /// Move replicas to other brokers or log directories
@@ -73,6 +75,7 @@ impl Tool {
             Self::Cluster(args) => args.run().await,
             Self::Features(args) => args.run().await,
             Self::Status(args) => args.run().await,
+            Self::Top(args) => args.run().await,
             Self::Explain(args) => args.run().await,
             Self::ReassignPartitions(args) => args.run().await,
             Self::Rebalance(args) => args.run().await,

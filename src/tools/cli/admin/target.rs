@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use itertools::Itertools;
 use zurau_client::admin::Admin;
-use zurau_client::cluster::{Backoff, LiveBroker, PartitionMetadata, Topics};
+use zurau_client::cluster::{Backoff, LiveBroker, Metadata, PartitionMetadata, Topics};
 use zurau_wire::config::{Properties, Settings, Source, TopicConfig};
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::security::zookeeper::tool_options;
@@ -82,6 +82,10 @@ impl TargetArgs {
     /// The value of `--zookeeper`.
     pub fn zookeeper(&self) -> Option<&str> {
         self.zookeeper.as_deref()
+    }
+
+    pub fn command_config(&self) -> Option<&Path> {
+        self.command_config.as_deref()
     }
 
     /// The brokers, also when the tool was pointed at ZooKeeper.
@@ -221,13 +225,20 @@ async fn snapshot_from_brokers(
             check_absence(topic, code)?;
         }
     }
-    let mut configs = effective_configs(admin, names).await?;
+    Ok(snapshot_of(metadata, effective_configs(admin, names).await?))
+}
+
+/// Topics that `configs` lacks get the defaults.
+pub fn snapshot_of(
+    metadata: Metadata,
+    mut configs: BTreeMap<TopicName, Properties>,
+) -> ClusterSnapshot {
     let topics = metadata.topics.into_iter().filter_map(|(name, partitions)| {
         let configs = configs.remove(&name).unwrap_or_default();
         Some(Topic::new(name, configs, partitions.ok()?))
     });
     let (controller, brokers) = (metadata.controller, metadata.brokers);
-    Ok(ClusterSnapshot { controller, brokers, topics: topics.collect() })
+    ClusterSnapshot { controller, brokers, topics: topics.collect() }
 }
 
 async fn snapshot_from_zookeeper(

@@ -189,18 +189,8 @@ impl FindHanging {
     async fn run(self, admin: &Admin) -> Result<()> {
         let now = clock::now_ms();
         let horizon = now - i64::from(self.max_transaction_timeout) * MINUTE_MS;
-        let mut open = producers(admin, self.partitions(admin).await?, self.broker_id).await?;
-        open.retain(|(_, it)| start_offset(it).is_some() && it.last_timestamp < horizon);
-        let ids = open.iter().map(|(_, it)| ProducerId(it.producer_id.0));
-        let known = known_to_coordinators(admin, ids.collect()).await?;
-        open.retain(|(id, it)| !known.contains_key(&(id.clone(), ProducerId(it.producer_id.0))));
-
-        // A transaction may have ended between the two questions.
-        let suspects: BTreeSet<_> = open.iter().map(|(id, it)| (id, start_offset(it))).collect();
-        let partitions = open.iter().map(|(id, _)| id.clone()).collect();
-        let mut hanging = producers(admin, partitions, self.broker_id).await?;
-        hanging.retain(|(id, it)| suspects.contains(&(id, start_offset(it))));
-
+        let hanging =
+            hanging(admin, self.partitions(admin).await?, self.broker_id, horizon).await?;
         let rows = hanging.iter().map(|(id, it)| {
             row![
                 id.topic,
@@ -235,6 +225,28 @@ impl FindHanging {
         }
         Ok(found)
     }
+}
+
+/// The open transactions that no coordinator will end, of the producers that last wrote before
+/// `horizon_ms`. The leaders are asked, or else the replicas on `broker`.
+pub async fn hanging(
+    admin: &Admin,
+    partitions: Vec<TopicPartition>,
+    broker: Option<BrokerId>,
+    horizon_ms: i64,
+) -> Result<Vec<(TopicPartition, ProducerState)>> {
+    let mut open = producers(admin, partitions, broker).await?;
+    open.retain(|(_, it)| start_offset(it).is_some() && it.last_timestamp < horizon_ms);
+    let ids = open.iter().map(|(_, it)| ProducerId(it.producer_id.0));
+    let known = known_to_coordinators(admin, ids.collect()).await?;
+    open.retain(|(id, it)| !known.contains_key(&(id.clone(), ProducerId(it.producer_id.0))));
+
+    // A transaction may have ended between the two questions.
+    let suspects: BTreeSet<_> = open.iter().map(|(id, it)| (id, start_offset(it))).collect();
+    let partitions = open.iter().map(|(id, _)| id.clone()).collect();
+    let mut hanging = producers(admin, partitions, broker).await?;
+    hanging.retain(|(id, it)| suspects.contains(&(id, start_offset(it))));
+    Ok(hanging)
 }
 
 impl Abort {
@@ -352,7 +364,7 @@ fn partitions_of(transaction: &TransactionState) -> impl Iterator<Item = TopicPa
     flatten(topics, |&index| (index, ())).map(|(partition, ())| partition)
 }
 
-fn start_offset(producer: &ProducerState) -> Option<i64> {
+pub fn start_offset(producer: &ProducerState) -> Option<i64> {
     Some(producer.current_txn_start_offset).filter(|&offset| offset >= 0)
 }
 

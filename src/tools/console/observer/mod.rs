@@ -50,6 +50,7 @@ use self::sequencer::Sequencer;
 pub use self::timeline::{Event, Lane, Timeline};
 use super::pictures::Pictures;
 use super::recording::{Recording, sources};
+use crate::broker_http::HttpClient;
 
 const CLIENT_ID: &str = "zurau-console";
 /// The timeout of periodic requests. A broker that takes longer is shown as unresponsive.
@@ -86,6 +87,7 @@ pub struct Observer {
     pub recording: Arc<Recording>,
     pub pictures: Pictures,
     session: Mutex<Option<Zookeeper>>,
+    http_client: HttpClient,
     /// Every broker that has been seen registered, where it was last seen.
     broker_clients: Mutex<BTreeMap<BrokerId, BrokerClient>>,
 }
@@ -100,6 +102,7 @@ impl Observer {
             return Err(error.into());
         }
         let observer = Arc::new(Self {
+            http_client: HttpClient::new(route.command_config.as_deref())?,
             route,
             layout: watch::Sender::default(),
             stats: watch::Sender::default(),

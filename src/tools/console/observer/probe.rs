@@ -2,15 +2,13 @@
 //! listener it also reads the metrics and the stream of decisions.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, LazyLock};
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use axum::body::{Body, Bytes, to_bytes};
 use futures_util::StreamExt;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
 use itertools::Itertools;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,6 +21,7 @@ use zurau_wire::ids::{Address, BrokerId, Offset, TopicName, TopicPartition};
 
 use super::series::Series;
 use super::{Event, Lane, Observer, POLL_INTERVAL, POLL_TIMEOUT, pause_between_polls, trace};
+use crate::broker_http::HttpClient;
 
 /// A client of one particular broker, which works even if that broker is no longer registered.
 #[derive(Clone)]
@@ -31,6 +30,7 @@ pub struct BrokerClient {
     pub address: Address,
     pub admin: Admin,
     pub(super) http: Option<Address>,
+    http_client: HttpClient,
 }
 
 #[derive(Default)]
@@ -96,7 +96,8 @@ pub async fn follow_brokers(observer: Arc<Observer>) {
                 continue;
             }
             let admin = Admin::new(observer.polling_client(vec![address.clone()]));
-            let broker_client = BrokerClient { id, address, admin, http: broker.http };
+            let (http, http_client) = (broker.http, observer.http_client.clone());
+            let broker_client = BrokerClient { id, address, admin, http, http_client };
             observer.broker_clients.lock().insert(id, broker_client.clone());
             let (observer, mut probe) = (observer.clone(), JoinSet::new());
             probe.spawn(async move {
@@ -151,7 +152,7 @@ fn known(offsets: PerPartition<Option<Offset>>) -> Offsets {
 
 impl BrokerClient {
     pub async fn metrics(&self) -> anyhow::Result<Metrics> {
-        let page = self.page("/metrics").await?;
+        let page = self.page("/metrics?scope=broker").await?;
         let samples = str::from_utf8(&page)?.lines().filter_map(|line| {
             let (name, value) = line.strip_prefix("zurau_")?.split_once(' ')?;
             Some((name.to_owned(), value.parse().ok().filter(|_| !name.contains('{'))?))
@@ -225,9 +226,6 @@ pub(super) const RECONNECT_AFTER: Duration = Duration::from_millis(200);
 /// A broker's stream is never silent for this long, because it carries keep-alives.
 const LONGEST_SILENCE: Duration = Duration::from_secs(45);
 
-static CLIENT: LazyLock<Client<HttpConnector, Body>> =
-    LazyLock::new(|| Client::builder(TokioExecutor::new()).build_http());
-
 impl BrokerClient {
     pub async fn page(&self, path: &str) -> anyhow::Result<Bytes> {
         let read = async { anyhow::Ok(to_bytes(self.open(path).await?, LARGEST_PAGE).await?) };
@@ -242,14 +240,13 @@ impl BrokerClient {
                 self.id
             )
         };
-        let response = CLIENT.get(format!("http://{address}{path}").parse()?).await;
-        let response = response.with_context(|| format!("Cannot reach broker {}", self.id))?;
-        let (head, body) = response.map(Body::new).into_parts();
-        if !head.status.is_success() {
-            let reason = to_bytes(body, LONGEST_LINE).await?;
-            bail!("Broker {}: {}", self.id, String::from_utf8_lossy(&reason).trim());
+        match self.http_client.open(address, path).await {
+            Err(error) if error.is::<io::Error>() => {
+                Err(error.context(format!("Cannot reach broker {}", self.id)))
+            }
+            Err(refusal) => bail!("Broker {}: {refusal:#}", self.id),
+            body => body,
         }
-        Ok(body)
     }
 }
 

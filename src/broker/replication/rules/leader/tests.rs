@@ -21,6 +21,8 @@ impl Story {
             epoch: LeaderEpoch(4),
             controller_epoch: ControllerEpoch(1),
             replicas: ids(&[1, 2, 3]),
+            adding: Vec::new(),
+            removing: Vec::new(),
             isr: ids(isr),
             version: ZkVersion(7),
         };

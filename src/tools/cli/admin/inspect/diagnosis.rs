@@ -117,13 +117,17 @@ impl Inspection {
             return Some(Diagnosis {
                 condition: Condition::UnderMinIsr,
                 cause: format!("min.insync.replicas is {required}, with only {assigned} assigned"),
-                way_out: "lower it with `zurau configs`, or add replicas with `zurau \
-                          reassign-partitions`"
-                    .to_owned(),
+                way_out: format!(
+                    "lower it with `zurau configs`, or add replicas with `zurau rebalance --topic \
+                     TOPIC --replication-factor {required} --execute`"
+                ),
             });
         }
-        let missing = replica_states.iter().filter(|(_, state)| {
-            !matches!(state, ReplicaState::Leader | ReplicaState::InSync | ReplicaState::BeingAdded)
+        // A replica that is being added takes nothing from the partition, even if it is down.
+        let moving = self.moves.get(&topic.name.partition(partition.partition));
+        let missing = replica_states.iter().filter(|(id, state)| {
+            !matches!(state, ReplicaState::Leader | ReplicaState::InSync)
+                && moving.is_none_or(|moving| !moving.adding.contains(id))
         });
         let missing = missing.collect_vec();
         let too_few = partition.isr.len() < required;

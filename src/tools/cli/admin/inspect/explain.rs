@@ -5,10 +5,8 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::ensure;
-use axum::body::{Body, to_bytes};
+use axum::body::to_bytes;
 use futures_util::future::join_all;
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use zurau_client::admin::{Admin, IsolationLevel, OffsetSpec, PerPartition};
@@ -19,6 +17,7 @@ use zurau_wire::ids::{
 
 use super::diagnosis::{Diagnosis, ReplicaState};
 use super::{Inspection, best_effort};
+use crate::broker_http::HttpClient;
 use crate::cli::admin::target::{Target, TargetArgs, Topic};
 use crate::cli::output::OutputArgs;
 use crate::cli::topic_names::no_such_topic;
@@ -120,10 +119,11 @@ impl Args {
         if open.peek().is_some() {
             let listeners = inspection.ask_zookeeper(target, async |it| it.http_addresses().await);
             let listeners = listeners.await.unwrap_or_default();
+            let client = HttpClient::new(self.target.command_config())?;
             join_all(open.map(|explanation| async {
                 let listener = listeners.get(&explanation.leader?)?;
                 explanation.open_transactions =
-                    best_effort(open_transactions(listener, &explanation.id)).await?;
+                    best_effort(open_transactions(&client, listener, &explanation.id)).await?;
                 Some(())
             }))
             .await;
@@ -264,6 +264,7 @@ fn successor(topic: &Topic, replicas: &[Replica]) -> Option<Successor> {
 
 /// Asks a leader's HTTP listener.
 async fn open_transactions(
+    client: &HttpClient,
     listener: &Address,
     id: &TopicPartition,
 ) -> anyhow::Result<Vec<OpenTransaction>> {
@@ -272,9 +273,8 @@ async fn open_transactions(
         open_transactions: Vec<OpenTransaction>,
     }
 
-    let url = format!("http://{listener}/partitions/{}/{}", id.topic, id.partition);
-    let client = Client::builder(TokioExecutor::new()).build_http::<Body>();
-    let answer = Body::new(client.get(url.parse()?).await?.into_body());
+    let answer =
+        client.open(listener, &format!("/partitions/{}/{}", id.topic, id.partition)).await?;
     let page = to_bytes(answer, LARGEST_HTTP_ANSWER).await?;
     Ok(serde_json::from_slice::<Detail>(&page)?.open_transactions)
 }

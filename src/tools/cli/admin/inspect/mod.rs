@@ -1,10 +1,14 @@
 //! Gathers the facts for `zurau status` and `zurau explain` from the brokers and ZooKeeper:
 //! connection failures, mismatched settings, refusals to use ZooKeeper, stray logs, and damaged or
-//! set-aside records.
+//! set-aside records. `status` and `top` also read the brokers' metrics.
 
 mod diagnosis;
+mod ensemble;
 pub mod explain;
+mod readings;
 pub mod status;
+pub mod top;
+mod warnings;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -23,10 +27,14 @@ use zurau_wire::ids::{Address, BrokerId, TopicName};
 use zurau_wire::security::zookeeper::tool_options;
 use zurau_zk::{MismatchReport, Registration, Zookeeper};
 
-use super::target::{ClusterSnapshot, Target, effective_configs};
+use super::target::{ClusterSnapshot, Target, effective_configs, snapshot_of};
 
 /// These tools are run when something is broken, so they wait only this long for any one detail.
 const DETAIL_TIMEOUT: Duration = Duration::from_secs(3);
+/// For a question that is asked again later, and that a cluster without a controller never answers.
+const FIRST_LOOK_TIMEOUT: Duration = Duration::from_millis(500);
+
+const CLEAR_SCREEN: &str = "\x1b[2J\x1b[H";
 
 /// The cluster as seen through both the brokers and ZooKeeper. The side that the user did not name
 /// is used only if it can be reached.
@@ -51,6 +59,11 @@ impl Inspection {
         admin: Option<Admin>,
         topics: &[TopicName],
     ) -> anyhow::Result<Self> {
+        // A move may begin or end while the snapshot is taken, so the moves are listed on both
+        // sides of it. Otherwise a replica that was being added would seem to be out of sync.
+        let earlier_moves =
+            async { timeout(FIRST_LOOK_TIMEOUT, admin.as_ref()?.reassignments()).await.ok()?.ok() };
+        let earlier_moves = earlier_moves.await;
         let snapshot = target.snapshot(topics).await?;
         let (moves, settings, membership) = Default::default();
         let mut inspection = Self { snapshot, admin: None, moves, settings, membership };
@@ -85,12 +98,20 @@ impl Inspection {
                 }
             }
         }
-        inspection.moves = moves.unwrap_or_default();
+        inspection.moves = earlier_moves.into_iter().chain(moves).flatten().collect();
         inspection.settings = settings.unwrap_or_default();
         inspection.admin = Some(admin);
         let membership = inspection.ask_zookeeper(target, Membership::read).await;
         inspection.membership = membership.unwrap_or_default();
         Ok(inspection)
+    }
+
+    /// What brokers can tell while they cannot reach ZooKeeper, which holds the topics' settings.
+    async fn without_zookeeper(admin: &Admin) -> anyhow::Result<Self> {
+        let snapshot = snapshot_of(admin.metadata(Topics::All).await?, BTreeMap::new());
+        let settings = best_effort(broker_settings(admin)).await.unwrap_or_default();
+        let (moves, membership) = Default::default();
+        Ok(Self { snapshot, admin: Some(admin.clone()), moves, settings, membership })
     }
 
     /// Reads something that only ZooKeeper has. Given brokers, it tries their `zookeeper.connect`,

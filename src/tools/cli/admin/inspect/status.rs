@@ -4,24 +4,29 @@ use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
+use futures_util::TryFutureExt;
 use futures_util::future::join_all;
 use itertools::Itertools;
 use serde::Serialize;
+use tokio::time::timeout;
+use zurau_client::admin::Admin;
 use zurau_client::cluster::LiveBroker;
 use zurau_wire::config::keys;
 use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicName, TopicPartition};
+use zurau_wire::protocol::ErrorCode;
 
-use super::Inspection;
 use super::diagnosis::Diagnosis;
+use super::ensemble::Ensemble;
+use super::readings::{Readings, Warning};
+use super::{CLEAR_SCREEN, DETAIL_TIMEOUT, Inspection, warnings};
 use crate::cli::admin::target::{Target, TargetArgs};
 use crate::cli::output::{OutputArgs, say_error};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-const CLEAR_SCREEN: &str = "\x1b[2J\x1b[H";
 
 #[derive(clap::Args)]
-#[command(after_help = "It exits with 1 if the cluster is unhealthy.
+#[command(after_help = "It exits with 1 if the cluster is unhealthy. Warnings do not count.
 
 Examples:
   zurau status --bootstrap-server localhost:9092
@@ -32,6 +37,9 @@ pub struct Args {
     /// Look every second, and print again whenever something has changed
     #[arg(long)]
     watch: bool,
+    /// Warn of a group that is further behind than this, and of a transaction that is open longer
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    max_lag: u32,
     #[command(flatten)]
     output: OutputArgs,
 }
@@ -48,7 +56,8 @@ struct Status {
     /// What is wrong with the cluster as a whole.
     problems: Vec<String>,
     troubled_partitions: Vec<UnhealthyPartitions>,
-    /// Remarks that do not make the cluster unhealthy.
+    /// Neither these nor the notes make the cluster unhealthy.
+    warnings: Vec<Warning>,
     notes: Vec<String>,
 }
 
@@ -79,20 +88,23 @@ impl Args {
             if self.watch {
                 return self.follow(target).await;
             }
-            let status = Status::of(&self.target, target).await?;
+            let status = Status::of(&self, target).await?;
             self.output.print(&status, |out, status| status.write(out))?;
             ensure!(status.healthy, "The cluster is unhealthy");
             Ok(())
         };
-        self.target.with(run).await
+        let Err(error) = self.target.with(run).await else { return Ok(()) };
+        let Some(zurau_zk::Error::Unreachable { connect, .. }) = error.downcast_ref() else {
+            return Err(error);
+        };
+        Err(Ensemble::ask(connect).await.lost_quorum().map_or(error, |cause| anyhow!(cause)))
     }
 
     async fn follow(&self, target: &Target) -> anyhow::Result<()> {
         let separator = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
         let mut shown = String::new();
         loop {
-            let status =
-                Status::of(&self.target, target).await.map_err(|error| format!("{error:#}"));
+            let status = Status::of(self, target).await.map_err(|error| format!("{error:#}"));
             let seen = serde_json::to_string(&status)?;
             match status {
                 _ if seen == shown => {}
@@ -109,21 +121,26 @@ impl Args {
 }
 
 impl Status {
-    async fn of(flags: &TargetArgs, target: &Target) -> anyhow::Result<Self> {
-        let admin = flags.brokers(target).await?;
-        let inspection = Inspection::of(target, admin, &target.topic_names().await?).await?;
+    async fn of(args: &Args, target: &Target) -> anyhow::Result<Self> {
+        let (inspection, readings) = inspect(&args.target, target).await?;
         let snapshot = &inspection.snapshot;
-        let (mut problems, (damage, set_aside), brokers, elected) = tokio::join!(
+        let (mut problems, (damage, set_aside), brokers, elected, warnings, cut_off) = tokio::join!(
             inspection.zookeeper_refusals(target),
             inspection.storage_remarks(),
             brokers(&inspection, target),
-            inspection.ask_zookeeper(target, async |zookeeper| zookeeper.controller().await)
+            inspection.ask_zookeeper(target, async |zookeeper| zookeeper.controller().await),
+            warnings::find(&inspection, &readings, args.max_lag.into()),
+            lost_zookeeper(&inspection, &readings)
         );
         // A broker names the last controller that it heard from; ZooKeeper knows better.
         let controller = elected.map_or(snapshot.controller, |it| it.map(|it| it.broker));
         let (further, mut notes) = remarks(&inspection, controller, &brokers);
-        problems.extend(further.into_iter().chain(damage));
+        problems.extend(cut_off.into_iter().chain(further).chain(damage));
         notes.extend(set_aside);
+        let mut refusals = readings.missing.iter().filter_map(|(_, error)| error.as_ref()?.code());
+        if refusals.contains(&ErrorCode::ClusterAuthorizationFailed) {
+            notes.push("There are no warnings without an ACL to Describe the cluster.".to_owned());
+        }
 
         let mut troubles: BTreeMap<Diagnosis, Vec<TopicPartition>> = BTreeMap::new();
         for topic in snapshot.topics.iter().filter(|topic| !topic.marked_for_deletion) {
@@ -145,6 +162,7 @@ impl Status {
             troubled_partitions: (troubles.into_iter())
                 .map(|(trouble, partitions)| UnhealthyPartitions { trouble, partitions })
                 .collect(),
+            warnings,
             notes,
         })
     }
@@ -173,11 +191,53 @@ impl Status {
             writeln!(out, "\n{}: {}", trouble.condition, partitions.iter().format(", "))?;
             writeln!(out, "  Cause:   {}\n  Way out: {}", trouble.cause, trouble.way_out)?;
         }
+        for warning in &self.warnings {
+            writeln!(out, "\n{warning}")?;
+        }
         for note in &self.notes {
             writeln!(out, "\nNote: {note}")?;
         }
-        if self.healthy { writeln!(out, "\nThe cluster is healthy.") } else { Ok(()) }
+        let but =
+            if self.warnings.is_empty() { "" } else { " The warnings above still need care." };
+        if self.healthy { writeln!(out, "\nThe cluster is healthy.{but}") } else { Ok(()) }
     }
+}
+
+/// A broker that has lost ZooKeeper leaves a question about topics' settings unanswered. So the
+/// metrics are read meanwhile, and if they tell of that, those questions are given up.
+async fn inspect(flags: &TargetArgs, target: &Target) -> anyhow::Result<(Inspection, Readings)> {
+    enum Interruption {
+        Failed(anyhow::Error),
+        ZookeeperLost(Admin, Readings),
+    }
+
+    let admin = flags.brokers(target).await?;
+    let inspecting =
+        async { Inspection::of(target, admin.clone(), &target.topic_names().await?).await };
+    let reading = async {
+        let Some(admin) = &admin else { return Ok(Readings::default()) };
+        let taking = timeout(2 * DETAIL_TIMEOUT, Readings::take(admin, flags.command_config()));
+        let readings = taking.await.ok().and_then(Result::ok).unwrap_or_default();
+        match target {
+            Target::Brokers(_) if !readings.without_zookeeper().is_empty() => {
+                Err(Interruption::ZookeeperLost(admin.clone(), readings))
+            }
+            _ => Ok(readings),
+        }
+    };
+    match tokio::try_join!(inspecting.map_err(Interruption::Failed), reading) {
+        Ok(both) => Ok(both),
+        Err(Interruption::Failed(error)) => Err(error),
+        Err(Interruption::ZookeeperLost(admin, readings)) => {
+            Ok((Inspection::without_zookeeper(&admin).await?, readings))
+        }
+    }
+}
+
+async fn lost_zookeeper(inspection: &Inspection, readings: &Readings) -> Option<String> {
+    let cut_off = Some(readings.without_zookeeper()).filter(|brokers| !brokers.is_empty())?;
+    let connect = inspection.settings.get(keys::ZOOKEEPER_CONNECT.name).map_or("", String::as_str);
+    Some(Ensemble::ask(connect).await.explain(&cut_off))
 }
 
 async fn brokers(inspection: &Inspection, target: &Target) -> Vec<BrokerStatus> {

@@ -1,0 +1,117 @@
+//! A client of brokers' HTTP listeners, with the TLS settings and the login of `--command-config`.
+//!
+//! An address does not say whether its listener has TLS. One that has answers plain HTTP with 426,
+//! and is called with TLS from then on. Whatever a listener answers, the password is never sent
+//! where it could be read more easily than on the way to a Kafka listener.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use axum::body::{Body, to_bytes};
+use axum::http::{Request, Response, StatusCode, header};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use zurau_wire::config::{Properties, properties};
+use zurau_wire::ids::{Address, SecurityProtocol};
+use zurau_wire::security::sasl::Mechanism;
+use zurau_wire::security::{Dialer, Stream};
+
+const LONGEST_REFUSAL: usize = 64 << 10;
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct HttpClient(Arc<Shared>);
+
+struct Shared {
+    settings: Properties,
+    /// How the Kafka listeners are reached.
+    dialer: Dialer,
+    /// Made when the first listener turns out to have TLS, with the addresses of all that do.
+    tls: Mutex<Option<(Dialer, HashSet<Address>)>>,
+}
+
+impl HttpClient {
+    pub fn new(command_config: Option<&Path>) -> anyhow::Result<Self> {
+        let settings = command_config.map(properties::read_resolved).transpose()?;
+        let settings = settings.unwrap_or_default();
+        let dialer = Dialer::for_client(&settings)?;
+        Ok(Self(Arc::new(Shared { settings, dialer, tls: Mutex::default() })))
+    }
+
+    /// The body of a page. A refusal is an error, in the broker's words.
+    pub async fn open(&self, address: &Address, path: &str) -> anyhow::Result<Body> {
+        let known = self.0.tls.lock().clone().filter(|(_, with_tls)| with_tls.contains(address));
+        let (had_tls, tls) = (known.is_some(), known.map(|(dialer, _)| dialer));
+        let mut response = self.get(address, path, tls).await?;
+        if response.status() == StatusCode::UPGRADE_REQUIRED && !had_tls {
+            response = self.get(address, path, Some(self.use_tls_at(address)?)).await?;
+        }
+        let (head, body) = response.into_parts();
+        if !head.status.is_success() {
+            let reason = to_bytes(body, LONGEST_REFUSAL).await?;
+            let advice = match head.status {
+                StatusCode::UNAUTHORIZED => {
+                    "; the login is that of --command-config, and is sent to another machine only \
+                     if zurau.http.listener begins with https://"
+                }
+                _ => "",
+            };
+            bail!("{}{advice}", String::from_utf8_lossy(&reason).trim());
+        }
+        Ok(body)
+    }
+
+    fn use_tls_at(&self, address: &Address) -> anyhow::Result<Dialer> {
+        let mut tls = self.0.tls.lock();
+        let (dialer, with_tls) = match &mut *tls {
+            Some(made) => made,
+            None => {
+                let mut settings = self.0.settings.clone();
+                settings.insert("security.protocol".into(), SecurityProtocol::Ssl.name().into());
+                tls.insert((Dialer::for_client(&settings)?, HashSet::new()))
+            }
+        };
+        with_tls.insert(address.clone());
+        Ok(dialer.clone())
+    }
+
+    async fn get(
+        &self,
+        address: &Address,
+        path: &str,
+        tls: Option<Dialer>,
+    ) -> anyhow::Result<Response<Body>> {
+        let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
+        let is_private = tls.is_some() || socket.peer_addr()?.ip().to_canonical().is_loopback();
+        let stream = match tls {
+            Some(tls) => tls.secure(socket, &address.host).await.with_context(|| {
+                // The broker may have been started again without TLS.
+                self.0.tls.lock().iter_mut().for_each(|(_, with_tls)| _ = with_tls.remove(address));
+                format!("the TLS handshake with {address} failed")
+            })?,
+            None => Stream::Left(socket),
+        };
+        let mut request = Request::get(path).header(header::HOST, address.to_string());
+        if let Some(login) = self.login(is_private) {
+            request = request.header(header::AUTHORIZATION, login);
+        }
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        // It ends when the response's body has been read or dropped.
+        tokio::spawn(connection);
+        Ok(sender.send_request(request.body(Body::empty())?).await?.map(Body::new))
+    }
+
+    fn login(&self, is_private: bool) -> Option<String> {
+        let (dialer, login) = (&self.0.dialer, self.0.dialer.login.as_ref()?);
+        let is_in_clear_anyway =
+            login.mechanism == Mechanism::Plain && !dialer.protocol().has_tls();
+        let pair = format!("{}:{}", login.user(), login.password());
+        (is_private || is_in_clear_anyway)
+            .then(|| format!("Basic {}", BASE64_STANDARD.encode(pair)))
+    }
+}
