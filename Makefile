@@ -7,6 +7,7 @@
 # make test-disks     every order of stopping and starting three brokers, with disks emptied
 # make test-lessons   each lesson 20 times in each language, and once slowly; see LESSON_ROUNDS
 # make lesson-screenshots   a picture of every step, in target/screenshots; ARGS name lessons
+# make test-alerts    eight real troubles, until each has fired its alert in a real Prometheus
 # make chaos          faults on real processes; see CHAOS_SECONDS, CHAOS_SEED and CHAOS_BROKERS
 # make simulate       100,000 runs of the simulator; SEEDS=n for another number, SEED=n to see one
 # make fuzz           libFuzzer on every parser, for FUZZ_SECONDS each; ARGS name its targets
@@ -33,6 +34,7 @@ SCRIPTS := zookeeper-server-start zookeeper-server-stop zookeeper-shell $(addpre
 
 .PHONY: demo dist dist-folder test test-install test-compose test-foreign chaos simulate interop
 .PHONY: test-lessons lesson-screenshots test-disks fuzz bench lint
+.PHONY: test-alerts prometheus
 
 demo:
 	@$(call need,$(TO_RUN))
@@ -57,7 +59,7 @@ endif
 	$(FOLDER)/bin/zurau completions fish > $(FOLDER)/completions/zurau.fish
 	$(FOLDER)/bin/zurau completions zsh > $(FOLDER)/completions/_zurau
 
-test: $(VENV)/requirements.txt
+test: $(VENV)/requirements.txt prometheus
 	@$(call need,$(TO_RUN) kcat chromium openssl)
 	cargo build --workspace --locked --bins --tests --example pipeline
 	cargo test --workspace --locked --lib $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
@@ -91,6 +93,11 @@ lesson-screenshots: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN) chromium)
 	cargo build --locked
 	$(VENV)/bin/python integration/screenshot_lessons.py $(ARGS)
+
+test-alerts: $(VENV)/requirements.txt prometheus
+	@$(call need,$(TO_RUN) openssl)
+	cargo build --locked
+	$(VENV)/bin/pytest integration/monitoring/test_troubles.py $(ARGS)
 
 chaos: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN))
@@ -131,6 +138,19 @@ target/biome/bin/biome:
 	@command -v micromamba >/dev/null || \
 	    { echo "Install Biome 2.4, or micromamba to fetch it from conda-forge." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/target/biome -c conda-forge biome=2.4.10
+
+prometheus: $(if $(shell command -v prometheus >/dev/null && command -v promtool),,target/prometheus/usr)
+
+# Installing Debian's package would start a server, so it is only unpacked. Newer releases have
+# promtool in a package of its own. conda-forge's build has none.
+target/prometheus/usr:
+	@command -v apt-get >/dev/null || { echo "Install Prometheus, with promtool." >&2; exit 1; }
+	mkdir -p target/prometheus
+	cd target/prometheus && { apt-get -qq download prometheus || { \
+	    $$([ "$$(id -u)" = 0 ] || echo sudo) apt-get -qq update && \
+	    apt-get -qq download prometheus; }; }
+	cd target/prometheus && { apt-get -qq download promtool 2>/dev/null || :; }
+	cd target/prometheus && for deb in *.deb; do dpkg-deb -x $$deb . && rm $$deb || exit; done
 
 $(VENV)/requirements.txt: integration/requirements.txt
 	@$(call need,python3-venv)

@@ -1,5 +1,6 @@
 # Three ZooKeepers, three brokers and the console. Clients on the host use 127.0.0.1:9092, 9093 and
 # 9094; clients in this network use broker-1:19092 and so on. docs/containers.md has the rest.
+# `--profile monitoring` adds Prometheus and Grafana.
 
 x-base-images: &base-images
   RUST_IMAGE: ${RUST_IMAGE:-rust:1.95-bookworm}
@@ -51,7 +52,7 @@ x-settings: &settings
   KAFKA_INTER_BROKER_LISTENER_NAME: INTERNAL
   KAFKA_DEFAULT_REPLICATION_FACTOR: 3
   KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
-  # The console reads each broker's decisions here.
+  # The console reads each broker's decisions here, and Prometheus its metrics.
   KAFKA_ZURAU_HTTP_LISTENER: 0.0.0.0:9404
 
 services:
@@ -115,7 +116,36 @@ services:
     healthcheck:
       test: [CMD, curl, --silent, --fail, "http://127.0.0.1:8048/api/session"]
 
-# The two kinds belong together: a broker refuses data that ZooKeeper knows nothing of.
+  prometheus:
+    <<: *service
+    profiles: [monitoring]
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v2.53.4}
+    ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+    volumes:
+      - ./config/prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./config/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - prometheus:/prometheus
+
+  grafana:
+    <<: *service
+    profiles: [monitoring]
+    image: ${GRAFANA_IMAGE:-grafana/grafana:11.6.0}
+    depends_on: [prometheus]
+    ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
+    # Everybody may look, and there is no administrator whose default password could be guessed.
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/zurau.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+    volumes:
+      - ./config/grafana/datasources.yml:/etc/grafana/provisioning/datasources/zurau.yml:ro
+      - ./config/grafana/dashboards.yml:/etc/grafana/provisioning/dashboards/zurau.yml:ro
+      - ./config/grafana/zurau.json:/etc/grafana/dashboards/zurau.json:ro
+
+# The first two kinds belong together: a broker refuses data that ZooKeeper knows nothing of.
 volumes:
   zookeeper-1:
   zookeeper-2:
@@ -123,3 +153,4 @@ volumes:
   broker-1:
   broker-2:
   broker-3:
+  prometheus:

@@ -1,0 +1,9 @@
+# Goes into Grafana's provisioning/datasources. The address is that of docker-compose.yml.
+
+apiVersion: 1
+datasources:
+  - name: Prometheus
+    type: prometheus
+    access: proxy
+    url: http://prometheus:9090
+    isDefault: true
