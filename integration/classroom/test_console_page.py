@@ -115,14 +115,13 @@ def test_markup_in_the_name_of_a_group_stays_text_and_is_quoted_for_the_shell(pa
 def test_a_lesson_is_given_in_the_page_and_shows_what_was_truncated(page):
     page.get_by_role("link", name="Lessons").click()
     page.locator("[data-lesson=unclean-election] button").click()
-    for step, verdict in enumerate(["right", "wrong", "wrong", "wrong"], 1):
+    for step, verdict in enumerate(["right", "wrong", "wrong", "right"], 1):
         expect(page.locator(".progress")).to_have_text(f"Step {step} of 4")
         page.locator(".choice").first.press("Enter")
         expect(page.locator(".choice").first).to_have_class(f"choice {verdict}")
         if step == 1:  # The page can show as truncated only what it has shown as held.
             expect(page.locator("button.cell", has_text="9")).to_be_visible()
-        if step < 4:
-            press(page, "Next step")
+        press(page, "Next step" if step < 4 else "Recap")
     expect(page.locator(".lesson")).to_contain_text("Every claim was observed.")
     expect(page.locator("button.discarded")).to_have_text(["6", "7", "8", "9"])
 

@@ -8,6 +8,7 @@ use std::{env, fs};
 
 use anyhow::{Context, anyhow, ensure};
 use clap::builder::PossibleValuesParser;
+use serde_json::json;
 use zurau_broker::signals::StopSignals;
 use zurau_wire::config::properties;
 
@@ -65,6 +66,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         return Ok(());
     };
     if args.check {
+        say!("{}", args.lang.phrase("no_mistake", json!({})));
         return Ok(());
     }
     ensure!(
@@ -132,8 +134,10 @@ async fn give(
     let (classroom, operating) = Classroom::open(cluster).await?;
     let pause = Duration::from_millis(args.pause_ms.unwrap_or(0).into());
     let pace = if args.auto { Pace::Timed(pause) } else { Pace::Keyboard };
+    let giving =
+        lessons::present(lesson, classroom.clone(), args.lang, pace, args.record.is_some());
     let outcome = tokio::select! {
-        outcome = lessons::present(lesson, classroom.clone(), args.lang, pace) => outcome,
+        outcome = giving => outcome,
         never = operating => match never {},
         _ = stop.received() => Err(broken_off()),
     };

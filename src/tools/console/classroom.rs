@@ -47,6 +47,8 @@ pub struct Classroom {
     is_lesson_injecting: AtomicBool,
     /// The client ids that a lesson has given quotas.
     limited_clients: Mutex<BTreeSet<String>>,
+    /// The names that lessons have taken for topics and groups. A new group is listed only later.
+    pub(super) given_names: Mutex<BTreeSet<String>>,
     /// The teacher's own lessons.
     pub(super) own_lessons: Mutex<Vec<Arc<Lesson>>>,
 }
@@ -86,6 +88,7 @@ impl Classroom {
             changes_by_hand: watch::Sender::default(),
             is_lesson_injecting: AtomicBool::new(false),
             limited_clients: Mutex::default(),
+            given_names: Mutex::default(),
             own_lessons: Mutex::default(),
         });
         let (recording, conditions) = (&room.observer.recording, &room.faults.network.conditions);

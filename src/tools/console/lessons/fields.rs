@@ -10,6 +10,9 @@ use zurau_wire::config::{Properties, nearest};
 
 use super::names::Names;
 
+const LESSON_KEYS: [&str; 4] = ["summary", "ensemble", "recap", "discussion"];
+const STEP_KEYS: [&str; 7] = ["about", "question", "choices", "answer", "why", "differs", "show"];
+
 #[derive(Debug)]
 pub struct Mistake {
     pub line: usize,
@@ -268,6 +271,13 @@ impl<'a> Fields<'a> {
     pub fn finish(self) -> Parsed<()> {
         match self.entries.iter().find(|(name, _)| !self.asked.contains(&name.as_str())) {
             None => Ok(()),
+            // In TOML a key belongs to the nearest heading above it, however it is indented.
+            Some((name, node)) if LESSON_KEYS.contains(&name.as_str()) => {
+                Err(node.mistake(format!("The key {name} belongs above the first step")))
+            }
+            Some((name, node)) if STEP_KEYS.contains(&name.as_str()) => {
+                Err(node.mistake(format!("The key {name} belongs right below [[step]]")))
+            }
             Some((name, node)) => {
                 let advice = advice(name, self.asked.iter().copied().unique());
                 Err(node.mistake(format!("Unknown key {name:?}: {advice}")))

@@ -84,11 +84,6 @@ fn read_step(node: &Node, names: &mut Names) -> Parsed<Step> {
     }
     let actions = instructions(&mut fields, "action")?;
     let (why, differs) = (fields.get("why")?, fields.get("differs")?);
-    for key in ["recap", "discussion", "summary", "ensemble"] {
-        if let Some(misplaced) = node.entry(key) {
-            return Err(misplaced.mistake(format!("The key {key} belongs above the first step")));
-        }
-    }
     fields.finish()?;
     Ok(Step { title, about, question, why, differs, picture, preparations, actions })
 }

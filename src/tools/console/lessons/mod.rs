@@ -1,7 +1,7 @@
 //! The lessons: files of text, questions, actions and checks, given in the page or in a terminal.
 //!
-//! [`file`] reads a lesson and finds its mistakes before anything starts. Each action is one word of
-//! the [`vocabulary`], and works on a [`stage`]. A [`run`] goes through the steps, and adds what
+//! [`file`] reads a lesson and finds its mistakes before anything starts. Each action is one word
+//! of the [`vocabulary`], and works on a [`stage`]. A [`run`] goes through the steps, and adds what
 //! happens to the [`progress`], which the page or the [`terminal`] shows. The built-in lessons are
 //! the files in `words/lessons/`.
 

@@ -11,6 +11,7 @@ use super::fields::{Fields, FromNode, Item, Node, Parsed, advice};
 use crate::console::Phrase;
 
 const LONGEST_NAME: usize = 30;
+const MOST_NAMES: usize = 200;
 const LONGEST_TEXT: usize = 2000;
 
 /// This is wider than a placeholder, so that a misspelt one is noticed and not printed.
@@ -98,6 +99,9 @@ impl Names {
         }
         if name == "none" || *self.kinds.entry(name.to_owned()).or_insert(kind) != kind {
             return Err(node.mistake(format!("The name {name} is taken by another kind of thing")));
+        }
+        if self.kinds.len() > MOST_NAMES {
+            return Err(node.mistake(format!("A lesson has at most {MOST_NAMES} names")));
         }
         Ok(())
     }

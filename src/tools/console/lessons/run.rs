@@ -30,6 +30,8 @@ pub struct LessonRun {
 pub struct Audience {
     pub room: Arc<Classroom>,
     progress: watch::Sender<Option<LessonProgress>>,
+    /// Pictures keep the brokers busy, and a terminal shows none.
+    sees_pictures: bool,
 }
 
 /// One step's attempts share these.
@@ -57,7 +59,11 @@ impl LessonRun {
         room.observer.show(None);
         room.observer.recording.restart();
         progress.send_replace(Some(LessonProgress::new(&lesson)));
-        Ok(Self { lesson, audience: Audience { room, progress } })
+        Ok(Self { lesson, audience: Audience { room, progress, sees_pictures: true } })
+    }
+
+    pub fn without_pictures(&mut self) {
+        self.audience.sees_pictures = false;
     }
 
     /// Returns once every claim has held. A step that fails waits to be tried again.
@@ -163,7 +169,6 @@ async fn prepare(step: &Step, stage: &Stage) -> Result<()> {
 }
 
 async fn act(step: &Step, stage: &Stage) -> Result<()> {
-    stage.resume_traffic().await?;
     stage.start_clock();
     for instruction in &step.actions {
         instruction.perform(stage).await?;
@@ -171,7 +176,8 @@ async fn act(step: &Step, stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-/// What is measured while somebody else breaks the cluster would not show what the step says.
+/// Does a part of a step, with the lesson's traffic running. A change by hand ends it, because what
+/// was measured after that would not show what the step says.
 async fn undisturbed(stage: &Stage, work: impl Future<Output = Result<()>>) -> Result<()> {
     let changes = &stage.room.changes_by_hand;
     let disturbed = until(changes, |&count| (count != stage.changes_by_hand).then_some(()));
@@ -179,6 +185,7 @@ async fn undisturbed(stage: &Stage, work: impl Future<Output = Result<()>>) -> R
         biased;
         () = disturbed => Err(anyhow!("The cluster was changed by hand in the middle of the step")),
         outcome = work => outcome,
+        never = stage.keep_traffic_going() => match never {},
     }
 }
 
@@ -199,7 +206,9 @@ impl Audience {
     }
 
     fn add(&self, beat: Beat, awaited: Option<oneshot::Sender<Prediction>>) {
-        if let Beat::Show { picture } = &beat {
+        if let Beat::Show { picture } = &beat
+            && self.sees_pictures
+        {
             self.room.observer.show(Some(picture));
         }
         self.progress.send_modify(|progress| {

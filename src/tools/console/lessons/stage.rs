@@ -2,6 +2,7 @@
 //! been written so far.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,7 +34,8 @@ pub struct Stage {
     audience: Audience,
     /// The classroom's count when this stage was set.
     pub changes_by_hand: u64,
-    /// The time of second 0 for records that the lesson stamps itself.
+    /// The time of second 0 for records that the lesson stamps itself. It is a full hour, so that
+    /// the minutes and seconds in a picture are those in the lesson's text.
     pub first_stamp_ms: i64,
     pub state: Mutex<StageState>,
     /// The producer of the lesson's transactions.
@@ -82,26 +84,30 @@ impl Stage {
         room.forget_traffic();
         room.reset().await?;
         let changes_by_hand = *room.changes_by_hand.borrow();
-        let first_stamp_ms = (now_ms() - DAY_MS) / 60_000 * 60_000;
+        let now = jiff::ZonedDateTime::now();
+        let past_the_hour = i64::from(now.minute()) * 60 + i64::from(now.second());
+        let first_stamp_ms = (now.timestamp().as_second() - past_the_hour) * 1000 - DAY_MS;
         let (state, transactional) = Default::default();
         let stage = Self { room, audience, changes_by_hand, first_stamp_ms, state, transactional };
         stage.note_conditions();
         wait_for("the brokers to serve", stage.cast()).await??;
 
-        let observer = &stage.room.observer;
-        let (layout, groups) = (observer.layout(), observer.groups.borrow());
-        let is_free = |name: String| {
-            !layout.topics.contains_key(name.as_str()) && !groups.known.contains_key(&name)
-        };
-        let mut suffixes = (1..).map(|nth| if nth == 1 { String::new() } else { nth.to_string() });
-        let suffix =
-            suffixes.find(|it| own_names.iter().all(|name| is_free(format!("{name}{it}"))));
-        let suffix = suffix.context("No name is free")?;
-        drop(groups);
         for name in own_names {
-            stage.name(name, json!(format!("{name}{suffix}")));
+            stage.name(name, json!(stage.unused(name)));
         }
         Ok(stage)
+    }
+
+    /// The name, with a number after it if a topic or group has it already.
+    fn unused(&self, name: &str) -> String {
+        let (layout, groups) = (self.room.observer.layout(), self.room.observer.groups.borrow());
+        let is_taken = |it: &str| layout.topics.contains_key(it) || groups.known.contains_key(it);
+        let (mut candidate, mut nth) = (name.to_owned(), 1);
+        while is_taken(&candidate) || !self.room.given_names.lock().insert(candidate.clone()) {
+            nth += 1;
+            candidate = format!("{name}{nth}");
+        }
+        candidate
     }
 
     pub fn is_disturbed(&self) -> bool {
@@ -171,9 +177,16 @@ impl Stage {
         (state.step_began_ms, state.clock_zero_ms) = (now, now);
     }
 
-    pub async fn resume_traffic(&self) -> Result<()> {
-        let is_wanted = self.state.lock().wants_traffic;
-        if is_wanted { self.room.resume_traffic().await } else { Ok(()) }
+    /// Lets the lesson's traffic go on whenever it is found paused.
+    pub async fn keep_traffic_going(&self) -> Infallible {
+        loop {
+            let is_wanted = self.state.lock().wants_traffic;
+            if is_wanted {
+                // If no broker answers now, one may do so next time.
+                let _ = self.room.resume_traffic().await;
+            }
+            sleep(ASK_AGAIN_AFTER * 5).await;
+        }
     }
 
     /// Counts bytes that are about to be written against the lesson's limit.

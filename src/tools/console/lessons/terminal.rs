@@ -53,6 +53,7 @@ pub async fn present(
     room: Arc<Classroom>,
     language: Language,
     pace: Pace,
+    is_saved: bool,
 ) -> Result<()> {
     let (words, keyboard) = (words::load("terminal"), BufReader::new(stdin()).lines());
     let mut terminal = Terminal { words, language, pace, keyboard, prediction: None };
@@ -60,7 +61,10 @@ pub async fn present(
     terminal.say("", &lesson.summary)?;
 
     let progress = watch::Sender::<Option<LessonProgress>>::default();
-    let run = LessonRun::begin(lesson, room, progress.clone())?;
+    let mut run = LessonRun::begin(lesson, room, progress.clone())?;
+    if !is_saved {
+        run.without_pictures();
+    }
     let giving = async {
         run.give().await;
         anyhow::Ok(())

@@ -1,4 +1,4 @@
-//! The mistakes that reading a file finds, the conditions, and what every built-in lesson must have.
+//! The mistakes in a file, the conditions, and what every built-in lesson must have.
 
 use serde_json::json;
 
@@ -81,6 +81,8 @@ fn each_mistake_is_told_with_its_line_and_what_would_be_right() {
         ("\"linger.ms\" = 5", "\"bootstrap.servers\" = \"x\"", 28, "cannot set"),
         ("\"linger.ms\" = 5", "\"ssl.keystore.location\" = \"x\"", 28, "cannot set"),
         ("\"OK\"", "\"NOT_ENOUGH_REPLICA\"", 29, "did you mean NOT_ENOUGH_REPLICAS?"),
+        ("values = [1]", "values = [1]\ndiffers = \"x\"", 28, "right below [[step]]"),
+        ("\"kill\"", "\"message\"\nkind = \"answer\"\nname = \"Fetc\"", 18, "did you mean Fetch?"),
         ("[[step.prepare]]", "[step.prepare]", 10, "double brackets"),
     ];
     for (right, wrong, line, advice) in cases {

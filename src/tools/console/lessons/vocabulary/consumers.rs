@@ -246,7 +246,6 @@ impl Action for Progress {
     }
 
     async fn run(&self, stage: &Stage) -> Result<Value> {
-        stage.resume_traffic().await?;
         let (group, mut rate) = (stage.group(&self.group)?, None);
         if let Some(time) = self.measuring {
             let (began, before) = (Instant::now(), records_read(stage, &group));

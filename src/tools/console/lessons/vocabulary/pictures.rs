@@ -15,10 +15,25 @@ const MOST_PARTITIONS: i32 = 6;
 
 /// A [`Picture`] in the file's own names.
 pub enum Show {
-    Replicas { topic: Topic, partitions: Vec<i32>, around: Option<Number> },
-    Messages { follow: Option<(Partition, Number)> },
-    Group { group: Group, topics: Vec<Topic> },
-    Segments { log: Partition, broker: Option<Broker>, offset: Option<Number>, second: Option<i64> },
+    Replicas {
+        topic: Topic,
+        partitions: Vec<i32>,
+        around: Option<Number>,
+    },
+    Messages {
+        follow: Option<(Partition, Number)>,
+    },
+    Group {
+        group: Group,
+        topics: Vec<Topic>,
+    },
+    /// `at` is the second to look up.
+    Segments {
+        log: Partition,
+        broker: Option<Broker>,
+        offset: Option<Number>,
+        at: Option<i64>,
+    },
     Records(Partition),
     Traffic(Topic),
 }
@@ -47,7 +62,7 @@ impl Action for Show {
                 log: fields.need("partition")?,
                 broker: fields.get("broker")?,
                 offset: fields.get("offset")?,
-                second: fields.number("second", 0..=1_000_000)?,
+                at: fields.number("second", 0..=1_000_000)?,
             },
             "records" => Self::Records(fields.need("partition")?),
             _ => Self::Traffic(fields.need("topic")?),
@@ -70,7 +85,7 @@ impl Action for Show {
             Self::Group { group, topics } => {
                 Picture::Group { group: stage.group(group)?, topics: stage.topics(topics)? }
             }
-            Self::Segments { log, broker, offset, second } => {
+            Self::Segments { log, broker, offset, at: second } => {
                 let log = stage.partition(log)?;
                 Picture::Segments {
                     topic: log.topic,

@@ -19,10 +19,11 @@ use zurau_wire::protocol::{ErrorCode, Wire, outcome};
 use zurau_wire::record::{BatchBuilder, Compression, Outcome};
 
 use super::{Action, NO_ANSWER, Nature, answer_name, failure_name};
-use crate::console::WAIT_LIMIT;
+use crate::console::classroom::ClientsView;
 use crate::console::lessons::fields::{Fields, Node, Parsed};
 use crate::console::lessons::names::{Broker, Client, Partition, Topic};
 use crate::console::lessons::stage::{Stage, eventually};
+use crate::console::{WAIT_LIMIT, until};
 use crate::demo::Loss;
 
 const MOST_RECORDS: usize = 1000;
@@ -559,16 +560,12 @@ impl Action for Traffic {
     }
 
     async fn run(&self, stage: &Stage) -> Result<Value> {
-        let goal = acknowledged(stage) + self.more;
-        let has_reached = || async move {
-            stage.resume_traffic().await?;
-            Ok((acknowledged(stage) >= goal).then_some(()))
-        };
-        eventually(has_reached).await;
+        let goal = acknowledged(&stage.room.scene.borrow()) + self.more;
+        until(&stage.room.scene, |scene| (acknowledged(scene) >= goal).then_some(())).await;
         Ok(json!(stage.room.audit().await?))
     }
 }
 
-fn acknowledged(stage: &Stage) -> u64 {
-    stage.room.scene.borrow().tally.map_or(0, |tally| tally.acknowledged)
+fn acknowledged(scene: &ClientsView) -> u64 {
+    scene.tally.map_or(0, |tally| tally.acknowledged)
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use itertools::Itertools;
+use kafka_protocol::messages::ApiKey;
 use serde_json::{Map, Value, json};
 use zurau_wire::ids::{BrokerId, TopicPartition};
 
@@ -159,6 +160,19 @@ impl Action for CountEvents {
 
 const MESSAGE_KINDS: [&str; 5] = ["request", "answer", "znode", "watch", "log"];
 
+fn message_names(kind: &str) -> Vec<String> {
+    let names: &[&str] = match kind {
+        "znode" => &["create", "set", "delete", "read"],
+        "watch" => &["created", "deleted", "changed", "children", "session"],
+        "log" => &["append", "copy", "duplicate", "watermark"],
+        _ => {
+            let apis = (0..100_i16).filter_map(|key| ApiKey::try_from(key).ok());
+            return apis.map(|api| format!("{api:?}")).collect();
+        }
+    };
+    names.iter().map(|&name| name.to_owned()).collect()
+}
+
 /// One end of a message.
 enum End {
     Zookeeper,
@@ -207,9 +221,12 @@ impl Action for AwaitMessage {
     ];
 
     fn read(fields: &mut Fields) -> Parsed<Self> {
+        let kind = fields.need_node("kind")?.one_of(&MESSAGE_KINDS.map(|kind| (kind, kind)))?;
+        let names = message_names(kind);
+        let names = names.iter().map(|name| (name.as_str(), name)).collect_vec();
         Ok(Self {
-            kind: fields.need_node("kind")?.one_of(&MESSAGE_KINDS.map(|kind| (kind, kind)))?,
-            name: fields.need_node("name")?.text()?.to_owned(),
+            kind,
+            name: fields.need_node("name")?.one_of(&names)?.clone(),
             from: fields.get("from")?,
             to: fields.get("to")?,
             partition: fields.get("partition")?,
@@ -248,7 +265,7 @@ impl AwaitMessage {
             }
             _ => false,
         };
-        let time_ms = message.time_ms as i64;
+        let time_ms = message.time_ms;
         let fits = time_ms >= since_ms
             && message.name == self.name
             && json!(message.kind) == self.kind
