@@ -156,6 +156,7 @@ fn forget_full<K: Eq + Hash>(buckets: &mut HashMap<K, Bucket>, now: Instant) {
 /// Client quotas: which one applies to a client, and how long it must wait.
 pub struct Quotas {
     burst: Duration,
+    mutes_new_connections: bool,
     /// From `quota.producer.default` and `quota.consumer.default`, for each client id.
     fallbacks: HashMap<Resource, f64>,
     /// Spares requests the lock for each resource on which nobody has a quota.
@@ -175,6 +176,7 @@ impl Quotas {
         .collect();
         Self {
             burst: Duration::from_secs(settings.get(keys::QUOTA_WINDOW_SIZE_SECONDS) as u64),
+            mutes_new_connections: settings.get(keys::ZURAU_QUOTA_MUTE_NEW_CONNECTIONS),
             limited: Resource::ALL.map(|resource| fallbacks.contains_key(&resource).into()),
             fallbacks,
             state: Mutex::default(),
@@ -223,6 +225,14 @@ impl Quotas {
     /// Counts a new connection, unless it would pass its address's `connection_creation_rate`.
     pub fn admit_connection(&self, address: IpAddr, now: Instant) -> bool {
         self.connections.lock().admit(address, self.burst, now)
+    }
+
+    /// How long a connection that has just logged in is not read. In Kafka it is read at once, so a
+    /// client that connects anew for each request is never held to its quota.
+    pub fn inherited_throttle(&self, client: Client, now: Instant) -> Duration {
+        let resources = [Resource::ProducedBytes, Resource::FetchedBytes, Resource::RequestTime];
+        let counted = resources.into_iter().filter(|_| self.mutes_new_connections);
+        counted.map(|resource| self.spend(resource, client, 0.0, now)).max().unwrap_or_default()
     }
 
     /// Whether any client has a quota on this resource.

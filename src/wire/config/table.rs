@@ -306,6 +306,7 @@ working! {
     QUOTA_PRODUCER_DEFAULT: i64 = "quota.producer.default".or(LONG_MAX).min(1);
     QUOTA_CONSUMER_DEFAULT: i64 = "quota.consumer.default".or(LONG_MAX).min(1);
     QUOTA_WINDOW_SIZE_SECONDS: i32 = "quota.window.size.seconds".or("1").min(1);
+    ZURAU_QUOTA_MUTE_NEW_CONNECTIONS: bool = "zurau.quota.mute.new.connections".or("false");
     REPLICATION_QUOTA_WINDOW_SIZE_SECONDS: i32 =
         "replication.quota.window.size.seconds".or("1").min(1);
     LEADER_REPLICATION_THROTTLED_RATE: i64 =

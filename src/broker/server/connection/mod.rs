@@ -130,6 +130,8 @@ impl Connection {
             connection.meter.forget_client();
         }
         connection.allow_large_requests();
+        let (quotas, client) = (&connection.broker.quotas, connection.call.client());
+        connection.throttle = quotas.inherited_throttle(client, Instant::now());
         Ok(connection)
     }
 
