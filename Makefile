@@ -33,8 +33,8 @@ SCRIPTS := zookeeper-server-start zookeeper-server-stop zookeeper-shell $(addpre
     server-stop topics transactions)
 
 .PHONY: demo dist dist-folder test test-install test-compose test-foreign chaos simulate interop
-.PHONY: test-lessons lesson-screenshots test-disks fuzz bench lint
 .PHONY: test-alerts prometheus
+.PHONY: test-lessons lesson-screenshots test-class test-disks fuzz bench lint
 
 demo:
 	@$(call need,$(TO_RUN))
@@ -78,6 +78,11 @@ test-foreign: $(VENV)/requirements.txt
 	@$(call need,golang-github-segmentio-kafka-go-dev)
 	cargo build --locked
 	$(VENV)/bin/pytest integration/foreign $(ARGS)
+
+test-class: $(VENV)/requirements.txt
+	@$(call need,$(TO_RUN) iproute2)
+	cargo build --locked
+	$(VENV)/bin/pytest integration/classroom/test_class.py -m apart $(ARGS)
 
 test-disks: $(VENV)/requirements.txt
 	@$(call need,$(TO_RUN))
@@ -175,6 +180,7 @@ has-python3-kafka = /usr/bin/python3 -c 'import kafka'
 has-kcat = command -v kcat
 has-openssl = command -v openssl
 has-git = command -v git
+has-iproute2 = command -v ip
 has-chromium = command -v chromium
 has-python3-venv = python3 -c 'import ensurepip'
 has-shellcheck = command -v shellcheck

@@ -21,6 +21,7 @@ _open_clusters: list[Cluster] = []
 # A worker takes a whole file at a time, so one of these at the end would leave the others idle.
 _LONG_FILES = [
     "test_lessons.py",
+    "test_class.py",
     "test_demo.py",
     "test_groups_clients.py",
     "test_controller_elections.py",

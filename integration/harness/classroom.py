@@ -39,26 +39,12 @@ LESSONS = [
 ]
 
 
-class Console(Process):
-    """A process that serves the console, with its log's folder as its temporary directory."""
+class Endpoint:
+    """A console's HTTP interface, as one visitor uses it."""
 
     url: str
     headers: Mapping[str, str] = {}
     """Sent with every request."""
-    environment: Mapping[str, str] = {}
-
-    def start(self, *arguments: object) -> None:
-        self.spawn([ZURAU, *arguments], {"TMPDIR": str(self.log_file.parent), **self.environment})
-        self.url, token = self.wait_for_log(r"^console=(http://[^/\s]+)(?:.*token=(.+))?").groups()
-        if token:
-            cookie = self.request("/api/session", {"token": token}).headers["Set-Cookie"]
-            self.headers = {"Cookie": cookie.split(";")[0]}
-            self.wait_for_log(r"for the next:\nconsole=")
-
-    @property
-    def link(self) -> str:
-        """The address that lets the next browser in."""
-        return str(re.findall(r"^console=(.+)", self.log(), re.MULTILINE)[-1])
 
     def request(
         self, path: str, body: object = None, headers: Mapping[str, str] | None = None
@@ -82,6 +68,25 @@ class Console(Process):
             while (line := stream.readline()) != f"event: {part}\n".encode():
                 assert line, "the stream has ended"
             return json.loads(stream.readline().removeprefix(b"data:"))
+
+
+class Console(Process, Endpoint):
+    """A process that serves the console, with its log's folder as its temporary directory."""
+
+    environment: Mapping[str, str] = {}
+
+    def start(self, *arguments: object) -> None:
+        self.spawn([ZURAU, *arguments], {"TMPDIR": str(self.log_file.parent), **self.environment})
+        self.url, token = self.wait_for_log(r"^console=(http://[^/\s]+)(?:.*token=(.+))?").groups()
+        if token:
+            cookie = self.request("/api/session", {"token": token}).headers["Set-Cookie"]
+            self.headers = {"Cookie": cookie.split(";")[0]}
+            self.wait_for_log(r"(?s)^console=.*^console=")
+
+    @property
+    def link(self) -> str:
+        """The address that lets the next browser in."""
+        return str(re.findall(r"^console=(.+)", self.log(), re.MULTILINE)[-1])
 
 
 def _json(response: HTTPResponse) -> Any:

@@ -62,7 +62,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     say!("console={}", links.latest());
     tokio::select! {
         failure = links.print_each_next(lang) => failure,
-        failure = listener.serve(observer, None) => failure,
+        failure = listener.serve(observer, None, None) => failure,
         _ = stop.received() => Ok(()),
     }
 }

@@ -10,16 +10,20 @@ use itertools::Itertools;
 use serde_json::json;
 use zurau_broker::signals::StopSignals;
 
-use super::console::{DEFAULT_PORT, Serving};
+use super::class::{self, ClassArgs};
+use super::console::{DEFAULT_PORT, Links, Serving};
 use super::fault::{self, FaultArgs};
 use super::output::{ignore_closed_pipe, say, shell_word};
 use crate::console::lessons::Lesson;
-use crate::console::{Classroom, Lane, Language, Listener, Login, Observer};
+use crate::console::{
+    Class, ClassSocket, Classroom, Lane, Language, Listener, Login, Logins, Observer,
+};
 use crate::demo::remote::{self, FaultSocket};
-use crate::demo::{KAFKA_PORT, LocalCluster, MOST_BROKERS, Plan};
+use crate::demo::{ClassListener, KAFKA_PORT, LocalCluster, MOST_BROKERS, Plan};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  zurau demo --brokers 5 --port 0 --dir ./cluster\n  \
+                        zurau demo --class\n  \
                         zurau demo kill 2")]
 pub struct Args {
     #[command(flatten)]
@@ -45,10 +49,18 @@ pub struct Args {
     #[arg(long = "lesson", value_name = "PATH")]
     lessons: Vec<PathBuf>,
     #[command(flatten)]
+    class: ClassArgs,
+    #[command(flatten)]
     serving: Serving,
     /// The language of what is printed [default: that of the locale]
     #[arg(long, value_enum, default_value_t = Language::of_locale(), hide_default_value = true)]
     pub lang: Language,
+}
+
+/// The ports that are taken before the cluster starts, so that a busy one is reported at once.
+struct Sockets {
+    console: Listener,
+    class: Option<(Logins, ClassSocket)>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -56,20 +68,32 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         return fault::send(request, args.dir.as_deref(), args.lang).await;
     }
     let lessons = Lesson::from_files(&args.lessons)?;
-    let bind = |port| args.serving.bind(port, Login::Open);
+    let class_address = args.class.address()?;
+    let login = || if class_address.is_some() { Login::by_link() } else { Login::Open };
+    let bind = |port| args.serving.bind(port, login());
     let listener = match bind(if args.port == 0 { 0 } else { DEFAULT_PORT }).await {
         Err(_) if args.serving.listen.is_none() => bind(0).await?,
         bound => bound?,
     };
     let temporary = args.dir.is_none();
-    let plan = Plan {
+    let mut plan = Plan {
         brokers: args.brokers,
         first_port: args.port,
         zookeeper: args.zookeeper,
         ensemble: args.ensemble,
         ..Plan::new(args.dir.unwrap_or_else(remote::fresh_entry))?
     };
-    let outcome = ignore_closed_pipe(show(&plan, &lessons, listener, args.lang).await);
+    let mut class = None;
+    if let Some(address) = class_address {
+        let logins = Logins::generate();
+        plan.settings += &logins.broker_settings();
+        plan.class_listener =
+            Some(ClassListener { bind: address.into(), host: address.to_string() });
+        class = Some((logins, ClassSocket::bind((address, listener.port()).into())?));
+    }
+    let outcome = ignore_closed_pipe(
+        show(&plan, &lessons, Sockets { console: listener, class }, args.lang).await,
+    );
     if temporary && outcome.is_ok() {
         let directory = &plan.directory;
         fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
@@ -83,7 +107,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 async fn show(
     plan: &Plan,
     lessons: &[Arc<Lesson>],
-    listener: Listener,
+    sockets: Sockets,
     language: Language,
 ) -> anyhow::Result<()> {
     let mut stop = StopSignals::install()?;
@@ -93,8 +117,9 @@ async fn show(
         started = LocalCluster::start(plan) => started?,
         _ = stop.received() => return Ok(()),
     };
+    let serving = serve_until_failure(&mut cluster, &plan.directory, lessons, sockets, language);
     let outcome = tokio::select! {
-        failure = serve_until_failure(&mut cluster, &plan.directory, lessons, listener, language) => failure,
+        failure = serving => failure,
         _ = stop.received() => tell(language.phrase("stopping", json!({}))),
     };
     // A second interruption drops the cluster, which kills it.
@@ -110,19 +135,30 @@ async fn serve_until_failure(
     cluster: &mut LocalCluster,
     directory: &Path,
     lessons: &[Arc<Lesson>],
-    console: Listener,
+    Sockets { console, class }: Sockets,
     language: Language,
 ) -> anyhow::Result<()> {
     let remote = FaultSocket::open(directory)?;
-    let introduction = introduce(cluster, &console.url(), language).await?;
+    let (mut links, class_bootstrap) = (Links::of(&console), cluster.class_bootstrap());
+    let introduction = introduce(cluster, &links.latest(), language).await?;
     let (classroom, operating) = Classroom::open(cluster).await?;
     classroom.offer(lessons);
-    say!("{introduction}");
+    let class = match class {
+        Some((logins, socket)) => {
+            let observer = classroom.observer.clone();
+            Some((Class::open(socket.address(), logins, class_bootstrap, observer).await?, socket))
+        }
+        None => None,
+    };
+    let invitation = class.as_ref().map(|(class, _)| class::invitation(class, language));
+    let how_to_stop = language.phrase("how_to_stop", json!({}));
+    say!("{introduction}{}\n\n{how_to_stop}\n", invitation.unwrap_or_default());
     tokio::select! {
         never = operating => match never {},
         failure = narrate(&classroom.observer, language) => failure,
         failure = remote.serve(&classroom.faults) => match failure? {},
-        failure = console.serve(classroom.observer.clone(), Some(classroom.clone())) => failure,
+        failure = console.serve(classroom.observer.clone(), Some(classroom.clone()), class) => failure,
+        failure = links.print_each_next(language) => failure,
     }
 }
 
@@ -149,7 +185,7 @@ async fn narrate(observer: &Observer, language: Language) -> anyhow::Result<()> 
         }
         let trouble = layout.borrow_and_update().trouble.clone();
         if !std::mem::replace(&mut was_disconnected, trouble.is_some()) {
-            let cause = trouble.map(|trouble| language.error(&trouble));
+            let cause = trouble.as_ref().map(|trouble| trouble.text(language));
             news.extend(cause.map(|cause| language.phrase("blind", json!({"cause": cause}))));
         }
         news.into_iter().try_for_each(tell)?;
@@ -193,7 +229,6 @@ async fn introduce(
     let consume = format!("console-consumer {place} --from-beginning --max-messages 5");
     let commands = [fault("kill"), Some(consume), fault("start")].into_iter().flatten();
     lines.extend(commands.map(|command| format!("  {zurau} {command}")));
-    lines.push(format!("\n{}\n", language.phrase("how_to_stop", json!({}))));
     Ok(lines.join("\n"))
 }
 

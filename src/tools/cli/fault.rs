@@ -11,7 +11,8 @@ use crate::demo::{Fault, FaultRequest, remote};
 #[derive(clap::Args)]
 pub struct FaultArgs {
     /// Instead of starting a demo, do this to the one that is running
-    #[arg(conflicts_with_all = ["brokers", "port", "zookeeper", "ensemble", "lessons", "Serving"])]
+    #[arg(conflicts_with_all = ["brokers", "port", "zookeeper", "ensemble", "lessons"])]
+    #[arg(conflicts_with_all = ["ClassArgs", "Serving"])]
     fault: Option<Fault>,
     /// The broker's id, for a fault that is done to a broker
     broker: Option<BrokerId>,

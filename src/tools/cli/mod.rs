@@ -5,6 +5,7 @@
 
 mod admin;
 mod bootstrap;
+mod class;
 mod console;
 mod demo;
 mod fault;

@@ -6,6 +6,7 @@
 //! [`lessons`] use. All text for users is in `words/`.
 
 mod api;
+mod class;
 mod classroom;
 mod errors;
 pub mod lessons;
@@ -21,7 +22,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 pub use api::save_page;
-pub use api::{Access, Listener, Login};
+pub use api::{Access, ClassSocket, Listener, Login};
+pub use class::{Class, Logins};
 pub use classroom::Classroom;
 pub use observer::{ClusterAddress, Lane, Observer};
 pub use pictures::{Picture, RecordPlace};

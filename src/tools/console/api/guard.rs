@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
-use super::{Answer, ApiError, State};
+use super::{Answer, ApiError, Console, State};
 
 const SESSIONS_KEPT: usize = 1000;
 const WRONG_GUESSES_ALLOWED: usize = 5;
@@ -48,7 +48,7 @@ pub struct Access {
 }
 
 /// Secrets are compared by their digests, so that the time taken tells nothing about them.
-type Secret = [u8; 32];
+pub type Secret = [u8; 32];
 
 pub struct Guard {
     access: Access,
@@ -67,12 +67,24 @@ pub enum Credential {
 }
 
 /// 122 random bits from the operating system.
-fn random_token() -> String {
+pub fn random_token() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
-fn secret(text: &str) -> Secret {
+pub fn secret(text: &str) -> Secret {
     Sha256::digest(text).into()
+}
+
+/// The values of a request's cookies of one name, which is given with its `=`.
+pub fn cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<Item = &'a str> {
+    let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|it| it.to_str().ok());
+    lines
+        .flat_map(|line| line.split(';'))
+        .filter_map(move |cookie| cookie.trim().strip_prefix(name))
+}
+
+pub fn set_cookie(name: &str, token: &str) -> String {
+    format!("{name}{token}; Path=/; HttpOnly; SameSite=Strict")
 }
 
 impl Guard {
@@ -91,9 +103,7 @@ impl Guard {
     }
 
     fn admits(&self, headers: &HeaderMap) -> bool {
-        let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|it| it.to_str().ok());
-        let cookies = lines.flat_map(|line| line.split(';'));
-        let mut tokens = cookies.filter_map(|cookie| cookie.trim().strip_prefix(&self.cookie));
+        let mut tokens = cookies(headers, &self.cookie);
         matches!(self.access.login, Login::Open)
             || tokens.any(|token| self.sessions.lock().contains(&secret(token)))
     }
@@ -146,7 +156,7 @@ fn redeem(current: &watch::Sender<String>, given: &str) -> Answer<()> {
     Ok(())
 }
 
-fn refuse<T>(status: StatusCode, reason: &str) -> Answer<T> {
+pub fn refuse<T>(status: StatusCode, reason: &str) -> Answer<T> {
     Err(ApiError(status, reason.to_owned()))
 }
 
@@ -183,15 +193,23 @@ pub async fn check_rights(console: State, request: Request, next: Next) -> Answe
 
 /// `null` until the browser has logged in.
 pub async fn session(console: State, headers: HeaderMap) -> Json<Value> {
+    let (read_only, role) =
+        (console.guard.access.read_only, console.has_class.then_some("teacher"));
+    let is_admitted = console.guard.admits(&headers);
+    Json(is_admitted.then(|| describe_session(&console, read_only, role)).into())
+}
+
+/// Only a class has roles.
+pub(super) fn describe_session(console: &Console, read_only: bool, role: Option<&str>) -> Value {
     let route = &console.observer.route;
-    let session = json!({
-        "read_only": console.guard.access.read_only,
+    json!({
+        "read_only": read_only,
+        "role": role,
         "demo": console.demo.is_some(),
         "zookeeper": route.zookeeper,
         "protocol": route.dialer.protocol(),
         "command_config": route.command_config.as_deref().map(Path::to_string_lossy),
-    });
-    Json(if console.guard.admits(&headers) { session } else { Value::Null })
+    })
 }
 
 /// Tells the page whether to ask for a password, or for the link.
@@ -204,6 +222,5 @@ pub async fn log_in(
     Json(credential): Json<Credential>,
 ) -> Answer<impl IntoResponse> {
     let token = console.guard.open_session(&credential)?;
-    let cookie = format!("{}{token}; Path=/; HttpOnly; SameSite=Strict", console.guard.cookie);
-    Ok([(header::SET_COOKIE, cookie)])
+    Ok([(header::SET_COOKIE, set_cookie(&console.guard.cookie, &token))])
 }

@@ -17,9 +17,9 @@ use zurau_wire::ids::{Offset, TopicName, TopicPartition};
 use zurau_wire::record::{Header, Record};
 
 use super::{Answer, State};
-use crate::console::Observer;
 use crate::console::classroom::properties;
 use crate::console::observer::RecordView;
+use crate::console::{Observer, Phrase};
 
 const PAGE: usize = 100;
 const SHOWN_BYTES: usize = 2048;
@@ -61,7 +61,7 @@ pub struct Found {
     /// The offset at which to continue, for each partition that was not read to its end.
     next: BTreeMap<i32, Offset>,
     /// The partitions that could not be read, and why.
-    unread: BTreeMap<i32, String>,
+    unread: BTreeMap<i32, Phrase>,
 }
 
 struct Scan<'a> {
@@ -89,9 +89,9 @@ pub async fn find(console: State, Query(search): Query<Search>) -> Answer<Json<F
             (Ok(Some(start)), Ok(Some(end))) => scan.read(&partition, start..end).await,
             (start, end) => start.and(end).map(drop).map_err(anyhow::Error::from),
         };
-        scan.found
-            .unread
-            .extend(outcome.err().map(|why| (partition.partition, format!("{why:#}"))));
+        if let Err(why) = outcome {
+            scan.found.unread.insert(partition.partition, Phrase::of_error(&format!("{why:#}")));
+        }
     }
     Ok(Json(scan.found))
 }

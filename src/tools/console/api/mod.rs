@@ -1,7 +1,9 @@
 //! The console's HTTP server: the page's files, and the JSON behind its views.
 //!
-//! A GET changes nothing. Every request passes the [`guard`] first.
+//! A GET changes nothing. Every request passes the [`guard`] first. The students of a [`class`]
+//! reach only the routes that are listed there.
 
+mod class;
 mod demo;
 mod details;
 mod guard;
@@ -21,15 +23,17 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router, body, middleware};
+use futures_util::future::OptionFuture;
 use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+pub use self::class::ClassSocket;
 use self::demo::Demo;
 use self::guard::Guard;
 pub use self::guard::{Access, Login};
 pub use self::saved::save_page;
-use super::{Classroom, Language, Observer};
+use super::{Class, Classroom, Language, Observer};
 
 /// A port that is held, but not yet served.
 pub struct Listener {
@@ -42,6 +46,7 @@ struct Console {
     observer: Arc<Observer>,
     guard: Guard,
     demo: Option<Arc<Demo>>,
+    has_class: bool,
 }
 
 type State = axum::extract::State<Arc<Console>>;
@@ -89,6 +94,10 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, access })
     }
 
+    pub fn port(&self) -> u16 {
+        self.address.port()
+    }
+
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
     }
@@ -101,14 +110,16 @@ impl Listener {
         }
     }
 
-    /// Only with a classroom are there faults and lessons.
+    /// Only with a classroom are there faults and lessons, and can there be a class.
     pub async fn serve(
         self,
         observer: Arc<Observer>,
         classroom: Option<Arc<Classroom>>,
+        class: Option<(Arc<Class>, ClassSocket)>,
     ) -> anyhow::Result<()> {
         let guard = Guard::new(self.access, self.address.port());
-        let console = Arc::new(Console { observer, guard, demo: classroom.map(Demo::new) });
+        let (demo, has_class) = (classroom.map(Demo::new), class.is_some());
+        let console = Arc::new(Console { observer, guard, demo, has_class });
         let mut cluster = Router::new()
             .route("/api/stream", get(stream::subscribe))
             .route("/api/recording", get(saved::download))
@@ -125,6 +136,12 @@ impl Listener {
         if let Some(demo) = &console.demo {
             cluster = cluster.nest("/api/demo", demo.routes());
         }
+        let mut students = None;
+        if let Some((class, socket)) = class {
+            let unguarded = cluster.clone().with_state(console.clone());
+            cluster = cluster.merge(class::teacher::routes(class.clone()));
+            students = Some(class::serve(socket, class, console.clone(), unguarded));
+        }
         let routes = cluster
             .route_layer(middleware::from_fn_with_state(console.clone(), guard::check_rights))
             .route("/api/session", get(guard::session).post(guard::log_in))
@@ -135,6 +152,9 @@ impl Listener {
             .layer(middleware::from_fn(translate_error));
         // Pushed events are small, and Nagle's algorithm would delay them.
         let socket = self.socket.tap_io(|connection| drop(connection.set_nodelay(true)));
-        Ok(axum::serve(socket, routes.with_state(console)).await?)
+        tokio::select! {
+            ended = axum::serve(socket, routes.with_state(console)).into_future() => Ok(ended?),
+            Some(failure) = OptionFuture::from(students) => match failure? {},
+        }
     }
 }

@@ -39,7 +39,7 @@ pub fn vocabulary() -> Value {
 }
 
 fn phrases() -> Phrases {
-    ["page", "events", "messages"].into_iter().flat_map(words::load::<Phrases>).collect()
+    ["page", "class", "events", "messages"].into_iter().flat_map(words::load::<Phrases>).collect()
 }
 
 #[cfg(test)]

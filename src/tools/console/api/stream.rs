@@ -22,7 +22,6 @@ const PIECES_AT_ONCE: usize = 256;
 
 /// Marks a request that may read the recording, but must not have brokers polled for it.
 #[derive(Clone)]
-#[allow(dead_code)]
 pub struct Spectator;
 
 #[derive(Deserialize)]

@@ -95,7 +95,6 @@ impl LessonProgress {
     }
 
     /// The current step's id, its number of choices, and whether it still awaits the teacher.
-    #[allow(dead_code, reason = "the votes of a class are about to use it")]
     pub fn question(&self) -> Option<(u64, usize, bool)> {
         let is_open =
             matches!(self.beats.last(), Some(Beat::Step { .. })) && self.awaited.is_some();

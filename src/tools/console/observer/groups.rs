@@ -13,13 +13,14 @@ use zurau_wire::ids::{Offset, TopicPartition};
 
 use super::series::Series;
 use super::{ClusterStats, Observer, POLL_INTERVAL, pause_between_polls};
+use crate::console::Phrase;
 
 const ASKED_AT_ONCE: usize = 8;
 
 #[derive(Default)]
 pub struct Groups {
     /// Why the groups could not be listed last time. Those known before are kept.
-    pub trouble: Option<String>,
+    pub trouble: Option<Phrase>,
     pub known: BTreeMap<String, GroupView>,
 }
 
@@ -52,7 +53,8 @@ pub async fn follow(observer: Arc<Observer>) {
         }
         let listed = list_groups(&cluster).await;
         observer.groups.send_modify(|groups| {
-            groups.trouble = listed.as_ref().err().map(ClusterError::to_string);
+            groups.trouble =
+                listed.as_ref().err().map(|error| Phrase::of_error(&error.to_string()));
             groups.known.retain(|name, _| listed.as_ref().map_or(true, |all| all.contains(name)));
         });
         let names =

@@ -12,12 +12,14 @@ use zurau_wire::ids::{
     Address, BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, TopicName, TopicPartition,
 };
 
+use crate::console::Phrase;
+
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Layout {
     /// Whether everything has been read at least once.
     pub complete: bool,
     /// Why ZooKeeper is unreachable. The other fields then hold the last known state.
-    pub trouble: Option<String>,
+    pub trouble: Option<Phrase>,
     pub controller: Option<ActiveController>,
     pub brokers: BTreeMap<BrokerId, Registered>,
     pub topics: BTreeMap<TopicName, BTreeMap<i32, PartitionLayout>>,

@@ -22,6 +22,7 @@ use zurau_wire::ids::{Address, BrokerId, Offset, TopicName, TopicPartition};
 use super::series::Series;
 use super::{Event, Lane, Observer, POLL_INTERVAL, POLL_TIMEOUT, pause_between_polls, trace};
 use crate::broker_http::HttpClient;
+use crate::console::Phrase;
 
 /// A client of one particular broker, which works even if that broker is no longer registered.
 #[derive(Clone)]
@@ -50,7 +51,7 @@ pub struct BrokerStats {
     /// When the broker last answered. The fields below date from then.
     pub heard_ms: Option<i64>,
     /// Why it did not answer last time.
-    pub trouble: Option<String>,
+    pub trouble: Option<Phrase>,
     /// The controller according to this broker.
     pub controller: Option<BrokerId>,
     /// A zurau broker's plain metrics, without their prefix.
@@ -165,7 +166,7 @@ impl ClusterStats {
     fn take(&mut self, broker: &BrokerClient, answers: Result<Answers, ClusterError>) {
         let stats = self.brokers.entry(broker.id).or_default();
         stats.address = broker.address.to_string();
-        stats.trouble = answers.as_ref().err().map(ClusterError::to_string);
+        stats.trouble = answers.as_ref().err().map(|error| Phrase::of_error(&error.to_string()));
         let Ok(answers) = answers else { return };
 
         let now = now_ms();

@@ -17,6 +17,7 @@ use zurau_zk::{Options, Registration, Result, Subject, Zookeeper};
 
 use super::layout::{ActiveController, Change, Layout, Registered};
 use super::{Event, Lane, Observer, POLL_INTERVAL, POLL_TIMEOUT};
+use crate::console::Phrase;
 
 /// Short, because a lost ZooKeeper is noticed only when the session ends.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(4);
@@ -41,7 +42,7 @@ pub async fn follow(observer: Arc<Observer>, options: Options, mut attempt: Resu
             }
             Err(error) => error,
         };
-        let trouble = Some(error.to_string());
+        let trouble = Some(Phrase::of_error(&error.to_string()));
         observer.layout.send_modify(|layout| Arc::make_mut(layout).trouble = trouble);
         observer.sequencer.lock().zookeeper_read([(now_ms(), observer.layout())], Instant::now());
         sleep(POLL_INTERVAL).await;

@@ -7,10 +7,18 @@ import { showPicture } from "./core/picture.js";
 import { showMoment } from "./core/player.js";
 import { isSaved, link, onRedraw, redraw, route, set, state } from "./core/state.js";
 import { follow, unpack } from "./core/stream.js";
-import { chooseLanguage, preferredLanguage, rememberLanguage, t, words } from "./core/words.js";
+import {
+  chooseLanguage,
+  preferredLanguage,
+  rememberLanguage,
+  said,
+  t,
+  words,
+} from "./core/words.js";
 import { live } from "./live/index.js";
 import { onKey } from "./live/player.js";
 import { brokers } from "./views/brokers.js";
+import { classroom } from "./views/class.js";
 import { group, groups } from "./views/groups.js";
 import { lessons } from "./views/lessons.js";
 import { login, redeemLink } from "./views/login.js";
@@ -21,7 +29,7 @@ import { topics } from "./views/topics.js";
 import { znodes } from "./views/znodes.js";
 import { button, hint, pill } from "./widgets/basics.js";
 
-const TABS = { live, lessons, brokers, topics, messages, groups, znodes };
+const TABS = { live, lessons, class: classroom, brokers, topics, messages, groups, znodes };
 const VIEWS = new Map(Object.entries({ ...TABS, topic, segments, group }));
 const TAB_OF = { topic: "topics", segments: "topics", group: "groups" };
 
@@ -62,6 +70,7 @@ function frame() {
 }
 
 function tab(name, current) {
+  if (name === "class" && !state.session.role) return null;
   return h("a", { href: link(name), "aria-current": name === current && "page" }, t(`tab.${name}`));
 }
 
@@ -88,7 +97,7 @@ function status() {
 function banner() {
   const { trouble, brokers } = state.layout;
   if (state.disconnected) return h("p", h("b", t("frame.disconnected")));
-  if (trouble) return h("p", h("b", t("frame.no_zookeeper")), ` (${trouble})`);
+  if (trouble) return h("p", h("b", t("frame.no_zookeeper")), ` (${said(trouble)})`);
   if (!Object.keys(brokers).length) return h("p", h("b", t("frame.no_brokers")));
   const isListening = Object.values(brokers).some((it) => it.address);
   return !isListening && h("p", h("b", t("frame.no_listener", state.session)));

@@ -18,9 +18,9 @@ use zurau_wire::ids::{BrokerId, Offset, TopicName, TopicPartition};
 use zurau_wire::record::Record;
 
 use super::{Pace, Picture};
-use crate::console::Observer;
 use crate::console::observer::{BrokerClient, RecordView};
 use crate::console::recording::Weight;
+use crate::console::{Observer, Phrase};
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(400);
 const LONGEST_LOOK: Duration = Duration::from_secs(2);
@@ -56,7 +56,7 @@ pub async fn record(observer: Arc<Observer>, picture: Picture, mut pace: Pace) {
             Err(error) => {
                 // The brokers that this client started from may all have moved.
                 looker.admin = observer.admin();
-                Some(format!("{error:#}"))
+                Some(Phrase::of_error(&format!("{error:#}")))
             }
         };
         let details = json!({"picture": picture, "data": data, "trouble": trouble});

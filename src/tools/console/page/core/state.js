@@ -22,6 +22,8 @@ export const state = {
   zookeepers: [],
   scene: { readers: {} },
   lesson: null,
+  /** How many students have joined, and their votes by question. */
+  class: null,
   own_lessons: [],
   /** The replicas and the groups' commits of the partitions that are polled, by key. */
   replica: {},

@@ -25,6 +25,7 @@ function factsOf({ event, lane }) {
   return {
     ...Object.fromEntries(spelt),
     ...event.pass,
+    ...event.damage,
     me: lane.broker,
     partition: partition && partitionName(partition),
     cause: event.cause && causeOf(event.cause),

@@ -5,7 +5,7 @@ import { allPartitions, broker, partitionName } from "../core/cluster.js";
 import { h } from "../core/dom.js";
 import { clock, count, moment } from "../core/format.js";
 import { link, mayBreak, set, state } from "../core/state.js";
-import { t } from "../core/words.js";
+import { said, t } from "../core/words.js";
 import { znodeDetails } from "../views/znodes.js";
 import { button, fields, foreign, hint, panel, payload, problem } from "../widgets/basics.js";
 import { command, tool, znodeCommand } from "../widgets/command.js";
@@ -80,7 +80,7 @@ function aboutBroker(it) {
       [t("field.believed_controller"), it.vitals.controller],
     ),
     change && h("p.why", sentence(change)),
-    !state.session.demo && problem(it.vitals.trouble),
+    !state.session.demo && it.vitals.trouble && problem(said(it.vitals.trouble)),
     mayBreak()
       ? command("demo", it.condition.process === "down" ? "start" : "kill", it.id)
       : znodeCommand(`/brokers/ids/${it.id}`),

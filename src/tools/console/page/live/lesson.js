@@ -6,6 +6,7 @@ import { mayBreak, state } from "../core/state.js";
 import { marked, said, t } from "../core/words.js";
 import { button, hint, panel, problem } from "../widgets/basics.js";
 import { ask } from "../widgets/dialog.js";
+import { hasVotes, mayVote, myVote, turnout, vote, votesFor } from "./votes.js";
 
 const prose = (phrase) => marked(said(phrase));
 const end = { action: "end" };
@@ -76,12 +77,15 @@ function choices(step, prediction, answer, cue) {
   const choice = (text, index) => {
     const number = index + 1;
     const verdict = answer && (number === answer.choice ? "right" : "wrong");
-    if (!cue && number !== prediction && verdict !== "right") return null;
+    const isChosen = number === (myVote(step.id) ?? prediction);
+    if (!cue && !isChosen && verdict !== "right" && !hasVotes(step.id)) return null;
     const mark = { right: "✓", wrong: "✕" }[verdict] ?? number;
-    const properties = { class: ["choice", verdict], disabled: !cue || !mayBreak() };
-    return button([h("b", mark), h("span", prose(text))], cue ? cue(number) : null, properties);
+    const press = mayVote(step.id) ? () => vote(step.id, number) : cue && mayBreak() && cue(number);
+    const properties = { class: ["choice", verdict, isChosen && "chosen"], disabled: !press };
+    const content = [h("b", mark), h("span", prose(text)), votesFor(step.id, number)];
+    return button(content, press, properties);
   };
-  return h(".choices", step.choices.map(choice));
+  return h(".choices", step.choices.map(choice), cue && turnout(step.id));
 }
 
 function activity(beats, last) {

@@ -3,7 +3,7 @@
 import { h } from "../core/dom.js";
 import { chooseKind } from "../core/picture.js";
 import { state } from "../core/state.js";
-import { t } from "../core/words.js";
+import { said, t } from "../core/words.js";
 import { button, hint, problem } from "../widgets/basics.js";
 import { group } from "./pictures/group.js";
 import { records } from "./pictures/records.js";
@@ -46,9 +46,9 @@ function switcher() {
 function detailed(picture) {
   const isOurs = JSON.stringify(state.details?.picture) === JSON.stringify(picture);
   const { data, trouble } = isOurs ? state.details : {};
-  if (!data) return trouble ? problem(trouble) : hint(t("frame.loading"));
+  if (!data) return trouble ? problem(said(trouble)) : hint(t("frame.loading"));
   return [
-    trouble && problem(t("picture.stale", { trouble })),
+    trouble && problem(t("picture.stale", { trouble: said(trouble) })),
     DETAILED[picture.kind](picture, data),
   ];
 }

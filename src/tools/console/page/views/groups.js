@@ -5,7 +5,7 @@ import { partitionName } from "../core/cluster.js";
 import { h } from "../core/dom.js";
 import { age, count } from "../core/format.js";
 import { link, now, state } from "../core/state.js";
-import { has, t } from "../core/words.js";
+import { has, said, t } from "../core/words.js";
 import { figures, foreign, heading, hint, meter, panel, pill, problem } from "../widgets/basics.js";
 import { chart, sparkline } from "../widgets/chart.js";
 import { tool } from "../widgets/command.js";
@@ -24,7 +24,10 @@ function standing({ state, heard_ms, growing }) {
   ];
 }
 
-const trouble = () => problem(state.groups.trouble && t("groups.trouble", state.groups));
+function trouble() {
+  const why = state.groups.trouble;
+  return problem(why && t("groups.trouble", { trouble: said(why) }));
+}
 
 export function groups() {
   const columns = [

@@ -5,6 +5,7 @@ import { h } from "../core/dom.js";
 import { link, route, set, state } from "../core/state.js";
 import { rich, t } from "../core/words.js";
 import { form, hint, labelled, problem } from "../widgets/basics.js";
+import { join } from "./join.js";
 
 /** The console may be started again with another way to log in. */
 const METHOD_AGE_MS = 5000;
@@ -32,6 +33,7 @@ export async function redeemLink() {
 export function login() {
   const method = latest("login", {}, METHOD_AGE_MS).data;
   if (!method) return hint(t("frame.loading"));
+  if (method.class) return join();
   if (method.password) return passwordForm();
   return h(
     "section.panel.login",

@@ -5,7 +5,7 @@ import { partitionsOf, topicNames } from "../core/cluster.js";
 import { h } from "../core/dom.js";
 import { count, moment } from "../core/format.js";
 import { go, link, mayChange, state } from "../core/state.js";
-import { t } from "../core/words.js";
+import { said, t } from "../core/words.js";
 import {
   button,
   form,
@@ -91,7 +91,9 @@ function results(search, { messages, scanned, cut_short, next, unread }) {
         h("a", { href: link("messages", { ...search, offset }) }, t("messages.more")),
     ),
     problem(cut_short && t("messages.cut_short")),
-    failures.map(([partition, why]) => problem(t("messages.unread", { partition, why }))),
+    failures.map(([partition, why]) =>
+      problem(t("messages.unread", { partition, why: said(why) })),
+    ),
     table("messages", rows, columns, { empty: t("messages.none") }),
   ];
 }

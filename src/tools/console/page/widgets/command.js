@@ -19,27 +19,25 @@ export function command(...words) {
   const spell = (word) =>
     word.constructor === Object ? Object.entries(word).map(flag) : quote(`${word}`);
   const spelt = ["zurau", ...words.flatMap(spell)];
-  const line = spelt.join(" ");
+  const spans = spelt.map((word, index) => [index > 0 && " ", h("span", word)]);
+  return copyable(spelt.join(" "), spans);
+}
+
+export function copyable(line, content = line) {
   const copy = async (event) => {
     // Without a secure origin there is no clipboard, and the selection has to do.
     getSelection().selectAllChildren(event.currentTarget.previousSibling);
     await navigator.clipboard?.writeText(line).then(() => notify(t("action.copied")));
   };
-  return h(
-    ".command",
-    h(
-      "code",
-      spelt.map((word, index) => [index > 0 && " ", h("span", word)]),
-    ),
-    button(t("action.copy"), copy),
-  );
+  return h(".command", h("code", content), button(t("action.copy"), copy));
 }
 
 /** A tool that talks to the brokers. */
 export function tool(name, flags) {
   const { host, port } =
     Object.values(state.layout.brokers).find((it) => it.address)?.address ?? {};
-  if (!host) return null;
+  // A student cannot reach these addresses, and has commands of their own in the class's view.
+  if (!host || state.session.role === "student") return null;
   const server = `${host.includes(":") ? `[${host}]` : host}:${port}`;
   const file = state.session.command_config;
   const fileFlag = name === "console-consumer" ? "consumer.config" : "command-config";
@@ -47,4 +45,5 @@ export function tool(name, flags) {
 }
 
 export const znodeCommand = (path) =>
+  state.session.role !== "student" &&
   command("zookeeper-shell", state.session.zookeeper, "get", path);
