@@ -60,7 +60,7 @@ endif
 	$(FOLDER)/bin/zurau completions zsh > $(FOLDER)/completions/_zurau
 
 test: $(VENV)/requirements.txt prometheus
-	@$(call need,$(TO_RUN) kcat chromium openssl)
+	@$(call need,$(TO_RUN) kcat chromium openssl fontconfig fonts-dejavu-core fonts-noto-cjk)
 	cargo build --workspace --locked --bins --tests --example pipeline
 	cargo test --workspace --locked --lib $(if $(ZURAU_KAFKA_FIXTURES),-- --include-ignored)
 	$(VENV)/bin/pytest integration -m 'not apart' -n $(WORKERS) --dist loadfile $(ARGS)
@@ -182,6 +182,9 @@ has-openssl = command -v openssl
 has-git = command -v git
 has-iproute2 = command -v ip
 has-chromium = command -v chromium
+has-fontconfig = command -v fc-list
+has-fonts-dejavu-core = fc-list "DejaVu Sans" | grep -q .
+has-fonts-noto-cjk = fc-list :lang=zh | grep -q .
 has-python3-venv = python3 -c 'import ensurepip'
 has-shellcheck = command -v shellcheck
 

@@ -28,7 +28,7 @@ NOTE_CHANGE = """() => {
 
 def judge(what: str, figure: float, unit: str, goal: float) -> None:
     verdict = "met" if figure < goal else "MISSED"
-    print(f"  {what:46}{figure:9.1f} {unit:27} goal under {goal:g}: {verdict}", flush=True)
+    print(f"  {what:46}{figure:9.2f} {unit:27} goal under {goal:g}: {verdict}", flush=True)
 
 
 def lessons() -> None:
@@ -36,6 +36,10 @@ def lessons() -> None:
         began = time.monotonic()
         run(ZURAU, "lesson", name, "--auto", timeout=300)
         judge(name, time.monotonic() - began, "s", 20 if name == "controller-failover" else 60)
+    with tempfile.TemporaryDirectory() as folder:
+        page = Path(folder) / "failover.html"
+        run(ZURAU, "lesson", "controller-failover", "--auto", "--record", page, timeout=300)
+        judge("the saved page of controller-failover", page.stat().st_size / 1e6, "MB", 2)
 
 
 def delay_ms(page: Page, cluster: Cluster) -> float:

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from harness import wait_until
-from harness.classroom import Console, Demo, chromium, visit
+from harness.classroom import Console, Demo, chromium, recorded, visit
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> '$(id)"
 VIEWS = ["live", "lessons", "brokers", "topics", "messages", "groups", "znodes"]
@@ -178,6 +178,11 @@ def test_logging_in_to_a_read_only_console(browser, demo, tmp_path):
             press(page, "Broker 1")
             expect(page.locator(".inspector")).to_contain_text("Broker epoch")
             expect(page.get_by_role("button", name="Kill")).to_have_count(0)
+
+            saved = page.request.get(f"{console.url}/api/recording").text()
+            (cookie,) = page.context.cookies()
+            assert '"layout"' in recorded(saved)
+            assert not re.search(f"sesame|{cookie['value']}", saved + recorded(saved))
 
             console.kill()
             expect(page.locator(".banners")).to_contain_text("The console does not answer")

@@ -29,7 +29,8 @@
     ) > SLACK;
 
   /** The part of a rectangle that can be seen, after any scrolling and any "…". */
-  function visible(rect, element, complain) {
+  function visible(rect, node, complain) {
+    const element = node.parentElement;
     let [seen, isBoxed] = [rect, false];
     for (let it = element; it !== document.body && hasArea(seen); it = it.parentElement) {
       const [style, box] = [getComputedStyle(it), it.getBoundingClientRect()];
@@ -38,11 +39,16 @@
       if (mustHold && !mayHide && spills(seen, box)) complain(it);
       isBoxed ||= it.matches(BOXES);
       if (style.overflowX !== "visible") seen = cut(seen, box);
-      // Events scroll away under the names of their lanes.
-      const label = it.matches(".chip") && it.parentElement.firstChild.getBoundingClientRect();
-      if (label) seen = { ...seen, left: Math.max(seen.left, label.right) };
     }
-    return seen;
+    // Events scroll away under the names of their lanes.
+    const label = (node.closest ? node : element)
+      .closest(".chip")
+      ?.parentElement.firstChild.getBoundingClientRect();
+    if (label) return { ...seen, left: Math.max(seen.left, label.right) };
+    // A step's text scrolls away under its title.
+    const title = element.closest(".lesson .scroller")?.querySelector("h3:only-of-type");
+    if (!title || title.contains(node)) return seen;
+    return { ...seen, top: Math.max(seen.top, title.getBoundingClientRect().bottom) };
   }
 
   const texts = [];
@@ -55,13 +61,13 @@
       // A line's box is taller than its letters.
       const ink = { left, right, top: top + height / 4, bottom: bottom - height / 5 };
       const complain = (box) => faults.add(`${tell(node)} does not fit ${name(box)}`);
-      texts.push({ what: tell(node), node, rect: visible(ink, node.parentElement, complain) });
+      texts.push({ what: tell(node), node, rect: visible(ink, node, complain) });
     }
   }
   const controls = [...document.querySelectorAll("#app :is(button, .button, select, input)")];
   const boxes = controls.map((node) => {
     const complain = (box) => faults.add(`${name(node)} does not fit ${name(box)}`);
-    const rect = visible(node.getBoundingClientRect(), node.parentElement, complain);
+    const rect = visible(node.getBoundingClientRect(), node, complain);
     return { what: name(node), node, rect };
   });
   const all = [...texts, ...boxes].filter(({ rect }) => hasArea(rect));

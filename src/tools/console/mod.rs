@@ -12,9 +12,7 @@ mod errors;
 pub mod lessons;
 mod narration;
 mod observer;
-#[allow(dead_code)]
 mod pictures;
-#[allow(dead_code)]
 mod recording;
 mod words;
 

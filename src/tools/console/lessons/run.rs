@@ -113,6 +113,8 @@ impl LessonRun {
             };
             turn.cue = Some(prediction);
             audience.tell(Beat::Cued { prediction });
+            // The picture must have seen a broker's log before the step kills that broker.
+            audience.room.observer.settle().await;
             if !stage.is_disturbed() {
                 break stage;
             }

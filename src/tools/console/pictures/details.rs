@@ -111,7 +111,6 @@ impl Looker<'_> {
         let path = format!("/partitions/{}/{}/segments?{query}", id.topic, id.partition);
         let files: Value = serde_json::from_slice(&broker.page(&path).await?)?;
         let span = broker.span(id).await?;
-        // The directory is left out, because a saved page travels beyond this machine.
         Ok(json!({
             "broker": broker.id,
             "log_start": span.start,

@@ -90,7 +90,7 @@ function choices(step, prediction, answer, cue) {
 
 function activity(beats, last) {
   if (last.beat === "failed") return problem(`${t("lesson.failed")} ${said(last.failure)}`);
-  if (["step", "pause", "recap"].includes(last.beat)) return null;
+  if (["step", "answer", "pause", "recap"].includes(last.beat)) return null;
   if (beats.some((it) => it.beat === "step")) return h("p.working", t("lesson.working"));
   return h("p.working", beats[0]?.again ? t("lesson.again") : t("lesson.preparing"));
 }

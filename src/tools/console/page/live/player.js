@@ -199,7 +199,7 @@ function liveButton() {
 }
 
 function saveLink() {
-  const download = `${state.lesson?.name ?? "zurau"}.html`;
+  const download = `${state.lesson?.name.replace(/\.toml$/, "") ?? "zurau"}.html`;
   const title = t("player.save_hint");
   return h("a.button", { href: "api/recording", download, title }, t("player.save"));
 }

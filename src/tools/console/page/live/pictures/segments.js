@@ -13,7 +13,9 @@ const FILES_BESIDE_LOOKUP = 4;
 const ROWS_SHOWN = 4;
 
 export function segments(picture, data) {
-  const { broker, log_start, unflushed_bytes, lookup } = data;
+  const { broker, log_start, lookup } = data;
+  // Until its next flush, a broker also counts the bytes of segments that it has deleted.
+  const unflushed = Math.min(data.unflushed_bytes, sum(data.segments.map((it) => it.bytes)));
   const fact = (name, value, kind) => h("span", { class: kind }, name, " ", h("b", value));
   const isSought = (picture.time ?? picture.offset) !== null;
   return [
@@ -22,7 +24,7 @@ export function segments(picture, data) {
       h("b.name", partitionName(picture)),
       h("span", t("broker.named", { id: broker })),
       fact(t("field.log_start"), log_start),
-      fact(t("picture.unflushed"), bytes(unflushed_bytes), unflushed_bytes > 0 && "unflushed"),
+      fact(t("picture.unflushed"), bytes(unflushed), unflushed > 0 && "unflushed"),
     ),
     h(
       ".scroller",
