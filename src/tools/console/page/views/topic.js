@@ -76,7 +76,7 @@ function partitions(topic, rows) {
   return table(`topic ${topic}`, rows, [
     [t("field.partition"), (row) => row.index],
     ["Leader", leader],
-    ["Epoch", (row) => row.epoch],
+    [t("field.leader_epoch"), (row) => row.epoch],
     ["AR", (row) => list(row.replicas)],
     ["ISR", (row) => list(row.isr)],
     ["OSR", outside],
