@@ -78,7 +78,7 @@ def test_a_recorded_failover_is_stepped_from_the_kill_to_the_first_write_and_bac
     with replay(browser, file) as page:
         steps_until(page, "PageDown", "aside", "Kill both in one")
         press(page, "Message flow")
-        kill = steps_until(page, "ArrowRight", ".caption", "is killed")[-1]
+        kill = steps_until(page, "Shift+ArrowRight", ".caption", "is killed")[-1]
         victim, epoch = re.search(r"(\d) · controller epoch (\d+)", kill[".status"]).groups()
         assert f"Broker {victim} is killed" in kill[".caption"]
         stops = [kill, *steps_until(page, "ArrowRight", ".caption", "✓ wins")]
@@ -205,7 +205,7 @@ def test_nothing_clips_or_overlaps_in_any_picture(browser, saved):
         found = {step: misfits_on_any_screen(page) for step, _ in enumerate(answers(page), 1)}
         assert not any(found.values()), found
         # The measuring can fail.
-        page.evaluate("document.body.style.letterSpacing = '1em'")
+        page.evaluate("document.querySelector('#app').style.cssText = 'letter-spacing: 30rem'")
         assert misfits(page)
 
 
@@ -220,6 +220,7 @@ def test_nothing_clips_or_overlaps_in_any_view(browser, demo):
         found = {"live": misfits_on_any_screen(page)}
         press(page, "Message flow")
         found["messages"] = misfits_on_any_screen(page)
+        press(page, "Replicas")
         press(page, "Start")
         expect(page.get_by_role("button", name="Broker 2", exact=True)).to_contain_text("up")
         for view in VIEWS:
