@@ -141,6 +141,22 @@ def test_the_busiest_client_shows_among_thousands_and_the_series_stay_few(new_cl
     assert requests['client_requests_total{user="(other)",client_id="(other)"}'] > 5000
 
 
+def test_past_a_thousand_topics_the_largest_and_busiest_show_and_the_rest_is_summed(new_cluster):
+    cluster, names = new_cluster(1, HTTP), [f"topic-{each:04}" for each in range(1050)]
+    small, large = batch([b"x"]), batch([bytes(1000)])
+    with cluster[1].wire() as wire:
+        topics = [{"name": it, "num_partitions": 1, "replication_factor": 1} for it in names]
+        wire.call("CreateTopics", 4, topics=topics, timeout_ms=60_000)
+        wait_until(lambda: metrics(cluster[1])["leaders"] == len(names), "every topic")
+        for name in names:
+            assert not wire.produce(name, large if name == names[-1] else small).error_code
+    counted = metrics(cluster[1])
+    for metric in ("topic_size_bytes", "topic_produced_bytes_total"):
+        assert sum(name.startswith(metric) for name in counted) == 1001
+        assert counted[f'{metric}{{topic="{names[-1]}"}}'] == len(large)
+        assert counted[f'{metric}{{topic="(other)"}}'] == 50 * len(small)
+
+
 def test_names_that_clients_choose_stay_text(new_cluster):
     cluster = new_cluster(1, HTTP)
     chosen = [
