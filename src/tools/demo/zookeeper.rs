@@ -229,9 +229,9 @@ impl LocalServer {
 }
 
 fn prepare_ensemble(directory: &Path, first: Reservation) -> Result<Vec<LocalServer>, LaunchError> {
-    // The limits count ticks. They are long, because a member that is killed is missed at once, by
-    // its closed connections, and a slow one should not be taken for dead.
-    let mut settings = "initLimit=150\nsyncLimit=50\n".to_owned();
+    // Both limits are ten seconds, in ticks. A member that is killed is missed at once anyway, by
+    // its closed connections. An election that goes wrong is repeated only after `initLimit`.
+    let mut settings = "initLimit=50\nsyncLimit=50\n".to_owned();
     let (mut first, mut ports) = (Some(first), Vec::new());
     for id in 1..=ENSEMBLE_SIZE {
         let [quorum, election] = [Reservation::new(0)?, Reservation::new(0)?];
