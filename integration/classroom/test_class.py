@@ -380,6 +380,7 @@ def awaited(demo):
     return wait_until(look, "the lesson", 4 * PATIENCE)
 
 
+@pytest.mark.timeout(900)
 def test_a_hundred_students_follow_a_lesson_and_vote_while_thirty_clients_produce(demo, browser):
     students = [Student(demo, f"Pupil {number}") for number in range(100)]
     writers = Writers(students[:30], partitions=2)
@@ -431,8 +432,7 @@ def test_a_hundred_students_follow_a_lesson_and_vote_while_thirty_clients_produc
     assert [it for it in secrets if it in recorded(saved.read_text())] == []
     with replay(browser, saved) as page:
         page.keyboard.press("End")
-        while not page.locator(".why").count():
-            page.keyboard.press("PageUp")
+        wait_until(lambda: page.locator(".why").count() or page.keyboard.press("PageUp"), "a step")
         expect(page.locator(".choice .votes").first).to_have_text("70")
 
     demo.post("demo/lesson", action="end")

@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::{self, Runtime};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -133,8 +134,17 @@ pub(super) struct Relay {
     _accepting: JoinSet<()>,
 }
 
+/// The relays carry the brokers' heartbeats, so they must not queue behind the console's work. On a
+/// busy machine a class makes enough of that for the brokers to lose their sessions.
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    let mut builder = runtime::Builder::new_multi_thread();
+    builder.worker_threads(1).thread_name("relays").enable_all();
+    builder.build().expect("a thread can be started")
+});
+
 impl Relay {
     pub fn open(network: &Arc<Network>, route: Route, to: Address) -> Result<Self, LaunchError> {
+        let _on_relays_thread = RUNTIME.enter();
         let listen = || {
             let socket = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
             socket.set_nonblocking(true)?;

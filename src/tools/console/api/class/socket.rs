@@ -1,7 +1,7 @@
 //! The socket that faces the students' network, and the bounds on its connections.
 //!
-//! It is served by a thread of its own. The demo's relays carry the brokers' heartbeats, so no
-//! number of requests from students may keep the threads of those busy.
+//! It is served by a thread of its own. So no number of requests from students can keep the
+//! threads of the lesson and of the teacher's page busy.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
