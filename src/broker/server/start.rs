@@ -118,7 +118,12 @@ impl LocalResources {
             LogManager::open(dirs, settings.clone(), config_of, on_failure, is_under_replicated)
         })?;
         tasks.spawn(checkpoints::maintain(zookeeper.clone(), logs.clone()));
-        tasks.spawn(checkpoints::keep_copy(zookeeper.clone(), cluster_id.clone(), logs.clone()));
+        tasks.spawn(checkpoints::keep_copy(
+            zookeeper.clone(),
+            cluster_id.clone(),
+            logs.clone(),
+            metadata.clone(),
+        ));
         let (me, dialer) = (id, peers.as_broker.clone());
         let repairer = Repairer {
             me,
@@ -211,7 +216,8 @@ fn secure(
     secured.collect()
 }
 
-/// A broker may meet these messages for the first time in a failover, where every step delays writes.
+/// A broker may meet these messages for the first time in a failover, where every step delays
+/// writes.
 async fn prepare_for_failover(broker: Arc<Broker>) {
     broker.metadata.until(|view| !view.brokers.is_empty()).await;
     let level = InterBrokerVersion::of(&broker.settings.current());
