@@ -9,7 +9,7 @@ use zurau_wire::ids::BrokerId;
 use zurau_wire::protocol::{Wire, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
-use super::metadata::FIRST_UPDATE_WAIT;
+use super::metadata::{knows_cluster, operations};
 use super::refusal::Refusal;
 use crate::server::metrics::{Scope, scrape};
 use crate::server::routes::{Route, route};
@@ -50,12 +50,9 @@ async fn describe_cluster(
         return response.with_error_code(code).with_error_message(Some(text(message)));
     }
     if request.include_cluster_authorized_operations {
-        let may_describe = broker.allows(call, Operation::Describe, Resource::Cluster);
-        response.cluster_authorized_operations =
-            if may_describe { broker.authorized_operations(call, Resource::Cluster) } else { 0 };
+        response.cluster_authorized_operations = operations(broker, call, Resource::Cluster);
     }
-    let told = broker.metadata.until(|view| !view.brokers.is_empty());
-    tokio::time::timeout(FIRST_UPDATE_WAIT, told).await.ok();
+    knows_cluster(broker).await;
 
     let view = broker.metadata.view();
     let brokers = view.brokers.values().filter_map(|info| {

@@ -32,7 +32,7 @@ const NOT_ASKED: i32 = i32::MIN;
 /// The most topics that one request creates. The client asks again for the others.
 const MAX_CREATIONS: usize = 1000;
 /// How long Metadata waits for the first UpdateMetadata after the broker's start.
-pub(super) const FIRST_UPDATE_WAIT: Duration = Duration::from_secs(1);
+const FIRST_UPDATE_WAIT: Duration = Duration::from_secs(1);
 
 async fn api_versions(_: &Broker, call: &Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let is_valid = |name: &str| {
@@ -60,14 +60,19 @@ fn range_of(api: &Api) -> ApiVersion {
     ApiVersion::default().with_api_key(api.key).with_max_version(api.served_version)
 }
 
+/// Whether the controller has told this broker of the cluster, or does so soon.
+pub(super) async fn knows_cluster(broker: &Broker) -> bool {
+    let told = broker.metadata.until(|view| !view.brokers.is_empty());
+    tokio::time::timeout(FIRST_UPDATE_WAIT, told).await.is_ok()
+}
+
 async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> MetadataResponse {
     let is_by_id = |topic: &MetadataRequestTopic| !topic.topic_id.is_nil();
     let mut named = request.topics.iter().flatten();
     if (10..12).contains(&call.version) && named.any(|it| it.name.is_none() || is_by_id(it)) {
         return refuse_topic_ids(request);
     }
-    let told = broker.metadata.until(|view| !view.brokers.is_empty());
-    if tokio::time::timeout(FIRST_UPDATE_WAIT, told).await.is_err() {
+    if !knows_cluster(broker).await {
         // Clients ignore an answer that names nothing at all. Given a topic, librdkafka believes
         // the empty list of brokers too, and forgets the cluster for good.
         return MetadataResponse::default().with_cluster_id(Some(text(&broker.cluster_id)));
@@ -141,7 +146,7 @@ fn refuse_topic_ids(request: MetadataRequest) -> MetadataResponse {
 }
 
 /// The authorized operations on a resource, which are revealed only to a caller with Describe.
-fn operations(broker: &Broker, call: &Call, resource: Resource) -> i32 {
+pub(super) fn operations(broker: &Broker, call: &Call, resource: Resource) -> i32 {
     let may_describe = broker.allows(call, Operation::Describe, resource);
     if may_describe { broker.authorized_operations(call, resource) } else { 0 }
 }
