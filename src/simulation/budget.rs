@@ -1,7 +1,8 @@
 //! The one limit on faults: no protocol can keep a record whose last copy is destroyed.
 //!
 //! Any number of brokers may lose pages or disks, at any time. Only a log that is the last copy of
-//! a committed record is spared. In the scratch topic not even that is, and the checks start afresh.
+//! a committed record is spared. In the scratch topic not even that is, and the checks start
+//! afresh.
 
 use zurau_wire::ids::{BrokerId, TopicPartition};
 
@@ -21,8 +22,9 @@ pub fn spares(world: &World, victim: BrokerId, id: &TopicPartition) -> bool {
     true
 }
 
-/// A copy that a reassignment may delete does not count. Cancelling one deletes the replicas that it
-/// was adding. Ending one deletes all but the new replicas, of which one must therefore be sound.
+/// A copy that a reassignment may delete does not count. Cancelling one deletes the replicas that
+/// it was adding. Ending one deletes all but the new replicas, of which one must therefore be
+/// sound.
 fn has_other_copy(world: &World, victim: BrokerId, id: &TopicPartition) -> bool {
     let znodes = world.zookeeper.read();
     let topic = znodes.assignments.get(&id.topic);

@@ -45,8 +45,9 @@ impl Zookeeper {
     /// Becomes the controller unless another broker is. Only a registered broker that is not
     /// acting as controller may ask: a `/controller` that names it, or nobody, is replaced.
     pub async fn claim_controller(&self, broker: BrokerId) -> Result<Claim> {
-        // A session's requests are served in order, so a checkpoint would hold up the winner's reads
-        // while partitions lack leaders. Its first write of a state asks for one, as does the mirror.
+        // A session's requests are served in order, so a checkpoint would hold up the winner's
+        // reads while partitions lack leaders. Its first write of a state asks for one, as does the
+        // mirror.
         let mut claiming = self.clone();
         claiming.fence.skips_checkpoint = true;
         loop {

@@ -177,7 +177,8 @@ impl Consumer {
             let interval = self.config.auto_commit_interval;
             let next_commit = self.last_auto_commit + interval.unwrap_or_default();
             if interval.is_some() && next_commit <= Instant::now() {
-                // Nothing waits for it. If it fails or the queue is full, the next commit covers it.
+                // Nothing waits for it. If it fails or the queue is full, the next commit covers
+                // it.
                 if let Some(commits) = &self.commits {
                     let _ = commits.try_send((self.positions(), oneshot::channel().0));
                 }

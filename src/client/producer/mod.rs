@@ -103,8 +103,8 @@ impl Producer {
         }))
     }
 
-    /// This is not `async`, so that the tasks are compiled here and not in the caller's crate, which
-    /// may be optimised less.
+    /// This is not `async`, so that the tasks are compiled here and not in the caller's crate,
+    /// which may be optimised less.
     fn start(shared: Shared) -> Self {
         let shared = Arc::new(shared);
         let mut tasks = JoinSet::new();

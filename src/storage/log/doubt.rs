@@ -5,7 +5,8 @@
 //!
 //! - The machine has restarted since the broker stopped uncleanly, so unflushed pages are gone.
 //!   After `kill -9` alone the page cache still holds them.
-//! - Recovery cuts off more than an unfinished write, or finds less than the checkpoints say that there was.
+//! - Recovery cuts off more than an unfinished write, or finds less than the checkpoints say that
+//!   there was.
 //! - It is created for a replica that is not new, for example on a replaced disk.
 //!
 //! An empty file in the log's folder keeps the doubt across restarts.

@@ -333,7 +333,8 @@ impl BatchHeader {
         }
     }
 
-    /// A whole batch without records or timestamps, which stands for offsets whose records are lost.
+    /// A whole batch without records or timestamps, which stands for offsets whose records are
+    /// lost.
     pub fn placeholder(first: Offset, last: Offset, epoch: LeaderEpoch) -> [u8; Self::SIZE] {
         let blank = Self::blank(Magic::V2);
         Self { base_offset: first, last_offset: last, leader_epoch: epoch, ..blank }.seal(&[])

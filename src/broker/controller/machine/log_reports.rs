@@ -1,7 +1,8 @@
 //! What the replicas of a partition have said about their logs, in their responses to LeaderAndIsr.
 //!
 //! A replica reports when it is in doubt (see `replication/rules/doubt.rs`), and when its partition
-//! has no leader. Nothing of this is stored: a new controller sends LeaderAndIsr, and hears it again.
+//! has no leader. Nothing of this is stored: a new controller sends LeaderAndIsr, and hears it
+//! again.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;

@@ -63,7 +63,8 @@ impl Partition {
             return None;
         }
         let target = next.target();
-        // The old replicas are deleted next, so the new ones must have had the chance to report a loss.
+        // The old replicas are deleted next, so the new ones must have had the chance to report a
+        // loss.
         let in_sync = |&id: &BrokerId| {
             self.isr().contains(&id) && health(id) == Health::Serving && brokers.has_answered(id)
         };

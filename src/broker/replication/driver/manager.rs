@@ -362,8 +362,8 @@ impl<P: Platform> ReplicaManager<P> {
             tracing::warn!("{id}: this replica is offline: {error}");
             ErrorCode::KafkaStorageError
         })?;
-        // A controller that takes over cannot tell which replicas are new, but no disk can have lost
-        // the log of a topic that was created while this process ran.
+        // A controller that takes over cannot tell which replicas are new, but no disk can have
+        // lost the log of a topic that was created while this process ran.
         if was_missing && !fence.is_older_than_process(topic) {
             log.end_doubt();
         }

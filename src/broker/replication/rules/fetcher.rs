@@ -8,9 +8,9 @@
 //!                          +----+  the leader named an epoch that this log lacks
 //! ```
 //!
-//! A log that may have lost records passes through `OutOfRange` once before it fetches, to learn how
-//! far it has to come. Apart from that a partition is ready for its next step, in the fetch session, or paused after a failure
-//! or by the throttle.
+//! A log that may have lost records passes through `OutOfRange` once before it fetches, to learn
+//! how far it has to come. Apart from that a partition is ready for its next step, in the fetch
+//! session, or paused after a failure or by the throttle.
 //!
 //! **Events.** Partitions are added and removed. [`Fetcher::next_request`] says what to ask the
 //! leader. The answer turns into a [`LogChange`] for each partition, which the driver applies and

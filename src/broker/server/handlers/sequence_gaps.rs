@@ -57,8 +57,8 @@ pub fn is_gap(error: ErrorCode) -> bool {
     matches!(error, ErrorCode::OutOfOrderSequenceNumber | ErrorCode::UnknownProducerId)
 }
 
-/// The latest passing errors of one connection. A batch is named by a hash, which takes the same room
-/// however long the topic's name is.
+/// The latest passing errors of one connection. A batch is named by a hash, which takes the same
+/// room however long the topic's name is.
 #[derive(Default)]
 pub struct Refusals {
     /// Each error, with the batch that is to follow the refused one.
