@@ -14,7 +14,7 @@ from zookeeper_steps import (
     wait_until_copied,
 )
 
-from harness import SHORT_SESSION, Error, Load, wait_until, zurau
+from harness import SHORT_SESSION, Error, Load, Relay, wait_until, zurau
 from harness.access import Acl, guarded_cluster, logged_in, login_address, set_acls
 from harness.coordinators import Group
 
@@ -119,6 +119,32 @@ def test_a_running_cluster_outlives_zookeepers_data(new_cluster, private_zookeep
     set_acls(cluster[1], Acl("Read", "Topic", topic))
     assert min(cluster.zk.get_children("/kafka-acl-changes")) > last_change
     assert cluster.znode("/config/ips/192.0.2.1")["config"] == {"connection_creation_rate": "5"}
+
+
+def test_a_topic_created_during_the_first_copy_keeps_its_settings(new_cluster, zookeeper):
+    cluster, names = new_cluster(2, start=False), [f"topic{number}" for number in range(20)]
+    cluster[1].start()
+    waiting = list(names)
+
+    def create_a_topic_before_each_look(request):
+        if waiting and b"/brokers/topics\0" in request:
+            name = waiting.pop()
+            settings = b'{"version":1,"config":{"retention.ms":"-1"}}'
+            cluster.zk.create(f"/config/topics/{name}", settings)
+            cluster.zk.create(f"/brokers/topics/{name}", b'{"version":1,"partitions":{"0":[1]}}')
+        return request
+
+    with Relay(zookeeper.port) as relay:
+        relay.edit = create_a_topic_before_each_look
+        cluster[2].settings["zookeeper.connect"] = relay.address + cluster.chroot
+        cluster[2].start()
+        wait_until(copy_file(cluster[2]).exists, "the first copy")
+
+    first_line = copy_file(cluster[2]).read_text().split("\n")[1]
+    first_copy = json.loads(first_line.split(" ", 1)[1])["znodes"]
+    topics = [name for name in names if f"/brokers/topics/{name}" in first_copy]
+    assert len(topics) > 1
+    assert [name for name in topics if f"/config/topics/{name}" not in first_copy] == []
 
 
 def test_a_restore_deletes_nothing_and_can_be_repeated(new_cluster, tmp_path):

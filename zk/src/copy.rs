@@ -12,7 +12,10 @@ use zookeeper_client::Stat;
 use crate::cluster::ClusterId;
 use crate::protection::AccessEntry;
 use crate::read::parse_json;
-use crate::{Error, Result, TopicAssignment, TopicName, Zookeeper, Zxid, history, paths, topics};
+use crate::{
+    ConfigEntity, Error, Result, TopicAssignment, TopicName, Zookeeper, Zxid, history, paths,
+    topics,
+};
 
 /// The copied trees whose changes are announced, by a notification or by the controller.
 pub(crate) const ANNOUNCED: [&str; 9] = [
@@ -199,8 +202,18 @@ impl CopyReader {
         let folders = ANNOUNCED.into_iter().chain(WATCHED).map(paths::parent).chain(SEQUENCES);
         reader.read_with_ancestors(folders.filter(|it| !it.is_empty())).await?;
         reader.read_trees(ANNOUNCED.map(str::to_owned).into()).await?;
-        reader.read_new_states(&reader.copy.topics()).await?;
+        reader.complete_topics().await?;
         Ok(reader)
+    }
+
+    /// Reads the settings and states that the copy lacks. A topic's settings are written before its
+    /// znode, so those of a topic that was created during a read may have been missed.
+    pub async fn complete_topics(&mut self) -> Result<()> {
+        let topics = self.copy.topics();
+        let settings = topics.iter().map(|topic| ConfigEntity::Topic(topic.clone()).path());
+        let missing = Vec::from_iter(settings.filter(|it| !self.copy.znodes.contains_key(it)));
+        self.read_with_ancestors(missing.iter().map(String::as_str)).await?;
+        self.read_new_states(&topics).await
     }
 
     pub fn take_changes(&mut self) -> CopyChanges {

@@ -106,6 +106,7 @@ impl Zookeeper {
             mirror.read_watched(WATCHED.map(str::to_owned).into()).await?;
             // A deletion may have ended before its mark was watched.
             mirror.reader.read_trees(vec![paths::TOPICS.to_owned()]).await?;
+            mirror.reader.complete_topics().await?;
             mirror.reader.changed.clear();
             let mut changes = None;
             while !mirror.reader.saw_new_access {
