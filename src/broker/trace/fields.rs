@@ -32,7 +32,7 @@ macro_rules! entries {
         let mut entries = Vec::new();
         for topic in &$topics {
             for $it in &topic.$partitions {
-                entries.push((topic.$name.as_str(), $it.$index, json!($facts)));
+                entries.push((topic.$name.as_str(), $it.$index, move || json!($facts)));
             }
         }
         entries
@@ -54,10 +54,9 @@ macro_rules! states {
 /// The fields that the answers to LeaderAndIsr and StopReplica share.
 macro_rules! outcomes {
     ($response:ident) => {{
-        let entries = $response
-            .partition_errors
-            .iter()
-            .map(|it| (it.topic_name.as_str(), it.partition_index, first_error([it.error_code])));
+        let entries = $response.partition_errors.iter().map(|it| {
+            (it.topic_name.as_str(), it.partition_index, move || first_error([it.error_code]))
+        });
         with_partitions(first_error([$response.error_code]), entries.collect())
     }};
 }
@@ -79,7 +78,7 @@ pub fn of_request(request: &dyn Any) -> Value {
         }),
         StopReplicaRequest => {
             let partitions = it.topics.iter().flat_map(|topic| {
-                topic.partition_indexes.iter().map(|&index| (topic.name.as_str(), index, json!({})))
+                topic.partition_indexes.iter().map(|&index| (topic.name.as_str(), index, || json!({})))
             });
             with_partitions(json!({"delete": it.delete_partitions}), partitions.collect())
         },
@@ -128,7 +127,8 @@ fn of_produce(request: &ProduceRequest) -> Value {
             let header = BatchHeader::parse(bytes).ok();
             let sequence = header.filter(BatchHeader::has_producer_id).map(|it| it.base_sequence);
             let records = header.map(|it| it.record_count);
-            let facts = json!({"records": records, "bytes": bytes.len(), "sequence": sequence});
+            let facts =
+                move || json!({"records": records, "bytes": bytes.len(), "sequence": sequence});
             entries.push((topic.name.as_str(), data.index, facts));
         }
     }
@@ -196,11 +196,13 @@ fn of_metadata(response: &MetadataResponse) -> Value {
     for topic in &response.topics {
         let name = topic.name.as_ref().map_or("", |name| name.as_str());
         for it in &topic.partitions {
-            let facts = json!({
-                "leader": it.leader_id.0,
-                "leader_epoch": it.leader_epoch,
-                "error": error_name(it.error_code),
-            });
+            let facts = move || {
+                json!({
+                    "leader": it.leader_id.0,
+                    "leader_epoch": it.leader_epoch,
+                    "error": error_name(it.error_code),
+                })
+            };
             entries.push((name, it.partition_index, facts));
         }
     }
@@ -212,14 +214,18 @@ fn of_metadata(response: &MetadataResponse) -> Value {
 /// Lists only the partitions that have records or an error.
 pub fn of_fetched(error: i16, answers: &[FetchedPartition]) -> Value {
     let entries = answers.iter().filter_map(|answer| {
-        let facts = match &answer.outcome {
-            Ok(reading) => json!({
+        let outcome = match &answer.outcome {
+            Ok(reading) => Ok((reading, reading.read.slice.as_ref()?)),
+            Err(code) => Err(code.code()),
+        };
+        let facts = move || match outcome {
+            Ok((reading, slice)) => json!({
                 "offset": answer.from,
-                "last_offset": last_offset(reading.read.slice.as_ref()?),
+                "last_offset": last_offset(slice),
                 "high_watermark": reading.read.offsets.high_watermark,
                 "bytes": reading.bytes,
             }),
-            Err(code) => first_error([code.code()]),
+            Err(code) => first_error([code]),
         };
         Some((answer.partition.topic.as_str(), answer.partition.partition, facts))
     });

@@ -44,7 +44,7 @@ pub fn watermark_raised(id: &TopicPartition, before: Offset, high_watermark: Off
 
 fn report(name: &str, id: &TopicPartition, facts: Value) {
     if trace::cause() != Some(Cause::Omitted) && trace::admit(Budget::Replication) {
-        let fields = with_partitions(json!({}), vec![(&id.topic, id.partition, facts)]);
+        let fields = with_partitions(json!({}), vec![(&id.topic, id.partition, || facts)]);
         Report::new(Kind::Log, name, None, fields).record();
     }
 }

@@ -126,6 +126,7 @@ fn describe(changes: &[Change]) -> Option<(&'static str, Value)> {
             _ => {}
         }
     }
+    let states = Vec::from_iter(states.into_iter().map(|(topic, id, facts)| (topic, id, || facts)));
     Some((first.action, if states.is_empty() { fields } else { with_partitions(fields, states) }))
 }
 
