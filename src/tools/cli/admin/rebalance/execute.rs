@@ -18,7 +18,7 @@ use zurau_zk::ReassignmentPlan;
 use super::journal::{Journal, Relieved, Run};
 use super::plan::{Move, Plan, Traffic, take_batch};
 use super::progress::{Meter, Watch};
-use super::survey::{self, ensure_none_moving, ensure_room, newest_metadata};
+use super::survey::{self, ensure_none_moving, ensure_room_anywhere, newest_metadata};
 use super::{Goal, throttles};
 use crate::cli::admin::reassign::brokers::{ensure_accepted, plural};
 use crate::cli::admin::reassign::progress::{REFRESH, stored};
@@ -142,7 +142,7 @@ impl<'a> Execution<'a> {
             }
             let received = Traffic::of(&batch).received;
             for (id, directories) in stored(admin, &received.keys().copied().collect()).await {
-                ensure_room(id, received[&id], &directories)?;
+                ensure_room_anywhere(id, received[&id], &directories)?;
             }
 
             self.journal.run = Some(self.run.clone());

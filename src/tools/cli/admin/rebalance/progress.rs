@@ -118,6 +118,7 @@ pub struct Watch {
     last_sample: Option<Instant>,
     /// The fewest moving partitions and missing bytes so far, and when either last fell.
     fewest: (usize, u64),
+    last_missing: u64,
     last_gain: Instant,
     is_stall_explained: bool,
     /// Each partition's latest size, and the bytes by which it has grown. Retention shrinks a
@@ -141,6 +142,7 @@ impl Watch {
             stall_timeout,
             started: Instant::now(),
             last_sample: None,
+            last_missing: u64::MAX,
             last_gain: Instant::now(),
             is_stall_explained: false,
             growth: HashMap::new(),
@@ -171,6 +173,8 @@ impl Watch {
             let (latest, grown) = self.growth.entry(id.clone()).or_insert((size, 0));
             (*latest, *grown) = (size, *grown + size.saturating_sub(*latest));
         }
+        // One sample can be far too low, and no later one would then count as a gain.
+        let missing = missing.max(std::mem::replace(&mut self.last_missing, missing));
         let fewest = (self.fewest.0.min(moving.len()), self.fewest.1.min(missing));
         if fewest != self.fewest {
             (self.fewest, self.last_gain, self.is_stall_explained) =

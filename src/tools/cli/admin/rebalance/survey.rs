@@ -82,7 +82,7 @@ pub fn ensure_none_moving(moving: &[TopicPartition]) -> anyhow::Result<()> {
 }
 
 /// A broker that does not tell its free space is taken to have enough.
-pub fn ensure_room(broker: BrokerId, bytes: u64, directories: &[LogDir]) -> anyhow::Result<()> {
+fn ensure_room(broker: BrokerId, bytes: u64, directories: &[LogDir]) -> anyhow::Result<()> {
     // Directories that report the same figures are taken to share a file system.
     let disks = directories.iter().filter_map(|it| it.space);
     let disks = disks.unique_by(|it| (it.total_bytes, it.usable_bytes));
@@ -96,6 +96,16 @@ pub fn ensure_room(broker: BrokerId, bytes: u64, directories: &[LogDir]) -> anyh
         DecimalBytes(free)
     );
     Ok(())
+}
+
+/// A broker chooses the directory of a new replica by its number of partitions, not by its free
+/// space. So the copies that begin together must fit the fullest one.
+pub fn ensure_room_anywhere(
+    broker: BrokerId,
+    bytes: u64,
+    directories: &[LogDir],
+) -> anyhow::Result<()> {
+    directories.chunks(1).try_for_each(|directory| ensure_room(broker, bytes, directory))
 }
 
 async fn check_factor(
@@ -254,18 +264,28 @@ mod tests {
 
     use super::*;
 
+    fn directories(disks: &[(u64, u64)]) -> Vec<LogDir> {
+        let directory = |&(total_bytes, usable_bytes)| LogDir {
+            path: String::new(),
+            error: None,
+            replicas: Vec::new(),
+            strays: Vec::new(),
+            space: Some(DiskSpace { total_bytes, usable_bytes }),
+        };
+        disks.iter().map(directory).collect()
+    }
+
+    #[test]
+    fn a_batch_must_fit_the_fullest_disk() {
+        let disks = directories(&[(7000, 6000), (5000, 1000)]);
+        assert!(ensure_room_anywhere(BrokerId(1), 900, &disks).is_ok());
+        assert!(ensure_room_anywhere(BrokerId(1), 901, &disks).is_err());
+    }
+
     #[test]
     fn copies_must_fit_the_disks_and_leave_a_tenth_of_their_room() {
-        let fits = |bytes, disks: &[(u64, u64)]| {
-            let directory = |&(total_bytes, usable_bytes)| LogDir {
-                path: String::new(),
-                error: None,
-                replicas: Vec::new(),
-                strays: Vec::new(),
-                space: Some(DiskSpace { total_bytes, usable_bytes }),
-            };
-            ensure_room(BrokerId(1), bytes, &disks.iter().map(directory).collect_vec()).is_ok()
-        };
+        let fits =
+            |bytes, disks: &[_]| ensure_room(BrokerId(1), bytes, &directories(disks)).is_ok();
         assert!(fits(900, &[(5000, 1000)]) && !fits(901, &[(5000, 1000)]));
         assert!(fits(1800, &[(5000, 1000), (7000, 1000)]));
         assert!(!fits(1800, &[(5000, 1000), (5000, 1000)]));
