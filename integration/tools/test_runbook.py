@@ -351,6 +351,7 @@ def test_a_rolling_restart_passes_a_topic_with_one_replica(runbook, new_cluster)
         printed = runbook(cluster)
         load.wait_for_progress()
     assert runbook.remote == ["restart 1", "restart 2", "restart 3"]
+    assert all(len(cluster.state("orders", it).isr) == 3 for it in range(3))
     assert printed.count("Would be offline: lone-0\n") == 1
     load.assert_nothing_lost()
     cluster.assert_replicas_identical("orders")
