@@ -44,7 +44,7 @@ pub struct Broker {
     pub authorizer: Option<Arc<Authorizer>>,
     pub loggers: Loggers,
     pub metrics: Arc<Metrics>,
-    pub(super) budget: Arc<Budget>,
+    pub(super) budget: Budget,
 }
 
 /// The header and origin of one request, like Kafka's `RequestContext`.

@@ -39,9 +39,9 @@ pub enum CloseReason {
     Stalled,
     #[error("its request waited too long for a part of queued.max.request.bytes")]
     ShortOfMemory,
-    #[error("it was slow to read its answer while such answers filled queued.max.request.bytes")]
+    #[error("it was slow to read its answer past its share of queued.max.request.bytes")]
     SlowReader,
-    #[error("its large request had to wait while such requests filled queued.max.request.bytes")]
+    #[error("its large request had to wait past its share of queued.max.request.bytes")]
     LargeRequestWaited,
     #[error("it was idle for connections.max.idle.ms")]
     Idle,

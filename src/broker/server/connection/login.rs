@@ -54,8 +54,7 @@ impl Connection {
         handshake: RequestFrame,
     ) -> Result<(), CloseReason> {
         // A password that has been changed since the last login must not renew it.
-        self.acceptor = self.broker.secrets.acceptor(&self.call.listener);
-        let acceptor = self.acceptor.clone();
+        let acceptor = self.broker.secrets.acceptor(&self.call.listener);
         let offer = acceptor.sasl.as_ref().expect("only a login begins a session");
         self.reader.set_max_size(MAX_BEFORE_LOGIN);
         let renewal = timeout(HANDSHAKE_TIMEOUT, self.authenticate(offer, handshake));

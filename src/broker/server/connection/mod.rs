@@ -19,7 +19,7 @@ use kafka_protocol::messages::{
 };
 use tokio::net::TcpStream;
 use tokio::sync::SemaphorePermit;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use zurau_storage::resources::threads;
 use zurau_wire::config::keys;
 use zurau_wire::ids::BrokerId;
@@ -29,7 +29,7 @@ use zurau_wire::protocol::{
 use zurau_wire::security::acl::{Operation, Resource};
 use zurau_wire::security::{Acceptor, Stream};
 
-use super::budget::Allocation;
+use super::budget::{Allocation, fetch_bytes, is_inter_broker};
 use super::close::{CloseReason, HANDSHAKE_TIMEOUT};
 use super::handlers::fetch::{self, Served};
 use super::handlers::metadata;
@@ -43,12 +43,14 @@ use crate::trace::requests;
 /// After checking batches for this long, a connection lets the others of its thread have a turn.
 const MAX_RUN: Duration = Duration::from_millis(2);
 
+/// The longest that a connection pauses in place of a fetch for which there was no room to wait.
+const MAX_FETCH_PAUSE: Duration = Duration::from_millis(500);
+
 /// The largest request that a peer may send before it has logged in.
 const MAX_BEFORE_LOGIN: usize = 16 << 10;
 
 struct Connection {
     broker: Arc<Broker>,
-    acceptor: Arc<Acceptor>,
     stream: Stream,
     session: Option<login::Session>,
     allocation: Allocation,
@@ -111,7 +113,7 @@ impl Connection {
         let max_idle = u64::try_from(settings.get(keys::CONNECTIONS_MAX_IDLE_MS));
         let mut connection = Self {
             reader: FrameReader::new(MAX_BEFORE_LOGIN),
-            allocation: Allocation::new(broker.budget.clone()),
+            allocation: Allocation::new(&broker.budget, &call),
             max_idle: Duration::from_millis(max_idle.unwrap_or(u64::MAX).min(u32::MAX.into())),
             outgoing: Outgoing::default(),
             waiting: ProduceQueue::default(),
@@ -120,7 +122,6 @@ impl Connection {
             follower: None,
             unconfirmed: None,
             session: None,
-            acceptor: acceptor.clone(),
             broker,
             stream,
             call,
@@ -132,6 +133,8 @@ impl Connection {
         connection.allow_large_requests();
         let (quotas, client) = (&connection.broker.quotas, connection.call.client());
         connection.throttle = quotas.inherited_throttle(client, Instant::now());
+        // Only now is it known for which user the connection counts.
+        connection.allocation = Allocation::new(&connection.broker.budget, &connection.call);
         Ok(connection)
     }
 
@@ -152,6 +155,9 @@ impl Connection {
         let mut idle = pin!(sleep(self.max_idle));
         loop {
             self.meter.note_queue(self.reader.has_frame());
+            if self.reader.has_frame() {
+                self.allocation.take_turn().await;
+            }
             let permit = match self.reader.next_size() {
                 Ok(Some(size))
                     if 4 + size >= threads::LARGE_PRODUCE_BYTES && self.reader.has_frame() =>
@@ -164,21 +170,29 @@ impl Connection {
             self.meter.note_queue(self.reader.has_frame());
             // What came before a bad frame is still answered.
             if !matches!(other, Ok(None)) || !self.throttle.is_zero() {
-                self.finish_produces().await?;
+                let next = other.as_ref().ok().and_then(Option::as_ref);
+                self.finish_produces(next.map_or(0, RequestFrame::size)).await?;
             }
             if let Some(frame) = other? {
                 if self.session.is_some_and(|session| session.may_be_renewed_by(&frame)) {
                     self.log_in_again(frame).await?;
                 } else {
-                    self.answer(frame).await?;
+                    let (answered, busy) = routes::timed(pin!(self.answer(frame))).await;
+                    self.allocation.spend(busy);
+                    answered?;
                 }
+                self.allocation.end_requests();
             } else if self.throttle.is_zero() {
-                self.answer_finished_produces().await?;
+                self.allocation.end_requests();
+                self.answer_finished_produces(0).await?;
                 idle.as_mut().reset((Instant::now() + self.max_idle).into());
                 let may_start = self.waiting.has_room();
                 if may_start && self.reader.has_frame() {
                     tokio::task::yield_now().await;
                     continue;
+                }
+                if Allocation::is_large(&self.reader) {
+                    self.allocation.attribute(&self.broker, &self.call, self.reader.peek());
                 }
                 let oldest = self.waiting.oldest();
                 let is_idle = oldest.is_none();
@@ -191,9 +205,24 @@ impl Connection {
                 }
             }
             if !self.throttle.is_zero() {
-                sleep(std::mem::take(&mut self.throttle)).await;
+                self.pause().await?;
             }
         }
+    }
+
+    /// Serves nothing until the throttle has passed. A client that hangs up meanwhile is noticed,
+    /// or one that opens a new connection for each request would use up the places of all.
+    async fn pause(&mut self) -> Result<(), CloseReason> {
+        let until = (Instant::now() + std::mem::take(&mut self.throttle)).into();
+        self.allocation.end_requests();
+        if self.reader.is_empty() {
+            let read = self.allocation.fill(&mut self.reader, &mut self.stream);
+            timeout_at(until, read).await.unwrap_or(Ok(()))?;
+        }
+        self.allocation.hold_standing(self.reader.len());
+        sleep_until(until).await;
+        self.allocation.hold_standing(0);
+        Ok(())
     }
 
     /// Appends the produces that have been read, up to the first request of another kind.
@@ -203,17 +232,23 @@ impl Connection {
     ) -> Result<Option<RequestFrame>, CloseReason> {
         let broker = self.broker.clone();
         let mut batcher = ProduceBatcher::new(&broker);
+        let mut started = self.reader.has_frame().then(Instant::now);
         let other = self.take_produces(&mut batcher);
+        if batcher.is_empty() {
+            return other;
+        }
         if batcher.must_wait() {
             drop(permit);
+            self.allocation.spend(started.take().map_or(Duration::ZERO, |at| at.elapsed()));
             let size = batcher.frame_bytes();
             tokio::select! {
                 biased;
                 () = Box::pin(batcher.wait()) => {}
-                reason = Box::pin(self.allocation.hold_request(size)) => return Err(reason),
+                reason = Box::pin(self.allocation.hold_request(size, true)) => return Err(reason),
             }
         }
         batcher.append(&mut self.waiting, &mut self.meter)?;
+        self.allocation.spend(started.map_or(Duration::ZERO, |at| at.elapsed()));
         other
     }
 
@@ -222,6 +257,7 @@ impl Connection {
         batcher: &mut ProduceBatcher,
     ) -> Result<Option<RequestFrame>, CloseReason> {
         let started = Instant::now();
+        self.waiting.is_limited = self.allocation.is_used_up();
         while self.throttle.is_zero() && batcher.leaves_room_in(&self.waiting) {
             if !batcher.is_empty() && started.elapsed() > MAX_RUN {
                 break;
@@ -248,6 +284,7 @@ impl Connection {
     /// Makes a frame that has arrived the current request.
     fn begin(&mut self, frame: Bytes) -> Result<RequestFrame, CloseReason> {
         self.allocation.release();
+        self.allocation.attribute(&self.broker, &self.call, &frame);
         let frame = RequestFrame::parse(frame)?;
         self.call.version = frame.version;
         if frame.client_id() != self.call.client_id.as_bytes() {
@@ -263,19 +300,25 @@ impl Connection {
         Ok(frame)
     }
 
-    async fn answer_finished_produces(&mut self) -> Result<(), CloseReason> {
+    /// `next` is the size of a request that has to wait for the other produces.
+    async fn answer_finished_produces(&mut self, next: usize) -> Result<(), CloseReason> {
         while let Some(produce) = self.waiting.pop_finished() {
             let (meter, buffer) = (&mut self.meter, &mut self.outgoing.buffer);
             produce.answer(&self.broker, &self.call.listener, meter, buffer)?;
         }
+        let waiting =
+            if self.waiting.oldest().is_some() { self.waiting.memory() + next } else { 0 };
+        let unread = if self.reader.has_frame() { self.reader.len() } else { 0 };
+        self.allocation.hold_standing(waiting + unread);
+        self.waiting.is_limited = self.allocation.is_used_up();
         self.flush().await
     }
 
-    async fn finish_produces(&mut self) -> Result<(), CloseReason> {
-        self.answer_finished_produces().await?;
+    async fn finish_produces(&mut self, next: usize) -> Result<(), CloseReason> {
+        self.answer_finished_produces(next).await?;
         while let Some(oldest) = self.waiting.oldest() {
             oldest.finish().await;
-            self.answer_finished_produces().await?;
+            self.answer_finished_produces(next).await?;
         }
         Ok(())
     }
@@ -306,19 +349,21 @@ impl Connection {
             let route = handlers::find(api.key).ok_or(BadRequest::UnknownApi(api.key))?;
             let (size, buffer) = (frame.size(), &mut self.outgoing.buffer);
             // A request from the controller must never be abandoned when it is half applied.
-            let is_limited = !is_inter_broker(api.key);
+            let held = self.allocation.hold_request(size, !is_inter_broker(api.key));
             self.throttle = tokio::select! {
                 biased;
                 served = (route.serve)(&self.broker, &self.call, frame, buffer) => served?,
-                reason = self.allocation.hold_request(size), if is_limited => return Err(reason),
+                reason = held => return Err(reason),
             };
         }
         Ok(())
     }
 
     async fn fetch(&mut self, frame: RequestFrame) -> Result<(), CloseReason> {
-        let (correlation_id, size) = (frame.correlation_id, frame.size());
+        let correlation_id = frame.correlation_id;
         let request: FetchRequest = frame.decode()?;
+        let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
+        let (size, mut pause) = (fetch_bytes(&request), Duration::ZERO);
         let is_follower = BrokerId::known(request.replica_id.0).is_some();
         if self.unconfirmed.is_some() {
             self.identify(is_follower)?;
@@ -336,7 +381,7 @@ impl Connection {
         let interruption = async {
             tokio::select! {
                 () = abandoned => {}
-                () = self.allocation.hold_fetch(size) => {}
+                () = self.allocation.hold_fetch(size) => pause = max_wait.min(MAX_FETCH_PAUSE),
             }
         };
         let (broker, call, outgoing) = (&self.broker, &self.call, &mut self.outgoing);
@@ -344,7 +389,7 @@ impl Connection {
         let Served { follower, session_id, throttle } =
             fetch::serve(broker, call, correlation_id, request, interruption, meter, outgoing)
                 .await?;
-        self.throttle = throttle;
+        self.throttle = throttle.max(pause);
         self.follower = follower.map(|id| (id, session_id)).or(self.follower);
         Ok(())
     }
@@ -388,13 +433,4 @@ impl Connection {
             Err(unconfirmed.limit.into())
         }
     }
-}
-
-/// Whether only brokers send this API, which then needs `ClusterAction`.
-fn is_inter_broker(key: i16) -> bool {
-    use ApiKey::*;
-    matches!(
-        ApiKey::try_from(key),
-        Ok(LeaderAndIsr | UpdateMetadata | StopReplica | ControlledShutdown | WriteTxnMarkers)
-    )
 }

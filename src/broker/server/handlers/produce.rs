@@ -75,15 +75,23 @@ pub struct ProduceQueue {
     requests: VecDeque<PendingProduce>,
     bytes: usize,
     refusals: Refusals,
+    /// Set while the client has used up its share of the budget. Only one produce may wait then.
+    pub is_limited: bool,
 }
 
 impl ProduceQueue {
+    /// About how much memory the produces hold, with their places in their partitions' queues.
+    pub fn memory(&self) -> usize {
+        self.bytes + self.requests.len() * 2 * size_of::<PendingProduce>()
+    }
+
     pub fn has_room(&self) -> bool {
         self.has_room_after(0, 0)
     }
 
     fn has_room_after(&self, requests: usize, bytes: usize) -> bool {
-        self.requests.len() + requests < MAX_WAITING && self.bytes + bytes < MAX_WAITING_BYTES
+        let most = if self.is_limited { 1 } else { MAX_WAITING };
+        self.requests.len() + requests < most && self.bytes + bytes < MAX_WAITING_BYTES
     }
 
     fn push(&mut self, request: PendingProduce) {

@@ -70,6 +70,11 @@ fn write_totals(broker: &Broker, replicas: &Survey, page: &mut Page) {
     page.histograms("flush_duration_seconds", "Time that syncing logs took", [], flushes);
 
     page.gauge("connections", "Open connections", metrics.connections.open());
+    let waiting = broker.budget.waiting();
+    page.gauge("waiting_bytes", "Memory that the clients' waiting work holds", waiting.bytes);
+    page.gauge("waiting_limit_bytes", "Memory that clients share for that", waiting.limit);
+    let help = "Fetches answered early, and connections closed, past a client's share of it";
+    page.counter("waiting_refusals", help, waiting.refused);
     let zero_copy = SENT_FROM_FILES.load(Relaxed);
     page.counter("sendfile_bytes", "Bytes of records sent without a copy", zero_copy);
     metrics.logins.lock().write_totals(page);
