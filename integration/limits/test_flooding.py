@@ -144,6 +144,21 @@ def test_slow_uploads_leave_memory_for_the_requests_of_others(new_cluster, sende
         assert not disturbed.is_set()
 
 
+def test_a_client_may_pause_in_a_request_while_another_is_past_its_share(new_cluster):
+    cluster = new_cluster(1, {"queued.max.request.bytes": 16 * MEGABYTE})
+    topic = cluster.create_topic()
+    frame = produce_frame("good", topic, bytes(900_000))
+    with (
+        slow_uploads(cluster[1], topic, [("127.0.0.1", "flooder")] * 30),
+        cluster[1].wire() as good,
+    ):
+        good.socket.sendall(frame[:100_000])
+        # That is longer than a request may stall while somebody waits for its memory.
+        time.sleep(3)
+        good.socket.sendall(frame[100_000:])
+        assert produce_error(good, topic) == Error.NONE
+
+
 def test_the_controller_is_heard_while_many_clients_take_all_memory(new_cluster):
     cluster = new_cluster(1, {"queued.max.request.bytes": 4 * MEGABYTE})
     senders = [(f"127.0.0.{2 + it}", "flooder") for it in range(12)]

@@ -2,10 +2,11 @@
 //!
 //! While memory is plentiful, a connection reserves only the bytes that it has sent. Once it is
 //! short, an ordinary request waits unread until its whole size can be reserved, so that the memory
-//! is not spread over many requests of which none can finish. While a request waits, connections
-//! that have stalled are closed; one that is merely slow is not. So that slow ones cannot take all,
-//! the requests that one client has announced must fit its part of the pool. Huge requests have a
-//! pool of their own, so that a queue of them delays no ordinary one.
+//! is not spread over many requests of which none can finish. So that slow ones cannot take all,
+//! the requests that one client has announced must fit its part of the pool. A connection that has
+//! stalled is closed if a request waits for the pool or for a part that it holds; one that is
+//! merely slow is not. Huge requests have a pool of their own, so that a queue of them delays no
+//! ordinary one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,11 +44,31 @@ struct Pool {
     /// Lets one request at a time finish without a reservation. Otherwise requests that each hold a
     /// part of the pool could deadlock.
     overdraft: Arc<Semaphore>,
-    waiting: watch::Sender<usize>,
+    waiting: Waiters,
 }
 
-/// How much of each pool one client, or one host, may have announced: what is left, and the whole.
-pub struct Allowance([(Arc<Semaphore>, usize); 2]);
+/// How much of each pool one client, or one host, may have announced.
+pub struct Allowance([Part; 2]);
+
+struct Part {
+    left: Arc<Semaphore>,
+    whole: usize,
+    waiting: Waiters,
+}
+
+/// How many requests wait for one amount of memory.
+struct Waiters(watch::Sender<usize>);
+
+impl Waiters {
+    fn new() -> Self {
+        Self(watch::Sender::new(0))
+    }
+
+    async fn until_any(&self) {
+        // The sender lives as long as `self`, so the wait cannot fail.
+        let _ = self.0.subscribe().wait_for(|count| *count > 0).await;
+    }
+}
 
 impl Pools {
     pub fn new(bytes: [usize; 2]) -> Self {
@@ -56,7 +77,11 @@ impl Pools {
 
     pub fn allowance(&self, quarters: usize) -> Allowance {
         let units = self.0.each_ref().map(|pool| (pool.capacity * quarters).div_ceil(4));
-        Allowance(units.map(|units| (Arc::new(Semaphore::new(units)), units)))
+        Allowance(units.map(|whole| Part {
+            left: Arc::new(Semaphore::new(whole)),
+            whole,
+            waiting: Waiters::new(),
+        }))
     }
 
     pub fn is_short(&self) -> bool {
@@ -66,7 +91,7 @@ impl Pools {
 
 impl Allowance {
     pub fn is_short(&self) -> bool {
-        self.0.iter().any(|(left, _)| left.available_permits() == 0)
+        self.0.iter().any(|part| part.left.available_permits() == 0)
     }
 }
 
@@ -77,7 +102,7 @@ impl Pool {
             units: Arc::new(Semaphore::new(capacity)),
             capacity,
             overdraft: Arc::new(Semaphore::new(1)),
-            waiting: watch::Sender::new(0),
+            waiting: Waiters::new(),
         }
     }
 
@@ -93,19 +118,14 @@ impl Pool {
     fn is_plentiful(&self) -> bool {
         self.units.available_permits() > self.capacity / 4 * 3
     }
-
-    async fn is_short_after(&self, time: Instant) {
-        sleep_until(time).await;
-        // The sender lives as long as `self`, so the wait cannot fail.
-        let _ = self.waiting.subscribe().wait_for(|count| *count > 0).await;
-    }
 }
 
-struct Waiting<'a>(&'a Pool);
+struct Waiting<'a>(&'a Waiters);
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        self.0.waiting.send_modify(|count| *count -= 1);
+        let Waiters(count) = self.0;
+        count.send_modify(|count| *count -= 1);
     }
 }
 
@@ -141,38 +161,48 @@ impl Arrival {
         let is_huge = size - 4 > ALWAYS_ORDINARY.max(pools[ORDINARY].capacity * UNIT / 64);
         let kind = if is_huge { HUGE } else { ORDINARY };
         let pool = &pools[kind];
+        let [of_client, of_host] = share.allowances().map(|allowance| &allowance.0[kind]);
         self.progress.take_if(|(earlier, _)| reader.len() >= *earlier + PROGRESS_BYTES);
         self.progress.get_or_insert_with(|| (reader.len(), Instant::now()));
 
         if self.permits.is_empty() && self.overdraft.is_none() && share.is_used_up() {
-            self.overdraft = self.wait_for(pool, share.overdraft()).await?;
+            self.overdraft = self.wait_for(&of_client.waiting, share.overdraft()).await?;
         }
-        for Allowance(parts) in share.allowances().into_iter().skip(self.permits.len()) {
-            let (left, whole) = &parts[kind];
+        for Part { left, whole, waiting } in
+            [of_client, of_host].into_iter().skip(self.permits.len())
+        {
             let part = left.clone().acquire_many_owned(size.div_ceil(UNIT).min(*whole) as u32);
-            let part = self.wait_for(pool, part).await?;
+            let part = self.wait_for(waiting, part).await?;
             self.permits.push(part.expect("an allowance is never closed"));
         }
         let price = if is_huge || pool.is_plentiful() { room } else { room.max(size) };
         let owed = price.div_ceil(UNIT).saturating_sub(self.paid_units);
         if owed > 0 {
-            let (permit, units) = self.wait_for(pool, pool.take(owed)).await?;
+            let (permit, units) = self.wait_for(&pool.waiting, pool.take(owed)).await?;
             self.permits.push(permit);
             self.paid_units = self.paid_units.saturating_add(units);
         }
 
         let (_, progress_at) = self.progress.expect("it was set above");
+        let is_in_the_way = async {
+            sleep_until(progress_at + GRACE).await;
+            tokio::select! {
+                () = pool.waiting.until_any() => {}
+                () = of_client.waiting.until_any() => {}
+                () = of_host.waiting.until_any() => {}
+            }
+        };
         tokio::select! {
             biased;
             read = reader.fill(stream) => Ok(read?),
-            () = pool.is_short_after(progress_at + GRACE) => Err(CloseReason::Stalled),
+            () = is_in_the_way => Err(CloseReason::Stalled),
         }
     }
 
     /// Time that is spent here does not count as a stall.
     async fn wait_for<T>(
         &mut self,
-        pool: &Pool,
+        waiters: &Waiters,
         memory: impl Future<Output = T>,
     ) -> Result<T, CloseReason> {
         // Being made to yield would look like a shortage, and close the connections that stall.
@@ -180,8 +210,8 @@ impl Arrival {
         if let Some(granted) = memory.as_mut().now_or_never() {
             return Ok(granted);
         }
-        pool.waiting.send_modify(|count| *count += 1);
-        let (_waiting, started) = (Waiting(pool), Instant::now());
+        waiters.0.send_modify(|count| *count += 1);
+        let (_waiting, started) = (Waiting(waiters), Instant::now());
         let granted = timeout(MAX_MEMORY_WAIT.saturating_sub(self.waited), memory).await;
         let waited = started.elapsed();
         self.waited += waited;

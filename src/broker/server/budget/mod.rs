@@ -202,7 +202,9 @@ impl Allocation {
                 return holding.0.share.count_refusal();
             }
         }
-        holding.0.overdraft = None;
+        if fits {
+            holding.0.overdraft = None;
+        }
         pending().await
     }
 

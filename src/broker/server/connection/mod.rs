@@ -177,9 +177,7 @@ impl Connection {
                 if self.session.is_some_and(|session| session.may_be_renewed_by(&frame)) {
                     self.log_in_again(frame).await?;
                 } else {
-                    let (answered, busy) = routes::timed(pin!(self.answer(frame))).await;
-                    self.allocation.spend(busy);
-                    answered?;
+                    self.answer(frame).await?;
                 }
                 self.allocation.end_requests();
             } else if self.throttle.is_zero() {
@@ -244,7 +242,7 @@ impl Connection {
             tokio::select! {
                 biased;
                 () = Box::pin(batcher.wait()) => {}
-                reason = Box::pin(self.allocation.hold_request(size, true)) => return Err(reason),
+                reason = Box::pin(self.allocation.hold_request(size, false)) => return Err(reason),
             }
         }
         batcher.append(&mut self.waiting, &mut self.meter)?;
@@ -334,7 +332,9 @@ impl Connection {
         }
         let throttle = self.throttle;
         self.meter.handled(&self.call, Handled { api, size, started, busy, throttle });
-        self.flush().await
+        let (flushed, sending) = routes::timed(pin!(self.flush())).await;
+        self.allocation.spend(busy + sending);
+        flushed
     }
 
     /// Adds the answer to what is to be sent.
