@@ -295,6 +295,10 @@ def test_a_changed_password_renews_no_login_and_a_mistake_in_the_file_changes_no
         assert password_of(broker) == "second-secret"
         assert wire.is_served()
         assert not logs_in(wire, "alice", "first-secret")
+    nobody = text.replace(users("second-secret"), f"{PLAIN};")
+    after_writing(broker, {file: nobody + "num.partitions=7"}, "now uses its new PLAIN users")
+    with Wire(broker.login_port) as wire:
+        assert not logs_in(wire, "alice", "second-secret"), "the last user can be removed too"
     described = broker.cluster.tool("configs", "--describe", "--all", "--broker", 1).stdout
     assert " num.partitions=1 " in described, "only secrets follow the file"
     assert "-secret" not in broker.log() + described

@@ -50,7 +50,7 @@ pub fn sasl(data: &[u8]) -> Option<()> {
         let credentials = Credentials::default();
         credentials.set("a", &stored.into());
         let settings = settings.unwrap();
-        let users = EnabledMechanisms::read_users(&settings, "IN").unwrap();
+        let users = EnabledMechanisms::read_users(&settings, "IN", false).unwrap();
         (EnabledMechanisms::new(&settings, "IN", users).unwrap(), credentials)
     });
     let (&choice, tokens) = data.split_first()?;

@@ -124,12 +124,12 @@ impl<'a> Source<'a> {
         }
     }
 
-    fn read(&self, part: Part, into: &mut Secrets) -> Result<(), SetupError> {
+    fn read(&self, part: Part, into: &mut Secrets, is_reload: bool) -> Result<(), SetupError> {
         let (settings, name) = (self.settings, &self.endpoint.listener);
         match part {
             _ if !self.uses(part) => {}
             Part::Truststore => into.stores.trusted = tls::profile(&self.own)?.read_trusted()?,
-            Part::Users => into.users = EnabledMechanisms::read_users(settings, name)?,
+            Part::Users => into.users = EnabledMechanisms::read_users(settings, name, is_reload)?,
             Part::Keystore => into.stores.identity = tls::profile(&self.own)?.read_identity()?,
             Part::Login => into.account = Some(Arc::new(Account::of_broker(settings, name)?)),
         }
@@ -146,9 +146,10 @@ impl<'a> Source<'a> {
             server = Some((tls, rules));
             client = self.is_dialled().then(|| TlsClient::new(&options, stores)).transpose()?;
         }
-        let sasl = (protocol.has_sasl())
+        let mut sasl = (protocol.has_sasl())
             .then(|| EnabledMechanisms::new(self.settings, name, secrets.users.clone()))
             .transpose()?;
+        sasl.iter_mut().for_each(|offer| offer.is_between_brokers = self.is_dialled());
         let login = secrets.account.clone().map(|account| {
             let mechanism = Mechanism::between_brokers(self.settings, name);
             mechanism.map(|mechanism| Arc::new(Login::of(mechanism, account)))
@@ -178,7 +179,7 @@ impl SecuredListener {
     pub fn new(settings: &Settings, endpoint: &Endpoint) -> Result<Self, SetupError> {
         let (source, mut secrets) = (Source::new(settings, endpoint)?, Secrets::default());
         for part in [Part::Keystore, Part::Truststore, Part::Users, Part::Login] {
-            source.read(part, &mut secrets)?;
+            source.read(part, &mut secrets, false)?;
         }
         source.secure(secrets)
     }
@@ -195,7 +196,7 @@ impl SecuredListener {
             };
             store.iter().try_for_each(|store| store.check_is_regular())?;
             let mut content = self.secrets.clone();
-            source.read(part, &mut content)?;
+            source.read(part, &mut content, true)?;
             // Its dialer would trust every public authority instead.
             if self.secrets.stores.trusted.is_some() && content.stores.trusted.is_none() {
                 return Err(SetupError::Missing("no truststore is named any more".into()));

@@ -306,7 +306,7 @@ impl fmt::Display for Reload {
             Self::OwnPasswordOutdated { user, mechanism } => write!(
                 f,
                 "this broker's password is not that of the stored {mechanism} credential of \
-                 {user:?}; zurau's brokers admit it for now, but give it the new password"
+                 {user:?}; zurau's brokers admit it while one is stored, but give it the new one"
             ),
         }
     }

@@ -234,9 +234,10 @@ impl fmt::Display for Credential {
 ///
 /// ZooKeeper stores one credential for a user, and the brokers cannot all change their password at
 /// the instant when it changes. So each broker publishes a credential for the password that it has,
-/// and asks for it by beginning its nonce with that credential's salt. Only brokers know the salt,
-/// so everybody else's old password ends with the stored credential. To a Java broker it is just a
-/// longer nonce.
+/// and asks for it by beginning its nonce with that credential's salt. To a Java broker that is
+/// just a longer nonce. An ordinary client does not ask, so its old password ends with the stored
+/// credential. The salt is no strong secret, so a published credential counts only on the listeners
+/// between brokers, and only while its user has a stored one.
 #[derive(Default)]
 pub struct Credentials {
     stored: RwLock<HashMap<(String, Mechanism), Credential>>,
@@ -275,14 +276,13 @@ impl Credentials {
         published.iter().any(|(of, credential)| *of == user && login.has_password_of(credential))
     }
 
-    fn for_nonce(&self, user: &str, hash: Hash, nonce: &str) -> Option<Credential> {
+    fn of_broker(&self, user: &str, hash: Hash, nonce: &str) -> Option<Credential> {
         let is_asked_for = |it: &Credential| {
             let start = nonce.as_bytes().get(..it.salt.len());
             it.hash == hash && start.is_some_and(|start| start.ct_eq(&it.salt).into())
         };
-        let of_broker = (self.of_brokers.read().iter())
-            .find_map(|(of, it)| (of == user && is_asked_for(it)).then(|| it.clone()));
-        of_broker.or_else(|| self.stored(user, Mechanism::Scram(hash)))
+        let published = self.of_brokers.read();
+        published.iter().find(|(of, it)| of == user && is_asked_for(it)).map(|(_, it)| it.clone())
     }
 }
 
@@ -479,6 +479,8 @@ pub struct EnabledMechanisms {
     /// Each mechanism, with the time after which a client must log in again, if there is one.
     pub mechanisms: Vec<(Mechanism, Option<Duration>)>,
     pub failure_delay: Duration,
+    /// Whether the credentials that brokers publish count.
+    pub(super) is_between_brokers: bool,
     passwords: Users,
 }
 
@@ -495,7 +497,7 @@ impl EnabledMechanisms {
             mechanisms.push((mechanism, Some(lifetime).filter(|lifetime| !lifetime.is_zero())));
         }
         let failure_delay = settings.millis(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS);
-        Ok(Self { mechanisms, failure_delay, passwords })
+        Ok(Self { mechanisms, failure_delay, is_between_brokers: false, passwords })
     }
 
     /// Whether any of the mechanisms would take this password. Under SCRAM that costs milliseconds.
@@ -511,12 +513,19 @@ impl EnabledMechanisms {
         expected.is_some_and(|expected| expected.as_bytes().ct_eq(password.as_bytes()).into())
     }
 
-    /// Empty if the listener does not offer PLAIN.
-    pub(super) fn read_users(settings: &Settings, listener: &str) -> Result<Users, SetupError> {
+    /// Empty if the listener does not offer PLAIN. A module without users is a mistake at the
+    /// start, but on a running broker it is how the last user is removed.
+    pub(super) fn read_users(
+        settings: &Settings,
+        listener: &str,
+        is_reload: bool,
+    ) -> Result<Users, SetupError> {
         if !Mechanism::enabled(settings, listener)?.contains(&Mechanism::Plain) {
             return Ok(Users::new());
         }
         let (modules, setting) = jaas::of_listener(settings, listener, Mechanism::Plain.name())?;
+        let may_be_empty = is_reload
+            && modules.iter().any(|it| it.class.ends_with(Mechanism::Plain.login_module()));
         let ours =
             modules.into_iter().filter(|it| it.class.ends_with(Mechanism::Plain.login_module()));
         // Reversed, so that a user's first entry is the one that stays.
@@ -524,7 +533,8 @@ impl EnabledMechanisms {
             (ours.rev().flat_map(|module| module.options)).filter_map(|(name, password)| {
                 Some((name.strip_prefix("user_")?.to_owned(), password))
             });
-        Some(users.collect::<HashMap<_, _>>()).filter(|users| !users.is_empty()).ok_or_else(|| {
+        let users: Users = users.collect();
+        Some(users).filter(|users| may_be_empty || !users.is_empty()).ok_or_else(|| {
             SetupError::Missing(format!(
                 "PLAIN needs a PlainLoginModule with user_NAME options, in {setting} or in the \
                  KafkaServer section of the JAAS file"
@@ -578,7 +588,7 @@ impl Exchange {
         let token = str::from_utf8(token).map_err(|_| Rejected::Malformed)?;
         match self {
             Self::Begun(Mechanism::Plain) => Ok((plain(token, offer)?, String::new())),
-            Self::Begun(Mechanism::Scram(hash)) => challenge(token, hash, credentials),
+            Self::Begun(Mechanism::Scram(hash)) => challenge(token, hash, offer, credentials),
             Self::Challenged(challenge) => verify(token, *challenge),
         }
     }
@@ -599,6 +609,7 @@ fn plain(token: &str, offer: &EnabledMechanisms) -> Result<Progress, Rejected> {
 fn challenge(
     token: &str,
     hash: Hash,
+    offer: &EnabledMechanisms,
     credentials: &Credentials,
 ) -> Result<(Progress, String), Rejected> {
     let after_flag = token.strip_prefix("n,").ok_or(Rejected::Malformed)?;
@@ -611,8 +622,10 @@ fn challenge(
     // A delegation token's id is not a user's name, and tokens are not offered.
     let is_token = field(first, "tokenauth").is_ok_and(|flag| flag.eq_ignore_ascii_case("true"));
     let of_client = field(first, "r")?;
-    let credential = credentials.for_nonce(&user, hash, of_client).filter(|_| !is_token);
-    let credential = credential.ok_or(Rejected::Credentials)?;
+    let stored = credentials.stored(&user, Mechanism::Scram(hash)).filter(|_| !is_token);
+    let stored = stored.ok_or(Rejected::Credentials)?;
+    let published = credentials.of_broker(&user, hash, of_client);
+    let credential = published.filter(|_| offer.is_between_brokers).unwrap_or(stored);
     let nonce = format!("{of_client}{}", nonce());
     let salt = BASE64_STANDARD.encode(&credential.salt);
     let answer = format!("r={nonce},s={salt},i={}", credential.iterations);

@@ -20,7 +20,7 @@ fn broker() -> (EnabledMechanisms, Credentials) {
     let credentials = Credentials::default();
     credentials.set(USER, &Properties::from(stored));
     let settings = settings.unwrap();
-    let users = EnabledMechanisms::read_users(&settings, "IN").unwrap();
+    let users = EnabledMechanisms::read_users(&settings, "IN", false).unwrap();
     (EnabledMechanisms::new(&settings, "IN", users).unwrap(), credentials)
 }
 
@@ -85,18 +85,22 @@ fn a_user_whose_credential_was_removed_cannot_log_in() {
 
 #[test]
 fn a_published_credential_admits_its_broker_and_nobody_else_with_that_password() {
-    let (broker, mechanism) = (broker(), Mechanism::Scram(Hash::Sha256));
+    let (mut broker, mechanism) = (broker(), Mechanism::Scram(Hash::Sha256));
     let account = Account { user: USER.into(), password: "earlier".into(), salt: nonce() };
     let peer = Login::of(mechanism, Arc::new(account));
     assert_eq!(converse(&peer, &broker), Err(Rejected::Credentials));
 
     broker.1.set_of_brokers(vec![(USER.into(), peer.credential(&broker.1).unwrap())]);
 
+    assert_eq!(converse(&peer, &broker), Err(Rejected::Credentials), "on a clients' listener");
+    broker.0.is_between_brokers = true;
     assert!(converse(&peer, &broker).is_ok());
     assert!(converse(&login(mechanism, USER, "secret"), &broker).is_ok());
     assert_eq!(converse(&login(mechanism, USER, "earlier"), &broker), Err(Rejected::Credentials));
     assert!(broker.0.admits(USER, "secret", &broker.1));
     assert!(!broker.0.admits(USER, "earlier", &broker.1));
+    broker.1.set(USER, &Properties::new());
+    assert_eq!(converse(&peer, &broker), Err(Rejected::Credentials), "once the user is deleted");
 }
 
 #[test]
