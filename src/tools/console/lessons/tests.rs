@@ -63,6 +63,7 @@ fn each_mistake_is_told_with_its_line_and_what_would_be_right() {
         ("broker = \"a\"", "brokers = \"a\"", 17, "did you mean broker?"),
         ("broker = \"a\"", "broker = \"a\"\nuntil = { ms = 1 }", 18, "cannot be repeated"),
         ("\"kill\"\nbroker = \"a\"", "\"kill-zookeeper-leader\"", 15, "ensemble = true"),
+        ("\"kill\"", "\"empty-disk\"", 15, "only its own logs"),
         ("name = \"orders\"", "name = \"../orders\"", 12, "is no name"),
         ("name = \"orders\"", "name = \"__consumer_offsets\"", 12, "is no name"),
         ("[[\"a\", \"b\"]]", "[[\"a\", \"a\"]]", 13, "different brokers"),

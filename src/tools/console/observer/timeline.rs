@@ -1,11 +1,11 @@
 //! The latest events of every lane, in the order of their arrival.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use zurau_wire::decision::Decision;
-use zurau_wire::ids::BrokerId;
+use zurau_wire::ids::{BrokerId, TopicName};
 
 use super::{Message, Party};
 
@@ -50,6 +50,8 @@ pub struct Entry {
 pub struct Timeline {
     entries: VecDeque<Entry>,
     revision: u64,
+    /// The topics whose events are never left out, because a lesson checks them.
+    checked_topics: HashSet<String>,
 }
 
 impl Lane {
@@ -105,13 +107,21 @@ impl Timeline {
         self.entries.iter().rfind(is_same).map(|entry| entry.id)
     }
 
+    /// Keeps every later event of this topic, also in a burst.
+    pub fn keep_events_of(&mut self, topic: &TopicName) {
+        self.checked_topics.insert(topic.to_string());
+    }
+
     pub(super) fn push(&mut self, lane: Lane, event: Event) {
+        let topic = event.fact("partition").get("topic").unwrap_or(event.fact("topic"));
+        let is_checked = topic.as_str().is_some_and(|it| self.checked_topics.contains(it));
         self.revision += 1;
         let revision = self.revision;
         let mut alike = (self.entries.iter_mut().rev().filter(|entry| entry.lane == lane))
             .take_while(|entry| event.time_ms - entry.event.time_ms < 1000)
             .filter(|entry| entry.event.fact("kind") == event.fact("kind"));
-        if let Some(latest) = alike.next()
+        if !is_checked
+            && let Some(latest) = alike.next()
             && alike.nth(BURST - 2).is_some()
         {
             (latest.more, latest.revision) = (latest.more + 1, revision);
@@ -131,6 +141,18 @@ mod tests {
     fn event(kind: &str, time_ms: i64) -> Event {
         let facts = Map::from_iter([("kind".to_owned(), kind.into())]);
         Event { time_ms, warning: false, text: String::new(), facts }
+    }
+
+    #[test]
+    fn a_flood_does_not_hide_the_events_of_a_lessons_topic() {
+        let (mut timeline, topic) = (Timeline::default(), TopicName::new("orders").unwrap());
+        timeline.keep_events_of(&topic);
+        (0..100).for_each(|_| timeline.push(Lane::Zookeeper, event("leader_moved", 10)));
+        let mut own = event("leader_moved", 10);
+        own.facts.insert("partition".to_owned(), serde_json::json!(topic.partition(0)));
+        timeline.push(Lane::Zookeeper, own.clone());
+
+        assert_eq!(timeline.since(0).last().unwrap().event.facts, own.facts);
     }
 
     #[test]

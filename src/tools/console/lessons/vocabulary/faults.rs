@@ -29,6 +29,9 @@ impl Action for Inject {
         let broker = fault.needs_broker().then(|| fields.need("broker")).transpose()?;
         let delay_ms = fields.number("delay_ms", 1..=60_000)?;
         let partition = fields.node("partition").map(|_| Partition::own(fields)).transpose()?;
+        if fault == Fault::EmptyDisk && partition.is_none() {
+            return Err(fields.mistake("A lesson may empty only its own logs; name a partition"));
+        }
         let sample = FaultRequest {
             delay_ms,
             partition: partition.as_ref().map(|_| TopicName::consumer_offsets().partition(0)),

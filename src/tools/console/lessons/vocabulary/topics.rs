@@ -121,6 +121,7 @@ impl Action for Create {
     async fn run(&self, stage: &Stage) -> Result<Value> {
         let (topic, observer) = (stage.topic(&self.topic)?, &stage.room.observer);
         observer.prefer_topic(&topic);
+        observer.timeline.send_modify(|timeline| timeline.keep_events_of(&topic));
         let options = ConnectionOptions::new("admin", self.timeout);
         let admin = Admin::new(Cluster::new(observer.layout().bootstrap(), options));
         let placement = Placement::Assigned(self.replicas.brokers(stage)?);
