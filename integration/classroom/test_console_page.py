@@ -118,7 +118,7 @@ def test_a_lesson_is_given_in_the_page_and_shows_what_was_truncated(page):
     for step, verdict in enumerate(["right", "wrong", "wrong", "right"], 1):
         expect(page.locator(".progress")).to_have_text(f"Step {step} of 4")
         page.locator(".choice").first.press("Enter")
-        expect(page.locator(".choice").first).to_have_class(f"choice {verdict}")
+        expect(page.locator(".choice").first).to_have_class(f"choice {verdict} chosen")
         if step == 1:  # The page can show as truncated only what it has shown as held.
             expect(page.locator("button.cell", has_text="9")).to_be_visible()
         press(page, "Next step" if step < 4 else "Recap")

@@ -119,7 +119,8 @@ def chromium() -> Iterator[Browser]:
     assert program, "the tests of the page need the package chromium"
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        # Without a graphics card, emulating one takes more time than the page does.
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
 
 @contextlib.contextmanager

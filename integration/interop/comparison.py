@@ -248,7 +248,7 @@ FROM_3_9: dict[str, list[Difference]] = {
         ),
         Difference("every_broker_setting", "", rf"configs.({_OTHER_DEFAULTS}).(value|synonyms)"),
     ],
-    "Security settings in DescribeConfigs": [
+    "Security settings in DescribeConfigs, other than stores and logins": [
         Difference("describing|every_broker_setting", "", _FIXED_SECURITY),
     ],
     "`is_default` in DescribeConfigs v0": [
