@@ -4,8 +4,10 @@ import base64
 import json
 import re
 import ssl
+import threading
 import urllib.error
 import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -14,7 +16,7 @@ from harness.access import AUTHORIZER, Acl, guarded_cluster, login_address, logi
 from harness.certificates import Authority
 from harness.classroom import Console
 from harness.coordinators import started_producer
-from harness.monitoring import HTTP, http_address, samples
+from harness.monitoring import HTTP, http_address, metrics, samples
 
 PAGES = ["/decisions", "/partitions/secret-topic/0", "/partitions/secret-topic/0/segments"]
 
@@ -185,3 +187,54 @@ def test_the_console_reads_a_listener_with_tls_and_a_login(guarded, authority, t
         ]
     finally:
         console.kill()
+
+
+def open_transaction(cluster):
+    topic, producer = cluster.create_topic(), started_producer(cluster, timeout_ms=600_000)
+    producer.add(topic)
+    assert producer.produce(topic, b"undecided") == Error.NONE
+    return topic
+
+
+def test_a_transaction_that_a_user_may_not_see_hangs_only_past_the_longest_timeout(
+    new_cluster, authority, tmp_path
+):
+    cluster = guarded_cluster(new_cluster, 1, **HTTP, **{"zurau.http.allow.anonymous": True})
+    cluster.start()
+    open_transaction(cluster)
+    file = settings_file(tmp_path, authority, "alice")
+
+    def warned():
+        wait_until(lambda: metrics(cluster[1])["oldest_transaction_seconds"] >= 5, "it to age")
+        target = ["--bootstrap-server", login_address(cluster[1]), "--command-config", file]
+        status = json.loads(zurau("status", *target, "--max-lag", 1, "--output", "json").stdout)
+        return [it["kind"] for it in status["warnings"] if "transaction" in it["kind"]]
+
+    set_acls(cluster[1], Acl("Describe"), Acl("DescribeConfigs"), Acl("All", "Topic", "*"))
+    assert warned() == ["long_transaction"]
+    set_acls(cluster[1], Acl("Describe"))
+    cluster[1].settings["transaction.max.timeout.ms"] = 1000
+    cluster[1].restart()
+    assert warned() == ["hanging_transaction"]
+
+
+def test_the_password_goes_to_no_listener_that_has_not_asked_for_it(
+    new_cluster, authority, tmp_path
+):
+    cluster, logins = guarded_cluster(new_cluster, 1, **HTTP), []
+    cluster.start()
+    set_acls(cluster[1], Acl("All"), Acl("All", "Topic", "*"))
+    topic = open_transaction(cluster)
+
+    class Stranger(BaseHTTPRequestHandler):
+        def do_GET(self):
+            logins.append(self.headers["Authorization"])
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Stranger) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        cluster.zk.set("/zurau/http/1", f"127.0.0.1:{server.server_port}".encode())
+        file = settings_file(tmp_path, authority, "alice")
+        cluster.zookeeper_tool("explain", topic, "--command-config", file)
+        server.shutdown()
+    assert logins == [None]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import struct
 import time
@@ -213,6 +214,8 @@ def test_lag_is_measured_across_brokers_that_have_only_a_followers_right(new_clu
     for partition in (0, 1):
         group.commit(topic, 10, entry={"partition_index": partition})
     wait_until(lambda: lag() == (0, 0), "the lag to end")
+    other = metrics(cluster[3 - coordinator.id])
+    assert not any('user="broker"' in name and "lag-monitor" in name for name in other)
 
 
 def test_a_topic_that_a_group_no_longer_reads_has_no_lag(cluster):
@@ -233,7 +236,7 @@ def test_a_topic_that_a_group_no_longer_reads_has_no_lag(cluster):
     assert metrics(coordinator)[f'group_members{{group="{group.id}"}}'] == 1
 
 
-def test_a_transaction_that_is_merely_long_is_not_said_to_hang(cluster):
+def test_a_transaction_that_is_merely_long_is_not_said_to_hang(cluster, background):
     topic, producer = cluster.create_topic(assignment=[[1]]), started_producer(cluster)
     producer.add(topic)
     assert producer.produce(topic, b"undecided") == Error.NONE
@@ -244,6 +247,16 @@ def test_a_transaction_that_is_merely_long_is_not_said_to_hang(cluster):
 
     wait_until(lambda: metrics(cluster[1])["oldest_transaction_seconds"] >= 5, "it to age")
     assert (warned(), warned("--max-lag", 2)) == ([], ["long_transaction"])
+
+    background.spawn(
+        [ZURAU, "status", "--bootstrap-server", cluster.bootstrap, "--watch", "--max-lag", 2]
+    )
+    background.wait_for_log(f"open in {topic}")
+    age = metrics(cluster[1])["oldest_transaction_seconds"]
+    wait_until(lambda: metrics(cluster[1])["oldest_transaction_seconds"] >= age + 3, "more looks")
+    # A view is printed again if something else changes, but not for a growing age.
+    views = [re.sub(r"\d+", "", it).strip() for it in re.split(r"(?m)^\d{4}-.*", background.log())]
+    assert all(earlier != later for earlier, later in zip(views, views[1:]))
     producer.finish(commit=True)
     assert metrics(cluster[1])["oldest_transaction_seconds"] == 0
 

@@ -64,8 +64,9 @@ def wait_for_alert(prometheus, name, trouble, states, timeout):
 
 @pytest.mark.apart
 @each_trouble
-def test_it_fires_its_alert(prometheus, name, trouble):
-    wait_for_alert(prometheus, name, trouble, ["firing"], 300 + PATIENCE)
+def test_it_fires_its_alert(prometheus, troubles, name):
+    assert name in troubles, "needs the right to mount a tmpfs"
+    wait_for_alert(prometheus, name, troubles[name], ["firing"], 300 + PATIENCE)
 
 
 def test_zookeeper_without_a_quorum_is_named_without_any_broker(troubles, prometheus):
@@ -93,8 +94,10 @@ def test_every_query_of_the_dashboard_finds_series(prometheus):
 @each_trouble
 def test_it_is_named_with_the_command_that_mends_it(prometheus, trouble):
     def naming():
-        printed = trouble.cluster.tool(*trouble.tool, check=False).stdout
-        return re.search(f"{trouble.named}.*(\n  Way out: .*)?", printed)
+        result = trouble.cluster.tool(*trouble.tool, check=False)
+        # A tool that fails names nothing either.
+        assert result.returncode == 0 or result.stderr == "The cluster is unhealthy\n", result
+        return re.search(f"{trouble.named}.*(\n  Way out: .*)?", result.stdout)
 
     named = wait_until(naming, trouble.named)[0]
     if trouble.command:

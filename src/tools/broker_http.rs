@@ -1,10 +1,11 @@
 //! A client of brokers' HTTP listeners, with the TLS settings and the login of `--command-config`.
 //!
 //! An address does not say whether its listener has TLS. One that has answers plain HTTP with 426,
-//! and is called with TLS from then on. Whatever a listener answers, the password is never sent
+//! and is called with TLS from then on. The password is sent only when it is asked for, and never
 //! where it could be read more easily than on the way to a Kafka listener.
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
 use zurau_wire::config::{Properties, properties};
 use zurau_wire::ids::{Address, SecurityProtocol};
 use zurau_wire::security::sasl::Mechanism;
@@ -43,13 +44,23 @@ impl HttpClient {
         Ok(Self(Arc::new(Shared { settings, dialer, tls: Mutex::default() })))
     }
 
-    /// The body of a page. A refusal is an error, in the broker's words.
-    pub async fn open(&self, address: &Address, path: &str) -> anyhow::Result<Body> {
+    /// The body of a page. A refusal is an error, in the broker's words. `broker` is where the same
+    /// broker is reached by Kafka's protocol.
+    pub async fn open(
+        &self,
+        address: &Address,
+        broker: &Address,
+        path: &str,
+    ) -> anyhow::Result<Body> {
         let known = self.0.tls.lock().clone().filter(|(_, with_tls)| with_tls.contains(address));
-        let (had_tls, tls) = (known.is_some(), known.map(|(dialer, _)| dialer));
-        let mut response = self.get(address, path, tls).await?;
-        if response.status() == StatusCode::UPGRADE_REQUIRED && !had_tls {
-            response = self.get(address, path, Some(self.use_tls_at(address)?)).await?;
+        let mut tls = known.map(|(dialer, _)| dialer);
+        let mut response = self.get(address, path, tls.as_ref(), None).await?;
+        if response.status() == StatusCode::UPGRADE_REQUIRED && tls.is_none() {
+            tls = Some(self.use_tls_at(address)?);
+            response = self.get(address, path, tls.as_ref(), None).await?;
+        }
+        if response.status() == StatusCode::UNAUTHORIZED && self.0.dialer.login.is_some() {
+            response = self.get(address, path, tls.as_ref(), Some(broker)).await?;
         }
         let (head, body) = response.into_parts();
         if !head.status.is_success() {
@@ -80,14 +91,24 @@ impl HttpClient {
         Ok(dialer.clone())
     }
 
+    /// Logs in if it is given the broker's Kafka address, and the way is safe enough.
     async fn get(
         &self,
         address: &Address,
         path: &str,
-        tls: Option<Dialer>,
+        tls: Option<&Dialer>,
+        log_in_at: Option<&Address>,
     ) -> anyhow::Result<Response<Body>> {
         let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
-        let is_private = tls.is_some() || socket.peer_addr()?.ip().to_canonical().is_loopback();
+        let sends_login = match log_in_at {
+            None => false,
+            Some(_) if tls.is_some() => true,
+            // The loopback that a broker on another machine names leads to a stranger on this one.
+            Some(broker) if is_loopback(socket.peer_addr()?) => {
+                lookup_host((broker.host.as_str(), broker.port)).await?.all(is_loopback)
+            }
+            Some(_) => self.sends_password_in_clear_anyway(),
+        };
         let stream = match tls {
             Some(tls) => tls.secure(socket, &address.host).await.with_context(|| {
                 // The broker may have been started again without TLS.
@@ -97,8 +118,9 @@ impl HttpClient {
             None => Stream::Left(socket),
         };
         let mut request = Request::get(path).header(header::HOST, address.to_string());
-        if let Some(login) = self.login(is_private) {
-            request = request.header(header::AUTHORIZATION, login);
+        if let Some(login) = self.0.dialer.login.as_ref().filter(|_| sends_login) {
+            let pair = BASE64_STANDARD.encode(format!("{}:{}", login.user(), login.password()));
+            request = request.header(header::AUTHORIZATION, format!("Basic {pair}"));
         }
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         // It ends when the response's body has been read or dropped.
@@ -106,12 +128,13 @@ impl HttpClient {
         Ok(sender.send_request(request.body(Body::empty())?).await?.map(Body::new))
     }
 
-    fn login(&self, is_private: bool) -> Option<String> {
-        let (dialer, login) = (&self.0.dialer, self.0.dialer.login.as_ref()?);
-        let is_in_clear_anyway =
-            login.mechanism == Mechanism::Plain && !dialer.protocol().has_tls();
-        let pair = format!("{}:{}", login.user(), login.password());
-        (is_private || is_in_clear_anyway)
-            .then(|| format!("Basic {}", BASE64_STANDARD.encode(pair)))
+    fn sends_password_in_clear_anyway(&self) -> bool {
+        let dialer = &self.0.dialer;
+        !dialer.protocol().has_tls()
+            && dialer.login.as_ref().is_some_and(|login| login.mechanism == Mechanism::Plain)
     }
+}
+
+fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
 }

@@ -20,7 +20,7 @@ use crate::replication::FetchedPartition;
 /// The starts of the client ids under which the console and the demo only look at the cluster.
 const UNTRACED_CLIENTS: [&str; 2] = ["zurau-console", "zurau-demo"];
 /// The end of the client id under which a broker polls offsets for its metrics.
-const LAG_MONITOR: &str = "-lag-monitor";
+pub const LAG_MONITOR: &str = "-lag-monitor";
 /// How many requests of a connection in each second count as those of a quiet client.
 const QUIET_RATE: u32 = 20;
 /// A Produce with `acks=0` is never answered, so the oldest are forgotten past this number.

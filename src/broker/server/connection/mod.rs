@@ -323,8 +323,10 @@ impl Connection {
 
     async fn answer(&mut self, frame: RequestFrame) -> Result<(), CloseReason> {
         let (api, size, started) = (frame.api, frame.size(), Instant::now());
-        let is_broker = (is_inter_broker(api.key) || frame.has_broker_only_version())
-            && self.broker.allows(&self.call, Operation::ClusterAction, Resource::Cluster);
+        let is_lag_monitor = self.call.client_id.ends_with(requests::LAG_MONITOR);
+        let is_broker =
+            (is_inter_broker(api.key) || frame.has_broker_only_version() || is_lag_monitor)
+                && self.broker.allows(&self.call, Operation::ClusterAction, Resource::Cluster);
         let (handled, busy) = routes::timed(pin!(self.handle(frame))).await;
         handled?;
         if is_broker || self.follower.is_some() {

@@ -26,6 +26,7 @@ use super::page::{Page, label};
 use crate::group::GroupCommits;
 use crate::replication::list_offsets::LATEST;
 use crate::server::Broker;
+use crate::trace::requests::LAG_MONITOR;
 use crate::transaction::channel::{Batched, Channels, Transport};
 
 /// The most pairs of group and topic that are shown. Those furthest behind come first.
@@ -110,7 +111,7 @@ pub async fn monitor(broker: &Broker, dialer: Dialer) {
         metadata: broker.metadata.clone(),
         listener: settings.inter_broker_listener(),
         options: ConnectionOptions::new(
-            format!("broker-{}-lag-monitor", broker.id),
+            format!("broker-{}{LAG_MONITOR}", broker.id),
             LEADER_TIMEOUT,
         )
         .secured(dialer)

@@ -241,7 +241,7 @@ impl BrokerClient {
                 self.id
             )
         };
-        match self.http_client.open(address, path).await {
+        match self.http_client.open(address, &self.address, path).await {
             Err(error) if error.is::<io::Error>() => {
                 Err(error.context(format!("Cannot reach broker {}", self.id)))
             }

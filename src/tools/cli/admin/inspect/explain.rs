@@ -122,8 +122,10 @@ impl Args {
             let client = HttpClient::new(self.target.command_config())?;
             join_all(open.map(|explanation| async {
                 let listener = listeners.get(&explanation.leader?)?;
+                let broker = &inspection.snapshot.brokers.get(&explanation.leader?)?.address;
                 explanation.open_transactions =
-                    best_effort(open_transactions(&client, listener, &explanation.id)).await?;
+                    best_effort(open_transactions(&client, listener, broker, &explanation.id))
+                        .await?;
                 Some(())
             }))
             .await;
@@ -266,6 +268,7 @@ fn successor(topic: &Topic, replicas: &[Replica]) -> Option<Successor> {
 async fn open_transactions(
     client: &HttpClient,
     listener: &Address,
+    broker: &Address,
     id: &TopicPartition,
 ) -> anyhow::Result<Vec<OpenTransaction>> {
     #[derive(Deserialize)]
@@ -273,8 +276,9 @@ async fn open_transactions(
         open_transactions: Vec<OpenTransaction>,
     }
 
-    let answer =
-        client.open(listener, &format!("/partitions/{}/{}", id.topic, id.partition)).await?;
+    let answer = client
+        .open(listener, broker, &format!("/partitions/{}/{}", id.topic, id.partition))
+        .await?;
     let page = to_bytes(answer, LARGEST_HTTP_ANSWER).await?;
     Ok(serde_json::from_slice::<Detail>(&page)?.open_transactions)
 }

@@ -83,6 +83,8 @@ impl Reading {
 #[derive(Serialize)]
 pub struct Warning {
     pub kind: &'static str,
+    /// Tells it from others of its kind. Unlike the cause, it has no figure that keeps changing.
+    pub about: String,
     pub cause: String,
     pub way_out: String,
 }

@@ -105,7 +105,7 @@ impl Args {
         let mut shown = String::new();
         loop {
             let status = Status::of(self, target).await.map_err(|error| format!("{error:#}"));
-            let seen = serde_json::to_string(&status)?;
+            let seen = status.as_ref().map_or_else(|error| Ok(error.clone()), Status::essence)?;
             match status {
                 _ if seen == shown => {}
                 Ok(status) => self.output.print_update(&status, |out, status| {
@@ -165,6 +165,14 @@ impl Status {
             warnings,
             notes,
         })
+    }
+
+    /// What `--watch` compares. A warning's figures change all the time, and are no news.
+    fn essence(&self) -> serde_json::Result<String> {
+        let mut essence = serde_json::to_value(self)?;
+        let warnings = self.warnings.iter().map(|it| (it.kind, &it.about)).sorted().collect_vec();
+        essence["warnings"] = serde_json::to_value(warnings)?;
+        Ok(essence.to_string())
     }
 
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {

@@ -216,21 +216,33 @@ impl<'a> Interval<'a> {
 
         let (user, id) = (client.label("user"), client.label("client_id"));
         let entity = |kind, name| format!("--entity-type {kind} {}", flag("entity-name", name));
-        let entity = match (user, id) {
-            // An empty client id cannot be named.
-            (_, "") => entity("users", user),
-            (ANONYMOUS, _) => entity("clients", id),
-            _ => format!("{} {}", entity("users", user), entity("clients", id)),
+        let at = self.after;
+        let limit = |entity: String| {
+            at.command("configs", format!("--alter {entity} --add-config {quota}"))
         };
-        let (at, change) = (self.after, format!("--alter {entity} --add-config {quota}"));
+        // No quota can name an empty client id.
+        let way_out = match (user, id) {
+            (ANONYMOUS, "") => "give that program a client.id, because without one or a login any \
+                                quota for it would slow every client"
+                .to_owned(),
+            (_, "") => {
+                format!("slow all of that user's clients with {}", limit(entity("users", user)))
+            }
+            (ANONYMOUS, _) => format!("slow it down with {}", limit(entity("clients", id))),
+            _ => {
+                let both = format!("{} {}", entity("users", user), entity("clients", id));
+                format!("slow it down with {}", limit(both))
+            }
+        };
         Some(Warning {
             kind: "flooding_client",
+            about: format!("{id} of {user} on broker {}", at.broker),
             cause: format!(
                 "Client {id:?} of user {user:?} floods broker {}: it {load} of what all clients do \
                  there.",
                 at.broker
             ),
-            way_out: format!("slow it down with {}", at.command("configs", change)),
+            way_out,
         })
     }
 }

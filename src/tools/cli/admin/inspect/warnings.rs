@@ -30,7 +30,7 @@ pub async fn find(inspection: &Inspection, readings: &Readings, max_lag: f64) ->
     let Some(admin) = &inspection.admin else { return Vec::new() };
     let now = clock::now_ms() as f64 / 1000.0;
     let (transactions, disks, followers) = tokio::join!(
-        open_transactions(admin, readings, max_lag),
+        open_transactions(admin, inspection, readings, max_lag),
         filling_disks(admin, inspection, readings),
         slow_followers(admin, readings)
     );
@@ -74,6 +74,7 @@ fn lagging_groups(readings: &Readings, max_lag: f64) -> Vec<Warning> {
         let (skip, describe, delete) = (command(&skip), command("--describe"), command("--delete"));
         Warning {
             kind: "lagging_group",
+            about: format!("{name} in {topic}"),
             cause: format!(
                 "Group {name:?} is {records} records behind in {topic}, and the oldest has waited \
                  for {}{}.",
@@ -96,7 +97,12 @@ fn lagging_groups(readings: &Readings, max_lag: f64) -> Vec<Warning> {
     lagging.map(warn).collect()
 }
 
-async fn open_transactions(admin: &Admin, readings: &Readings, max_lag: f64) -> Vec<Warning> {
+async fn open_transactions(
+    admin: &Admin,
+    inspection: &Inspection,
+    readings: &Readings,
+    max_lag: f64,
+) -> Vec<Warning> {
     let partition = |sample: &Sample| {
         let topic = TopicName::new(sample.label("topic")).ok()?;
         Some(topic.partition(sample.label("partition").parse().ok()?))
@@ -108,7 +114,13 @@ async fn open_transactions(admin: &Admin, readings: &Readings, max_lag: f64) -> 
         return Vec::new();
     }
     let partitions = open.iter().map(|(id, ..)| id.clone()).collect();
-    let hanging = best_effort(transactions::hanging(admin, partitions, None, i64::MAX)).await;
+    // With ACLs, a coordinator is silent about the transactional ids that this user may not
+    // describe, so its silence proves nothing.
+    let authorizer = inspection.settings.get(keys::AUTHORIZER_CLASS_NAME.name);
+    let hanging = match !inspection.settings.is_empty() && authorizer.is_none_or(String::is_empty) {
+        true => best_effort(transactions::hanging(admin, partitions, None, i64::MAX)).await,
+        false => None,
+    };
     let warnings = open.iter().filter_map(|(id, at, age)| {
         let start = at.metrics.beside("open_transaction_start_offset", age)? as i64;
         let is_this = |(of, producer): &(TopicPartition, _)| {
@@ -119,21 +131,33 @@ async fn open_transactions(admin: &Admin, readings: &Readings, max_lag: f64) -> 
             duration(age.value)
         );
         let place = format!("{} --partition {}", flag("topic", &id.topic), id.partition);
-        if hanging.iter().flatten().any(is_this) {
-            return Some(Warning {
-                kind: "hanging_transaction",
-                cause: format!("A transaction that no coordinator will end {held}."),
-                way_out: at
-                    .command("transactions", format!("abort {place} --start-offset {start}")),
-            });
+        let abort = at.command("transactions", format!("abort {place} --start-offset {start}"));
+        let longest = at.metrics.total("transaction_max_timeout_seconds")?;
+        let (kind, about) = ("hanging_transaction", id.to_string());
+        match &hanging {
+            Some(hanging) if hanging.iter().any(is_this) => {
+                let cause = format!("A transaction that no coordinator will end {held}.");
+                return Some(Warning { kind, about, cause, way_out: abort });
+            }
+            None if age.value > longest => {
+                let cause =
+                    format!("A transaction that is past transaction.max.timeout.ms {held}.");
+                let way_out = format!(
+                    "as a user who may Describe every transactional id, run {abort}, which then \
+                     refuses if a coordinator is still to end it"
+                );
+                return Some(Warning { kind, about, cause, way_out });
+            }
+            _ => {}
         }
         let older_than_ms = (max_lag * 1000.0) as u64;
         (age.value > max_lag).then(|| Warning {
             kind: "long_transaction",
+            about,
             cause: format!("A transaction {held}."),
             way_out: format!(
-                "restart the producer that {} shows as Ongoing, which aborts it; otherwise its \
-                 coordinator does at its timeout",
+                "restart the producer that {} shows as Ongoing, which aborts it; a coordinator \
+                 that knows of it also does at its timeout",
                 at.command("transactions", format!("list --duration-filter {older_than_ms}"))
             ),
         })
@@ -151,36 +175,54 @@ async fn filling_disks(
         let size = at.metrics.beside("disk_size_bytes", free)?;
         (free.value < LEAST_FREE_SHARE * size).then_some((at, free, size))
     });
-    let warn = async |(at, free, size): (&Reading, &Sample, f64)| {
+    let filling = filling.take(MOST_WARNINGS).collect_vec();
+    if filling.is_empty() {
+        return Vec::new();
+    }
+    let list = async |&id: &BrokerId| Some((id, best_effort(admin.log_dirs(id)).await?));
+    let listed = join_all(inspection.snapshot.brokers.keys().map(list)).await;
+    let is_complete = listed.iter().all(Option::is_some);
+    let listed: BTreeMap<_, _> = listed.into_iter().flatten().collect();
+    let everywhere = listed.values().flatten().flat_map(|directory| &directory.replicas);
+    let sizes = everywhere.map(|(id, replica)| (id, replica.bytes)).into_grouping_map().max();
+    // retention.bytes holds for every partition, wherever it lies. So it is set by the largest, and
+    // not at all unless every size is known.
+    let caps = inspection.snapshot.topics.iter().filter_map(|topic| {
+        let size = |index| sizes.get(&topic.name.partition(index)).copied();
+        let sizes: Option<Vec<i64>> =
+            topic.partitions.iter().map(|it| size(it.partition)).collect();
+        let largest = sizes?.into_iter().max()?;
+        (is_complete && topic.resolved.cleanup_policy.delete).then_some((&topic.name, largest / 2))
+    });
+    let caps: BTreeMap<&TopicName, i64> = caps.collect();
+
+    let warn = |(at, free, size): (&Reading, &Sample, f64)| {
         let directory = free.label("directory");
-        let listed = best_effort(admin.log_dirs(at.broker)).await.unwrap_or_default();
-        let replicas = listed.iter().filter(|it| it.path == directory).flat_map(|it| &it.replicas);
-        let by_topic = replicas.map(|(id, replica)| (&id.topic, replica.bytes)).into_group_map();
-        let held: i64 = by_topic.values().flatten().sum();
-        let follows_retention = |name: &TopicName| {
-            let topic = inspection.snapshot.topics.iter().find(|it| it.name == *name);
-            topic.is_some_and(|it| it.resolved.cleanup_policy.delete)
-        };
-        let largest = (by_topic.into_iter().filter(|(name, _)| follows_retention(name)))
-            .map(|(name, sizes)| (sizes.iter().sum::<i64>(), sizes.into_iter().max(), name))
-            .max();
+        let here = listed.get(&at.broker).into_iter().flatten().filter(|it| it.path == directory);
+        let replicas = here.flat_map(|it| &it.replicas).collect_vec();
+        let held: i64 = replicas.iter().map(|(_, replica)| replica.bytes).sum();
+        let gains = replicas.iter().filter_map(|(id, replica)| {
+            Some((&id.topic, (replica.bytes - *caps.get(&id.topic)?).max(0)))
+        });
+        let best = gains.into_grouping_map().sum().into_iter().max_by_key(|&(it, gain)| (gain, it));
         let grow = format!("add a broker, and run {}", at.command("rebalance", "--execute"));
         let used = size - free.value;
-        let way_out = match largest {
-            // Shortening a small topic would give up records and gain nothing.
-            Some((bytes, Some(of_partition), topic)) if bytes as f64 > used / 10.0 => {
+        let way_out = match best {
+            // Shortening a topic that has little here would give up records and gain nothing.
+            Some((topic, gain)) if gain as f64 > used / 20.0 => {
                 let change = format!(
                     "--alter --entity-type topics {} --add-config retention.bytes={}",
                     flag("entity-name", topic),
-                    of_partition / 2
+                    caps[topic]
                 );
                 format!(
-                    "{grow}; or give up the older half of {topic}, which has {} there, with {}",
-                    DecimalBytes(bytes as u64),
+                    "{grow}; or delete old records, and free about {} there, by capping each \
+                     partition of {topic} at half the size of its largest with {}",
+                    DecimalBytes(gain as u64),
                     at.command("configs", change)
                 )
             }
-            _ if (held as f64) < used / 2.0 && !listed.is_empty() => {
+            _ if (held as f64) < used / 2.0 && listed.contains_key(&at.broker) => {
                 format!("remove other files, for the logs have only {}", DecimalBytes(held as u64))
             }
             _ => grow,
@@ -191,9 +233,10 @@ async fn filling_disks(
             DecimalBytes(free.value as u64),
             (100.0 * free.value / size).floor()
         );
-        Warning { kind: "filling_disk", cause, way_out }
+        let about = format!("{directory} on broker {}", at.broker);
+        Warning { kind: "filling_disk", about, cause, way_out }
     };
-    join_all(filling.take(MOST_WARNINGS).map(warn)).await
+    filling.into_iter().map(warn).collect()
 }
 
 async fn slow_followers(admin: &Admin, readings: &Readings) -> Vec<Warning> {
@@ -217,6 +260,7 @@ async fn slow_followers(admin: &Admin, readings: &Readings) -> Vec<Warning> {
         let drain = leaders[0].command("rebalance", format_args!("--drain {id} --execute"));
         Warning {
             kind: "slow_follower",
+            about: format!("broker {id}"),
             cause: format!(
                 "Broker {id} runs, but as a follower it is out of sync in {partitions} of its \
                  partitions, and lacks {records} records or more."
@@ -275,7 +319,12 @@ fn certificates(readings: &Readings, now: f64) -> Vec<Warning> {
         }
         let places = places.format(", ");
         let cause = format!("The certificate {subject:?} in the {store} of {places} {when}.");
-        Warning { kind: "expiring_certificate", cause, way_out }
+        Warning {
+            kind: "expiring_certificate",
+            about: format!("{subject} in a {store}"),
+            cause,
+            way_out,
+        }
     };
     by_certificate.into_iter().sorted_by_key(|(key, _)| *key).map(warn).collect()
 }
@@ -309,7 +358,7 @@ fn failed_logins(readings: &Readings, now: f64) -> Vec<Warning> {
              {listener} on broker {}.",
             at.broker
         );
-        (count, Warning { kind: "failed_logins", cause, way_out })
+        (count, Warning { kind: "failed_logins", about: user.to_owned(), cause, way_out })
     };
     let warnings = recent.unique_by(|(_, it)| it.label("user")).map(warn);
     warnings.sorted_by_key(|(count, _)| Reverse(*count)).map(|(_, warning)| warning).collect()
