@@ -1,6 +1,10 @@
 """`zurau demo --class`: students watch, vote and use their own clients, and can break nothing."""
 
+import json
+import os
+import pty
 import re
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
@@ -125,6 +129,20 @@ def test_the_qr_codes_of_the_terminal_and_the_page_hold_the_join_link(demo, brow
     assert decode_qr(pixels, 300) == [demo.join_link]
 
 
+def test_the_passwords_are_private_and_go_when_the_terminal_is_closed(tmp_path):
+    terminal, device = pty.openpty()
+    command = ["setsid", "--ctty", "setpriv", "--pdeathsig", "KILL", "env", f"TMPDIR={tmp_path}"]
+    command += [ZURAU, "demo", "--class", "--class-address", CLASS_ADDRESS, "--port=0"]
+    with subprocess.Popen(command, stdin=device, stdout=device, stderr=device) as process:
+        os.close(device)
+        with open(terminal, "rb") as screen:
+            assert any(b"Ctrl-C" in line for line in screen)
+            (directory,) = tmp_path.glob("zurau-demo-*")
+            assert directory.stat().st_mode & 0o777 == 0o700
+        process.wait(PATIENCE)
+    assert not directory.exists()
+
+
 def routes():
     """Every path of the console, from its source, so that a new one is tried too."""
     for file in (ROOT / "src/tools/console/api").rglob("*.rs"):
@@ -160,6 +178,10 @@ def test_a_student_is_refused_every_action_of_the_console(demo):
     assert demo.link.endswith(token)
     assert student.get("session")["read_only"]
     assert student.get("messages", topic="lecture")["messages"]
+    assert student.request("/api/messages?topic=%5F_consumer_offsets").status == 403
+    replica = {"topic": "lecture", "partition": 0, "broker": 1}
+    listings = [it.get("topic/segments", **replica).keys() for it in (demo, student)]
+    assert listings[0] - listings[1] == {"directory"}
     assert demo.pushed("lesson") is None
     assert {it["process"] for it in demo.pushed("conditions").values()} == {"running"}
 
@@ -226,6 +248,14 @@ def test_a_students_client_uses_its_own_topics_and_reads_the_lessons(demo):
     assert deliver(student, first, enable_idempotence=True) is None
     assert read(student, first) == b"hello"
     assert read(student, "lecture") == b"from the teacher"
+
+    def of_clients():
+        lines = recorded(demo.request("/api/recording").read().decode()).splitlines()[2:]
+        messages = [it[4] for it in map(json.loads, lines) if it[2] == "messages"]
+        return [it for it in messages if it["name"] in ("JoinGroup", "OffsetCommit")]
+
+    # A recording drops these first, and a lesson does not take them for its own.
+    assert all(it["student"] and it["routine"] for it in wait_until(of_clients, "the trace"))
 
     producer = Producer(student.settings(transactional_id=student.account["user"]))
     producer.init_transactions(PATIENCE)

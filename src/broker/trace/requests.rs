@@ -48,6 +48,8 @@ struct Request {
     api: &'static Api,
     correlation_id: i32,
     peer: Party,
+    /// Where a client has connected. It chooses its own id, but not this.
+    listener: Option<String>,
     report: Cause,
 }
 
@@ -111,13 +113,19 @@ pub fn received(
                 fields::of_request(request),
             )
         };
-        let report = report.record();
+        let listener = broker.is_none().then(|| listener.to_owned());
+        let report = at_listener(report, listener.clone()).record();
         trace::set_cause(Some(report));
         if connection.unanswered.len() == MOST_UNANSWERED {
             connection.unanswered.pop_front();
         }
-        connection.unanswered.push_back(Request { api, correlation_id, peer, report });
+        connection.unanswered.push_back(Request { api, correlation_id, peer, listener, report });
     });
+}
+
+fn at_listener(mut report: Report, listener: Option<String>) -> Report {
+    report.fields.extend(listener.map(|name| ("listener".to_owned(), name.into())));
+    report
 }
 
 /// A controller's client id is its broker id, and a fetcher's is `broker-1-fetcher-0`, as in Kafka.
@@ -140,13 +148,14 @@ pub fn fetch_answered(correlation_id: i32, error: i16, answers: &[FetchedPartiti
 fn report_answer(correlation_id: i32, fields: &dyn Fn() -> Value) {
     with_connection(|Connection { unanswered, .. }| {
         let place = unanswered.iter().rposition(|it| it.correlation_id == correlation_id);
-        let Some(Request { api, peer, report, .. }) = place.and_then(|it| unanswered.remove(it))
+        let Some(Request { api, peer, listener, report, .. }) =
+            place.and_then(|it| unanswered.remove(it))
         else {
             return;
         };
         let correlation_id = matches!(peer, Party::Broker(_)).then_some(correlation_id);
         let answer = Report::new(Kind::Answer, api.name(), Some(peer), fields());
-        Report { cause: Some(report), correlation_id, ..answer }.record();
+        at_listener(Report { cause: Some(report), correlation_id, ..answer }, listener).record();
     });
 }
 

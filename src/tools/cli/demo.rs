@@ -1,6 +1,8 @@
 //! `zurau demo`: a cluster on this machine, with its console, narrated until it is interrupted.
 
 use std::fmt::Display;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{env, fs};
@@ -19,7 +21,7 @@ use crate::console::{
     Class, ClassSocket, Classroom, Lane, Language, Listener, Login, Logins, Observer,
 };
 use crate::demo::remote::{self, FaultSocket};
-use crate::demo::{ClassListener, KAFKA_PORT, LocalCluster, MOST_BROKERS, Plan};
+use crate::demo::{ClassListener, KAFKA_PORT, LaunchError, LocalCluster, MOST_BROKERS, Plan};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  zurau demo --brokers 5 --port 0 --dir ./cluster\n  \
@@ -91,15 +93,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             Some(ClassListener { bind: address.into(), host: address.to_string() });
         class = Some((logins, ClassSocket::bind((address, listener.port()).into())?));
     }
-    let outcome = ignore_closed_pipe(
-        show(&plan, &lessons, Sockets { console: listener, class }, args.lang).await,
-    );
-    if temporary && outcome.is_ok() {
-        let directory = &plan.directory;
-        fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
-    } else if temporary {
+    let directory = &plan.directory;
+    if temporary {
+        // Under --class it holds every student's password.
+        let private = DirBuilder::new().recursive(true).mode(0o700).create(directory);
+        private.map_err(|cause| LaunchError::File { path: directory.clone(), cause })?;
+    }
+    let sockets = Sockets { console: listener, class };
+    let outcome = ignore_closed_pipe(show(&plan, &lessons, sockets, args.lang).await);
+    if temporary && outcome.as_ref().is_err_and(|error| error.is::<LaunchError>()) {
         // This removes only an empty directory. One with logs stays, because the error names them.
-        let _ = fs::remove_dir(&plan.directory);
+        let _ = fs::remove_dir(directory);
+    } else if temporary {
+        fs::remove_dir_all(directory).with_context(|| format!("Cannot remove {directory:?}"))?;
     }
     outcome
 }
@@ -120,7 +126,11 @@ async fn show(
     let serving = serve_until_failure(&mut cluster, &plan.directory, lessons, sockets, language);
     let outcome = tokio::select! {
         failure = serving => failure,
-        _ = stop.received() => tell(language.phrase("stopping", json!({}))),
+        _ = stop.received() => {
+            // The signal may be that of a closed terminal, which takes no more text.
+            let _ = tell(language.phrase("stopping", json!({})));
+            Ok(())
+        }
     };
     // A second interruption drops the cluster, which kills it.
     tokio::select! {

@@ -1,8 +1,8 @@
 //! The page's files and words, out of the binary.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use axum::Json;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use rust_embed::RustEmbed;
@@ -29,8 +29,10 @@ pub async fn file(uri: Uri) -> Response {
     }
 }
 
-pub async fn words() -> Json<Value> {
-    Json(vocabulary())
+/// Anybody may ask for these, before any login, so they are read only once.
+pub async fn words() -> impl IntoResponse {
+    static JSON: LazyLock<String> = LazyLock::new(|| vocabulary().to_string());
+    ([(header::CONTENT_TYPE, "application/json")], JSON.as_str())
 }
 
 pub fn vocabulary() -> Value {

@@ -27,9 +27,14 @@ static PAGE: LazyLock<String> = LazyLock::new(inline_page);
 static IMPORT: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(from|import) "(\.[^"]+)";"#));
 
 pub async fn download(console: State) -> Answer<impl IntoResponse> {
-    let _turn = SAVING.acquire().await?;
+    let turn = SAVING.acquire().await?;
     let observer = console.observer.clone();
-    let page = spawn_blocking(move || save_page(&observer)).await?;
+    // The work goes on if the browser hangs up, so it holds the turn itself.
+    let saving = spawn_blocking(move || {
+        let _turn = turn;
+        save_page(&observer)
+    });
+    let page = saving.await?;
     let headers = [
         (header::CONTENT_TYPE, "text/html; charset=utf-8"),
         (header::CONTENT_DISPOSITION, "attachment"),

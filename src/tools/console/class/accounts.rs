@@ -29,6 +29,8 @@ use crate::console::{Observer, until, wait_for};
 
 /// How the name of every student's user, topic, group and transactional id begins.
 const PREFIX: &str = "student-";
+/// How the names of the topics begin that no student may read.
+pub const BROKERS_TOPICS: &str = "__";
 const MOST_LOGINS: usize = 200;
 const PASSWORD_LENGTH: usize = 12;
 /// What follows the user's name in the names of its topics, groups and transactional ids.
@@ -174,7 +176,7 @@ impl Accounts {
         Ok(())
     }
 
-    /// Takes away a student's rights and topics. `leave` is called once the rights are gone, so that
+    /// Takes away a student's rights and topics. `leave` is called once both are gone, so that
     /// a failure can be tried again, and before another request can give them back.
     pub async fn remove(
         &self,
@@ -184,10 +186,12 @@ impl Accounts {
         let _changing = self.changing.lock().await;
         let Some(user) = self.user_of(student) else { return leave() };
         store::remove(&self.observer.zookeeper()?, &[entries_of(&user)]).await?;
-        leave()?;
         let (layout, names) = (self.observer.layout(), names(&user));
         let own = layout.topics.keys().filter(|topic| names.contains(&topic.to_string()));
-        self.observer.admin().delete_topics(&own.cloned().collect_vec()).await?;
+        // One that is marked already goes by itself, once its brokers are up.
+        let own = own.filter(|&topic| !layout.doomed.contains(topic)).cloned().collect_vec();
+        self.observer.admin().delete_topics(&own).await?;
+        leave()?;
         self.wait_for_brokers(&user, &Acls::new()).await;
         Ok(())
     }
@@ -250,7 +254,7 @@ fn rights(user: &str) -> anyhow::Result<Acls> {
         anyhow::Ok(())
     };
     add(Permission::Allow, &[Read, DescribeConfigs], Topic, Literal, ResourcePattern::WILDCARD)?;
-    add(Permission::Deny, &[All], Topic, Prefixed, "__")?;
+    add(Permission::Deny, &[All], Topic, Prefixed, BROKERS_TOPICS)?;
     for name in names(user) {
         add(Permission::Allow, &[Write], Topic, Literal, &name)?;
         add(Permission::Allow, &[Read, Delete], Group, Literal, &name)?;

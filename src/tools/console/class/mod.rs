@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use zurau_wire::ids::Address;
 
 use self::accounts::Accounts;
-pub use self::accounts::Logins;
+pub use self::accounts::{BROKERS_TOPICS, Logins};
 pub use self::roster::{Question, Roster, StudentId};
 use super::Observer;
 

@@ -27,6 +27,8 @@ enum Share {
     OtherTopics,
     /// Clients' messages that name no partition.
     NoTopic,
+    /// All that the clients of a class send and receive.
+    Students,
 }
 
 impl Share {
@@ -35,21 +37,25 @@ impl Share {
             Self::Control => 1000,
             Self::Preferred => 400,
             Self::OtherTopics | Self::NoTopic => 100,
+            Self::Students => 50,
         }
     }
 }
 
 #[derive(Default)]
 pub struct Folder {
-    latest: HashMap<(Party, Option<Party>, MessageKind, String), Latest>,
+    latest: HashMap<Key, Latest>,
     preferred: VecDeque<TopicName>,
     traffic: HashMap<(String, i64), Traffic>,
     /// The second in which `spent` was counted, by share.
     second: i64,
-    spent: [u32; 4],
+    spent: [u32; 5],
     /// How many messages were past a limit, here or at their broker, since this was last taken.
     pub omitted: u64,
 }
+
+/// Whether the messages are a student's, their two ends, their kind and their name.
+type Key = (bool, Party, Option<Party>, MessageKind, String);
 
 /// The last message of its kind between two parties.
 #[derive(Default)]
@@ -116,7 +122,7 @@ impl Folder {
     pub fn admit(&mut self, mut message: Message) -> Option<Message> {
         let share = self.share_of(&message);
         if self.second < message.time_ms / 1000 || self.second > message.time_ms / 1000 + 1 {
-            (self.second, self.spent) = (message.time_ms / 1000, [0; 4]);
+            (self.second, self.spent) = (message.time_ms / 1000, [0; 5]);
         }
         if self.spent[share as usize] == share.each_second() {
             self.omitted += 1;
@@ -131,6 +137,8 @@ impl Folder {
                 let traffic = self.traffic_of(message.field("topic"), message.field("partition"));
                 *traffic = Traffic { awaits_first_write: true, ..Traffic::default() };
             }
+            // A student who reads the lesson's partition must not make its traffic seem steady.
+            (Share::Students, _) => message.steady = true,
             (Share::Control, _) | (_, "Metadata") => {}
             _ => message.steady = self.is_steady(&message),
         }
@@ -182,6 +190,7 @@ impl Folder {
             || message.to.iter().chain([&message.from]).any(is_client);
         let topics = message.field("topics").as_array().filter(|topics| !topics.is_empty());
         match message.partitions() {
+            _ if message.student => Share::Students,
             _ if !is_traffic => Share::Control,
             [] if topics.is_some_and(|all| !all.iter().any(|it| self.prefers(it))) => {
                 Share::OtherTopics
@@ -216,6 +225,6 @@ impl Folder {
     }
 }
 
-fn key(message: &Message) -> (Party, Option<Party>, MessageKind, String) {
-    (message.from.clone(), message.to.clone(), message.kind, message.name.clone())
+fn key(message: &Message) -> Key {
+    (message.student, message.from.clone(), message.to.clone(), message.kind, message.name.clone())
 }

@@ -41,6 +41,9 @@ pub struct Message {
     /// More of a partition's unbroken traffic, which the page shows only when it is asked to.
     #[serde(skip_serializing_if = "Not::not")]
     pub steady: bool,
+    /// Whether a student's client has sent or received it, whatever id that client gives.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub student: bool,
     pub fields: Map<String, Value>,
 }
 
@@ -54,8 +57,9 @@ impl Message {
         kind: MessageKind,
         name: String,
         (from, to): (Party, Option<Party>),
-        fields: Map<String, Value>,
+        mut fields: Map<String, Value>,
     ) -> Self {
+        let student = fields.shift_remove("listener").is_some_and(|name| name == "CLASS");
         Self {
             id: 0,
             time_ms: time_us / 1000,
@@ -70,6 +74,7 @@ impl Message {
             folded: 0,
             routine: false,
             steady: false,
+            student,
             fields,
         }
     }

@@ -5,8 +5,6 @@
 //! messages stream these too ([`trace`]), which are then put in order ([`sequencer`]) and thinned
 //! out ([`folding`]).
 
-#![allow(dead_code, reason = "the recording and the lessons are about to use the messages")]
-
 mod folding;
 mod groups;
 mod layout;

@@ -33,10 +33,6 @@ pub struct ReplicaView {
 }
 
 impl BrokerClient {
-    pub async fn replica(&self, partition: &TopicPartition) -> anyhow::Result<ReplicaView> {
-        self.replica_around(partition, None).await
-    }
-
     /// Has the records around an offset, or else the last ones.
     pub async fn replica_around(
         &self,

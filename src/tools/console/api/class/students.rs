@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Body;
-use axum::extract::{DefaultBodyLimit, Request};
+use axum::body::{Body, to_bytes};
+use axum::extract::{DefaultBodyLimit, Query, Request};
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
@@ -14,8 +14,10 @@ use axum::{Extension, Json, Router};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::follow_lesson;
@@ -23,20 +25,14 @@ use crate::console::Class;
 use crate::console::api::guard::{self, Secret, refuse, secret};
 use crate::console::api::stream::Spectator;
 use crate::console::api::{Answer, Console, page, translate_error};
-use crate::console::class::StudentId;
+use crate::console::class::{BROKERS_TOPICS, StudentId};
 
-/// The console's routes that a student may GET, besides its stream.
-const READS: [&str; 7] = [
-    "/api/recording",
-    "/api/topic",
-    "/api/topic/settings",
-    "/api/topic/segments",
-    "/api/messages",
-    "/api/group",
-    "/api/znode",
-];
+/// The console's routes that a student may GET, besides those that need more care below.
+const READS: [&str; 5] =
+    ["/api/recording", "/api/topic", "/api/topic/settings", "/api/group", "/api/znode"];
 /// How many of those are worked on at once for the whole class, for most of them ask a broker.
 const READS_AT_ONCE: usize = 16;
+const SEARCHES_AT_ONCE: usize = 2;
 
 /// A student may make ten requests a second, and save up for five seconds.
 const REQUEST_COST: Duration = Duration::from_millis(100);
@@ -54,6 +50,7 @@ struct Students {
     cookie: String,
     sessions: Mutex<HashMap<Secret, Session>>,
     reads: Semaphore,
+    searches: Arc<Semaphore>,
 }
 
 struct Session {
@@ -85,12 +82,17 @@ pub(super) fn routes(
         cookie: format!("zurau-student-{port}="),
         sessions: Mutex::default(),
         reads: Semaphore::new(READS_AT_ONCE),
+        searches: Semaphore::new(SEARCHES_AT_ONCE).into(),
     });
     let stream = get_service(cluster.clone())
         .route_layer(from_fn_with_state(students.clone(), bound_stream));
+    let messages =
+        get_service(cluster.clone()).route_layer(from_fn_with_state(students.clone(), search));
     let read = get_service(cluster).route_layer(from_fn_with_state(students.clone(), take_turn));
     (READS.iter().fold(Router::new(), |routes, path| routes.route(path, read.clone())))
         .route("/api/stream", stream)
+        .route("/api/messages", messages)
+        .route("/api/topic/segments", read.route_layer(from_fn(hide_directory)))
         .route("/api/class", get(describe))
         .route("/api/class/vote", post(vote))
         .route("/api/class/topic", post(add_topic))
@@ -163,6 +165,42 @@ async fn limit_time(request: Request, next: Next) -> Answer<Response> {
 async fn take_turn(students: State, request: Request, next: Next) -> Response {
     let _turn = students.reads.acquire().await;
     next.run(request).await
+}
+
+#[derive(Deserialize)]
+struct About {
+    topic: String,
+}
+
+/// Serves a search of any topic that the student's client could read. It runs on another thread,
+/// because it decompresses batches, and the votes and streams of the class must not wait for that.
+async fn search(
+    students: State,
+    about: Query<About>,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    if about.topic.starts_with(BROKERS_TOPICS) {
+        return forbidden();
+    }
+    let (turn, runtime) = (students.searches.clone().acquire_owned().await?, Handle::current());
+    let searching = spawn_blocking(move || {
+        let _turn = turn;
+        runtime.block_on(next.run(request))
+    });
+    Ok(searching.await?)
+}
+
+/// Where the teacher's machine keeps a replica's files is nothing to a student.
+async fn hide_directory(request: Request, next: Next) -> Answer<Response> {
+    let response = next.run(request).await;
+    if !response.status().is_success() {
+        return Ok(response);
+    }
+    let body = to_bytes(response.into_body(), usize::MAX).await?;
+    let mut listing: Map<String, Value> = serde_json::from_slice(&body)?;
+    listing.remove("directory");
+    Ok(Json(listing).into_response())
 }
 
 /// Serves the stream, until its student is removed or has opened too many others.

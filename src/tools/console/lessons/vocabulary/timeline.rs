@@ -267,6 +267,7 @@ impl AwaitMessage {
         };
         let time_ms = message.time_ms;
         let fits = time_ms >= since_ms
+            && !message.student
             && message.name == self.name
             && json!(message.kind) == self.kind
             && is_end(&self.from, Some(&message.from))

@@ -54,7 +54,8 @@ export function segments({ topic, partition, broker, offset }) {
     " · ",
     t("topic.segments"),
   ];
-  const dump = data?.lookup && `${data.directory}/${fileOf(data.lookup.base, "index")}`;
+  const dump =
+    data?.lookup && data.directory && `${data.directory}/${fileOf(data.lookup.base, "index")}`;
   return [
     heading(title, search),
     problem(error),
