@@ -48,7 +48,7 @@ def test_every_zurau_command_has_only_flags_that_exist():
     calls = re.findall(r"(?:^ *|\| )zurau ([^|<>\n]+)", "\n".join(lines), re.MULTILINE)
     assert len(calls) > 20
     for call in calls:
-        words = shlex.split(call, comments=True)
+        words = shlex.split(call.replace("$id", "1"), comments=True)
         # The shell would take --help for a word of its own command.
         if words[0] != "zookeeper-shell":
             assert "Usage: zurau" in zurau(*words, "--help").stdout

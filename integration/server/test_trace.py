@@ -81,7 +81,7 @@ def test_a_write_is_traced_from_its_request_to_its_answer_at_both_replicas(new_c
 
 
 def test_records_logins_and_the_consoles_polls_are_left_out(new_cluster):
-    cluster = guarded_cluster(new_cluster, 1, **TRACING)
+    cluster = guarded_cluster(new_cluster, 1, **TRACING, **{"zurau.http.allow.anonymous": True})
     cluster.start()
     topic = cluster.create_topic()
     credential = ["--entity-type", "users", "--entity-name", "carol"]
