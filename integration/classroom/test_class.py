@@ -410,6 +410,7 @@ def awaited(demo):
     return wait_until(look, "the lesson", 4 * PATIENCE)
 
 
+@pytest.mark.apart
 @pytest.mark.timeout(900)
 def test_a_hundred_students_follow_a_lesson_and_vote_while_thirty_clients_produce(demo, browser):
     students = [Student(demo, f"Pupil {number}") for number in range(100)]
