@@ -106,7 +106,11 @@ impl Classroom {
     }
 
     fn report(&self, demo_event: &DemoEvent) {
-        self.observer.note(lane_of(demo_event), now_ms(), demo_event);
+        let time_ms = match demo_event {
+            DemoEvent::Fault(injected) => injected.time_ms,
+            _ => now_ms(),
+        };
+        self.observer.note(lane_of(demo_event), time_ms, demo_event);
         let is_fault = matches!(demo_event, DemoEvent::Fault(_));
         if is_fault && !self.is_lesson_injecting.load(Ordering::SeqCst) {
             self.note_change_by_hand();

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
+use zurau_wire::clock::now_ms;
 use zurau_wire::decision::Decision;
 use zurau_wire::ids::{BrokerId, TopicPartition};
 
@@ -114,12 +115,15 @@ pub struct Injected {
     /// The ZooKeeper servers that were killed or started.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub servers: Vec<u8>,
+    /// Taken before the fault is injected, so that none of its effects seems to come first.
+    #[serde(skip)]
+    pub time_ms: i64,
 }
 
 impl From<FaultRequest> for Injected {
     fn from(FaultRequest { fault, broker, delay_ms, partition }: FaultRequest) -> Self {
         let delay_ms = delay_ms.or(fault.slows().then_some(DEFAULT_DELAY_MS));
-        Self { fault, broker, delay_ms, partition, servers: Vec::new() }
+        Self { fault, broker, delay_ms, partition, servers: Vec::new(), time_ms: now_ms() }
     }
 }
 
