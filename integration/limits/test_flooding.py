@@ -59,7 +59,8 @@ def test_produces_that_wait_for_a_replica_share_a_limit(new_cluster, connect):
     def has_stopped():
         before = appended(flooded)
         time.sleep(0.5)
-        return before >= 500 and appended(flooded) == before
+        # What the connections have read ahead counts too, so only one produce of each is certain.
+        return before > len(flooders) and appended(flooded) == before
 
     for topic in (flooded, quiet):
         cluster.write(topic, [b"x"])
@@ -71,6 +72,7 @@ def test_produces_that_wait_for_a_replica_share_a_limit(new_cluster, connect):
 
     good.socket.sendall(produce_frame("good", quiet, b"x") * 200)
     wait_until(lambda: appended(quiet) == 201, "all of another client's produces to wait at once")
+    assert appended(flooded) < 5000
     cluster[2].thaw()
     assert {produce_error(good, quiet) for _ in range(200)} == {Error.NONE}
     assert {produce_error(it, flooded) for it in flooders for _ in range(500)} == {Error.NONE}
