@@ -45,7 +45,7 @@ title = "Stuck"
 [[step]]
 title = "Wait"
 about = "Nothing happens."
-action = [{ do = "wait", for_ms = 50000 }]
+action = [{ do = "controller", say = "Begun." }, { do = "wait", for_ms = 50000 }]
 """
 
 
@@ -151,6 +151,8 @@ def test_a_fault_by_hand_interrupts_a_step_and_leaving_mends_it(page, demo):
     demo.post("demo/lesson", action="begin", name="stuck.toml")
     press(page, "Run this step")
     expect(page.locator(".working")).to_have_text("Measuring…")
+    # A fault before the step's first action would be mended, and the step would then go on.
+    expect(page.locator(".findings")).to_have_text("Begun.")
     demo.post("demo/fault", fault="cut-peers", broker=1)
     expect(page.locator(".lesson .problem")).to_contain_text("changed by hand")
     press(page, "Leave the lesson and mend the cluster")
