@@ -6,10 +6,12 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import Browser
 
 pytest.register_assert_rewrite("harness")
 
 from harness import Cluster, Process, RestartableZooKeeper, Settings, ZooKeeper  # noqa: E402
+from harness.classroom import chromium  # noqa: E402
 
 # The demo and the lessons follow the locale, and the tests read them in English.
 os.environ["LANGUAGE"] = "en"
@@ -100,6 +102,12 @@ def new_module_cluster(
 def cluster(new_module_cluster: NewCluster) -> Cluster:
     """Three brokers for the tests of one module, which leave them running."""
     return new_module_cluster()
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

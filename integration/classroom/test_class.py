@@ -16,7 +16,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, Topi
 from playwright.sync_api import expect
 
 from harness import PATIENCE, ZURAU, run, wait_until, zurau
-from harness.classroom import LESSONS, chromium, misfits, recorded, replay, visit
+from harness.classroom import LESSONS, misfits, recorded, replay, visit
 from harness.process import ROOT
 from harness.students import CLASS_ADDRESS, ClassDemo, Student, Writers
 
@@ -27,12 +27,6 @@ STUDENTS_MAY = {
     *(f"GET /api/topic{name}" for name in ("", "/segments", "/settings")),
     *(f"POST /api/{name}" for name in ("session", "class/topic", "class/vote")),
 }
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")

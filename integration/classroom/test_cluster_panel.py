@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from harness.classroom import Demo, chromium, visit
+from harness.classroom import Demo, chromium, press, visit
 
 # The texts of the panel that reach out of the box that is drawn around them.
 OVERFLOWING = """() => [...document.querySelectorAll(".cluster :is(.broker, .server, .zookeeper)")]
@@ -26,10 +26,6 @@ def page(tmp_path):
             yield page
     finally:
         demo.kill()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def test_the_new_faults_are_injected_from_the_page_and_shown_legibly(page):

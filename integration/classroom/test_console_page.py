@@ -7,16 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from harness import wait_until
-from harness.classroom import Console, Demo, chromium, recorded, visit
+from harness.classroom import Console, Demo, press, recorded, visit
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> '$(id)"
 VIEWS = ["live", "lessons", "brokers", "topics", "messages", "groups", "znodes"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +26,6 @@ def page(browser, demo):
     with visit(browser, demo.url) as page:
         yield page
     demo.post("demo/lesson", action="end")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def test_the_controller_is_killed_from_the_page_and_another_takes_over(page):

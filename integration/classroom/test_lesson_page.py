@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from harness import wait_until
-from harness.classroom import Demo, chromium, visit
+from harness.classroom import Demo, press, visit
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
 OWN = f"""
@@ -61,22 +61,12 @@ def demo(tmp_path_factory, zookeeper):
     process.kill()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
 @pytest.fixture
 def page(browser, demo):
     with visit(browser, demo.url) as page:
         yield page
         assert page.title() != "ran"
     demo.post("demo/lesson", action="end")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def reach_the_question(page):

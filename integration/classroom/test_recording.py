@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from harness import ZURAU, run, wait_until
-from harness.classroom import Demo, chromium, drawn, misfits, replay, visit
+from harness.classroom import Demo, drawn, misfits, press, replay, visit
 
 PANELS = [".status", ".cluster", ".picture", ".timeline", "aside", ".player time", ".caption"]
 VIEWS = ["lessons", "brokers", "topics", "topic?topic=wide", "messages?topic=prices", "groups"]
@@ -20,22 +20,12 @@ DEJAVU = "font-family: 'DejaVu Sans', sans-serif; --mono: 'DejaVu Sans Mono'"
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
 def demo(tmp_path_factory, zookeeper):
     process = Demo(tmp_path_factory.mktemp("demo") / "demo.log")
     flags = ["--brokers", 5, "--lesson", Path(__file__).with_name("pictures.toml")]
     process.start("--port", 0, "--zookeeper", f"{zookeeper.address}/recording", *flags)
     yield process
     process.kill()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def key(page, name):

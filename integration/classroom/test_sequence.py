@@ -7,15 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from harness import run, wait_until, zurau
-from harness.classroom import Console, Demo, chromium, drawn, misfits, recorded, replay, visit
+from harness.classroom import Console, Demo, drawn, misfits, recorded, replay, visit
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -123,6 +123,10 @@ def chromium() -> Iterator[Browser]:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
 
+def press(page: Page, name: str) -> None:
+    page.get_by_role("button", name=name, exact=True).click()
+
+
 @contextlib.contextmanager
 def visit(browser: Browser, url: str, locale: str = "en-US") -> Iterator[Page]:
     """A projector's screen. No script may fail, and nothing may be asked of another server."""

@@ -7,17 +7,11 @@ import pytest
 from playwright.sync_api import expect
 
 from harness import batch, free_port, run, wait_until
-from harness.classroom import Console, chromium, visit
+from harness.classroom import Console, press, visit
 
 from .java import Kind
 
 ONLY_ZURAU = re.compile(r"only (a )?zurau brokers?", re.IGNORECASE)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +49,6 @@ def page(browser, cluster, console):
 
 def show(page, view):
     page.goto(f"{page.url.partition('#')[0]}#{view}")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def confirm(page, name):
