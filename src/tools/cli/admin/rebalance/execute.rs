@@ -30,6 +30,8 @@ pub const WAYS_ON: &str = "The moves that have begun go on, throttled; run the c
 
 /// How long the controller's metadata may trail its own decisions.
 const METADATA_LAG: Duration = Duration::from_secs(10);
+/// How long a run waits for the process that cancels it, which may itself have been killed.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a run plans, if the cluster keeps changing under it.
 const MOST_PLANS: usize = 5;
 
@@ -60,12 +62,7 @@ impl<'a> Execution<'a> {
         match error.downcast_ref() {
             _ if !journal.is_ours() => {}
             Some(Relieved::TakenOver) => {}
-            // The process that cancelled may have missed a batch that began just then.
-            Some(Relieved::Cancelled) => {
-                take_back(admin, journal).await?;
-                throttles::unlist(admin, journal).await?;
-                throttles::restore_rates(admin, journal).await?;
-            }
+            Some(Relieved::Cancelled) => undo_after_cancel(admin, journal).await?,
             None => {
                 let is_idle = Moving::read(admin, journal).await.is_ok_and(|it| it.ours.is_empty());
                 if !is_idle || finish(admin, journal).await.is_err() {
@@ -279,6 +276,23 @@ async fn take_back(admin: &Admin, journal: &Journal) -> anyhow::Result<Vec<Topic
     refused.extend(admin.reassign(moving.iter().map(|id| (id, Some(&origins[id][..])))).await?);
     ensure_accepted("cancelled", &refused)?;
     Ok(moving)
+}
+
+/// The process that cancelled may have missed a batch that began just then. It goes first, so that
+/// it can say what it has undone.
+async fn undo_after_cancel(admin: &Admin, journal: &mut Journal) -> anyhow::Result<()> {
+    let mut backoff = Backoff::new(CANCEL_TIMEOUT);
+    loop {
+        let stored = Journal::read(admin).await?;
+        if stored.run.is_some() {
+            return Ok(());
+        } else if !stored.has_batch() || !backoff.pause().await {
+            break;
+        }
+    }
+    take_back(admin, journal).await?;
+    throttles::unlist(admin, journal).await?;
+    throttles::restore_rates(admin, journal).await
 }
 
 /// Puts the throttles back, and removes the journal.

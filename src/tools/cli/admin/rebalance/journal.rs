@@ -86,7 +86,11 @@ impl Journal {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.run.is_none() && self.rates.is_empty() && self.batch.is_empty()
+        self.run.is_none() && self.rates.is_empty() && !self.has_batch()
+    }
+
+    pub fn has_batch(&self) -> bool {
+        !self.batch.is_empty()
     }
 
     /// Whether this process has written to the journal, and so may have changed the cluster.
