@@ -27,6 +27,7 @@ from harness.access import (
     set_acls,
 )
 from harness.classroom import Console
+from harness.coordinators import stable, started_producer
 from harness.transcript import Transcript
 
 REFUSED = Error.TOPIC_AUTHORIZATION_FAILED
@@ -363,6 +364,27 @@ def test_a_tool_tells_a_forbidden_topic_from_a_missing_one(lone, tmp_path):
     ]:
         done = zurau(*command, "--bootstrap-server", login_address(lone), check=False)
         assert done.returncode == 1 and "this user needs an ACL" in done.stderr, command
+
+
+def test_a_transaction_that_acls_hide_is_not_taken_to_hang(lone, tmp_path):
+    cluster, file = lone.cluster, tmp_path / "client.properties"
+    file.write_text("".join(f"{name}={value}\n" for name, value in login_settings().items()))
+    topic, producer = cluster.create_topic(), started_producer(cluster)
+    producer.add(topic)
+    assert producer.produce(topic, b"undecided") == Error.NONE
+    tool = ["transactions", "--command-config", file, "--bootstrap-server", login_address(lone)]
+    find = [*tool, "find-hanging", "--max-transaction-timeout", 0, "--topic", topic]
+    abort = [*tool, "abort", "--topic", topic, "--partition", 0, "--start-offset", 0]
+
+    reads = Acl("Read", "Topic", "*")
+    for rights in [reads], [reads, Acl("Alter")], [reads, Acl("ClusterAction")]:
+        set_acls(lone, *rights)
+        for command in find, abort:
+            done = zurau(*command, check=False)
+            assert done.returncode == 1 and "ACLs may hide its transactional id" in done.stderr
+    set_acls(lone, reads, Acl("Describe", "TransactionalId", producer.name))
+    assert topic not in zurau(*find).stdout
+    assert stable(cluster, topic) == (0, 1, [])
 
 
 def test_kafka_acls_replays_and_leaves_kafkas_znodes(new_cluster, kafka_fixtures, tmp_path):

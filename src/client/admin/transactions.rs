@@ -20,6 +20,18 @@ use super::{Admin, PerPartition};
 use crate::cluster::{ClusterError, CoordinatorKey, Topics};
 use crate::flatten;
 
+/// Marks an answer to ListTransactions from which ACLs may have removed a producer that was asked
+/// for. Without it, a hidden transaction would look like one that hangs. Kafka has no such field.
+pub const HIDDEN_TRANSACTIONS_TAG: i32 = 24_120;
+
+#[derive(Default)]
+pub struct TransactionList {
+    /// Each transactional id comes with its coordinator.
+    pub listed: Vec<(BrokerId, list_transactions_response::TransactionState)>,
+    /// Whether a broker has set [`HIDDEN_TRANSACTIONS_TAG`].
+    pub may_hide_some: bool,
+}
+
 impl Admin {
     /// The producers of each partition, as its leader knows them, or the replica on `broker`.
     pub async fn producers(
@@ -46,20 +58,25 @@ impl Admin {
         }
     }
 
-    /// Asks every live broker. Each transactional id comes with its coordinator.
+    /// Asks every live broker.
     pub async fn list_transactions(
         &self,
         filters: &ListTransactionsRequest,
-    ) -> Result<Vec<(BrokerId, list_transactions_response::TransactionState)>, ClusterError> {
+    ) -> Result<TransactionList, ClusterError> {
         let attempt = || async {
             let brokers = self.cluster.metadata(Topics::Named(&[])).await?.brokers;
             let lists = brokers.into_keys().map(|broker| async move {
                 let response = self.cluster.call(broker, filters).await?;
                 outcome(response.error_code)?;
-                let listed = response.transaction_states.into_iter();
-                Ok::<_, ClusterError>(listed.map(move |it| (broker, it)))
+                Ok::<_, ClusterError>((broker, response))
             });
-            Ok(try_join_all(lists).await?.into_iter().flatten().collect())
+            let mut all = TransactionList::default();
+            for (broker, response) in try_join_all(lists).await? {
+                all.may_hide_some |=
+                    response.unknown_tagged_fields.contains_key(&HIDDEN_TRANSACTIONS_TAG);
+                all.listed.extend(response.transaction_states.into_iter().map(|it| (broker, it)));
+            }
+            Ok(all)
         };
         self.cluster.retry(attempt).await
     }

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use itertools::Itertools;
 use kafka_protocol::messages::describe_producers_response::{
     PartitionResponse, ProducerState, TopicResponse,
@@ -14,6 +15,7 @@ use kafka_protocol::messages::{
     DescribeTransactionsResponse, ListTransactionsRequest, ListTransactionsResponse,
     list_transactions_response,
 };
+use zurau_client::admin::transactions::HIDDEN_TRANSACTIONS_TAG;
 use zurau_storage::producers::ActiveProducer;
 use zurau_wire::clock;
 use zurau_wire::ids::{Offset, TopicName};
@@ -129,9 +131,18 @@ async fn list_transactions(
         Ok(found) => found,
         Err(error) => return ListTransactionsResponse::default().with_error_code(error.code()),
     };
-    let visible = (found.into_iter())
-        .filter(|(id, ..)| broker.allows(call, Operation::Describe, Resource::TransactionalId(id)));
-    let listed = visible.map(|(id, producer_id, state)| {
+    let (visible, hidden): (Vec<_>, Vec<_>) = (found.into_iter()).partition(|(id, ..)| {
+        broker.allows(call, Operation::Describe, Resource::TransactionalId(id))
+    });
+    // Only an administrator learns whether there is anything to hide.
+    let is_administrator = || {
+        let rights = [Operation::Describe, Operation::ClusterAction];
+        rights.into_iter().any(|right| broker.allows(call, right, Resource::Cluster))
+    };
+    let may_hide =
+        !request.producer_id_filters.is_empty() && (!hidden.is_empty() || !is_administrator());
+    let tag = may_hide.then_some((HIDDEN_TRANSACTIONS_TAG, Bytes::new()));
+    let listed = visible.into_iter().map(|(id, producer_id, state)| {
         list_transactions_response::TransactionState::default()
             .with_transactional_id(text(&*id).into())
             .with_producer_id(producer_id.wire())
@@ -140,4 +151,5 @@ async fn list_transactions(
     ListTransactionsResponse::default()
         .with_unknown_state_filters(unknown)
         .with_transaction_states(listed.collect())
+        .with_unknown_tagged_fields(tag.into_iter().collect())
 }

@@ -135,7 +135,8 @@ macro_rules! row {
 
 async fn list(admin: &Admin, duration_ms: i64) -> Result<()> {
     let filters = ListTransactionsRequest::default().with_duration_filter(duration_ms.max(-1));
-    let rows = admin.list_transactions(&filters).await?.into_iter().map(|(coordinator, it)| {
+    let listed = admin.list_transactions(&filters).await?.listed;
+    let rows = listed.into_iter().map(|(coordinator, it)| {
         row![it.transactional_id.as_str(), coordinator, it.producer_id.0, it.transaction_state]
     });
     if let Err(error) = coordinators(admin).await {
@@ -321,7 +322,15 @@ async fn known_to_coordinators(
     let before = coordinators(admin).await.context(unknown)?;
     let filters = ListTransactionsRequest::default()
         .with_producer_id_filters(producers.iter().map(Wire::wire).collect());
-    for (_, listed) in admin.list_transactions(&filters).await? {
+    let found = admin.list_transactions(&filters).await?;
+    let seen: BTreeSet<_> =
+        found.listed.iter().map(|(_, it)| ProducerId(it.producer_id.0)).collect();
+    ensure!(
+        !found.may_hide_some || seen.is_superset(&producers),
+        "{unknown}: ACLs may hide its transactional id; run this as a user who may describe the \
+         cluster and all transactional ids"
+    );
+    for (_, listed) in found.listed {
         let id = listed.transactional_id.as_str();
         if let Some((_, it)) = admin.describe_transaction(id).await? {
             let producer = ProducerId(it.producer_id.0);
