@@ -36,6 +36,8 @@ def phase(api, name):
 
 
 def test_traffic_is_counted_exactly_by_topic_client_and_api(cluster):
+    # A follower's connection counts as a client's until its first fetch, which this write awaits.
+    cluster.write(cluster.create_topic(assignment=[[1, 2]]), [b"x"])
     topic, records = cluster.create_topic(assignment=[[1, 2]]), batch([b"x" * 100] * 3)
     before = metrics(cluster[1])
     with cluster[1].wire("writer") as writer, cluster[1].wire("reader") as reader:

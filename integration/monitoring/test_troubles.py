@@ -49,9 +49,12 @@ def trouble(troubles, name):
 def wait_for_alert(prometheus, name, trouble, states, timeout):
     def raised():
         alerts = prometheus.alerts(f"zurau-{name}")
+        # One scrape that outlasts its two seconds makes the broker count as down until the next.
+        if "ZurauBrokerDown" in alerts:
+            return None
         return alerts if alerts.get(trouble.alert, {}).get("state") in states else None
 
-    alerts = wait_until(raised, trouble.alert, timeout)
+    alerts = wait_until(raised, f"{trouble.alert}, with every broker scraped", timeout)
     assert trouble.labels.items() <= alerts[trouble.alert]["labels"].items()
     # The machine's own disk may be filling too.
     assert set(alerts) <= {

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from harness import ZURAU, Error, Load, batch, wait_until, zurau
-from harness.access import Acl, guarded_cluster, login_address, login_settings, set_acls
+from harness.access import EVERY_ACL, Acl, guarded_cluster, login_address, login_settings, set_acls
 
 RATES = [f"{side}.replication.throttled.rate" for side in ("leader", "follower")]
 LEADERS, FOLLOWERS = [f"{side}.replication.throttled.replicas" for side in ("leader", "follower")]
@@ -371,14 +371,16 @@ def test_a_user_needs_only_the_brokers_and_is_told_of_a_topic_that_it_cannot_see
         server = ["--bootstrap-server", login_address(cluster[1]), "--command-config", login]
         return zurau(tool, *server, *arguments, check=False)
 
+    def in_force(broker):
+        with broker.wire() as wire:
+            resources = wire.call("DescribeAcls", 1, **EVERY_ACL).resources
+        return {(it.resource_name, acl.operation) for it in resources for acl in it.acls}
+
     def allow(topics):
         acls = [Acl(it) for it in ("Alter", "AlterConfigs")]
         acls += [Acl(it, "Topic", topics) for it in ("Describe", "AlterConfigs")]
-        for broker in cluster.running():
-            set_acls(broker, *acls)
-        # The last change reaches the first broker through ZooKeeper.
-        wait_until(lambda: as_alice("acls", "--list").stdout.count(f"name={topics},") == 1)
-        wait_until(lambda: as_alice("acls", "--list").stdout.count("permissionType=") == len(acls))
+        set_acls(cluster[1], *acls)
+        wait_until(lambda: in_force(cluster[2]) == in_force(cluster[1]), "the ACLs to spread")
 
     allow("open")
     for command in (["rebalance", "--drain", 1, "--execute"], ["can-stop", "--broker", 1]):
