@@ -129,6 +129,8 @@ def test_metadata_names_offline_replicas_and_leaderless_partitions(new_cluster):
     cluster = new_cluster(3, {"auto.create.topics.enable": False})
     topic = cluster.create_topic(assignment=[[2, 3], [1, 2]])
     cluster[2].crash()
+    # Killed in the middle of an election, broker 3 could still win it, and for its whole session.
+    cluster.controller()
     cluster[3].crash()
 
     def partitions(version):

@@ -67,7 +67,8 @@ def decode_qr(pixels, width):
 
 def listening(pids):
     """The addresses on which these processes accept connections."""
-    links = {str(fd.resolve().name) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    # Connections close meanwhile, which `ls` outlives.
+    links = run("ls", "-l", *(f"/proc/{pid}/fd" for pid in pids), check=False).stdout
     tables = [Path(f"/proc/{pids[0]}/net/{name}") for name in ("tcp", "tcp6")]
     rows = [row.split() for it in tables if it.exists() for row in it.read_text().splitlines()[1:]]
     ours = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links]

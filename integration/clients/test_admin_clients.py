@@ -20,7 +20,7 @@ from kafka.errors import NoError
 from kafka.structs import OffsetAndMetadata
 
 from harness import PATIENCE, Cluster, Error, Record, batch, wait_until
-from harness.coordinators import Group, started_producer
+from harness.coordinators import Group, Transactional, started_producer
 
 NOW = int(time.time() * 1000)
 
@@ -230,6 +230,9 @@ class TestKafkaPython:
         assert producer.add(topic) == [producer.produce(topic, b"hanging")] == [Error.NONE]
         identity = (producer.producer_id, producer.epoch)
         partition = kafka.TopicPartition(topic, 0)
+        # The client gives up if any coordinator is still loading. These ids have one each.
+        for name in "abc":
+            Transactional(cluster, name).coordinator()
         listed = admin.list_transactions(producer_id_filters=[producer.producer_id])
         assert [it.transactional_id for each in listed.values() for it in each] == [producer.name]
         described = admin.describe_transactions([producer.name])[producer.name]

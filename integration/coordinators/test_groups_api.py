@@ -35,10 +35,22 @@ def group(cluster):
     return Group(cluster)
 
 
+@pytest.fixture(scope="module")
+def internal_topics(cluster):
+    """Both are created by their first use, and every broker has heard of them."""
+    Group(cluster).coordinator()
+    Transactional(cluster, "any").coordinator()
+
+    def has_heard(broker):
+        with broker.wire() as wire:
+            return all(wire.topic_metadata(it).partitions for it in (OFFSETS_TOPIC, STATE_TOPIC))
+
+    wait_until(lambda: all(map(has_heard, cluster.running())), "the brokers to hear of both")
+
+
+@pytest.mark.usefixtures("internal_topics")
 @pytest.mark.parametrize("version", range(4))
 def test_every_broker_names_the_leader_of_the_ids_partition(cluster, group, version):
-    group.coordinator()
-    Transactional(cluster, group.id).coordinator()
     for key_type, topic in enumerate([OFFSETS_TOPIC, STATE_TOPIC][: version + 1]):
         leader = cluster.leader(topic, home(group.id))
         for broker in cluster.running():
@@ -48,10 +60,9 @@ def test_every_broker_names_the_leader_of_the_ids_partition(cluster, group, vers
             assert f"{found.host}:{found.port}" == leader.address
 
 
+@pytest.mark.usefixtures("internal_topics")
 @pytest.mark.parametrize("version", range(4, 7))
 def test_many_coordinators_are_found_at_once(cluster, group, version):
-    group.coordinator()
-    Transactional(cluster, group.id).coordinator()
     keys = ["a", "b", "c", ""]
     for key_type, topic in enumerate([OFFSETS_TOPIC, STATE_TOPIC]):
         leaders = [cluster.leader(topic, home(key)) for key in keys]

@@ -65,15 +65,19 @@ def test_a_stopping_broker_ends_its_fetchers_before_it_asks_the_controller(new_c
 def test_min_insync_replicas_refuses_acks_all_until_the_follower_is_back(new_cluster):
     cluster = new_cluster(2, QUICK_TO_DROP, controller=1)
     topic = cluster.create_topic(assignment=[[1, 2]], config={"min.insync.replicas": 2})
-    cluster[2].freeze()
     with cluster[1].wire() as wire:
+        # A follower that has never fetched would be dropped without waiting for the next write.
+        wire.produce(topic, batch([b"copied"]), acks=1)
+        wait_until(lambda: wire.list_offset(topic).offset == 1, "the record to be committed")
+        cluster.wait_for_isr(topic, [1, 2])
+        cluster[2].freeze()
         caught = wire.produce(topic, batch([b"caught"]))
         assert caught.error_code == Error.NOT_ENOUGH_REPLICAS_AFTER_APPEND
         assert wire.produce(topic, batch([b"refused"])).error_code == Error.NOT_ENOUGH_REPLICAS
         assert wire.produce(topic, batch([b"risky"]), acks=1).error_code == Error.NONE
         cluster[2].thaw()
         wait_until(lambda: wire.produce(topic, batch([b"safe"])).error_code == Error.NONE)
-    assert cluster.values(topic) == [b"caught", b"risky", b"safe"]
+    assert cluster.values(topic) == [b"copied", b"caught", b"risky", b"safe"]
 
 
 def test_nothing_above_the_high_watermark_is_read_or_acknowledged(new_cluster):
@@ -123,10 +127,12 @@ def test_a_waiting_produce_fails_when_leadership_moves(new_cluster):
     cluster[2].restart()
     cluster.wait_for_isr(topic, [1, 2, 3])
     assert cluster.leader(topic).id == 1
+    # A new leader appends nothing until each follower has fetched from it.
+    cluster.write(topic, [b"committed"])
     cluster[3].freeze()
     with cluster[1].wire() as wire:
         wire.send_produce(topic, batch([b"in doubt"]))
-        wait_until(lambda: cluster[1].stored_bytes(topic), "the append")
+        wait_until(lambda: b"in doubt" in cluster[1].stored_bytes(topic), "the append")
         election = b'{"version":1,"partitions":[{"topic":"%s","partition":0}]}' % topic.encode()
         cluster.zk.create("/admin/preferred_replica_election", election)
         assert wire.receive_produce().error_code == Error.NOT_LEADER_FOR_PARTITION

@@ -1,7 +1,6 @@
 """Reaching a real ZooKeeper: under TLS, through a name with several addresses, after an upgrade."""
 
 import contextlib
-import os
 import socket
 import ssl
 import struct
@@ -184,7 +183,8 @@ def test_another_process_cannot_borrow_the_brokers_certificate(new_cluster, secu
     cluster, broker = lone_broker(new_cluster, secure, host, tls_settings(shop))
     broker.settings["zurau.http.listener"] = ""
     cluster.start()
-    files = {os.path.realpath(it).split("/")[-1] for it in Path(f"/proc/{broker.pid}/fd").iterdir()}
+    # Connections close meanwhile, which `ls` outlives.
+    files = run("ls", "-l", f"/proc/{broker.pid}/fd", check=False).stdout
     rows = [row.split() for row in Path("/proc/net/tcp").read_text().splitlines()]
     listening = {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in files}
     [port] = {int(end.split(":")[1], 16) for end in listening} - {broker.port}

@@ -27,13 +27,17 @@ def add_fields(cluster, path, **fields):
 def delayed(new_cluster, zookeeper):
     """A cluster whose broker 1 reaches ZooKeeper through a relay, and is not the controller."""
     with Relay(zookeeper.port) as relay:
-        cluster = new_cluster(3, {"replica.lag.time.max.ms": 500}, start=False)
+        cluster = new_cluster(3, start=False)
+        cluster[1].settings["replica.lag.time.max.ms"] = 500
         cluster[1].settings["zookeeper.connect"] = relay.address + cluster.chroot
         yield cluster, relay
 
 
 def make_leader_shrink_its_isr(cluster, relay, topic):
     """Broker 1 decides to drop broker 2, and that write is held back on its way to ZooKeeper."""
+    # A follower that has never fetched could be dropped before the relay holds anything.
+    cluster.write(topic, [b"copied"])
+    cluster.wait_for_isr(topic, [1, 2])
     cluster[2].freeze()
     relay.hold(answers=False)
     with cluster[1].wire() as wire:
@@ -88,6 +92,7 @@ def test_a_broker_whose_registration_is_deleted_registers_again(new_cluster):
     topic, epoch = cluster.create_topic(assignment=[[2, 1]]), cluster[2].epoch
     cluster.zk.delete("/brokers/ids/2")
     wait_until(lambda: 2 in cluster.registered() and cluster[2].epoch > epoch, "a registration")
+    wait_until(lambda: cluster.state(topic).leader == 1, "the controller to notice")
     cluster.write(topic, RECORDS)
     cluster.assert_replicas_identical(topic)
 
