@@ -190,6 +190,17 @@ def test_each_step_of_a_saved_lesson_shows_its_own_picture(browser, saved):
         expect(next(step)).to_contain_text("The way of wide-2, offset 1")
 
 
+def test_a_saved_page_describes_whatever_is_clicked(browser, saved):
+    with replay(browser, saved) as page:
+        next(answers(page))
+        press(page, "Broker 2")
+        expect(page.locator("aside")).to_contain_text("Broker epoch")
+        for things in ["button.zookeeper", "button.cell", "button.chip"]:
+            before = key(page, "Shift")["aside"]
+            page.locator(things).last.click()
+            assert key(page, "Shift")["aside"] != before
+
+
 def test_nothing_clips_or_overlaps_in_any_picture(browser, saved):
     with replay(browser, saved) as page:
         found = {step: misfits_on_any_screen(page) for step, _ in enumerate(answers(page), 1)}

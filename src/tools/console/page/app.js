@@ -114,7 +114,8 @@ function noteScrolling({ target: list }) {
 
 function paint() {
   const isLiveView = viewName() === "live";
-  showMoment(isLiveView);
+  // The login form asks the console, which a rewound page does not.
+  showMoment(isLiveView && Boolean(state.session));
   const partition = state.session && state.layout && showPicture();
   if (!isSaved()) follow(isLiveView && partition);
   patch(document.querySelector("#app"), frame());

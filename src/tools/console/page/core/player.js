@@ -21,7 +21,7 @@ const filled = new Set();
 export function load(recording) {
   const isSameRun = recording.header.run === player.recording?.header.run;
   if (!isSameRun) player.announced = {};
-  if (!isSameRun || (player.position && compare(player.position, recording.start) < 0)) {
+  if (!isSameRun || (player.position && !recording.has(player.position))) {
     player.position = null;
   }
   player.recording = recording;
@@ -49,7 +49,7 @@ export function goLive() {
 export function heldMoment() {
   const { recording, released } = player;
   const turn = recording.turns.at(-1);
-  const isHeld = turn?.beat === "answer" && recording.latest("lesson");
+  const isHeld = turn?.beat === "answer" && recording.has(turn) && recording.latest("lesson");
   return isHeld && !(released && compare(released, turn) === 0) ? turn : null;
 }
 

@@ -120,12 +120,9 @@ export class Recording {
   }
 
   addTurns(before, beats, { time, order }) {
-    beats.slice(before.length).forEach(({ beat }, index) => {
-      // A step's picture follows its beat, and belongs to it.
-      const isPicture = beat === "show" && beats[before.length + index - 1]?.beat === "step";
-      if (isPicture) Object.assign(this.turns.at(-1), { time, order });
+    for (const { beat } of beats.slice(before.length)) {
       if (TURNS.includes(beat)) this.turns.push({ time, order, beat });
-    });
+    }
   }
 
   addItem(frame) {
@@ -179,6 +176,11 @@ export class Recording {
     if (!next || compare(next, limit) > 0) return limit;
     // What comes in the next stop's own millisecond may be that stop's effect.
     return { time: next.time, order: next.time > stop.time ? -1 : next.order - 0.5 };
+  }
+
+  /** Whether there is something to show at a moment. The oldest part is dropped as it grows. */
+  has(moment) {
+    return compare(moment, this.start) >= 0;
   }
 
   isInGap({ time }) {

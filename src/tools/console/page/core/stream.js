@@ -79,6 +79,6 @@ export async function unpack(element) {
   const split = text.indexOf("\n");
   const recording = new Recording(text.slice(split + 1));
   load(recording);
-  player.position = recording.turns[0] ?? recording.start;
+  player.position = recording.turns.find((it) => recording.has(it)) ?? recording.start;
   return JSON.parse(text.slice(0, split));
 }

@@ -206,7 +206,10 @@ function saveLink() {
 
 function caption() {
   const { stop, shownTime } = state;
-  if (stop) return stop.part === "messages" ? captionOf(stop.item) : sentence(stop.item);
+  if (stop) {
+    const text = stop.part === "messages" ? captionOf(stop.item) : sentence(stop.item);
+    return [text, player.recording.isInGap(stop) && [" · ", t("player.gap")]];
+  }
   if (shownTime === null) return t("player.live_hint");
   if (player.recording.isInGap({ time: shownTime })) return t("player.gap");
   return isRewound() ? t("player.keys") : t("player.held");

@@ -44,10 +44,10 @@ function isNotable(event) {
 }
 
 /** The record that a reader can follow from this message, if any. */
-export function recordIn({ kind, name }, [first]) {
+export function recordIn({ id, kind, name }, [first]) {
   const givesOffset = name === "append" || (kind === "answer" && name === "Produce");
   if (!givesOffset || first?.offset === undefined) return null;
-  return { topic: first.topic, partition: first.partition, offset: first.offset };
+  return { topic: first.topic, partition: first.partition, offset: first.offset, message: id };
 }
 
 let known = {};
@@ -58,7 +58,7 @@ let known = {};
  */
 function wayOf(record) {
   const frames = recorded()?.frames ?? [];
-  const key = [record.topic, record.partition, record.offset, frames.length].join();
+  const key = [record.topic, record.partition, record.offset, record.message, frames.length].join();
   if (known.key !== key || known.frames !== frames) {
     const messages = frames.map((it) => it.item);
     known = { key, frames, way: findWay(record, messages) };
@@ -73,6 +73,12 @@ function findWay(record, messages) {
     const facts = fields.partitions?.find((it) => isSame(it, record));
     if (!facts) continue;
     const carries = facts.offset <= offset && offset <= facts.last_offset;
+    if (name === "append" && carries) {
+      // After a truncation, another record gets the same offset.
+      if (way.has(record.message)) break;
+      way.clear();
+      copiers.clear();
+    }
     if (name === "watermark") {
       if (facts.before <= offset && offset < facts.high_watermark) way.add(id);
     } else if (carries) {

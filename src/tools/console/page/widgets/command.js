@@ -2,7 +2,7 @@
 
 import { notify } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { state } from "../core/state.js";
+import { isSaved, state } from "../core/state.js";
 import { t } from "../core/words.js";
 import { button } from "./basics.js";
 
@@ -44,6 +44,8 @@ export function tool(name, flags) {
   return command(name, { "bootstrap-server": server, ...(file && { [fileFlag]: file }), ...flags });
 }
 
+/** A saved page does not know where ZooKeeper was. */
 export const znodeCommand = (path) =>
+  !isSaved() &&
   state.session.role !== "student" &&
   command("zookeeper-shell", state.session.zookeeper, "get", path);
