@@ -318,9 +318,9 @@ def test_brokers_that_log_in_with_plain_go_over_to_a_second_user(new_cluster):
         known = " ".join(f'user_{name}="{password}"' for name, password in passwords.items())
         return f'{PLAIN} username="{user}" password="{passwords[user]}" {known};'
 
-    def refusal(broker, user, validate_only=False, **passwords):
+    def refusal(broker, user, **passwords):
         change = {"listener.name.peers.plain.sasl.jaas.config": jaas(user, **passwords)}
-        return alter_broker(broker, change, validate_only).error_message or ""
+        return alter_broker(broker, change).error_message or ""
 
     cluster = new_cluster(2, start=False)
     for broker in cluster.brokers.values():
@@ -328,8 +328,6 @@ def test_brokers_that_log_in_with_plain_go_over_to_a_second_user(new_cluster):
         with_login(broker, "PLAIN", jaas("blue", blue="old"))
     cluster.start()
     one, two = cluster.running()
-    # The checks learn of a peer from ZooKeeper, which may be after the metadata has named it.
-    wait_until(lambda: refusal(one, "blue", validate_only=True, blue="new"), "1 to know of 2")
 
     assert 'broker 2 logs in as "blue"' in refusal(one, "blue", blue="new")
     assert "could not connect to broker 2" in refusal(one, "green", blue="old", green="new")

@@ -14,6 +14,7 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
     incremental_alter_configs_response,
 };
+use tokio::time::timeout;
 use tracing::level_filters::LevelFilter;
 use zurau_client::admin::{ConfigChange, ConfigResource};
 use zurau_wire::config::{
@@ -178,7 +179,9 @@ fn wire_entry(
 }
 
 /// How long a response waits for this broker to apply a change to its own settings.
-const APPLY_WAIT: Duration = Duration::from_secs(2);
+const APPLY_TIMEOUT: Duration = Duration::from_secs(20);
+/// How often it looks meanwhile whether a later change has replaced its own.
+const APPLY_RECHECK: Duration = Duration::from_millis(200);
 
 pub type Changes = BTreeMap<String, ConfigChange>;
 
@@ -322,17 +325,31 @@ impl Edit {
         if !secrets.is_empty() {
             let trial = Self { changes: edit.changes.clone(), validate_only: true, ..edit };
             let after = layered(&trial.store(broker, entity.clone(), &inherited, check).await?)?;
+            // A broker that has only just started depends on the secrets too.
+            broker.secrets.read_peers(&broker.zookeeper).await?;
             broker.secrets.check(&after, &secrets).await.map_err(Refusal::invalid)?;
         }
-        let after = layered(&edit.store(broker, entity, &inherited, check).await?)?;
-        if !self.validate_only {
-            // So that a DescribeConfigs or a connection right after this request finds the change.
+        edit.store(broker, entity.clone(), &inherited, check).await?;
+        if self.validate_only {
+            return Ok(());
+        }
+        // So that a DescribeConfigs or a connection right after this request finds the change.
+        let applied = async {
             let mut watch = broker.settings.watch();
-            let applied = watch.wait_for(|settings| settings.layer(layer) == after.layer(layer));
-            tokio::time::timeout(APPLY_WAIT, applied).await.ok();
-            if !secrets.is_empty() {
-                broker.secrets.reload_listeners().await;
+            while let Ok(stored) = layered(&broker.zookeeper.config(&entity).await?) {
+                let same = watch.wait_for(|settings| settings.layer(layer) == stored.layer(layer));
+                if timeout(APPLY_RECHECK, same).await.is_ok() {
+                    break;
+                }
             }
+            Ok::<_, Refusal>(())
+        };
+        timeout(APPLY_TIMEOUT, applied).await.map_err(|_| Refusal {
+            code: ErrorCode::RequestTimedOut,
+            message: "The change is stored, but not yet in effect".into(),
+        })??;
+        if !secrets.is_empty() {
+            broker.secrets.reload_listeners().await;
         }
         Ok(())
     }
