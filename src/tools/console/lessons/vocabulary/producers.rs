@@ -475,7 +475,9 @@ impl Action for Flood {
         let mut producer = RawProducer::open(&address, &self.client, &id, WRITE_TIMEOUT).await?;
         let (mut since, mut written, mut burst) = (Instant::now(), 0, None);
         while written < self.count {
-            if burst.is_some() && self.measuring.is_some_and(|time| since.elapsed() >= time) {
+            // After a stall the producer is within its quota for a moment, so that is no end.
+            let is_throttled = producer.throttle_ms > 0;
+            if is_throttled && self.measuring.is_some_and(|time| since.elapsed() >= time) {
                 break;
             }
             stage.spend(FLOOD_RECORD.len() * FLOOD_BATCH as usize)?;
