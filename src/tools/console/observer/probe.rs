@@ -115,16 +115,19 @@ pub async fn follow_brokers(observer: Arc<Observer>) {
 }
 
 async fn keep_asking(observer: &Observer, broker: &BrokerClient) {
+    let mut was_answered = false;
     loop {
         let began = Instant::now();
         let answers = ask(observer, broker).await;
-        let answered = answers.is_ok();
+        let is_answered = answers.is_ok();
         observer.stats.send_modify(|stats| stats.take(broker, answers));
-        if answered {
+        // A broker that has just woken answered late, and with what it believed before.
+        if is_answered && was_answered {
             pause_between_polls(POLL_INTERVAL, began).await
         } else {
             sleep(POLL_INTERVAL / 4).await
         }
+        was_answered = is_answered;
     }
 }
 

@@ -155,6 +155,10 @@ impl<Record: Clone> Losses<Record> {
                 self.held.push(record);
             }
         }
+        // A replica that has lost its disk copies the same records again.
+        self.discarded.retain(|offset, record| {
+            epochs.get(offset) != Some(&place(record).1) || *offset >= log_end
+        });
         while self.discarded.len() > DISCARDED_KEPT {
             self.discarded.pop_first();
         }
@@ -182,5 +186,16 @@ mod tests {
             let cut = (5..9).map(|offset| (Offset(offset), LeaderEpoch(0))).collect_vec();
             assert_eq!(losses.discarded.into_values().collect_vec(), cut, "{midway:?}");
         }
+    }
+
+    #[test]
+    fn a_record_that_is_copied_again_is_no_longer_shown_as_lost() {
+        let (mut losses, record) = (Losses::default(), (Offset(0), LeaderEpoch(0)));
+        let lost = [&[record][..], &[], &[record]].map(|records| {
+            let end = Offset(records.len() as i64);
+            losses.take(records, |&it| it, end, end);
+            losses.discarded.len()
+        });
+        assert_eq!(lost, [0, 1, 0]);
     }
 }
