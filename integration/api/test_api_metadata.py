@@ -11,8 +11,6 @@ from harness import Error, Wire, free_port, wait_until
 API_VERSIONS = 18
 DELEGATION_TOKENS = [38, 39, 40, 41]
 KRAFT_ONLY = [58, 68, 69]
-BETWEEN_BROKERS_OF_LATER_LEVELS = [56, 67]
-FROM_THE_CONTROLLER = [4, 5, 6]
 
 
 def ranges(answer):
@@ -35,13 +33,13 @@ def table(folder):
         return {int(row["key"]): (int(row["min"]), int(row["max"])) for row in rows}
 
 
-def test_clients_get_kafka_3_9s_versions_and_brokers_those_of_2_4(cluster, kafka_fixtures):
-    old, kafka = table(kafka_fixtures), table(kafka_fixtures.parent / "kafka-3.9")
-    for key in [*DELEGATION_TOKENS, *KRAFT_ONLY, *BETWEEN_BROKERS_OF_LATER_LEVELS]:
+def test_the_served_versions_are_kafka_3_9s(cluster, kafka_fixtures):
+    kafka = table(kafka_fixtures.parent / "kafka-3.9")
+    for key in [*DELEGATION_TOKENS, *KRAFT_ONLY]:
         del kafka[key]
     with cluster[1].wire() as wire:
         offered = ranges(wire.call("ApiVersions", 0))
-    assert offered == kafka | {key: old[key] for key in FROM_THE_CONTROLLER}
+    assert offered == kafka
 
 
 def test_a_too_new_api_versions_is_answered_in_v0_and_the_connection_kept(cluster):

@@ -136,5 +136,6 @@ throttled! {
         DescribeTransactionsRequest, ListTransactionsRequest;
     exempt: LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest,
         ControlledShutdownRequest, WriteTxnMarkersRequest, OffsetForLeaderEpochRequest,
+        AlterPartitionRequest, AllocateProducerIdsRequest,
         ApiVersionsRequest, SaslHandshakeRequest, SaslAuthenticateRequest;
 }

@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use super::table::BUILT_IN_CLASSES;
 use super::{ConfigError, MessageFormat, Secret, ThrottledReplicas};
 use crate::ids::{Offset, TopicPartition};
+use crate::protocol::InterBrokerVersion;
 
 /// Names a broker setting that works, and carries its type: `settings.get(keys::NUM_PARTITIONS)`.
 pub struct Key<T> {
@@ -130,6 +131,11 @@ impl Setting {
         Self { inherits, ..self }
     }
 
+    /// The default of a broker setting in a cluster at `level`.
+    pub fn default_at(&self, level: InterBrokerVersion) -> Option<&'static str> {
+        level.changed_default(self.name).or(self.default)
+    }
+
     pub fn default_value(&self) -> Value {
         let parse = |text| self.kind.parse(text).expect("a default is of its setting's type");
         self.default.map_or(Value::Null, parse)
@@ -176,7 +182,7 @@ impl Range {
                 Err(format!("String must be one of: {}", valid.join(", ")))
             }
             Self::Release if items.iter().any(|item| MessageFormat::of(item).is_none()) => {
-                Err("Not a version of Kafka from 0.8.0 to 2.4".to_owned())
+                Err("Not a version of Kafka from 0.8.0 to 3.9".to_owned())
             }
             Self::Replicas if ThrottledReplicas::parse(items).is_none() => {
                 Err("Must be the literal '*' or a list of [partitionId]:[brokerId]".to_owned())

@@ -166,7 +166,7 @@ impl Settings {
             names().filter_map(move |name| Some((name, layer.get(name)?.as_str(), source)))
         });
         let defaults = names().filter_map(|name| {
-            Some((name, table::broker_setting(name)?.default?, Source::Default))
+            Some((name, table::broker_setting(name)?.default_at(self.level())?, Source::Default))
         });
         set.chain(defaults)
             .skip_while(|&(member, ..)| member != name)

@@ -1,5 +1,7 @@
 //! The Kafka releases that `inter.broker.protocol.version` and the message format settings name.
 
+use crate::protocol::InterBrokerVersion;
+
 /// The layout of stored records. The number is the magic byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MessageFormat {
@@ -8,8 +10,9 @@ pub enum MessageFormat {
     V2 = 2,
 }
 
-/// Each release, with how many internal versions (`-IV0`, `-IV1`, ...) it went through.
-const RELEASES: [(&str, u8, MessageFormat); 15] = [
+/// Each release before the oldest level, with how many internal versions (`-IV0`, `-IV1`, ...) it
+/// went through.
+const RELEASES: [(&str, u8, MessageFormat); 14] = [
     ("0.8.0", 0, MessageFormat::V0),
     ("0.8.1", 0, MessageFormat::V0),
     ("0.8.2", 0, MessageFormat::V0),
@@ -24,30 +27,19 @@ const RELEASES: [(&str, u8, MessageFormat); 15] = [
     ("2.1", 3, MessageFormat::V2),
     ("2.2", 2, MessageFormat::V2),
     ("2.3", 2, MessageFormat::V2),
-    (CURRENT, 2, MessageFormat::V2),
 ];
 
-const CURRENT: &str = "2.4";
-
-/// Finds the release in `2.4`, `2.4.1`, `2.4-IV1` or `0.10.2.2`.
-fn release(version: &str) -> Option<(&'static str, MessageFormat)> {
-    RELEASES.into_iter().find_map(|(name, internal_versions, format)| {
-        let rest = version.strip_prefix(name)?;
-        let internal = rest.strip_prefix("-IV").and_then(|number| number.parse::<u8>().ok());
-        let named = rest.is_empty()
-            || rest.starts_with('.')
-            || internal.is_some_and(|number| number < internal_versions);
-        named.then_some((name, format))
-    })
-}
-
-pub(super) fn is_current(version: &str) -> bool {
-    release(version).is_some_and(|(name, _)| name == CURRENT)
-}
-
 impl MessageFormat {
-    /// The format that a release of Kafka writes.
+    /// The format that a release of Kafka writes, given as `2.4`, `2.4.1`, `2.4-IV1` or `0.10.2.2`.
     pub(super) fn of(version: &str) -> Option<Self> {
-        release(version).map(|(_, format)| format)
+        let old = RELEASES.into_iter().find_map(|(name, internal_versions, format)| {
+            let rest = version.strip_prefix(name)?;
+            let internal = rest.strip_prefix("-IV").and_then(|number| number.parse::<u8>().ok());
+            let named = rest.is_empty()
+                || rest.starts_with('.')
+                || internal.is_some_and(|number| number < internal_versions);
+            named.then_some(format)
+        });
+        old.or_else(|| version.parse::<InterBrokerVersion>().ok().map(|_| Self::V2))
     }
 }

@@ -14,9 +14,10 @@ use itertools::Itertools;
 use super::definition::{FromValue, Support, Update, Value, partition_and_offset};
 use super::table::{self, AUTHORIZERS, NO_JAVA, RACK_AWARE_SELECTOR};
 use super::{
-    ConfigError, Key, Properties, Setting, SettingsFile, is_reloaded, items, keys, nearest, release,
+    ConfigError, Key, Properties, Setting, SettingsFile, is_reloaded, items, keys, nearest,
 };
 use crate::ids::{Address, BrokerId, Endpoint, Offset, SecurityProtocol, TopicPartition};
+use crate::protocol::InterBrokerVersion;
 
 /// The dynamic settings of brokers, kept under `/config/brokers`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +32,8 @@ pub struct Settings {
     pub(super) file: Properties,
     pub(super) cluster_default: Properties,
     pub(super) broker: Properties,
+    /// The file's, or else the cluster's. Some defaults follow it.
+    level: InterBrokerVersion,
     values: HashMap<&'static str, Value>,
 }
 
@@ -42,7 +45,7 @@ impl Settings {
 
     /// Takes the contents of a file, in which unknown names are ignored.
     pub fn new(file: Properties) -> Result<Self, ConfigError> {
-        Self::layered(file, Properties::new(), Properties::new())
+        Self::layered(InterBrokerVersion::default(), file, Properties::new(), Properties::new())
     }
 
     pub fn defaults() -> &'static Self {
@@ -51,12 +54,17 @@ impl Settings {
         &DEFAULTS
     }
 
+    /// `level` counts only if the file sets none.
     fn layered(
+        level: InterBrokerVersion,
         file: Properties,
         cluster_default: Properties,
         broker: Properties,
     ) -> Result<Self, ConfigError> {
-        let defaults = table::broker_settings().map(|row| (row.name, row.default_value()));
+        let level = level_in(&file)?.unwrap_or(level);
+        let defaults = table::broker_settings()
+            .map(|row| (row.name, Setting { default: row.default_at(level), ..*row }))
+            .map(|(name, row)| (name, row.default_value()));
         let mut values: HashMap<_, _> = defaults.collect();
         for (name, text) in &file {
             match find(name) {
@@ -73,10 +81,24 @@ impl Settings {
             let value = setting.parse(text)?;
             values.extend((setting.name == name).then_some((setting.name, value)));
         }
-        let settings = Self { file, cluster_default, broker, values };
+        let settings = Self { file, cluster_default, broker, level, values };
         settings.check_listeners()?;
         settings.check_relations()?;
         Ok(settings)
+    }
+
+    pub fn level(&self) -> InterBrokerVersion {
+        self.level
+    }
+
+    /// The level that the file sets, if it sets one.
+    pub fn configured_level(&self) -> Option<InterBrokerVersion> {
+        self.file.contains_key(keys::INTER_BROKER_PROTOCOL_VERSION.name).then_some(self.level)
+    }
+
+    /// These settings in a cluster at `level`, which counts only if the file sets none.
+    pub fn in_cluster_at(&self, level: InterBrokerVersion) -> Result<Self, ConfigError> {
+        Self::layered(level, self.file.clone(), self.cluster_default.clone(), self.broker.clone())
     }
 
     pub fn layer(&self, layer: Layer) -> &Properties {
@@ -93,11 +115,14 @@ impl Settings {
         }
         match layer {
             Layer::ClusterDefault => {
-                Self::layered(self.file.clone(), properties, self.broker.clone())
+                Self::layered(self.level, self.file.clone(), properties, self.broker.clone())
             }
-            Layer::Broker => {
-                Self::layered(self.file.clone(), self.cluster_default.clone(), properties)
-            }
+            Layer::Broker => Self::layered(
+                self.level,
+                self.file.clone(),
+                self.cluster_default.clone(),
+                properties,
+            ),
         }
     }
 
@@ -107,7 +132,9 @@ impl Settings {
         let taken = newer.file.iter().filter(|(name, _)| is_reloaded(name));
         let file: Properties = kept.chain(taken).map(|(k, v)| (k.clone(), v.clone())).collect();
         (file != self.file)
-            .then(|| Self::layered(file, self.cluster_default.clone(), self.broker.clone()))
+            .then(|| {
+                Self::layered(self.level, file, self.cluster_default.clone(), self.broker.clone())
+            })
             .transpose()
     }
 
@@ -161,10 +188,6 @@ impl Settings {
     }
 
     fn check_relations(&self) -> Result<(), ConfigError> {
-        if !release::is_current(&self.get(keys::INTER_BROKER_PROTOCOL_VERSION)) {
-            let name = format!("{} below 2.4", keys::INTER_BROKER_PROTOCOL_VERSION.name);
-            return Err(ConfigError::Refused { name, lack: "speaks only 2.4 between brokers" });
-        }
         let authorizer = self.get(keys::AUTHORIZER_CLASS_NAME);
         if !authorizer.is_empty() && !AUTHORIZERS.contains(&&*authorizer) {
             let name = format!("authorizer.class.name other than {}", AUTHORIZERS.join(" or "));
@@ -247,6 +270,16 @@ impl Layer {
             _ => setting.parse(text).map(drop),
         }
     }
+}
+
+fn level_in(file: &Properties) -> Result<Option<InterBrokerVersion>, ConfigError> {
+    let name = keys::INTER_BROKER_PROTOCOL_VERSION.name;
+    let Some(text) = file.get(name) else { return Ok(None) };
+    find(name)?.parse(text)?;
+    text.trim().parse().map(Some).map_err(|_| ConfigError::Refused {
+        name: format!("{name} below 2.4"),
+        lack: "speaks only 2.4 to 3.9 between brokers",
+    })
 }
 
 fn paths(list: &str) -> Vec<PathBuf> {

@@ -142,7 +142,7 @@ fn a_bad_setting_is_named_in_the_error() {
         ("zurau.flush.dirty.ratio=1.5", "Value must be no more than 1"),
         ("delete.topic.enable=yes", "either true or false"),
         ("log.cleanup.policy=delete,shred", "must be one of: compact, delete"),
-        ("log.message.format.version=2.5", "Not a version of Kafka"),
+        ("log.message.format.version=2.9", "Not a version of Kafka"),
         ("log.retention.hours=0", "must be -1 (no limit) or at least 1"),
         ("broker.id=1001", "reserved.broker.max.id"),
         ("replica.lag.time.max.ms=100", "replica.fetch.wait.max.ms"),

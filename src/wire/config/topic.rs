@@ -123,8 +123,11 @@ impl TopicConfig {
             max_compaction_lag_ms: topic.get("max.compaction.lag.ms"),
             max_message_bytes: topic.size("max.message.bytes") as usize,
             message_downconversion_enable: topic.get("message.downconversion.enable"),
-            message_format: MessageFormat::of(&topic.get::<String>("message.format.version"))
-                .expect("the table admits only known versions"),
+            message_format: match settings.level().ignores_message_format() {
+                true => MessageFormat::V2,
+                false => MessageFormat::of(&topic.get::<String>("message.format.version"))
+                    .expect("the table admits only known versions"),
+            },
             message_timestamp_difference_max_ms: topic.get("message.timestamp.difference.max.ms"),
             message_timestamp_type: match topic.get::<String>("message.timestamp.type").as_str() {
                 "LogAppendTime" => TimestampType::LogAppendTime,

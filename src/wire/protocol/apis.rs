@@ -1,5 +1,4 @@
-//! The version tables: which versions this broker serves, which its client asks for, and which
-//! brokers send each other.
+//! The version tables: which versions this broker serves, and which its client asks for.
 //!
 //! To add a version of an API:
 //!
@@ -7,8 +6,8 @@
 //!   the order of the keys. `kafka-protocol` must know the version; it does the encoding.
 //! - Handle the new fields in the API's handler, under `src/broker/server/handlers/`. Fetch
 //!   responses are written by `fetch.rs` in this folder.
-//! - Raise `client` if the tools are to send it, and see [`InterBrokerVersion::version_of`] if
-//!   brokers are. A version that only brokers may use goes in [`Api::is_for_brokers`].
+//! - Raise `client` if the tools are to send it, and see `level.rs` if brokers are.
+//!   A version that only brokers may use goes in [`Api::is_for_brokers`].
 //! - `integration/api/test_api_metadata.py` compares the served versions with Kafka 3.9's, so
 //!   name the difference there.
 
@@ -16,7 +15,6 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{HeaderVersion, Request};
 
 use super::shape::Shapes;
-use crate::config::{Settings, keys};
 
 /// The first version of AddPartitionsToTxn with which a leader verifies a transaction (KIP-890).
 pub const VERIFY_ONLY_VERSION: i16 = 4;
@@ -70,44 +68,11 @@ impl Api {
             self.key,
             LeaderAndIsrRequest::KEY
                 | UpdateMetadataRequest::KEY
+                | AlterPartitionRequest::KEY
                 | CreateTopicsRequest::KEY
                 | CreatePartitionsRequest::KEY
                 | AlterPartitionReassignmentsRequest::KEY
         )
-    }
-}
-
-/// A value of `inter.broker.protocol.version`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InterBrokerVersion {
-    V2_4Iv0,
-    V2_4Iv1,
-}
-
-impl InterBrokerVersion {
-    /// The settings have already refused a name that is not one of Kafka 2.4.
-    pub fn of(settings: &Settings) -> Self {
-        let name = settings.get(keys::INTER_BROKER_PROTOCOL_VERSION);
-        if name.ends_with("-IV0") { Self::V2_4Iv0 } else { Self::V2_4Iv1 }
-    }
-
-    /// The version at which one broker sends `R` to another. What is not listed, such as a login,
-    /// a broker sends as any client does.
-    pub fn version_of<R: Request>(self) -> i16 {
-        let by_level = match R::KEY {
-            FetchRequest::KEY => [11, 11],
-            ListOffsetsRequest::KEY => [5, 5],
-            // Only version 4 has the tagged fields by which a replica reports lost records. Every
-            // release that knows either level answers it.
-            LeaderAndIsrRequest::KEY => [4, 4],
-            StopReplicaRequest::KEY => [1, 2],
-            UpdateMetadataRequest::KEY => [5, 6],
-            ControlledShutdownRequest::KEY => [2, 3],
-            OffsetForLeaderEpochRequest::KEY => [3, 3],
-            WriteTxnMarkersRequest::KEY => [0, 0],
-            _ => return Api::of::<R>().client_version,
-        };
-        by_level[self as usize]
     }
 }
 
@@ -132,9 +97,9 @@ apis! {
     FetchRequest: served 17, client 11;
     ListOffsetsRequest: served 9, client 9;
     MetadataRequest: served 12, client 9;
-    LeaderAndIsrRequest: served 4, client 4;
-    StopReplicaRequest: served 2, client 2;
-    UpdateMetadataRequest: served 6, client 6;
+    LeaderAndIsrRequest: served 7, client 4;
+    StopReplicaRequest: served 4, client 2;
+    UpdateMetadataRequest: served 8, client 6;
     ControlledShutdownRequest: served 3, client 3;
     OffsetCommitRequest: served 9, client 8;
     OffsetFetchRequest: served 9, client 7;
@@ -176,9 +141,11 @@ apis! {
     AlterClientQuotasRequest: served 1, client 1;
     DescribeUserScramCredentialsRequest: served 0, client 0;
     AlterUserScramCredentialsRequest: served 0, client 0;
+    AlterPartitionRequest: served 3, client 3;
     UpdateFeaturesRequest: served 1, client 1;
     DescribeClusterRequest: served 1, client 1;
     DescribeProducersRequest: served 0, client 0;
     DescribeTransactionsRequest: served 0, client 0;
     ListTransactionsRequest: served 1, client 1;
+    AllocateProducerIdsRequest: served 0, client 0;
 }
