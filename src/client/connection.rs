@@ -194,7 +194,7 @@ impl Connection {
         self.send_at(self.version_of::<R>()?, request).await
     }
 
-    async fn send_at<R: Request>(
+    pub async fn send_at<R: Request>(
         &mut self,
         version: i16,
         request: &R,

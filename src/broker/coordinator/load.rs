@@ -141,6 +141,6 @@ impl<C: Coordinator> Load<C> {
 
 /// In both topics a key starts with its version, and then the group or the transactional id.
 fn owner(key: &[u8]) -> Option<String> {
-    let mut fields = Reader(key);
+    let mut fields = Reader::new(key);
     fields.i16().and_then(|_version| fields.string()).ok().map(str::to_owned)
 }

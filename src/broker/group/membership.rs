@@ -236,7 +236,7 @@ impl Group {
         }
         let mut topics = BTreeSet::new();
         for (_, member) in self.members.iter() {
-            let mut subscription = Reader(member.metadata(self.protocol())?);
+            let mut subscription = Reader::new(member.metadata(self.protocol())?);
             subscription.version(0..=i16::MAX).ok()?;
             topics.extend(subscription.array(Reader::string).ok()?);
         }

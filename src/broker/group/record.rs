@@ -1,4 +1,5 @@
-//! The records of `__consumer_offsets`: every version is read, and Kafka 2.4.1's are written.
+//! The records of `__consumer_offsets`: every version up to Kafka 3.9's is read. What is written
+//! is the same at every level.
 
 use std::ops::RangeInclusive;
 
@@ -69,7 +70,7 @@ impl OffsetsRecord {
 
 impl InternalRecord for OffsetsRecord {
     fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Self, Unreadable> {
-        let mut key = Reader(key);
+        let mut key = Reader::new(key);
         let version = key.version(0..=GROUP_KEY)?;
         let group = GroupId::new(key.string()?);
         Ok(if version == GROUP_KEY {
@@ -106,7 +107,8 @@ impl InternalRecord for OffsetsRecord {
 }
 
 impl Versioned for Commit {
-    const VERSIONS: RangeInclusive<i16> = 0..=3;
+    const VERSIONS: RangeInclusive<i16> = 0..=4;
+    const FIRST_FLEXIBLE: i16 = 4;
 
     fn version(&self) -> i16 {
         // Only version 1 has room for an expiry, and no request carries both that and an epoch.
@@ -137,7 +139,8 @@ impl Versioned for Commit {
 }
 
 impl Versioned for GroupRecord {
-    const VERSIONS: RangeInclusive<i16> = 0..=3;
+    const VERSIONS: RangeInclusive<i16> = 0..=4;
+    const FIRST_FLEXIBLE: i16 = 4;
 
     fn version(&self) -> i16 {
         3
@@ -187,6 +190,8 @@ impl MemberRecord {
         let (client_id, client_host) = (fields.string()?, fields.string()?);
         let rebalance_timeout_ms = if version >= 1 { Some(fields.i32()?) } else { None };
         let session_timeout_ms = fields.i32()?;
+        let (subscription, assignment) = (fields.bytes()?, fields.bytes()?);
+        fields.skip_tagged_fields()?;
         Ok(Self {
             id,
             instance: instance.map(InstanceId::new),
@@ -194,8 +199,8 @@ impl MemberRecord {
             client_host: client_host.to_owned(),
             rebalance_timeout_ms: rebalance_timeout_ms.unwrap_or(session_timeout_ms),
             session_timeout_ms,
-            subscription: Bytes::copy_from_slice(fields.bytes()?),
-            assignment: Bytes::copy_from_slice(fields.bytes()?),
+            subscription: Bytes::copy_from_slice(subscription),
+            assignment: Bytes::copy_from_slice(assignment),
         })
     }
 }
@@ -271,6 +276,22 @@ mod tests {
     }
 
     #[test]
+    fn flexible_values_are_read_past_their_tagged_fields() {
+        let number = &25i64.to_be_bytes()[..];
+        let flexible = [b"\0\x04", number, b"\0\0\0\x04\x02m", number, b"\0"].concat();
+        let plain = commit(&[b"\0\x03", number, b"\0\0\0\x04\0\x01m", number]);
+        assert_eq!(Commit::decode(&flexible), Ok(plain));
+
+        let member = &b"\x02m\0\x02c\x02h\0\0\0\x3c\0\0\0\x0a\x02s\x02a\x01\x07\x02??"[..];
+        let start = b"\0\x04\x09consumer\0\0\0\x05\x06range\x02m";
+        let value = [start, number, b"\x03", member, member, b"\0"].concat();
+        let group = GroupRecord::decode(&value).unwrap();
+        assert_eq!(group.protocol.as_deref(), Some("range"));
+        assert_eq!(group.members[0], group.members[1]);
+        assert_eq!((&group.members[1].instance, &*group.members[1].assignment), (&None, &b"a"[..]));
+    }
+
+    #[test]
     fn a_tombstone_keeps_its_key() {
         for key in [OFFSET, GROUP] {
             let record = OffsetsRecord::decode(key, None).unwrap();
@@ -282,7 +303,7 @@ mod tests {
     fn an_unreadable_record_says_why() {
         let decode = |key, value| OffsetsRecord::decode(key, Some(value)).unwrap_err();
         assert_eq!(decode(b"\0\x03\0\x01g", b""), Unreadable::Version(3));
-        assert_eq!(decode(OFFSET, b"\0\x04"), Unreadable::Version(4));
+        assert_eq!(decode(OFFSET, b"\0\x05"), Unreadable::Version(5));
         assert_eq!(decode(OFFSET, b"\0\x03\0"), Unreadable::Truncated);
         let countless = b"\0\0\0\0\0\0\0\0\xff\xff\xff\xff\x7f\xff\xff\xff";
         assert_eq!(decode(GROUP, countless), Unreadable::Truncated);

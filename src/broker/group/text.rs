@@ -106,7 +106,7 @@ impl MemberRecord {
 }
 
 fn consumer_assignment(assignment: &[u8]) -> Result<String, Unreadable> {
-    let mut fields = Reader(assignment);
+    let mut fields = Reader::new(assignment);
     fields.version(0..=i16::MAX)?;
     let partitions = fields.partitions()?.iter().join(", ");
     Ok(match fields.bytes()? {

@@ -61,7 +61,7 @@ impl State {
 
 impl InternalRecord for StateRecord {
     fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Self, Unreadable> {
-        let mut key = Reader(key);
+        let mut key = Reader::new(key);
         key.version(0..=KEY_VERSION)?;
         Ok(Self {
             id: TransactionalId::new(key.string()?),
@@ -82,7 +82,8 @@ impl InternalRecord for StateRecord {
 }
 
 impl Versioned for TransactionRecord {
-    const VERSIONS: RangeInclusive<i16> = 0..=0;
+    const VERSIONS: RangeInclusive<i16> = 0..=1;
+    const FIRST_FLEXIBLE: i16 = 1;
 
     fn version(&self) -> i16 {
         0
@@ -173,6 +174,15 @@ mod tests {
             let record = StateRecord::decode(KEY, Some(&value)).unwrap();
             assert_eq!((record.key(), record.value()), (KEY.to_vec(), Some(value)));
         }
+    }
+
+    #[test]
+    fn a_flexible_value_is_read_and_written_back_in_version_0() {
+        let mut flexible = value(1, b"\x02\x02t\x02\0\0\0\x03\x01\x07\x01?");
+        flexible[1] = 1;
+        flexible.push(0);
+        let record = StateRecord::decode(KEY, Some(&flexible)).unwrap();
+        assert_eq!(record.value(), Some(value(1, b"\0\0\0\x01\0\x01t\0\0\0\x01\0\0\0\x03")));
     }
 
     #[test]

@@ -53,14 +53,14 @@ pub fn read_subscription(
     bytes: &[u8],
     assignor: Assignor,
 ) -> Result<MemberSubscription, Unreadable> {
-    let mut fields = Reader(bytes);
+    let mut fields = Reader::new(bytes);
     let version = fields.i16()?;
     let names = fields.array(Reader::string)?;
     let topics = names.into_iter().filter_map(|name| TopicName::new(name).ok()).collect();
     // Java's cooperative members put the generation alone here. Those of librdkafka, and all sticky
     // members, put their partitions before it.
-    let mut user_data = Reader(fields.bytes()?);
-    let has_partitions = user_data.0.len() != size_of::<i32>() || assignor == Assignor::Sticky;
+    let mut user_data = Reader::new(fields.bytes()?);
+    let has_partitions = user_data.remaining() != size_of::<i32>() || assignor == Assignor::Sticky;
     let previous = if has_partitions { user_data.partitions().ok() } else { None };
     let owned = if version >= 1 { fields.partitions().ok() } else { None };
     let generation = if version >= 2 { fields.i32().ok().filter(|&it| it >= 0) } else { None };
@@ -85,7 +85,7 @@ pub fn read_assignment(bytes: &[u8]) -> Result<Vec<TopicPartition>, Unreadable> 
     if bytes.is_empty() {
         return Ok(Vec::new());
     }
-    let mut fields = Reader(bytes);
+    let mut fields = Reader::new(bytes);
     fields.i16()?;
     fields.partitions()
 }

@@ -51,9 +51,7 @@ impl LogManager {
         );
         self.every(
             "log-producers",
-            |settings| {
-                settings.millis(keys::TRANSACTIONAL_ID_EXPIRATION_MS).min(PRODUCER_EXPIRY_INTERVAL)
-            },
+            |settings| settings.producer_id_expiration().min(PRODUCER_EXPIRY_INTERVAL),
             |manager| manager.expire_producers(clock::now_ms()),
         );
         if self.context.settings.current().get(keys::LOG_CLEANER_ENABLE) {
@@ -152,8 +150,8 @@ impl LogManager {
     }
 
     pub(crate) fn expire_producers(&self, now_ms: i64) {
-        let age_ms = self.context.settings.current().get(keys::TRANSACTIONAL_ID_EXPIRATION_MS);
-        self.all().iter().for_each(|log| log.expire_producers(now_ms - i64::from(age_ms)));
+        let age_ms = self.context.settings.current().producer_id_expiration().as_millis() as i64;
+        self.all().iter().for_each(|log| log.expire_producers(now_ms - age_ms));
     }
 
     fn release_idle(&self) {

@@ -37,6 +37,8 @@ pub struct Setting {
     pub range: Range,
     pub update: Update,
     pub support: Support,
+    /// Whether Kafka added it after 2.4, so that a cluster at that level does not list it.
+    pub is_later: bool,
     /// For a topic setting, the broker settings that give its default, each with the size of its
     /// unit. The first one that is set is used.
     pub inherits: &'static [(&'static str, i64)],
@@ -88,7 +90,7 @@ pub enum Support {
 impl Setting {
     pub const fn new(name: &'static str, kind: Type, support: Support) -> Self {
         let (range, update) = (Range::Any, Update::ReadOnly);
-        Self { name, kind, default: None, range, update, support, inherits: &[] }
+        Self { name, kind, default: None, range, update, support, is_later: false, inherits: &[] }
     }
 
     pub const fn or(self, default: &'static str) -> Self {
@@ -125,6 +127,14 @@ impl Setting {
 
     pub const fn at_start(self) -> Self {
         Self { support: Support::WorksAtStart, ..self }
+    }
+
+    pub const fn later(self) -> Self {
+        Self { is_later: true, ..self }
+    }
+
+    pub const fn with(self, support: Support) -> Self {
+        Self { support, ..self }
     }
 
     pub const fn inherits(self, inherits: &'static [(&'static str, i64)]) -> Self {

@@ -91,7 +91,7 @@ impl Described {
 
 impl Settings {
     pub fn describe_topic(&self, overrides: &Properties) -> Vec<Described> {
-        let described = TopicConfig::values(self, overrides).map(|(setting, value)| {
+        let described = TopicConfig::values(self, overrides).filter_map(|(setting, value)| {
             let own = overrides.get(setting.name).filter(|text| setting.parse(text).is_ok());
             let own = own.map(|_| Synonym {
                 name: setting.name.to_owned(),
@@ -100,19 +100,25 @@ impl Settings {
             });
             let inherited = setting.inherits.first().map(|&(name, _)| self.synonyms(name));
             let synonyms = own.into_iter().chain(inherited.unwrap_or_default()).collect();
-            Described { read_only: false, ..Described::new(setting, value.text(), synonyms) }
+            let described = Described::new(setting, value.text(), synonyms);
+            self.lists(setting, &described).then_some(Described { read_only: false, ..described })
         });
         described.collect()
     }
 
     pub fn describe_broker(&self) -> Vec<Described> {
-        let described = table::broker_settings().map(|setting| {
-            Described::new(setting, self.value(setting.name).text(), self.synonyms(setting.name))
+        let described = table::broker_settings().filter_map(|setting| {
+            let (value, synonyms) = (self.value(setting.name).text(), self.synonyms(setting.name));
+            Some(Described::new(setting, value, synonyms)).filter(|it| self.lists(setting, it))
         });
-        described
-            .filter(|entry| !is_unset_throttle(entry))
-            .chain(self.describe_listeners(None))
-            .collect()
+        described.chain(self.describe_listeners(None)).collect()
+    }
+
+    /// Kafka lists the throttle rates only once they are set. At level 2.4, the same goes for the
+    /// settings that Kafka 2.4 lacks.
+    fn lists(&self, setting: &Setting, entry: &Described) -> bool {
+        let is_of_level = !setting.is_later || self.level().lists_later_settings();
+        entry.source != Source::Default || (is_of_level && !super::is_throttle(setting.name))
     }
 
     /// Only what is set for the whole cluster, since each broker's file may differ.
@@ -177,9 +183,4 @@ impl Settings {
             })
             .collect()
     }
-}
-
-/// Kafka lists the throttle rates only once they are set.
-fn is_unset_throttle(entry: &Described) -> bool {
-    entry.source == Source::Default && super::is_throttle(&entry.name)
 }

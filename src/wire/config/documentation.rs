@@ -5,33 +5,51 @@ use itertools::Itertools;
 use super::Setting;
 use super::definition::{Range, Support, Update};
 use super::table::{self, TOPIC_SETTINGS};
+use crate::protocol::InterBrokerVersion;
 
 pub fn of_topic_setting(name: &str) -> Option<String> {
     let setting = table::topic_setting(name)?;
     let inherited = setting.inherits.iter().map(|(name, _)| name).join(" or ");
     let inherited = (!inherited.is_empty()).then(|| format!("Inherited from {inherited}."));
     let meaning = meaning(name).map(|meaning| format!("{meaning}."));
-    Some([meaning, inherited].into_iter().flatten().chain(facts(setting)).join(" "))
+    Some(
+        [meaning, inherited, lack_of_effect(setting)]
+            .into_iter()
+            .flatten()
+            .chain(facts(setting))
+            .join(" "),
+    )
 }
 
 pub fn of_broker_setting(name: &str) -> Option<String> {
     let setting = table::broker_setting(name)?;
     let heir = TOPIC_SETTINGS.iter().find(|it| it.inherits.iter().any(|&(it, _)| it == name));
     let heir = heir.map(|heir| format!("The default of the topic setting {}.", heir.name));
-    let effect = match (setting.support, setting.update) {
-        (Support::NoMeaning(reason), _) => format!("Has no effect, because zurau {reason}."),
-        (Support::Refused(lack), _) => format!("Is refused, because zurau {lack}."),
-        (Support::WorksAtStart, _) | (_, Update::ReadOnly) => "Is read at the start.".to_owned(),
-        (_, Update::FileOnly) => "Follows the broker's file while the broker runs.".to_owned(),
-        _ => "Can be changed while the broker runs.".to_owned(),
-    };
+    let effect =
+        lack_of_effect(setting).unwrap_or_else(|| match (setting.support, setting.update) {
+            (Support::WorksAtStart, _) | (_, Update::ReadOnly) => {
+                "Is read at the start.".to_owned()
+            }
+            (_, Update::FileOnly) => "Follows the broker's file while the broker runs.".to_owned(),
+            _ => "Can be changed while the broker runs.".to_owned(),
+        });
     Some(heir.into_iter().chain([effect]).chain(facts(setting)).join(" "))
+}
+
+pub(super) fn lack_of_effect(setting: &Setting) -> Option<String> {
+    match setting.support {
+        Support::NoMeaning(reason) => Some(format!("Has no effect, because zurau {reason}.")),
+        Support::Refused(lack) => Some(format!("Is refused, because zurau {lack}.")),
+        Support::Works | Support::WorksAtStart => None,
+    }
 }
 
 fn facts(setting: &Setting) -> impl Iterator<Item = String> {
     let default = setting.default.filter(|text| !text.is_empty());
     let valid = valid_values(setting.range).map(|valid| format!("Valid: {valid}."));
-    default.map(|text| format!("Default: {text}.")).into_iter().chain(valid)
+    let later = InterBrokerVersion::changes_of_default(setting.name)
+        .map(|(level, text)| format!("Default from level {}: {text}.", level.release()));
+    default.map(|text| format!("Default: {text}.")).into_iter().chain(later).chain(valid)
 }
 
 pub(super) fn valid_values(range: Range) -> Option<String> {
@@ -61,6 +79,8 @@ fn meaning(topic_setting: &str) -> Option<&'static str> {
         "max.message.bytes" => "The size of the largest batch that is accepted",
         "message.downconversion.enable" => "Whether records are converted for old consumers",
         "message.format.version" => "The version of Kafka in whose format records are stored",
+        "message.timestamp.after.max.ms" => "How far a CreateTime may be ahead of the clock",
+        "message.timestamp.before.max.ms" => "How far a CreateTime may be behind the clock",
         "message.timestamp.difference.max.ms" => "How far a CreateTime may be from the clock",
         "message.timestamp.type" => "Whether the producer or the broker sets the timestamps",
         "min.cleanable.dirty.ratio" => "The uncompacted share of a log at which it is compacted",

@@ -41,7 +41,11 @@ impl SettingsFile {
                 _ => {}
             }
         }
-        self.settings()
+        let settings = self.settings()?;
+        for (name, reason) in settings.without_effect() {
+            tracing::warn!("{name} has no effect, because zurau {reason}");
+        }
+        Ok(settings)
     }
 
     /// The settings, with what the placeholders stand for now.

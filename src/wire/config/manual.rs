@@ -6,8 +6,9 @@ use itertools::Itertools;
 
 use super::Setting;
 use super::definition::{Support, Update};
-use super::documentation::valid_values;
+use super::documentation::{lack_of_effect, valid_values};
 use super::table::{self, TOPIC_SETTINGS};
+use crate::protocol::InterBrokerVersion;
 
 const MARK: &str = "<!-- The rest is generated: ZURAU_UPDATE_DOCS=1 cargo test --lib manual -->\n";
 
@@ -40,7 +41,8 @@ fn tables() -> String {
         Some(row(setting, changed))
     });
     let topics = TOPIC_SETTINGS.iter().map(|setting| {
-        row(setting, &setting.inherits.iter().map(|(name, _)| format!("`{name}`")).join(", "))
+        let inherited = setting.inherits.iter().map(|(name, _)| format!("`{name}`")).join(", ");
+        row(setting, &lack_of_effect(setting).unwrap_or(inherited))
     });
     let by_reason = |reason_of: fn(Support) -> Option<&'static str>| {
         let reasons = brokers().filter_map(|it| Some((reason_of(it.support)?, it.name)));
@@ -65,10 +67,10 @@ fn tables() -> String {
 }
 
 fn row(setting: &Setting, last: &str) -> String {
-    let default = match setting.default {
-        None | Some("") => String::new(),
-        Some(text) => format!("`{text}`"),
-    };
+    let first = setting.default.filter(|text| !text.is_empty()).map(|text| format!("`{text}`"));
+    let later = InterBrokerVersion::changes_of_default(setting.name)
+        .map(|(level, text)| format!("`{text}` from level {}", level.release()));
+    let default = first.into_iter().chain(later).join("; ");
     let valid = valid_values(setting.range).unwrap_or_default();
     let kind = setting.kind.to_string().to_lowercase();
     format!("| `{}` | {kind} | {default} | {valid} | {last} |\n", setting.name)

@@ -81,6 +81,12 @@ impl Settings {
             let value = setting.parse(text)?;
             values.extend((setting.name == name).then_some((setting.name, value)));
         }
+        // In ZooKeeper mode node.id is another name for broker.id.
+        if !file.contains_key(keys::BROKER_ID.name) {
+            values.insert(keys::BROKER_ID.name, values[keys::NODE_ID.name].clone());
+        } else if !file.contains_key(keys::NODE_ID.name) {
+            values.insert(keys::NODE_ID.name, values[keys::BROKER_ID.name].clone());
+        }
         let settings = Self { file, cluster_default, broker, level, values };
         settings.check_listeners()?;
         settings.check_relations()?;
@@ -173,6 +179,26 @@ impl Settings {
         }
     }
 
+    /// How long a partition remembers a producer that has stopped writing to it.
+    pub fn producer_id_expiration(&self) -> Duration {
+        match self.get(keys::PRODUCER_ID_EXPIRATION_MS) {
+            Some(ms) => Duration::from_millis(ms.unsigned_abs().into()),
+            None => self.millis(keys::TRANSACTIONAL_ID_EXPIRATION_MS),
+        }
+    }
+
+    /// The file's settings from after Kafka 2.4 that have no effect, each with what completes
+    /// "because zurau".
+    pub fn without_effect(&self) -> Vec<(String, &'static str)> {
+        let reason_for = |name: &String| match find(name).ok()? {
+            &Setting { support: Support::NoMeaning(reason), is_later: true, .. } => {
+                Some((name.clone(), reason))
+            }
+            _ => None,
+        };
+        self.file.keys().filter_map(reason_for).collect()
+    }
+
     /// Whether a consumer is sent to a follower in its own rack.
     pub fn fetch_from_same_rack(&self) -> bool {
         self.get(keys::REPLICA_SELECTOR_CLASS).is_some_and(|class| class == RACK_AWARE_SELECTOR)
@@ -208,6 +234,7 @@ impl Settings {
             / i64::from(self.get(keys::LOG_CLEANER_THREADS));
         let generates_ids = self.get(keys::BROKER_ID_GENERATION_ENABLE);
         let rules = [
+            (id == self.get(keys::NODE_ID), "node.id must equal broker.id; set only one of them"),
             (
                 !generates_ids || id <= self.get(keys::RESERVED_BROKER_MAX_ID),
                 "broker.id must not be greater than reserved.broker.max.id",
@@ -473,7 +500,7 @@ impl Settings {
 
     /// These settings, with each `listener.name.LISTENER.NAME` in place of `NAME`.
     pub fn for_listener(&self, listener: &str) -> Result<Self, ConfigError> {
-        Self::new(self.overridden(self.file.clone(), &format!("{PREFIX}{listener}.")))
+        self.overridden(self.file.clone(), &format!("{PREFIX}{listener}."))
     }
 
     /// Likewise with each `listener.name.LISTENER.MECHANISM.NAME`. As in Kafka, a broker takes
@@ -481,7 +508,7 @@ impl Settings {
     pub fn for_mechanism(&self, listener: &str, mechanism: &str) -> Result<Self, ConfigError> {
         let mut file = self.for_listener(listener)?.file;
         file.remove(keys::SASL_JAAS_CONFIG.name);
-        Self::new(self.overridden(file, &format!("{PREFIX}{listener}.{mechanism}.")))
+        self.overridden(file, &format!("{PREFIX}{listener}.{mechanism}."))
     }
 
     /// `listener.name.LISTENER.max.connections`, which holds in addition to `max.connections`.
@@ -494,12 +521,12 @@ impl Settings {
 
     /// Puts the settings with this prefix in place of those without it. A dynamic one counts over
     /// one in the file.
-    fn overridden(&self, mut plain: Properties, prefix: &str) -> Properties {
+    fn overridden(&self, mut plain: Properties, prefix: &str) -> Result<Self, ConfigError> {
         let prefix = prefix.to_lowercase();
         plain.extend(self.file.iter().chain(&self.broker).filter_map(|(name, text)| {
             Some((name.to_lowercase().strip_prefix(&prefix)?.into(), text.clone()))
         }));
-        plain
+        Self::layered(self.level, plain, Properties::new(), Properties::new())
     }
 }
 
@@ -521,14 +548,20 @@ pub(super) fn limited_listener(name: &str) -> Option<&str> {
 }
 
 /// The name without its listener and mechanism, if it has such a prefix. Only security settings,
-/// `max.connections` and `num.network.threads` may have one.
+/// `max.connections`, `max.connection.creation.rate` and `num.network.threads` may have one.
 fn without_listener(name: &str) -> Result<Option<&str>, ConfigError> {
     let Some(prefixed) = name.strip_prefix(PREFIX) else { return Ok(None) };
     if limited_listener(name).is_some() {
         return Ok(Some(keys::MAX_CONNECTIONS.name));
     }
-    let families =
-        ["ssl.", "sasl.", "connections.max.reauth.", "principal.builder.", "num.network.threads"];
+    let families = [
+        "ssl.",
+        "sasl.",
+        "connections.max.reauth.",
+        "principal.builder.",
+        "num.network.threads",
+        "max.connection.creation.rate",
+    ];
     let mut rests = prefixed.match_indices('.').take(2).map(|(dot, _)| &prefixed[dot + 1..]);
     let plain = rests.find(|rest| families.iter().any(|family| rest.starts_with(family)));
     plain.map(Some).ok_or_else(|| {

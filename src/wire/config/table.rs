@@ -1,8 +1,11 @@
-//! The table of settings: every one that Kafka 2.4.1 has, its later ones for TLS, and zurau's own.
+//! The table of settings: every one that Kafka 2.4.1 or 3.9 has, and zurau's own.
 //!
 //! A row gives the name, then `or` the default, the valid range, and where it can be changed if
 //! not only in the file. Only a setting that works has a key, and the compiler reports a key that
-//! nothing reads, so the table cannot claim more than the broker does.
+//! nothing reads, so the table cannot claim more than the broker does. A default is that of
+//! level 2.4; the table of levels has those that changed since.
+
+use std::sync::LazyLock;
 
 use super::definition::Range::{self, Between, Offsets, OneOf, Release, Replicas};
 use super::definition::Support::{NoMeaning, Refused, Works};
@@ -22,10 +25,11 @@ pub const AUTHORIZERS: [&str; 2] =
 pub const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const SELECTORS: Range = OneOf(&[RACK_AWARE_SELECTOR]);
 /// The classes that Kafka uses when none is named, and whose work zurau does itself.
-pub const BUILT_IN_CLASSES: [&str; 3] = [
+pub const BUILT_IN_CLASSES: [&str; 4] = [
     "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder",
     "org.apache.kafka.common.security.plain.internals.PlainServerCallbackHandler",
     "org.apache.kafka.common.security.scram.internals.ScramServerCallbackHandler",
+    "org.apache.kafka.common.security.ssl.DefaultSslEngineFactory",
 ];
 const CODECS: Range = OneOf(&["uncompressed", "zstd", "lz4", "snappy", "gzip", "producer"]);
 const CODEC_IDS: Range = Between(0, 4);
@@ -48,6 +52,15 @@ const NO_TOKENS: &str = "has no delegation tokens";
 const NO_KERBEROS: &str = "has no Kerberos or OAuth";
 const NO_REVOCATION: &str = "does not check certificates for revocation";
 const ONE_ENSEMBLE: &str = "keeps ACLs in the ZooKeeper of zookeeper.connect";
+const NO_KRAFT: &str = "has no KRaft mode, and cannot migrate a cluster to it";
+const NO_TIERS: &str = "has no tiered storage";
+const CLASSIC_GROUPS: &str = "has only the classic group protocol";
+const DEFAULT_LEVELS: &str = "compresses at each codec's default level";
+const OWN_LIMITS: &str = "has its own value for this limit or delay";
+const ALWAYS_VERIFIES: &str = "always verifies a transaction's partitions";
+const RATE_BY_ADDRESS: &str = "limits the rate of new connections only for each address";
+const OWN_CERTIFICATE_CHECKS: &str = "has its own checks of a new certificate";
+const STABLE_ONLY: &str = "serves only the stable versions";
 pub const NO_JAVA: &str = "cannot load Java classes";
 
 macro_rules! working {
@@ -64,21 +77,21 @@ macro_rules! working {
 }
 
 macro_rules! not_working {
-    ($($support:expr => {
+    ($table:ident: $($support:expr => {
         $($kind:ident $name:literal $(.$method:ident($($argument:expr)?))*;)*
     })*) => {
-        const NOT_WORKING: &[Setting] =
+        const $table: &[Setting] =
             &[$($(Setting::new($name, Type::$kind, $support)$(.$method($($argument)?))*,)*)*];
     };
 }
 
 macro_rules! of_topics {
     ($(
-        $kind:ident $name:literal $(.$method:ident($argument:expr))*
+        $kind:ident $name:literal $(.$method:ident($($argument:expr)?))*
         $(=> $($key:ident $(* $unit:ident)?),+)?;
     )*) => {
         pub const TOPIC_SETTINGS: &[Setting] = &[$(
-            Setting::new($name, Type::$kind, Works)$(.$method($argument))*
+            Setting::new($name, Type::$kind, Works)$(.$method($($argument)?))*
                 .inherits(&[$($((keys::$key.name, 1 $(* $unit)?)),+)?])
         ),*];
     };
@@ -89,7 +102,9 @@ pub fn all() -> impl Iterator<Item = &'static Setting> {
 }
 
 pub fn broker_settings() -> impl Iterator<Item = &'static Setting> {
-    WORKING.iter().chain(NOT_WORKING)
+    static LATER: LazyLock<Vec<Setting>> =
+        LazyLock::new(|| LATER_NOT_WORKING.iter().map(|setting| setting.later()).collect());
+    WORKING.iter().chain(NOT_WORKING).chain(&*LATER)
 }
 
 pub fn broker_setting(name: &str) -> Option<&'static Setting> {
@@ -103,6 +118,7 @@ pub fn topic_setting(name: &str) -> Option<&'static Setting> {
 working! {
     // Identity and ZooKeeper
     BROKER_ID: i32 = "broker.id".or("-1").min(-1);
+    NODE_ID: i32 = "node.id".or("-1").min(-1).later();
     BROKER_ID_GENERATION_ENABLE: bool = "broker.id.generation.enable".or("true");
     RESERVED_BROKER_MAX_ID: i32 = "reserved.broker.max.id".or("1000").min(0);
     BROKER_RACK: Option<String> = "broker.rack";
@@ -235,6 +251,10 @@ working! {
     LOG_MESSAGE_FORMAT_VERSION: String = "log.message.format.version".or("2.4-IV1").within(Release);
     LOG_MESSAGE_TIMESTAMP_DIFFERENCE_MAX_MS: i64 =
         "log.message.timestamp.difference.max.ms".or(LONG_MAX).min(0).cluster_wide();
+    LOG_MESSAGE_TIMESTAMP_BEFORE_MAX_MS: i64 =
+        "log.message.timestamp.before.max.ms".or(LONG_MAX).min(0).cluster_wide().later();
+    LOG_MESSAGE_TIMESTAMP_AFTER_MAX_MS: i64 =
+        "log.message.timestamp.after.max.ms".or(LONG_MAX).min(0).cluster_wide().later();
     LOG_MESSAGE_TIMESTAMP_TYPE: String =
         "log.message.timestamp.type".or("CreateTime").within(CLOCKS).cluster_wide();
     LOG_PREALLOCATE: bool = "log.preallocate".or("false").cluster_wide();
@@ -299,6 +319,7 @@ working! {
     REPLICA_FETCH_WAIT_MAX_MS: i32 = "replica.fetch.wait.max.ms".or("500");
     REPLICA_SOCKET_TIMEOUT_MS: i32 = "replica.socket.timeout.ms".or("30000").min(1);
     REPLICA_SELECTOR_CLASS: Option<String> = "replica.selector.class".within(SELECTORS);
+    FETCH_MAX_BYTES: Option<i32> = "fetch.max.bytes".min(1024).later();
     MAX_INCREMENTAL_FETCH_SESSION_CACHE_SLOTS: i32 =
         "max.incremental.fetch.session.cache.slots".or("1000").min(0);
 
@@ -338,6 +359,8 @@ working! {
     // Transactions
     TRANSACTION_MAX_TIMEOUT_MS: i32 = "transaction.max.timeout.ms".or("900000").min(1);
     TRANSACTIONAL_ID_EXPIRATION_MS: i32 = "transactional.id.expiration.ms".or("604800000").min(1);
+    PRODUCER_ID_EXPIRATION_MS: Option<i32> =
+        "producer.id.expiration.ms".min(1).cluster_wide().later();
     TRANSACTION_ABORT_TIMED_OUT_TRANSACTION_CLEANUP_INTERVAL_MS: i32 =
         "transaction.abort.timed.out.transaction.cleanup.interval.ms".or("60000").min(1);
     TRANSACTION_REMOVE_EXPIRED_TRANSACTION_CLEANUP_INTERVAL_MS: i32 =
@@ -353,7 +376,7 @@ working! {
         "transaction.state.log.segment.bytes".or("104857600").min(1);
 }
 
-not_working! {
+not_working! { NOT_WORKING:
     NoMeaning(NO_POOLS) => {
         Int "background.threads".or("10").cluster_wide();
         Int "num.io.threads".or("8").cluster_wide();
@@ -438,6 +461,163 @@ not_working! {
     }
 }
 
+// Kafka added these after 2.4.
+not_working! { LATER_NOT_WORKING:
+    Refused(NO_KRAFT) => {
+        List "process.roles".or("");
+        Boolean "zookeeper.metadata.migration.enable".or("false");
+    }
+    NoMeaning(NO_KRAFT) => {
+        Int "broker.heartbeat.interval.ms".or("2000");
+        Int "broker.session.timeout.ms".or("9000");
+        String "controller.listener.names";
+        Int "controller.quorum.append.linger.ms".or("25");
+        List "controller.quorum.bootstrap.servers".or("");
+        Int "controller.quorum.election.backoff.max.ms".or("1000");
+        Int "controller.quorum.election.timeout.ms".or("1000");
+        Int "controller.quorum.fetch.timeout.ms".or("2000");
+        Int "controller.quorum.request.timeout.ms".or("2000");
+        Int "controller.quorum.retry.backoff.ms".or("20");
+        List "controller.quorum.voters".or("");
+        String "early.start.listeners";
+        Boolean "eligible.leader.replicas.enable".or("false");
+        Int "initial.broker.registration.timeout.ms".or("60000");
+        Long "log.dir.failure.timeout.ms".or("30000");
+        Int "max.request.partition.size.limit".or("2000");
+        String "metadata.log.dir";
+        Long "metadata.log.max.record.bytes.between.snapshots".or("20971520");
+        Long "metadata.log.max.snapshot.interval.ms".or("3600000");
+        Int "metadata.log.segment.bytes".or("1073741824");
+        Int "metadata.log.segment.min.bytes".or("8388608");
+        Long "metadata.log.segment.ms".or("604800000");
+        Int "metadata.max.idle.interval.ms".or("500");
+        Long "metadata.max.retention.bytes".or("104857600");
+        Long "metadata.max.retention.ms".or("604800000");
+        String "sasl.mechanism.controller.protocol".or("GSSAPI");
+        Long "server.max.startup.time.ms".or(LONG_MAX);
+        Long "unclean.leader.election.interval.ms".or("300000");
+        Int "zookeeper.metadata.migration.min.batch.size".or("200");
+    }
+    Refused(NO_TIERS) => {
+        Boolean "remote.log.storage.system.enable".or("false");
+    }
+    NoMeaning(NO_TIERS) => {
+        Long "log.local.retention.bytes".or("-2").cluster_wide();
+        Long "log.local.retention.ms".or("-2").cluster_wide();
+        Int "remote.fetch.max.wait.ms".or("500").cluster_wide();
+        Long "remote.log.index.file.cache.total.size.bytes".or("1073741824").cluster_wide();
+        Int "remote.log.manager.copier.thread.pool.size".or("-1");
+        Long "remote.log.manager.copy.max.bytes.per.second".or(LONG_MAX).cluster_wide();
+        Int "remote.log.manager.copy.quota.window.num".or("11");
+        Int "remote.log.manager.copy.quota.window.size.seconds".or("1");
+        Int "remote.log.manager.expiration.thread.pool.size".or("-1");
+        Long "remote.log.manager.fetch.max.bytes.per.second".or(LONG_MAX).cluster_wide();
+        Int "remote.log.manager.fetch.quota.window.num".or("11");
+        Int "remote.log.manager.fetch.quota.window.size.seconds".or("1");
+        Long "remote.log.manager.task.interval.ms".or("30000");
+        Long "remote.log.manager.task.retry.backoff.max.ms".or("30000");
+        Long "remote.log.manager.task.retry.backoff.ms".or("500");
+        Double "remote.log.manager.task.retry.jitter".or("0.2");
+        Int "remote.log.manager.thread.pool.size".or("10");
+        Int "remote.log.metadata.custom.metadata.max.bytes".or("128");
+        String "remote.log.metadata.manager.class.name";
+        String "remote.log.metadata.manager.class.path";
+        String "remote.log.metadata.manager.impl.prefix".or("rlmm.config.");
+        String "remote.log.metadata.manager.listener.name";
+        Int "remote.log.reader.max.pending.tasks".or("100");
+        Int "remote.log.reader.threads".or("10");
+        String "remote.log.storage.manager.class.name";
+        String "remote.log.storage.manager.class.path";
+        String "remote.log.storage.manager.impl.prefix".or("rsm.config.");
+    }
+    NoMeaning(CLASSIC_GROUPS) => {
+        List "group.consumer.assignors";
+        Int "group.consumer.heartbeat.interval.ms".or("5000");
+        Int "group.consumer.max.heartbeat.interval.ms".or("15000");
+        Int "group.consumer.max.session.timeout.ms".or("60000");
+        Int "group.consumer.max.size".or(INT_MAX);
+        String "group.consumer.migration.policy".or("disabled");
+        Int "group.consumer.min.heartbeat.interval.ms".or("5000");
+        Int "group.consumer.min.session.timeout.ms".or("45000");
+        Int "group.consumer.session.timeout.ms".or("45000");
+        Int "group.coordinator.append.linger.ms".or("10");
+        Boolean "group.coordinator.new.enable".or("false");
+        List "group.coordinator.rebalance.protocols".or("classic");
+        Int "group.coordinator.threads".or("1");
+        Int "group.share.delivery.count.limit".or("5");
+        Boolean "group.share.enable".or("false");
+        Int "group.share.heartbeat.interval.ms".or("5000");
+        Short "group.share.max.groups".or("10");
+        Int "group.share.max.heartbeat.interval.ms".or("15000");
+        Int "group.share.max.record.lock.duration.ms".or("60000");
+        Int "group.share.max.session.timeout.ms".or("60000");
+        Short "group.share.max.size".or("200");
+        Int "group.share.min.heartbeat.interval.ms".or("5000");
+        Int "group.share.min.record.lock.duration.ms".or("15000");
+        Int "group.share.min.session.timeout.ms".or("45000");
+        Int "group.share.partition.max.record.locks".or("200");
+        Int "group.share.record.lock.duration.ms".or("30000");
+        Int "group.share.session.timeout.ms".or("45000");
+    }
+    NoMeaning(DEFAULT_LEVELS) => {
+        Int "compression.gzip.level".or("-1").cluster_wide();
+        Int "compression.lz4.level".or("9").cluster_wide();
+        Int "compression.zstd.level".or("3").cluster_wide();
+    }
+    NoMeaning(OWN_LIMITS) => {
+        Long "log.initial.task.delay.ms".or("30000");
+        Int "producer.id.expiration.check.interval.ms".or("600000");
+        Int "sasl.server.max.receive.size".or("524288");
+        Long "socket.connection.setup.timeout.max.ms".or("30000");
+        Long "socket.connection.setup.timeout.ms".or("10000");
+        Int "socket.listen.backlog.size".or("50");
+    }
+    NoMeaning(ALWAYS_VERIFIES) => {
+        Boolean "transaction.partition.verification.enable".or("true").cluster_wide();
+    }
+    NoMeaning(RATE_BY_ADDRESS) => {
+        Int "max.connection.creation.rate".or(INT_MAX).cluster_wide();
+    }
+    NoMeaning(OWN_CERTIFICATE_CHECKS) => {
+        Boolean "ssl.allow.dn.changes".or("false");
+        Boolean "ssl.allow.san.changes".or("false");
+    }
+    NoMeaning(STABLE_ONLY) => {
+        Boolean "unstable.api.versions.enable".or("false");
+        Boolean "unstable.feature.versions.enable".or("false");
+    }
+    NoMeaning(NO_JMX) => {
+        Boolean "auto.include.jmx.reporter".or("true");
+        Int "telemetry.max.bytes".or("1048576");
+    }
+    NoMeaning(NO_WINDOWS) => {
+        Int "controller.quota.window.num".or("11");
+        Int "controller.quota.window.size.seconds".or("1");
+    }
+    NoMeaning(NO_KERBEROS) => {
+        Int "sasl.login.connect.timeout.ms";
+        Int "sasl.login.read.timeout.ms";
+        Long "sasl.login.retry.backoff.max.ms".or("10000");
+        Long "sasl.login.retry.backoff.ms".or("100");
+        Int "sasl.oauthbearer.clock.skew.seconds".or("30");
+        List "sasl.oauthbearer.expected.audience";
+        String "sasl.oauthbearer.expected.issuer";
+        Long "sasl.oauthbearer.jwks.endpoint.refresh.ms".or("3600000");
+        Long "sasl.oauthbearer.jwks.endpoint.retry.backoff.max.ms".or("10000");
+        Long "sasl.oauthbearer.jwks.endpoint.retry.backoff.ms".or("100");
+        String "sasl.oauthbearer.jwks.endpoint.url";
+        String "sasl.oauthbearer.scope.claim.name".or("scope");
+        String "sasl.oauthbearer.sub.claim.name".or("sub");
+        String "sasl.oauthbearer.token.endpoint.url";
+    }
+    Refused(NO_TOKENS) => {
+        Password "delegation.token.secret.key";
+    }
+    Refused(NO_JAVA) => {
+        Class "ssl.engine.factory.class";
+    }
+}
+
 of_topics! {
     List "cleanup.policy".or("delete").within(POLICIES) => LOG_CLEANUP_POLICY;
     String "compression.type".or("producer").within(CODECS) => COMPRESSION_TYPE;
@@ -467,6 +647,19 @@ of_topics! {
     Long "segment.jitter.ms".or("0").min(0) => LOG_ROLL_JITTER_MS, LOG_ROLL_JITTER_HOURS * HOUR;
     Long "segment.ms".or("604800000").min(1) => LOG_ROLL_MS, LOG_ROLL_HOURS * HOUR;
     Boolean "unclean.leader.election.enable".or("false") => UNCLEAN_LEADER_ELECTION_ENABLE;
+
+    Int "compression.gzip.level".or("-1").later().with(NoMeaning(DEFAULT_LEVELS));
+    Int "compression.lz4.level".or("9").later().with(NoMeaning(DEFAULT_LEVELS));
+    Int "compression.zstd.level".or("3").later().with(NoMeaning(DEFAULT_LEVELS));
+    Long "local.retention.bytes".or("-2").min(-2).later().with(NoMeaning(NO_TIERS));
+    Long "local.retention.ms".or("-2").min(-2).later().with(NoMeaning(NO_TIERS));
+    Long "message.timestamp.after.max.ms".or(LONG_MAX).min(0).later()
+        => LOG_MESSAGE_TIMESTAMP_AFTER_MAX_MS;
+    Long "message.timestamp.before.max.ms".or(LONG_MAX).min(0).later()
+        => LOG_MESSAGE_TIMESTAMP_BEFORE_MAX_MS;
+    Boolean "remote.log.copy.disable".or("false").later().with(NoMeaning(NO_TIERS));
+    Boolean "remote.log.delete.on.disable".or("false").later().with(NoMeaning(NO_TIERS));
+    Boolean "remote.storage.enable".or("false").later().with(Refused(NO_TIERS));
 }
 
 /// The settings of users and clients.

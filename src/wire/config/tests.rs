@@ -4,6 +4,7 @@ use std::path::Path;
 use super::definition::Update;
 use super::*;
 use crate::ids::{BrokerId, TopicName};
+use crate::protocol::InterBrokerVersion;
 
 /// Reads `a=1 b=2`.
 fn pairs(text: &str) -> Properties {
@@ -47,7 +48,7 @@ fn the_table_has_kafkas_names_types_defaults_and_update_modes() {
         "ssl.truststore.certificates",
     ];
     let of_kafka = table::broker_settings()
-        .filter(|it| !came_later.iter().any(|start| it.name.starts_with(start)))
+        .filter(|it| !it.is_later && !came_later.iter().any(|start| it.name.starts_with(start)))
         .filter(|it| !it.name.starts_with("zurau.") && !of_authorizer.contains(&it.name));
     let brokers = of_kafka.filter_map(|setting| match setting.update {
         Update::ReadOnly | Update::FileOnly => Some(row(setting, "read-only")),
@@ -57,7 +58,7 @@ fn the_table_has_kafkas_names_types_defaults_and_update_modes() {
     });
     assert_eq!(brokers.collect::<BTreeSet<_>>(), reference_rows("broker-configs.tsv"));
 
-    let topics = (table::TOPIC_SETTINGS.iter())
+    let topics = (table::TOPIC_SETTINGS.iter().filter(|it| !it.is_later))
         .map(|setting| row(setting, setting.inherits.first().map_or("", |&(name, _)| name)));
     assert_eq!(topics.collect::<BTreeSet<_>>(), reference_rows("topic-configs.tsv"));
 }
@@ -144,6 +145,8 @@ fn a_bad_setting_is_named_in_the_error() {
         ("log.cleanup.policy=delete,shred", "must be one of: compact, delete"),
         ("log.message.format.version=2.9", "Not a version of Kafka"),
         ("log.retention.hours=0", "must be -1 (no limit) or at least 1"),
+        ("inter.broker.protocol.version=4.0", "Not a version of Kafka from 0.8.0 to 3.9"),
+        ("broker.id=1 node.id=2", "node.id must equal broker.id"),
         ("broker.id=1001", "reserved.broker.max.id"),
         ("replica.lag.time.max.ms=100", "replica.fetch.wait.max.ms"),
         ("listeners=localhost:9092", "Expected NAME://HOST:PORT"),
@@ -172,10 +175,77 @@ fn protection_that_cannot_be_given_stops_the_start() {
         "create.topic.policy.class.name=my.Policy",
         "listener.name.outside.max.connections.per.ip=1",
         "inter.broker.protocol.version=2.3",
+        "zookeeper.metadata.migration.enable=true",
+        "process.roles=broker",
+        "remote.log.storage.system.enable=true",
+        "delegation.token.secret.key=k",
+        "listener.name.outside.ssl.engine.factory.class=my.Engines",
     ] {
         assert!(matches!(Settings::new(pairs(file)), Err(ConfigError::Refused { .. })), "{file}");
     }
     settings("zookeeper.set.acl=false authorizer.class.name= inter.broker.protocol.version=2.4.1");
+}
+
+#[test]
+fn defaults_follow_the_level_of_the_file_or_else_of_the_cluster() {
+    let newest = InterBrokerVersion::NEWEST;
+    let timeouts = |it: &Settings| {
+        (it.get(keys::ZOOKEEPER_SESSION_TIMEOUT_MS), it.get(keys::REPLICA_LAG_TIME_MAX_MS))
+    };
+    assert_eq!(timeouts(&settings("")), (6_000, 10_000));
+    assert_eq!(timeouts(&settings("inter.broker.protocol.version=2.5")), (18_000, 30_000));
+    let pinned = settings("inter.broker.protocol.version=2.4").in_cluster_at(newest).unwrap();
+    assert_eq!((timeouts(&pinned), pinned.level()), ((6_000, 10_000), Default::default()));
+
+    let joined = settings("replica.lag.time.max.ms=900").in_cluster_at(newest).unwrap();
+    let joined = joined.with_layer(Layer::Broker, pairs("log.cleaner.threads=2")).unwrap();
+    assert_eq!(timeouts(&joined), (18_000, 900));
+    assert_eq!(joined.get(keys::INTER_BROKER_PROTOCOL_VERSION), "3.9-IV0");
+    assert_eq!(joined.for_listener("PLAINTEXT").unwrap().level(), newest);
+    assert_eq!(TopicConfig::resolve(&joined, &Properties::new()).max_message_bytes, 1_048_588);
+    assert_eq!(joined.producer_id_expiration().as_secs(), 86_400);
+    assert_eq!(
+        settings("transactional.id.expiration.ms=7000").producer_id_expiration().as_secs(),
+        7
+    );
+}
+
+#[test]
+fn from_level_3_0_the_message_format_is_always_the_newest() {
+    let format = |level| {
+        let settings = settings(&format!("inter.broker.protocol.version={level}"));
+        TopicConfig::resolve(&settings, &pairs("message.format.version=0.10.2")).message_format
+    };
+    assert_eq!(["2.8", "3.0"].map(format), [MessageFormat::V1, MessageFormat::V2]);
+}
+
+#[test]
+fn a_later_setting_works_or_is_reported() {
+    let file = settings(
+        "node.id=4 compression.zstd.level=9 num.io.threads=8 process.roles= \
+         listener.name.plaintext.max.connection.creation.rate=5",
+    );
+    assert_eq!(file.get(keys::BROKER_ID), 4);
+    let reported = BTreeSet::from_iter(file.without_effect().into_iter().map(|(name, _)| name));
+    let names = ["compression.zstd.level", "listener.name.plaintext.max.connection.creation.rate"];
+    assert_eq!(reported, names.map(str::to_owned).into());
+
+    let overrides = pairs("message.timestamp.difference.max.ms=9 message.timestamp.after.max.ms=2");
+    let topic = TopicConfig::resolve(&file, &overrides);
+    assert_eq!(
+        (topic.message_timestamp_before_max_ms, topic.message_timestamp_after_max_ms),
+        (9, 2)
+    );
+    let tiered = TopicConfig::validate(&pairs("remote.storage.enable=true"));
+    assert!(matches!(tiered, Err(ConfigError::Refused { .. })));
+}
+
+#[test]
+fn level_2_4_lists_a_later_setting_only_where_it_is_set() {
+    let lists = |file, name| settings(file).describe_broker().iter().any(|it| it.name == name);
+    assert!(!lists("", "fetch.max.bytes"));
+    assert!(lists("fetch.max.bytes=2000", "fetch.max.bytes"));
+    assert!(lists("inter.broker.protocol.version=3.9", "fetch.max.bytes"));
 }
 
 #[test]

@@ -35,7 +35,9 @@ pub struct TopicConfig {
     pub max_message_bytes: usize,
     pub message_downconversion_enable: bool,
     pub message_format: MessageFormat,
-    pub message_timestamp_difference_max_ms: i64,
+    /// This and the next are `message.timestamp.difference.max.ms` unless they are set.
+    pub message_timestamp_after_max_ms: i64,
+    pub message_timestamp_before_max_ms: i64,
     pub message_timestamp_type: TimestampType,
     pub min_cleanable_dirty_ratio: f64,
     pub min_compaction_lag_ms: i64,
@@ -103,6 +105,10 @@ impl TopicConfig {
         let policies: Vec<String> = topic.get("cleanup.policy");
         let may_clean = !PROTECTIVE.iter().any(|name| topic.is_invalid(name));
         let has_policy = |name| may_clean && policies.iter().any(|policy| policy == name);
+        let timestamp_limit = |name| match topic.get(name) {
+            i64::MAX => topic.get("message.timestamp.difference.max.ms"),
+            limit => limit,
+        };
         Self {
             cleanup_policy: CleanupPolicy {
                 delete: has_policy("delete"),
@@ -128,7 +134,8 @@ impl TopicConfig {
                 false => MessageFormat::of(&topic.get::<String>("message.format.version"))
                     .expect("the table admits only known versions"),
             },
-            message_timestamp_difference_max_ms: topic.get("message.timestamp.difference.max.ms"),
+            message_timestamp_after_max_ms: timestamp_limit("message.timestamp.after.max.ms"),
+            message_timestamp_before_max_ms: timestamp_limit("message.timestamp.before.max.ms"),
             message_timestamp_type: match topic.get::<String>("message.timestamp.type").as_str() {
                 "LogAppendTime" => TimestampType::LogAppendTime,
                 _ => TimestampType::CreateTime,

@@ -14,7 +14,7 @@ pub enum Unreadable {
     NoKey,
     #[error("it ends before its fields do")]
     Truncated,
-    #[error("it has format version {0}, which Kafka 2.4.1 does not know")]
+    #[error("it has format version {0}, which zurau does not know")]
     Version(i16),
     #[error("it holds an invalid {0}")]
     Invalid(&'static str),
@@ -22,17 +22,21 @@ pub enum Unreadable {
 
 /// A value of an internal topic. Its bytes begin with its version, which says what fields follow.
 pub trait Versioned: Sized {
-    /// The versions that can be read and written.
+    /// The versions that can be read.
     const VERSIONS: RangeInclusive<i16>;
+    /// The first version with varint lengths and tagged fields. Only KRaft brokers write such
+    /// versions, so they cannot be written here.
+    const FIRST_FLEXIBLE: i16;
 
-    /// The version in which Kafka 2.4.1 stores this value.
+    /// The version in which a broker in ZooKeeper mode stores this value.
     fn version(&self) -> i16;
     fn read_fields(fields: &mut Reader, version: i16) -> Result<Self, Unreadable>;
     fn write_fields(&self, value: &mut Vec<u8>, version: i16);
 
     fn decode(value: &[u8]) -> Result<Self, Unreadable> {
-        let mut fields = Reader(value);
+        let mut fields = Reader::new(value);
         let version = fields.version(Self::VERSIONS)?;
+        fields.is_flexible = version >= Self::FIRST_FLEXIBLE;
         Self::read_fields(&mut fields, version)
     }
 
@@ -48,9 +52,21 @@ pub trait Versioned: Sized {
 }
 
 /// Reads fields off the front of a key or value. No count is trusted beyond the bytes present.
-pub struct Reader<'a>(pub &'a [u8]);
+#[derive(Clone)]
+pub struct Reader<'a> {
+    rest: &'a [u8],
+    is_flexible: bool,
+}
 
 impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { rest: bytes, is_flexible: false }
+    }
+
+    pub fn remaining(&self) -> usize {
+        self.rest.len()
+    }
+
     pub fn version(&mut self, known: RangeInclusive<i16>) -> Result<i16, Unreadable> {
         let version = self.i16()?;
         known.contains(&version).then_some(version).ok_or(Unreadable::Version(version))
@@ -73,7 +89,11 @@ impl<'a> Reader<'a> {
     }
 
     pub fn nullable_string(&mut self) -> Result<Option<&'a str>, Unreadable> {
-        let Ok(length) = usize::try_from(self.i16()?) else { return Ok(None) };
+        let length = match self.is_flexible {
+            true => i16::try_from(self.length()?).map_err(|_| Unreadable::Invalid("string"))?,
+            false => self.i16()?,
+        };
+        let Ok(length) = usize::try_from(length) else { return Ok(None) };
         str::from_utf8(self.take(length)?).map(Some).map_err(|_| Unreadable::Invalid("string"))
     }
 
@@ -83,7 +103,7 @@ impl<'a> Reader<'a> {
 
     /// Null reads as empty.
     pub fn bytes(&mut self) -> Result<&'a [u8], Unreadable> {
-        let length = self.i32()?;
+        let length = self.length()?;
         self.take(length.try_into().unwrap_or(0))
     }
 
@@ -92,7 +112,7 @@ impl<'a> Reader<'a> {
         &mut self,
         mut element: impl FnMut(&mut Self) -> Result<T, Unreadable>,
     ) -> Result<Vec<T>, Unreadable> {
-        (0..self.i32()?).map(|_| element(self)).collect()
+        (0..self.length()?).map(|_| element(self)).collect()
     }
 
     pub fn topic(&mut self) -> Result<TopicName, Unreadable> {
@@ -103,19 +123,50 @@ impl<'a> Reader<'a> {
     pub fn partitions(&mut self) -> Result<Vec<TopicPartition>, Unreadable> {
         let topics = self.array(|fields| {
             let topic = fields.topic()?;
-            fields.array(|fields| Ok(topic.partition(fields.i32()?)))
+            let partitions = fields.array(|fields| Ok(topic.partition(fields.i32()?)))?;
+            fields.skip_tagged_fields().map(|()| partitions)
         })?;
         Ok(topics.into_iter().flatten().collect())
     }
 
+    /// Passes over the end of an array's element. Only flexible versions have anything there.
+    pub fn skip_tagged_fields(&mut self) -> Result<(), Unreadable> {
+        if !self.is_flexible {
+            return Ok(());
+        }
+        for _ in 0..self.varint()? {
+            let (_tag, size) = (self.varint()?, self.varint()?);
+            self.take(size as usize)?;
+        }
+        Ok(())
+    }
+
+    /// Negative for null.
+    fn length(&mut self) -> Result<i32, Unreadable> {
+        if self.is_flexible { Ok(self.varint()? - 1) } else { self.i32() }
+    }
+
+    /// Never negative.
+    fn varint(&mut self) -> Result<i32, Unreadable> {
+        let mut value = 0;
+        for shift in (0..35).step_by(7) {
+            let [byte] = self.fixed()?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return value.try_into().map_err(|_| Unreadable::Invalid("length"));
+            }
+        }
+        Err(Unreadable::Invalid("length"))
+    }
+
     fn fixed<const N: usize>(&mut self) -> Result<[u8; N], Unreadable> {
-        let (bytes, rest) = self.0.split_first_chunk().ok_or(Unreadable::Truncated)?;
-        self.0 = rest;
+        let (bytes, rest) = self.rest.split_first_chunk().ok_or(Unreadable::Truncated)?;
+        self.rest = rest;
         Ok(*bytes)
     }
 
     fn take(&mut self, length: usize) -> Result<&'a [u8], Unreadable> {
-        self.0.split_off(..length).ok_or(Unreadable::Truncated)
+        self.rest.split_off(..length).ok_or(Unreadable::Truncated)
     }
 }
 

@@ -78,7 +78,10 @@ const CHANGED_DEFAULTS: &[(&str, InterBrokerVersion, &str)] = &[
     ("replica.lag.time.max.ms", V2_5Iv0, "30000"),
     ("transaction.abort.timed.out.transaction.cleanup.interval.ms", V2_5Iv0, "10000"),
     ("zookeeper.session.timeout.ms", V2_5Iv0, "18000"),
+    ("fetch.max.bytes", V2_5Iv0, "57671680"),
+    ("ssl.enabled.protocols", V2_6Iv0, "TLSv1.2,TLSv1.3"),
     ("log.message.format.version", V3_0Iv1, "3.0-IV1"),
+    ("producer.id.expiration.ms", V3_4Iv0, "86400000"),
 ];
 
 impl InterBrokerVersion {
@@ -177,6 +180,23 @@ impl InterBrokerVersion {
         if self >= V3_3Iv0 { 2 } else { 1 }
     }
 
+    /// The oldest level at which a controller writes what ZooKeeper holds. `feature_version` is
+    /// that of an enabled `/feature`. Without one, topic ids are left over from a lowered level.
+    pub fn shown_by_znodes(feature_version: Option<u8>, has_topic_ids: bool) -> Option<Self> {
+        let version = feature_version?;
+        let writes_them = |level: &Self| {
+            level.has_features()
+                && level.feature_znode_version() >= version
+                && (level.has_topic_ids() || !has_topic_ids)
+        };
+        Self::ALL.iter().copied().find(writes_them)
+    }
+
+    /// Whether DescribeConfigs lists the settings that Kafka 2.4 lacks, also where they are unset.
+    pub(crate) fn lists_later_settings(self) -> bool {
+        self >= V2_5Iv0
+    }
+
     /// The default of a broker setting, if at this level it is not Kafka 2.4's.
     pub(crate) fn changed_default(self, name: &str) -> Option<&'static str> {
         if name == "inter.broker.protocol.version" {
@@ -193,6 +213,11 @@ impl InterBrokerVersion {
     /// The release of Kafka that brought this level, such as `2.8`.
     pub fn release(self) -> &'static str {
         self.name().split_once('-').map_or(self.name(), |(release, _)| release)
+    }
+
+    /// The level that [`Self::release`] stands for. Whoever speaks this level speaks that one too.
+    pub fn last_of_release(self) -> Self {
+        self.release().parse().expect("a release names a level")
     }
 }
 
@@ -266,6 +291,15 @@ mod tests {
         assert_eq!(versions(level("3.3")), [13, 7, 4, 6, 3, 7, 3, 1]);
         assert_eq!(versions(level("3.6")), [15, 8, 4, 7, 4, 8, 3, 1]);
         assert_eq!(versions(level("3.9")), [17, 9, 4, 7, 4, 8, 3, 1]);
+    }
+
+    #[test]
+    fn znodes_show_the_oldest_level_that_writes_them() {
+        let shown = InterBrokerVersion::shown_by_znodes;
+        assert_eq!(shown(None, true), None);
+        assert_eq!(shown(Some(1), false), Some(V2_7Iv0));
+        assert_eq!(shown(Some(1), true), Some(V2_8Iv0));
+        assert_eq!(shown(Some(2), false), Some(V3_3Iv0));
     }
 
     #[test]

@@ -115,7 +115,8 @@ fn log_append_time_replaces_every_timestamp() {
             origin,
             magic,
             timestamp_type: TimestampType::LogAppendTime,
-            max_timestamp_difference_ms: 0,
+            max_timestamp_before_ms: 0,
+            max_timestamp_after_ms: 0,
             ..rules()
         };
         let found = contents(&stored_at(0, three(magic, codec).finish(), &rules));
@@ -130,8 +131,10 @@ fn the_topics_rules_refuse_with_kafkas_codes() {
     assert_eq!(refused(Rules { needs_keys: true, ..rules() }), (InvalidRecord, Some(1)));
     assert_eq!(refused(Rules { max_message_bytes: 999, ..rules() }), (MessageTooLarge, None));
     assert_eq!(refused(Rules { segment_bytes: 999, ..rules() }), (RecordListTooLarge, None));
-    let punctual = Rules { max_timestamp_difference_ms: 8, ..rules() };
+    let punctual = Rules { max_timestamp_before_ms: 8, max_timestamp_after_ms: 8, ..rules() };
     assert_eq!(refused(punctual), (InvalidTimestamp, Some(1)));
+    assert_eq!(refused(Rules { max_timestamp_before_ms: 4, ..rules() }).1, Some(0));
+    assert_eq!(refused(Rules { max_timestamp_after_ms: 4, ..rules() }).1, Some(1));
 
     let unpacking =
         Rules { compression: Some(Compression::None), max_message_bytes: 999, ..rules() };

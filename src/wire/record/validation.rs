@@ -33,7 +33,8 @@ pub struct Rules {
     /// `None` keeps the producer's codec.
     pub compression: Option<Compression>,
     pub timestamp_type: TimestampType,
-    pub max_timestamp_difference_ms: u64,
+    pub max_timestamp_before_ms: u64,
+    pub max_timestamp_after_ms: u64,
     pub needs_keys: bool,
     pub max_message_bytes: usize,
     pub segment_bytes: usize,
@@ -50,7 +51,8 @@ impl Rules {
             },
             compression: topic.compression_type,
             timestamp_type: topic.message_timestamp_type,
-            max_timestamp_difference_ms: topic.message_timestamp_difference_max_ms.max(0) as u64,
+            max_timestamp_before_ms: topic.message_timestamp_before_max_ms.max(0) as u64,
+            max_timestamp_after_ms: topic.message_timestamp_after_max_ms.max(0) as u64,
             needs_keys: topic.cleanup_policy.compact,
             max_message_bytes: topic.max_message_bytes,
             segment_bytes: topic.segment_bytes as usize,
@@ -64,7 +66,8 @@ impl Rules {
             magic: Magic::V2,
             compression: None,
             timestamp_type: TimestampType::CreateTime,
-            max_timestamp_difference_ms: u64::MAX,
+            max_timestamp_before_ms: u64::MAX,
+            max_timestamp_after_ms: u64::MAX,
             needs_keys: false,
             max_message_bytes: usize::MAX,
             segment_bytes: usize::MAX,
@@ -187,12 +190,19 @@ impl Validator<'_> {
         if self.rules.needs_keys && record.key.is_none() {
             return Err(InvalidBatch::MissingKey { index });
         }
-        let limit_ms = self.rules.max_timestamp_difference_ms;
+        let Rules { max_timestamp_before_ms: before, max_timestamp_after_ms: after, .. } =
+            *self.rules;
+        let limit_ms = if timestamp < now_ms { before } else { after };
         if timestamp.abs_diff(now_ms) > limit_ms
             && timestamp != NO_TIMESTAMP
             && self.rules.timestamp_type == TimestampType::CreateTime
         {
-            return Err(InvalidBatch::Timestamp { index, timestamp, now_ms, limit_ms });
+            let limit = match timestamp < now_ms {
+                _ if before == after => "difference",
+                true => "before",
+                false => "after",
+            };
+            return Err(InvalidBatch::Timestamp { index, timestamp, now_ms, limit, limit_ms });
         }
         self.max_timestamp = self.max_timestamp.max(timestamp);
         self.count += 1;
@@ -427,10 +437,10 @@ pub enum InvalidBatch {
     #[error("Compacted topic cannot accept message without key.")]
     MissingKey { index: i32 },
     #[error(
-        "Timestamp {timestamp} is out of range: message.timestamp.difference.max.ms allows it to \
+        "Timestamp {timestamp} is out of range: message.timestamp.{limit}.max.ms allows it to \
          differ from {now_ms} by {limit_ms} ms."
     )]
-    Timestamp { index: i32, timestamp: i64, now_ms: i64, limit_ms: u64 },
+    Timestamp { index: i32, timestamp: i64, now_ms: i64, limit: &'static str, limit_ms: u64 },
     #[error("Producer should not set timestamp type to LogAppendTime.")]
     TimestampType,
 }

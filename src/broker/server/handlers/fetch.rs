@@ -9,6 +9,7 @@ use kafka_protocol::messages::fetch_response::{
 use kafka_protocol::messages::{self, FetchRequest, FetchResponse};
 use tokio::time::sleep_until;
 use zurau_storage::{FileSlice, Log, UpTo};
+use zurau_wire::config::keys;
 use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicName};
 use zurau_wire::protocol::{self, ErrorCode, FetchWriter, Wire, by_topic, text};
 use zurau_wire::record::{self, Batch, Compression, Magic};
@@ -205,6 +206,7 @@ fn translate(
 
     let is_old = Magic::for_fetch(call.version) < Magic::V2;
     let mut most = if is_old { MAX_OLD_ANSWER } else { MAX_ANSWER };
+    most = most.min(broker.settings.current().get(keys::FETCH_MAX_BYTES).map_or(most, size));
     if !matches!(reader, Reader::Follower(_)) {
         // Smaller answers keep a throttled consumer's rate even.
         let burst = broker.quotas.burst(Resource::FetchedBytes, call.client());

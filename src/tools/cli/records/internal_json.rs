@@ -57,8 +57,8 @@ impl Json {
         key: Value,
         value: impl FnOnce(i16) -> Option<Value>,
     ) -> Result<Self, Unreadable> {
-        let key_version = Reader(record.key.unwrap_or_default()).i16()?;
-        let version = record.value.map(|bytes| Reader(bytes).i16()).transpose()?;
+        let key_version = Reader::new(record.key.unwrap_or_default()).i16()?;
+        let version = record.value.map(|bytes| Reader::new(bytes).i16()).transpose()?;
         Ok(Self { key: (key_version, key), value: version.zip(version.and_then(value)) })
     }
 
@@ -96,7 +96,7 @@ fn commit(commit: &Commit, version: i16) -> Value {
 fn group(group: &GroupRecord, version: i16, opens_members: bool) -> Value {
     let opens_members = opens_members && group.protocol_type == "consumer";
     let shown = |bytes: &[u8], open: fn(Reader) -> Result<Value, Unreadable>| {
-        let opened = opens_members.then(|| open(Reader(bytes)).ok()).flatten();
+        let opened = opens_members.then(|| open(Reader::new(bytes)).ok()).flatten();
         opened.unwrap_or_else(|| json!(BASE64_STANDARD.encode(bytes)))
     };
     let members = group.members.iter().map(|member| {
@@ -144,7 +144,7 @@ fn assignment(mut fields: Reader) -> Result<Value, Unreadable> {
 }
 
 fn user_data(fields: &mut Reader) -> Result<Option<String>, Unreadable> {
-    let is_null = Reader(fields.0).i32()? < 0;
+    let is_null = fields.clone().i32()? < 0;
     let text = BASE64_STANDARD.encode(fields.bytes()?);
     Ok((!is_null).then_some(text))
 }
