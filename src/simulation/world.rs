@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use zurau_broker::replication::{Decision, Event};
 use zurau_wire::ids::{BrokerId, ProducerId, TopicName, TopicPartition};
+use zurau_wire::protocol::InterBrokerVersion;
 
 use super::broker::Broker;
 use super::checks::{Anomaly, History, Ledgers, Violation};
@@ -40,6 +41,7 @@ pub struct World {
     pub zookeeper: Zookeeper,
     pub hosts: BTreeMap<BrokerId, Host>,
     pub topics: Topics,
+    pub level: InterBrokerVersion,
     pub min_insync_replicas: usize,
     scratch_allows_unclean_election: bool,
     /// Runs the clients and the faults. It is never frozen or killed.
@@ -77,6 +79,7 @@ impl World {
             network: Network::new(),
             zookeeper: Zookeeper::default(),
             topics,
+            level: InterBrokerVersion::default(),
             min_insync_replicas: pick(&[1, 2]),
             scratch_allows_unclean_election: pick(&[false, true]),
             outside: Rc::default(),

@@ -4,9 +4,11 @@ use std::cell::{Ref, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
-use zurau_broker::controller::machine::Assignments;
+use uuid::Uuid;
+use zurau_broker::controller::machine::{Assignments, TopicIdentities, TopicIdentity};
 use zurau_wire::ids::{
-    BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, TopicName, TopicPartition, ZkVersion,
+    BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, TopicId, TopicName, TopicPartition,
+    ZkVersion,
 };
 use zurau_zk::{
     PartitionState, ReassignmentPlan, Registration, StateOutcome, StateWrite, StoredTopic,
@@ -60,6 +62,8 @@ pub struct Znodes {
     pub assignments: Assignments,
     /// When each topic was last created, which tells it from earlier ones of its name.
     pub births: BTreeMap<TopicName, Zxid>,
+    /// A topic has none until a controller whose level has topic ids has read it.
+    pub topic_ids: BTreeMap<TopicName, TopicId>,
     pub states: BTreeMap<TopicPartition, (Versioned<PartitionState>, Zxid)>,
     pub deletions: BTreeSet<TopicName>,
     pub plan: Option<Versioned<ReassignmentPlan>>,
@@ -161,6 +165,32 @@ impl Znodes {
         self.assignments.insert(topic.clone(), Versioned { value, version: ZkVersion(0) });
         let birth = self.touch(Subject::Topics);
         self.births.insert(topic.clone(), birth);
+        self.topic_ids.remove(topic);
+    }
+
+    pub fn lacks_topic_ids(&self) -> bool {
+        self.assignments.keys().any(|topic| !self.topic_ids.contains_key(topic))
+    }
+
+    /// Gives an id to each topic that lacks one. It is made of the zxid, so that a seed replays.
+    pub fn add_topic_ids(&mut self) {
+        for topic in Vec::from_iter(self.assignments.keys().cloned()) {
+            if !self.topic_ids.contains_key(&topic) {
+                let id = Uuid::from_u64_pair(1, self.touch(Subject::Topics).0.unsigned_abs());
+                self.assignments
+                    .entry(topic.clone())
+                    .and_modify(|it| it.version = it.version.next());
+                self.topic_ids.insert(topic, TopicId(id));
+            }
+        }
+    }
+
+    pub fn identities(&self) -> TopicIdentities {
+        let identity = |name: &TopicName| {
+            let StoredTopic { incarnation, id, .. } = self.topic(name)?;
+            Some((name.clone(), TopicIdentity { incarnation, id }))
+        };
+        self.assignments.keys().filter_map(identity).collect()
     }
 
     /// Writes under the version, and gives what the znode then holds.
@@ -197,7 +227,8 @@ impl Znodes {
     pub fn topic(&self, name: &TopicName) -> Option<StoredTopic> {
         let assignment = Some(self.assignments.get(name)?.clone());
         let incarnation = TopicIncarnation { zxid: self.births[name], ..Default::default() };
-        Some(StoredTopic { incarnation, created: incarnation.zxid, assignment })
+        let id = self.topic_ids.get(name).copied();
+        Some(StoredTopic { incarnation, created: incarnation.zxid, id, assignment })
     }
 
     pub fn announce_isr_change(&mut self, id: &TopicPartition) {

@@ -5,7 +5,7 @@ use std::ops::{Add, Sub};
 use zurau_zk::number_type;
 pub use zurau_zk::{
     Address, BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, LeaderEpoch,
-    SecurityProtocol, TopicIncarnation, TopicName, TopicPartition, ZkVersion,
+    SecurityProtocol, TopicId, TopicIncarnation, TopicName, TopicPartition, ZkVersion,
 };
 
 number_type! {

@@ -92,7 +92,7 @@ impl ZnodeCopy {
             }
             if cancelled.reassignments.len() > moves {
                 let path = paths::topic(&topic);
-                let data = keep_unknown_fields(self.data(&path), topics::encode(&assignment));
+                let data = keep_unknown_fields(self.data(&path), topics::encode(None, &assignment));
                 writes.insert(path, data);
             }
         }
@@ -142,14 +142,16 @@ mod tests {
     }
 
     #[test]
-    fn a_move_under_way_keeps_all_its_replicas() {
+    fn a_move_under_way_keeps_all_its_replicas_and_its_topic_id() {
         let moving = r#"{"partitions":{"0":[2,1]},"adding_replicas":{"0":[2]},
-                         "removing_replicas":{"0":[1]}}"#;
+                         "removing_replicas":{"0":[1]},"topic_id":"Uwii69y-SQacoU_vUzE1ow"}"#;
 
         let advance = copy(&[("/brokers/topics/orders", moving)]).advance(1, &HashMap::new());
 
         let advance = advance.unwrap();
-        let assignment = topics::decode("", &advance.writes["/brokers/topics/orders"]).unwrap();
+        let (id, assignment) =
+            topics::decode_with_id("", &advance.writes["/brokers/topics/orders"]).unwrap();
+        assert_eq!(id.unwrap().to_string(), "Uwii69y-SQacoU_vUzE1ow");
         assert_eq!(assignment[&0], vec![BrokerId(2), BrokerId(1)].into());
         assert_eq!(advance.cancelled.reassignments, ["orders-0".parse().unwrap()]);
         assert_eq!(written(&advance, STATE)["isr"], json!([2, 1]));

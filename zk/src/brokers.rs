@@ -23,6 +23,9 @@ pub struct Registration {
     pub epoch: BrokerEpoch,
 }
 
+/// From this version on a registration lists the features that the broker supports.
+const VERSION_WITH_FEATURES: u8 = 5;
+
 #[derive(Deserialize)]
 struct RegistrationJson {
     #[serde(default)]
@@ -33,25 +36,37 @@ struct RegistrationJson {
 
 impl Zookeeper {
     /// Registers a broker for as long as the session lasts. `None` if another session has its id.
+    /// `version` is that of the znode's JSON, which follows the level.
     pub async fn register(
         &self,
         broker: &BrokerInfo,
         http: Option<&Address>,
+        version: u8,
     ) -> Result<Option<BrokerEpoch>> {
         let session = if self.tied_to.is_some() { self.clone() } else { self.session().await? };
-        let epoch = session.unfenced().create_registration(broker, http).await?;
-        if let (Some(_), Some(number)) = (epoch, session.tied_to) {
+        let epoch = session.unfenced().create_registration(broker, http, version).await?;
+        if let (Some(epoch), Some(number)) = (epoch, session.tied_to) {
+            self.shared.broker_epoch.store(epoch.0, SeqCst);
             self.shared.registered_in.store(number, SeqCst);
         }
         Ok(epoch)
+    }
+
+    /// The epoch of this connection's latest registration, which may have ended since.
+    pub fn broker_epoch(&self) -> BrokerEpoch {
+        match self.shared.broker_epoch.load(SeqCst) {
+            0 => BrokerEpoch::NONE,
+            epoch => BrokerEpoch(epoch),
+        }
     }
 
     async fn create_registration(
         &self,
         broker: &BrokerInfo,
         http: Option<&Address>,
+        version: u8,
     ) -> Result<Option<BrokerEpoch>> {
-        let (path, data) = (paths::broker(broker.id), encode(broker, &timestamp()));
+        let (path, data) = (paths::broker(broker.id), encode(broker, &timestamp(), version));
         // The response to the set carries the czxid. Kafka does the same, so the znode has version
         // 1.
         let mut operations = vec![
@@ -105,7 +120,7 @@ pub(crate) fn timestamp() -> String {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().to_string()
 }
 
-fn encode(broker: &BrokerInfo, timestamp: &str) -> Vec<u8> {
+fn encode(broker: &BrokerInfo, timestamp: &str, version: u8) -> Vec<u8> {
     let endpoints = &broker.endpoints;
     let protocols: Map<String, Value> =
         endpoints.iter().map(|it| (it.listener.clone(), it.protocol.name().into())).collect();
@@ -116,13 +131,15 @@ fn encode(broker: &BrokerInfo, timestamp: &str) -> Vec<u8> {
         "endpoints": endpoints.iter().map(Endpoint::to_string).collect::<Vec<_>>(),
         "rack": broker.rack,
         "jmx_port": -1,
+        "features": {},
         "host": plaintext.map(|it| &it.address.host),
         "timestamp": timestamp,
         "port": plaintext.map_or(-1, |it| i32::from(it.address.port)),
-        "version": 4,
+        "version": version,
     });
-    if let (None, Some(fields)) = (&broker.rack, znode.as_object_mut()) {
-        fields.shift_remove("rack");
+    let absent = [("rack", broker.rack.is_none()), ("features", version < VERSION_WITH_FEATURES)];
+    if let Some(fields) = znode.as_object_mut() {
+        fields.retain(|name, _| !absent.contains(&(name.as_str(), true)));
     }
     to_json(&znode)
 }
@@ -188,9 +205,11 @@ mod tests {
         ];
         let broker = BrokerInfo { id: BrokerId(1), endpoints, rack: Some("机架".to_owned()) };
 
-        let data = encode(&broker, "7");
+        let data = encode(&broker, "7", 4);
 
-        assert!(data.ends_with(br#""host":"::1","timestamp":"7","port":9092,"version":4}"#));
+        assert!(data.ends_with(br#"-1,"host":"::1","timestamp":"7","port":9092,"version":4}"#));
+        let later = br#"-1,"features":{},"host":"::1","timestamp":"7","port":9092,"version":5}"#;
+        assert!(encode(&broker, "7", 5).ends_with(later));
         assert_eq!(decode("/", &data).unwrap(), (broker.endpoints, broker.rack));
     }
 }

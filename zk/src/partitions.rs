@@ -12,6 +12,8 @@ use crate::{
     Versioned, ZkVersion, Zookeeper, Zxid, paths,
 };
 
+const RECOVERING: i8 = 1;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionState {
     /// The epoch of the controller that last changed the partition.
@@ -19,6 +21,8 @@ pub struct PartitionState {
     pub leader: Option<BrokerId>,
     pub leader_epoch: LeaderEpoch,
     pub isr: Vec<BrokerId>,
+    /// The leader was elected from outside the ISR, and has not changed the ISR since (KIP-704).
+    pub is_recovering: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +50,9 @@ struct StateJson {
     version: i32,
     leader_epoch: LeaderEpoch,
     isr: Vec<BrokerId>,
+    /// Kafka leaves the field out for a leader that has recovered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    leader_recovery_state: Option<i8>,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
@@ -153,6 +160,7 @@ impl Zookeeper {
             version: 1,
             leader_epoch: state.leader_epoch,
             isr: state.isr.clone(),
+            leader_recovery_state: state.is_recovering.then_some(RECOVERING),
             unknown: Map::new(),
         });
         let path = paths::partition_state(partition);
@@ -164,16 +172,15 @@ impl Zookeeper {
     }
 
     fn decode_state(&self, path: &str, data: &[u8]) -> Result<PartitionState> {
-        let StateJson { controller_epoch, leader, version, leader_epoch, isr, unknown } =
-            parse_json(path, data)?;
-        let is_plain = unknown.is_empty() && version <= 1;
-        self.shared.unknown_state_fields.note(path, (!is_plain).then_some(data));
-        Ok(PartitionState {
-            controller_epoch,
-            leader: BrokerId::known(leader.0),
-            leader_epoch,
-            isr,
-        })
+        let mut znode: StateJson = parse_json(path, data)?;
+        // The field must not be among those that are kept, or a recovery could never end.
+        let is_recovering = znode.leader_recovery_state.take() == Some(RECOVERING);
+        let is_plain = znode.unknown.is_empty() && znode.version <= 1;
+        let kept = (!is_plain).then(|| to_json(&znode));
+        self.shared.unknown_state_fields.note(path, kept.as_deref());
+        let StateJson { controller_epoch, leader, leader_epoch, isr, .. } = znode;
+        let leader = BrokerId::known(leader.0);
+        Ok(PartitionState { controller_epoch, leader, leader_epoch, isr, is_recovering })
     }
 }
 

@@ -7,7 +7,7 @@
 //! to the old number fail.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
@@ -55,6 +55,8 @@ pub(crate) struct Shared {
     pub lacks_multi_read: AtomicBool,
     /// The number of the session in which the broker last registered, or 0.
     pub registered_in: AtomicU64,
+    /// The broker epoch of that registration, or 0.
+    pub broker_epoch: AtomicI64,
     pub history: History,
     pub announcements: Announcements,
     pub unknown_state_fields: UnknownStateFields,

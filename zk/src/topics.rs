@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::configs::encode_config;
 use crate::error::skip_malformed;
@@ -10,12 +11,15 @@ use crate::json::keep_unknown_fields;
 use crate::read::parse_json;
 use crate::write::{Operation, to_json};
 use crate::{
-    BrokerId, ConfigEntity, EntityConfig, Error, Result, TopicIncarnation, TopicName, Versioned,
-    ZkVersion, Zookeeper, Zxid, paths,
+    BrokerId, ConfigEntity, EntityConfig, Error, Result, TopicId, TopicIncarnation, TopicName,
+    Versioned, ZkVersion, Zookeeper, Zxid, paths,
 };
 
 /// The most replicas of one partition: more than anyone needs, and few enough for a linear search.
 pub const MAX_REPLICAS: usize = 1000;
+/// The versions of a topic's znode. Kafka reads either at every level.
+const VERSION_WITHOUT_ID: i32 = 2;
+pub(crate) const VERSION_WITH_ID: i32 = 3;
 
 /// Whether a partition can have this list as its replicas.
 pub fn are_replicas(brokers: &[BrokerId]) -> bool {
@@ -63,6 +67,8 @@ pub struct StoredTopic {
     /// The write that created its znode. A restored topic's incarnation is of another ZooKeeper, so
     /// only this can be compared with a broker epoch.
     pub created: Zxid,
+    /// `None` below level 2.8, and until the controller has given the topic one.
+    pub id: Option<TopicId>,
     /// `None` if the topic's znode is malformed.
     pub assignment: Option<Versioned<TopicAssignment>>,
 }
@@ -71,6 +77,9 @@ pub struct StoredTopic {
 struct TopicJson {
     #[serde(default)]
     version: i32,
+    /// What is no id counts as none, and does not make the assignment unreadable.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    topic_id: Value,
     partitions: BTreeMap<i32, Vec<BrokerId>>,
     #[serde(default)]
     adding_replicas: BTreeMap<i32, Vec<BrokerId>>,
@@ -108,16 +117,18 @@ impl Zookeeper {
         topics: &[TopicName],
     ) -> Result<BTreeMap<TopicName, StoredTopic>> {
         let read = self.get_each(topics, paths::topic, |path, data, stat| {
-            Ok((*stat, skip_malformed(decode(path, data)).map(|it| Versioned::at(stat, it))))
+            Ok((*stat, skip_malformed(decode_with_id(path, data))))
         });
         let (origin, found): (_, Vec<_>) = tokio::try_join!(self.cluster_origin(), read)?;
         let restored = found.iter().filter(|(_, (stat, _))| origin.has_restored(Zxid(stat.czxid)));
         let restored = Vec::from_iter(restored.map(|(topic, _)| topic.clone()));
         let mut restored = self.restored_incarnations(&restored).await?;
-        let stored = found.into_iter().map(|(topic, (stat, assignment))| {
+        let stored = found.into_iter().map(|(topic, (stat, decoded))| {
             let incarnation =
                 restored.remove(&topic).unwrap_or(TopicIncarnation::of(&stat, origin.time_ms));
-            (topic, StoredTopic { incarnation, created: Zxid(stat.czxid), assignment })
+            let id = decoded.as_ref().and_then(|(id, _)| *id);
+            let assignment = decoded.map(|(_, it)| Versioned::at(&stat, it));
+            (topic, StoredTopic { incarnation, created: Zxid(stat.czxid), id, assignment })
         });
         Ok(stored.collect())
     }
@@ -126,6 +137,7 @@ impl Zookeeper {
     pub async fn create_topic(
         &self,
         topic: &TopicName,
+        id: Option<TopicId>,
         assignment: &TopicAssignment,
         config: &EntityConfig,
     ) -> Result<bool> {
@@ -133,19 +145,20 @@ impl Zookeeper {
         loop {
             let leftover = self.get(&config_path).await?.map(|(_, stat)| ZkVersion(stat.version));
             let operations = [
-                Operation::create(&path, encode(assignment)),
+                Operation::create(&path, encode(id, assignment)),
                 Operation::replace(&config_path, encode_config(config), leftover),
             ];
             let Err(conflict) = self.transact(&operations).await? else { return Ok(true) };
             let (exists, after_retry) = (conflict.path == path, conflict.after_retry);
             conflict.fail_if_parent_missing()?;
             if exists {
-                return Ok(after_retry && self.holds(topic, assignment).await?);
+                return Ok(after_retry && self.holds(topic, id, assignment).await?);
             }
         }
     }
 
-    /// Replaces an assignment that was read at `version`. False if it has changed or gone since.
+    /// Replaces an assignment that was read at `version`, and keeps the topic's id. False if it has
+    /// changed or gone since.
     pub async fn set_assignment(
         &self,
         topic: &TopicName,
@@ -153,16 +166,27 @@ impl Zookeeper {
         version: ZkVersion,
     ) -> Result<bool> {
         let path = paths::topic(topic);
-        let Some((stored, _)) = self.get(&path).await? else { return Ok(false) };
-        let data = keep_unknown_fields(&stored, encode(assignment));
+        // The fields to keep must come from the very version that is replaced.
+        let stored = self.get(&path).await?.filter(|(_, stat)| stat.version == version.0);
+        let Some((stored, _)) = stored else { return Ok(false) };
+        let data = keep_unknown_fields(&stored, encode(None, assignment));
         match self.transact(&[Operation::set(path, data, Some(version))]).await? {
             Ok(_) => Ok(true),
-            Err(conflict) => Ok(conflict.after_retry && self.holds(topic, assignment).await?),
+            Err(conflict) => Ok(conflict.after_retry && self.holds(topic, None, assignment).await?),
         }
     }
 
-    async fn holds(&self, topic: &TopicName, assignment: &TopicAssignment) -> Result<bool> {
-        Ok(self.assignment(topic).await?.is_some_and(|stored| stored.value == *assignment))
+    /// Whether the topic has this assignment, and the id if one is given.
+    async fn holds(
+        &self,
+        topic: &TopicName,
+        id: Option<TopicId>,
+        assignment: &TopicAssignment,
+    ) -> Result<bool> {
+        let path = paths::topic(topic);
+        let Some((data, _)) = self.get(&path).await? else { return Ok(false) };
+        let (stored_id, stored) = decode_with_id(&path, &data)?;
+        Ok(stored == *assignment && (id.is_none() || id == stored_id))
     }
 
     /// The topics that are marked for deletion, sorted.
@@ -232,13 +256,14 @@ fn count_removal() -> Operation {
     Operation::set(paths::TOPICS, Vec::new(), None)
 }
 
-pub(crate) fn encode(assignment: &TopicAssignment) -> Vec<u8> {
+pub(crate) fn encode(id: Option<TopicId>, assignment: &TopicAssignment) -> Vec<u8> {
     let column = |pick: fn(&ReplicaAssignment) -> &Vec<BrokerId>| {
         let rows = assignment.iter().map(|(&partition, row)| (partition, pick(row).clone()));
         rows.filter(|(_, brokers)| !brokers.is_empty()).collect()
     };
     to_json(&TopicJson {
-        version: 2,
+        version: if id.is_some() { VERSION_WITH_ID } else { VERSION_WITHOUT_ID },
+        topic_id: id.map(|id| id.to_string()).into(),
         partitions: column(|row| &row.replicas),
         adding_replicas: column(|row| &row.adding),
         removing_replicas: column(|row| &row.removing),
@@ -246,7 +271,15 @@ pub(crate) fn encode(assignment: &TopicAssignment) -> Vec<u8> {
 }
 
 pub(crate) fn decode(path: &str, data: &[u8]) -> Result<TopicAssignment> {
+    Ok(decode_with_id(path, data)?.1)
+}
+
+pub(crate) fn decode_with_id(
+    path: &str,
+    data: &[u8],
+) -> Result<(Option<TopicId>, TopicAssignment)> {
     let mut znode: TopicJson = parse_json(path, data)?;
+    let id = znode.topic_id.as_str().and_then(|text| text.parse().ok());
     let rows = znode.partitions.into_iter().map(|(partition, replicas)| {
         let adding = znode.adding_replicas.remove(&partition).unwrap_or_default();
         let removing = znode.removing_replicas.remove(&partition).unwrap_or_default();
@@ -258,7 +291,7 @@ pub(crate) fn decode(path: &str, data: &[u8]) -> Result<TopicAssignment> {
         }
         Ok((partition, row))
     });
-    rows.collect()
+    Ok((id, rows.collect::<Result<_>>()?))
 }
 
 #[cfg(test)]

@@ -64,6 +64,10 @@ impl Operation {
         Self::new(path, Vec::new(), Action::Delete(version))
     }
 
+    pub fn fits_a_request(&self) -> bool {
+        size([self]) <= MAX_REQUEST_BYTES
+    }
+
     pub fn with_access(self, access: &[AccessEntry]) -> Self {
         Self { access: access.iter().map(AccessEntry::to_acl).collect(), ..self }
     }

@@ -1,19 +1,21 @@
 //! The controller's connection to one broker, like Kafka's `ControllerChannelManager`. Requests are
 //! sent in order, one at a time, and each is retried until the broker answers.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kafka_protocol::messages::{LeaderAndIsrRequest, LeaderAndIsrResponse, StopReplicaRequest};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use zurau_client::{ClientError, Connection, ConnectionOptions};
 use zurau_wire::config::{Settings, keys};
-use zurau_wire::ids::{Address, BrokerId, BrokerInfo, TopicName, TopicPartition};
+use zurau_wire::ids::{Address, BrokerId, BrokerInfo, TopicId, TopicName, TopicPartition};
 use zurau_wire::protocol::{ErrorCode, Request, outcome};
 use zurau_wire::security::Dialer;
 use zurau_wire::trace::{self, Cause};
 
-use super::machine::{Event, Message};
+use super::machine::{Event, LeaderAndIsrEntry, Message, StoppedReplica};
 use super::requests::{ControlHeader, inter_broker_version};
 use super::tagged_fields;
 use crate::replication::LeaderAndIsrOutcome;
@@ -133,23 +135,23 @@ impl RequestSender {
             }
             Message::LeaderAndIsr { entries, leaders } => {
                 let listener = self.settings.inter_broker_listener();
-                let answer = self.call(&header.leader_and_isr(entries, leaders, &listener)).await;
-                let outcomes = answer.partition_errors.iter().filter_map(|it| {
-                    let report = tagged_fields::report(&it.unknown_tagged_fields);
-                    let outcome = LeaderAndIsrOutcome { outcome: outcome(it.error_code), report };
-                    Some((partition(&it.topic_name, it.partition_index)?, outcome))
-                });
+                let version = inter_broker_version::<LeaderAndIsrRequest>(&self.settings);
+                let request = header.leader_and_isr(version, entries, leaders, &listener);
+                let answer = self.call(&request).await;
+                let outcomes = leader_and_isr_outcomes(entries, &answer);
                 let events = Event::answering(broker, header.broker_epoch, entries, outcomes);
                 events.into_iter().for_each(|event| self.report(event));
                 outcome(answer.error_code)
             }
             Message::StopReplica { partitions, delete, batch_id } => {
-                let answer = self.call(&header.stop_replica(partitions, *delete)).await;
-                outcome(answer.error_code)?;
+                let (mut deleted, fenced) = self.stop_replicas(partitions, *delete).await?;
                 if *delete {
-                    let deleted = (answer.partition_errors.iter().filter(|it| it.error_code == 0))
-                        .filter_map(|it| partition(&it.topic_name, it.partition_index));
-                    let deleted: Vec<_> = deleted.collect();
+                    // No later epoch can have overtaken the request on this channel. Earlier
+                    // releases of Kafka also refuse the epoch that they have, so those logs are
+                    // asked for again without one.
+                    if !fenced.is_empty() {
+                        deleted.extend(self.stop_replicas(&fenced, true).await?.0);
+                    }
                     if deleted.len() < partitions.len() {
                         tracing::warn!(
                             "Broker {broker} could not delete {} replicas; it is asked again when \
@@ -163,6 +165,23 @@ impl RequestSender {
                 Ok(())
             }
         }
+    }
+
+    /// Gives the replicas that were stopped, and those whose leader epoch was refused, without it.
+    async fn stop_replicas(
+        &mut self,
+        partitions: &[StoppedReplica],
+        delete: bool,
+    ) -> Result<(Vec<TopicPartition>, Vec<StoppedReplica>), ErrorCode> {
+        let version = inter_broker_version::<StopReplicaRequest>(&self.settings);
+        let answer = self.call(&self.header.stop_replica(version, partitions, delete)).await;
+        outcome(answer.error_code)?;
+        let with = |code: i16| {
+            let errors = answer.partition_errors.iter().filter(move |it| it.error_code == code);
+            errors.filter_map(|it| partition(&it.topic_name, it.partition_index))
+        };
+        let fenced = with(ErrorCode::FencedLeaderEpoch.code()).map(|id| (id, None));
+        Ok((with(0).collect(), fenced.collect()))
     }
 
     fn report(&self, event: Event) {
@@ -205,6 +224,25 @@ impl RequestSender {
         self.connection = Some(connection);
         Ok(answer)
     }
+}
+
+/// A response names its topics, or in later versions gives their ids. It has only one of the lists.
+fn leader_and_isr_outcomes(
+    entries: &[LeaderAndIsrEntry],
+    answer: &LeaderAndIsrResponse,
+) -> impl Iterator<Item = (TopicPartition, LeaderAndIsrOutcome)> {
+    let names: HashMap<_, _> =
+        entries.iter().map(|it| (TopicId::or_nil(it.topic_id), &it.partition.topic)).collect();
+    let by_name = (answer.partition_errors.iter())
+        .filter_map(|it| Some((partition(&it.topic_name, it.partition_index)?, it)));
+    let by_id = answer.topics.iter().filter_map(move |it| Some((*names.get(&it.topic_id)?, it)));
+    let by_id = by_id.flat_map(|(name, topic)| {
+        topic.partition_errors.iter().map(|it| (name.partition(it.partition_index), it))
+    });
+    by_name.chain(by_id).map(|(id, it)| {
+        let report = tagged_fields::report(&it.unknown_tagged_fields);
+        (id, LeaderAndIsrOutcome { outcome: outcome(it.error_code), report })
+    })
 }
 
 fn partition(topic: &str, partition: i32) -> Option<TopicPartition> {

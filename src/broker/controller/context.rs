@@ -1,5 +1,6 @@
 //! What the controller thread shares with the broker's request handlers.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 
@@ -11,7 +12,7 @@ use zurau_wire::ids::{Address, BrokerEpoch, BrokerId, BrokerInfo, TopicPartition
 use zurau_wire::security::Peers;
 use zurau_zk::{ReplicaAssignment, Zookeeper};
 
-use super::machine::{Election, Refusal};
+use super::machine::{Election, IsrOutcome, IsrProposal, Refusal};
 use crate::replication::ReplicaManager;
 
 pub struct Shared {
@@ -39,6 +40,17 @@ pub enum Command {
     Elect(Election, Vec<TopicPartition>, oneshot::Sender<Outcomes>),
     Reassign(Vec<(TopicPartition, Option<Vec<BrokerId>>)>, oneshot::Sender<Outcomes>),
     ListReassignments(oneshot::Sender<Vec<(TopicPartition, ReplicaAssignment)>>),
+    AlterPartitions(
+        BrokerId,
+        BrokerEpoch,
+        Vec<IsrProposal>,
+        oneshot::Sender<Result<Vec<IsrOutcome>, Refusal>>,
+    ),
+    AllocateProducerIds(
+        BrokerId,
+        BrokerEpoch,
+        oneshot::Sender<Result<RangeInclusive<i64>, Refusal>>,
+    ),
     /// The reply is a future that completes when the brokers have received every request queued so
     /// far.
     Drain(oneshot::Sender<BoxFuture<'static, ()>>),

@@ -13,6 +13,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use zurau_wire::config::keys;
 use zurau_wire::decision::record;
 use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicPartition};
+use zurau_wire::protocol::InterBrokerVersion;
 use zurau_wire::trace;
 use zurau_zk::{Subject, Zookeeper};
 
@@ -57,7 +58,9 @@ pub async fn run_controller(
     *shared.commands.lock() = Some(command_queue);
     let mut settings_changes = shared.settings.watch();
     let settings = shared.settings.current();
+    let level = InterBrokerVersion::of(&settings);
     let policy = Policy {
+        level,
         delete_topic_enable: settings.get(keys::DELETE_TOPIC_ENABLE),
         leader_imbalance_per_broker_percentage: settings
             .get(keys::LEADER_IMBALANCE_PER_BROKER_PERCENTAGE),
@@ -68,9 +71,9 @@ pub async fn run_controller(
     let mut rebalance = interval_at(Instant::now() + period, period);
     rebalance.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
-    let mut store = Store::new(fenced);
+    let mut store = Store::new(fenced, level);
     let controller = Controller::from_snapshot(epoch, policy, store.snapshot().await?);
-    // This queue needs no bound of its own, because each delivered request yields at most two
+    // This queue needs no bound of its own, because each delivered request yields at most three
     // events.
     let (events, mut answers) = mpsc::unbounded_channel();
     let mut driver =
@@ -82,6 +85,8 @@ pub async fn run_controller(
     {
         driver.read_subject(subject).await?;
     }
+    let zookeeper = &driver.store.zookeeper;
+    zookeeper.set_feature_versioning(level.has_features(), level.feature_znode_version()).await?;
     loop {
         trace::set_cause(None);
         tokio::select! {
@@ -182,12 +187,13 @@ impl ControllerDriver<'_> {
     }
 
     async fn read_topics(&mut self) -> Result<(), ResignReason> {
-        let Topics { all, changed, replaced } = self.store.topics().await?;
+        let Topics { all, changed, identities, replaced } = self.store.topics().await?;
         if !replaced.is_empty() {
             let all = all.iter().filter(|topic| !replaced.contains(topic)).cloned().collect();
-            self.handle(Event::TopicsListed { all, changed: Default::default() }).await?;
+            let (changed, identities) = Default::default();
+            self.handle(Event::TopicsListed { all, changed, identities }).await?;
         }
-        self.handle(Event::TopicsListed { all, changed }).await
+        self.handle(Event::TopicsListed { all, changed, identities }).await
     }
 
     async fn check_still_controller(&self) -> Result<(), ResignReason> {
@@ -224,6 +230,18 @@ impl ControllerDriver<'_> {
             Command::Reassign(moves, reply_to) => reply(reply_to, self.reassign(moves).await?),
             Command::ListReassignments(reply_to) => {
                 reply(reply_to, self.controller.reassignments())
+            }
+            Command::AlterPartitions(leader, epoch, proposals, reply_to) => {
+                let accepted = self.controller.alter_partitions(leader, epoch, proposals);
+                self.run_until_idle().await?;
+                reply(reply_to, accepted.map(|()| self.controller.take_isr_outcomes()));
+            }
+            Command::AllocateProducerIds(broker, epoch, reply_to) => {
+                let block = match self.controller.check_broker_epoch(broker, epoch) {
+                    Ok(()) => self.store.take_producer_ids(broker).await?.ok_or(Refusal::NotStored),
+                    Err(refusal) => Err(refusal),
+                };
+                reply(reply_to, block);
             }
             Command::Drain(reply_to) => {
                 let drained = join_all(self.channels.values().map(Channel::drained));

@@ -14,6 +14,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use zurau_wire::decision::record;
 use zurau_wire::ids::{BrokerEpoch, BrokerId};
+use zurau_wire::protocol::InterBrokerVersion;
 use zurau_zk::{Claim, Error, Subject, Zookeeper};
 
 use super::context::Shared;
@@ -117,9 +118,11 @@ async fn run_session(shared: &Shared, session: &Zookeeper) -> Result<Infallible,
 /// Registers the broker unless this session has done so. Waits while another session holds the id.
 async fn register(shared: &Shared, session: &Zookeeper) -> Result<(), Error> {
     let broker = shared.broker.id;
+    let version = InterBrokerVersion::of(&shared.settings.current()).broker_znode_version();
     loop {
         let watch = session.watch(&Subject::Registration(broker)).await?;
-        if let Some(epoch) = session.register(&shared.broker, shared.http.as_ref()).await? {
+        if let Some(epoch) = session.register(&shared.broker, shared.http.as_ref(), version).await?
+        {
             if shared.broker_epoch.swap(epoch.0, Relaxed) != epoch.0 {
                 record(&Decision::Registered { broker, epoch });
             }

@@ -6,9 +6,11 @@
 //! - `driver.rs` runs on the winner. It feeds events to `machine/`, which makes every decision, and
 //!   does the I/O: ZooKeeper through `store.rs`, and requests to brokers through `channel.rs`.
 //! - `controlled_shutdown.rs` asks the controller to move leaders off this broker before it stops.
+//! - `client.rs` carries this broker's other requests to the controller.
 //! - `topics.rs` and `placement.rs` create topics and assign their replicas, for tools too.
 
 mod channel;
+mod client;
 mod context;
 mod controlled_shutdown;
 mod decision;
@@ -21,6 +23,7 @@ mod store;
 pub(crate) mod tagged_fields;
 pub mod topics;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
@@ -33,9 +36,11 @@ use zurau_wire::ids::{Address, BrokerEpoch, BrokerId, BrokerInfo, TopicPartition
 use zurau_wire::security::Peers;
 use zurau_zk::{ReplicaAssignment, Zookeeper};
 
+pub use self::client::{ControllerClient, ControllerUnreachable};
 pub use self::context::Outcomes;
 use self::context::{Command, Shared};
 pub use self::machine::{Election, Refusal};
+use self::machine::{IsrOutcome, IsrProposal};
 pub use self::membership::StartError;
 use crate::replication::ReplicaManager;
 
@@ -173,6 +178,26 @@ impl Handle {
 
     pub async fn reassignments(&self) -> Result<Vec<(TopicPartition, ReplicaAssignment)>, Refusal> {
         self.ask(Command::ListReassignments).await
+    }
+
+    /// Stores a leader's ISR changes, and gives an outcome for each. The answer does not wait for
+    /// other brokers to hear of them, because the leader's high watermark may be waiting for it.
+    pub async fn alter_partitions(
+        &self,
+        leader: BrokerId,
+        epoch: BrokerEpoch,
+        proposals: Vec<IsrProposal>,
+    ) -> Result<Vec<IsrOutcome>, Refusal> {
+        self.ask(|reply| Command::AlterPartitions(leader, epoch, proposals, reply)).await?
+    }
+
+    /// Takes the next block of producer ids for a broker.
+    pub async fn allocate_producer_ids(
+        &self,
+        broker: BrokerId,
+        epoch: BrokerEpoch,
+    ) -> Result<RangeInclusive<i64>, Refusal> {
+        self.ask(|reply| Command::AllocateProducerIds(broker, epoch, reply)).await?
     }
 
     /// Waits briefly for the brokers to hear of all that has been decided, and for the controller

@@ -1,6 +1,7 @@
 //! The controller's side of ZooKeeper: its watches, and its reads and fenced writes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
+use std::ops::RangeInclusive;
 
 use futures_util::future::{LocalBoxFuture, try_join_all};
 use futures_util::stream::FuturesUnordered;
@@ -8,22 +9,24 @@ use futures_util::{FutureExt, StreamExt};
 use itertools::Itertools;
 use zurau_wire::config::{Properties, Settings, TopicConfig};
 use zurau_wire::decision::record;
-use zurau_wire::ids::{TopicIncarnation, TopicName, TopicPartition};
+use zurau_wire::ids::{BrokerId, TopicId, TopicName, TopicPartition};
+use zurau_wire::protocol::InterBrokerVersion;
 use zurau_zk::{
-    ConfigEntity, Error, ReassignmentPlan, Registration, Result, Subject, TopicAssignment,
-    Versioned, Zookeeper,
+    ConfigEntity, Error, ReassignmentPlan, Registration, Result, StoredTopic, Subject,
+    TopicAssignment, Versioned, Zookeeper,
 };
 
 use super::decision::Decision;
-use super::machine::{Answer, Assignments, Request, Snapshot};
+use super::machine::{Answer, Assignments, Request, Snapshot, TopicIdentities, TopicIdentity};
 
 pub struct Store {
     /// This handle works in one session only, and its writes fail once a newer controller is
     /// elected.
     pub zookeeper: Zookeeper,
-    /// The incarnation of each topic as last read. A write to the assignment checks it, and so
-    /// cannot reach a new topic of the same name.
-    incarnations: HashMap<TopicName, TopicIncarnation>,
+    level: InterBrokerVersion,
+    /// The identity of each topic as last read. A write to the topic's znode checks its
+    /// incarnation, and so cannot reach a new topic of the same name.
+    identities: TopicIdentities,
     watched: HashSet<Subject>,
     watches: FuturesUnordered<LocalBoxFuture<'static, Subject>>,
 }
@@ -33,14 +36,15 @@ pub struct Topics {
     pub all: Vec<TopicName>,
     /// The assignments that are new or have changed since they were last read.
     pub changed: Assignments,
+    pub identities: TopicIdentities,
     /// The topics whose znodes were removed by hand and created again since the last read.
     pub replaced: Vec<TopicName>,
 }
 
 impl Store {
-    pub fn new(zookeeper: Zookeeper) -> Self {
-        let (incarnations, watched, watches) = Default::default();
-        Self { zookeeper, incarnations, watched, watches }
+    pub fn new(zookeeper: Zookeeper, level: InterBrokerVersion) -> Self {
+        let (identities, watched, watches) = Default::default();
+        Self { zookeeper, level, identities, watched, watches }
     }
 
     /// Watches those of the subjects that are not being watched, and says whether there were any.
@@ -85,7 +89,7 @@ impl Store {
             zookeeper.take_isr_changes(),
             zookeeper.take_log_dir_failures(),
         )?;
-        let assignments = topics.changed;
+        let (assignments, identities) = (topics.changed, topics.identities);
         let partitions = assignments.iter().flat_map(|(topic, assignment)| {
             assignment.value.keys().map(|&partition| topic.partition(partition))
         });
@@ -94,7 +98,7 @@ impl Store {
             zookeeper.dated_partition_states(&partitions),
             zookeeper.all_orphans(),
         )?;
-        let snapshot = Snapshot { brokers, assignments, states, deletions, orphans };
+        let snapshot = Snapshot { brokers, assignments, identities, states, deletions, orphans };
         let brokers = snapshot.brokers.iter().map(|it| it.info.id);
         crate::trace::znodes::cluster_read(brokers, snapshot.states.len());
         Ok(snapshot)
@@ -115,21 +119,61 @@ impl Store {
             |topic: &TopicName| !self.watched.contains(&Subject::Assignment(topic.clone()));
         let stale = all.iter().filter(|topic| unwatched(topic)).cloned().collect_vec();
         self.watch(stale.iter().cloned().map(Subject::Assignment)).await?;
-        let known = self.incarnations.len();
-        self.incarnations.retain(|topic, _| all.binary_search(topic).is_ok());
-        let has_vanished = self.incarnations.len() < known;
-        let (mut changed, mut replaced) = (Assignments::new(), Vec::new());
-        for (topic, stored) in self.zookeeper.stored_topics(&stale).await? {
-            let earlier = self.incarnations.insert(topic.clone(), stored.incarnation);
-            if earlier.is_some_and(|earlier| earlier.differs_from(stored.incarnation)) {
+        let known = self.identities.len();
+        self.identities.retain(|topic, _| all.binary_search(topic).is_ok());
+        let has_vanished = self.identities.len() < known;
+        let (mut changed, mut identities, mut replaced) =
+            (Assignments::new(), TopicIdentities::new(), Vec::new());
+        for (topic, stored) in self.topics_with_ids(&stale).await? {
+            // A znode that is malformed for a while does not make the controller forget the id.
+            let id = stored.id.or(self.known_id(&topic, &stored));
+            let identity = TopicIdentity { incarnation: stored.incarnation, id };
+            let earlier = self.identities.insert(topic.clone(), identity);
+            if earlier.is_some_and(|it| it.incarnation.differs_from(stored.incarnation)) {
                 replaced.push(topic.clone());
             }
+            identities.insert(topic.clone(), identity);
             changed.extend(stored.assignment.map(|assignment| (topic, assignment)));
         }
         if has_vanished || !replaced.is_empty() {
             self.zookeeper.note_topic_removal().await?;
         }
-        Ok(Topics { all, changed, replaced })
+        Ok(Topics { all, changed, identities, replaced })
+    }
+
+    /// Reads topics, and if the level has ids, first stores one for each topic that lacks it. A tool
+    /// from before that level drops the id when it rewrites the znode; the same id is then put
+    /// back, because the logs have it.
+    async fn topics_with_ids(
+        &self,
+        topics: &[TopicName],
+    ) -> Result<BTreeMap<TopicName, StoredTopic>> {
+        loop {
+            let stored = self.zookeeper.stored_topics(topics).await?;
+            let lacking =
+                stored.iter().filter(|(_, it)| it.id.is_none() && it.assignment.is_some());
+            let (ids, incarnations): (BTreeMap<_, _>, Vec<_>) = lacking
+                .filter(|_| self.level.has_topic_ids())
+                .map(|(topic, it)| {
+                    let id = self.known_id(topic, it).unwrap_or_else(TopicId::random);
+                    ((topic.clone(), id), (topic.clone(), it.incarnation))
+                })
+                .unzip();
+            if ids.is_empty() {
+                return Ok(stored);
+            }
+            match self.zookeeper.for_topics(incarnations).add_topic_ids(&ids).await {
+                Ok(false) | Err(Error::TopicDeleted(_)) => {}
+                Err(error) => return Err(error),
+                // What is read next is used as it is. A topic that has lost its id again, or has
+                // been replaced, has fired its watch.
+                Ok(true) => return self.zookeeper.stored_topics(topics).await,
+            }
+        }
+    }
+
+    fn known_id(&self, topic: &TopicName, stored: &StoredTopic) -> Option<TopicId> {
+        self.identities.get(topic).filter(|it| !it.incarnation.differs_from(stored.incarnation))?.id
     }
 
     /// A plan that cannot be read is removed, or no tool could ever submit another.
@@ -151,6 +195,17 @@ impl Store {
                 Ok(Some(Vec::new()))
             }
             partitions => partitions,
+        }
+    }
+
+    /// `None` if the znode of the blocks is malformed.
+    pub async fn take_producer_ids(&self, broker: BrokerId) -> Result<Option<RangeInclusive<i64>>> {
+        match self.zookeeper.take_producer_ids(broker).await {
+            Err(error @ Error::Malformed { .. }) => {
+                skip(&format!("a block of producer ids for broker {broker}"), &error);
+                Ok(None)
+            }
+            block => block.map(Some),
         }
     }
 
@@ -183,7 +238,7 @@ impl Store {
                 Ok(Answer::UncleanSettings(topics.into_iter().zip(enabled).collect()))
             }
             Request::RemoveTopics(topics) => {
-                topics.iter().for_each(|topic| _ = self.incarnations.remove(topic));
+                topics.iter().for_each(|topic| _ = self.identities.remove(topic));
                 zookeeper.remove_topics(&topics).await.map(|()| Answer::Done)
             }
             Request::UnmarkForDeletion(topics) => {
@@ -204,8 +259,8 @@ impl Store {
         topic: &TopicName,
         Versioned { value, version }: Versioned<TopicAssignment>,
     ) -> Result<Option<Versioned<TopicAssignment>>> {
-        let Some(&incarnation) = self.incarnations.get(topic) else { return Ok(None) };
-        let fenced = self.zookeeper.for_topics(vec![(topic.clone(), incarnation)]);
+        let Some(identity) = self.identities.get(topic) else { return Ok(None) };
+        let fenced = self.zookeeper.for_topics(vec![(topic.clone(), identity.incarnation)]);
         let stored = match fenced.set_assignment(topic, &value, version).await {
             Ok(true) => Ok(Some(Versioned { value, version: version.next() })),
             Ok(false) => self.zookeeper.assignment(topic).await,

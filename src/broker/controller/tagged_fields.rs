@@ -1,9 +1,11 @@
 //! What zurau adds to each partition of LeaderAndIsr and of its response, for replicas that may
-//! have lost records. A Java broker skips tagged fields that it does not know.
+//! have lost records, and to each topic of AlterPartition. A Java broker skips tagged fields that it
+//! does not know.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use zurau_wire::ids::TopicIncarnation;
 
 use crate::replication::LogReport;
 
@@ -27,4 +29,14 @@ pub fn with_report(report: Option<LogReport>) -> TaggedFields {
 
 pub fn report(response: &TaggedFields) -> Option<LogReport> {
     serde_json::from_slice(response.get(&TAG)?).ok()
+}
+
+/// Keeps a late ISR change from a later topic of the same name where the request has no topic id.
+pub fn with_incarnation(incarnation: TopicIncarnation) -> TaggedFields {
+    let json = serde_json::to_vec(&incarnation).expect("it holds only numbers");
+    TaggedFields::from([(TAG, json.into())])
+}
+
+pub fn incarnation(topic: &TaggedFields) -> Option<TopicIncarnation> {
+    serde_json::from_slice(topic.get(&TAG)?).ok()
 }

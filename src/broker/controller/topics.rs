@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use zurau_wire::config::{ConfigError, Properties, TopicConfig};
-use zurau_wire::ids::{BrokerId, BrokerInfo, TopicName};
+use zurau_wire::ids::{BrokerId, BrokerInfo, TopicId, TopicName};
 use zurau_zk::{
     InvalidTopicName, MAX_REPLICAS, TopicAssignment, Versioned, Zookeeper, are_replicas,
 };
@@ -60,12 +60,19 @@ pub enum Layout {
     Given(Vec<(i32, Vec<BrokerId>)>),
 }
 
+#[derive(Debug)]
+pub struct NewTopic {
+    pub id: Option<TopicId>,
+    pub assignment: TopicAssignment,
+}
+
 /// Serves one request or command, which may name many topics.
 pub struct TopicEditor<'a> {
     zookeeper: &'a Zookeeper,
     brokers: Vec<BrokerInfo>,
     racks: Racks,
     validate_only: bool,
+    has_topic_ids: bool,
     partitions_left: usize,
     /// Every topic by its name in metrics, where `.` and `_` look alike. Read when first needed.
     by_metric_name: Option<HashMap<String, TopicName>>,
@@ -79,6 +86,7 @@ impl<'a> TopicEditor<'a> {
             brokers,
             racks,
             validate_only: false,
+            has_topic_ids: false,
             partitions_left: MAX_PARTITIONS_PER_REQUEST,
             by_metric_name: None,
         })
@@ -89,12 +97,17 @@ impl<'a> TopicEditor<'a> {
         Self { validate_only, ..self }
     }
 
+    /// Gives each new topic its id at once. Otherwise the controller does, if its level has ids.
+    pub fn with_topic_ids(self, has_topic_ids: bool) -> Self {
+        Self { has_topic_ids, ..self }
+    }
+
     pub async fn create(
         &mut self,
         topic: &TopicName,
         layout: Layout,
         config: &Properties,
-    ) -> Result<TopicAssignment, TopicError> {
+    ) -> Result<NewTopic, TopicError> {
         if self.zookeeper.assignment(topic).await?.is_some() {
             return Err(TopicError::Exists(topic.clone()));
         }
@@ -119,14 +132,17 @@ impl<'a> TopicEditor<'a> {
                 checked(rows, replication_factor)?
             }
         };
-        if !self.validate_only && !self.zookeeper.create_topic(topic, &assignment, config).await? {
+        let id = (self.has_topic_ids && !self.validate_only).then(TopicId::random);
+        if !self.validate_only
+            && !self.zookeeper.create_topic(topic, id, &assignment, config).await?
+        {
             return Err(TopicError::Exists(topic.clone()));
         }
         self.partitions_left -= assignment.len();
         if let Some(names) = &mut self.by_metric_name {
             names.insert(metric_name(topic), topic.clone());
         }
-        Ok(assignment)
+        Ok(NewTopic { id, assignment })
     }
 
     /// Grows a topic to `total` partitions. `given` holds the replicas of the new ones only.

@@ -8,7 +8,8 @@ use std::rc::Rc;
 use itertools::Itertools;
 use tokio::sync::{mpsc, oneshot};
 use zurau_broker::controller::machine::{
-    Answer, Controller, Effect, Event, Message, Policy, Request, Snapshot,
+    Answer, Assignments, Controller, Effect, Event, IsrOutcome, IsrProposal, Message, Policy,
+    Request, Snapshot, TopicIdentities,
 };
 use zurau_broker::replication::{
     LeaderAndIsr, LeaderAndIsrOutcome, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata,
@@ -24,9 +25,6 @@ use crate::network::{Node, Straggling};
 use crate::scheduler::{Task, instant, shuffle, sleep};
 use crate::zookeeper::{Subject, Znodes};
 
-const POLICY: Policy =
-    Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };
-
 pub type Command = Box<dyn FnOnce(&mut Controller)>;
 
 impl Broker {
@@ -39,6 +37,23 @@ impl Broker {
         let command: Command = Box::new(|controller| drop(sender.send(command(controller))));
         drop(self.commands.borrow().as_ref().ok_or(ErrorCode::NotController)?.send(command));
         answer.await.map_err(|_| ErrorCode::NotController)
+    }
+
+    /// Serves an AlterPartition.
+    pub async fn alter_partitions(
+        &self,
+        leader: BrokerId,
+        epoch: BrokerEpoch,
+        proposals: Vec<IsrProposal>,
+    ) -> Result<Vec<IsrOutcome>, ErrorCode> {
+        // The two commands are queued at once, so no other comes between them.
+        let (accepted, outcomes) = tokio::join!(
+            biased;
+            self.command(move |it| it.alter_partitions(leader, epoch, proposals)),
+            self.command(Controller::take_isr_outcomes),
+        );
+        accepted?.map_err(|_| ErrorCode::StaleBrokerEpoch)?;
+        outcomes
     }
 
     pub fn is_controller(&self) -> bool {
@@ -68,7 +83,12 @@ pub(super) async fn run_controller(
     let (commands, mut command_queue) = mpsc::unbounded_channel();
     broker.commands.replace(Some(commands.clone()));
     let store = Store { broker, epoch, watched: broker.world.zookeeper.read().changed };
-    let controller = Controller::from_snapshot(epoch, POLICY, store.snapshot().await?);
+    let policy = Policy {
+        level: broker.world.level,
+        delete_topic_enable: true,
+        leader_imbalance_per_broker_percentage: 10,
+    };
+    let controller = Controller::from_snapshot(epoch, policy, store.snapshot().await?);
     let mut driver = ControllerDriver { store, controller, channels: BTreeMap::new(), commands };
     driver.run_until_idle().await?;
     for subject in [Subject::Controller, Subject::Brokers, Subject::Plan] {
@@ -123,9 +143,9 @@ impl ControllerDriver<'_> {
     }
 
     async fn read_topics(&mut self) -> Result<(), Ending> {
-        let changed = self.store.broker.in_session(|it| it.assignments.clone()).await?;
+        let (changed, identities) = self.store.topics().await?;
         let all = changed.keys().cloned().collect();
-        self.controller.handle(Event::TopicsListed { all, changed });
+        self.controller.handle(Event::TopicsListed { all, changed, identities });
         self.run_until_idle().await
     }
 
@@ -186,11 +206,11 @@ async fn deliver(
         let events = match &*message {
             Message::LeaderAndIsr { entries, .. } => {
                 let outcomes = entries.iter().map(|it| it.partition.clone()).zip(outcomes);
-                Vec::from(Event::answering(id, to.epoch, entries, outcomes))
+                Event::answering(id, to.epoch, entries, outcomes)
             }
             &Message::StopReplica { delete: true, batch_id, ref partitions } => {
                 let deleted = partitions.iter().zip(outcomes).filter(|(_, it)| it.outcome.is_ok());
-                let partitions = deleted.map(|(id, _)| id.clone()).collect();
+                let partitions = deleted.map(|((id, _), _)| id.clone()).collect();
                 vec![Event::ReplicasDeleted { broker: id, batch_id, partitions }]
             }
             _ => continue,
@@ -236,8 +256,9 @@ impl Broker {
                     .await
             }
             Message::StopReplica { partitions, delete, .. } => {
+                let partitions = partitions.iter().map(|(id, _)| id.clone()).collect_vec();
                 let outcomes =
-                    self.replicas.stop_replica(origin, own_epoch, partitions, *delete).await?;
+                    self.replicas.stop_replica(origin, own_epoch, &partitions, *delete).await?;
                 Ok(outcomes
                     .into_iter()
                     .map(|outcome| LeaderAndIsrOutcome { outcome, report: None })
@@ -289,12 +310,24 @@ impl Store<'_> {
         let (brokers, deletions): (Vec<Registration>, _) = self.broker.in_session(lists).await?;
         self.take_isr_changes().await?;
         self.take_log_dir_failures().await?;
-        let assignments = self.broker.in_session(|it| it.assignments.clone()).await?;
+        let (assignments, identities) = self.topics().await?;
         let states = self.broker.in_session(|it| it.states.clone().into_iter().collect()).await?;
         let notes = self.broker.in_session(|it| it.orphans.clone()).await?.into_iter();
         let orphan = |((broker, partition), is_stopped)| Orphan { broker, partition, is_stopped };
         let orphans = notes.map(orphan).collect();
-        Ok(Snapshot { brokers, assignments, states, deletions, orphans })
+        Ok(Snapshot { brokers, assignments, identities, states, deletions, orphans })
+    }
+
+    async fn topics(&self) -> Result<(Assignments, TopicIdentities), Ending> {
+        loop {
+            let read =
+                |it: &mut Znodes| (it.lacks_topic_ids(), it.assignments.clone(), it.identities());
+            let (lacks_ids, assignments, identities) = self.broker.in_session(read).await?;
+            if !(lacks_ids && self.broker.world.level.has_topic_ids()) {
+                return Ok((assignments, identities));
+            }
+            self.write(Znodes::add_topic_ids).await?;
+        }
     }
 
     async fn take_isr_changes(&self) -> Result<Event, Ending> {

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use zurau_wire::ids::{BrokerEpoch, BrokerId, TopicPartition};
+use zurau_wire::ids::{BrokerEpoch, BrokerId, TopicId, TopicPartition};
 use zurau_zk::{Registration, Zxid};
 
 use super::leader_election::Health;
@@ -138,6 +138,12 @@ impl Controller {
         }
     }
 
+    /// Succeeds if this is the broker's present registration.
+    pub fn check_broker_epoch(&self, id: BrokerId, epoch: BrokerEpoch) -> Result<(), Refusal> {
+        let registration = self.brokers.get(id).ok_or(Refusal::UnknownBroker(id))?;
+        if registration.epoch == epoch { Ok(()) } else { Err(Refusal::StaleBrokerEpoch) }
+    }
+
     /// Starts to move leadership off a broker. [`Self::still_led_by`] then tells what is left.
     pub fn shut_down(&mut self, id: BrokerId, epoch: Option<BrokerEpoch>) -> Result<(), Refusal> {
         let broker = self.brokers.0.get_mut(&id).ok_or(Refusal::UnknownBroker(id))?;
@@ -192,6 +198,23 @@ impl Controller {
             self.batch.add_update_metadata(&partition);
             self.mark_dirty(partition, |pending| pending.reread_state = true);
         }
+    }
+
+    /// A Java broker keeps a log of an earlier topic, and serves nothing under that name. Such a
+    /// replica is offline, so that another leads.
+    pub(super) fn topic_ids_refused(
+        &mut self,
+        broker: BrokerId,
+        epoch: BrokerEpoch,
+        mut refused: Vec<(TopicPartition, Option<TopicId>)>,
+    ) {
+        refused.retain(|(id, sent)| *sent == self.topic_id(&id.topic));
+        let partitions = Vec::from_iter(refused.into_iter().map(|(id, _)| id));
+        for id in &partitions {
+            let cause = "its log there has another topic id; stop that broker and remove the log";
+            self.skip(format!("the replica of {id} on broker {broker}"), cause);
+        }
+        self.replicas_failed(broker, epoch, partitions);
     }
 
     /// Forgets that a replica's log failed, because a later replica of the same name gets a new

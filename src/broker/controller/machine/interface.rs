@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use zurau_wire::ids::{BrokerEpoch, BrokerId, BrokerInfo, LeaderEpoch, TopicName, TopicPartition};
-use zurau_wire::protocol::ErrorCode;
+use zurau_wire::ids::{
+    BrokerEpoch, BrokerId, BrokerInfo, LeaderEpoch, TopicId, TopicIncarnation, TopicName,
+    TopicPartition, ZkVersion,
+};
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion};
 use zurau_zk::{
     MAX_REPLICAS, Orphan, PartitionState, ReassignmentPlan, Registration, ReplicaAssignment,
     StateOutcome, StateWrite, TopicAssignment, Versioned, Zxid,
@@ -14,9 +17,18 @@ use crate::controller::decision::Decision;
 use crate::replication::{LeaderAndIsrOutcome, LogReport};
 
 pub type Assignments = BTreeMap<TopicName, Versioned<TopicAssignment>>;
+pub type TopicIdentities = BTreeMap<TopicName, TopicIdentity>;
+
+/// What tells a topic from others of its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TopicIdentity {
+    pub incarnation: TopicIncarnation,
+    pub id: Option<TopicId>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
+    pub level: InterBrokerVersion,
     pub delete_topic_enable: bool,
     pub leader_imbalance_per_broker_percentage: i32,
 }
@@ -26,6 +38,7 @@ pub struct Policy {
 pub struct Snapshot {
     pub brokers: Vec<Registration>,
     pub assignments: Assignments,
+    pub identities: TopicIdentities,
     /// Each state, and when it was last written.
     pub states: Vec<(TopicPartition, (Versioned<PartitionState>, Zxid))>,
     pub deletions: Vec<TopicName>,
@@ -37,10 +50,12 @@ pub struct Snapshot {
 pub enum Event {
     /// Every broker that is registered now.
     BrokersListed(Vec<Registration>),
-    /// Every topic that exists now, sorted, and the assignments that may have changed.
+    /// Every topic that exists now, sorted, the assignments that may have changed, and the
+    /// identities of at least those topics.
     TopicsListed {
         all: Vec<TopicName>,
         changed: Assignments,
+        identities: TopicIdentities,
     },
     DeletionsListed(Vec<TopicName>),
     PlanRead(Option<Versioned<ReassignmentPlan>>),
@@ -55,6 +70,12 @@ pub enum Event {
         broker: BrokerId,
         epoch: BrokerEpoch,
         partitions: Vec<TopicPartition>,
+    },
+    /// A broker refused LeaderAndIsr for these partitions, because its logs have another topic id.
+    TopicIdsRefused {
+        broker: BrokerId,
+        epoch: BrokerEpoch,
+        partitions: Vec<(TopicPartition, Option<TopicId>)>,
     },
     /// A broker answered LeaderAndIsr for replicas that are in doubt or have no leader. Each report
     /// is for the leader epoch of the request. A Java broker gives none.
@@ -80,23 +101,54 @@ impl Event {
         epoch: BrokerEpoch,
         entries: &[LeaderAndIsrEntry],
         outcomes: impl Iterator<Item = (TopicPartition, LeaderAndIsrOutcome)>,
-    ) -> [Self; 2] {
-        let (mut partitions, mut reports) = (Vec::new(), Vec::new());
+    ) -> Vec<Self> {
+        let (mut partitions, mut refused, mut reports) = (Vec::new(), Vec::new(), Vec::new());
         for (id, LeaderAndIsrOutcome { outcome, report }) in outcomes {
             let Ok(asked) = entries.binary_search_by(|it| it.partition.cmp(&id)) else { continue };
             let state = &entries[asked].state.value;
             if report.is_none() && outcome == Err(ErrorCode::KafkaStorageError) {
                 partitions.push(id);
+            } else if outcome == Err(ErrorCode::InconsistentTopicId) {
+                refused.push((id, entries[asked].topic_id));
             } else if report.is_some() || state.leader.is_none() {
                 reports.push((id, state.leader_epoch, report));
             }
         }
-        [
-            Self::ReplicasFailed { broker, epoch, partitions },
-            Self::LogsReported { broker, epoch, reports },
-        ]
+        let mut events = vec![Self::ReplicasFailed { broker, epoch, partitions }];
+        if !refused.is_empty() {
+            events.push(Self::TopicIdsRefused { broker, epoch, partitions: refused });
+        }
+        events.push(Self::LogsReported { broker, epoch, reports });
+        events
     }
 }
+
+/// One partition of an AlterPartition request: the ISR that its leader wants stored.
+#[derive(Clone, Debug)]
+pub struct IsrProposal {
+    pub topic: ProposedTopic,
+    pub partition: i32,
+    /// Only zurau leaders give it.
+    pub incarnation: Option<TopicIncarnation>,
+    pub leader_epoch: LeaderEpoch,
+    /// The version of the state znode that the leader knows.
+    pub version: ZkVersion,
+    /// Each member, with the broker epoch in which it last fetched if the leader knows that.
+    pub isr: Vec<(BrokerId, Option<BrokerEpoch>)>,
+    pub is_recovering: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum ProposedTopic {
+    Name(TopicName),
+    Id(TopicId),
+}
+
+/// A proposal adds a replica that may not join the ISR now. `kafka-protocol` lacks this code.
+pub const INELIGIBLE_REPLICA: ErrorCode = ErrorCode::Unknown(107);
+
+/// The state that ZooKeeper held once it had the proposed ISR.
+pub type IsrOutcome = Result<Versioned<PartitionState>, ErrorCode>;
 
 /// Something that the controller needs of ZooKeeper before it can go on.
 #[derive(Debug)]
@@ -144,8 +196,12 @@ pub enum Effect {
 pub enum Message {
     LeaderAndIsr { entries: Vec<LeaderAndIsrEntry>, leaders: Vec<BrokerInfo> },
     UpdateMetadata(Arc<Metadata>),
-    StopReplica { partitions: Vec<TopicPartition>, delete: bool, batch_id: BatchId },
+    StopReplica { partitions: Vec<StoppedReplica>, delete: bool, batch_id: BatchId },
 }
+
+/// A partition of StopReplica. From level 2.6 on, a broker that knows a later leader epoch than the
+/// one given takes the request for a late one, and refuses it.
+pub type StoppedReplica = (TopicPartition, Option<LeaderEpoch>);
 
 /// Numbers the batches of requests that one controller sends, so that a StopReplica response can be
 /// matched to its request.
@@ -156,6 +212,7 @@ pub struct BatchId(pub(super) u64);
 #[derive(Debug)]
 pub struct LeaderAndIsrEntry {
     pub partition: TopicPartition,
+    pub topic_id: Option<TopicId>,
     pub assignment: ReplicaAssignment,
     pub state: Versioned<PartitionState>,
     /// The broker cannot have this log yet, so it may create it even if a log directory is offline.
@@ -173,6 +230,7 @@ pub struct Metadata {
 #[derive(Clone, Debug)]
 pub struct PartitionMetadata {
     pub partition: TopicPartition,
+    pub topic_id: Option<TopicId>,
     pub replicas: Vec<BrokerId>,
     pub offline_replicas: Vec<BrokerId>,
     pub state: Versioned<PartitionState>,

@@ -5,8 +5,9 @@
 //! offline, and may also be under reassignment. A topic is in service or being deleted. A broker is
 //! absent, live or shutting down.
 //!
-//! **Events** are the variants of [`Event`], and the admin requests [`Controller::elect`],
-//! [`Controller::reassign`] and [`Controller::shut_down`]. Each is handled in three steps:
+//! **Events** are the variants of [`Event`], and the requests [`Controller::elect`],
+//! [`Controller::reassign`], [`Controller::shut_down`] and [`Controller::alter_partitions`]. Each
+//! is handled in three steps:
 //!
 //! 1. [`Controller::handle`] records what happened, and marks the affected partitions as dirty
 //!    (`brokers.rs`, `topics.rs`, `reassignment.rs`).
@@ -18,15 +19,16 @@
 //! **Invariants.**
 //!
 //! - Brokers hear of a change only after ZooKeeper has stored it.
-//! - Every write of a partition's state raises its leader epoch, and is conditional on the znode
-//!   version that the decision was based on.
+//! - Every write of a partition's state is conditional on the znode version that the decision was
+//!   based on. It raises the leader epoch, unless the leader asked for it (`isr_changes.rs`).
 //! - The leader is a member of the ISR, and the ISR never becomes empty. The controller adds a
-//!   replica to an existing ISR only in an unclean election, or when a leader has lost records
-//!   (`log_reports.rs`).
+//!   replica to an existing ISR only at the leader's request, in an unclean election, or when a
+//!   leader has lost records (`log_reports.rs`).
 //! - A reassignment never deletes the log of a replica that is still in the ISR.
 
 mod brokers;
 mod interface;
+mod isr_changes;
 mod leader_election;
 mod log_reports;
 mod orphans;
@@ -44,11 +46,12 @@ use zurau_zk::{PartitionState, ReassignmentPlan, ReplicaAssignment, Versioned};
 
 use self::brokers::Brokers;
 pub use self::interface::*;
+use self::isr_changes::IsrChanges;
 use self::log_reports::LogReports;
 use self::orphans::Orphans;
 use self::partition_state::Pending;
 use self::request_batch::{PendingDeletes, RequestBatch};
-use self::topics::Deletion;
+use self::topics::{Deletion, Identities};
 use super::decision::{Cause, Decision};
 
 pub struct Controller {
@@ -57,6 +60,7 @@ pub struct Controller {
     brokers: Brokers,
     /// The version of each assignment znode. A topic is here or in `deletions`, never in both.
     topics: BTreeMap<TopicName, ZkVersion>,
+    identities: Identities,
     partitions: BTreeMap<TopicPartition, Partition>,
     /// The partitions without a leader.
     offline: BTreeSet<TopicPartition>,
@@ -67,6 +71,7 @@ pub struct Controller {
     plan_may_have_progressed: bool,
     /// The partitions whose leader, ISR or assignment may have to change.
     dirty_partitions: BTreeSet<TopicPartition>,
+    isr_changes: IsrChanges,
     requests: VecDeque<Request>,
     batch: RequestBatch,
     pending_deletes: PendingDeletes,
@@ -112,6 +117,7 @@ impl Controller {
             policy,
             brokers: Brokers::default(),
             topics: BTreeMap::new(),
+            identities: Identities::default(),
             partitions: BTreeMap::new(),
             offline: BTreeSet::new(),
             deletions: BTreeMap::new(),
@@ -119,12 +125,14 @@ impl Controller {
             plan: None,
             plan_may_have_progressed: false,
             dirty_partitions: BTreeSet::new(),
+            isr_changes: IsrChanges::default(),
             requests: VecDeque::new(),
             batch: RequestBatch::default(),
             pending_deletes: PendingDeletes::default(),
         };
         controller.brokers_listed(snapshot.brokers);
         for (topic, assignment) in snapshot.assignments {
+            controller.identify(&topic, &snapshot.identities);
             controller.apply_assignment(&topic, assignment);
         }
         for (id, (state, written)) in snapshot.states {
@@ -151,7 +159,9 @@ impl Controller {
     pub fn handle(&mut self, event: Event) {
         match event {
             Event::BrokersListed(brokers) => self.brokers_listed(brokers),
-            Event::TopicsListed { all, changed } => self.topics_listed(&all, changed),
+            Event::TopicsListed { all, changed, identities } => {
+                self.topics_listed(&all, changed, &identities);
+            }
             Event::DeletionsListed(topics) => self.deletions_listed(topics),
             Event::PlanRead(plan) => self.plan_read(plan),
             Event::IsrsChanged(partitions) => self.isrs_changed(partitions),
@@ -160,6 +170,9 @@ impl Controller {
             Event::RebalanceDue => self.rebalance(),
             Event::ReplicasFailed { broker, epoch, partitions } => {
                 self.replicas_failed(broker, epoch, partitions);
+            }
+            Event::TopicIdsRefused { broker, epoch, partitions } => {
+                self.topic_ids_refused(broker, epoch, partitions);
             }
             Event::LogsReported { broker, epoch, reports } => {
                 self.logs_reported(broker, epoch, reports)
@@ -179,12 +192,15 @@ impl Controller {
         }
         // An orphan's znode must be stored before the write that drops its replica or its topic.
         let request = self.orphans.take_request().or_else(|| self.requests.pop_front());
-        request.or_else(|| self.trim_plan())
+        request.or_else(|| self.judge_isr_proposals()).or_else(|| self.trim_plan())
     }
 
     pub fn answered(&mut self, answer: Answer) {
         match answer {
             Answer::States(states) => self.states_read(states),
+            Answer::Outcomes(outcomes) if self.isr_changes.is_writing() => {
+                self.isr_proposals_written(outcomes);
+            }
             Answer::Outcomes(outcomes) => self.states_written(outcomes),
             Answer::Assignments(assignments) => self.assignments_written(assignments),
             Answer::UncleanSettings(settings) => self.unclean_settings_read(settings),

@@ -8,6 +8,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::mem::take;
 
 use zurau_wire::ids::{BrokerId, ControllerEpoch, LeaderEpoch, TopicName, TopicPartition};
+use zurau_wire::protocol::InterBrokerVersion;
 use zurau_zk::{PartitionState, StateOutcome, StateWrite, Versioned};
 
 use super::leader_election::{Change, ElectionOptions, ElectionResult, choose_leader_and_isr};
@@ -37,16 +38,23 @@ impl Partition {
         &mut self,
         id: TopicPartition,
         epoch: ControllerEpoch,
+        level: InterBrokerVersion,
         change: Change,
     ) -> StateWrite {
         self.pending.cause = Some(change.cause);
         let current = self.state.as_ref();
+        let is_recovering = current.is_some_and(|Versioned { value: before, .. }| {
+            let is_from_outside = change.leader.is_some_and(|it| !before.isr.contains(&it));
+            let begins = is_from_outside && level.has_leader_recovery();
+            (begins || before.is_recovering) && change.isr.len() == 1
+        });
         let state = PartitionState {
             controller_epoch: epoch,
             leader: change.leader,
             // A broker ignores a change that does not raise the leader epoch.
             leader_epoch: current.map_or(LeaderEpoch(0), |it| it.value.leader_epoch.next()),
             isr: change.isr,
+            is_recovering,
         };
         StateWrite { partition: id, state, expected: current.map(|it| it.version) }
     }
@@ -70,7 +78,7 @@ impl Controller {
             let options = partition.pending.options;
             match choose_leader_and_isr(replicas, state.as_deref(), reports, options, health) {
                 ElectionResult::Change(change) => {
-                    writes.push(partition.propose(id, self.epoch, change))
+                    writes.push(partition.propose(id, self.epoch, self.policy.level, change))
                 }
                 ElectionResult::NeedsUncleanSetting => {
                     unclean_topics.insert(id.topic.clone());
@@ -176,7 +184,7 @@ impl Controller {
 
     /// Caches a state read from ZooKeeper and marks the partition as dirty. If the leader has added
     /// a dead broker to the ISR, for example, the controller then removes it again.
-    fn apply_state(&mut self, id: TopicPartition, found: Versioned<PartitionState>) {
+    pub(super) fn apply_state(&mut self, id: TopicPartition, found: Versioned<PartitionState>) {
         let Some(partition) = self.partitions.get_mut(&id) else { return };
         let known = partition.state.as_ref();
         if known != Some(&found) {

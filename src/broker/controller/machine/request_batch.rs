@@ -113,7 +113,6 @@ impl Controller {
         let RequestBatch { mut by_broker, departed, changed, deleted, decisions } =
             take(&mut self.batch);
         self.pending_deletes.batch_id.0 += 1;
-        let batch_id = self.pending_deletes.batch_id;
         let any_needs_full_state = by_broker.values().any(|requests| requests.needs_full_state);
         let full_metadata = any_needs_full_state.then(|| {
             let being_deleted =
@@ -142,8 +141,8 @@ impl Controller {
                 before.map(Message::UpdateMetadata),
                 self.leader_and_isr(broker, requests.entries, &requests.chosen),
                 after.map(Message::UpdateMetadata),
-                stop_replica(requests.stop, false, batch_id),
-                stop_replica(requests.delete, true, batch_id),
+                self.stop_replica(requests.stop, false, requests.needs_full_state),
+                self.stop_replica(requests.delete, true, requests.needs_full_state),
             ];
             effects.extend(messages.into_iter().flatten().map(|it| Effect::Send(broker, it)));
         }
@@ -180,6 +179,7 @@ impl Controller {
             let is_replica = assignment.replicas.contains(&broker);
             let is_chosen = chosen.contains(&partition);
             is_replica.then_some(LeaderAndIsrEntry {
+                topic_id: self.topic_id(&partition.topic),
                 partition,
                 assignment,
                 state,
@@ -192,6 +192,22 @@ impl Controller {
         let leaders = leaders.into_iter().filter_map(|id| Some(self.brokers.get(id)?.info.clone()));
         let leaders = leaders.collect();
         (!entries.is_empty()).then_some(Message::LeaderAndIsr { entries, leaders })
+    }
+
+    /// A topic that is being deleted has no leader epoch. Nor is one given to a broker that has been
+    /// away, whose log may be of an earlier topic that had reached a later epoch.
+    fn stop_replica(
+        &self,
+        partitions: BTreeSet<TopicPartition>,
+        delete: bool,
+        has_been_away: bool,
+    ) -> Option<Message> {
+        let partitions = Vec::from_iter(partitions.into_iter().map(|id| {
+            let state = self.partitions.get(&id).and_then(|it| it.state.as_ref());
+            (id, state.filter(|_| !has_been_away).map(|it| it.value.leader_epoch))
+        }));
+        let batch_id = self.pending_deletes.batch_id;
+        (!partitions.is_empty()).then_some(Message::StopReplica { partitions, delete, batch_id })
     }
 
     fn metadata<'a>(
@@ -213,19 +229,11 @@ impl Controller {
             |&replica: &BrokerId| !self.brokers.health(replica, id, partition).is_online();
         Some(PartitionMetadata {
             partition: id.clone(),
+            topic_id: self.topic_id(&id.topic),
             replicas: replicas.clone(),
             offline_replicas: replicas.iter().copied().filter(offline).collect(),
             state: partition.state.clone()?,
             deleted: false,
         })
     }
-}
-
-fn stop_replica(
-    partitions: BTreeSet<TopicPartition>,
-    delete: bool,
-    batch_id: BatchId,
-) -> Option<Message> {
-    let partitions = Vec::from_iter(partitions);
-    (!partitions.is_empty()).then_some(Message::StopReplica { partitions, delete, batch_id })
 }

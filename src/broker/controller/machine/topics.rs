@@ -1,12 +1,14 @@
 //! Handles new topics, added partitions and topic deletion (Kafka's `TopicDeletionManager`).
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
-use zurau_wire::ids::{BrokerId, LeaderEpoch, TopicName, TopicPartition, ZkVersion};
+use zurau_wire::ids::{BrokerId, LeaderEpoch, TopicId, TopicName, TopicPartition, ZkVersion};
 use zurau_zk::{PartitionState, TopicAssignment, Versioned};
 
-use super::{Assignments, Controller, Partition, PartitionMetadata, Request};
+use super::{
+    Assignments, Controller, Partition, PartitionMetadata, Request, TopicIdentities, TopicIdentity,
+};
 use crate::controller::decision::Decision;
 
 /// A topic that is being deleted. Its znodes stay until every replica is known to be deleted, or a
@@ -24,8 +26,66 @@ impl Deletion {
     }
 }
 
+/// The identities of the topics that are in service.
+#[derive(Default)]
+pub struct Identities {
+    by_name: TopicIdentities,
+    names: BTreeMap<TopicId, TopicName>,
+}
+
+impl Identities {
+    pub fn get(&self, topic: &TopicName) -> Option<&TopicIdentity> {
+        self.by_name.get(topic)
+    }
+
+    pub fn name(&self, id: TopicId) -> Option<&TopicName> {
+        self.names.get(&id)
+    }
+
+    fn insert(&mut self, topic: &TopicName, identity: TopicIdentity) {
+        self.remove(topic);
+        self.by_name.insert(topic.clone(), identity);
+        self.names.extend(identity.id.map(|id| (id, topic.clone())));
+    }
+
+    fn remove(&mut self, topic: &TopicName) {
+        let id = self.by_name.remove(topic).and_then(|identity| identity.id);
+        if let Some(id) = id.filter(|&id| self.name(id) == Some(topic)) {
+            self.names.remove(&id);
+        }
+    }
+}
+
 impl Controller {
-    pub(super) fn topics_listed(&mut self, all: &[TopicName], changed: Assignments) {
+    /// The id under which brokers are told of a topic.
+    pub(super) fn topic_id(&self, topic: &TopicName) -> Option<TopicId> {
+        self.identities.get(topic)?.id.filter(|_| self.policy.level.has_topic_ids())
+    }
+
+    pub(super) fn identify(&mut self, topic: &TopicName, identities: &TopicIdentities) {
+        let before = self.topic_id(topic);
+        self.identities.insert(topic, identities[topic]);
+        if self.topic_id(topic) == before {
+            return;
+        }
+        // Brokers take a new id without a new leader epoch, and may now accept what they refused.
+        let partitions = self.partitions_of(topic);
+        let replicas =
+            partitions.flat_map(|(id, it)| it.brokers_with_log().map(move |on| (on, id)));
+        for (broker, id) in replicas.map(|(on, id)| (on, id.clone())).collect_vec() {
+            self.forget_failure(broker, &id);
+            self.batch.add_leader_and_isr(broker, &id, false);
+            self.batch.add_update_metadata(&id);
+            self.dirty_partitions.insert(id);
+        }
+    }
+
+    pub(super) fn topics_listed(
+        &mut self,
+        all: &[TopicName],
+        changed: Assignments,
+        identities: &TopicIdentities,
+    ) {
         let known = self.topics.keys().chain(self.deletions.keys());
         let vanished = known.filter(|topic| all.binary_search(topic).is_err()).cloned();
         for topic in vanished.collect_vec() {
@@ -35,6 +95,7 @@ impl Controller {
         }
         for (topic, assignment) in changed {
             if !self.deletions.contains_key(&topic) {
+                self.identify(&topic, identities);
                 self.apply_assignment(&topic, assignment);
             }
         }
@@ -104,6 +165,7 @@ impl Controller {
             leader: None,
             leader_epoch: LeaderEpoch(0),
             isr: Vec::new(),
+            is_recovering: false,
         };
         for id in self.partitions_of(topic).map(|(id, _)| id.clone()).collect_vec() {
             // A partition without a state is announced as deleted too, because a broker may still
@@ -121,6 +183,7 @@ impl Controller {
                 deletion.remaining.insert((broker, id.partition));
             }
         }
+        self.identities.remove(topic);
         self.batch.add_deleted_metadata(&deletion.deleted_metadata);
         deletion
     }

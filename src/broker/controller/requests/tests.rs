@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use itertools::Itertools;
 use kafka_protocol::messages::ControlledShutdownRequest;
 use zurau_wire::config::Properties;
-use zurau_wire::ids::{Address, LeaderEpoch, SecurityProtocol, TopicName, ZkVersion};
+use zurau_wire::ids::{Address, SecurityProtocol, TopicName, TopicPartition, ZkVersion};
 use zurau_wire::protocol::encode_request;
 use zurau_zk::{PartitionState, ReplicaAssignment, Versioned};
 
@@ -67,10 +67,12 @@ fn entry(
         leader: Some(BrokerId(isr[0])),
         leader_epoch: LeaderEpoch(changes),
         isr: ids(isr),
+        is_recovering: false,
     };
     let state = Versioned { value, version: ZkVersion(changes) };
     LeaderAndIsrEntry {
         partition,
+        topic_id: None,
         assignment: ids(replicas).into(),
         state,
         is_new: changes == 0,
@@ -88,11 +90,11 @@ fn new_orders() -> [LeaderAndIsrEntry; 2] {
 #[test]
 #[ignore = "needs ZURAU_KAFKA_FIXTURES"]
 fn leader_and_isr_is_kafkas_byte_for_byte() {
-    let created = to(25).leader_and_isr(&new_orders(), &brokers(&[3, 2]), LISTENER);
+    let created = to(25).leader_and_isr(4, &new_orders(), &brokers(&[3, 2]), LISTENER);
     assert_recorded("leader-and-isr-create", created);
 
     let handed_over = [entry(id("orders", 0), &[3, 2, 1], &[2, 1], 1)];
-    let handed_over = to(59).leader_and_isr(&handed_over, &brokers(&[2]), LISTENER);
+    let handed_over = to(59).leader_and_isr(4, &handed_over, &brokers(&[2]), LISTENER);
     assert_recorded("leader-and-isr-shutdown", handed_over);
 
     let assignment =
@@ -100,7 +102,7 @@ fn leader_and_isr_is_kafkas_byte_for_byte() {
     let moving = [LeaderAndIsrEntry { assignment, ..entry(id("moved", 0), &[], &[1, 2], 1) }];
     assert_recorded(
         "leader-and-isr-reassign",
-        to(58).leader_and_isr(&moving, &brokers(&[1]), LISTENER),
+        to(58).leader_and_isr(4, &moving, &brokers(&[1]), LISTENER),
     );
 }
 
@@ -113,6 +115,7 @@ fn update_metadata_is_kafkas_byte_for_byte() {
                 let replicas = assignment.replicas;
                 PartitionMetadata {
                     partition,
+                    topic_id: None,
                     replicas,
                     offline_replicas: Vec::new(),
                     state,
@@ -132,10 +135,11 @@ fn update_metadata_is_kafkas_byte_for_byte() {
 #[test]
 #[ignore = "needs ZURAU_KAFKA_FIXTURES"]
 fn stop_replica_is_kafkas_byte_for_byte() {
-    assert_recorded("stop-replica-keep", to(59).stop_replica(&[id("gone", 0)], false));
-    assert_recorded("stop-replica-delete", to(59).stop_replica(&[id("gone", 0)], true));
-    let followed = [id("moved", 0), id("__transaction_state", 0), id("orders", 1)];
-    assert_recorded("stop-replica-shutdown", to(58).stop_replica(&followed, false));
+    assert_recorded("stop-replica-keep", to(59).stop_replica(2, &[(id("gone", 0), None)], false));
+    assert_recorded("stop-replica-delete", to(59).stop_replica(2, &[(id("gone", 0), None)], true));
+    let followed = [id("moved", 0), id("__transaction_state", 0), id("orders", 1)]
+        .map(|id| (id, Some(LeaderEpoch(1))));
+    assert_recorded("stop-replica-shutdown", to(58).stop_replica(2, &followed, false));
 }
 
 #[test]

@@ -52,6 +52,7 @@ impl IsrChange {
             leader: Some(self.leader),
             leader_epoch: self.epoch,
             isr: self.isr.clone(),
+            is_recovering: false,
         };
         StateWrite { partition: partition.clone(), state, expected: Some(self.version) }
     }

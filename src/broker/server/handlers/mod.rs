@@ -6,6 +6,7 @@ pub mod configs;
 pub mod control;
 mod credentials;
 pub mod fetch;
+mod for_brokers;
 pub mod groups;
 mod log_dirs;
 pub mod metadata;
@@ -34,6 +35,7 @@ const FAMILIES: &[&[Route]] = &[
     credentials::ROUTES,
     quotas::ROUTES,
     fetch::ROUTES,
+    for_brokers::ROUTES,
     groups::ROUTES,
     log_dirs::ROUTES,
     metadata::ROUTES,

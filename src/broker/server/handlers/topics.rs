@@ -261,7 +261,7 @@ async fn create_topic(
     let overrides = overrides.collect::<Result<Properties, Failure>>()?;
     let layout = layout(&settings, asked)?;
     quota.check()?;
-    let assignment = editor.create(&topic, layout, &overrides).await?;
+    let assignment = editor.create(&topic, layout, &overrides).await?.assignment;
     if call.version >= 5
         && !broker.allows(call, Operation::DescribeConfigs, Resource::Topic(&topic))
     {
@@ -473,10 +473,10 @@ pub async fn auto_create(broker: &Broker, topic: &TopicName) -> ErrorCode {
         editor.create(topic, layout, &overrides).await
     };
     match create.await {
-        Ok(assignment) => {
+        Ok(created) => {
             tracing::info!(
                 "Created topic {topic} on first use, with {} partitions",
-                assignment.len()
+                created.assignment.len()
             );
             ErrorCode::LeaderNotAvailable
         }

@@ -35,7 +35,8 @@ error_codes! {
     FetchRequest: error_code, responses.partitions.error_code;
     ListOffsetsRequest: topics.partitions.error_code;
     MetadataRequest: topics.error_code, topics.partitions.error_code;
-    LeaderAndIsrRequest: error_code, partition_errors.error_code;
+    LeaderAndIsrRequest: error_code, partition_errors.error_code,
+        topics.partition_errors.error_code;
     StopReplicaRequest: error_code, partition_errors.error_code;
     UpdateMetadataRequest: error_code;
     ControlledShutdownRequest: error_code;
@@ -82,9 +83,11 @@ error_codes! {
     AlterClientQuotasRequest: entries.error_code;
     DescribeUserScramCredentialsRequest: error_code, results.error_code;
     AlterUserScramCredentialsRequest: results.error_code;
+    AlterPartitionRequest: error_code, topics.partitions.error_code;
     UpdateFeaturesRequest: error_code, results.error_code;
     DescribeClusterRequest: error_code;
     DescribeProducersRequest: topics.partitions.error_code;
     DescribeTransactionsRequest: transaction_states.error_code;
     ListTransactionsRequest: error_code;
+    AllocateProducerIdsRequest: error_code;
 }

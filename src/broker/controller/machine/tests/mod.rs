@@ -2,6 +2,7 @@
 //! report their logs.
 
 mod failover;
+mod levels;
 mod lost_records;
 mod reassignment;
 mod topics;
@@ -9,14 +10,18 @@ mod topics;
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
-use zurau_wire::ids::{BrokerEpoch, BrokerInfo, Offset};
+use zurau_wire::ids::{BrokerEpoch, BrokerInfo, Offset, TopicId, TopicIncarnation};
+use zurau_wire::protocol::InterBrokerVersion;
 use zurau_zk::{Registration, StateOutcome, StateWrite, TopicAssignment, Zxid};
 
 use super::*;
 use crate::replication::{LeaderAndIsrOutcome, LogReport};
 
-const POLICY: Policy =
-    Policy { delete_topic_enable: true, leader_imbalance_per_broker_percentage: 10 };
+const POLICY: Policy = Policy {
+    level: InterBrokerVersion::V2_4Iv1,
+    delete_topic_enable: true,
+    leader_imbalance_per_broker_percentage: 10,
+};
 
 fn ids(brokers: &[i32]) -> Vec<BrokerId> {
     brokers.iter().copied().map(BrokerId).collect()
@@ -41,6 +46,7 @@ struct Znodes {
     zxid: i64,
     brokers: BTreeMap<BrokerId, Registration>,
     assignments: Assignments,
+    identities: TopicIdentities,
     states: BTreeMap<TopicPartition, (Versioned<PartitionState>, Zxid)>,
     marks: BTreeSet<TopicName>,
     unclean: BTreeSet<TopicName>,
@@ -61,6 +67,7 @@ impl Znodes {
         Snapshot {
             brokers: self.brokers.values().cloned().collect(),
             assignments: self.assignments.clone(),
+            identities: self.identities.clone(),
             states: self.states.clone().into_iter().collect(),
             deletions: self.marks.iter().cloned().collect(),
             orphans: Vec::from_iter(self.orphans.iter().map(|note| zurau_zk::Orphan {
@@ -114,6 +121,7 @@ impl Znodes {
             }
             Request::RemoveTopics(topics) => {
                 self.assignments.retain(|topic, _| !topics.contains(topic));
+                self.identities.retain(|topic, _| !topics.contains(topic));
                 self.states.retain(|id, _| !topics.contains(&id.topic));
                 self.marks.retain(|topic| !topics.contains(topic));
             }
@@ -151,9 +159,14 @@ struct TestCluster {
 
 impl TestCluster {
     fn with_brokers(count: i32) -> Self {
+        Self::at_level(POLICY.level, count)
+    }
+
+    fn at_level(level: InterBrokerVersion, count: i32) -> Self {
         let mut znodes = Znodes::default();
         (1..=count).for_each(|broker| znodes.register(broker));
-        let controller = Controller::from_snapshot(ControllerEpoch(1), POLICY, znodes.snapshot());
+        let policy = Policy { level, ..POLICY };
+        let controller = Controller::from_snapshot(ControllerEpoch(1), policy, znodes.snapshot());
         let (channels, decisions, delete_requests, logs) = Default::default();
         let mut cluster = Self { znodes, controller, channels, decisions, delete_requests, logs };
         cluster.run_until_idle();
@@ -175,11 +188,16 @@ impl TestCluster {
         let stored = self.znodes.assignments.get(topic);
         let version = stored.map_or(ZkVersion(0), |stored| stored.version.next());
         self.znodes.assignments.insert(name(topic), Versioned { value, version });
+        self.znodes.zxid += 1;
+        let incarnation = TopicIncarnation { zxid: Zxid(self.znodes.zxid), ..Default::default() };
+        let id = self.controller.policy.level.has_topic_ids().then(TopicId::random);
+        self.znodes.identities.entry(name(topic)).or_insert(TopicIdentity { incarnation, id });
     }
 
     fn read_topics(&mut self) {
         let changed = self.znodes.assignments.clone();
-        self.handle(Event::TopicsListed { all: changed.keys().cloned().collect(), changed });
+        let (all, identities) = (changed.keys().cloned().collect(), self.znodes.identities.clone());
+        self.handle(Event::TopicsListed { all, changed, identities });
     }
 
     fn handle(&mut self, event: Event) {
@@ -200,7 +218,7 @@ impl TestCluster {
                 &effect
             {
                 self.delete_requests
-                    .extend(partitions.iter().map(|id| ((*to, id.clone()), *batch_id)));
+                    .extend(partitions.iter().map(|(id, _)| ((*to, id.clone()), *batch_id)));
             }
             match effect {
                 Effect::Connect(broker) => drop(self.channels.insert(broker.info.id, Vec::new())),
@@ -212,7 +230,7 @@ impl TestCluster {
         answers.into_iter().for_each(|answer| self.handle(answer));
     }
 
-    fn answer(&mut self, broker: BrokerId, entries: &[LeaderAndIsrEntry]) -> Option<[Event; 2]> {
+    fn answer(&mut self, broker: BrokerId, entries: &[LeaderAndIsrEntry]) -> Option<Vec<Event>> {
         let outcomes = entries.iter().map(|entry| {
             let mut log = self.logs.get_mut(&broker);
             log.iter_mut().for_each(|log| log.is_in_doubt &= !entry.is_chosen);
@@ -230,7 +248,7 @@ impl TestCluster {
 
     fn take_over_from(&mut self, snapshot: Snapshot) {
         let epoch = self.controller.epoch.next();
-        self.controller = Controller::from_snapshot(epoch, POLICY, snapshot);
+        self.controller = Controller::from_snapshot(epoch, self.controller.policy, snapshot);
         self.channels.clear();
         self.run_until_idle();
         self.handle(Event::PlanRead(self.znodes.plan.clone()));
@@ -316,7 +334,7 @@ fn summary(message: &Message) -> String {
         }
         Message::StopReplica { partitions, delete, .. } => {
             let verb = if *delete { "Delete" } else { "Stop" };
-            format!("{verb} {}", partitions.iter().format(", "))
+            format!("{verb} {}", partitions.iter().map(|(id, _)| id).format(", "))
         }
     }
 }
