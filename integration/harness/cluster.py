@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -258,8 +258,7 @@ class Cluster:
         """Waits until the partition has a state."""
         path = f"/brokers/topics/{topic}/partitions/{partition}/state"
         state = wait_until(lambda: self.znode(path), path)
-        del state["version"]
-        return PartitionState(**state)
+        return PartitionState(**{field.name: state[field.name] for field in fields(PartitionState)})
 
     def _wait_for_running(self, what: str, named: Callable[[], int | None]) -> Broker:
         def running() -> Broker | None:
