@@ -68,7 +68,9 @@ def test_a_new_cluster(new_cluster, recorded):
             wire.call("InitProducerId", 1, transactional_id=None, transaction_timeout_ms=1000)
     wanted = {k: v for k, v in recorded("A new cluster").items() if "/kafka-acl" not in k}
 
-    ours = ["/zurau", "/zurau/checkpoints", *(f"/zurau/checkpoints/{each}" for each in (1, 2, 3))]
+    ours = ["/zurau"]
+    for folder in ("/zurau/checkpoints", "/zurau/levels"):
+        ours += [folder, *(f"{folder}/{each}" for each in (1, 2, 3))]
     assert sorted(path for path in tree(cluster) if path.startswith("/zurau")) == ours
     assert {path: stored(cluster, path) for path in tree(cluster) if path not in ours} == wanted
 

@@ -128,22 +128,6 @@ def test_the_note_of_a_broker_that_is_away_raises_the_leader_epoch_only_once(new
     assert cluster.state(topic).leader_epoch == before
 
 
-@pytest.mark.parametrize(
-    ("path", "data"),
-    [
-        ("/feature", {"features": {}, "status": 1, "version": 2}),
-        ("/brokers/ids/7", {"endpoints": ["PLAINTEXT://127.0.0.1:1"], "version": 5}),
-    ],
-)
-def test_a_cluster_at_a_later_level_is_refused_and_left_as_it_is(new_cluster, path, data):
-    cluster = new_cluster(1, start=False)
-    cluster.zk.create(path, json.dumps(data).encode(), makepath=True)
-
-    assert "inter.broker.protocol.version above 2.4" in cluster[1].fail_to_start()
-
-    assert cluster.zk.get_children("/") == [path.split("/")[1]]
-
-
 def test_fields_that_only_a_later_kafka_knows_are_kept(new_cluster):
     settings = {"authorizer.class.name": AUTHORIZER, "super.users": "User:ANONYMOUS"}
     cluster = new_cluster(2, settings, start=False)

@@ -14,24 +14,10 @@ use crate::write::{Operation, to_json};
 use crate::{BrokerId, Error, Result, ZkVersion, Zookeeper, paths};
 
 const PRODUCER_IDS_PER_BLOCK: i64 = 1000;
-/// The status of `/feature` in a cluster at level 2.7 or above.
-const FEATURES_ENABLED: i32 = 1;
-/// Brokers at level 2.7 or above register with a later version.
-const REGISTRATION_VERSION: i32 = 4;
 
 #[derive(Deserialize)]
 pub(crate) struct ClusterId {
     pub id: String,
-}
-
-#[derive(Deserialize)]
-struct Feature {
-    status: i32,
-}
-
-#[derive(Deserialize)]
-struct Registration {
-    version: i32,
 }
 
 #[derive(Deserialize)]
@@ -43,24 +29,6 @@ impl Zookeeper {
     /// Creates the persistent znodes of an empty cluster, where they are missing.
     pub async fn create_layout(&self) -> Result<()> {
         self.ensure(&paths::LAYOUT).await
-    }
-
-    /// Fails if the cluster's `inter.broker.protocol.version` shows in ZooKeeper as above 2.4.
-    pub async fn check_level(&self) -> Result<()> {
-        let feature = self.get_json::<Feature>(paths::FEATURE).await?;
-        if feature.is_some_and(|it| it.value.status == FEATURES_ENABLED) {
-            return Err(Error::LevelTooHigh(format!("{} is enabled", paths::FEATURE)));
-        }
-        let ids: Vec<BrokerId> = self.list_as(paths::BROKERS).await?;
-        let registrations: Vec<(BrokerId, Registration)> = self
-            .get_each(&ids, |&id| paths::broker(id), |path, it, _| parse_json(path, it))
-            .await?;
-        match registrations.iter().find(|(_, it)| it.version > REGISTRATION_VERSION) {
-            Some((id, Registration { version })) => {
-                Err(Error::LevelTooHigh(format!("broker {id} has registered in version {version}")))
-            }
-            None => Ok(()),
-        }
     }
 
     pub async fn cluster_id(&self) -> Result<Option<String>> {

@@ -45,11 +45,6 @@ pub enum Error {
     TopicDeleted(TopicName),
     #[error(transparent)]
     Mismatch(Mismatch),
-    #[error(
-        "this cluster runs at an inter.broker.protocol.version above 2.4, which is the only level \
-         that zurau serves ({0}); keep this broker on Kafka"
-    )]
-    LevelTooHigh(String),
     #[error("the znode {path} is malformed: {reason}")]
     Malformed { path: String, reason: String },
     #[error("{0:?} cannot be part of a znode's path")]

@@ -28,6 +28,7 @@ pub const ZURAU: &str = "/zurau";
 pub const INCARNATIONS: &str = "/zurau/incarnations";
 pub const RESTORING: &str = "/zurau/restoring";
 pub const HTTP_ADDRESSES: &str = "/zurau/http";
+pub const LEVELS: &str = "/zurau/levels";
 pub const ORPHANS: &str = "/zurau/orphans";
 pub const PEER_FAILURES: &str = "/zurau/peer_failures";
 pub const PEER_SECURITY: &str = "/zurau/peer_security";
@@ -74,6 +75,10 @@ pub fn http_address(id: BrokerId) -> String {
 
 pub fn checkpoint(id: BrokerId) -> String {
     format!("{CHECKPOINTS}/{id}")
+}
+
+pub fn level(id: BrokerId) -> String {
+    format!("{LEVELS}/{id}")
 }
 
 pub fn mismatch(id: BrokerId) -> String {

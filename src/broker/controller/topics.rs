@@ -6,6 +6,7 @@ use std::collections::HashMap;
 
 use zurau_wire::config::{ConfigError, Properties, TopicConfig};
 use zurau_wire::ids::{BrokerId, BrokerInfo, TopicId, TopicName};
+use zurau_wire::protocol::InterBrokerVersion;
 use zurau_zk::{
     InvalidTopicName, MAX_REPLICAS, TopicAssignment, Versioned, Zookeeper, are_replicas,
 };
@@ -72,7 +73,7 @@ pub struct TopicEditor<'a> {
     brokers: Vec<BrokerInfo>,
     racks: Racks,
     validate_only: bool,
-    has_topic_ids: bool,
+    level: InterBrokerVersion,
     partitions_left: usize,
     /// Every topic by its name in metrics, where `.` and `_` look alike. Read when first needed.
     by_metric_name: Option<HashMap<String, TopicName>>,
@@ -86,7 +87,7 @@ impl<'a> TopicEditor<'a> {
             brokers,
             racks,
             validate_only: false,
-            has_topic_ids: false,
+            level: InterBrokerVersion::default(),
             partitions_left: MAX_PARTITIONS_PER_REQUEST,
             by_metric_name: None,
         })
@@ -97,9 +98,9 @@ impl<'a> TopicEditor<'a> {
         Self { validate_only, ..self }
     }
 
-    /// Gives each new topic its id at once. Otherwise the controller does, if its level has ids.
-    pub fn with_topic_ids(self, has_topic_ids: bool) -> Self {
-        Self { has_topic_ids, ..self }
+    /// A tool does not know the level, and works at 2.4. The controller then adds the topic's id.
+    pub fn at_level(self, level: InterBrokerVersion) -> Self {
+        Self { level, ..self }
     }
 
     pub async fn create(
@@ -111,7 +112,7 @@ impl<'a> TopicEditor<'a> {
         if self.zookeeper.assignment(topic).await?.is_some() {
             return Err(TopicError::Exists(topic.clone()));
         }
-        TopicConfig::validate(config)?;
+        TopicConfig::validate_at(self.level, config)?;
         self.check_collision(topic).await?;
         let assignment = match layout {
             Layout::Spread { partitions: ..=0, .. } => return Err(TopicError::NoPartitions),
@@ -132,7 +133,7 @@ impl<'a> TopicEditor<'a> {
                 checked(rows, replication_factor)?
             }
         };
-        let id = (self.has_topic_ids && !self.validate_only).then(TopicId::random);
+        let id = (self.level.has_topic_ids() && !self.validate_only).then(TopicId::random);
         if !self.validate_only
             && !self.zookeeper.create_topic(topic, id, &assignment, config).await?
         {

@@ -17,7 +17,6 @@ pub async fn establish(
     if let Some(stored) = stored {
         check(stored, configured, zookeeper.cluster_id().await?, settings)?;
     }
-    zookeeper.check_level().await?;
     let checkpoint = stored.and_then(|it| dirs.zookeeper_checkpoint(it.cluster_id.as_ref()?));
     let checkpoint = checkpoint.filter(|it| stored.is_some_and(|ours| ours.broker_id == it.broker));
     if let Some(checkpoint) = checkpoint.clone()

@@ -9,6 +9,7 @@ mod connection;
 mod handlers;
 mod http;
 mod identity;
+pub mod level;
 mod limits;
 mod listener;
 mod logging;
@@ -36,7 +37,7 @@ use tokio::task::{JoinSet, block_in_place};
 use zurau_storage::DirFailure;
 use zurau_wire::config::SettingsFile;
 use zurau_wire::ids::Endpoint;
-use zurau_zk::{Zookeeper, retry_until_closed};
+use zurau_zk::retry_until_closed;
 
 use crate::signals::StopSignals;
 
@@ -53,9 +54,9 @@ async fn start_and_serve(file: &Path, overrides: &[String]) -> anyhow::Result<()
     prepare_process();
     let (loggers, flush_guard) = logging::Loggers::install()?;
     let mut signals = StopSignals::install()?;
-    let resources = start::LocalResources::acquire(SettingsFile::read(file, overrides)?)?;
+    let mut resources = start::LocalResources::acquire(SettingsFile::read(file, overrides)?)?;
     let zookeeper = tokio::select! {
-        connected = Zookeeper::connect(resources.zookeeper_options()) => connected?,
+        connected = resources.connect() => connected?,
         _ = signals.received() => return Ok(()),
     };
     let started = tokio::select! {

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use zurau_storage::{LogDirs, LogManager};
 use zurau_wire::config::{LiveSettings, Settings, SettingsFile, TopicConfigs, keys};
-use zurau_wire::ids::{Address, BrokerInfo, Endpoint};
+use zurau_wire::ids::{Address, BrokerId, BrokerInfo, Endpoint};
 use zurau_wire::protocol::{InterBrokerVersion, prepare};
 use zurau_wire::security::acl::{Authorizer, Policy};
 use zurau_wire::security::sasl::Credentials;
@@ -22,6 +22,7 @@ use zurau_zk::Zookeeper;
 
 use super::addresses::PeerCheck;
 use super::budget::Budget;
+use super::level::{self, Found};
 use super::limits::ConnectionLimits;
 use super::listener::{self, Listener};
 use super::logging::Loggers;
@@ -56,8 +57,33 @@ impl LocalResources {
         Ok(Self { file, settings, policy, session, dirs, listeners, http })
     }
 
-    pub fn zookeeper_options(&self) -> zurau_zk::Options {
-        self.session.options.clone()
+    /// Connects to ZooKeeper, and settles the level. The default of the session's timeout follows
+    /// the level, so the session that found the level may have to be replaced.
+    pub async fn connect(&mut self) -> anyhow::Result<Zookeeper> {
+        let zookeeper = Zookeeper::connect(self.session.options.clone()).await?;
+        if let Err(error) = self.settle_level(&zookeeper).await {
+            zookeeper.close().await;
+            return Err(error);
+        }
+        let timeout = self.settings.millis(keys::ZOOKEEPER_SESSION_TIMEOUT_MS);
+        if timeout == self.session.options.session_timeout {
+            return Ok(zookeeper);
+        }
+        zookeeper.close().await;
+        self.session = SecuredSession::new(&self.settings)?;
+        Ok(Zookeeper::connect(self.session.options.clone()).await?)
+    }
+
+    async fn settle_level(&mut self, zookeeper: &Zookeeper) -> anyhow::Result<()> {
+        let configured = BrokerId::known(self.settings.get(keys::BROKER_ID));
+        let id = configured.or(self.dirs.identity().map(|it| it.broker_id));
+        let Found { level, source, warning } = level::find(&self.settings, id, zookeeper).await?;
+        tracing::info!("running at inter.broker.protocol.version {level}, {source}");
+        if let Some(warning) = warning {
+            tracing::warn!("{warning}");
+        }
+        self.settings = self.settings.in_cluster_at(level)?;
+        Ok(())
     }
 
     pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
@@ -70,6 +96,7 @@ impl LocalResources {
         let secured = secure(bound.chain(http::endpoint(&settings)), &settings)?;
         let (peers, peer_check) = (Peers::new(&settings, &secured), PeerCheck::new(id, &secured));
         dirs.write_identity(id, &cluster_id)?;
+        zookeeper.note_level(id, settings.level().name()).await?;
         // The ACLs' parent znodes are the last that a broker creates before it registers.
         if policy.is_some() {
             zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;
@@ -165,7 +192,7 @@ impl LocalResources {
         let groups = Groups::start(&current, replicas.clone(), metadata.clone());
         let transactions = Transactions::start(
             id,
-            &current,
+            &settings,
             replicas.clone(),
             metadata.clone(),
             zookeeper.clone(),

@@ -10,7 +10,7 @@ use super::TransactionalId;
 #[derive(Debug, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Decision {
-    ProducerIdsTaken { first: ProducerId, last: ProducerId },
+    ProducerIdsTaken { first: ProducerId, last: ProducerId, source: &'static str },
     NoProducerIds { error: String },
     ProducerStarted { id: TransactionalId, producer_id: ProducerId, epoch: ProducerEpoch },
     ProducerFenced { id: TransactionalId, epoch: ProducerEpoch, cause: FenceCause },
@@ -41,8 +41,8 @@ impl zurau_wire::decision::Decision for Decision {
 impl fmt::Display for Decision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::ProducerIdsTaken { first, last } => {
-                write!(f, "took the producer ids {first} to {last} from ZooKeeper")
+            Self::ProducerIdsTaken { first, last, source } => {
+                write!(f, "took the producer ids {first} to {last} from {source}")
             }
             Self::NoProducerIds { error } => write!(f, "cannot take more producer ids: {error}"),
             Self::ProducerStarted { id, producer_id, epoch } => {

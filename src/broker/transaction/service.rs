@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use zurau_client::ConnectionOptions;
-use zurau_wire::config::{Settings, keys};
+use zurau_wire::config::{LiveSettings, keys};
 use zurau_wire::ids::{BrokerId, CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName};
 use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, TRANSACTION_ABORTABLE};
 use zurau_wire::record::Compression;
@@ -23,6 +23,7 @@ use super::{
     InitRequest, Markers, State, TransactionCoordinator, TransactionRecord, TransactionSettings,
     TransactionalId, Verification,
 };
+use crate::controller::ControllerClient;
 use crate::coordinator::{
     CoordinatorHandle, CoordinatorManager, Job, Producer, Setup, coordinator_partition,
 };
@@ -47,12 +48,15 @@ pub struct Transactions {
 impl Transactions {
     pub fn start(
         me: BrokerId,
-        settings: &Settings,
+        live: &Arc<LiveSettings>,
         replicas: Arc<ReplicaManager>,
         metadata: Arc<MetadataCache>,
         zookeeper: Zookeeper,
         dialer: Dialer,
     ) -> Self {
+        let settings = &*live.current();
+        let controller = (settings.level().allocates_producer_ids())
+            .then(|| ControllerClient::new(me, live.clone(), dialer.clone(), metadata.clone()));
         let timeout = settings.millis(keys::REQUEST_TIMEOUT_MS);
         let transport = |role| Transport {
             metadata: metadata.clone(),
@@ -80,7 +84,7 @@ impl Transactions {
                 metadata.clone(),
                 setup,
             ),
-            producer_ids: ProducerIds::new(me, zookeeper),
+            producer_ids: ProducerIds::new(me, zookeeper, controller),
             max_timeout_ms: settings.get(keys::TRANSACTION_MAX_TIMEOUT_MS),
             me,
             metadata,

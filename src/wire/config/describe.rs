@@ -117,7 +117,7 @@ impl Settings {
     /// Kafka lists the throttle rates only once they are set. At level 2.4, the same goes for the
     /// settings that Kafka 2.4 lacks.
     fn lists(&self, setting: &Setting, entry: &Described) -> bool {
-        let is_of_level = !setting.is_later || self.level().lists_later_settings();
+        let is_of_level = !setting.is_later || self.level().has_later_settings();
         entry.source != Source::Default || (is_of_level && !super::is_throttle(setting.name))
     }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::nearest;
-use super::table::{TOPIC_SETTINGS, broker_settings};
+use super::table::{TOPIC_SETTINGS, broker_settings, topic_setting};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConfigError {
@@ -64,6 +64,9 @@ fn suggestion(nearest: Option<&str>) -> String {
 /// Course notes and `server.properties` know a setting by the broker's name, so that is the name
 /// that people most often give to a topic.
 fn topic_hint(name: &str) -> String {
+    if topic_setting(name).is_some() {
+        return " (it needs an inter.broker.protocol.version above 2.4)".to_owned();
+    }
     let heir = TOPIC_SETTINGS.iter().find_map(|setting| {
         let &(_, unit) = setting.inherits.iter().find(|(inherited, _)| *inherited == name)?;
         Some((setting.name, unit))

@@ -241,6 +241,17 @@ fn a_later_setting_works_or_is_reported() {
 }
 
 #[test]
+fn a_topic_is_given_nothing_that_the_release_of_its_level_cannot_read() {
+    let takes =
+        |level: &str, given| TopicConfig::validate_at(level.parse().unwrap(), &pairs(given));
+    for later in ["message.timestamp.after.max.ms=1", "message.format.version=2.8"] {
+        assert!(takes("2.4", later).is_err(), "{later}");
+        assert_eq!(takes("2.8-IV0", later), Ok(()));
+    }
+    assert!(takes("2.8", "message.format.version=3.0").is_err());
+}
+
+#[test]
 fn level_2_4_lists_a_later_setting_only_where_it_is_set() {
     let lists = |file, name| settings(file).describe_broker().iter().any(|it| it.name == name);
     assert!(!lists("", "fetch.max.bytes"));

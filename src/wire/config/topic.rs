@@ -6,6 +6,7 @@ use super::definition::{FromValue, Value};
 use super::table::{self, TOPIC_SETTINGS};
 use super::{ConfigError, MessageFormat, Properties, Setting, Settings};
 use crate::ids::BrokerId;
+use crate::protocol::InterBrokerVersion;
 use crate::record::Compression;
 
 /// The settings that say which records must stay.
@@ -165,6 +166,29 @@ impl TopicConfig {
             return Err(ConfigError::CompactionLags { least, most });
         }
         Ok(())
+    }
+
+    /// Like [`Self::validate`], for overrides that are about to be stored. A Java broker of the
+    /// level's release must be able to take the topic over, so what it does not know is refused.
+    pub fn validate_at(
+        level: InterBrokerVersion,
+        overrides: &Properties,
+    ) -> Result<(), ConfigError> {
+        for (name, text) in overrides {
+            if find(name)?.is_later && !level.has_later_settings() {
+                return Err(ConfigError::UnknownTopicSetting(name.clone()));
+            }
+            let is_too_new = |format: InterBrokerVersion| format > level.last_of_release();
+            if name == "message.format.version" && text.trim().parse().is_ok_and(is_too_new) {
+                let reason = format!("Not a version of Kafka from 0.8.0 to {}", level.release());
+                return Err(ConfigError::Invalid {
+                    name: name.clone(),
+                    value: text.clone(),
+                    reason,
+                });
+            }
+        }
+        Self::validate(overrides)
     }
 
     pub fn validate_name(name: &str) -> Result<(), ConfigError> {

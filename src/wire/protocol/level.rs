@@ -180,20 +180,26 @@ impl InterBrokerVersion {
         if self >= V3_3Iv0 { 2 } else { 1 }
     }
 
-    /// The oldest level at which a controller writes what ZooKeeper holds. `feature_version` is
-    /// that of an enabled `/feature`. Without one, topic ids are left over from a lowered level.
-    pub fn shown_by_znodes(feature_version: Option<u8>, has_topic_ids: bool) -> Option<Self> {
-        let version = feature_version?;
+    /// The oldest level at which a controller enables `/feature` in this version, and gives topics
+    /// ids if they have them. `None` for a version that no level writes.
+    pub fn shown_by_znodes(feature_version: u8, has_topic_ids: bool) -> Option<Self> {
         let writes_them = |level: &Self| {
             level.has_features()
-                && level.feature_znode_version() >= version
+                && level.feature_znode_version() >= feature_version
                 && (level.has_topic_ids() || !has_topic_ids)
         };
         Self::ALL.iter().copied().find(writes_them)
     }
 
-    /// Whether DescribeConfigs lists the settings that Kafka 2.4 lacks, also where they are unset.
-    pub(crate) fn lists_later_settings(self) -> bool {
+    /// Whether a controller at this level leaves `/feature` as it is. `shown` is what
+    /// [`Self::shown_by_znodes`] gives, or `None` if `/feature` is not enabled.
+    pub fn agrees_with_znodes(self, shown: Option<Self>) -> bool {
+        let version = |level: Self| level.has_features().then(|| level.feature_znode_version());
+        version(self) == shown.and_then(version)
+    }
+
+    /// Whether the settings that Kafka 2.4 lacks are listed, and can be given to a topic.
+    pub(crate) fn has_later_settings(self) -> bool {
         self >= V2_5Iv0
     }
 
@@ -296,10 +302,10 @@ mod tests {
     #[test]
     fn znodes_show_the_oldest_level_that_writes_them() {
         let shown = InterBrokerVersion::shown_by_znodes;
-        assert_eq!(shown(None, true), None);
-        assert_eq!(shown(Some(1), false), Some(V2_7Iv0));
-        assert_eq!(shown(Some(1), true), Some(V2_8Iv0));
-        assert_eq!(shown(Some(2), false), Some(V3_3Iv0));
+        assert_eq!(shown(3, true), None);
+        assert_eq!(shown(1, false), Some(V2_7Iv0));
+        assert_eq!(shown(1, true), Some(V2_8Iv0));
+        assert_eq!(shown(2, false), Some(V3_3Iv0));
     }
 
     #[test]

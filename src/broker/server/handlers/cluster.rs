@@ -1,12 +1,14 @@
 //! DescribeCluster, by which zurau's tools also ask for the metrics, and UpdateFeatures.
 
+use itertools::Itertools;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use kafka_protocol::messages::{
     DescribeClusterRequest, DescribeClusterResponse, UpdateFeaturesRequest, UpdateFeaturesResponse,
 };
 use zurau_client::admin::metrics::METRICS_TAG;
 use zurau_wire::ids::BrokerId;
-use zurau_wire::protocol::{Wire, text};
+use zurau_wire::protocol::{ErrorCode, Wire, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use super::metadata::{knows_cluster, operations};
@@ -71,15 +73,27 @@ async fn describe_cluster(
         .with_brokers(brokers.collect())
 }
 
-/// Features came with level 2.7, so a cluster at level 2.4 has none to update.
+/// Features came with level 2.7, but no release defines one for ZooKeeper mode. So below
+/// that level the request is refused, and from it on each of its updates.
 async fn update_features(
     broker: &Broker,
     call: &Call,
-    _: UpdateFeaturesRequest,
+    request: UpdateFeaturesRequest,
 ) -> UpdateFeaturesResponse {
     let refusal = match broker.authorize(call, Operation::Alter, Resource::Cluster) {
         Err(code) => Refusal::denied(code),
         Ok(()) if !broker.controller.is_active() => Refusal::not_controller(),
+        Ok(()) if broker.settings.current().level().has_features() => {
+            let results = request.feature_updates.into_iter().map(|it| it.feature).unique();
+            let results = results.map(|feature| {
+                UpdatableFeatureResult::default()
+                    .with_feature(feature)
+                    .with_error_code(ErrorCode::InvalidRequest.code())
+                    .with_error_message(Some(text("ZooKeeper mode supports no such feature.")))
+            });
+            let response = UpdateFeaturesResponse::default().with_error_message(None);
+            return response.with_results(results.collect());
+        }
         Ok(()) => Refusal::invalid("Feature versioning system is disabled."),
     };
     let (code, message) = Refusal::fields::<()>(&Err(refusal));

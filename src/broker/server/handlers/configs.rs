@@ -291,7 +291,9 @@ impl Edit {
                 let assignment = broker.zookeeper.assignment(&topic).await?;
                 assignment.ok_or_else(|| Refusal::unknown_topic(&topic))?;
                 let inherited = settings.describe_topic(&Properties::new());
-                let check = |overrides: &Properties| Ok(TopicConfig::validate(overrides)?);
+                let check = |overrides: &Properties| {
+                    Ok(TopicConfig::validate_at(settings.level(), overrides)?)
+                };
                 self.store(broker, ConfigEntity::Topic(topic), &inherited, check).await.map(drop)
             }
             ConfigResource::Broker(id) => self.apply_to_brokers(broker, id, &settings).await,

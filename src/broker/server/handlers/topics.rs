@@ -20,13 +20,13 @@ use kafka_protocol::messages::{
 use tokio::time::timeout;
 use zurau_wire::clock;
 use zurau_wire::config::{Properties, Settings, keys};
-use zurau_wire::ids::TopicName;
+use zurau_wire::ids::{TopicId, TopicName};
 use zurau_wire::protocol::{ErrorCode, StrBytes, broker_ids, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use crate::controller::Refusal;
 use crate::controller::placement::{PlacementError, Racks};
-use crate::controller::topics::{Layout, TopicEditor, TopicError};
+use crate::controller::topics::{Layout, NewTopic, TopicEditor, TopicError};
 use crate::quota;
 use crate::replication::ClusterView;
 use crate::server::routes::{Route, millis, route};
@@ -181,7 +181,8 @@ async fn editor(broker: &Broker, validate_only: bool) -> Result<TopicEditor<'_>,
         return Err(Failure::new(ErrorCode::NotController, Refusal::NotController));
     }
     let editor = TopicEditor::new(&broker.zookeeper, Racks::Required).await;
-    Ok(editor.map_err(TopicError::from)?.validate_only(validate_only))
+    let level = broker.settings.current().level();
+    Ok(editor.map_err(TopicError::from)?.at_level(level).validate_only(validate_only))
 }
 
 /// Create on the cluster is enough for any name.
@@ -261,7 +262,10 @@ async fn create_topic(
     let overrides = overrides.collect::<Result<Properties, Failure>>()?;
     let layout = layout(&settings, asked)?;
     quota.check()?;
-    let assignment = editor.create(&topic, layout, &overrides).await?.assignment;
+    let NewTopic { id, assignment } = editor.create(&topic, layout, &overrides).await?;
+    if call.version >= 7 {
+        description.topic_id = TopicId::or_nil(id);
+    }
     if call.version >= 5
         && !broker.allows(call, Operation::DescribeConfigs, Resource::Topic(&topic))
     {
@@ -469,8 +473,8 @@ pub async fn auto_create(broker: &Broker, topic: &TopicName) -> ErrorCode {
         None => (spread(&settings, None, None), Properties::new()),
     };
     let create = async {
-        let mut editor = TopicEditor::new(&broker.zookeeper, Racks::IfAllHaveOne).await?;
-        editor.create(topic, layout, &overrides).await
+        let editor = TopicEditor::new(&broker.zookeeper, Racks::IfAllHaveOne).await?;
+        editor.at_level(settings.level()).create(topic, layout, &overrides).await
     };
     match create.await {
         Ok(created) => {

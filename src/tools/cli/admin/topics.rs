@@ -369,7 +369,7 @@ impl Args {
                     TopicConfig::validate_name(name.trim())?;
                 }
             }
-            TopicConfig::validate(config)
+            TopicConfig::validate_at(Default::default(), config)
         });
         edit.await??;
         say!("Updated config for topic {topic}.");

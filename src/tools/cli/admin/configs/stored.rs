@@ -104,7 +104,7 @@ pub async fn alter(
         config.extend(change.added.clone());
         config.retain(|name, _| !change.deleted.contains(name));
         if matches!(entity, ConfigEntity::Topic(_)) {
-            TopicConfig::validate(config)?;
+            TopicConfig::validate_at(Default::default(), config)?;
         }
         anyhow::Ok(())
     });

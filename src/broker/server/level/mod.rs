@@ -1,0 +1,179 @@
+//! Finds the level that a broker runs at: that of its file, or else that of its cluster.
+//!
+//! Kafka's brokers do not publish their level, and the versions that they serve show only their
+//! release. So a Java broker is asked for the setting itself, with DescribeConfigs. The rule that
+//! weighs the answers against the znodes is in `choice.rs`.
+
+mod choice;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use choice::Evidence;
+pub use choice::{Found, Source};
+use futures_util::future::join_all;
+use kafka_protocol::messages::DescribeConfigsRequest;
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use tokio::time::{Instant, sleep, timeout};
+use zurau_client::admin::ConfigResource;
+use zurau_client::{Connection, ConnectionOptions};
+use zurau_wire::config::{Settings, keys};
+use zurau_wire::ids::{BrokerId, BrokerInfo};
+use zurau_wire::protocol::{InterBrokerVersion, outcome, text};
+use zurau_wire::security::{Dialer, SecuredListener};
+use zurau_zk::Zookeeper;
+
+use super::reconfigure;
+
+/// A broker that is frozen, or is itself starting, delays the start by this long.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long silent brokers are asked again. It outlasts a dead broker's session of 18 seconds.
+const PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+/// Changes nothing. `me` is this broker's id, if it has one yet.
+pub async fn find(
+    settings: &Settings,
+    me: Option<BrokerId>,
+    zookeeper: &Zookeeper,
+) -> anyhow::Result<Found> {
+    ensure!(
+        !zookeeper.has_kraft_controller().await?,
+        "A KRaft controller has taken over this cluster, and zurau cannot follow one; keep this \
+         broker on Kafka"
+    );
+    let mut evidence = Evidence { configured: settings.configured_level(), ..Default::default() };
+    if evidence.configured.is_none() {
+        evidence.running = running_levels(settings, me, zookeeper).await?;
+        let noted = zookeeper.noted_levels().await?;
+        let own = me.and_then(|id| noted.get(&id)?.level.parse().ok());
+        evidence.kept = own.or(noted.values().filter_map(|it| it.level.parse().ok()).min());
+    }
+    if let Some(features) = zookeeper.features().await?.filter(|it| it.value.is_enabled) {
+        let (version, has_topic_ids) = (features.value.version, zookeeper.has_topic_ids().await?);
+        let shown = InterBrokerVersion::shown_by_znodes(version, has_topic_ids);
+        evidence.of_znodes = Some(shown.with_context(|| {
+            format!("/feature has version {version}, which no Kafka up to 3.9 writes")
+        })?);
+    }
+    Ok(evidence.choose())
+}
+
+/// What another broker says about its level.
+enum Answer {
+    Level(String),
+    /// It does not tell, as when ACLs deny this broker DescribeConfigs on the cluster.
+    Refused(String),
+    Silent(String),
+}
+
+async fn running_levels(
+    settings: &Settings,
+    me: Option<BrokerId>,
+    zookeeper: &Zookeeper,
+) -> anyhow::Result<BTreeMap<BrokerId, InterBrokerVersion>> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let answers = answers(settings, me, zookeeper).await?;
+        let mut levels = BTreeMap::new();
+        for (&id, answer) in &answers {
+            let Answer::Level(name) = answer else { continue };
+            let level = name.parse().map_err(|_| {
+                anyhow!(
+                    "Broker {id} runs at inter.broker.protocol.version {name}, and zurau speaks \
+                     only 2.4 to 3.9; raise the cluster's level first"
+                )
+            })?;
+            levels.insert(id, level);
+        }
+        if !levels.is_empty() || answers.is_empty() {
+            return Ok(levels);
+        }
+        // A broker that has registered at a later level is worth waiting for: it is either about
+        // to serve, or about to lose its session.
+        let oldest = InterBrokerVersion::default().broker_znode_version();
+        let versions = zookeeper.registration_versions().await?;
+        let is_later = |id: &BrokerId| versions.get(id).is_some_and(|&version| version > oldest);
+        let awaited =
+            answers.iter().any(|(id, it)| matches!(it, Answer::Silent(_)) && is_later(id));
+        if awaited && Instant::now() < deadline {
+            sleep(RETRY_PAUSE).await;
+            continue;
+        }
+        for (id, answer) in answers {
+            if let Answer::Refused(cause) | Answer::Silent(cause) = answer {
+                tracing::info!("Broker {id} does not tell its level: {cause}");
+            }
+        }
+        return Ok(levels);
+    }
+}
+
+/// One for each other registered broker. Those that have noted their level are not asked.
+async fn answers(
+    settings: &Settings,
+    me: Option<BrokerId>,
+    zookeeper: &Zookeeper,
+) -> anyhow::Result<BTreeMap<BrokerId, Answer>> {
+    let (mut answers, mut unknown) = (BTreeMap::new(), Vec::new());
+    let registered = zookeeper.brokers().await?;
+    let mut noted = zookeeper.noted_levels().await?;
+    for peer in registered.into_iter().map(|it| it.info).filter(|it| Some(it.id) != me) {
+        match noted.remove(&peer.id).filter(|it| it.is_current) {
+            Some(note) => drop(answers.insert(peer.id, Answer::Level(note.level))),
+            None => unknown.push(peer),
+        }
+    }
+    if !unknown.is_empty() {
+        let listener = settings.inter_broker_listener();
+        let options = ConnectionOptions::new("level-check", ANSWER_TIMEOUT)
+            .secured(dialer(settings, me, zookeeper).await?);
+        let asked = join_all(unknown.iter().map(|peer| ask(peer, &listener, &options))).await;
+        answers.extend(unknown.iter().map(|peer| peer.id).zip(asked));
+    }
+    Ok(answers)
+}
+
+/// The dialer that the broker will have for its peers.
+async fn dialer(
+    settings: &Settings,
+    me: Option<BrokerId>,
+    zookeeper: &Zookeeper,
+) -> anyhow::Result<Dialer> {
+    let settings = match me {
+        Some(id) => reconfigure::with_stored_secrets(id, zookeeper, settings).await?,
+        None => settings.clone(),
+    };
+    let name = settings.inter_broker_listener();
+    let endpoint = settings.listeners().into_iter().find(|it| it.listener == name);
+    let secured = SecuredListener::new(&settings, &endpoint.expect("the settings are checked"))
+        .with_context(|| format!("Cannot secure the listener {name}"))?;
+    Ok(secured.dialer.unwrap_or_default())
+}
+
+async fn ask(peer: &BrokerInfo, listener: &str, options: &ConnectionOptions) -> Answer {
+    let Some(address) = peer.address(listener) else {
+        return Answer::Refused(format!("it has no listener named {listener}"));
+    };
+    let name = keys::INTER_BROKER_PROTOCOL_VERSION.name;
+    let resource = DescribeConfigsResource::default()
+        .with_resource_type(ConfigResource::BROKER)
+        .with_resource_name(text(peer.id.to_string()))
+        .with_configuration_keys(Some(vec![text(name)]));
+    let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
+    let call = async { Connection::open(address, options).await?.call(&request).await };
+    let results = match timeout(ANSWER_TIMEOUT, call).await {
+        Ok(Ok(response)) => response.results,
+        Ok(Err(error)) => return Answer::Silent(error.to_string()),
+        Err(_) => return Answer::Silent(format!("{address} does not answer")),
+    };
+    if let Some(error) = results.iter().find_map(|it| outcome(it.error_code).err()) {
+        return Answer::Refused(format!("DescribeConfigs fails with {error}"));
+    }
+    let entry = results.iter().flat_map(|it| &it.configs).find(|it| it.name.as_str() == name);
+    match entry.and_then(|it| it.value.as_ref()) {
+        Some(level) => Answer::Level(level.trim().to_owned()),
+        None => Answer::Refused(format!("it does not list {name}")),
+    }
+}
