@@ -146,9 +146,9 @@ impl RequestSender {
             Message::StopReplica { partitions, delete, batch_id } => {
                 let (mut deleted, fenced) = self.stop_replicas(partitions, *delete).await?;
                 if *delete {
-                    // No later epoch can have overtaken the request on this channel. Earlier
-                    // releases of Kafka also refuse the epoch that they have, so those logs are
-                    // asked for again without one.
+                    // No later epoch can have overtaken the request on this channel. Kafka before
+                    // 3.5 also refuses the epoch that it has, so those logs are asked for again
+                    // without one.
                     if !fenced.is_empty() {
                         deleted.extend(self.stop_replicas(&fenced, true).await?.0);
                     }
