@@ -111,7 +111,7 @@ chaos: $(VENV)/requirements.txt
 
 simulate:
 	@$(call need,$(TO_BUILD))
-	ZURAU_SEEDS=$(or $(SEEDS),100000) ZURAU_SEED=$(SEED) cargo test --locked \
+	ZURAU_SEEDS=$(or $(SEEDS),100000) ZURAU_SEED=$(SEED) ZURAU_LEVEL=$(LEVEL) cargo test --locked \
 	    --package zurau-simulation --profile simulation -- --nocapture every_seed
 
 fuzz:

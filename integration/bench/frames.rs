@@ -9,7 +9,7 @@ use kafka_protocol::messages::{FetchRequest, ProduceRequest};
 use zurau_client::Connection;
 use zurau_wire::clock::now_ms;
 use zurau_wire::ids::{Address, TopicPartition};
-use zurau_wire::protocol::{self, FetchWriter, Request, Wire};
+use zurau_wire::protocol::{self, Request, Wire, since};
 use zurau_wire::record::{BatchBuilder, Compression};
 
 use crate::tls::Trust;
@@ -31,7 +31,7 @@ impl Versions {
         let newest = |key| {
             broker.served().iter().find(|api| api.api_key == key).map_or(0, |api| api.max_version)
         };
-        let fetch = newest(FetchRequest::KEY).min(FetchWriter::NEWEST);
+        let fetch = newest(FetchRequest::KEY).min(since::FETCH_TOPIC_IDS - 1);
         Self { produce: newest(ProduceRequest::KEY), fetch }
     }
 }

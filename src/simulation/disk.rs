@@ -13,7 +13,8 @@ use zurau_storage::producers::Producers;
 use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError};
 use zurau_wire::config::TopicConfig;
 use zurau_wire::ids::{
-    BrokerId, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicIncarnation, TopicPartition,
+    BrokerId, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId, TopicIncarnation,
+    TopicPartition,
 };
 use zurau_wire::record::{BatchHeader, Compression, Magic, Marker, TimestampType};
 use zurau_zk::Zxid;
@@ -144,13 +145,14 @@ impl Disk {
             None => chance(50),
         };
         let (id, disk, config) = (id.clone(), self.state.clone(), config.into());
-        let (incarnation, is_removed, wants_flush, contents) = Default::default();
+        let (topic_id, incarnation, is_removed, wants_flush, contents) = Default::default();
         let log = Log {
             id: id.clone(),
             disk,
             birth,
             directory,
             config,
+            topic_id,
             incarnation,
             is_in_doubt: Cell::new(!is_new),
             is_removed,
@@ -192,6 +194,7 @@ pub struct Log {
     pub birth: Zxid,
     directory: bool,
     config: RefCell<Arc<TopicConfig>>,
+    pub topic_id: Cell<Option<TopicId>>,
     incarnation: Cell<Option<TopicIncarnation>>,
     pub is_in_doubt: Cell<bool>,
     is_removed: Cell<bool>,
@@ -352,6 +355,10 @@ impl ReplicaLog for Log {
 
     fn set_config(&self, config: Arc<TopicConfig>) {
         self.config.replace(config);
+    }
+
+    fn topic_id(&self) -> Option<TopicId> {
+        self.topic_id.get()
     }
 
     fn topic_incarnation(&self) -> Option<TopicIncarnation> {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use futures_util::future::join;
 use zurau_wire::ids::BrokerId;
 
+use super::broker::Broker;
 use super::disk::Loss;
 use super::network::Node;
 use super::scheduler::{Millis, chance, now, pick, random, sleep};
@@ -120,12 +121,7 @@ fn inflict(world: &Rc<World>, fault: Fault, victim: BrokerId, span: Millis, back
             }
             world.zookeeper.change(|znodes| znodes.restore(backup));
         }
-        Fault::Shutdown => broker.process.clone().spawn(async move {
-            broker.shut_down().await;
-            let world = &broker.world;
-            world.outside.spawn(restart(world.clone(), victim, span));
-            world.kill(victim, Loss::Nothing);
-        }),
+        Fault::Shutdown => restart_cleanly(broker, span),
         Fault::GiveUpSession => {
             broker.gives_up_session.0.set(true);
             broker.gives_up_session.1.notify();
@@ -153,6 +149,16 @@ fn inflict(world: &Rc<World>, fault: Fault, victim: BrokerId, span: Millis, back
             znodes.touch(Subject::Controller);
         }),
     }
+}
+
+/// A controlled shutdown, and a start `span` after it.
+pub fn restart_cleanly(broker: Rc<Broker>, span: Millis) {
+    broker.process.clone().spawn(async move {
+        broker.shut_down().await;
+        let world = &broker.world;
+        world.outside.spawn(restart(world.clone(), broker.id, span));
+        world.kill(broker.id, Loss::Nothing);
+    });
 }
 
 async fn restart(world: Rc<World>, id: BrokerId, span: Millis) {

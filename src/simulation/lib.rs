@@ -12,6 +12,7 @@ mod checks;
 mod clients;
 mod disk;
 mod faults;
+mod levels;
 mod network;
 mod scheduler;
 mod tests;
@@ -26,6 +27,7 @@ use tokio::sync::oneshot;
 
 use self::checks::{Anomaly, Violation};
 use self::disk::Loss;
+use self::levels::Levels;
 use self::scheduler::{Millis, Run, timeout};
 use self::world::World;
 
@@ -56,9 +58,10 @@ enum Sabotage {
     Doubt,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 struct Scenario {
     seed: u64,
+    levels: Levels,
     broken: Option<Sabotage>,
     is_traced: bool,
 }
@@ -74,6 +77,10 @@ struct Report {
 }
 
 impl Scenario {
+    fn new(seed: u64) -> Self {
+        Self { seed, levels: Levels::of(seed), broken: None, is_traced: false }
+    }
+
     fn run(self) -> Report {
         let run = Run::new(self.seed);
         let world = World::new(self);

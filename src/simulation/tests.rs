@@ -9,9 +9,17 @@ use itertools::Itertools;
 
 use super::checks::Anomaly;
 use super::faults::Fault;
+use super::levels::Levels;
 use super::{Report, Sabotage, Scenario};
 
 type Tally = BTreeMap<&'static str, u64>;
+
+/// `make simulate LEVEL=2.8` runs every seed at that level.
+fn scenario(seed: u64) -> Scenario {
+    let text = std::env::var("ZURAU_LEVEL").ok().filter(|text| !text.is_empty());
+    let level = text.map(|it| it.parse().unwrap_or_else(|_| panic!("{it:?} is not a level")));
+    Scenario { levels: level.map_or(Levels::of(seed), Levels::only), ..Scenario::new(seed) }
+}
 
 /// Runs the seeds on every core, and fails with those that do.
 fn survey(seeds: Range<u64>) -> Tally {
@@ -19,7 +27,7 @@ fn survey(seeds: Range<u64>) -> Tally {
     let share = |core| {
         let (mut tally, mut failures) = (Tally::new(), Vec::new());
         for seed in seeds.clone().skip(core).step_by(cores) {
-            match catch_unwind(|| Scenario { seed, ..Scenario::default() }.run()) {
+            match catch_unwind(|| scenario(seed).run()) {
                 Ok(Report { violation: Some(it), .. }) => failures.push(format!("{seed}: {it:?}")),
                 Ok(report) => {
                     add(&mut tally, report.tally.into_iter().chain([("step", report.steps)]))
@@ -55,7 +63,7 @@ fn setting(name: &str) -> Option<u64> {
 #[test]
 fn the_cluster_survives_every_seed() {
     if let Some(seed) = setting("ZURAU_SEED") {
-        let report = Scenario { seed, is_traced: true, broken: None }.run();
+        let report = Scenario { is_traced: true, ..scenario(seed) }.run();
         println!("{}", report.journal);
         return assert_eq!(report.violation, None);
     }
@@ -85,14 +93,25 @@ fn the_cluster_survives_every_seed() {
         "unclean election",
         "write fenced",
     ];
-    for kind in faults.iter().chain(&consequences) {
+    let of_some_levels = [
+        "ISR change failed",
+        "ISR change refused",
+        "ISR written by controller",
+        "ISR written by leader",
+        "diverging epoch",
+        "level raised",
+        "topic id unknown",
+    ];
+    let has_all_levels = scenario(0).levels.first != scenario(1).levels.first;
+    let of_some_levels = of_some_levels.iter().filter(|_| has_all_levels);
+    for kind in faults.iter().chain(&consequences).chain(of_some_levels) {
         assert!(tally.contains_key(kind), "no seed had a case of: {kind}");
     }
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let run = |seed| Scenario { seed, is_traced: true, broken: None }.run();
+    let run = |seed| Scenario { is_traced: true, ..Scenario::new(seed) }.run();
     for seed in 0..5 {
         // Another thread has other keys for its hash maps.
         let (first, second) = (run(seed), thread::spawn(move || run(seed)).join().unwrap());
@@ -103,9 +122,8 @@ fn a_seed_replays_exactly() {
 
 #[track_caller]
 fn assert_caught(rule: Sabotage, expected: &[Anomaly]) {
-    let run = |seed| {
-        Some((seed, Scenario { seed, broken: Some(rule), is_traced: false }.run().violation?))
-    };
+    let run =
+        |seed| Some((seed, Scenario { broken: Some(rule), ..scenario(seed) }.run().violation?));
     let noticed = (0..200).filter_map(run).find(|(_, it)| expected.contains(&it.anomaly));
     let (seed, violation) =
         noticed.unwrap_or_else(|| panic!("no seed ends in one of {expected:?}"));

@@ -20,6 +20,8 @@ use super::{Sabotage, Scenario, budget};
 /// A broker's disk, and the process that runs on it now.
 pub struct Host {
     pub disk: Disk,
+    /// What its settings file says, and so the level of its next start.
+    pub level: Cell<InterBrokerVersion>,
     pub has_power: Cell<bool>,
     /// Whether a fault may have taken whole logs from it.
     pub may_lack_logs: Cell<bool>,
@@ -36,12 +38,11 @@ pub struct Topics {
 }
 
 pub struct World {
-    scenario: Scenario,
+    pub scenario: Scenario,
     pub network: Network,
     pub zookeeper: Zookeeper,
     pub hosts: BTreeMap<BrokerId, Host>,
     pub topics: Topics,
-    pub level: InterBrokerVersion,
     pub min_insync_replicas: usize,
     scratch_allows_unclean_election: bool,
     /// Runs the clients and the faults. It is never frozen or killed.
@@ -71,7 +72,8 @@ impl World {
             let (has_power, may_lack_logs, running, failed_directory) = Default::default();
             let (sabotage, touched) = (scenario.broken, ledgers.touched.clone());
             let disk = Disk::new(DiskState { broker, sabotage, touched, failed_directory });
-            (broker, Host { disk, has_power, may_lack_logs, running })
+            let level = Cell::new(scenario.levels.first);
+            (broker, Host { disk, level, has_power, may_lack_logs, running })
         });
         Rc::new(Self {
             scenario,
@@ -79,7 +81,6 @@ impl World {
             network: Network::new(),
             zookeeper: Zookeeper::default(),
             topics,
-            level: InterBrokerVersion::default(),
             min_insync_replicas: pick(&[1, 2]),
             scratch_allows_unclean_election: pick(&[false, true]),
             outside: Rc::default(),

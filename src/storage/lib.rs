@@ -25,6 +25,7 @@ mod lock;
 mod log;
 mod manager;
 mod names;
+mod partition_metadata;
 pub mod producers;
 pub mod resources;
 mod scanner;
@@ -42,7 +43,8 @@ pub use handle::close_unused_files;
 pub use lock::{Identity, LogDirs};
 pub use log::{Appended, FileSlice, Log, Offsets, Read, Repair, UpTo};
 pub use manager::{LogManager, ReplicaListing};
-pub use names::Notice;
+pub use names::{Notice, PARTITION_METADATA_FILE};
+pub use partition_metadata::read_topic_id;
 
 #[cfg(any(test, fuzzing))]
 zurau_wire::fuzz_targets! {

@@ -9,6 +9,7 @@ use zurau_wire::ids::{Offset, TopicPartition};
 
 pub const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
 pub const INCARNATION_FILE: &str = "zurau-topic-incarnation";
+pub const PARTITION_METADATA_FILE: &str = "partition.metadata";
 /// Holds a folder for each [`Truncated`].
 pub const TRUNCATED_FOLDER: &str = "zurau-truncated";
 /// A segment that a repair is writing.

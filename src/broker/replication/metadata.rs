@@ -1,13 +1,17 @@
 //! What the controller has told this broker about the whole cluster.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{mpsc, watch};
-use zurau_wire::ids::{Address, BrokerId, BrokerInfo, LeaderEpoch, TopicName, TopicPartition};
+use zurau_wire::ids::{
+    Address, BrokerId, BrokerInfo, LeaderEpoch, TopicId, TopicName, TopicPartition,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionMetadata {
+    /// `None` under a controller whose level has no topic ids.
+    pub topic_id: Option<TopicId>,
     pub leader: Option<BrokerId>,
     pub leader_epoch: LeaderEpoch,
     pub replicas: Vec<BrokerId>,
@@ -22,9 +26,33 @@ pub struct ClusterView {
     pub brokers: BTreeMap<BrokerId, BrokerInfo>,
     /// No topic here is without partitions.
     pub topics: BTreeMap<TopicName, BTreeMap<i32, PartitionMetadata>>,
+    /// The id that the latest update of each topic gave it, and the same from the other side.
+    topic_ids: HashMap<TopicName, TopicId>,
+    topic_names: HashMap<TopicId, TopicName>,
 }
 
 impl ClusterView {
+    pub fn topic_id(&self, topic: &str) -> Option<TopicId> {
+        self.topic_ids.get(topic).copied()
+    }
+
+    pub fn topic_name(&self, id: TopicId) -> Option<&TopicName> {
+        self.topic_names.get(&id)
+    }
+
+    fn set_topic_id(&mut self, topic: &TopicName, id: Option<TopicId>) {
+        if self.topic_id(topic) == id {
+            return;
+        }
+        if let Some(earlier) = self.topic_ids.remove(topic) {
+            self.topic_names.remove(&earlier);
+        }
+        if let Some(id) = id {
+            self.topic_ids.insert(topic.clone(), id);
+            self.topic_names.insert(id, topic.clone());
+        }
+    }
+
     pub fn partition(&self, topic: &str, partition: i32) -> Option<&PartitionMetadata> {
         self.topics.get(topic)?.get(&partition)
     }
@@ -69,12 +97,15 @@ impl ClusterView {
         for (id, metadata) in update.partitions {
             let topic = self.topics.entry(id.topic.clone()).or_default();
             if let Some(metadata) = metadata {
+                let topic_id = metadata.topic_id;
                 topic.insert(id.partition, metadata);
+                self.set_topic_id(&id.topic, topic_id);
                 continue;
             }
             topic.remove(&id.partition);
             if topic.is_empty() {
                 self.topics.remove(&id.topic);
+                self.set_topic_id(&id.topic, None);
             }
             deleted.push(id);
         }
@@ -138,5 +169,36 @@ impl MetadataCache {
             self.deletion_watchers.lock().retain(|watcher| watcher.send(deleted.clone()).is_ok());
         }
         self.changes.send_replace(());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_topic_has_the_id_of_its_latest_update_until_its_last_partition_is_deleted() {
+        let (mut view, orders) = (ClusterView::default(), TopicName::new("orders").unwrap());
+        let (first, second) = (TopicId::random(), TopicId::random());
+        let mut update = |partition, topic_id: Option<Option<TopicId>>| {
+            let metadata = topic_id.map(|topic_id| PartitionMetadata {
+                topic_id,
+                leader: None,
+                leader_epoch: LeaderEpoch(0),
+                replicas: Vec::new(),
+                isr: Vec::new(),
+                offline_replicas: Vec::new(),
+            });
+            let partitions = vec![(orders.partition(partition), metadata)];
+            view.apply(MetadataUpdate { controller: None, brokers: Vec::new(), partitions });
+            let named = [first, second].into_iter().filter(|&id| view.topic_name(id).is_some());
+            assert_eq!(Vec::from_iter(named), Vec::from_iter(view.topic_id("orders")));
+            view.topic_id("orders")
+        };
+        assert_eq!(update(0, Some(Some(first))), Some(first));
+        assert_eq!(update(0, Some(None)), None, "a controller at an earlier level");
+        assert_eq!(update(1, Some(Some(second))), Some(second));
+        assert_eq!(update(0, None), Some(second));
+        assert_eq!(update(1, None), None);
     }
 }

@@ -7,8 +7,10 @@
 //!   [`System`]. The simulator runs the same rules and the same driver on a platform of its own.
 //! - [`Repairer`] works beside them, and replaces damaged records by another replica's.
 
+mod alter_partition;
 mod decision;
 pub mod driver;
+mod leader_connection;
 pub mod list_offsets;
 mod metadata;
 pub mod platform;
@@ -19,7 +21,7 @@ mod system;
 use zurau_storage::FileSlice;
 
 pub use self::decision::{Decision, Event};
-pub use self::driver::manager::{LeaderAndIsrOutcome, LeaderAndIsrPartition};
+pub use self::driver::manager::{LeaderAndIsrOutcome, LeaderAndIsrPartition, StopReplicaPartition};
 pub use self::driver::partition::{PendingAppend, RoleChange};
 pub use self::metadata::{ClusterView, MetadataCache, MetadataUpdate, PartitionMetadata};
 #[cfg(doc)]

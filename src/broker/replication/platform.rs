@@ -13,13 +13,14 @@ use tokio::sync::oneshot;
 use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError, UpTo};
 use zurau_wire::config::TopicConfig;
 use zurau_wire::ids::{
-    Address, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicIncarnation, TopicName,
+    Address, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicId, TopicIncarnation, TopicName,
     TopicPartition,
 };
 use zurau_wire::protocol::ErrorCode;
 use zurau_zk::{ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned};
 
 use super::decision::Decision;
+use super::rules::alter_partition::ControllerAnswer;
 use super::rules::fetch::{EpochEnd, Fetch};
 use super::rules::fetcher::{Answers, EpochQuery, FetchResponse};
 use super::rules::leader::IsrChange;
@@ -55,6 +56,7 @@ pub trait Platform: Sized + 'static {
     ) -> Stored<Arc<Self::Log>>;
     fn delete_logs(&self, ids: &[TopicPartition]) -> Vec<Stored>;
     fn set_logs_aside(&self, ids: &[TopicPartition]) -> Vec<Stored>;
+    fn store_topic_ids(&self, ids: &[(Arc<Self::Log>, TopicId)]);
     /// Reads records that are not known to be in memory.
     async fn read_from_disk(
         &self,
@@ -70,6 +72,7 @@ pub trait Platform: Sized + 'static {
 
     // ZooKeeper.
 
+    async fn catch_up(&self) -> Answered;
     async fn checkpoint(&self) -> Answered;
     fn request_checkpoint(&self);
     async fn stored_topics(
@@ -88,12 +91,17 @@ pub trait Platform: Sized + 'static {
     async fn deletions(&self) -> Answered<Vec<TopicName>>;
     async fn orphans(&self) -> Answered<Vec<TopicPartition>>;
     async fn forget_orphans(&self, ids: &[TopicPartition]) -> Answered;
-    /// Has new ISRs stored, by whatever means the cluster uses for that.
-    async fn change_isrs(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>>;
+    async fn write_isr_changes(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>>;
     async fn announce_isr_changes(&self, ids: &[TopicPartition]) -> Answered;
 
     // Other brokers.
 
+    /// Sends one AlterPartition to the controller, and gives one answer for each change. The error
+    /// says why the controller gave none.
+    async fn alter_partitions(
+        &self,
+        changes: &[IsrChangeRequest],
+    ) -> Result<Vec<ControllerAnswer>, String>;
     async fn connect(
         &self,
         fetcher: &FetcherId,
@@ -102,6 +110,7 @@ pub trait Platform: Sized + 'static {
 
 pub struct IsrChangeRequest {
     pub partition: TopicPartition,
+    pub topic_id: Option<TopicId>,
     pub incarnation: TopicIncarnation,
     pub change: IsrChange,
 }
@@ -139,6 +148,7 @@ pub trait ReplicaLog: 'static {
     fn offsets(&self) -> Offsets;
     fn config(&self) -> Arc<TopicConfig>;
     fn set_config(&self, config: Arc<TopicConfig>);
+    fn topic_id(&self) -> Option<TopicId>;
     fn topic_incarnation(&self) -> Option<TopicIncarnation>;
     fn set_topic_incarnation(&self, incarnation: TopicIncarnation) -> Stored;
     fn is_in_doubt(&self) -> bool;

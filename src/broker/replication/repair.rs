@@ -15,7 +15,7 @@ use zurau_client::{ClientError, Connection, ConnectionOptions, flatten};
 use zurau_storage::{DamagedRange, Log, LogManager, Repair, RepairError, StorageError};
 use zurau_wire::config::LiveSettings;
 use zurau_wire::ids::{Address, BrokerId, Offset, TopicPartition};
-use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, Wire, outcome, text};
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, Wire, outcome, since, text};
 use zurau_wire::security::Dialer;
 
 use super::MetadataCache;
@@ -176,7 +176,8 @@ async fn fetch(
     id: &TopicPartition,
     offset: Offset,
 ) -> Result<PartitionData, Failure> {
-    let response = connection.call(&request(id, offset)).await?;
+    let version = connection.version_of::<FetchRequest>()?.min(since::FETCH_TOPIC_IDS - 1);
+    let response = connection.call_at(version, &request(id, offset)).await?;
     outcome(response.error_code)?;
     let topics = response.responses.iter().map(|it| (it.topic.as_str(), &it.partitions));
     let answer = flatten(topics, |it| (it.partition_index, it.clone())).next();

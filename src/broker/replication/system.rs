@@ -5,17 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, ForgottenTopic};
-use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::offset_for_leader_epoch_request::{
-    OffsetForLeaderPartition, OffsetForLeaderTopic,
-};
-use kafka_protocol::messages::{
-    ApiVersionsRequest, FetchRequest, ListOffsetsRequest, OffsetForLeaderEpochRequest,
-};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
-use zurau_client::{ClientError, Connection, ConnectionOptions, flatten};
+use zurau_client::{ClientError, Connection, ConnectionOptions};
 use zurau_storage::resources::threads;
 use zurau_storage::{
     AppendError, Appended, FileSlice, Log, LogManager, Offsets, Read, ReadError, StorageError,
@@ -23,9 +15,10 @@ use zurau_storage::{
 use zurau_wire::clock;
 use zurau_wire::config::{LiveSettings, TopicConfig, TopicConfigs, keys};
 use zurau_wire::ids::{
-    BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition,
+    BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicId, TopicIncarnation, TopicName,
+    TopicPartition,
 };
-use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, Wire, by_topic, outcome};
+use zurau_wire::protocol::InterBrokerVersion;
 use zurau_wire::record::Checked;
 use zurau_wire::security::Dialer;
 use zurau_wire::trace::{set_cause, with_causes};
@@ -33,14 +26,13 @@ use zurau_zk::{
     ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned, Zookeeper,
 };
 
-use super::ReplicaManager;
 use super::decision::Decision;
-use super::list_offsets::{EARLIEST, LATEST};
-use super::platform::{
-    FetcherId, IsrChangeRequest, LeaderConnection, Platform, ReadRange, ReplicaLog,
-};
-use super::rules::fetch::{EpochEnd, Fetch};
-use super::rules::fetcher::{Answers, EpochQuery, FetchResponse, FetchedRecords};
+use super::leader_connection::BrokerConnection;
+use super::platform::{FetcherId, IsrChangeRequest, Platform, ReadRange, ReplicaLog};
+use super::rules::alter_partition::ControllerAnswer;
+use super::rules::fetch::EpochEnd;
+use super::{ReplicaManager, alter_partition};
+use crate::controller::ControllerClient;
 use crate::replication::MetadataCache;
 
 type Stored<T = ()> = Result<T, StorageError>;
@@ -52,6 +44,7 @@ pub struct System {
     pub logs: Arc<LogManager>,
     pub zookeeper: Zookeeper,
     pub dialer: Dialer,
+    pub controller: ControllerClient,
 }
 
 impl System {
@@ -123,6 +116,10 @@ impl Platform for System {
         self.logs.set_aside(ids)
     }
 
+    fn store_topic_ids(&self, ids: &[(Arc<Log>, TopicId)]) {
+        self.logs.store_topic_ids(ids);
+    }
+
     async fn read_from_disk(&self, log: &Arc<Log>, range: ReadRange) -> Result<Read, ReadError> {
         let (log, _permit) = (log.clone(), threads::DISK_READS.acquire().await);
         let ReadRange { offset, max_bytes, up_to, at_least_one } = range;
@@ -143,6 +140,10 @@ impl Platform for System {
             let _ = spawn_blocking(move || sender.send(log.sync())).await;
         });
         synced
+    }
+
+    async fn catch_up(&self) -> Answered {
+        self.zookeeper.catch_up().await
     }
 
     async fn checkpoint(&self) -> Answered {
@@ -191,7 +192,7 @@ impl Platform for System {
         self.zookeeper.forget_own_orphans(&notes).await
     }
 
-    async fn change_isrs(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>> {
+    async fn write_isr_changes(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>> {
         // The task's last write is not the cause of this one.
         set_cause(None);
         let write = |it: &IsrChangeRequest| (it.change.as_write(&it.partition), it.incarnation);
@@ -202,6 +203,15 @@ impl Platform for System {
         self.zookeeper.announce_isr_changes(ids).await
     }
 
+    async fn alter_partitions(
+        &self,
+        changes: &[IsrChangeRequest],
+    ) -> Result<Vec<ControllerAnswer>, String> {
+        set_cause(None);
+        let sender = (self.me, self.zookeeper.broker_epoch());
+        alter_partition::send(&self.controller, sender, changes).await
+    }
+
     async fn connect(&self, fetcher: &FetcherId) -> Result<BrokerConnection, ClientError> {
         let (me, settings) = (self.me, self.settings.current());
         let client_id = format!("broker-{me}-fetcher-{}", fetcher.index);
@@ -209,7 +219,8 @@ impl Platform for System {
             ConnectionOptions::new(client_id, settings.millis(keys::REPLICA_SOCKET_TIMEOUT_MS))
                 .secured(self.dialer.clone())
                 .between_brokers(InterBrokerVersion::of(&settings));
-        Ok(BrokerConnection { me, connection: Connection::open(&fetcher.address, &options).await? })
+        let connection = Connection::open(&fetcher.address, &options).await?;
+        Ok(BrokerConnection::new(me, connection, self.zookeeper.clone()))
     }
 }
 
@@ -232,6 +243,7 @@ impl ReplicaLog for Log {
         fn offsets() -> Offsets;
         fn config() -> Arc<TopicConfig>;
         fn set_config(config: Arc<TopicConfig>);
+        fn topic_id() -> Option<TopicId>;
         fn topic_incarnation() -> Option<TopicIncarnation>;
         fn set_topic_incarnation(incarnation: TopicIncarnation) -> Stored;
         fn is_in_doubt() -> bool;
@@ -272,138 +284,5 @@ impl ReplicaLog for Log {
 
     fn read_from_memory(&self, range: ReadRange) -> Result<Read, ReadError> {
         self.read(range.offset, range.max_bytes, range.up_to, range.at_least_one, false)
-    }
-}
-
-/// Turns a follower's requests into Kafka's.
-pub struct BrokerConnection {
-    me: BrokerId,
-    connection: Connection,
-}
-
-impl BrokerConnection {
-    async fn list_offsets(
-        &mut self,
-        partitions: &[(TopicPartition, LeaderEpoch)],
-        timestamp: i64,
-    ) -> Result<Answers<Offset>, ClientError> {
-        let queries = partitions.iter().map(|(id, epoch)| {
-            let query = ListOffsetsPartition::default()
-                .with_partition_index(id.partition)
-                .with_current_leader_epoch(epoch.0)
-                .with_timestamp(timestamp);
-            (id, query)
-        });
-        let topics = by_topic(queries)
-            .map(|(topic, all)| ListOffsetsTopic::default().with_name(topic).with_partitions(all));
-        let request = ListOffsetsRequest::default().with_replica_id(self.me.wire());
-        let response = self.connection.call(&request.with_topics(topics.collect())).await?;
-        let topics = response.topics.iter().map(|it| (it.name.as_str(), &it.partitions));
-        let offsets = flatten(topics, |it| {
-            let offset = Offset::known(it.offset).ok_or(ErrorCode::OffsetNotAvailable);
-            (it.partition_index, outcome(it.error_code).and(offset))
-        });
-        Ok(offsets.collect())
-    }
-}
-
-impl LeaderConnection<Bytes> for BrokerConnection {
-    type Error = ClientError;
-
-    async fn epoch_ends(
-        &mut self,
-        queries: &[EpochQuery],
-    ) -> Result<Answers<Option<EpochEnd>>, ClientError> {
-        let queries = queries.iter().filter_map(|it| {
-            let query = OffsetForLeaderPartition::default()
-                .with_partition(it.partition.partition)
-                .with_current_leader_epoch(it.current_epoch.0)
-                .with_leader_epoch(it.last_epoch?.0);
-            Some((&it.partition, query))
-        });
-        let topics: Vec<_> = by_topic(queries)
-            .map(|(topic, all)| {
-                OffsetForLeaderTopic::default().with_topic(topic).with_partitions(all)
-            })
-            .collect();
-        if topics.is_empty() {
-            return Ok(Answers::new());
-        }
-        let request = OffsetForLeaderEpochRequest::default().with_replica_id(self.me.wire());
-        let response = self.connection.call(&request.with_topics(topics)).await?;
-        let topics = response.topics.iter().map(|it| (it.topic.as_str(), &it.partitions));
-        let ends = flatten(topics, |it| {
-            let end = LeaderEpoch::known(it.leader_epoch).zip(Offset::known(it.end_offset));
-            (it.partition, outcome(it.error_code).map(|()| end))
-        });
-        Ok(ends.collect())
-    }
-
-    async fn log_ranges(
-        &mut self,
-        partitions: &[(TopicPartition, LeaderEpoch)],
-    ) -> Result<Answers<(Offset, Offset)>, ClientError> {
-        let starts = self.list_offsets(partitions, EARLIEST).await?;
-        let ends = self.list_offsets(partitions, LATEST).await?;
-        let ranges = starts.into_iter().filter_map(|(id, start)| {
-            let end = *ends.get(&id)?;
-            Some((id, start.and_then(|start| Ok((start, end?)))))
-        });
-        Ok(ranges.collect())
-    }
-
-    async fn fetch(
-        &mut self,
-        fetch: Fetch,
-        interruption: impl Future<Output = ()>,
-    ) -> Result<Result<FetchResponse<Bytes>, ErrorCode>, ClientError> {
-        let moved = fetch.partitions.iter().map(|(id, position)| {
-            let partition = FetchPartition::default()
-                .with_partition(id.partition)
-                .with_current_leader_epoch(position.epoch.unwrap_or(LeaderEpoch::NONE).0)
-                .with_fetch_offset(position.offset.0)
-                .with_log_start_offset(position.log_start.0)
-                .with_partition_max_bytes(position.max_bytes as i32);
-            (id, partition)
-        });
-        let topics = by_topic(moved)
-            .map(|(topic, all)| FetchTopic::default().with_topic(topic).with_partitions(all));
-        let forgotten = by_topic(fetch.forgotten.iter().map(|id| (id, id.partition)))
-            .map(|(topic, all)| ForgottenTopic::default().with_topic(topic).with_partitions(all));
-        let request = FetchRequest::default()
-            .with_replica_id(self.me.wire())
-            .with_max_wait_ms(fetch.max_wait.as_millis() as i32)
-            .with_min_bytes(fetch.min_bytes as i32)
-            .with_max_bytes(fetch.max_bytes as i32)
-            .with_session_id(fetch.session.id)
-            .with_session_epoch(fetch.session.epoch)
-            .with_topics(topics.collect())
-            .with_forgotten_topics_data(forgotten.collect());
-
-        let leader = &mut self.connection;
-        let sent = leader.send(&request).await?;
-        let response = tokio::select! {
-            biased;
-            response = leader.receive(&sent) => response?,
-            () = interruption => {
-                // A zurau leader ends the wait as soon as any request follows the fetch. A Java
-                // leader answers both in its own time.
-                let follow_up = leader.send(&ApiVersionsRequest::default()).await?;
-                let response = leader.receive(&sent).await?;
-                leader.receive(&follow_up).await?;
-                response
-            }
-        };
-        let topics = response.responses.iter().map(|it| (it.topic.as_str(), &it.partitions));
-        let partitions = flatten(topics, |it| {
-            let fetched = outcome(it.error_code).map(|()| FetchedRecords {
-                records: it.records.clone().unwrap_or_default(),
-                high_watermark: Offset(it.high_watermark),
-                log_start: Offset(it.log_start_offset),
-            });
-            (it.partition_index, fetched)
-        });
-        let (session_id, partitions) = (response.session_id, partitions.collect());
-        Ok(outcome(response.error_code).map(|()| FetchResponse { session_id, partitions }))
     }
 }

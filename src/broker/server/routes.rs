@@ -132,7 +132,7 @@ throttled! {
         DescribeLogDirsRequest, CreatePartitionsRequest, DeleteGroupsRequest, ElectLeadersRequest,
         IncrementalAlterConfigsRequest, AlterPartitionReassignmentsRequest,
         ListPartitionReassignmentsRequest, OffsetDeleteRequest, DescribeAclsRequest,
-        CreateAclsRequest, DeleteAclsRequest, FetchRequest, DescribeProducersRequest,
+        CreateAclsRequest, DeleteAclsRequest, DescribeProducersRequest,
         DescribeTransactionsRequest, ListTransactionsRequest;
     exempt: LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest,
         ControlledShutdownRequest, WriteTxnMarkersRequest, OffsetForLeaderEpochRequest,

@@ -165,6 +165,12 @@ impl LocalResources {
             settings: settings.clone(),
             logs: logs.clone(),
             zookeeper: zookeeper.clone(),
+            controller: controller::ControllerClient::new(
+                me,
+                settings.clone(),
+                dialer.clone(),
+                metadata.clone(),
+            ),
             dialer,
         };
         let replicas = system.start(topic_configs.clone(), metadata.clone());

@@ -78,9 +78,16 @@ pub fn of_request(request: &dyn Any) -> Value {
         }),
         StopReplicaRequest => {
             let partitions = it.topics.iter().flat_map(|topic| {
-                topic.partition_indexes.iter().map(|&index| (topic.name.as_str(), index, || json!({})))
+                topic.partition_indexes.iter().map(|&index| (topic.name.as_str(), index))
             });
-            with_partitions(json!({"delete": it.delete_partitions}), partitions.collect())
+            // Later versions say of each partition whether it is deleted.
+            let states = it.topic_states.iter().flat_map(|topic| {
+                topic.partition_states.iter().map(|it| (topic.topic_name.as_str(), it))
+            });
+            let deletes = it.delete_partitions || states.clone().any(|(_, it)| it.delete_partition);
+            let partitions = partitions.chain(states.map(|(topic, it)| (topic, it.partition_index)));
+            let entries = partitions.map(|(topic, index)| (topic, index, || json!({})));
+            with_partitions(json!({"delete": deletes}), entries.collect())
         },
         OffsetForLeaderEpochRequest => with_partitions(
             json!({}),

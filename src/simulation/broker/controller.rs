@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::rc::Rc;
 
 use itertools::Itertools;
+use kafka_protocol::messages::{LeaderAndIsrRequest, StopReplicaRequest, UpdateMetadataRequest};
 use tokio::sync::{mpsc, oneshot};
 use zurau_broker::controller::machine::{
     Answer, Assignments, Controller, Effect, Event, IsrOutcome, IsrProposal, Message, Policy,
@@ -13,10 +14,10 @@ use zurau_broker::controller::machine::{
 };
 use zurau_broker::replication::{
     LeaderAndIsr, LeaderAndIsrOutcome, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata,
-    RequestOrigin,
+    RequestOrigin, StopReplicaPartition,
 };
 use zurau_wire::ids::{Address, BrokerEpoch, BrokerId, ControllerEpoch};
-use zurau_wire::protocol::ErrorCode;
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion, since};
 use zurau_zk::{Orphan, Registration, Versioned, Zxid};
 
 use super::{Broker, Ending};
@@ -84,7 +85,7 @@ pub(super) async fn run_controller(
     broker.commands.replace(Some(commands.clone()));
     let store = Store { broker, epoch, watched: broker.world.zookeeper.read().changed };
     let policy = Policy {
-        level: broker.world.level,
+        level: broker.level,
         delete_topic_enable: true,
         leader_imbalance_per_broker_percentage: 10,
     };
@@ -186,7 +187,7 @@ async fn deliver(
     mut messages: mpsc::UnboundedReceiver<Message>,
     commands: mpsc::UnboundedSender<Command>,
 ) {
-    let (world, from, id) = (&broker.world, broker.id, to.info.id);
+    let (world, from, id) = (&broker.world, (broker.id, broker.level), to.info.id);
     let mut connected_at = instant();
     while let Some(message) = messages.recv().await.map(Rc::new) {
         let answer = loop {
@@ -222,10 +223,11 @@ async fn deliver(
 }
 
 impl Broker {
-    /// Hands a message to replication in the form that it has after crossing the wire.
+    /// Hands a message to replication in the form that it has after crossing the wire, at the
+    /// version of the controller's level.
     async fn receive(
         &self,
-        controller: BrokerId,
+        (controller, level): (BrokerId, InterBrokerVersion),
         origin: RequestOrigin,
         message: &Message,
     ) -> Result<Vec<LeaderAndIsrOutcome>, ErrorCode> {
@@ -234,6 +236,8 @@ impl Broker {
             BrokerEpoch::known(self.epoch.get().0).ok_or(ErrorCode::NetworkException)?;
         match message {
             Message::LeaderAndIsr { entries, leaders } => {
+                let has_ids =
+                    level.version_of::<LeaderAndIsrRequest>() >= since::LEADER_AND_ISR_TOPIC_IDS;
                 let partitions = entries.iter().map(|entry| {
                     let state = LeaderAndIsr {
                         leader: entry.state.value.leader,
@@ -247,7 +251,8 @@ impl Broker {
                         is_chosen: entry.is_chosen,
                     };
                     let (partition, is_new) = (entry.partition.clone(), entry.is_new);
-                    LeaderAndIsrPartition { partition, state, is_new }
+                    let topic_id = entry.topic_id.filter(|_| has_ids);
+                    LeaderAndIsrPartition { partition, topic_id, state, is_new }
                 });
                 let nowhere = Address { host: String::new(), port: 0 };
                 let leaders = leaders.iter().map(|it| (it.id, nowhere.clone())).collect();
@@ -256,17 +261,28 @@ impl Broker {
                     .await
             }
             Message::StopReplica { partitions, delete, .. } => {
-                let partitions = partitions.iter().map(|(id, _)| id.clone()).collect_vec();
-                let outcomes =
-                    self.replicas.stop_replica(origin, own_epoch, &partitions, *delete).await?;
+                let has_epochs =
+                    level.version_of::<StopReplicaRequest>() >= since::STOP_REPLICA_LEADER_EPOCHS;
+                let partitions = partitions.iter().map(|(id, epoch)| StopReplicaPartition {
+                    partition: id.clone(),
+                    leader_epoch: epoch.filter(|_| has_epochs),
+                    delete: *delete,
+                });
+                let outcomes = self
+                    .replicas
+                    .stop_replica(origin, own_epoch, &partitions.collect_vec())
+                    .await?;
                 Ok(outcomes
                     .into_iter()
                     .map(|outcome| LeaderAndIsrOutcome { outcome, report: None })
                     .collect())
             }
             Message::UpdateMetadata(metadata) => {
+                let has_ids =
+                    level.version_of::<UpdateMetadataRequest>() >= since::UPDATE_METADATA_TOPIC_IDS;
                 let partitions = metadata.partitions.iter().map(|it| {
                     let metadata = (!it.deleted).then(|| PartitionMetadata {
+                        topic_id: it.topic_id.filter(|_| has_ids),
                         leader: it.state.value.leader,
                         leader_epoch: it.state.value.leader_epoch,
                         replicas: it.replicas.clone(),
@@ -323,7 +339,7 @@ impl Store<'_> {
             let read =
                 |it: &mut Znodes| (it.lacks_topic_ids(), it.assignments.clone(), it.identities());
             let (lacks_ids, assignments, identities) = self.broker.in_session(read).await?;
-            if !(lacks_ids && self.broker.world.level.has_topic_ids()) {
+            if !(lacks_ids && self.broker.level.has_topic_ids()) {
                 return Ok((assignments, identities));
             }
             self.write(Znodes::add_topic_ids).await?;

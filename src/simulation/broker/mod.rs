@@ -5,6 +5,7 @@ mod coordinators;
 mod platform;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use zurau_wire::config::{LiveSettings, Settings, TopicConfigs};
 use zurau_wire::ids::{
     BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicPartition,
 };
-use zurau_wire::protocol::ErrorCode;
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion};
 
 use self::controller::Command;
 pub use self::coordinators::CoordinatorSlot;
@@ -35,6 +36,7 @@ const PRODUCE_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct Broker {
     pub id: BrokerId,
+    pub level: InterBrokerVersion,
     pub world: Rc<World>,
     pub process: Rc<Process>,
     pub session: Cell<SessionId>,
@@ -54,17 +56,25 @@ pub struct Broker {
 }
 
 thread_local! {
-    /// The brokers' settings, for a `min.insync.replicas` of 1 and of 2.
-    static SETTINGS: [Arc<LiveSettings>; 2] = ["1", "2"].map(|min_insync_replicas| {
+    /// The brokers' settings for each `min.insync.replicas` and level, which are slow to make.
+    static SETTINGS: RefCell<BTreeMap<(usize, InterBrokerVersion), Arc<LiveSettings>>> =
+        RefCell::default();
+}
+
+fn settings(min_insync_replicas: usize, level: InterBrokerVersion) -> Arc<LiveSettings> {
+    let make = || {
         let file = [
-            ("min.insync.replicas", min_insync_replicas),
+            ("inter.broker.protocol.version", &*level.to_string()),
+            ("min.insync.replicas", &min_insync_replicas.to_string()),
             ("replica.lag.time.max.ms", "300"),
             ("replica.fetch.wait.max.ms", "200"),
             ("replica.fetch.backoff.ms", "150"),
-        ];
-        let file = file.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        ]
+        .map(|(name, value)| (name.to_owned(), value.to_owned()));
         LiveSettings::new(Settings::new(file.into()).expect("they are valid"))
-    });
+    };
+    SETTINGS
+        .with_borrow_mut(|all| all.entry((min_insync_replicas, level)).or_insert_with(make).clone())
 }
 
 /// Why a request to ZooKeeper was refused.
@@ -77,8 +87,8 @@ enum Ending {
 impl Broker {
     pub fn start(world: Rc<World>, id: BrokerId) -> Rc<Self> {
         let is_lax = world.is_sabotaged(Sabotage::MinInSyncReplicas);
-        let settings =
-            SETTINGS.with(|it| it[if is_lax { 0 } else { world.min_insync_replicas - 1 }].clone());
+        let level = world.hosts[&id].level.get();
+        let settings = settings(if is_lax { 1 } else { world.min_insync_replicas }, level);
         let (configs, metadata) =
             (TopicConfigs::new(settings.clone()), Arc::<MetadataCache>::default());
         let platform = Simulated { me: id, world: world.clone() };
@@ -86,6 +96,7 @@ impl Broker {
             driver::manager::ReplicaManager::new(platform, id, settings, configs, metadata.clone());
         let broker = Rc::new(Self {
             id,
+            level,
             world,
             process: Rc::default(),
             session: Cell::new(SessionId::NONE),

@@ -9,19 +9,25 @@ use std::time::Instant;
 
 use futures_util::FutureExt;
 use futures_util::future::join;
+use kafka_protocol::messages::FetchRequest;
 use tokio::sync::oneshot;
+use zurau_broker::controller::machine::{INELIGIBLE_REPLICA, IsrProposal, ProposedTopic};
 use zurau_broker::replication::platform::{
     FetcherId, IsrChangeRequest, LeaderConnection, Platform, ReadRange, ReplicaLog,
 };
+use zurau_broker::replication::rules::alter_partition::ControllerAnswer;
 use zurau_broker::replication::rules::fetch::EpochEnd;
 use zurau_broker::replication::rules::fetcher::{
     Answers, EpochQuery, FetchResponse, FetchedRecords,
 };
+use zurau_broker::replication::rules::leader::IsrChange;
 use zurau_broker::replication::{Decision, Fetch, Reader};
 use zurau_storage::{Read, ReadError, StorageError};
 use zurau_wire::config::TopicConfig;
-use zurau_wire::ids::{BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicName, TopicPartition};
-use zurau_wire::protocol::ErrorCode;
+use zurau_wire::ids::{
+    BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicId, TopicName, TopicPartition,
+};
+use zurau_wire::protocol::{ErrorCode, since};
 use zurau_zk::{ConfigEntity, EntityConfig, PartitionState, StateOutcome, StoredTopic, Versioned};
 
 use super::Broker;
@@ -48,6 +54,25 @@ impl Simulated {
 
     async fn ask<T>(&self, request: impl Fn(&mut Znodes) -> T) -> Answered<T> {
         Ok(self.world.ask_zookeeper(self.me, request).await)
+    }
+
+    fn broker(&self) -> Rc<Broker> {
+        self.world.broker(self.me).expect("it runs")
+    }
+
+    /// The change as it leaves this broker, by either way.
+    fn proposed(
+        &self,
+        IsrChangeRequest { partition: id, change, .. }: &IsrChangeRequest,
+    ) -> IsrChange {
+        let (world, mut change) = (&self.world, change.clone());
+        world.note("ISR proposed", format_args!("by {} for {id}: {change:?}", self.me));
+        if let Some(topic) = world.zookeeper.read().assignments.get(&id.topic)
+            && world.is_sabotaged(Sabotage::IsrAdmission)
+        {
+            change.isr = topic.value.get(&id.partition).cloned().unwrap_or_default().replicas;
+        }
+        change
     }
 
     fn remove_logs(&self, ids: &[TopicPartition], how: &'static str) -> Vec<Stored> {
@@ -115,6 +140,12 @@ impl Platform for Simulated {
         self.remove_logs(ids, "log set aside")
     }
 
+    fn store_topic_ids(&self, ids: &[(Arc<Log>, TopicId)]) {
+        for (log, id) in ids.iter().filter(|(log, _)| log.is_online()) {
+            log.topic_id.set(Some(*id));
+        }
+    }
+
     async fn read_from_disk(
         &self,
         log: &Arc<Log>,
@@ -133,6 +164,10 @@ impl Platform for Simulated {
         let (sender, synced) = oneshot::channel();
         drop(sender.send(log.sync()));
         synced
+    }
+
+    async fn catch_up(&self) -> Answered {
+        self.ask(|_| ()).await
     }
 
     async fn checkpoint(&self) -> Answered {
@@ -190,18 +225,13 @@ impl Platform for Simulated {
             .await
     }
 
-    async fn change_isrs(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>> {
-        let (world, mut outcomes) = (&self.world, Vec::new());
-        let broker = world.broker(self.me).expect("it runs");
-        for IsrChangeRequest { partition: id, incarnation, change } in changes {
-            world.note("ISR proposed", format_args!("by {} for {id}: {change:?}", self.me));
-            let (mut write, session) = (change.as_write(id), broker.session.get());
-            if let Some(topic) = world.zookeeper.read().assignments.get(&id.topic)
-                && world.is_sabotaged(Sabotage::IsrAdmission)
-            {
-                write.state.isr =
-                    topic.value.get(&id.partition).cloned().unwrap_or_default().replicas;
-            }
+    async fn write_isr_changes(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>> {
+        let (broker, mut outcomes) = (self.broker(), Vec::new());
+        for request @ IsrChangeRequest { partition: id, incarnation, .. } in changes {
+            let is_withdrawal = broker.level.has_alter_partition();
+            let kind = if is_withdrawal { "ISR change withdrawn" } else { "ISR written by leader" };
+            self.world.note(kind, format_args!("by {} for {id}", self.me));
+            let (write, session) = (self.proposed(request).as_write(id), broker.session.get());
             let is_same_topic = |znodes: &Znodes| {
                 znodes.topic(&id.topic).is_some_and(|it| it.incarnation == *incarnation)
             };
@@ -226,6 +256,43 @@ impl Platform for Simulated {
 
     async fn announce_isr_changes(&self, ids: &[TopicPartition]) -> Answered {
         self.ask(|znodes| ids.iter().for_each(|id| znodes.announce_isr_change(id))).await
+    }
+
+    async fn alter_partitions(
+        &self,
+        changes: &[IsrChangeRequest],
+    ) -> Result<Vec<ControllerAnswer>, String> {
+        let (world, me, broker) = (&self.world, self.me, self.broker());
+        let controller = broker.metadata.view().controller.ok_or("no controller is known")?;
+        // Only the versions with topic ids have broker epochs.
+        let all_have_ids = changes.iter().all(|it| it.topic_id.is_some());
+        let is_by_id = all_have_ids && broker.level.has_topic_ids();
+        let proposals = Vec::from_iter(changes.iter().map(|request| {
+            let change = self.proposed(request);
+            let by_name = ProposedTopic::Name(request.partition.topic.clone());
+            IsrProposal {
+                topic: request.topic_id.filter(|_| is_by_id).map_or(by_name, ProposedTopic::Id),
+                partition: request.partition.partition,
+                incarnation: Some(request.incarnation),
+                leader_epoch: change.epoch,
+                version: change.version,
+                isr: change.members().map(|(id, epoch)| (id, epoch.filter(|_| is_by_id))).collect(),
+                is_recovering: false,
+            }
+        }));
+        let epoch = broker.epoch.get();
+        let alter = async move |to: Rc<Broker>| to.alter_partitions(me, epoch, proposals).await;
+        let answers = world.call(broker.node(), controller, Straggling::Possible, alter).await;
+        let answers = answers.unwrap_or_else(|error| vec![Err(error); changes.len()]);
+        for (IsrChangeRequest { partition: id, .. }, answer) in changes.iter().zip(&answers) {
+            let kind = match answer {
+                Ok(_) => "ISR written by controller",
+                Err(INELIGIBLE_REPLICA) => "ISR change refused",
+                Err(_) => "ISR change failed",
+            };
+            world.note(kind, format_args!("{me} for {id}: {answer:?}"));
+        }
+        Ok(answers)
     }
 
     async fn connect(&self, fetcher: &FetcherId) -> Result<Connection, ErrorCode> {
@@ -306,6 +373,12 @@ impl LeaderConnection<Batches> for Connection {
         for (_, position) in &mut fetch.partitions {
             position.epoch = position.epoch.and_then(|epoch| self.epoch_to_send(epoch));
         }
+        let follower = self.world.broker(self.me).expect("it runs");
+        if fetch.uses_topic_ids
+            && follower.level.version_of::<FetchRequest>() >= since::FETCH_REPLICA_STATE
+        {
+            fetch.broker_epoch = Some(follower.epoch.get());
+        }
         let (interrupt, interrupted) = oneshot::channel();
         let response = {
             let serve = async move |leader: Rc<Broker>| {
@@ -341,19 +414,33 @@ impl LeaderConnection<Batches> for Connection {
 /// The leader's side of a fetch.
 async fn serve(
     leader: &Broker,
-    fetch: Fetch,
+    mut fetch: Fetch,
     interrupted: oneshot::Receiver<()>,
 ) -> Result<FetchResponse<Batches>, ErrorCode> {
+    let is_unknown = |id| leader.metadata.view().topic_name(id).is_none();
+    let unknown = fetch.partitions.extract_if(.., |(_, it)| it.topic_id.is_some_and(is_unknown));
+    let unknown = Vec::from_iter(unknown.map(|(id, _)| (id, Err(ErrorCode::UnknownTopicId))));
+    if !unknown.is_empty() {
+        leader.world.note("topic id unknown", format_args!("to {}", leader.id));
+        leader.replicas.do_without_session(&mut fetch);
+    }
     let fetched = leader.replicas.fetch(fetch, |_| Ok(()), interrupted.map(drop)).await?;
     let partitions = fetched.partitions.into_iter().map(|it| {
+        if it.outcome.as_ref().is_ok_and(|it| it.diverging_epoch.is_some()) {
+            leader.world.note("diverging epoch", format_args!("in {}", it.partition));
+        }
         let records = it.outcome.map(|it| FetchedRecords {
+            diverging_epoch: it.diverging_epoch,
             high_watermark: it.read.offsets.high_watermark,
             log_start: it.read.offsets.log_start,
             records: it.read.slice.unwrap_or_default(),
         });
         (it.partition, records)
     });
-    Ok(FetchResponse { session_id: fetched.session_id, partitions: partitions.collect() })
+    Ok(FetchResponse {
+        session_id: fetched.session_id,
+        partitions: partitions.chain(unknown).collect(),
+    })
 }
 
 impl Drop for Connection {

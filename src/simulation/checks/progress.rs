@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use kafka_protocol::messages::LeaderAndIsrRequest;
 use zurau_wire::ids::TopicPartition;
+use zurau_wire::protocol::since::LEADER_AND_ISR_TOPIC_IDS;
 use zurau_zk::ReplicaAssignment;
 
 use super::{Anomaly, holds_all_committed};
@@ -81,6 +83,11 @@ fn partition_at_rest(
         let has_role = replica.inspect(|it| it.epoch() == state.leader_epoch && !it.is_idle())
             && broker.leads(id).is_some() == (state.leader == Some(me));
         require!(has_role, "broker {me} has not taken its role in {id}, which is {state:?}");
+        let is_told = broker.level.version_of::<LeaderAndIsrRequest>() >= LEADER_AND_ISR_TOPIC_IDS;
+        let topic_id = znodes.topic(&id.topic).and_then(|topic| topic.id).filter(|_| is_told);
+        let has_id = topic_id.is_some() == is_told
+            && [view.topic_id(&id.topic), replica.log().topic_id.get()] == [topic_id; 2];
+        require!(has_id, "broker {me} does not know {id} by its topic's id, {topic_id:?}");
         let log = replica.log().contents.borrow();
         let is_level = log.high_watermark == log.end() && holds_all_committed(world, me, id);
         require!(is_level, "{id} on broker {me} is not level with the others");

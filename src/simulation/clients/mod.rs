@@ -16,6 +16,7 @@ pub use self::members::{GROUP, committed_offset};
 pub use self::operator::create_topics;
 pub use self::transactions::{OFFSETS_GROUP, Transaction};
 use super::broker::Broker;
+use super::levels;
 use super::network::{Node, Straggling};
 use super::scheduler::{Millis, random, sleep};
 use super::world::World;
@@ -23,7 +24,7 @@ use super::world::World;
 /// Gives each client's name, and word of its having been served by the healed cluster.
 pub fn start(world: &Rc<World>) -> Vec<(&'static str, oneshot::Receiver<()>)> {
     let [first, second] = world.topics.orders.clone();
-    let clients = [
+    let mut clients = vec![
         ("first writer", writers::idempotent(world.clone(), first).boxed_local()),
         ("second writer", writers::idempotent(world.clone(), second).boxed_local()),
         ("scratch writer", writers::plain(world.clone()).boxed_local()),
@@ -31,6 +32,9 @@ pub fn start(world: &Rc<World>) -> Vec<(&'static str, oneshot::Receiver<()>)> {
         ("group", members::work(world.clone()).boxed_local()),
         ("operator", operator::work(world.clone()).boxed_local()),
     ];
+    if world.scenario.levels.first != world.scenario.levels.last {
+        clients.push(("raise of the level", levels::raise(world.clone()).boxed_local()));
+    }
     let start = |(name, client): (_, futures_util::future::LocalBoxFuture<'static, ()>)| {
         let (sender, served) = oneshot::channel();
         world.outside.spawn(client.map(|()| sender.send(()).unwrap_or_default()));

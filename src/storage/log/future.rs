@@ -18,7 +18,9 @@ use crate::disk;
 use crate::epochs::Epochs;
 use crate::error::{Result, if_present};
 use crate::handle::Handle;
-use crate::names::{EPOCHS_FILE, FileKind, FileName, Folder, INCARNATION_FILE, Stage};
+use crate::names::{
+    EPOCHS_FILE, FileKind, FileName, Folder, INCARNATION_FILE, PARTITION_METADATA_FILE, Stage,
+};
 
 pub struct FutureLog {
     log: Arc<Log>,
@@ -158,7 +160,8 @@ impl FutureLog {
 /// `from` must only have grown since the last call. Returns the files that changed.
 fn copy_new_bytes(from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
     let is_live = |name: &String| {
-        name == INCARNATION_FILE || FileName::parse(name).is_some_and(|it| it.stage == Stage::Live)
+        [INCARNATION_FILE, PARTITION_METADATA_FILE].contains(&name.as_str())
+            || FileName::parse(name).is_some_and(|it| it.stage == Stage::Live)
     };
     let names = disk::list(from)?.into_iter().map(|(name, _)| name).filter(is_live);
     let mut changed = Vec::new();

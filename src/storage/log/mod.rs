@@ -24,6 +24,7 @@ mod recovery;
 mod repair;
 mod set_aside;
 mod summary;
+pub mod topic_id;
 mod write;
 
 use std::collections::{BTreeSet, VecDeque};

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use zurau_wire::config::TopicConfig;
 use zurau_wire::decision;
 use zurau_wire::histogram::Counts;
-use zurau_wire::ids::TopicPartition;
+use zurau_wire::ids::{TopicId, TopicPartition};
 
 use self::moves::Moves;
 use crate::context::LogContext;
@@ -24,7 +24,8 @@ use crate::decisions::Decision;
 use crate::directory::Directory;
 use crate::error::{Result, StorageError};
 use crate::log::flush_all;
-use crate::names::{Folder, INCARNATION_FILE, Notice};
+use crate::log::topic_id::store_topic_ids;
+use crate::names::{Folder, INCARNATION_FILE, Notice, PARTITION_METADATA_FILE};
 use crate::scheduler::in_parallel;
 use crate::{Log, disk};
 
@@ -127,6 +128,14 @@ impl LogManager {
         created
     }
 
+    /// Writes each log's `partition.metadata`. Blocks.
+    pub fn store_topic_ids(&self, ids: &[(Arc<Log>, TopicId)]) {
+        let by_directory = ids.iter().into_group_map_by(|(log, _)| Arc::as_ptr(&log.log_dir()));
+        for ids in by_directory.values() {
+            store_topic_ids(&ids[0].0.log_dir(), ids);
+        }
+    }
+
     /// Deletes logs, durably, with one checkpoint for each directory. There is one result for each
     /// partition, and one without a log is no error. Blocks.
     pub fn delete(&self, partitions: &[TopicPartition]) -> Vec<Result<()>> {
@@ -207,7 +216,9 @@ impl LogManager {
     pub fn set_aside(&self, partitions: &[TopicPartition]) -> Vec<Result<()>> {
         self.remove(partitions, Folder::stray_name, |log, path| {
             // An operator who gives the folder its old name again wants it to join that topic.
-            let _ = disk::remove(&path.join(INCARNATION_FILE));
+            for name in [INCARNATION_FILE, PARTITION_METADATA_FILE] {
+                let _ = disk::remove(&path.join(name));
+            }
             decision::record(&Decision::LogSetAside { partition: log.partition().clone(), path });
         })
     }

@@ -1,12 +1,12 @@
 //! Writes a Fetch response piece by piece, so that its records can go out from the segment files.
 //!
 //! `kafka-protocol` encodes only whole responses with the records in memory. A test holds these
-//! pieces to its bytes at every version that names topics. Later ones, which have topic ids, carry
-//! no records.
+//! pieces to its bytes at every version.
 
 use bytes::{BufMut, BytesMut};
 use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::messages::fetch_response::{EpochEndOffset, PartitionData};
+use uuid::Uuid;
 
 /// The version of a response. Each `begin` is followed by as many topics, partitions or bytes of
 /// records as it announces, and then by its `end`.
@@ -14,9 +14,6 @@ use kafka_protocol::messages::fetch_response::{EpochEndOffset, PartitionData};
 pub struct FetchWriter(pub i16);
 
 impl FetchWriter {
-    /// The last version that names topics.
-    pub const NEWEST: i16 = 12;
-
     /// Writes the fields of `head` but for its topics.
     pub fn begin(self, out: &mut BytesMut, head: &FetchResponse, topics: usize) {
         if self.0 >= 1 {
@@ -29,6 +26,7 @@ impl FetchWriter {
         self.put_length(out, Some(topics));
     }
 
+    /// For the versions that name topics.
     pub fn begin_topic(self, out: &mut BytesMut, name: &str, partitions: usize) {
         if self.is_flexible() {
             self.put_length(out, Some(name.len()));
@@ -36,6 +34,12 @@ impl FetchWriter {
             out.put_i16(name.len() as i16);
         }
         out.put_slice(name.as_bytes());
+        self.put_length(out, Some(partitions));
+    }
+
+    /// For the versions that have topic ids.
+    pub fn begin_topic_by_id(self, out: &mut BytesMut, id: Uuid, partitions: usize) {
+        out.put_slice(id.as_bytes());
         self.put_length(out, Some(partitions));
     }
 
@@ -106,11 +110,12 @@ mod tests {
     use kafka_protocol::protocol::Encodable;
 
     use super::*;
-    use crate::protocol::text;
+    use crate::protocol::since::FETCH_TOPIC_IDS;
+    use crate::protocol::{Api, text};
 
     #[test]
     fn the_pieces_make_the_response_that_the_codec_makes() {
-        for version in 0..=FetchWriter::NEWEST {
+        for version in 0..=Api::of::<kafka_protocol::messages::FetchRequest>().served_version {
             let since = |first, value, absent| if version >= first { value } else { absent };
             let aborted = AbortedTransaction::default().with_producer_id(5.into());
             let diverging = EpochEndOffset::default()
@@ -127,7 +132,9 @@ mod tests {
                 .with_records(Some(vec![8; 300].into()));
             let refused =
                 PartitionData::default().with_error_code(9).with_aborted_transactions(None);
-            let topic = FetchableTopicResponse::default().with_topic(text("orders").into());
+            let topic = FetchableTopicResponse::default()
+                .with_topic(text("orders").into())
+                .with_topic_id(Uuid::from_u128(15));
             let whole = FetchResponse::default()
                 .with_throttle_time_ms(10)
                 .with_error_code(11)
@@ -137,7 +144,11 @@ mod tests {
             let (writer, out) = (FetchWriter(version), &mut BytesMut::new());
             writer.begin(out, &whole, whole.responses.len());
             for topic in &whole.responses {
-                writer.begin_topic(out, &topic.topic, topic.partitions.len());
+                if version >= FETCH_TOPIC_IDS {
+                    writer.begin_topic_by_id(out, topic.topic_id, topic.partitions.len());
+                } else {
+                    writer.begin_topic(out, &topic.topic, topic.partitions.len());
+                }
                 for data in &topic.partitions {
                     let records = data.records.as_deref().unwrap();
                     writer.begin_partition(out, data, records.len());

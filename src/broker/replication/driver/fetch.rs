@@ -3,13 +3,13 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use zurau_wire::ids::{Offset, TopicPartition};
+use zurau_wire::ids::{Offset, TopicId, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 
 use super::fetch_session::{Session, SessionCache};
 use super::partition::{Context, Partition, PartitionRead, ReadLimit};
 use crate::replication::platform::{Platform, Slice};
-use crate::replication::rules::fetch::{Fetch, Reader, SessionRequest};
+use crate::replication::rules::fetch::{Fetch, FetchPosition, Reader, SessionRequest};
 
 /// A session ends past this, or partitions that do not exist could make it grow without bound.
 const MOST_ERRORS: usize = 1000;
@@ -27,6 +27,8 @@ impl<S> Default for Fetched<S> {
 
 pub struct FetchedPartition<S> {
     pub partition: TopicPartition,
+    /// The id by which the reader asked, if it did.
+    pub topic_id: Option<TopicId>,
     pub from: Offset,
     pub outcome: Result<PartitionRead<S>, ErrorCode>,
 }
@@ -69,6 +71,11 @@ impl<P: Platform> FetchServer<P> {
         let (platform, now) = (&self.context.platform, self.context.platform.now());
         let follower = if let Reader::Follower(id) = fetch.reader { Some(id) } else { None };
         let (id, mut session) = self.sessions.check_out(fetch.session, follower, now)?;
+        if fetch.session.is_incremental() && session.uses_topic_ids != fetch.uses_topic_ids {
+            self.sessions.close(id);
+            return Err(ErrorCode::FetchSessionTopicIdError);
+        }
+        session.uses_topic_ids = fetch.uses_topic_ids;
         session.update(std::mem::take(&mut fetch.partitions), &fetch.forgotten);
 
         let mut interruption = pin!(interruption);
@@ -111,7 +118,8 @@ impl<P: Platform> FetchServer<P> {
         on_arrival: bool,
     ) -> Vec<FetchedPartition<Slice<P>>> {
         session.changes.drain_into(&mut session.due);
-        let mut limit = ReadLimit { bytes: fetch.max_bytes, at_least_one: true, on_arrival };
+        let Fetch { max_bytes: bytes, broker_epoch, .. } = *fetch;
+        let mut limit = ReadLimit { bytes, at_least_one: true, on_arrival, broker_epoch };
         let mut answers = Vec::with_capacity(session.due.len());
         for id in &session.due {
             let Some(entry) = session.entries.get(id) else { continue };
@@ -119,8 +127,8 @@ impl<P: Platform> FetchServer<P> {
                 Ok(it) => it.read(&fetch.reader, entry.position, limit, &entry.subscription).await,
                 Err(code) => Err(code),
             };
-            let answer =
-                FetchedPartition { partition: id.clone(), from: entry.position.offset, outcome };
+            let FetchPosition { topic_id, offset: from, .. } = entry.position;
+            let answer = FetchedPartition { partition: id.clone(), topic_id, from, outcome };
             limit.bytes = limit.bytes.saturating_sub(answer.bytes());
             limit.at_least_one &= answer.bytes() == 0;
             answers.push(answer);

@@ -30,6 +30,7 @@ pub(super) struct Session {
     /// The partitions that must be looked at, in the order in which they are served.
     pub due: IndexSet<TopicPartition>,
     pub changes: Arc<ChangedPartitions>,
+    pub uses_topic_ids: bool,
 }
 
 impl Session {
@@ -39,7 +40,9 @@ impl Session {
         forgotten: &[TopicPartition],
     ) {
         for (id, position) in moved {
-            if let Some(entry) = self.entries.get_mut(&id) {
+            // Under another id it is a partition of a later topic, of which nothing has been told.
+            let known = self.entries.get_mut(&id);
+            if let Some(entry) = known.filter(|it| it.position.topic_id == position.topic_id) {
                 entry.position = position;
             } else {
                 let subscription = Subscription::new(id.clone(), self.changes.clone());

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use futures_util::future::{AbortHandle, AbortRegistration, Abortable, OptionFuture};
 use indexmap::IndexMap;
+use kafka_protocol::messages::FetchRequest;
 use tokio::sync::mpsc;
 use zurau_wire::config::{LiveSettings, keys};
 use zurau_wire::ids::{Address, BrokerId, LeaderEpoch, TopicPartition};
+use zurau_wire::protocol::since;
 
 use super::partition::{Context, FollowerError, Partition};
 use crate::replication::platform::{FetcherId, LeaderConnection, Platform, Records};
@@ -81,6 +83,9 @@ impl<P: Platform> FetcherManager<P> {
                 partition_max_bytes: settings.get(keys::REPLICA_FETCH_MAX_BYTES) as usize,
                 response_max_bytes: settings.get(keys::REPLICA_FETCH_RESPONSE_MAX_BYTES) as usize,
                 max_backoff: settings.millis(keys::REPLICA_FETCH_BACKOFF_MS),
+                truncates_on_fetch: self.context.level.truncates_on_fetch(),
+                fetches_by_topic_id: self.context.level.version_of::<FetchRequest>()
+                    >= since::FETCH_TOPIC_IDS,
             };
             let (context, fetcher) =
                 (self.context.clone(), Fetcher::new(self.context.me, settings));

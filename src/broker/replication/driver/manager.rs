@@ -14,10 +14,10 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{MutexGuard, mpsc};
 use zurau_wire::config::{LiveSettings, TopicConfigs, keys};
 use zurau_wire::ids::{
-    Address, BrokerEpoch, BrokerId, LeaderEpoch, Offset, TopicIncarnation, TopicName,
+    Address, BrokerEpoch, BrokerId, LeaderEpoch, Offset, TopicId, TopicIncarnation, TopicName,
     TopicPartition,
 };
-use zurau_wire::protocol::ErrorCode;
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion};
 use zurau_zk::{ConfigEntity, StoredTopic, TopicAssignment, Versioned};
 
 use super::fetch::{FetchServer, Fetched};
@@ -30,21 +30,33 @@ use crate::replication::metadata::{MetadataCache, MetadataUpdate};
 use crate::replication::platform::{Platform, ReplicaLog, Slice};
 use crate::replication::rules::control::{ControllerFence, Disposal, LogEvidence, RequestOrigin};
 use crate::replication::rules::doubt::LogReport;
-use crate::replication::rules::fetch::Fetch;
+use crate::replication::rules::fetch::{Fetch, SessionRequest};
 use crate::replication::rules::leader::LeaderAndIsr;
 use crate::replication::rules::replica::{Acks, Replica};
+use crate::replication::rules::topic_id::{TopicIdEvidence, TopicIdVerdict};
 
 /// One result for each partition of a request, in its order.
 type Outcomes<T = ()> = Vec<Result<T, ErrorCode>>;
 type PartitionsOfTopic<P> = IndexMap<i32, Arc<Partition<P>>>;
 type StoredTopics = BTreeMap<TopicName, StoredTopic>;
+/// For the partitions whose topic id the request changes.
+type TopicIdVerdicts = HashMap<TopicPartition, TopicIdVerdict>;
 
 /// One partition of a LeaderAndIsr request.
 pub struct LeaderAndIsrPartition {
     pub partition: TopicPartition,
+    pub topic_id: Option<TopicId>,
     pub state: LeaderAndIsr,
     /// Whether the replica cannot be lying in a log directory that is offline.
     pub is_new: bool,
+}
+
+/// One partition of a StopReplica request.
+pub struct StopReplicaPartition {
+    pub partition: TopicPartition,
+    /// `None` if the request is meant for any epoch.
+    pub leader_epoch: Option<LeaderEpoch>,
+    pub delete: bool,
 }
 
 /// One partition of the response to LeaderAndIsr.
@@ -81,6 +93,7 @@ impl<P: Platform> ReplicaManager<P> {
             platform,
             me,
             metadata,
+            level: InterBrokerVersion::of(&current),
             max_lag: current.millis(keys::REPLICA_LAG_TIME_MAX_MS),
             reads_from_followers: current.fetch_from_same_rack(),
             isr_work,
@@ -196,8 +209,18 @@ impl<P: Platform> ReplicaManager<P> {
         self.fetch_server.serve(fetch, find, interruption).await
     }
 
-    pub fn close_fetch_session(&self, id: i32) {
-        self.fetch_server.close_session(id);
+    /// Prepares a fetch that had a topic id which this broker does not know.
+    ///
+    /// A session holds partitions by name, and its reader does not repeat a partition that has not
+    /// moved. So such a fetch gets no session, or fails because it has lost the one that it had.
+    /// Its reader then names every partition in each fetch, until the id is known.
+    pub fn do_without_session(&self, fetch: &mut Fetch) {
+        fetch.max_wait = Duration::ZERO;
+        if fetch.session.is_incremental() {
+            self.fetch_server.close_session(fetch.session.id);
+        } else {
+            fetch.session.epoch = SessionRequest::CLOSE;
+        }
     }
 
     /// A follower's connection has closed: what it reported over it is no longer evidence.
@@ -267,32 +290,74 @@ impl<P: Platform> ReplicaManager<P> {
         leaders: &HashMap<BrokerId, Address>,
     ) -> Result<Vec<LeaderAndIsrOutcome>, ErrorCode> {
         let fence = self.admit(origin, own_epoch).await?;
-        let topics = self.retry(|| self.read_new_topics(partitions)).await?;
+        let (topics, verdicts) = self.retry(|| self.read_new_topics(partitions)).await?;
         self.platform().request_checkpoint();
         Ok(self.platform().block_in_place(|| {
-            let mut fetchers = self.fetchers.lock();
+            let (mut fetchers, mut new_ids) = (self.fetchers.lock(), Vec::new());
             let outcomes = partitions.iter().map(|given| {
                 let LeaderAndIsrPartition { partition: id, state, .. } = given;
-                let partition = match self.open(given, &topics, &fence) {
+                let verdict = verdicts.get(id).copied().unwrap_or(TopicIdVerdict::Use);
+                let allowed = self.check_verdict(given, verdict);
+                let partition = match allowed.and_then(|()| self.open(given, &topics, &fence)) {
                     Ok(partition) => partition,
                     Err(error) => return LeaderAndIsrOutcome { outcome: Err(error), report: None },
                 };
+                if let (Some(topic_id), TopicIdVerdict::Store | TopicIdVerdict::Replace) =
+                    (given.topic_id, verdict)
+                {
+                    new_ids.push((partition.log().clone(), topic_id));
+                }
+                // A controller whose level differs from the last one's gives or takes ids without
+                // a new leader epoch.
+                let has_other_id = partition.set_topic_id(given.topic_id);
                 let live_leader = state.leader.filter(|it| leaders.contains_key(it));
                 let outcome = partition.take_role(state, live_leader);
                 let report = partition.report(state);
-                if outcome != Err(ErrorCode::StaleControllerEpoch) {
+                let followed = partition.inspect(|it| it.leader_followed_in(state.epoch));
+                let followed = followed.and_then(|leader| Some((leader, leaders.get(&leader)?)));
+                if outcome != Err(ErrorCode::StaleControllerEpoch)
+                    || (has_other_id && followed.is_some())
+                {
                     fetchers.remove(id);
-                    if let Some(leader) = partition.inspect(|it| it.leader_followed_in(state.epoch))
-                    {
-                        fetchers.add(partition, state.epoch, leader, &leaders[&leader]);
+                    if let Some((leader, address)) = followed {
+                        fetchers.add(partition, state.epoch, leader, address);
                     }
                 }
                 LeaderAndIsrOutcome { outcome, report }
             });
             let outcomes = outcomes.collect();
             fetchers.dispatch();
+            drop(fetchers);
+            // This syncs, so the replicas take their roles first.
+            self.platform().store_topic_ids(&new_ids);
             outcomes
         }))
+    }
+
+    /// The error for a replica whose log is not to be used under the given topic id.
+    fn check_verdict(
+        &self,
+        LeaderAndIsrPartition { partition: id, topic_id, state, .. }: &LeaderAndIsrPartition,
+        verdict: TopicIdVerdict,
+    ) -> Result<(), ErrorCode> {
+        match (verdict, topic_id) {
+            (TopicIdVerdict::Outdated, _) => Err(ErrorCode::UnknownTopicId),
+            (TopicIdVerdict::Refuse { logs }, Some(given)) => {
+                tracing::warn!(
+                    "{id}: this replica is offline, because its log has topic id {logs} and the \
+                     topic has {given}. If the log is of this topic, remove its \
+                     partition.metadata; if not, move its folder away. Then restart the broker"
+                );
+                // Only this error makes a Java controller elect another replica.
+                let is_leader = state.leader == Some(self.context.me);
+                Err(if is_leader {
+                    ErrorCode::KafkaStorageError
+                } else {
+                    ErrorCode::InconsistentTopicId
+                })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Reads the topics of the replicas that are not simply changing roles. The name may have been
@@ -301,29 +366,29 @@ impl<P: Platform> ReplicaManager<P> {
     async fn read_new_topics(
         &self,
         partitions: &[LeaderAndIsrPartition],
-    ) -> zurau_zk::Result<StoredTopics> {
-        let is_known =
-            |LeaderAndIsrPartition { partition, state, is_new }: &&LeaderAndIsrPartition| {
-                let continues = |it: &Replica| !it.is_idle() && state.epoch >= it.epoch();
-                !is_new && self.get(partition).is_ok_and(|it| it.inspect(continues))
-            };
-        let new = partitions
-            .iter()
-            .filter(|it| !is_known(it))
-            .map(|it| it.partition.clone())
-            .collect_vec();
+    ) -> zurau_zk::Result<(StoredTopics, TopicIdVerdicts)> {
+        let is_known = |given: &&LeaderAndIsrPartition| {
+            let continues = |it: &Replica| !it.is_idle() && given.state.epoch >= it.epoch();
+            let keeps_id =
+                |it: &Partition<P>| given.topic_id.is_none_or(|id| it.topic_id() == Some(id));
+            !given.is_new
+                && self.get(&given.partition).is_ok_and(|it| it.inspect(continues) && keeps_id(&it))
+        };
+        let unknown = partitions.iter().filter(|it| !is_known(it)).collect_vec();
+        let new = unknown.iter().map(|it| it.partition.clone()).collect_vec();
         if new.is_empty() {
-            return Ok(StoredTopics::new());
+            return Ok(Default::default());
         }
         let platform = self.platform();
         platform.checkpoint().await?;
         let stored = platform.stored_topics(&topics_of(&new)).await?;
-        platform.block_in_place(|| {
+        let verdicts = platform.block_in_place(|| {
             let is_earlier = |id: &&TopicPartition| {
                 let both = stored.get(&id.topic).zip(self.incarnation_of(id));
                 both.is_some_and(|(topic, ours)| topic.incarnation.differs_from(ours))
             };
-            self.remove_logs(&[], &new.iter().filter(is_earlier).cloned().collect_vec())
+            self.remove_logs(&[], &new.iter().filter(is_earlier).cloned().collect_vec());
+            self.compare_topic_ids(&unknown, &stored)
         });
         let topics = topics_of(new.iter().filter(|id| platform.log(id).is_none()));
         let entities = topics.iter().cloned().map(ConfigEntity::Topic).collect_vec();
@@ -336,13 +401,44 @@ impl<P: Platform> ReplicaManager<P> {
                 }
             };
         }
-        Ok(stored)
+        Ok((stored, verdicts))
+    }
+
+    /// Takes out of service the logs that must not be used under the given topic ids. Blocks.
+    fn compare_topic_ids(
+        &self,
+        partitions: &[&LeaderAndIsrPartition],
+        topics: &StoredTopics,
+    ) -> TopicIdVerdicts {
+        let (mut verdicts, mut refused, mut replaced) = (HashMap::new(), Vec::new(), Vec::new());
+        for LeaderAndIsrPartition { partition: id, topic_id, state, is_new } in partitions {
+            let Some(given) = *topic_id else { continue };
+            let evidence = TopicIdEvidence {
+                given,
+                log_id: self.log(id).and_then(|log| log.topic_id()),
+                log_incarnation: self.incarnation_of(id),
+                topic: topics.get(&id.topic),
+                is_new: *is_new,
+                is_in_isr: state.isr.contains(&self.context.me),
+            };
+            let verdict = evidence.verdict();
+            match verdict {
+                TopicIdVerdict::Refuse { .. } => refused.push(id.clone()),
+                TopicIdVerdict::Replace => replaced.push(id.clone()),
+                _ => {}
+            }
+            verdicts.insert(id.clone(), verdict);
+        }
+        self.forget(&refused);
+        // A log that cannot be set aside is closed or offline, and so cannot be opened either.
+        self.remove_logs(&[], &replaced);
+        verdicts
     }
 
     /// Finds a replica, or makes one, with a new log if there is none. Blocks.
     fn open(
         &self,
-        LeaderAndIsrPartition { partition: id, state, is_new }: &LeaderAndIsrPartition,
+        LeaderAndIsrPartition { partition: id, state, is_new, .. }: &LeaderAndIsrPartition,
         topics: &StoredTopics,
         fence: &ControllerFence,
     ) -> Result<Arc<Partition<P>>, ErrorCode> {
@@ -375,21 +471,41 @@ impl<P: Platform> ReplicaManager<P> {
         Ok(partition)
     }
 
-    /// Stops replicas from leading or following, and with `delete` deletes their logs.
+    /// Stops replicas from leading or following, and deletes the logs of some.
     pub async fn stop_replica(
         &self,
         origin: RequestOrigin,
         own_epoch: BrokerEpoch,
-        ids: &[TopicPartition],
-        delete: bool,
+        partitions: &[StopReplicaPartition],
     ) -> Result<Outcomes, ErrorCode> {
         let _turn = self.admit(origin, own_epoch).await?;
-        if !delete {
-            for id in self.platform().block_in_place(|| self.stop(ids)) {
-                self.context.record(id, Event::ReplicaStopped);
+        let check = |it: &StopReplicaPartition| match self.get(&it.partition) {
+            Ok(partition) => partition.inspect(|replica| replica.check_stop(it.leader_epoch)),
+            Err(_) => Ok(()),
+        };
+        let mut outcomes = partitions.iter().map(check).collect_vec();
+        let (mut stopped, mut deleted, mut deletions) = (Vec::new(), Vec::new(), Vec::new());
+        for (it, outcome) in partitions.iter().zip(&mut outcomes).filter(|(_, it)| it.is_ok()) {
+            if it.delete {
+                deleted.push(it.partition.clone());
+                deletions.push(outcome);
+            } else {
+                stopped.push(it.partition.clone());
             }
-            return Ok(vec![Ok(()); ids.len()]);
         }
+        for id in self.platform().block_in_place(|| self.stop(&stopped)) {
+            self.context.record(id, Event::ReplicaStopped);
+        }
+        if !deleted.is_empty() {
+            for (outcome, deletion) in deletions.into_iter().zip(self.delete(&deleted).await?) {
+                *outcome = deletion;
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// Deletes the logs that the controller has asked for, if ZooKeeper agrees.
+    async fn delete(&self, ids: &[TopicPartition]) -> Result<Outcomes, ErrorCode> {
         let disposals = self.retry(|| self.dispose_of(ids, true)).await?;
         // Once this is confirmed the name may be used again. Kafka's controller does nothing to
         // fence an ISR write that is still on its way.
@@ -506,6 +622,8 @@ impl<P: Platform> ReplicaManager<P> {
             if let (Disposal::Keep, Some(topic), Some(log)) =
                 (disposal, evidence.topic, self.log(id))
                 && evidence.incarnation != Some(topic.incarnation)
+                // A log with another id may be of an earlier topic, and must not pass for this one's.
+                && topic.id.is_none_or(|id| log.topic_id().is_none_or(|logs| logs == id))
             {
                 // A failure takes the log directory offline, which is reported by itself.
                 let _ = log.set_topic_incarnation(topic.incarnation);
@@ -577,6 +695,6 @@ impl<P: Platform> ReplicaManager<P> {
     }
 }
 
-fn topics_of<'a>(ids: impl IntoIterator<Item = &'a TopicPartition>) -> Vec<TopicName> {
+pub(super) fn topics_of<'a>(ids: impl IntoIterator<Item = &'a TopicPartition>) -> Vec<TopicName> {
     ids.into_iter().map(|id| id.topic.clone()).sorted().dedup().collect()
 }

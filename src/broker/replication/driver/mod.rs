@@ -6,7 +6,7 @@
 //! | [`manager`] | All replicas of the broker, and the controller's three requests |
 //! | [`fetch`], [`fetch_session`], [`subscription`] | Serving Fetch, and waiting for records |
 //! | [`fetcher`] | The tasks that copy from leaders |
-//! | [`isr_writer`] | The task that stores ISR changes and checks on lagging followers |
+//! | [`isr_writer`] | The task that has ISR changes stored, and checks on lagging followers |
 //!
 //! Every `select!` here is `biased`, so that a seed of the simulator replays exactly.
 

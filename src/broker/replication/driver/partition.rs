@@ -11,8 +11,11 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError, UpTo};
-use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicIncarnation, TopicName, TopicPartition};
-use zurau_wire::protocol::ErrorCode;
+use zurau_wire::ids::{
+    BrokerEpoch, BrokerId, LeaderEpoch, Offset, TopicId, TopicIncarnation, TopicName,
+    TopicPartition,
+};
+use zurau_wire::protocol::{ErrorCode, InterBrokerVersion};
 use zurau_wire::trace;
 use zurau_zk::StateOutcome;
 
@@ -34,6 +37,7 @@ pub(super) struct Context<P: Platform> {
     pub platform: P,
     pub me: BrokerId,
     pub metadata: Arc<MetadataCache>,
+    pub level: InterBrokerVersion,
     pub max_lag: Duration,
     /// Whether consumers are sent to followers, which must then learn the watermark at once.
     pub reads_from_followers: bool,
@@ -119,6 +123,8 @@ pub struct Partition<P: Platform> {
 
 struct State {
     replica: Replica,
+    /// As the controller last gave it. One at a level without ids gives none, and knows none.
+    topic_id: Option<TopicId>,
     produces: WaitingProduces,
     subscribers: Subscribers,
 }
@@ -131,6 +137,8 @@ pub(super) struct ReadLimit {
     pub at_least_one: bool,
     /// The request has just arrived. Later reads for it say nothing new about the follower.
     pub on_arrival: bool,
+    /// The registration under which a follower sent it.
+    pub broker_epoch: Option<BrokerEpoch>,
 }
 
 pub struct PartitionRead<S> {
@@ -165,7 +173,7 @@ impl<P: Platform> Partition<P> {
         let (produces, subscribers, transition, low_watermark_moved, sync_queue) =
             Default::default();
         let (holds_writes, writes_released) = Default::default();
-        let state = Mutex::new(State { replica, produces, subscribers });
+        let state = Mutex::new(State { replica, topic_id: None, produces, subscribers });
         Arc::new(Self {
             log,
             incarnation,
@@ -185,6 +193,15 @@ impl<P: Platform> Partition<P> {
 
     pub fn log(&self) -> &Arc<P::Log> {
         &self.log
+    }
+
+    pub fn topic_id(&self) -> Option<TopicId> {
+        self.state.lock().topic_id
+    }
+
+    /// Returns whether that is a change.
+    pub(super) fn set_topic_id(&self, id: Option<TopicId>) -> bool {
+        std::mem::replace(&mut self.state.lock().topic_id, id) != id
     }
 
     pub fn status(&self) -> ReplicaStatus {
@@ -213,7 +230,7 @@ impl<P: Platform> Partition<P> {
 
     /// Returns the decisions, which are written to the broker's log once the lock is released.
     fn apply_effects(self: &Arc<Self>, state: &mut State) -> Vec<Event> {
-        let (State { replica, produces, subscribers }, mut decisions) = (state, Vec::new());
+        let (State { replica, produces, subscribers, .. }, mut decisions) = (state, Vec::new());
         // The ISR writer ends only when the broker has left ZooKeeper for good.
         let queue = |work| _ = self.context.isr_work.send(work);
         let traces_watermark = trace::is_on() && replica.leader().is_ok();
@@ -305,6 +322,10 @@ impl<P: Platform> Partition<P> {
         self.handle(|state, log, now| state.replica.isr_change_ended(change, outcome, log, now));
     }
 
+    pub(super) fn isr_change_refused(self: &Arc<Self>, change: &IsrChange) {
+        self.handle(|state, log, now| state.replica.isr_change_refused(change, log, now));
+    }
+
     /// Whether this is a new leader that takes no write with `acks=all` yet.
     pub fn holds_writes(&self) -> bool {
         self.holds_writes.load(Ordering::SeqCst)
@@ -379,6 +400,9 @@ impl<P: Platform> Partition<P> {
         let diverging_epoch;
         let (range, epoch, preferred_replica, mut outcome) = {
             let state = &mut *self.state.lock();
+            if position.topic_id.is_some_and(|meant| state.topic_id.is_some_and(|it| it != meant)) {
+                return Err(ErrorCode::InconsistentTopicId);
+            }
             state.replica.check_reader(reader, position.epoch)?;
             diverging_epoch = position.divergence(
                 || self.log.offsets().log_start,
@@ -387,7 +411,7 @@ impl<P: Platform> Partition<P> {
             if diverging_epoch.is_some() {
                 (position.offset, is_withheld) = (self.log.offsets().log_end, true);
             } else if let Reader::Follower(id) = *reader {
-                let is_in_sync = self.note_follower(state, id, position, limit.on_arrival)?;
+                let is_in_sync = self.note_follower(state, id, position, limit)?;
                 let throttled_replicas = &self.log.config().leader_throttled_replicas;
                 throttled = throttled_replicas.contains(self.id().partition, context.me);
                 let is_over_limit =
@@ -434,16 +458,23 @@ impl<P: Platform> Partition<P> {
         state: &mut State,
         id: BrokerId,
         position: FetchPosition,
-        on_arrival: bool,
+        limit: ReadLimit,
     ) -> Result<bool, ErrorCode> {
         if state.replica.leader()?.followers().all(|(follower, _)| follower != id) {
             return Err(ErrorCode::NotLeaderOrFollower);
         }
-        if on_arrival {
+        if limit.on_arrival {
             let holds = FollowerOffsets { log_start: position.log_start, log_end: position.offset };
             let is_live = || self.context.metadata.view().brokers.contains_key(&id);
             let now = self.context.platform.now();
-            state.replica.follower_fetched(id, holds, is_live, self.log_state(), now);
+            state.replica.follower_fetched(
+                id,
+                limit.broker_epoch,
+                holds,
+                is_live,
+                self.log_state(),
+                now,
+            );
             // A fetch leads to no decision of its own.
             self.apply_effects(state);
         }
@@ -602,6 +633,10 @@ impl<P: Platform> Partition<P> {
 }
 
 impl<P: Platform> FollowerLog for Arc<Partition<P>> {
+    fn topic_id(&self) -> Option<TopicId> {
+        Partition::topic_id(self)
+    }
+
     fn offsets(&self) -> Offsets {
         self.log.offsets()
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use zurau_storage::UpTo;
-use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicPartition};
+use zurau_wire::ids::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, TopicId, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 
 /// The newest epoch that a log holds at or below the one asked for, and where it ends there.
@@ -11,7 +11,11 @@ pub type EpochEnd = (LeaderEpoch, Offset);
 
 pub struct Fetch {
     pub reader: Reader,
+    /// The registration of the follower's broker, if the request's version tells it.
+    pub broker_epoch: Option<BrokerEpoch>,
     pub session: SessionRequest,
+    /// Whether topics are named by id. Every position then has one. A session keeps to one way.
+    pub uses_topic_ids: bool,
     /// Every partition, or in an incremental fetch those whose position has changed.
     pub partitions: Vec<(TopicPartition, FetchPosition)>,
     pub forgotten: Vec<TopicPartition>,
@@ -46,6 +50,8 @@ impl Reader {
 /// Where a reader stands in one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FetchPosition {
+    /// The topic that the reader means, if it says so. A name may pass to a later topic.
+    pub topic_id: Option<TopicId>,
     pub epoch: Option<LeaderEpoch>,
     pub offset: Offset,
     /// The leader epoch of the record before `offset`, if the reader wants that checked.

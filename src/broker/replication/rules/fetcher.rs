@@ -3,10 +3,17 @@
 //! **States.** Each partition is in one [`FetchState`]:
 //!
 //! ```text
-//!   new leader epoch --> Truncating --> Fetching <--> OutOfRange
-//!                          ^    |
-//!                          +----+  the leader named an epoch that this log lacks
+//!   new leader epoch --> Starting --> Comparing -------+
+//!                           |             |            v
+//!                           +-------> Truncating --> Fetching <--> OutOfRange
+//!                                       ^    |
+//!                                       +----+  the leader named an epoch that this log lacks
 //! ```
+//!
+//! `Truncating` asks where the logs part in a request of its own. From level 2.7 on, `Comparing`
+//! saves that round trip: the first fetch names the log's last epoch, and the leader sends either
+//! records or the place to truncate at. What one such answer does not settle is left to
+//! `Truncating`.
 //!
 //! A log that may have lost records passes through `OutOfRange` once before it fetches, to learn
 //! how far it has to come. Apart from that a partition is ready for its next step, in the fetch
@@ -18,6 +25,7 @@
 //!
 //! **Invariant.** A partition fetches only once its log is a prefix of the leader's. A fetch tells
 //! the leader that the follower holds everything below its offset, so that would be a lie before.
+//! The fetch of `Comparing` is the exception, because the leader checks it before believing it.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -25,7 +33,7 @@ use std::time::{Duration, Instant};
 
 use indexmap::{IndexMap, IndexSet};
 use zurau_storage::Offsets;
-use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicPartition};
+use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicId, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 
 use super::fetch::{EpochEnd, Fetch, FetchPosition, Reader, SessionRequest};
@@ -33,18 +41,21 @@ use super::fetch::{EpochEnd, Fetch, FetchPosition, Reader, SessionRequest};
 /// Most refusals mean that the leader has not yet heard from the controller, which takes a moment.
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 
-/// The `replica.fetch.*` settings.
-#[derive(Clone, Copy)]
+/// The `replica.fetch.*` settings, and what the level adds to Fetch.
+#[derive(Clone, Copy, Default)]
 pub struct FetcherSettings {
     pub max_wait: Duration,
     pub min_bytes: usize,
     pub partition_max_bytes: usize,
     pub response_max_bytes: usize,
     pub max_backoff: Duration,
+    pub truncates_on_fetch: bool,
+    pub fetches_by_topic_id: bool,
 }
 
 /// What a fetcher reads of a follower's log.
 pub trait FollowerLog {
+    fn topic_id(&self) -> Option<TopicId>;
     fn offsets(&self) -> Offsets;
     fn is_in_doubt(&self) -> bool;
     fn latest_epoch(&self) -> Option<LeaderEpoch>;
@@ -77,6 +88,8 @@ pub struct FetchedRecords<R> {
     pub records: R,
     pub high_watermark: Offset,
     pub log_start: Offset,
+    /// Set, in place of records, if the follower holds records that the leader does not.
+    pub diverging_epoch: Option<EpochEnd>,
 }
 
 pub struct FetchResponse<R> {
@@ -99,7 +112,11 @@ pub type Step<R> = Result<(LogChange<R>, FetchState), ErrorCode>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FetchState {
-    /// It has yet to find where its log parts from the leader's.
+    /// It has asked nothing under its leader epoch yet.
+    Starting,
+    /// It fetches on condition that the leader's log has its last epoch, at least as far.
+    Comparing,
+    /// It asks where its log parts from the leader's.
     Truncating,
     /// Its log ends outside the range that the leader holds, or may do so.
     OutOfRange,
@@ -109,6 +126,8 @@ pub enum FetchState {
 pub struct Follower<L> {
     pub log: L,
     pub epoch: LeaderEpoch,
+    /// `None` if it is fetched by name.
+    topic_id: Option<TopicId>,
     state: FetchState,
     /// How many steps in a row have failed.
     pub failures: u32,
@@ -139,9 +158,15 @@ impl<L: FollowerLog> Fetcher<L> {
     }
 
     pub fn add(&mut self, id: TopicPartition, log: L, epoch: LeaderEpoch) {
-        let (state, leader_high_watermark) = (FetchState::Truncating, None);
-        let follower =
-            Follower { log, epoch, state, failures: 0, leader_high_watermark, doubt_ends_at: None };
+        let follower = Follower {
+            topic_id: self.settings.fetches_by_topic_id.then(|| log.topic_id()).flatten(),
+            log,
+            epoch,
+            state: FetchState::Starting,
+            failures: 0,
+            leader_high_watermark: None,
+            doubt_ends_at: None,
+        };
         // The leader's last answer for the old epoch may have been dropped, and within one session
         // it does not send the same high watermark twice.
         if self.session.positions.contains_key(&id) || self.session.changed.contains(&id) {
@@ -178,16 +203,27 @@ impl<L: FollowerLog> Fetcher<L> {
         }
         let (mut truncating, mut out_of_range) = (Vec::new(), Vec::new());
         for partition in std::mem::take(&mut self.ready) {
-            let Some(Follower { log, epoch, state, .. }) = self.followers.get(&partition) else {
+            let Some(Follower { log, epoch, state, .. }) = self.followers.get_mut(&partition)
+            else {
                 continue;
             };
+            // A log in doubt must learn the leader's log end before it fetches.
+            if *state == FetchState::Starting
+                && self.settings.truncates_on_fetch
+                && !log.is_in_doubt()
+                && log.latest_epoch().is_some()
+            {
+                *state = FetchState::Comparing;
+            }
             match state {
-                FetchState::Truncating => {
+                FetchState::Starting | FetchState::Truncating => {
                     let (current_epoch, last_epoch) = (*epoch, log.latest_epoch());
                     truncating.push(EpochQuery { partition, current_epoch, last_epoch });
                 }
                 FetchState::OutOfRange => out_of_range.push((partition, *epoch)),
-                FetchState::Fetching => self.add_to_session(&partition, now),
+                FetchState::Comparing | FetchState::Fetching => {
+                    self.add_to_session(&partition, now)
+                }
             }
         }
         self.is_fetch_delayed = !(truncating.is_empty() && out_of_range.is_empty());
@@ -205,7 +241,8 @@ impl<L: FollowerLog> Fetcher<L> {
 
     /// Puts a partition into the session at its log end, unless the throttle holds it back.
     fn add_to_session(&mut self, id: &TopicPartition, now: Instant) {
-        let Follower { log, epoch, leader_high_watermark, .. } = &self.followers[id];
+        let Follower { log, epoch, topic_id, state, leader_high_watermark, .. } =
+            &self.followers[id];
         let Offsets { log_start, log_end, .. } = log.offsets();
         if leader_high_watermark.is_none_or(|it| log_end < it) {
             let wait = log.throttle_time(now);
@@ -214,9 +251,15 @@ impl<L: FollowerLog> Fetcher<L> {
                 return self.pause(id, now + wait.min(self.backoff(u32::MAX)));
             }
         }
-        let (epoch, max_bytes) = (Some(*epoch), self.settings.partition_max_bytes);
-        let (offset, last_fetched_epoch) = (log_end, None);
-        let position = FetchPosition { epoch, offset, last_fetched_epoch, log_start, max_bytes };
+        let is_comparing = *state == FetchState::Comparing;
+        let position = FetchPosition {
+            topic_id: *topic_id,
+            epoch: Some(*epoch),
+            offset: log_end,
+            last_fetched_epoch: is_comparing.then(|| log.latest_epoch()).flatten(),
+            log_start,
+            max_bytes: self.settings.partition_max_bytes,
+        };
         self.session.set(id, Some(position));
     }
 
@@ -228,16 +271,7 @@ impl<L: FollowerLog> Fetcher<L> {
     ) -> Step<R> {
         let log = &self.followers[&query.partition].log;
         let leaders = query.last_epoch.map(|_| answer(ends, &query.partition)).transpose()?;
-        let (offset, next) = truncation(
-            leaders.flatten(),
-            |it| log.end_offset_for_epoch(it),
-            log.offsets().high_watermark,
-        );
-        let needs_leaders_end = next == FetchState::Fetching && log.is_in_doubt();
-        Ok((
-            LogChange::Truncate(offset),
-            if needs_leaders_end { FetchState::OutOfRange } else { next },
-        ))
+        Ok(truncate(log, leaders.flatten()))
     }
 
     /// The leader has said where its log starts and ends. The follower's end moves into that range.
@@ -270,12 +304,21 @@ impl<L: FollowerLog> Fetcher<L> {
         self.session.answered(session_id);
         let steps = partitions.into_iter().filter_map(|(id, outcome)| {
             // One that was removed, or given a new epoch, during the fetch has left the session.
-            let follower =
-                self.followers.get_mut(&id).filter(|it| it.state == FetchState::Fetching)?;
+            let is_in_session = |it: &&mut Follower<L>| {
+                matches!(it.state, FetchState::Comparing | FetchState::Fetching)
+            };
+            let follower = self.followers.get_mut(&id).filter(is_in_session)?;
             let step = match outcome {
+                Ok(FetchedRecords { diverging_epoch: leaders @ Some(_), .. }) => {
+                    Ok(truncate(&follower.log, leaders))
+                }
                 Ok(fetched) => {
                     follower.leader_high_watermark = Some(fetched.high_watermark);
                     Ok((LogChange::Append(fetched), FetchState::Fetching))
+                }
+                // The leader may have been unable to compare the logs.
+                Err(ErrorCode::OffsetOutOfRange) if follower.state == FetchState::Comparing => {
+                    Ok((LogChange::Nothing, FetchState::Truncating))
                 }
                 Err(ErrorCode::OffsetOutOfRange) => {
                     Ok((LogChange::Nothing, FetchState::OutOfRange))
@@ -302,7 +345,7 @@ impl<L: FollowerLog> Fetcher<L> {
             self.pause(id, now + self.backoff(failures));
             return None;
         };
-        if follower.state == FetchState::Fetching {
+        if matches!(follower.state, FetchState::Comparing | FetchState::Fetching) {
             follower.failures = 0;
         }
         follower.state = next;
@@ -325,6 +368,14 @@ impl<L: FollowerLog> Fetcher<L> {
 
 fn answer<T: Copy>(answers: &Answers<T>, id: &TopicPartition) -> Result<T, ErrorCode> {
     answers.get(id).copied().unwrap_or(Err(ErrorCode::UnknownTopicOrPartition))
+}
+
+/// The step that follows the leader's answer about the follower's last epoch.
+fn truncate<R>(log: &impl FollowerLog, leaders: Option<EpochEnd>) -> (LogChange<R>, FetchState) {
+    let (offset, next) =
+        truncation(leaders, |it| log.end_offset_for_epoch(it), log.offsets().high_watermark);
+    let needs_leaders_end = next == FetchState::Fetching && log.is_in_doubt();
+    (LogChange::Truncate(offset), if needs_leaders_end { FetchState::OutOfRange } else { next })
 }
 
 /// Where a follower truncates, given the leader's answer about the follower's last epoch (KIP-101).
@@ -354,12 +405,17 @@ struct Session {
     changed: IndexSet<TopicPartition>,
     /// The next request replaces the session, whatever the answer to the one in flight.
     is_reset: bool,
+    /// How many of the positions have no topic id. One is enough for all to go by name.
+    without_topic_id: usize,
+    /// Whether the last request named topics by id.
+    uses_topic_ids: bool,
 }
 
 impl Default for Session {
     fn default() -> Self {
         let next = SessionRequest { id: SessionRequest::NO_ID, epoch: SessionRequest::OPEN };
-        Self { next, positions: IndexMap::new(), changed: IndexSet::new(), is_reset: false }
+        let (positions, changed, is_reset, without_topic_id, uses_topic_ids) = Default::default();
+        Self { next, positions, changed, is_reset, without_topic_id, uses_topic_ids }
     }
 }
 
@@ -370,6 +426,9 @@ impl Session {
             Some(position) => self.positions.insert(id.clone(), position),
             None => self.positions.swap_remove(id),
         };
+        let count =
+            |it: Option<FetchPosition>| usize::from(it.is_some_and(|it| it.topic_id.is_none()));
+        self.without_topic_id = self.without_topic_id + count(position) - count(earlier);
         if earlier != position {
             self.changed.insert(id.clone());
         }
@@ -377,6 +436,9 @@ impl Session {
 
     fn request(&mut self, me: BrokerId, settings: FetcherSettings) -> Fetch {
         let mut named = Vec::from_iter(self.changed.drain(..));
+        let uses_topic_ids = self.without_topic_id == 0;
+        self.is_reset |=
+            std::mem::replace(&mut self.uses_topic_ids, uses_topic_ids) != uses_topic_ids;
         if std::mem::take(&mut self.is_reset) {
             self.next.epoch = SessionRequest::OPEN;
         }
@@ -390,13 +452,26 @@ impl Session {
         let (mut partitions, mut forgotten) = (Vec::new(), Vec::new());
         for id in named {
             match self.positions.get(&id) {
-                Some(position) => partitions.push((id, *position)),
+                Some(position) => {
+                    let topic_id = position.topic_id.filter(|_| uses_topic_ids);
+                    partitions.push((id, FetchPosition { topic_id, ..*position }));
+                }
                 None => forgotten.push(id),
             }
         }
         let FetcherSettings { max_wait, min_bytes, response_max_bytes: max_bytes, .. } = settings;
-        let (reader, session) = (Reader::Follower(me), self.next);
-        Fetch { reader, session, partitions, forgotten, min_bytes, max_bytes, max_wait }
+        Fetch {
+            reader: Reader::Follower(me),
+            // The connection knows the registration, and adds it if the version has room.
+            broker_epoch: None,
+            session: self.next,
+            uses_topic_ids,
+            partitions,
+            forgotten,
+            min_bytes,
+            max_bytes,
+            max_wait,
+        }
     }
 
     fn answered(&mut self, id: i32) {
@@ -411,99 +486,4 @@ impl Session {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::FetchState::{Fetching, Truncating};
-    use super::*;
-
-    fn end(epoch: i32, offset: i64) -> Option<EpochEnd> {
-        Some((LeaderEpoch(epoch), Offset(offset)))
-    }
-
-    struct EmptyLog;
-
-    impl FollowerLog for EmptyLog {
-        fn offsets(&self) -> Offsets {
-            Offsets::default()
-        }
-
-        fn is_in_doubt(&self) -> bool {
-            false
-        }
-
-        fn latest_epoch(&self) -> Option<LeaderEpoch> {
-            None
-        }
-
-        fn end_offset_for_epoch(&self, _: LeaderEpoch) -> Option<EpochEnd> {
-            None
-        }
-
-        fn throttle_time(&self, _: Instant) -> Duration {
-            Duration::ZERO
-        }
-    }
-
-    fn new_fetcher() -> Fetcher<EmptyLog> {
-        let (max_wait, min_bytes, partition_max_bytes, response_max_bytes, max_backoff) =
-            Default::default();
-        let settings = FetcherSettings {
-            max_wait,
-            min_bytes,
-            partition_max_bytes,
-            response_max_bytes,
-            max_backoff,
-        };
-        Fetcher::new(BrokerId(2), settings)
-    }
-
-    #[test]
-    fn a_new_epoch_during_a_fetch_replaces_the_session_but_a_new_partition_does_not() {
-        let (mut fetcher, now) = (new_fetcher(), Instant::now());
-        let mut is_incremental_after_adding = |id: &str, epoch| {
-            let id = id.parse::<TopicPartition>().unwrap();
-            fetcher.remove(&id);
-            fetcher.add(id.clone(), EmptyLog, LeaderEpoch(epoch));
-            fetcher
-                .fetch_answered::<()>(Ok(FetchResponse { session_id: 7, partitions: Vec::new() }));
-            assert!(matches!(fetcher.next_request(now), Some(Request::EpochEnds(_))));
-            fetcher.log_changed(&id, Some(Fetching), now);
-            let request = fetcher.next_request(now);
-            matches!(request, Some(Request::Fetch(it)) if it.session.is_incremental())
-        };
-        is_incremental_after_adding("t-0", 0);
-
-        assert!(is_incremental_after_adding("t-1", 0));
-        assert!(!is_incremental_after_adding("t-0", 1));
-    }
-
-    #[test]
-    fn a_partition_that_keeps_failing_to_truncate_does_not_keep_another_from_fetching() {
-        let (mut fetcher, now) = (new_fetcher(), Instant::now());
-        let [failing, healthy] = ["t-0", "t-1"].map(|id| id.parse::<TopicPartition>().unwrap());
-        fetcher.add(failing.clone(), EmptyLog, LeaderEpoch(0));
-        fetcher.add(healthy.clone(), EmptyLog, LeaderEpoch(0));
-        assert!(matches!(fetcher.next_request(now), Some(Request::EpochEnds(_))));
-        fetcher.log_changed(&failing, None, now);
-        fetcher.log_changed(&healthy, Some(Fetching), now);
-
-        let later = now + Duration::from_secs(1);
-        assert!(matches!(fetcher.next_request(later), Some(Request::Fetch(_))));
-        assert!(matches!(fetcher.next_request(later), Some(Request::EpochEnds(_))));
-    }
-
-    #[test]
-    fn a_shared_epoch_is_cut_where_the_shorter_copy_ends() {
-        assert_eq!(truncation(end(3, 50), |_| end(3, 70), Offset(9)), (Offset(50), Fetching));
-        assert_eq!(truncation(end(3, 70), |_| end(3, 50), Offset(9)), (Offset(50), Fetching));
-    }
-
-    #[test]
-    fn an_epoch_that_we_never_had_leads_to_another_question() {
-        assert_eq!(truncation(end(2, 70), |_| end(1, 40), Offset(9)), (Offset(40), Truncating));
-    }
-
-    #[test]
-    fn without_epochs_only_committed_records_are_kept() {
-        assert_eq!(truncation(None, |_| end(3, 70), Offset(9)), (Offset(9), Fetching));
-    }
-}
+mod tests;

@@ -9,14 +9,21 @@
 //! - A follower joins the ISR only when a fetch shows that it holds everything below the high
 //!   watermark, and everything that earlier leaders may have committed.
 //! - While a change is being stored, the controller may elect from the old ISR or from the new one.
-//!   So the high watermark waits for the members of both.
+//!   So the high watermark waits for the members of both, until the change is known to be stored
+//!   or can no longer be.
 
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use zurau_storage::Offsets;
-use zurau_wire::ids::{BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicPartition, ZkVersion};
+use zurau_wire::ids::{
+    BrokerEpoch, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicPartition, ZkVersion,
+};
 use zurau_zk::{PartitionState, StateOutcome, StateWrite};
+
+/// For how long a leader admits nobody after the controller has refused a change. A follower that
+/// is shutting down may go on fetching, and each of its fetches would propose it again.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(250);
 
 /// A partition's leader and ISR, as the controller announced them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,9 +49,17 @@ pub struct IsrChange {
     pub controller_epoch: ControllerEpoch,
     pub isr: Vec<BrokerId>,
     pub version: ZkVersion,
+    /// The follower that joins, with the registration under which it fetched, if it told that.
+    pub joining: Option<(BrokerId, BrokerEpoch)>,
 }
 
 impl IsrChange {
+    /// The members, each with the registration that the controller is to check, if any.
+    pub fn members(&self) -> impl Iterator<Item = (BrokerId, Option<BrokerEpoch>)> {
+        let epoch_of = |id| self.joining.filter(|&(joining, _)| joining == id).map(|(_, it)| it);
+        self.isr.iter().map(move |&id| (id, epoch_of(id)))
+    }
+
     /// The change as a write to the state znode.
     pub fn as_write(&self, partition: &TopicPartition) -> StateWrite {
         let state = PartitionState {
@@ -115,6 +130,8 @@ pub struct Leader {
     version: ZkVersion,
     /// The ISR being written. Until the outcome is known the controller may elect from either.
     proposed: Option<Vec<BrokerId>>,
+    /// When the controller last refused a change.
+    refused_at: Option<Instant>,
     followers: Vec<Follower>,
     /// No rule treats these followers differently, but they need not be in sync to be healthy.
     adding: Vec<BrokerId>,
@@ -135,6 +152,7 @@ impl Leader {
             isr: given.isr.clone(),
             version: given.version,
             proposed: None,
+            refused_at: None,
             followers: followers.collect(),
             adding: given.adding.clone(),
             removing: given.removing.clone(),
@@ -219,6 +237,9 @@ impl Leader {
         if in_sync || !holds_all_committed || !holds_nothing_else || self.proposed.is_some() {
             return None;
         }
+        if self.refused_at.is_some_and(|at| now < at + PAUSE_AFTER_REFUSAL) {
+            return None;
+        }
         follower.caught_up_at = Some(now);
         Some(self.propose([&self.isr[..], &[id]].concat()))
     }
@@ -265,6 +286,20 @@ impl Leader {
             StateOutcome::Gone => return IsrChangeOutcome::Fenced(self.epoch),
         }
         IsrChangeOutcome::Stored
+    }
+
+    /// The controller has refused the change, and no copy of it can still be stored. A follower
+    /// that it would have admitted is dead or stopping, and must not hold the watermark back.
+    pub fn isr_change_refused(&mut self, ours: &IsrChange, now: Instant) {
+        if ours.epoch != self.epoch {
+            return;
+        }
+        for follower in &mut self.followers {
+            if ours.isr.contains(&follower.id) && !self.isr.contains(&follower.id) {
+                *follower = Follower::new(follower.id, None);
+            }
+        }
+        (self.proposed, self.refused_at) = (None, Some(now));
     }
 
     /// ZooKeeper holds this ISR under our epoch: the proposed one, or one that we had missed.
@@ -316,7 +351,7 @@ impl Leader {
     fn propose(&mut self, isr: Vec<BrokerId>) -> IsrChange {
         self.proposed = Some(isr.clone());
         let Self { epoch, controller_epoch, version, .. } = *self;
-        IsrChange { leader: self.me, epoch, controller_epoch, isr, version }
+        IsrChange { leader: self.me, epoch, controller_epoch, isr, version, joining: None }
     }
 }
 

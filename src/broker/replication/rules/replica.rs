@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use zurau_storage::Offsets;
-use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, ZkVersion};
+use zurau_wire::ids::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, ZkVersion};
 use zurau_wire::protocol::ErrorCode;
 use zurau_zk::StateOutcome;
 
@@ -100,7 +100,8 @@ pub enum Effect {
     },
     /// The log should be flushed soon.
     Flush,
-    /// The driver has the new ISR stored, and then calls [`Replica::isr_change_ended`].
+    /// The driver has the new ISR stored, and then calls [`Replica::isr_change_ended`] or
+    /// [`Replica::isr_change_refused`].
     ChangeIsr(IsrChange),
     /// The driver calls [`Replica::check_lag`] in a fraction of `replica.lag.time.max.ms`.
     ScheduleLagCheck,
@@ -257,6 +258,7 @@ impl Replica {
     pub fn follower_fetched(
         &mut self,
         id: BrokerId,
+        broker_epoch: Option<BrokerEpoch>,
         holds: FollowerOffsets,
         is_live: impl FnOnce() -> bool,
         log: LogState,
@@ -269,8 +271,10 @@ impl Replica {
         if leader.offsets_of(id).is_none_or(|earlier| earlier.log_start != holds.log_start) {
             self.effects.push(Effect::LowWatermarkMayHaveMoved);
         }
-        self.effects
-            .extend(leader.fetched(id, holds, offsets, is_live, now).map(Effect::ChangeIsr));
+        if let Some(change) = leader.fetched(id, holds, offsets, is_live, now) {
+            let joining = broker_epoch.map(|epoch| (id, epoch));
+            self.effects.push(Effect::ChangeIsr(IsrChange { joining, ..change }));
+        }
         self.advance_high_watermark(log, now);
     }
 
@@ -322,6 +326,12 @@ impl Replica {
         if !joined.is_empty() {
             self.effects.push(Effect::Record(Event::IsrExpanded { joined, isr }));
         }
+    }
+
+    pub fn isr_change_refused(&mut self, change: &IsrChange, log: LogState, now: Instant) {
+        let Role::Leader(leader) = &mut self.role else { return };
+        leader.isr_change_refused(change, now);
+        self.advance_high_watermark(log, now);
     }
 
     /// Raises a leader's high watermark as far as its followers allow, and completes the produces
@@ -428,6 +438,13 @@ impl Replica {
         }
     }
 
+    /// Refuses a StopReplica that was sent before the replica was given its present role. An idle
+    /// replica has no role to lose, and may know its epoch from ZooKeeper, ahead of any request.
+    pub fn check_stop(&self, sent_in: Option<LeaderEpoch>) -> Result<(), ErrorCode> {
+        let is_outdated = !self.is_idle() && sent_in.is_some_and(|epoch| epoch < self.epoch);
+        if is_outdated { Err(ErrorCode::FencedLeaderEpoch) } else { Ok(()) }
+    }
+
     /// Whether this replica may answer that reader at all.
     pub fn check_reader(
         &self,
@@ -501,6 +518,17 @@ mod tests {
         replica.stop();
         assert!(take(&mut replica, 8, 3));
         assert!(!appends_as_of_epoch_5(&mut replica));
+    }
+
+    #[test]
+    fn only_a_stop_from_before_the_present_role_is_refused() {
+        let mut replica = Replica::new(BrokerId(1), Duration::ZERO);
+        assert!(take(&mut replica, 5, 0));
+        let stops =
+            [None, Some(4), Some(5), Some(6)].map(|it| replica.check_stop(it.map(LeaderEpoch)));
+        assert_eq!(stops, [Ok(()), Err(ErrorCode::FencedLeaderEpoch), Ok(()), Ok(())]);
+        replica.stop();
+        assert_eq!(replica.check_stop(Some(LeaderEpoch(4))), Ok(()));
     }
 
     #[test]

@@ -23,9 +23,7 @@ use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use zurau_storage::resources::threads;
 use zurau_wire::config::keys;
 use zurau_wire::ids::BrokerId;
-use zurau_wire::protocol::{
-    BadRequest, FetchWriter, FrameError, FrameReader, Request, RequestFrame,
-};
+use zurau_wire::protocol::{BadRequest, FrameError, FrameReader, Request, RequestFrame};
 use zurau_wire::security::acl::{Operation, Resource};
 use zurau_wire::security::{Acceptor, Stream};
 
@@ -343,7 +341,7 @@ impl Connection {
     async fn handle(&mut self, mut frame: RequestFrame) -> Result<(), CloseReason> {
         let api = frame.api;
         frame.detach();
-        if api.key == FetchRequest::KEY && frame.version <= FetchWriter::NEWEST {
+        if api.key == FetchRequest::KEY {
             self.fetch(frame).await?;
         } else if api.key == ApiVersionsRequest::KEY && !frame.has_known_version() {
             metadata::refuse_api_versions(frame.correlation_id, &mut self.outgoing.buffer)?;
@@ -366,7 +364,7 @@ impl Connection {
         let request: FetchRequest = frame.decode()?;
         let max_wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
         let (size, mut pause) = (fetch_bytes(&request), Duration::ZERO);
-        let is_follower = BrokerId::known(request.replica_id.0).is_some();
+        let is_follower = BrokerId::known(fetch::replica_id(&request).0).is_some();
         if self.unconfirmed.is_some() {
             self.identify(is_follower)?;
         }

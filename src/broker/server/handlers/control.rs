@@ -1,7 +1,10 @@
 //! The controller's requests to a broker: LeaderAndIsr, StopReplica and UpdateMetadata.
 
+use indexmap::IndexMap;
 use kafka_protocol::messages::leader_and_isr_request::LeaderAndIsrPartitionState;
-use kafka_protocol::messages::leader_and_isr_response::LeaderAndIsrPartitionError;
+use kafka_protocol::messages::leader_and_isr_response::{
+    LeaderAndIsrPartitionError, LeaderAndIsrTopicError,
+};
 use kafka_protocol::messages::stop_replica_response::StopReplicaPartitionError;
 use kafka_protocol::messages::update_metadata_request::{
     UpdateMetadataBroker, UpdateMetadataPartitionState,
@@ -12,15 +15,15 @@ use kafka_protocol::messages::{
 };
 use zurau_wire::ids::{
     Address, BrokerEpoch, BrokerId, BrokerInfo, ControllerEpoch, Endpoint, LeaderEpoch,
-    SecurityProtocol, TopicName, TopicPartition, ZkVersion,
+    SecurityProtocol, TopicId, TopicName, TopicPartition, ZkVersion,
 };
-use zurau_wire::protocol::{ErrorCode, Wire, broker_ids, code};
+use zurau_wire::protocol::{ErrorCode, Wire, broker_ids, code, since};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use crate::controller::tagged_fields;
 use crate::replication::{
     LeaderAndIsr, LeaderAndIsrOutcome, LeaderAndIsrPartition, MetadataUpdate, PartitionMetadata,
-    RequestOrigin,
+    RequestOrigin, StopReplicaPartition,
 };
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
@@ -33,6 +36,17 @@ pub const ROUTES: &[Route] = &[
 
 /// The leader that UpdateMetadata gives for a partition of a topic that is being deleted.
 const BEING_DELETED: i32 = -2;
+
+/// A KRaft controller sends these requests while it takes a cluster over from ZooKeeper. A broker
+/// that obeyed would go on to trust znodes that no longer decide anything.
+fn authorize(broker: &Broker, call: &Call, is_from_kraft: bool) -> Result<(), ErrorCode> {
+    broker.authorize(call, Operation::ClusterAction, Resource::Cluster)?;
+    if is_from_kraft {
+        tracing::warn!("ignored a request from a KRaft controller: zurau cannot migrate to KRaft");
+        return Err(ErrorCode::InvalidRequest);
+    }
+    Ok(())
+}
 
 fn origin(call: &Call, controller_epoch: i32, broker_epoch: i64) -> RequestOrigin {
     let broker_epoch = BrokerEpoch::known(broker_epoch);
@@ -58,21 +72,34 @@ async fn leader_and_isr(
     request: LeaderAndIsrRequest,
 ) -> LeaderAndIsrResponse {
     let errors = apply_leader_and_isr(broker, call, request).await;
-    (LeaderAndIsrResponse::default().with_error_code(code(&errors)))
-        .with_partition_errors(errors.unwrap_or_default())
+    let response = LeaderAndIsrResponse::default().with_error_code(code(&errors));
+    let errors = errors.unwrap_or_default().into_iter();
+    if call.version < since::LEADER_AND_ISR_TOPIC_IDS {
+        return response.with_partition_errors(errors.map(|(_, error)| error).collect());
+    }
+    let mut topics = IndexMap::<_, Vec<_>>::new();
+    errors.for_each(|(id, error)| topics.entry(id).or_default().push(error));
+    let topics = topics.into_iter().map(|(id, errors)| {
+        (LeaderAndIsrTopicError::default().with_topic_id(TopicId::or_nil(id)))
+            .with_partition_errors(errors)
+    });
+    response.with_topics(topics.collect())
 }
 
 async fn apply_leader_and_isr(
     broker: &Broker,
     call: &Call,
     request: LeaderAndIsrRequest,
-) -> Result<Vec<LeaderAndIsrPartitionError>, ErrorCode> {
-    broker.authorize(call, Operation::ClusterAction, Resource::Cluster)?;
+) -> Result<Vec<(Option<TopicId>, LeaderAndIsrPartitionError)>, ErrorCode> {
+    authorize(broker, call, request.is_k_raft_controller)?;
 
-    let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, it));
-    let grouped = (request.topic_states.iter())
-        .flat_map(|topic| topic.partition_states.iter().map(|it| (&topic.topic_name, it)));
-    let partitions = ungrouped.chain(grouped).map(|(topic, state)| partition_state(topic, state));
+    let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, None, it));
+    let grouped = request.topic_states.iter().flat_map(|topic| {
+        let id = TopicId::known(topic.topic_id);
+        topic.partition_states.iter().map(move |it| (&topic.topic_name, id, it))
+    });
+    let partitions =
+        ungrouped.chain(grouped).map(|(topic, id, state)| partition_state(topic, id, state));
     let partitions = partitions.collect::<Result<Vec<_>, _>>()?;
     let leaders = (request.live_leaders.iter())
         .filter_map(|it| Some((BrokerId(it.broker_id.0), address(&it.host_name, it.port)?)))
@@ -81,20 +108,23 @@ async fn apply_leader_and_isr(
     let origin = origin(call, request.controller_epoch, request.broker_epoch);
     let own_epoch = broker.controller.broker_epoch();
     let outcomes = broker.replicas.leader_and_isr(origin, own_epoch, &partitions, &leaders).await?;
-    let errors = partitions.iter().zip(outcomes).map(
-        |(LeaderAndIsrPartition { partition, .. }, LeaderAndIsrOutcome { outcome, report })| {
-            LeaderAndIsrPartitionError::default()
-                .with_topic_name(partition.topic.wire())
-                .with_partition_index(partition.partition)
-                .with_error_code(code(&outcome))
-                .with_unknown_tagged_fields(tagged_fields::with_report(report))
-        },
-    );
+    let errors = partitions.iter().zip(outcomes).map(|(given, outcome)| {
+        let LeaderAndIsrOutcome { outcome, report } = outcome;
+        let error = LeaderAndIsrPartitionError::default()
+            .with_topic_name(given.partition.topic.wire())
+            .with_partition_index(given.partition.partition)
+            .with_error_code(code(&outcome))
+            .with_unknown_tagged_fields(tagged_fields::with_report(report));
+        (given.topic_id, error)
+    });
     Ok(errors.collect())
 }
 
+/// The leader recovery state is not read. It marks a leader from an unclean election, which has
+/// nothing to recover, and which says so with its next ISR change.
 fn partition_state(
     topic: &str,
+    topic_id: Option<TopicId>,
     state: &LeaderAndIsrPartitionState,
 ) -> Result<LeaderAndIsrPartition, ErrorCode> {
     let leader_and_isr = LeaderAndIsr {
@@ -109,7 +139,7 @@ fn partition_state(
         is_chosen: tagged_fields::is_chosen(&state.unknown_tagged_fields),
     };
     let partition = partition_id(topic, state.partition_index)?;
-    Ok(LeaderAndIsrPartition { partition, state: leader_and_isr, is_new: state.is_new })
+    Ok(LeaderAndIsrPartition { partition, topic_id, state: leader_and_isr, is_new: state.is_new })
 }
 
 async fn stop_replica(
@@ -127,19 +157,35 @@ async fn stop(
     call: &Call,
     request: StopReplicaRequest,
 ) -> Result<Vec<StopReplicaPartitionError>, ErrorCode> {
-    broker.authorize(call, Operation::ClusterAction, Resource::Cluster)?;
+    authorize(broker, call, request.is_k_raft_controller)?;
 
     let ungrouped =
         request.ungrouped_partitions.iter().map(|it| (&it.topic_name, it.partition_index));
     let grouped = (request.topics.iter())
         .flat_map(|topic| topic.partition_indexes.iter().map(|&index| (&topic.name, index)));
-    let ids = ungrouped.chain(grouped).map(|(topic, index)| partition_id(topic, index));
-    let ids = ids.collect::<Result<Vec<_>, _>>()?;
+    let without_epochs = (ungrouped.chain(grouped))
+        .map(|(topic, index)| (topic, index, None, request.delete_partitions));
+    // The partitions of a topic that is being deleted have the epoch -2.
+    let with_epochs = request.topic_states.iter().flat_map(|topic| {
+        topic.partition_states.iter().map(|it| {
+            let epoch = LeaderEpoch::known(it.leader_epoch);
+            (&topic.topic_name, it.partition_index, epoch, it.delete_partition)
+        })
+    });
+    let partitions =
+        without_epochs.chain(with_epochs).map(|(topic, index, leader_epoch, delete)| {
+            Ok(StopReplicaPartition {
+                partition: partition_id(topic, index)?,
+                leader_epoch,
+                delete,
+            })
+        });
+    let partitions = partitions.collect::<Result<Vec<_>, ErrorCode>>()?;
 
     let origin = origin(call, request.controller_epoch, request.broker_epoch);
-    let (own_epoch, delete) = (broker.controller.broker_epoch(), request.delete_partitions);
-    let outcomes = broker.replicas.stop_replica(origin, own_epoch, &ids, delete).await?;
-    let errors = ids.iter().zip(outcomes).map(|(id, outcome)| {
+    let own_epoch = broker.controller.broker_epoch();
+    let outcomes = broker.replicas.stop_replica(origin, own_epoch, &partitions).await?;
+    let errors = partitions.iter().map(|it| &it.partition).zip(outcomes).map(|(id, outcome)| {
         StopReplicaPartitionError::default()
             .with_topic_name(id.topic.wire())
             .with_partition_index(id.partition)
@@ -161,13 +207,15 @@ async fn update(
     call: &Call,
     request: UpdateMetadataRequest,
 ) -> Result<(), ErrorCode> {
-    broker.authorize(call, Operation::ClusterAction, Resource::Cluster)?;
+    authorize(broker, call, request.is_k_raft_controller)?;
 
-    let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, it));
-    let grouped = (request.topic_states.iter())
-        .flat_map(|topic| topic.partition_states.iter().map(|it| (&topic.topic_name, it)));
-    let partitions = ungrouped.chain(grouped).map(|(topic, state)| {
-        Ok((partition_id(topic, state.partition_index)?, partition_metadata(state)))
+    let ungrouped = request.ungrouped_partition_states.iter().map(|it| (&it.topic_name, None, it));
+    let grouped = request.topic_states.iter().flat_map(|topic| {
+        let id = TopicId::known(topic.topic_id);
+        topic.partition_states.iter().map(move |it| (&topic.topic_name, id, it))
+    });
+    let partitions = ungrouped.chain(grouped).map(|(topic, topic_id, state)| {
+        Ok((partition_id(topic, state.partition_index)?, partition_metadata(topic_id, state)))
     });
     let update = MetadataUpdate {
         controller: BrokerId::known(request.controller_id.0),
@@ -181,8 +229,12 @@ async fn update(
     broker.replicas.update_metadata(origin, broker.controller.broker_epoch(), update).await
 }
 
-fn partition_metadata(state: &UpdateMetadataPartitionState) -> Option<PartitionMetadata> {
+fn partition_metadata(
+    topic_id: Option<TopicId>,
+    state: &UpdateMetadataPartitionState,
+) -> Option<PartitionMetadata> {
     (state.leader.0 != BEING_DELETED).then(|| PartitionMetadata {
+        topic_id,
         leader: BrokerId::known(state.leader.0),
         leader_epoch: LeaderEpoch(state.leader_epoch),
         replicas: broker_ids(&state.replicas),

@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes};
-use kafka_protocol::messages::fetch_response::{
-    AbortedTransaction, EpochEndOffset, FetchableTopicResponse, PartitionData,
-};
+use indexmap::IndexMap;
+use kafka_protocol::messages::fetch_response::{AbortedTransaction, EpochEndOffset, PartitionData};
 use kafka_protocol::messages::{self, FetchRequest, FetchResponse};
 use tokio::time::sleep_until;
+use uuid::Uuid;
 use zurau_storage::{FileSlice, Log, UpTo};
 use zurau_wire::config::keys;
-use zurau_wire::ids::{BrokerId, LeaderEpoch, Offset, TopicName};
-use zurau_wire::protocol::{self, ErrorCode, FetchWriter, Wire, by_topic, text};
+use zurau_wire::ids::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, TopicId, TopicName};
+use zurau_wire::protocol::{self, ErrorCode, FetchWriter, Wire, by_topic, since, text};
 use zurau_wire::record::{self, Batch, Compression, Magic};
 use zurau_wire::security::acl::{self, Operation};
 
@@ -22,11 +22,8 @@ use crate::server::close::CloseReason;
 use crate::server::metrics::Meter;
 use crate::server::outgoing::Outgoing;
 use crate::server::outgoing::conversion::{self, Conversion, PIECE};
-use crate::server::routes::{self, Route, route};
-use crate::server::{Broker, Call};
+use crate::server::{Broker, Call, routes};
 use crate::trace::requests;
-
-pub const ROUTES: &[Route] = &[route!(FetchRequest => fetch_by_topic_id)];
 
 /// The most records in one answer, so that its size fits the frame's prefix with room to spare.
 const MAX_ANSWER: usize = 1 << 30;
@@ -67,21 +64,44 @@ enum Records {
 /// One partition of the response, with its records kept apart.
 type Entry = (PartitionData, Option<Records>);
 
+/// How the response names a topic, which depends on its version.
+enum Topic {
+    Name(messages::TopicName),
+    Id(Uuid),
+}
+
+/// Later versions have the id in another field, beside the broker epoch.
+pub fn replica_id(request: &FetchRequest) -> messages::BrokerId {
+    if request.replica_id == BrokerId::NONE.wire() {
+        request.replica_state.replica_id
+    } else {
+        request.replica_id
+    }
+}
+
 pub async fn serve(
     broker: &Broker,
     call: &Call,
     correlation_id: i32,
-    request: FetchRequest,
+    mut request: FetchRequest,
     interruption: impl Future<Output = ()>,
     meter: &mut Meter,
     outgoing: &mut Outgoing,
 ) -> Result<Served, CloseReason> {
+    let is_by_id = call.version >= since::FETCH_TOPIC_IDS;
+    let has_unknown_id = is_by_id && !resolve_topic_ids(broker, &mut request);
     call.trace(correlation_id, &request);
     let (reader, access) = admit(broker, call, &request);
     let may_read = |topic: &str| access.check(broker, call, topic);
-    let (fetch, misnamed) = translate(broker, call, reader.clone(), may_read, request);
+    let (mut fetch, mut misnamed) = translate(broker, call, reader.clone(), may_read, request);
+    if has_unknown_id {
+        broker.replicas.do_without_session(&mut fetch);
+    }
     let deadline = Instant::now() + fetch.max_wait;
     let (fetched, busy) = routes::timed(broker.replicas.fetch(fetch, may_read, interruption)).await;
+    if has_unknown_id && fetched.is_err() {
+        misnamed.clear();
+    }
     let mut head = FetchResponse::default().with_error_code(protocol::code(&fetched));
     let Fetched { session_id, partitions: mut answers } = fetched.unwrap_or_default();
     head.session_id = session_id;
@@ -110,9 +130,17 @@ pub async fn serve(
         let entry = entry(broker, call.version, &reader, answer, converted.next().flatten());
         let answer = &*answer;
         let index = answer.partition.partition;
-        (&answer.partition, entry.unwrap_or_else(|code| refusal(index, code, call.version)))
+        (answer, entry.unwrap_or_else(|code| refusal(index, code, call.version)))
     });
-    let topics: Vec<_> = by_topic(entries).chain(misnamed).collect();
+    let topics: Vec<_> = if is_by_id {
+        let mut topics = IndexMap::<_, Vec<_>>::new();
+        entries.for_each(|(answer, entry)| topics.entry(answer.topic_id).or_default().push(entry));
+        let topics = topics.into_iter().map(|(id, all)| (Topic::Id(TopicId::or_nil(id)), all));
+        topics.chain(misnamed).collect()
+    } else {
+        let topics = by_topic(entries.map(|(answer, entry)| (&answer.partition, entry)));
+        topics.map(|(name, all)| (Topic::Name(name), all)).chain(misnamed).collect()
+    };
     let codes = topics.iter().flat_map(|(_, entries)| entries).map(|(data, _)| data.error_code);
     codes.chain([head.error_code]).for_each(|code| broker.metrics.note_error::<FetchRequest>(code));
     if found_only_markers(&topics) {
@@ -123,20 +151,19 @@ pub async fn serve(
     Ok(Served { follower, session_id, throttle })
 }
 
-/// Topics have no ids at this cluster's level, so Metadata gives none, and clients fetch by name.
-async fn fetch_by_topic_id(broker: &Broker, call: &Call, request: FetchRequest) -> FetchResponse {
-    if (SessionRequest { id: request.session_id, epoch: request.session_epoch }).is_incremental() {
-        return FetchResponse::default().with_error_code(ErrorCode::FetchSessionIdNotFound.code());
+/// Adds each topic's name to a request that gives ids. Returns false if some topic is unknown, and
+/// so stays without one.
+fn resolve_topic_ids(broker: &Broker, request: &mut FetchRequest) -> bool {
+    let wanted = request.topics.iter_mut().map(|it| (it.topic_id, &mut it.topic));
+    let forgotten = request.forgotten_topics_data.iter_mut().map(|it| (it.topic_id, &mut it.topic));
+    let (view, mut is_all_known) = (broker.metadata.view(), true);
+    for (id, name) in wanted.chain(forgotten) {
+        match TopicId::known(id).and_then(|id| view.topic_name(id)) {
+            Some(known) => *name = known.wire(),
+            None => is_all_known = false,
+        }
     }
-    // Java's consumer closes its session this way, because that request names no topic.
-    broker.replicas.close_fetch_session(request.session_id);
-    let topics = request.topics.iter().map(|topic| {
-        let unknown = |index| refusal(index, ErrorCode::UnknownTopicId, call.version).0;
-        FetchableTopicResponse::default()
-            .with_topic_id(topic.topic_id)
-            .with_partitions(topic.partitions.iter().map(|it| unknown(it.partition)).collect())
-    });
-    FetchResponse::default().with_responses(topics.collect())
+    is_all_known
 }
 
 /// Reading past the high watermark takes ClusterAction. Anybody else is a consumer, whatever
@@ -145,7 +172,7 @@ fn admit(broker: &Broker, call: &Call, request: &FetchRequest) -> (Reader, Acces
     let rack = (call.version >= 11).then(|| request.rack_id.to_string());
     let as_id = |id| reader_of(id, request.isolation_level, rack.clone());
     let (operation, cluster) = (Operation::ClusterAction, acl::Resource::Cluster);
-    match as_id(request.replica_id) {
+    match as_id(replica_id(request)) {
         Reader::Follower(id) => match broker.authorize(call, operation, cluster) {
             Ok(()) => (Reader::Follower(id), Access::Everything),
             Err(_) => (as_id(BrokerId::NONE.wire()), Access::Nothing),
@@ -169,27 +196,37 @@ impl Access {
     }
 }
 
-/// Converts the request for replication, and returns the errors for invalid topic names separately.
+/// Converts the request for replication, and returns the errors for invalid topic names and
+/// unknown topic ids separately.
 fn translate(
     broker: &Broker,
     call: &Call,
     reader: Reader,
     may_read: impl Fn(&str) -> Result<(), ErrorCode>,
     request: FetchRequest,
-) -> (Fetch, Vec<(messages::TopicName, Vec<Entry>)>) {
+) -> (Fetch, Vec<(Topic, Vec<Entry>)>) {
     let size = |field: i32| field.max(0) as usize;
     let (mut partitions, mut misnamed) = (Vec::new(), Vec::new());
+    let uses_topic_ids = call.version >= since::FETCH_TOPIC_IDS;
     for topic in request.topics {
         let Ok(name) = TopicName::new(&topic.topic) else {
-            let code = may_read(&topic.topic).err().unwrap_or(ErrorCode::UnknownTopicOrPartition);
+            let (named, code) = if uses_topic_ids {
+                (Topic::Id(topic.topic_id), ErrorCode::UnknownTopicId)
+            } else {
+                let code =
+                    may_read(&topic.topic).err().unwrap_or(ErrorCode::UnknownTopicOrPartition);
+                // The name is a slice of the frame, which must not be kept while the fetch waits.
+                (Topic::Name(text(topic.topic.as_str()).into()), code)
+            };
             let entries =
                 topic.partitions.iter().map(|wanted| refusal(wanted.partition, code, call.version));
-            // The name is a slice of the frame, which must not be kept while the fetch waits.
-            misnamed.push((text(topic.topic.as_str()).into(), entries.collect()));
+            misnamed.push((named, entries.collect()));
             continue;
         };
+        let topic_id = TopicId::known(topic.topic_id);
         partitions.extend(topic.partitions.iter().map(|wanted| {
             let position = FetchPosition {
+                topic_id,
                 epoch: LeaderEpoch::known(wanted.current_leader_epoch),
                 offset: Offset(wanted.fetch_offset),
                 last_fetched_epoch: LeaderEpoch::known(wanted.last_fetched_epoch),
@@ -213,7 +250,9 @@ fn translate(
         most = most.min(burst.map_or(most, |burst| burst as usize / 2 + 1));
     }
     let fetch = Fetch {
+        broker_epoch: BrokerEpoch::known(request.replica_state.replica_epoch),
         session: SessionRequest { id: request.session_id, epoch: request.session_epoch },
+        uses_topic_ids,
         forgotten: forgotten.flatten().collect(),
         min_bytes: size(request.min_bytes),
         max_bytes: size(request.max_bytes).min(most),
@@ -336,7 +375,7 @@ fn begin_conversion(
     }
 }
 
-fn found_only_markers(topics: &[(messages::TopicName, Vec<Entry>)]) -> bool {
+fn found_only_markers(topics: &[(Topic, Vec<Entry>)]) -> bool {
     let entries = topics.iter().flat_map(|(_, entries)| entries);
     let mut found = entries.filter_map(|(_, records)| records.as_ref()).peekable();
     found.peek().is_some() && found.all(|it| matches!(it, Records::Converted(it) if it.is_empty()))
@@ -360,15 +399,18 @@ fn write(
     version: i16,
     correlation_id: i32,
     head: &FetchResponse,
-    topics: Vec<(messages::TopicName, Vec<Entry>)>,
+    topics: Vec<(Topic, Vec<Entry>)>,
 ) -> Result<(), CloseReason> {
     let (start, before) = (outgoing.buffer.len(), outgoing.len());
     outgoing.buffer.put_i32(0);
     protocol::begin_response::<FetchRequest>(&mut outgoing.buffer, version, correlation_id);
     let writer = FetchWriter(version);
     writer.begin(&mut outgoing.buffer, head, topics.len());
-    for (name, entries) in topics {
-        writer.begin_topic(&mut outgoing.buffer, &name, entries.len());
+    for (topic, entries) in topics {
+        match topic {
+            Topic::Name(name) => writer.begin_topic(&mut outgoing.buffer, &name, entries.len()),
+            Topic::Id(id) => writer.begin_topic_by_id(&mut outgoing.buffer, id, entries.len()),
+        }
         for (data, records) in entries {
             let mut begin = |size| writer.begin_partition(&mut outgoing.buffer, &data, size);
             match records {

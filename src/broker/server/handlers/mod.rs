@@ -23,7 +23,7 @@ pub mod transactions;
 
 use std::sync::LazyLock;
 
-use kafka_protocol::messages::ProduceRequest;
+use kafka_protocol::messages::{FetchRequest, ProduceRequest};
 use zurau_wire::protocol::{Api, Request};
 
 use super::routes::Route;
@@ -34,7 +34,6 @@ const FAMILIES: &[&[Route]] = &[
     configs::ROUTES,
     credentials::ROUTES,
     quotas::ROUTES,
-    fetch::ROUTES,
     for_brokers::ROUTES,
     groups::ROUTES,
     log_dirs::ROUTES,
@@ -58,8 +57,8 @@ pub fn find(key: i16) -> Option<&'static Route> {
     ROUTES.binary_search_by_key(&key, |route| route.key).ok().map(|index| ROUTES[index])
 }
 
-/// Every API that is served. The connection itself serves Produce, and Fetch by topic name.
+/// Every API that is served. The connection itself serves Produce and Fetch.
 pub fn served() -> impl Iterator<Item = &'static Api> {
     let routed = ROUTES.iter().map(|route| route.key);
-    [ProduceRequest::KEY].into_iter().chain(routed).filter_map(Api::by_key)
+    [ProduceRequest::KEY, FetchRequest::KEY].into_iter().chain(routed).filter_map(Api::by_key)
 }

@@ -163,3 +163,22 @@ fn a_follower_whose_connection_closed_leaves_even_an_idle_isr() {
     story.leader.forget(BrokerId(2));
     assert_eq!(story.after(11), Some(ids(&[1])));
 }
+
+#[test]
+fn a_follower_that_the_controller_refuses_stops_counting_and_is_not_proposed_at_once_again() {
+    let mut story = Story::with_isr(&[1]);
+    let offsets = FollowerOffsets { log_start: Offset(0), log_end: Offset(10) };
+    let change =
+        story.leader.fetched(BrokerId(2), offsets, story.local, || true, story.now).unwrap();
+    story.append(5);
+    story
+        .leader
+        .isr_change_refused(&IsrChange { epoch: LeaderEpoch(3), ..change.clone() }, story.now);
+    assert_eq!(story.watermark(), Some(10), "that refusal was for an earlier epoch");
+
+    story.leader.isr_change_refused(&change, story.now);
+    assert_eq!(story.watermark(), Some(15));
+    assert_eq!(story.fetch(2, 15), None);
+    story.after(1);
+    assert_eq!(story.fetch(2, 15), Some(ids(&[1, 2])));
+}
