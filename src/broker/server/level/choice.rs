@@ -36,43 +36,32 @@ pub enum Source {
 
 impl Evidence {
     /// A level that is too low costs features, while one that is too high sends requests that a
-    /// peer cannot read. So the lowest level of a running broker is taken, but none that is too low
-    /// for what a controller has already stored.
+    /// peer cannot read. So the lowest level is taken that fits what a controller has stored.
     pub fn choose(&self) -> Found {
         let fits = |level: InterBrokerVersion| self.of_znodes.is_none_or(|least| level >= least);
-        if let Some(level) = self.configured {
+        // If no running broker fits, the level has been lowered: Kafka before 2.7 leaves `/feature`
+        // as it finds it, and could not read the requests of the level that it shows.
+        let running = self.running.iter().min_by_key(|(_, level)| (!fits(**level), **level));
+        // Java brokers may have changed the level since zurau last ran.
+        let kept = self.kept.filter(|&it| fits(it) && it.agrees_with_znodes(self.of_znodes));
+        let (level, source) = (self.configured.map(|level| (level, Source::File)))
+            .or(running.map(|(&id, &level)| (level, Source::Broker(id))))
+            .or(kept.map(|level| (level, Source::Kept)))
+            .or(self.of_znodes.map(|least| (least.last_of_release(), Source::Znodes)))
+            .unwrap_or((InterBrokerVersion::default(), Source::Default));
+        let warning = match self.of_znodes.map(InterBrokerVersion::release) {
+            Some(least) if source == Source::Znodes => Some(format!(
+                "Only ZooKeeper tells this cluster's level, which is {least} or above; set \
+                 inter.broker.protocol.version to run at the exact level"
+            )),
             // This is no error: it is the state of each broker that a raise has yet to reach.
-            let warning = self.of_znodes.filter(|_| !fits(level)).map(|least| {
-                format!(
-                    "inter.broker.protocol.version is {level}, but a controller of this cluster \
-                     has run at {} or above; raise it to the level of the other brokers",
-                    least.release()
-                )
-            });
-            return Found { level, source: Source::File, warning };
-        }
-        let lowest = self.running.iter().min_by_key(|(_, level)| **level);
-        let known = match lowest {
-            Some((&id, &level)) => Some((level, Source::Broker(id))),
-            // Java brokers may have lowered the level since zurau last ran.
-            None => (self.kept.filter(|it| it.agrees_with_znodes(self.of_znodes)))
-                .map(|level| (level, Source::Kept)),
+            Some(least) if !fits(level) => Some(format!(
+                "This broker runs at level {level}, but a controller of this cluster has run at \
+                 {least} or above; give every broker the same inter.broker.protocol.version"
+            )),
+            _ => None,
         };
-        match (known.filter(|&(level, _)| fits(level)), self.of_znodes) {
-            (Some((level, source)), _) => Found { level, source, warning: None },
-            (None, Some(least)) => {
-                let warning = format!(
-                    "Only ZooKeeper tells this cluster's level, which is {} or above; set \
-                     inter.broker.protocol.version to run at the exact level",
-                    least.release()
-                );
-                let level = least.last_of_release();
-                Found { level, source: Source::Znodes, warning: Some(warning) }
-            }
-            (None, None) => {
-                Found { level: Default::default(), source: Source::Default, warning: None }
-            }
-        }
+        Found { level, source, warning }
     }
 }
 
@@ -131,8 +120,19 @@ mod tests {
     fn no_level_is_taken_that_is_too_low_for_the_znodes() {
         let guessed = (V3_3Iv3, Source::Znodes, true);
         assert_eq!(chosen(at_3_3_or_above()), guessed);
-        assert_eq!(chosen(Evidence { running: running(&[V2_4Iv1]), ..at_3_3_or_above() }), guessed);
         assert_eq!(chosen(Evidence { kept: Some(V2_8Iv1), ..at_3_3_or_above() }), guessed);
+    }
+
+    #[test]
+    fn a_raise_that_has_reached_the_controller_is_joined() {
+        let raising = Evidence { running: running(&[V2_4Iv1, V3_9Iv0]), ..at_3_3_or_above() };
+        assert_eq!(chosen(raising), (V3_9Iv0, Source::Broker(BrokerId(2)), false));
+    }
+
+    #[test]
+    fn znodes_that_no_running_broker_could_have_written_raise_nothing() {
+        let lowered = Evidence { running: running(&[V2_4Iv1]), ..at_3_3_or_above() };
+        assert_eq!(chosen(lowered), (V2_4Iv1, Source::Broker(BrokerId(1)), true));
     }
 
     #[test]
