@@ -1,7 +1,9 @@
-//! Finding a topic by its id.
+//! The ids of topics.
+
+use std::collections::BTreeMap;
 
 use kafka_protocol::messages::MetadataRequest;
-use zurau_wire::ids::TopicName;
+use zurau_wire::ids::{TopicId, TopicName};
 use zurau_wire::protocol::Request;
 
 use super::Admin;
@@ -11,17 +13,21 @@ use crate::cluster::{ClusterError, Topics};
 const WITH_IDS: i16 = 10;
 
 impl Admin {
-    /// `None` also if the cluster's level gives topics no ids.
-    pub async fn topic_with_id(&self, id: [u8; 16]) -> Result<Option<TopicName>, ClusterError> {
+    /// Empty if the cluster's level gives topics no ids.
+    pub async fn topic_ids(
+        &self,
+        topics: Topics<'_>,
+    ) -> Result<BTreeMap<TopicName, TopicId>, ClusterError> {
         let controller = self.cluster.retry(|| self.cluster.controller()).await?;
         let mut connection = self.cluster.connect(controller).await?;
         let mut served = connection.served().iter();
         if !served.any(|it| it.api_key == MetadataRequest::KEY && it.max_version >= WITH_IDS) {
-            return Ok(None);
+            return Ok(BTreeMap::new());
         }
-        let response = connection.call_at(WITH_IDS, &Topics::All.request()).await;
+        let response = connection.call_at(WITH_IDS, &topics.request()).await;
         let topics = response.map_err(|error| ClusterError::Failed(controller, error))?.topics;
-        let found = topics.into_iter().find(|topic| *topic.topic_id.as_bytes() == id);
-        Ok(found.and_then(|topic| topic.name?.parse().ok()))
+        let ids = (topics.into_iter())
+            .filter_map(|it| Some((it.name?.parse().ok()?, TopicId::known(it.topic_id)?)));
+        Ok(ids.collect())
     }
 }

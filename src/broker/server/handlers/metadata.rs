@@ -15,7 +15,7 @@ use kafka_protocol::messages::{
     ApiVersionsRequest, ApiVersionsResponse, MetadataRequest, MetadataResponse,
 };
 use zurau_wire::config::keys;
-use zurau_wire::ids::{BrokerId, LeaderEpoch, TopicName};
+use zurau_wire::ids::{BrokerId, LeaderEpoch, TopicId, TopicName};
 use zurau_wire::protocol::{self, Api, ErrorCode, Wire, code, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
@@ -88,13 +88,16 @@ async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> Met
             });
             topics.extend(visible.map(|(name, all)| describe(name, all, &view, call)));
         }
-        // No topic has an id at this cluster's level. As in Kafka, names beside ids are ignored.
+        // As in Kafka, names beside ids are ignored.
         Some(named) if named.iter().any(is_by_id) => {
-            let ids = named.iter().filter(|it| is_by_id(it)).map(|it| it.topic_id).unique();
-            let unknown = MetadataResponseTopic::default()
-                .with_name(None)
-                .with_error_code(ErrorCode::UnknownTopicId.code());
-            topics.extend(ids.map(|id| unknown.clone().with_topic_id(id)));
+            let view = broker.metadata.view();
+            let ids = named.iter().filter_map(|it| TopicId::known(it.topic_id)).unique();
+            topics.extend(ids.map(|id| {
+                look_up_id(broker, call, &view, id).unwrap_or_else(|error| {
+                    let unnamed = MetadataResponseTopic::default().with_name(None);
+                    unnamed.with_topic_id(id.0).with_error_code(error.code())
+                })
+            }));
         }
         Some(named) => {
             let mut creations = 0..MAX_CREATIONS;
@@ -179,6 +182,19 @@ async fn look_up(
     })
 }
 
+/// An id is no secret, but the name that it stands for is given only to a caller with Describe.
+fn look_up_id(
+    broker: &Broker,
+    call: &Call,
+    view: &ClusterView,
+    id: TopicId,
+) -> Result<MetadataResponseTopic, ErrorCode> {
+    let topic = view.topic_name(id).and_then(|name| view.topics.get_key_value(name));
+    let (name, partitions) = topic.ok_or(ErrorCode::UnknownTopicId)?;
+    broker.authorize(call, Operation::Describe, Resource::Topic(name))?;
+    Ok(describe(name, partitions, view, call))
+}
+
 fn describe(
     name: &TopicName,
     partitions: &BTreeMap<i32, PartitionMetadata>,
@@ -190,6 +206,7 @@ fn describe(
     });
     MetadataResponseTopic::default()
         .with_name(Some(name.wire()))
+        .with_topic_id(TopicId::or_nil(view.topic_id(name).filter(|_| call.version >= 10)))
         .with_is_internal(name.is_internal())
         .with_partitions(partitions.collect())
 }

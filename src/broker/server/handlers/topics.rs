@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use zurau_wire::clock;
 use zurau_wire::config::{Properties, Settings, keys};
 use zurau_wire::ids::{TopicId, TopicName};
-use zurau_wire::protocol::{ErrorCode, StrBytes, broker_ids, text};
+use zurau_wire::protocol::{ErrorCode, StrBytes, Wire, broker_ids, text};
 use zurau_wire::security::acl::{Operation, Resource};
 
 use crate::controller::Refusal;
@@ -384,19 +384,17 @@ async fn delete_topics(
     let named = request.topic_names.into_iter();
     let named = named.map(|name| DeleteTopicState::default().with_name(Some(name)));
     let asked = named.chain(request.topics).unique_by(|it| (it.name.clone(), it.topic_id));
-    let asked = asked.collect_vec();
+    let mut asked = asked.collect_vec();
     let refusal = check_deletion(broker, call, &asked);
     let mut quota = MutationQuota::new(broker, call, call.version >= 5);
     let mut changes = Vec::new();
-    for topic in &asked {
-        changes.push(match (&refusal, &topic.name) {
-            (Err(failure), _) => Err(failure.clone()),
-            (Ok(()), Some(name)) => mark_for_deletion(broker, &mut quota, call, name).await,
-            (Ok(()), None) if topic.topic_id.is_nil() => {
-                Err(Failure::new(ErrorCode::InvalidRequest, "A topic needs a name or an id."))
+    for topic in &mut asked {
+        changes.push(match refusal.clone().and_then(|()| name_of(broker, call, topic)) {
+            Ok(name) => {
+                let id = TopicId::known(topic.topic_id);
+                mark_for_deletion(broker, &mut quota, call, topic.name.insert(name), id).await
             }
-            // At level 2.4 no topic has an id.
-            (Ok(()), None) => Err(ErrorCode::UnknownTopicId.into()),
+            Err(failure) => Err(failure),
         });
     }
     await_changes(broker, request.timeout_ms, &mut changes).await;
@@ -432,11 +430,27 @@ fn check_deletion(broker: &Broker, call: &Call, asked: &[DeleteTopicState]) -> R
     Ok(())
 }
 
+/// The answer repeats the name, so the name of an id is found only for a caller with Describe.
+fn name_of(
+    broker: &Broker,
+    call: &Call,
+    asked: &DeleteTopicState,
+) -> Result<kafka_protocol::messages::TopicName, Failure> {
+    let Some(id) = TopicId::known(asked.topic_id) else {
+        let neither = || Failure::new(ErrorCode::InvalidRequest, "A topic needs a name or an id.");
+        return asked.name.clone().ok_or_else(neither);
+    };
+    let name = broker.metadata.view().topic_name(id).cloned().ok_or(ErrorCode::UnknownTopicId)?;
+    broker.authorize(call, Operation::Describe, Resource::Topic(&name))?;
+    Ok(name.wire())
+}
+
 async fn mark_for_deletion(
     broker: &Broker,
     quota: &mut MutationQuota<'_>,
     call: &Call,
     name: &str,
+    id: Option<TopicId>,
 ) -> Result<Expectation, Failure> {
     broker.authorize(call, Operation::Delete, Resource::Topic(name))?;
     let known = (broker.metadata.view().topics.get_key_value(name))
@@ -444,6 +458,13 @@ async fn mark_for_deletion(
     let (topic, partitions) = known.ok_or(ErrorCode::UnknownTopicOrPartition)?;
     refuse_internal(&topic)?;
     quota.check()?;
+    if id.is_some() {
+        // The metadata may still show an earlier topic of this name.
+        let stored = broker.zookeeper.stored_topics(std::slice::from_ref(&topic)).await;
+        if stored.map_err(TopicError::from)?.get(&topic).and_then(|it| it.id) != id {
+            return Err(ErrorCode::UnknownTopicId.into());
+        }
+    }
     broker.zookeeper.mark_for_deletion(&topic).await.map_err(TopicError::from)?;
     quota.record(partitions);
     Ok(Expectation { topic, partitions: None })

@@ -13,7 +13,7 @@ use serde::Serialize;
 use zurau_broker::controller::placement::Racks;
 use zurau_broker::controller::topics::{Layout, TopicEditor, TopicError};
 use zurau_client::admin::{self, Reassignment, Reassignments};
-use zurau_client::cluster::PartitionMetadata;
+use zurau_client::cluster::{PartitionMetadata, Topics};
 use zurau_wire::config::{Properties, TopicConfig, properties};
 use zurau_wire::ids::{BrokerId, TopicName};
 use zurau_wire::protocol::ErrorCode;
@@ -172,7 +172,8 @@ impl Args {
 
     async fn matching(&self, target: &Target) -> anyhow::Result<Vec<TopicName>> {
         if let (Some(id), Target::Brokers(brokers)) = (self.topic_id(), target) {
-            let found = brokers.topic_with_id(id.bytes).await?;
+            let mut ids = brokers.topic_ids(Topics::All).await?.into_iter();
+            let found = ids.find(|(_, it)| *it.0.as_bytes() == id.bytes).map(|(topic, _)| topic);
             let found = found.filter(|topic| !(self.exclude_internal && topic.is_internal()));
             ensure!(
                 found.is_some() || self.if_exists,
@@ -213,6 +214,12 @@ impl Args {
             }
             _ => None,
         };
+        let ids = match target {
+            Target::Brokers(brokers) if needs_later_release => {
+                brokers.topic_ids(Topics::Named(topics)).await?
+            }
+            _ => Default::default(),
+        };
         let snapshot = target.snapshot(topics).await?;
         let described = snapshot.topics.iter().filter_map(|topic| {
             let all = topic.partitions.iter().map(|metadata| Partition {
@@ -226,7 +233,7 @@ impl Args {
             let has_overrides = self.filter.topics_with_overrides && !topic.configs.is_empty();
             (has_overrides || !partitions.is_empty()).then(|| Description {
                 topic: &topic.name,
-                topic_id: self.topic_id().map(|id| id.text.as_str()),
+                topic_id: ids.get(&topic.name).map(ToString::to_string),
                 partition_count: topic.partitions.len(),
                 replication_factor: all.clone().next().map_or(0, |it| it.replication_factor()),
                 configs: &topic.configs,
@@ -441,7 +448,7 @@ struct Listed<'a> {
 struct Description<'a> {
     topic: &'a TopicName,
     #[serde(skip_serializing_if = "Option::is_none")]
-    topic_id: Option<&'a str>,
+    topic_id: Option<String>,
     partition_count: usize,
     replication_factor: usize,
     configs: &'a Properties,
@@ -507,7 +514,8 @@ impl Description<'_> {
         let mark = if self.marked_for_deletion { "\tMarkedForDeletion: true" } else { "" };
         let elr = if with_elr { "\tElr: N/A\tLastKnownElr: N/A" } else { "" };
         if with_heading {
-            let id = self.topic_id.map(|id| format!("\tTopicId: {id}")).unwrap_or_default();
+            let id =
+                self.topic_id.as_ref().map(|id| format!("\tTopicId: {id}")).unwrap_or_default();
             let configs = self.configs.iter().map(|(name, value)| format!("{name}={value}"));
             writeln!(
                 out,
