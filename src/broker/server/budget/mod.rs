@@ -235,7 +235,13 @@ pub fn is_inter_broker(key: i16) -> bool {
     use ApiKey::*;
     matches!(
         ApiKey::try_from(key),
-        Ok(LeaderAndIsr | UpdateMetadata | StopReplica | ControlledShutdown | WriteTxnMarkers)
+        Ok(LeaderAndIsr
+            | UpdateMetadata
+            | StopReplica
+            | ControlledShutdown
+            | WriteTxnMarkers
+            | AlterPartition
+            | AllocateProducerIds)
     )
 }
 
