@@ -145,6 +145,17 @@ def controlled_shutdown(wire, world):
     return struct.unpack_from(">h", wire.receive_frame(), 4)[0]
 
 
+@row(56, Cluster_ClusterAction=CLUSTER)
+def alter_partition(wire, world):
+    answer = wire.call_flexible(56, 0, struct.pack(">iqB", 1, -1, 1))
+    return struct.unpack_from(">h", answer, 4)[0]
+
+
+@row(67, Cluster_ClusterAction=CLUSTER)
+def allocate_producer_ids(wire, world):
+    return struct.unpack_from(">h", wire.call_flexible(67, 0, struct.pack(">iq", 1, -1)), 4)[0]
+
+
 def commit(wire, world, version, offset=7):
     topics = one_partition(world, committed_offset=offset)
     return first_error(

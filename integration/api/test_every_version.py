@@ -14,6 +14,8 @@ from harness.process import ROOT
 from interop.comparison import FROM_3_9
 from interop.play import BETWEEN_BROKERS, SCENARIOS, Player
 
+BROKER_ID_NOT_REGISTERED = 102
+
 
 @pytest.fixture(scope="module")
 def player(new_module_cluster):
@@ -34,17 +36,28 @@ def stale_order(api, version):
         "StopReplica": (1, 2, 1, 1),
         "UpdateMetadata": (5, 6, 2, 0),
         "ControlledShutdown": (2, 3, 0, 1),
+        "AlterPartition": (0, 0, 1, 1),
+        "AllocateProducerIds": (0, 0, 0, 0),
     }[api]
     tags, empty = (b"\0", b"\1") if version >= flexible_since else (b"", b"\0\0\0\0")
     no_epoch = struct.pack(">q", -1) if version >= has_epoch_since else b""
     client_id = b"" if (api, version) == ("ControlledShutdown", 0) else string("gone")
+    body = struct.pack(">i", 99)
     if api == "ControlledShutdown":
-        body, error = struct.pack(">i", 99) + no_epoch, Error.BROKER_NOT_AVAILABLE
+        body, fields = body + no_epoch, struct.pack(">h", Error.BROKER_NOT_AVAILABLE)
+    elif api == "AlterPartition":
+        body, fields = body + no_epoch, struct.pack(">ih", 0, Error.STALE_BROKER_EPOCH)
+    elif api == "AllocateProducerIds":
+        body, fields = body + no_epoch, struct.pack(">ihqi", 0, BROKER_ID_NOT_REGISTERED, 0, 0)
     else:
-        body, error = struct.pack(">ii", 99, 0) + no_epoch, Error.STALE_CONTROLLER_EPOCH
-    body += b"\0" if api == "StopReplica" else b""
+        has_kraft_flag_since = {"LeaderAndIsr": 7, "StopReplica": 4, "UpdateMetadata": 8}[api]
+        body += b"\0" * (version >= has_kraft_flag_since) + struct.pack(">i", 0) + no_epoch
+        fields = struct.pack(">h", Error.STALE_CONTROLLER_EPOCH)
+    has_delete_flag = api == "StopReplica" and version < 3
+    has_type = api == "LeaderAndIsr" and version >= 5
+    body += b"\0" * (has_delete_flag or has_type)
     header = struct.pack(">hhi", ApiKey[api], version, 7) + client_id + tags
-    answer = struct.pack(">i", 7) + tags + struct.pack(">h", error) + empty * lists_answered + tags
+    answer = struct.pack(">i", 7) + tags + fields + empty * lists_answered + tags
     return header + body + empty * lists_asked + tags, answer
 
 

@@ -1,6 +1,7 @@
 """The controller and its znodes at the levels above 2.4."""
 
 import base64
+import contextlib
 import io
 import json
 import struct
@@ -8,7 +9,6 @@ import struct
 import pytest
 
 from harness import Error, wait_until
-from harness.wire import string
 
 LEVEL = "inter.broker.protocol.version"
 ALTER_PARTITION, ALLOCATE_PRODUCER_IDS = 56, 67
@@ -31,11 +31,9 @@ def state_znode(cluster, topic):
 
 
 def call(broker, key, version, body):
-    """Sends a flexible request that kafka-python lacks. Gives what follows the throttle time."""
+    """Gives what follows the answer's throttle time."""
     with broker.wire() as wire:
-        header = struct.pack(">hhi", key, version, 0) + string("wire") + NO_TAGS
-        wire.send_frame(header + body + NO_TAGS)
-        return io.BytesIO(wire.receive_frame()[9:])
+        return io.BytesIO(wire.call_flexible(key, version, body)[4:])
 
 
 def take(answer, layout):
@@ -53,7 +51,7 @@ def alter(broker, version, topic, isr, znode_version, leader_registration=None):
     """
     cluster = broker.cluster
     if version >= 2:
-        named = base64.urlsafe_b64decode((topic_id(cluster, topic) if topic else "B" * 21 + "A") + "==")
+        named = base64.urlsafe_b64decode(topic_id(cluster, topic) + "==") if topic else b"?" * 16
     else:
         named = bytes([len(topic) + 1]) + topic.encode()
     members = [
@@ -115,6 +113,17 @@ def test_the_controller_hands_out_blocks_of_producer_ids(cluster):
     assert allocate(cluster[1], 2, epoch) == (Error.NONE, start + 1000, 1000)
     block = cluster.znode("/latest_producer_id_block")
     assert (block["broker"], block["block_end"]) == (2, str(start + 1999))
+
+
+def test_clients_that_fill_the_controllers_connections_do_not_keep_brokers_out(new_cluster):
+    broker = new_cluster(1, {"max.connections": 10})[1]
+    sender = struct.pack(">iq", 1, broker.epoch)
+
+    with contextlib.ExitStack() as stack:
+        assert not all(stack.enter_context(broker.wire()).is_served() for _ in range(12))
+        for key, rest in [(ALTER_PARTITION, compact([])), (ALLOCATE_PRODUCER_IDS, b"")]:
+            wire = stack.enter_context(broker.wire())
+            assert struct.unpack_from(">ih", wire.call_flexible(key, 0, sender + rest)) == (0, 0)
 
 
 def test_no_writer_of_a_topics_znode_drops_its_id(cluster):

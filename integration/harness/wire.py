@@ -95,6 +95,14 @@ class Wire:
         (self.last_frame_size,) = struct.unpack(">i", self._read(4))
         return self._read(self.last_frame_size)
 
+    def call_flexible(self, key: int, version: int, body: bytes) -> bytes:
+        """Sends a request that kafka-python lacks, with no tagged fields in its header or after
+        `body`. Returns the body of the answer.
+        """
+        header = struct.pack(">hhi", key, version, 0) + string(self.client_id)
+        self.send_frame(header + b"\0" + body + b"\0")
+        return self.receive_frame()[5:]
+
     def is_closed_by_peer(self) -> bool:
         """Waits for the next byte, and tells whether the connection's end came instead."""
         try:
