@@ -153,3 +153,19 @@ def test_a_session_does_not_read_a_later_topic_of_the_same_name(broker):
         assert errors(replaced) == {later: Error.NONE}
         assert errors(fetch_by_id(wire, earlier)) == {earlier: Error.UNKNOWN_TOPIC_ID}
     wait_for_id_file(broker, topic)
+
+
+def test_a_reader_that_diverged_is_told_the_offsets_again(broker):
+    topic = broker.cluster.create_topic()
+    broker.cluster.write(topic, [b"a"])
+
+    def fetch(offset, **session):
+        wanted = {"partition": 0, "fetch_offset": offset, "last_fetched_epoch": 0}
+        topics = [{"topic": topic, "partitions": [wanted]}]
+        return wire.call("Fetch", 12, topics=topics, **session)
+
+    with broker.wire() as wire:
+        diverged = fetch(5, session_epoch=0)
+        assert diverged.responses[0].partitions[0].diverging_epoch.end_offset == 1
+        [truncated] = fetch(1, session_id=diverged.session_id, session_epoch=1).responses
+        assert truncated.partitions[0].high_watermark == 1

@@ -96,6 +96,7 @@ fn the_cluster_survives_every_seed() {
     let of_some_levels = [
         "ISR change failed",
         "ISR change refused",
+        "ISR change withdrawn",
         "ISR written by controller",
         "ISR written by leader",
         "diverging epoch",

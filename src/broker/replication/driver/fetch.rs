@@ -38,9 +38,11 @@ impl<S> FetchedPartition<S> {
         self.outcome.as_ref().map_or(0, |read| read.bytes)
     }
 
-    /// The log start offset, the last stable offset and the high watermark.
+    /// The log start offset, the last stable offset and the high watermark. A reader whose log
+    /// diverges does not take them in, and must be told them again.
     fn offsets(&self) -> Option<[Offset; 3]> {
-        let offsets = self.outcome.as_ref().ok()?.read.offsets;
+        let offsets =
+            self.outcome.as_ref().ok().filter(|it| it.diverging_epoch.is_none())?.read.offsets;
         Some([offsets.log_start, offsets.last_stable, offsets.high_watermark])
     }
 

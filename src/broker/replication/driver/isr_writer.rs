@@ -130,6 +130,12 @@ impl<P: Platform> Change<P> {
     fn end(&self, outcome: StateOutcome) {
         self.partition.isr_change_ended(self.change.clone(), outcome);
     }
+
+    /// The leader acts on a write that is not its own, and must notice if ZooKeeper ever loses it.
+    fn end_as_read(&self, platform: &P, outcome: StateOutcome) {
+        platform.request_checkpoint();
+        self.end(outcome);
+    }
 }
 
 async fn write_to_zookeeper<'a, P: Platform>(
@@ -166,7 +172,7 @@ async fn send_to_controller<P: Platform>(
             complaint = Some((it.partition.id().clone(), *error));
         }
         match after_answer(&it.write(), answer, it.attempts == 1) {
-            NextStep::End(outcome) => it.end(outcome),
+            NextStep::End(outcome) => it.end_as_read(&context.platform, outcome),
             NextStep::Refused => it.partition.isr_change_refused(&it.change),
             NextStep::Withdraw => withdrawals.extend(it.withdrawal()),
             NextStep::ReadState => changes.push(it),
@@ -201,7 +207,7 @@ async fn end_by_state<P: Platform>(
         let topic =
             topics.get(&id.topic).filter(|topic| !topic.incarnation.differs_from(incarnation));
         let found = topic.and_then(|_| states.remove(id));
-        outcome_in(&it.write(), found).map(|outcome| it.end(outcome)).is_none()
+        outcome_in(&it.write(), found).map(|outcome| it.end_as_read(platform, outcome)).is_none()
     });
     Ok(())
 }

@@ -310,6 +310,9 @@ impl<L: FollowerLog> Fetcher<L> {
             let follower = self.followers.get_mut(&id).filter(is_in_session)?;
             let step = match outcome {
                 Ok(FetchedRecords { diverging_epoch: leaders @ Some(_), .. }) => {
+                    // The offsets in this answer cannot be used yet, and within one session a Java
+                    // leader does not send them twice.
+                    self.session.reset();
                     Ok(truncate(&follower.log, leaders))
                 }
                 Ok(fetched) => {

@@ -107,6 +107,14 @@ fn a_diverging_epoch_truncates_and_what_it_leaves_open_is_asked_apart() {
 }
 
 #[test]
+fn after_a_diverging_epoch_a_new_session_has_the_leader_repeat_its_offsets() {
+    let mut fetcher = fetcher_of(Log { epoch: end(3, 70), ..Log::default() });
+    next_fetch(&mut fetcher);
+    answer_fetch(&mut fetcher, Ok(end(3, 50)));
+    assert!(!next_fetch(&mut fetcher).session.is_incremental());
+}
+
+#[test]
 fn the_answer_to_a_fetch_of_an_earlier_epoch_is_not_taken_for_a_comparison() {
     let log = Log { epoch: end(3, 70), ..Log::default() };
     let mut fetcher = fetcher_of(log);
