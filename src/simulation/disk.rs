@@ -369,6 +369,10 @@ impl ReplicaLog for Log {
         self.change(|_| self.incarnation.set(Some(incarnation)))
     }
 
+    fn is_writable(&self) -> bool {
+        self.check_open().is_ok()
+    }
+
     fn is_in_doubt(&self) -> bool {
         self.is_in_doubt.get() && !self.is_sabotaged(Sabotage::Doubt)
     }

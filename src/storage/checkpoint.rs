@@ -21,9 +21,10 @@ pub fn format(lines: impl ExactSizeIterator<Item = impl Display>) -> String {
 }
 
 /// `None` if the file is missing or, which is reported, damaged: every checkpoint has a safe
-/// value to fall back on.
+/// value to fall back on. An empty file counts as missing, because Kafka creates each one so.
 pub fn read<T>(path: &Path, entry: impl Fn(&str) -> Option<T>) -> Result<Option<Vec<T>>> {
-    let Some(bytes) = if_present(disk::read(path))? else { return Ok(None) };
+    let bytes = if_present(disk::read(path))?.filter(|bytes| !bytes.is_empty());
+    let Some(bytes) = bytes else { return Ok(None) };
     let entries = parse(&String::from_utf8_lossy(&bytes), entry);
     if entries.is_none() {
         let damage = Damage::at(path, 0, "it is not a version, a count and that many entries");

@@ -151,6 +151,7 @@ pub trait ReplicaLog: 'static {
     fn topic_id(&self) -> Option<TopicId>;
     fn topic_incarnation(&self) -> Option<TopicIncarnation>;
     fn set_topic_incarnation(&self, incarnation: TopicIncarnation) -> Stored;
+    fn is_writable(&self) -> bool;
     fn is_in_doubt(&self) -> bool;
     fn end_doubt(&self);
     fn set_high_watermark(&self, offset: Offset);

@@ -246,6 +246,7 @@ impl ReplicaLog for Log {
         fn topic_id() -> Option<TopicId>;
         fn topic_incarnation() -> Option<TopicIncarnation>;
         fn set_topic_incarnation(incarnation: TopicIncarnation) -> Stored;
+        fn is_writable() -> bool;
         fn is_in_doubt() -> bool;
         fn end_doubt();
         fn set_high_watermark(offset: Offset);

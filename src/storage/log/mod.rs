@@ -333,6 +333,11 @@ impl Log {
         Ok(state)
     }
 
+    /// False if the log is closed, or its directory is full or offline.
+    pub fn is_writable(&self) -> bool {
+        self.writable_state().is_ok()
+    }
+
     /// Passes `result` on. Damaged bytes have their segment checked, and a disk error takes the
     /// directory offline.
     pub(super) fn report_error<T>(&self, result: Result<T>) -> Result<T> {

@@ -53,11 +53,13 @@ fn what_kafka_3_adds_to_a_log_directory_does_not_disturb_a_start() {
     store.write("a=1");
     let setup = store.stop();
     fs::write(setup.path("a/.kafka_cleanshutdown"), r#"{"version":0,"brokerEpoch":25}"#).unwrap();
+    let empty = setup.path("a/cleaner-offset-checkpoint");
+    fs::write(&empty, "").unwrap();
     let folders = ["a/remote-log-index-cache", "a/orders-0.0123456789abcdef0123456789abcdef-stray"];
     folders.iter().for_each(|name| fs::create_dir(setup.path(name)).unwrap());
 
     let store = setup.start();
     assert_eq!((store.text(UpTo::LogEnd), store.log.topic_id()), ("a=1".to_owned(), Some(id)));
-    assert!(!store.log.is_in_doubt());
+    assert!(!store.log.is_in_doubt() && !was_decided(&[empty.to_str().unwrap()]));
     assert!(folders.iter().all(|name| store.setup.path(name).exists()));
 }

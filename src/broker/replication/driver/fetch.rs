@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::sync::Arc;
 
+use zurau_wire::config::{Settings, keys};
 use zurau_wire::ids::{Offset, TopicId, TopicPartition};
 use zurau_wire::protocol::ErrorCode;
 
@@ -56,11 +57,15 @@ impl<S> FetchedPartition<S> {
 pub(super) struct FetchServer<P: Platform> {
     context: Arc<Context<P>>,
     sessions: SessionCache,
+    /// `fetch.max.bytes`.
+    max_bytes: usize,
 }
 
 impl<P: Platform> FetchServer<P> {
-    pub fn new(context: Arc<Context<P>>, session_slots: usize) -> Self {
-        Self { context, sessions: SessionCache::new(session_slots) }
+    pub fn new(context: Arc<Context<P>>, settings: &Settings) -> Self {
+        let slots = settings.get(keys::MAX_INCREMENTAL_FETCH_SESSION_CACHE_SLOTS);
+        let max_bytes = settings.get(keys::FETCH_MAX_BYTES).map_or(usize::MAX, |it| it as usize);
+        Self { context, sessions: SessionCache::new(slots as usize), max_bytes }
     }
 
     /// `find` gives a partition's replica, if the reader may read it.
@@ -71,6 +76,7 @@ impl<P: Platform> FetchServer<P> {
         interruption: impl Future<Output = ()>,
     ) -> Result<Fetched<Slice<P>>, ErrorCode> {
         let (platform, now) = (&self.context.platform, self.context.platform.now());
+        fetch.max_bytes = fetch.max_bytes.min(self.max_bytes);
         let follower = if let Reader::Follower(id) = fetch.reader { Some(id) } else { None };
         let (id, mut session) = self.sessions.check_out(fetch.session, follower, now)?;
         if fetch.session.is_incremental() && session.uses_topic_ids != fetch.uses_topic_ids {

@@ -75,7 +75,7 @@ impl<P: Platform> IsrWriter<P> {
             let is_due = !changes.is_empty() || next_attempt <= platform.now();
             if self.context.level.has_alter_partition() && is_due {
                 with_controller.append(&mut changes);
-                changes = send_to_controller(&self.context, &mut with_controller).await;
+                changes = send_to_controller(&self.context, &mut with_controller, &stored).await;
                 next_attempt = platform.now() + RESEND_PAUSE;
             }
             if changes.is_empty() {
@@ -154,6 +154,7 @@ async fn write_to_zookeeper<'a, P: Platform>(
 async fn send_to_controller<P: Platform>(
     context: &Context<P>,
     changes: &mut Vec<Change<P>>,
+    to_announce: &mpsc::UnboundedSender<TopicPartition>,
 ) -> Vec<Change<P>> {
     let answers = {
         let _writing = context.isr_writing.lock().await;
@@ -183,17 +184,23 @@ async fn send_to_controller<P: Platform>(
         tracing::warn!("{id}: cannot change the ISR yet: {cause}");
     }
     // If ZooKeeper does not answer, the next attempt may.
-    let _ = end_by_state(context, changes).await;
+    for id in end_by_state(context, changes).await.unwrap_or_default() {
+        // A Java controller that lost the answer to its own write refuses every later change until
+        // it is told to read the znode. The announcer lives as long as this task.
+        let _ = to_announce.send(id);
+    }
     withdrawals
 }
 
-/// Ends and removes the changes whose state znode has moved on.
+/// Ends and removes the changes whose state znode has moved on, and returns the partitions of those
+/// for which there still is one.
 async fn end_by_state<P: Platform>(
     context: &Context<P>,
     changes: &mut Vec<Change<P>>,
-) -> zurau_zk::Result<()> {
+) -> zurau_zk::Result<Vec<TopicPartition>> {
+    let mut moved = Vec::new();
     if changes.is_empty() {
-        return Ok(());
+        return Ok(moved);
     }
     let platform = &context.platform;
     let ids = changes.iter().map(|it| it.partition.id().clone()).collect_vec();
@@ -207,7 +214,10 @@ async fn end_by_state<P: Platform>(
         let topic =
             topics.get(&id.topic).filter(|topic| !topic.incarnation.differs_from(incarnation));
         let found = topic.and_then(|_| states.remove(id));
-        outcome_in(&it.write(), found).map(|outcome| it.end_as_read(platform, outcome)).is_none()
+        let Some(outcome) = outcome_in(&it.write(), found) else { return true };
+        moved.extend((outcome != StateOutcome::Gone).then(|| id.clone()));
+        it.end_as_read(platform, outcome);
+        false
     });
-    Ok(())
+    Ok(moved)
 }

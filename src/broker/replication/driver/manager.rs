@@ -103,10 +103,9 @@ impl<P: Platform> ReplicaManager<P> {
             counters: Counters::default(),
             role_watchers: Mutex::default(),
         });
-        let slots = current.get(keys::MAX_INCREMENTAL_FETCH_SESSION_CACHE_SLOTS);
         let manager = Self {
             fetchers: Mutex::new(FetcherManager::new(context.clone(), settings, new_tasks)),
-            fetch_server: FetchServer::new(context.clone(), slots as usize),
+            fetch_server: FetchServer::new(context.clone(), &current),
             partitions: RwLock::default(),
             fence: Default::default(),
             context: context.clone(),

@@ -645,6 +645,10 @@ impl<P: Platform> FollowerLog for Arc<Partition<P>> {
         self.log.is_in_doubt()
     }
 
+    fn is_writable(&self) -> bool {
+        self.log.is_writable()
+    }
+
     fn latest_epoch(&self) -> Option<LeaderEpoch> {
         self.log.latest_epoch()
     }

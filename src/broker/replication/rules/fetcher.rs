@@ -58,6 +58,7 @@ pub trait FollowerLog {
     fn topic_id(&self) -> Option<TopicId>;
     fn offsets(&self) -> Offsets;
     fn is_in_doubt(&self) -> bool;
+    fn is_writable(&self) -> bool;
     fn latest_epoch(&self) -> Option<LeaderEpoch>;
     fn end_offset_for_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd>;
     /// How long `follower.replication.throttled.rate` holds this log back while it is out of sync.
@@ -207,10 +208,12 @@ impl<L: FollowerLog> Fetcher<L> {
             else {
                 continue;
             };
-            // A log in doubt must learn the leader's log end before it fetches.
+            // A log in doubt must learn the leader's log end before it fetches. One on a full disk
+            // must not fetch its way into the ISR, and is kept out by failing to truncate.
             if *state == FetchState::Starting
                 && self.settings.truncates_on_fetch
                 && !log.is_in_doubt()
+                && log.is_writable()
                 && log.latest_epoch().is_some()
             {
                 *state = FetchState::Comparing;

@@ -294,22 +294,21 @@ impl Leader {
         if ours.epoch != self.epoch {
             return;
         }
-        for follower in &mut self.followers {
-            if ours.isr.contains(&follower.id) && !self.isr.contains(&follower.id) {
-                *follower = Follower::new(follower.id, None);
-            }
-        }
-        (self.proposed, self.refused_at) = (None, Some(now));
+        self.stored(self.isr.clone(), self.version);
+        self.refused_at = Some(now);
     }
 
-    /// ZooKeeper holds this ISR under our epoch: the proposed one, or one that we had missed.
+    /// ZooKeeper holds this ISR under our epoch: the proposed one, the old one, or one that we had
+    /// missed. A follower that has left it, or was not admitted after all, no longer counts.
     fn stored(&mut self, isr: Vec<BrokerId>, version: ZkVersion) {
+        let proposed = self.proposed.take().unwrap_or_default();
         for follower in &mut self.followers {
-            if self.isr.contains(&follower.id) && !isr.contains(&follower.id) {
-                *follower = Follower::new(follower.id, None);
+            let id = follower.id;
+            if (self.isr.contains(&id) || proposed.contains(&id)) && !isr.contains(&id) {
+                *follower = Follower::new(id, None);
             }
         }
-        (self.isr, self.version, self.proposed) = (isr, version, None);
+        (self.isr, self.version) = (isr, version);
     }
 
     /// The least log end among those that must hold a record before it is committed, unless one

@@ -111,6 +111,23 @@ impl Allocation {
     /// A connection that has once been a broker's stays one.
     pub fn attribute(&mut self, broker: &Broker, call: &Call, head: &[u8]) {
         let Some((client_id, speaks_as_broker)) = sender(head) else { return };
+        self.count_for(broker, call, client_id, speaks_as_broker);
+    }
+
+    /// The sender has turned out to be a follower, which the head of a later Fetch does not show.
+    pub fn attribute_to_follower(&mut self, broker: &Broker, call: &Call) {
+        if !self.is_of_broker {
+            self.count_for(broker, call, &self.client_id.clone(), true);
+        }
+    }
+
+    fn count_for(
+        &mut self,
+        broker: &Broker,
+        call: &Call,
+        client_id: &[u8],
+        speaks_as_broker: bool,
+    ) {
         let becomes_broker = speaks_as_broker
             && !self.is_of_broker
             && broker.allows(call, Operation::ClusterAction, Resource::Cluster);
@@ -250,7 +267,7 @@ fn sender(head: &[u8]) -> Option<(&[u8], bool)> {
     let number = |at: usize| Some(i16::from_be_bytes(*head.get(at..)?.first_chunk()?));
     let (key, version) = (number(0)?, number(2)?);
     let length = usize::try_from(number(8)?).unwrap_or(0);
-    // Followers fetch at a version whose replica id comes right after the client id.
+    // Up to this version the replica id comes right after the client id.
     let is_follower = || {
         key == FetchRequest::KEY && version <= 11 && number(10 + length).is_some_and(|it| it >= 0)
     };

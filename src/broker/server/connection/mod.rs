@@ -368,6 +368,9 @@ impl Connection {
         if self.unconfirmed.is_some() {
             self.identify(is_follower)?;
         }
+        if is_follower {
+            self.allocation.attribute_to_follower(&self.broker, &self.call);
+        }
         // A fetch stops waiting when its client disconnects, or when a follower sends another
         // request.
         let abandoned = async {

@@ -9,7 +9,6 @@ use kafka_protocol::messages::{self, FetchRequest, FetchResponse};
 use tokio::time::sleep_until;
 use uuid::Uuid;
 use zurau_storage::{FileSlice, Log, UpTo};
-use zurau_wire::config::keys;
 use zurau_wire::ids::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, TopicId, TopicName};
 use zurau_wire::protocol::{self, ErrorCode, FetchWriter, Wire, by_topic, since, text};
 use zurau_wire::record::{self, Batch, Compression, Magic};
@@ -243,7 +242,6 @@ fn translate(
 
     let is_old = Magic::for_fetch(call.version) < Magic::V2;
     let mut most = if is_old { MAX_OLD_ANSWER } else { MAX_ANSWER };
-    most = most.min(broker.settings.current().get(keys::FETCH_MAX_BYTES).map_or(most, size));
     if !matches!(reader, Reader::Follower(_)) {
         // Smaller answers keep a throttled consumer's rate even.
         let burst = broker.quotas.burst(Resource::FetchedBytes, call.client());

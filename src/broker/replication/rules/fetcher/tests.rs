@@ -12,6 +12,7 @@ struct Log {
     /// Its only epoch, and where that ends.
     epoch: Option<EpochEnd>,
     is_in_doubt: bool,
+    is_full: bool,
 }
 
 impl FollowerLog for Log {
@@ -25,6 +26,10 @@ impl FollowerLog for Log {
 
     fn is_in_doubt(&self) -> bool {
         self.is_in_doubt
+    }
+
+    fn is_writable(&self) -> bool {
+        !self.is_full
     }
 
     fn latest_epoch(&self) -> Option<LeaderEpoch> {
@@ -124,8 +129,10 @@ fn the_answer_to_a_fetch_of_an_earlier_epoch_is_not_taken_for_a_comparison() {
 }
 
 #[test]
-fn a_log_in_doubt_or_without_epochs_does_not_begin_with_a_fetch() {
-    for log in [Log::default(), Log { epoch: end(3, 70), is_in_doubt: true, topic_id: None }] {
+fn a_log_in_doubt_or_on_a_full_disk_or_without_epochs_does_not_begin_with_a_fetch() {
+    let sound = Log { epoch: end(3, 70), ..Log::default() };
+    for log in [Log::default(), Log { is_in_doubt: true, ..sound }, Log { is_full: true, ..sound }]
+    {
         assert!(matches!(
             fetcher_of(log).next_request(Instant::now()),
             Some(Request::EpochEnds(_))
@@ -135,7 +142,7 @@ fn a_log_in_doubt_or_without_epochs_does_not_begin_with_a_fetch() {
 
 #[test]
 fn one_topic_without_an_id_has_a_new_session_name_all_topics() {
-    let log = Log { topic_id: Some(TopicId::random()), epoch: end(3, 70), is_in_doubt: false };
+    let log = Log { topic_id: Some(TopicId::random()), epoch: end(3, 70), ..Log::default() };
     let mut fetcher = fetcher_of(log);
     let round = |fetcher: &mut Fetcher<Log>| {
         let fetch = next_fetch(fetcher);

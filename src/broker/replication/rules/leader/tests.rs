@@ -182,3 +182,13 @@ fn a_follower_that_the_controller_refuses_stops_counting_and_is_not_proposed_at_
     story.after(1);
     assert_eq!(story.fetch(2, 15), Some(ids(&[1, 2])));
 }
+
+#[test]
+fn a_follower_whose_admission_is_withdrawn_stops_counting() {
+    let mut story = Story::with_isr(&[1]);
+    assert_eq!(story.fetch(2, 10), Some(ids(&[1, 2])));
+    story.leader.forget(BrokerId(2));
+    assert_eq!(story.watermark(), None);
+    story.leader.stored(ids(&[1]), ZkVersion(8));
+    assert_eq!(story.watermark(), Some(10));
+}
