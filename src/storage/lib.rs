@@ -31,6 +31,7 @@ pub mod resources;
 mod scanner;
 mod scheduler;
 mod segment;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod zookeeper_checkpoint;
@@ -45,6 +46,7 @@ pub use log::{Appended, FileSlice, Log, Offsets, Read, Repair, UpTo};
 pub use manager::{LogManager, ReplicaListing};
 pub use names::{Notice, PARTITION_METADATA_FILE};
 pub use partition_metadata::read_topic_id;
+pub use survey::Survey;
 
 #[cfg(any(test, fuzzing))]
 zurau_wire::fuzz_targets! {

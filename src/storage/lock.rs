@@ -56,7 +56,7 @@ pub(super) struct LockedDir {
     pub path: PathBuf,
     /// Held for as long as the file is open. An error if the directory is offline from the start.
     pub lock: Result<File, StorageError>,
-    identity: Option<Identity>,
+    pub identity: Option<Identity>,
 }
 
 /// The log directories, locked against other brokers and otherwise untouched.
@@ -115,7 +115,7 @@ impl LogDirs {
         self.0.iter().filter_map(|dir| dir.identity.as_ref())
     }
 
-    fn check_agreement(&self) -> Result<(), OpenError> {
+    pub(super) fn check_agreement(&self) -> Result<(), OpenError> {
         let Some(known) = self.identity() else { return Ok(()) };
         let differs = |other: &&Identity| {
             other.broker_id != known.broker_id
@@ -154,7 +154,7 @@ fn take_lock(directory: &Path) -> Result<File, StorageError> {
     Ok(file)
 }
 
-fn read_identity(directory: &Path) -> Result<Option<Identity>, OpenError> {
+pub(super) fn read_identity(directory: &Path) -> Result<Option<Identity>, OpenError> {
     let file = directory.join(IDENTITY_FILE);
     if !file.exists() {
         return Ok(None);

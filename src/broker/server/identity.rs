@@ -39,7 +39,7 @@ pub async fn establish(
     Ok((id, cluster_id))
 }
 
-fn check(
+pub fn check(
     stored: &Identity,
     configured: Option<BrokerId>,
     cluster_id: Option<String>,

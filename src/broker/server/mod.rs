@@ -3,6 +3,7 @@
 mod addresses;
 mod broker;
 mod budget;
+pub mod check;
 mod checkpoints;
 mod close;
 mod connection;

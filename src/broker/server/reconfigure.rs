@@ -98,16 +98,20 @@ pub async fn load(
 ) -> Result<DynamicConfigWatcher, LoadError> {
     let mut watcher = ConfigWatcher::new(zookeeper.clone());
     let stored = watcher.changes().await.ok_or(zurau_zk::Error::Closed)?;
-    let targets = ConfigTargets { id, settings, topics, quotas, credentials };
-    for (entity, properties) in stored.into_iter().filter(|(entity, _)| targets.concerns(entity)) {
-        for cause in targets.apply(&entity, properties) {
-            if let ConfigError::Refused { .. } | ConfigError::NeedsRestart(_) = cause {
-                return Err(LoadError::Unsupported { entity, cause });
-            }
-            report_ignored(&entity, &cause);
-        }
-    }
+    ConfigTargets { id, settings, topics, quotas, credentials }.load(stored)?;
     Ok(DynamicConfigWatcher(watcher))
+}
+
+/// Fails and warns as [`load`] would, but keeps nothing and creates no znode to watch.
+pub async fn try_stored(
+    id: BrokerId,
+    zookeeper: &Zookeeper,
+    settings: Settings,
+) -> Result<(), LoadError> {
+    let stored = zookeeper.configs_if_readable(&zookeeper.config_entities().await?).await?;
+    let (quotas, settings) = (&Quotas::new(&settings), &LiveSettings::new(settings));
+    let (topics, credentials) = (&TopicConfigs::new(settings.clone()), &Credentials::default());
+    ConfigTargets { id, settings, topics, quotas, credentials }.load(stored)
 }
 
 impl DynamicConfigWatcher {
@@ -150,6 +154,18 @@ fn apply(broker: &Broker, mut changes: ConfigChanges) {
 }
 
 impl ConfigTargets<'_> {
+    fn load(&self, stored: ConfigChanges) -> Result<(), LoadError> {
+        for (entity, properties) in stored.into_iter().filter(|(entity, _)| self.concerns(entity)) {
+            for cause in self.apply(&entity, properties) {
+                if let ConfigError::Refused { .. } | ConfigError::NeedsRestart(_) = cause {
+                    return Err(LoadError::Unsupported { entity, cause });
+                }
+                report_ignored(&entity, &cause);
+            }
+        }
+        Ok(())
+    }
+
     fn concerns(&self, entity: &ConfigEntity) -> bool {
         !matches!(*entity, ConfigEntity::Broker(Some(other)) if other != self.id)
     }

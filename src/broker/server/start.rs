@@ -238,7 +238,7 @@ impl LocalResources {
     }
 }
 
-fn secure(
+pub fn secure(
     endpoints: impl Iterator<Item = Endpoint>,
     settings: &Settings,
 ) -> anyhow::Result<Vec<SecuredListener>> {

@@ -5,6 +5,7 @@
 
 mod admin;
 mod bootstrap;
+mod check;
 mod class;
 mod console;
 mod demo;
@@ -40,6 +41,8 @@ enum Command {
     /// Stop the brokers that run from this binary, and wait until they have ended
     #[command(after_help = "Example:\n  zurau server-stop")]
     ServerStop,
+    /// Say whether zurau can replace the Kafka broker that has these settings; changes nothing
+    Check(check::Args),
     /// Run the ZooKeeper that is installed on this machine
     ZookeeperServer(server::ZookeeperArgs),
     /// Stop the ZooKeepers that zookeeper-server started from this binary
@@ -85,6 +88,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Server(args) => server::run(args).await,
             Command::ServerStop => server::stop(),
+            Command::Check(args) => check::run(args).await,
             Command::ZookeeperServer(args) => server::run_zookeeper(&args),
             Command::ZookeeperServerStop => server::stop_zookeeper(),
             Command::Demo(args) => translated(args.lang, demo::run(args).await),
