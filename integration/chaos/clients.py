@@ -12,7 +12,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
-from harness import PATIENCE, wait_until
+from harness import PATIENCE, Settings, wait_until
 
 from .history import Commit, History, Lookup, Outcome, Partition, Place, Reading, Transaction, Value
 
@@ -38,10 +38,10 @@ class Client(threading.Thread):
 
     pause = 0.05
 
-    def __init__(self, name: str, bootstrap: str, history: History) -> None:
+    def __init__(self, name: str, connection: Settings, history: History) -> None:
         super().__init__(name=name, daemon=True)
         self.history = history
-        self.settings = {"bootstrap.servers": bootstrap, "client.id": name, **_EAGER, **_LOGGING}
+        self.settings: dict[str, Any] = {**connection, "client.id": name, **_EAGER, **_LOGGING}
         self.progress = 0
         self.stopping = threading.Event()
 
@@ -66,8 +66,8 @@ class Client(threading.Thread):
 class _Writer(Client):
     producer: Any
 
-    def __init__(self, name: str, bootstrap: str, history: History, topic: str) -> None:
-        super().__init__(name, bootstrap, history)
+    def __init__(self, name: str, connection: Settings, history: History, topic: str) -> None:
+        super().__init__(name, connection, history)
         self.topic = topic
         self._serials = itertools.count()
 
@@ -89,8 +89,10 @@ class IdempotentWriter(_Writer):
 
     pause = 0.1
 
-    def __init__(self, name: str, bootstrap: str, history: History, topic: str, codec: str) -> None:
-        super().__init__(name, bootstrap, history, topic)
+    def __init__(
+        self, name: str, connection: Settings, history: History, topic: str, codec: str
+    ) -> None:
+        super().__init__(name, connection, history, topic)
         idempotent = {
             "enable.idempotence": True,
             "compression.type": codec,
@@ -124,8 +126,8 @@ class TransactionalWriter(_Writer):
 
     pause = 0.1
 
-    def __init__(self, name: str, bootstrap: str, history: History, topic: str) -> None:
-        super().__init__(name, bootstrap, history, topic)
+    def __init__(self, name: str, connection: Settings, history: History, topic: str) -> None:
+        super().__init__(name, connection, history, topic)
         self._random = random.Random(name)
         self._ledger = Partition(topic, 0)
         self._group: Any = Consumer(self.settings | {"group.id": name})
@@ -226,9 +228,13 @@ class Reader(Client):
     pause = 0.1
 
     def __init__(
-        self, reading: Reading, bootstrap: str, history: History, partitions: Sequence[Partition]
+        self,
+        reading: Reading,
+        connection: Settings,
+        history: History,
+        partitions: Sequence[Partition],
     ) -> None:
-        super().__init__(reading.reader, bootstrap, history)
+        super().__init__(reading.reader, connection, history)
         self.reading = reading
         self.unfinished = set(partitions)
         """The partitions whose end it has not yet met."""
@@ -269,8 +275,8 @@ class Member(Client):
 
     pause = 0.2
 
-    def __init__(self, name: str, bootstrap: str, history: History, topic: str) -> None:
-        super().__init__(name, bootstrap, history)
+    def __init__(self, name: str, connection: Settings, history: History, topic: str) -> None:
+        super().__init__(name, connection, history)
         self._committed: dict[Partition, int] = {}
         self._consumer: Any = Consumer(
             self.settings

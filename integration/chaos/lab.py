@@ -2,12 +2,13 @@
 
 import contextlib
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness import SHORT_SESSION, Broker, Cluster, Relay, ZooKeeper, free_port, wait_until
+from interop.java import LEVEL, Kind, MixedCluster
 
 _SETTINGS = {
     **SHORT_SESSION,
@@ -78,19 +79,22 @@ class Lab:
     ensemble: Ensemble
     cluster: Cluster
     links: dict[Broker, Links]
+    java: set[Broker]
+    """The brokers that are Kafka's."""
 
 
 @contextlib.contextmanager
-def running_lab(directory: Path, brokers: int) -> Iterator[Lab]:
+def running_lab(directory: Path, kinds: Sequence[Kind], level: str | None) -> Iterator[Lab]:
     with contextlib.ExitStack() as cleanup:
         ensemble = Ensemble(directory)
         cleanup.callback(ensemble.kill, ensemble.members)
         ensemble.start()
-        cluster = Cluster(ensemble.members[0], directory, brokers, _SETTINGS)
+        cluster = MixedCluster(ensemble.members[0], directory, kinds, {**_SETTINGS, LEVEL: level})
         cleanup.callback(cluster.close)
         links = {each: _wire_up(each, ensemble, cleanup) for each in cluster.brokers.values()}
         cluster.start()
-        yield Lab(ensemble, cluster, links)
+        java = {each for each, kind in zip(links, kinds) if kind is Kind.KAFKA}
+        yield Lab(ensemble, cluster, links, java)
 
 
 def _wire_up(broker: Broker, ensemble: Ensemble, cleanup: contextlib.ExitStack) -> Links:

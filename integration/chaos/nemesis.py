@@ -62,6 +62,13 @@ class Nemesis:
         seconds = draw.uniform(0, _LONGEST_FAULT_SECONDS)
         rested = draw.random() < 0.7
         victims = self._victims()
+        if self._lab.java:
+            # Kafka believes that a replica in the ISR holds every record, also with an empty disk.
+            chosen = [faults.wipe if each is faults.wipe_in_outage else each for each in chosen]
+            if faults.wipe in chosen:
+                victims.sort(key=lambda each: each in self._lab.java)
+            if victims[0] in self._lab.java:
+                chosen = [faults.kill if each is faults.wipe else each for each in chosen]
         wipes = [each for each in chosen if each in faults.WIPES][:1]
         chosen = wipes + [each for each in chosen if each not in faults.WIPES]
         if faults.wipe_in_outage in wipes:
@@ -99,7 +106,10 @@ class Nemesis:
             self._note("heal")
 
     def _flip_byte(self, damage: contextlib.ExitStack) -> None:
-        if segments := self._workload.closed_segments():
+        """Spares Java brokers, which do not repair their files."""
+        spared = {each.log_dir for each in self._lab.java}
+        closed = self._workload.closed_segments()
+        if segments := [each for each in closed if each.parents[1] not in spared]:
             segment = self._random.choice(segments)
             position = self._random.randrange(segment.stat().st_size)
             self._note(f"flip_byte: {segment.relative_to(self._cluster.directory)} at {position}")

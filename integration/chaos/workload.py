@@ -3,7 +3,7 @@
 from itertools import pairwise
 from pathlib import Path
 
-from harness import PATIENCE, Cluster, wait_until
+from harness import PATIENCE, Cluster, Settings, wait_until
 
 from .checker import assert_sound
 from .clients import Client, IdempotentWriter, Member, Reader, TransactionalWriter
@@ -16,15 +16,16 @@ _RECOVERY_SECONDS = 3 * PATIENCE
 
 
 class Workload:
-    """The clients run inside `with`."""
+    """The clients run inside `with`. `connection` gives them another listener and a login."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, connection: Settings | None = None) -> None:
         self.cluster = cluster
+        self._connection = connection or {"bootstrap.servers": cluster.bootstrap}
         self.history = History()
         for topic in TOPICS:
             config = {"min.insync.replicas": 2, "segment.bytes": 20_000}
             cluster.create_topic(topic, partitions=3, replicas=3, config=config)
-        shared = (cluster.bootstrap, self.history)
+        shared = (self._connection, self.history)
         self._clients: list[Client] = [
             *(
                 IdempotentWriter(f"idempotent-{letter}", *shared, PLAIN, codec)
@@ -95,7 +96,7 @@ class Workload:
     def _readers(self, name: str, readings: list[Reading]) -> list[Reader]:
         readings += [Reading(name, False), Reading(f"{name}-of-committed", True)]
         partitions = self._partitions(*TOPICS)
-        return [Reader(each, self.cluster.bootstrap, self.history, partitions) for each in readings]
+        return [Reader(each, self._connection, self.history, partitions) for each in readings]
 
     def _wait_for(self, client: Client, goal: int) -> None:
         complaints = self.history.complaints

@@ -119,8 +119,7 @@ _REFUSED = "error_code|base_offset|log_start_offset|record_errors"
 
 FROM_3_9: dict[str, list[Difference]] = {
     "The APIs that are advertised": [
-        Difference("advertised_versions", "", _field("3[89]|4[01]|5[68]|6[789]", zurau="None")),
-        Difference("advertised_versions", "", _field("[456].max_version")),
+        Difference("advertised_versions", "", _field("3[89]|4[01]|58|6[89]", zurau="None")),
     ],
     # Writing.
     "A producer that the partition does not know starts in mid-sequence": [
@@ -180,7 +179,6 @@ FROM_3_9: dict[str, list[Difference]] = {
         Difference("sessions", "open an empty one", _field("session_id", zurau="0")),
         Difference("fetching_by_topic_id", "open by", _field("session_id")),
         Difference("fetching_by_topic_id", "in a session by id"),
-        Difference("fetching_by_topic_id", "in a session by name", _field("error_code")),
     ],
     "An abort marker that follows no records": [
         Difference(
@@ -249,7 +247,7 @@ FROM_3_9: dict[str, list[Difference]] = {
         Difference("every_broker_setting", "", rf"configs.({_OTHER_DEFAULTS}).(value|synonyms)"),
     ],
     "Security settings in DescribeConfigs, other than stores and logins": [
-        Difference("describing|every_broker_setting", "", _FIXED_SECURITY),
+        Difference("every_broker_setting", "", _FIXED_SECURITY),
     ],
     "`is_default` in DescribeConfigs v0": [
         Difference("describing", "v0:", _field("is_default", "False", "True")),

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import PATIENCE, Broker, Cluster, Settings, ZooKeeper, run
+from harness import PATIENCE, Broker, Cluster, Settings, ZooKeeper, run, wait_until
+
+LEVEL = "inter.broker.protocol.version"
 
 _LIGHT_JVM = {
     "KAFKA_HEAP_OPTS": "-Xmx400m",
@@ -35,9 +37,9 @@ class Kind(Enum):
 
 class Release(Enum):
     V2_4 = "2.4.1"
-    """The release whose files, znodes and requests between brokers are zurau's."""
+    """The release whose files, znodes and requests between brokers are zurau's by default."""
     V3_9 = "3.9"
-    """The release whose client APIs are zurau's."""
+    """The release whose client APIs are zurau's. It can run at every level that zurau has."""
 
 
 def release() -> Release | None:
@@ -77,6 +79,9 @@ class EitherBroker(Broker):
     def launch(self, *arguments: object, wrapper: Sequence[object] = ()) -> None:
         if self.kind is Kind.ZURAU:
             return super().launch(*arguments, wrapper=wrapper)
+        # Kafka exits if its registration from before a `kill -9` has not yet expired.
+        registration = f"/brokers/ids/{self.id}"
+        wait_until(lambda: not self.cluster.znode(registration), f"{registration} to expire")
         logging = self.directory / "log4j.properties"
         logging.write_text(_LOG_TO_OUTPUT)
         self.spawn(
@@ -102,6 +107,8 @@ class EitherBroker(Broker):
 
 
 class MixedCluster(Cluster):
+    """Runs at level 2.4, unless the settings name another level or remove that one."""
+
     def __init__(
         self, zookeeper: ZooKeeper, directory: Path, kinds: Sequence[Kind], settings: Settings
     ) -> None:
@@ -109,7 +116,7 @@ class MixedCluster(Cluster):
         # Kafka's cleaner would otherwise take 128 MB for its map.
         settings = {"log.cleaner.dedupe.buffer.size": 4 << 20, **settings}
         if release() is Release.V3_9:
-            settings = {"inter.broker.protocol.version": "2.4", **settings}
+            settings = {LEVEL: "2.4", **settings}
         super().__init__(zookeeper, directory, len(kinds), settings)
 
     def add_broker(self, settings: Settings | None = None) -> Broker:

@@ -13,9 +13,7 @@ from harness.secured import (
     tls_context,
 )
 
-from .java import Kind, Release, needs
-
-pytestmark = needs(Release.V2_4, "zurau shares a cluster with no other release")
+from .java import Kind
 
 
 @pytest.mark.timeout(900)

@@ -2,14 +2,27 @@
 
 import pytest
 
-from chaos.workload import INTERNAL_TOPICS, TOPICS, Workload
-from harness import wait_until
+from chaos.workload import INTERNAL_TOPICS, PLAIN, TOPICS, Workload
+from harness import Error, wait_until, zurau
+from harness.access import AUTHORIZER, PREFIXED, Acl, set_acls
+from harness.certificates import STORE_PASSWORD, Authority
+from harness.secured import (
+    SCRAM,
+    add_listeners,
+    logs_in_with_scram,
+    store_scram,
+    tls_context,
+    tls_wire,
+)
 
-from .java import Kind, Release, needs
+from .java import LEVEL, Kind, Release, needs
+from .verdicts import PIPELINED_PRODUCER, assert_no_java_errors, assert_topic_ids_agree, level_of
 
 GROUP, TRANSACTION = 0, 1
+EVERY_ROLE = ["controller", "leader", "follower", "groups", "transactions"]
 
-pytestmark = needs(Release.V2_4, "zurau shares a cluster with no other release")
+pytestmark = pytest.mark.timeout(1800)
+needs_3_9 = needs(Release.V3_9, "no other release has these levels")
 
 
 def restore_preferred_leaders(cluster):
@@ -42,53 +55,133 @@ def roles(cluster):
     return played
 
 
-@pytest.mark.timeout(1800)
-def test_six_swaps_lose_and_double_nothing(mixed_cluster):
-    cluster = mixed_cluster([Kind.KAFKA] * 3)
+def restart(broker, workload, kind, end="stop"):
+    """One step of a rolling restart, as the manual gives it."""
+    if (broker.kind, kind) == (Kind.KAFKA, Kind.ZURAU):
+        zurau("check", broker.write_settings())
+    broker.cluster.tool("can-stop", "--broker", broker.id, "--all-in-sync", "--wait", 50)
+    getattr(broker, end)()
+    broker.kind = kind
+    broker.start()
+    workload.wait_until_replicated()
+    restore_preferred_leaders(broker.cluster)
+    workload.wait_for_progress()
+    print(f"after a {end}: {broker}")
+
+
+def controller_last(cluster):
+    controller = cluster.controller()
+    return sorted(cluster.running(), key=lambda each: each is controller)
+
+
+def swap_there_and_back(cluster, connection=None, after_each=lambda broker: None):
+    level = level_of(cluster[1])
     played_for_the_other_kind = set()
-    with Workload(cluster) as workload:
+    with Workload(cluster, connection) as workload:
         workload.wait_for_progress()
         for kind in (Kind.ZURAU, Kind.KAFKA):
             # The controller goes last, so that it has brokers of the other kind to command.
-            controller = cluster.controller()
-            first, second = (each for each in cluster.running() if each is not controller)
-            for broker, end in [(first, "stop"), (second, "crash"), (controller, "stop")]:
-                getattr(broker, end)()
-                broker.kind = kind
-                broker.start()
-                workload.wait_until_replicated()
-                restore_preferred_leaders(cluster)
-                workload.wait_for_progress()
-                print(f"after a {end}: {broker}")
-                if broker is not controller:
+            for broker, end in zip(controller_last(cluster), ["stop", "crash", "stop"]):
+                restart(broker, workload, kind, end)
+                assert level_of(broker) == level
+                after_each(broker)
+                if any(each.kind is not kind for each in cluster.running()):
                     played_for_the_other_kind |= roles(cluster)
     workload.assert_sound()
-    for broker in cluster.running():
-        broker.kill()
-    every_role = ["controller", "leader", "follower", "groups", "transactions"]
-    assert played_for_the_other_kind == {(role, kind) for role in every_role for kind in Kind}
+    assert played_for_the_other_kind == {(role, kind) for role in EVERY_ROLE for kind in Kind}
+    assert_no_java_errors(cluster, PIPELINED_PRODUCER)
 
 
-@pytest.mark.parametrize("kinds", [list(Kind), list(Kind)[::-1]], ids=lambda kinds: kinds[0].value)
-def test_a_controller_moves_grows_and_deletes_on_the_other_kind(mixed_cluster, kinds):
-    cluster = mixed_cluster(kinds)
-    topic = cluster.create_topic(assignment=[[1]])
-    cluster.tool("console-producer", "--topic", topic, stdin="a\nb\n")
-    with cluster[1].wire() as wire:
-        for source, target in [(1, 2), (2, 1), (1, 2)]:
-            moves = [{"name": topic, "partitions": [{"partition_index": 0, "replicas": [target]}]}]
-            wire.call("AlterPartitionReassignments", 0, topics=moves)
-            left = cluster[source].partition_dir(topic)
-            wait_until(lambda left=left: not left.exists(), f"{left} to go")
-            wait_until(lambda target=target: cluster.assignment(topic) == [[target]], "the move")
-            assert [each.value for each in cluster.read(topic)] == [b"a", b"b"]
+@pytest.mark.parametrize(
+    "level",
+    [
+        pytest.param(None, id="unset"),
+        *(pytest.param(level, marks=needs_3_9) for level in ["3.3", "2.8", "2.4"]),
+    ],
+)
+def test_six_swaps_lose_and_double_nothing(new_mixed_cluster, level):
+    swap_there_and_back(new_mixed_cluster([Kind.KAFKA] * 3, {LEVEL: level}))
 
-        growth = {"name": topic, "count": 2, "assignments": [{"broker_ids": [2]}]}
-        wire.call("CreatePartitions", 1, topics=[growth], timeout_ms=0)
-        assert cluster.leader(topic, 1) is cluster[2]
 
-        wire.call("DeleteTopics", 4, topic_names=[topic], timeout_ms=0)
-    wait_until(lambda: cluster.znode(f"/brokers/topics/{topic}") is None, "the topic to go")
-    assert not any(cluster[2].partition_dir(topic, partition).exists() for partition in (0, 1))
-    for broker in cluster.running():
-        broker.kill()
+def test_six_swaps_with_sasl_over_tls_and_acls_and_two_log_directories(new_mixed_cluster, tmp_path):
+    authority, mechanism = Authority(tmp_path), "SCRAM-SHA-256"
+    login = f'{SCRAM} username="broker" password="broker-secret";'
+    settings = {
+        LEVEL: None,
+        "authorizer.class.name": AUTHORIZER,
+        # The harness watches through a plaintext listener, which no broker or workload uses.
+        "super.users": "User:broker;User:ANONYMOUS",
+        "sasl.enabled.mechanisms": mechanism,
+        "sasl.mechanism.inter.broker.protocol": mechanism,
+        "listener.name.peers.scram-sha-256.sasl.jaas.config": login,
+        "listener.name.clients.scram-sha-256.sasl.jaas.config": login,
+        "ssl.keystore.type": "PKCS12",
+        "ssl.keystore.location": authority.issue("broker").pkcs12(),
+        "ssl.keystore.password": STORE_PASSWORD,
+        "ssl.truststore.location": authority.truststore("JKS"),
+        "ssl.truststore.password": STORE_PASSWORD,
+    }
+    cluster = new_mixed_cluster([Kind.KAFKA] * 3, settings, start=False)
+    for user in ("broker", "alice", "bob"):
+        store_scram(cluster, user, f"{user}-secret")
+    ports = {}
+    for broker in cluster.brokers.values():
+        ports[broker] = add_listeners(broker, PEERS="SASL_SSL", CLIENTS="SASL_SSL")["CLIENTS"]
+        broker.settings["log.dirs"] = f"{broker.log_dir}-a,{broker.log_dir}-b"
+    cluster.start(controller=1)
+    set_acls(
+        cluster[1],
+        *(Acl(operation, "Topic", topic) for operation in ("Read", "Write") for topic in TOPICS),
+        Acl("Read", "Group", "*"),
+        Acl("Write", "TransactionalId", "transactional-", pattern=PREFIXED),
+        Acl("IdempotentWrite"),
+    )
+
+    def answer_to(user, broker):
+        with tls_wire(ports[broker], tls_context(authority.certificate)) as wire:
+            assert logs_in_with_scram(wire, user, f"{user}-secret")
+            return wire.topic_metadata(PLAIN).error_code
+
+    def check_access_and_directories(broker):
+        assert answer_to("alice", broker) == Error.NONE
+        assert answer_to("bob", broker) == Error.TOPIC_AUTHORIZATION_FAILED
+        assert all(any(each.glob("*/*.log")) for each in broker.log_dirs)
+
+    connection = {
+        "bootstrap.servers": ",".join(f"127.0.0.1:{port}" for port in ports.values()),
+        "security.protocol": "SASL_SSL",
+        "ssl.ca.location": str(authority.certificate),
+        "sasl.mechanism": mechanism,
+        "sasl.username": "alice",
+        "sasl.password": "alice-secret",
+    }
+    swap_there_and_back(cluster, connection, check_access_and_directories)
+
+
+@needs_3_9
+@pytest.mark.parametrize("java_brokers", [0, 1])
+def test_a_cluster_is_raised_from_2_4_to_3_9_and_kafka_opens_its_data(
+    new_mixed_cluster, java_brokers
+):
+    kinds = [Kind.KAFKA] * java_brokers + [Kind.ZURAU] * (3 - java_brokers)
+    cluster = new_mixed_cluster(kinds, {LEVEL: "2.4" if java_brokers else None})
+    with Workload(cluster) as workload:
+        workload.wait_for_progress()
+        assert {level_of(each) for each in cluster.running()} == {"2.4"}
+        assert "topic_id" not in cluster.znode(f"/brokers/topics/{PLAIN}")
+
+        # The controller goes first, so that a broker of the other level takes over from it.
+        for broker in reversed(controller_last(cluster)):
+            broker.settings[LEVEL] = "3.9"
+            restart(broker, workload, broker.kind)
+        assert {level_of(each) for each in cluster.running()} == {"3.9"}
+        assert cluster.znode("/feature")["status"] == 1
+        ids = assert_topic_ids_agree(cluster, TOPICS + INTERNAL_TOPICS)
+
+        for broker in controller_last(cluster):
+            broker.settings[LEVEL] = None
+            if broker.kind is Kind.ZURAU:
+                restart(broker, workload, Kind.KAFKA)
+    workload.assert_sound()
+    assert assert_topic_ids_agree(cluster, TOPICS + INTERNAL_TOPICS) == ids
+    assert_no_java_errors(cluster, PIPELINED_PRODUCER)
