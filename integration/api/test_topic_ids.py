@@ -67,7 +67,10 @@ def test_an_id_gives_its_name_only_to_a_user_who_may_describe_the_topic(cluster)
 
     def answers():
         with logged_in(cluster[1]) as wire:
-            return [(it.error_code, it.name) for it in (describe(wire, topic_id), delete(wire, topic_id))]
+            return [
+                (it.error_code, it.name)
+                for it in (describe(wire, topic_id), delete(wire, topic_id))
+            ]
 
     assert answers() == [(denied, None), (denied, None)]
     set_acls(cluster[1], Acl("Describe", "Topic", name))

@@ -74,6 +74,12 @@ def test_where_no_broker_tells_its_level_the_znodes_give_a_lower_bound(new_clust
     assert f"which is 2.8 or above; set {LEVEL}" in cluster[2].log()
     assert cluster.znode("/zurau/levels/2")["level"] == "2.8-IV1"
 
+    cluster[1].stop()
+    del cluster[1].settings[LEVEL]
+    cluster[1].start()
+
+    assert "Broker 2 does not tell its level: it knows only the lower bound" in cluster[1].log()
+
 
 @pytest.mark.parametrize(
     ("path", "data", "reason"),
@@ -140,3 +146,20 @@ def test_producer_ids_come_from_the_controller_and_continue_zookeepers(new_clust
     assert [first_id(cluster[1]), first_id(cluster[2])] == [0, 1000]
     cluster[2].wait_for_log("took the producer ids 1000 to 1999 from the controller")
     assert cluster.znode("/latest_producer_id_block")["broker"] == 2
+
+
+def test_level_2_4_gives_a_topic_no_later_setting_but_lives_with_a_stored_one(new_cluster):
+    cluster, later = new_cluster(1), "message.timestamp.after.max.ms"
+    topic = cluster.create_topic()
+    path = f"/config/topics/{topic}"
+    alter = ["configs", "--alter", "--entity-type=topics", "--entity-name", topic]
+
+    for tool in (cluster.tool, cluster.zookeeper_tool):
+        refused = tool(*alter, f"--add-config={later}=5", check=False)
+        assert f"it needs an {LEVEL} above 2.4" in refused.stderr
+
+    cluster.zk.set(path, json.dumps({"version": 1, "config": {later: "5"}}).encode())
+    cluster.tool(*alter, "--add-config=retention.ms=9")
+    cluster.zookeeper_tool(*alter, "--add-config=segment.ms=8")
+
+    assert cluster.znode(path)["config"] == {later: "5", "retention.ms": "9", "segment.ms": "8"}

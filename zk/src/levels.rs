@@ -16,6 +16,7 @@ const TOPICS_SAMPLED: usize = 100;
 #[derive(Serialize, Deserialize)]
 struct NoteJson {
     level: String,
+    is_guess: bool,
     /// The session that wrote the note.
     session: i64,
 }
@@ -24,6 +25,8 @@ struct NoteJson {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NotedLevel {
     pub level: String,
+    /// Whether the level is only the lower bound that the znodes gave.
+    pub is_guess: bool,
     /// Whether the session that wrote the note holds the broker's registration. If another does,
     /// it may be that of a Java broker.
     pub is_current: bool,
@@ -42,9 +45,9 @@ struct ControllerJson {
 }
 
 impl Zookeeper {
-    pub async fn note_level(&self, broker: BrokerId, level: &str) -> Result<()> {
+    pub async fn note_level(&self, broker: BrokerId, level: &str, is_guess: bool) -> Result<()> {
         let (path, session) = (paths::level(broker), self.client().await?.session_id().0);
-        let data = to_json(&NoteJson { level: level.to_owned(), session });
+        let data = to_json(&NoteJson { level: level.to_owned(), is_guess, session });
         loop {
             self.ensure(&[paths::LEVELS]).await?;
             let stored = self.get(&path).await?.map(|(_, stat)| ZkVersion(stat.version));
@@ -60,8 +63,8 @@ impl Zookeeper {
             self.get_each(&ids, |&id| paths::level(id), |path, it, _| parse_json(path, it)).await?;
         let sessions: BTreeMap<BrokerId, i64> =
             self.get_each(&ids, |&id| paths::broker(id), |_, _, it| Ok(it.ephemeral_owner)).await?;
-        let noted = notes.into_iter().map(|(id, NoteJson { level, session })| {
-            (id, NotedLevel { level, is_current: sessions.get(&id) == Some(&session) })
+        let noted = notes.into_iter().map(|(id, NoteJson { level, is_guess, session })| {
+            (id, NotedLevel { level, is_guess, is_current: sessions.get(&id) == Some(&session) })
         });
         Ok(noted.collect())
     }

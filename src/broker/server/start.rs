@@ -39,6 +39,7 @@ use crate::transaction::Transactions;
 pub struct LocalResources {
     file: SettingsFile,
     settings: Settings,
+    is_level_guessed: bool,
     policy: Option<Policy>,
     session: SecuredSession,
     dirs: LogDirs,
@@ -54,7 +55,7 @@ impl LocalResources {
         let (policy, session) = (Policy::new(&settings)?, SecuredSession::new(&settings)?);
         let http = settings.http_listener().map(|at| bind_http(at, &settings)).transpose()?;
         let dirs = LogDirs::lock(&settings.log_dirs())?;
-        Ok(Self { file, settings, policy, session, dirs, listeners, http })
+        Ok(Self { file, settings, is_level_guessed: false, policy, session, dirs, listeners, http })
     }
 
     /// Connects to ZooKeeper, and settles the level. The default of the session's timeout follows
@@ -83,11 +84,13 @@ impl LocalResources {
             tracing::warn!("{warning}");
         }
         self.settings = self.settings.in_cluster_at(level)?;
+        self.is_level_guessed = source == level::Source::Znodes;
         Ok(())
     }
 
     pub async fn start(self, zookeeper: Zookeeper, loggers: Loggers) -> anyhow::Result<Running> {
-        let Self { file, settings, policy, session, mut dirs, listeners, http } = self;
+        let Self { file, settings, is_level_guessed, policy, session, mut dirs, listeners, http } =
+            self;
         let limits = ConnectionLimits::new(&settings).await?;
         let endpoints = addresses::advertised(&settings, &listeners);
         let (id, cluster_id) = identity::establish(&settings, &dirs, &zookeeper).await?;
@@ -96,7 +99,7 @@ impl LocalResources {
         let secured = secure(bound.chain(http::endpoint(&settings)), &settings)?;
         let (peers, peer_check) = (Peers::new(&settings, &secured), PeerCheck::new(id, &secured));
         dirs.write_identity(id, &cluster_id)?;
-        zookeeper.note_level(id, settings.level().name()).await?;
+        zookeeper.note_level(id, settings.level().name(), is_level_guessed).await?;
         // The ACLs' parent znodes are the last that a broker creates before it registers.
         if policy.is_some() {
             zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;

@@ -292,7 +292,11 @@ impl Edit {
                 assignment.ok_or_else(|| Refusal::unknown_topic(&topic))?;
                 let inherited = settings.describe_topic(&Properties::new());
                 let check = |overrides: &Properties| {
-                    Ok(TopicConfig::validate_at(settings.level(), overrides)?)
+                    // A Java broker may have stored what this level would not take.
+                    let mut changed = overrides.clone();
+                    changed.retain(|name, _| self.changes.contains_key(name));
+                    TopicConfig::validate_at(settings.level(), &changed)?;
+                    Ok(TopicConfig::validate(overrides)?)
                 };
                 self.store(broker, ConfigEntity::Topic(topic), &inherited, check).await.map(drop)
             }

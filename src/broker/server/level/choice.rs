@@ -11,6 +11,8 @@ pub struct Evidence {
     pub configured: Option<InterBrokerVersion>,
     /// The levels of the other running brokers, as far as they could be learnt.
     pub running: BTreeMap<BrokerId, InterBrokerVersion>,
+    /// The highest version among the other brokers' registrations, which follows their levels.
+    pub newest_registration: Option<u8>,
     /// The level at which zurau last ran in this cluster.
     pub kept: Option<InterBrokerVersion>,
     /// The oldest level whose controller writes `/feature` and the topics as they are.
@@ -38,16 +40,19 @@ impl Evidence {
     /// A level that is too low costs features, while one that is too high sends requests that a
     /// peer cannot read. So the lowest level is taken that fits what a controller has stored.
     pub fn choose(&self) -> Found {
-        let fits = |level: InterBrokerVersion| self.of_znodes.is_none_or(|least| level >= least);
-        // If no running broker fits, the level has been lowered: Kafka before 2.7 leaves `/feature`
-        // as it finds it, and could not read the requests of the level that it shows.
+        // The znodes count only if a running broker could have written them. Kafka before 2.7
+        // leaves `/feature` as it finds it, and cannot read the requests of the level that it shows.
+        let least = self.of_znodes.filter(|least| {
+            self.newest_registration.is_none_or(|version| version >= least.broker_znode_version())
+        });
+        let fits = |level: InterBrokerVersion| least.is_none_or(|least| level >= least);
         let running = self.running.iter().min_by_key(|(_, level)| (!fits(**level), **level));
         // Java brokers may have changed the level since zurau last ran.
-        let kept = self.kept.filter(|&it| fits(it) && it.agrees_with_znodes(self.of_znodes));
+        let kept = self.kept.filter(|&it| fits(it) && it.agrees_with_znodes(least));
         let (level, source) = (self.configured.map(|level| (level, Source::File)))
             .or(running.map(|(&id, &level)| (level, Source::Broker(id))))
             .or(kept.map(|level| (level, Source::Kept)))
-            .or(self.of_znodes.map(|least| (least.last_of_release(), Source::Znodes)))
+            .or(least.map(|least| (least.last_of_release(), Source::Znodes)))
             .unwrap_or((InterBrokerVersion::default(), Source::Default));
         let warning = match self.of_znodes.map(InterBrokerVersion::release) {
             Some(least) if source == Source::Znodes => Some(format!(
@@ -55,10 +60,15 @@ impl Evidence {
                  inter.broker.protocol.version to run at the exact level"
             )),
             // This is no error: it is the state of each broker that a raise has yet to reach.
-            Some(least) if !fits(level) => Some(format!(
+            Some(least) if self.of_znodes > Some(level) => Some(format!(
                 "This broker runs at level {level}, but a controller of this cluster has run at \
                  {least} or above; give every broker the same inter.broker.protocol.version"
             )),
+            _ if source == Source::Default && self.newest_registration.is_some() => Some(
+                "No other broker tells its level; set inter.broker.protocol.version if this \
+                 cluster is above 2.4"
+                    .to_owned(),
+            ),
             _ => None,
         };
         Found { level, source, warning }
@@ -133,6 +143,11 @@ mod tests {
     fn znodes_that_no_running_broker_could_have_written_raise_nothing() {
         let lowered = Evidence { running: running(&[V2_4Iv1]), ..at_3_3_or_above() };
         assert_eq!(chosen(lowered), (V2_4Iv1, Source::Broker(BrokerId(1)), true));
+
+        let silent = |version| Evidence { newest_registration: Some(version), ..at_3_3_or_above() };
+        let kept = Evidence { kept: Some(V3_9Iv0), ..silent(4) };
+        assert_eq!(chosen(kept), (V2_4Iv1, Source::Default, true));
+        assert_eq!(chosen(silent(5)), (V3_3Iv3, Source::Znodes, true));
     }
 
     #[test]

@@ -46,7 +46,11 @@ pub async fn find(
     let mut evidence = Evidence { configured: settings.configured_level(), ..Default::default() };
     if evidence.configured.is_none() {
         evidence.running = running_levels(settings, me, zookeeper).await?;
-        let noted = zookeeper.noted_levels().await?;
+        let mut versions = zookeeper.registration_versions().await?;
+        versions.retain(|id, _| Some(*id) != me);
+        evidence.newest_registration = versions.into_values().max();
+        let mut noted = zookeeper.noted_levels().await?;
+        noted.retain(|_, note| !note.is_guess);
         let own = me.and_then(|id| noted.get(&id)?.level.parse().ok());
         evidence.kept = own.or(noted.values().filter_map(|it| it.level.parse().ok()).min());
     }
@@ -118,10 +122,10 @@ async fn answers(
 ) -> anyhow::Result<BTreeMap<BrokerId, Answer>> {
     let (mut answers, mut unknown) = (BTreeMap::new(), Vec::new());
     let registered = zookeeper.brokers().await?;
-    let mut noted = zookeeper.noted_levels().await?;
+    let noted = zookeeper.noted_levels().await?;
     for peer in registered.into_iter().map(|it| it.info).filter(|it| Some(it.id) != me) {
-        match noted.remove(&peer.id).filter(|it| it.is_current) {
-            Some(note) => drop(answers.insert(peer.id, Answer::Level(note.level))),
+        match noted.get(&peer.id).filter(|it| it.is_current) {
+            Some(note) => drop(answers.insert(peer.id, Answer::Level(note.level.clone()))),
             None => unknown.push(peer),
         }
     }
@@ -132,18 +136,26 @@ async fn answers(
         let asked = join_all(unknown.iter().map(|peer| ask(peer, &listener, &options))).await;
         answers.extend(unknown.iter().map(|peer| peer.id).zip(asked));
     }
+    // A guess must not outlast the Java brokers that know better.
+    for (id, answer) in &mut answers {
+        let guess = noted.get(id).filter(|note| note.is_guess).map(|note| &note.level);
+        if matches!(answer, Answer::Level(level) if Some(&*level) == guess) {
+            *answer = Answer::Refused("it knows only the lower bound that ZooKeeper gives".into());
+        }
+    }
     Ok(answers)
 }
 
-/// The dialer that the broker will have for its peers.
+/// The dialer that the broker will have for its peers, with the newest defaults of TLS.
 async fn dialer(
     settings: &Settings,
     me: Option<BrokerId>,
     zookeeper: &Zookeeper,
 ) -> anyhow::Result<Dialer> {
+    let settings = settings.in_cluster_at(InterBrokerVersion::NEWEST)?;
     let settings = match me {
-        Some(id) => reconfigure::with_stored_secrets(id, zookeeper, settings).await?,
-        None => settings.clone(),
+        Some(id) => reconfigure::with_stored_secrets(id, zookeeper, &settings).await?,
+        None => settings,
     };
     let name = settings.inter_broker_listener();
     let endpoint = settings.listeners().into_iter().find(|it| it.listener == name);

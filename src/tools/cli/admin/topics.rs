@@ -376,7 +376,8 @@ impl Args {
                     TopicConfig::validate_name(name.trim())?;
                 }
             }
-            TopicConfig::validate_at(Default::default(), config)
+            TopicConfig::validate_at(Default::default(), added)?;
+            TopicConfig::validate(config)
         });
         edit.await??;
         say!("Updated config for topic {topic}.");

@@ -104,7 +104,8 @@ pub async fn alter(
         config.extend(change.added.clone());
         config.retain(|name, _| !change.deleted.contains(name));
         if matches!(entity, ConfigEntity::Topic(_)) {
-            TopicConfig::validate_at(Default::default(), config)?;
+            TopicConfig::validate_at(Default::default(), &change.added)?;
+            TopicConfig::validate(config)?;
         }
         anyhow::Ok(())
     });
