@@ -92,8 +92,11 @@ def running_lab(directory: Path, kinds: Sequence[Kind], level: str | None) -> It
         cluster = MixedCluster(ensemble.members[0], directory, kinds, {**_SETTINGS, LEVEL: level})
         cleanup.callback(cluster.close)
         links = {each: _wire_up(each, ensemble, cleanup) for each in cluster.brokers.values()}
-        cluster.start()
         java = {each for each, kind in zip(links, kinds) if kind is Kind.KAFKA}
+        for broker in java:
+            # Kafka waits this long, three times, for a controller to answer its shutdown.
+            broker.settings["request.timeout.ms"] = 3000
+        cluster.start()
         yield Lab(ensemble, cluster, links, java)
 
 

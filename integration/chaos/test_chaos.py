@@ -13,7 +13,7 @@ from chaos.lab import running_lab
 from chaos.nemesis import Nemesis
 from chaos.workload import Workload
 from harness import wait_until
-from interop.java import Kind, release
+from interop.java import CLIENTS_OF_JAVA, Kind, release
 
 SECONDS = float(os.environ.get("CHAOS_SECONDS") or 20)
 SEED = int(os.environ.get("CHAOS_SEED") or random.randrange(10**6))
@@ -36,7 +36,7 @@ def test_faults_cause_no_anomaly(tmp_path):
     print(f"logs and data are in {tmp_path}")
     with running_lab(tmp_path, kinds, LEVEL) as lab:
         cluster = lab.cluster
-        with Workload(cluster) as workload:
+        with Workload(cluster, CLIENTS_OF_JAVA if JAVA_BROKERS else None) as workload:
             workload.wait_for_progress()
             Nemesis(lab, workload, SEED).run(SECONDS)
         workload.assert_sound()

@@ -16,11 +16,11 @@ _RECOVERY_SECONDS = 3 * PATIENCE
 
 
 class Workload:
-    """The clients run inside `with`. `connection` gives them another listener and a login."""
+    """The clients run inside `with`. Each gets `settings`, such as a login, beside its own."""
 
-    def __init__(self, cluster: Cluster, connection: Settings | None = None) -> None:
+    def __init__(self, cluster: Cluster, settings: Settings | None = None) -> None:
         self.cluster = cluster
-        self._connection = connection or {"bootstrap.servers": cluster.bootstrap}
+        self._connection = {"bootstrap.servers": cluster.bootstrap, **(settings or {})}
         self.history = History()
         for topic in TOPICS:
             config = {"min.insync.replicas": 2, "segment.bytes": 20_000}

@@ -5,7 +5,7 @@ import pytest
 from chaos.workload import Workload
 from harness import SHORT_SESSION, Error, wait_until
 
-from .java import LEVEL, Kind, Release, release
+from .java import CLIENTS_OF_JAVA, LEVEL, Kind, Release, release
 from .verdicts import assert_no_java_errors, assert_topic_ids_agree, level_of
 
 LEVELS = [f"2.{minor}" for minor in range(4, 9)] + [f"3.{minor}" for minor in range(10)]
@@ -118,7 +118,7 @@ def test_a_follower_cuts_off_what_its_new_leader_lacks(new_mixed_cluster, kinds)
 def test_each_broker_is_frozen_and_killed_under_load(new_mixed_cluster, kinds):
     settings = {LEVEL: NEWEST, **SHORT_SESSION, "replica.lag.time.max.ms": 3000}
     cluster = new_mixed_cluster([*kinds, kinds[0]], settings)
-    with Workload(cluster) as workload:
+    with Workload(cluster, CLIENTS_OF_JAVA) as workload:
         workload.wait_for_progress()
         # The controller goes last, so that it deals with the faults of both kinds.
         for broker in (cluster[2], cluster[3], cluster[1]):

@@ -15,7 +15,7 @@ from harness.secured import (
     tls_wire,
 )
 
-from .java import LEVEL, Kind, Release, needs
+from .java import CLIENTS_OF_JAVA, LEVEL, Kind, Release, needs
 from .verdicts import PIPELINED_PRODUCER, assert_no_java_errors, assert_topic_ids_agree, level_of
 
 GROUP, TRANSACTION = 0, 1
@@ -77,7 +77,7 @@ def controller_last(cluster):
 def swap_there_and_back(cluster, connection=None, after_each=lambda broker: None):
     level = level_of(cluster[1])
     played_for_the_other_kind = set()
-    with Workload(cluster, connection) as workload:
+    with Workload(cluster, {**CLIENTS_OF_JAVA, **(connection or {})}) as workload:
         workload.wait_for_progress()
         for kind in (Kind.ZURAU, Kind.KAFKA):
             # The controller goes last, so that it has brokers of the other kind to command.
@@ -165,7 +165,7 @@ def test_a_cluster_is_raised_from_2_4_to_3_9_and_kafka_opens_its_data(
 ):
     kinds = [Kind.KAFKA] * java_brokers + [Kind.ZURAU] * (3 - java_brokers)
     cluster = new_mixed_cluster(kinds, {LEVEL: "2.4" if java_brokers else None})
-    with Workload(cluster) as workload:
+    with Workload(cluster, CLIENTS_OF_JAVA) as workload:
         workload.wait_for_progress()
         assert {level_of(each) for each in cluster.running()} == {"2.4"}
         assert "topic_id" not in cluster.znode(f"/brokers/topics/{PLAIN}")
