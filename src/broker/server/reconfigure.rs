@@ -25,7 +25,7 @@ pub enum LoadError {
         "/config/{entity} in ZooKeeper cannot be honoured: {cause}; remove the setting with \
          `zurau configs --zookeeper ... --alter --delete-config`"
     )]
-    Unsupported { entity: ConfigEntity, cause: ConfigError },
+    Unsupported { entity: ConfigEntity, cause: Box<ConfigError> },
 }
 
 #[derive(Serialize)]
@@ -62,7 +62,7 @@ pub async fn with_stored_secrets(
         Some(error) => Err(error),
         None => settings.with_layer(Layer::Broker, stored),
     };
-    outcome.map_err(|cause| LoadError::Unsupported { entity, cause })
+    outcome.map_err(|cause| LoadError::Unsupported { entity, cause: Box::new(cause) })
 }
 
 /// Encrypts the passwords that are stored under `password.encoder.old.secret` with the new secret.
@@ -158,7 +158,7 @@ impl ConfigTargets<'_> {
         for (entity, properties) in stored.into_iter().filter(|(entity, _)| self.concerns(entity)) {
             for cause in self.apply(&entity, properties) {
                 if let ConfigError::Refused { .. } | ConfigError::NeedsRestart(_) = cause {
-                    return Err(LoadError::Unsupported { entity, cause });
+                    return Err(LoadError::Unsupported { entity, cause: Box::new(cause) });
                 }
                 report_ignored(&entity, &cause);
             }
