@@ -16,6 +16,8 @@ _JAVA_ERROR = re.compile(
 PIPELINED_PRODUCER = r"\n[\w.]+OutOfOrderSequenceException"
 """A broker that is about to lead refuses one batch, and logs this for those sent behind it. It
 happens among Java brokers alone too. A lost record would fail the check of the workload."""
+_STOPPING_CONTROLLER = r"Controller (\d+) fails to send .*\(id: \1 .*\n.*InterruptedException"
+"""A Java controller that stops may interrupt a request that it is sending to its own broker."""
 
 
 def assert_no_java_errors(cluster: Cluster, *expected: str) -> None:
@@ -24,7 +26,7 @@ def assert_no_java_errors(cluster: Cluster, *expected: str) -> None:
         f"{broker.log_file}: {error[:600]}"
         for broker in cluster.brokers.values()
         for error in _JAVA_ERROR.findall(broker.log_file.read_text(errors="replace"))
-        if not any(re.search(usual, error) for usual in expected)
+        if not any(re.search(usual, error) for usual in (_STOPPING_CONTROLLER, *expected))
     ]
     assert not unexpected, "\n".join(unexpected[:10])
 
