@@ -13,9 +13,9 @@ import pytest
 from harness import PATIENCE, Broker, Cluster, Settings, ZooKeeper, run, wait_until
 
 LEVEL = "inter.broker.protocol.version"
-CLIENTS_OF_JAVA: Settings = {"topic.metadata.propagation.max.ms": 3_600_000}
-"""A Java broker that has just started knows no topic until the controller has reached it, and says
-so. By default librdkafka would believe it, and fail the records that it holds."""
+CLIENTS_OF_JAVA: Settings = {"topic.metadata.propagation.max.ms": 1_800_000}
+"""With Java brokers in the cluster, a broker that has just started can say that no topic exists. By
+default librdkafka would believe it, and fail its records. Above 2^31 microseconds it overflows."""
 
 _LIGHT_JVM = {
     "KAFKA_HEAP_OPTS": "-Xmx400m",
