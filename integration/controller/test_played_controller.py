@@ -87,6 +87,18 @@ def controller(new_cluster):
         yield played
 
 
+def test_a_topic_is_not_called_unknown_between_a_controllers_first_two_updates(controller):
+    alone = struct.pack(">i", 1) + string("127.0.0.1") + struct.pack(">i", controller.broker.port)
+    assert controller.order(UPDATE_METADATA, array([]) + array([alone])) == Error.NONE
+    with controller.broker.wire() as wire:
+        wire.send("Metadata", 9, topics=[{"name": "orders"}], allow_auto_topic_creation=False)
+        # Requests on other connections are answered meanwhile.
+        assert controller.produce() == Error.UNKNOWN_TOPIC_OR_PARTITION
+        controller.appoint(1, 0, [1])
+        (told,) = wire.receive().topics
+    assert (told.error_code, len(told.partitions)) == (Error.NONE, 1)
+
+
 @pytest.mark.parametrize(
     "release",
     [

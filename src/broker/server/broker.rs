@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use tokio::sync::OnceCell;
 use zurau_storage::LogManager;
 use zurau_wire::config::{LiveSettings, TopicConfigs};
 use zurau_wire::ids::BrokerId;
@@ -45,6 +46,8 @@ pub struct Broker {
     pub loggers: Loggers,
     pub metrics: Arc<Metrics>,
     pub(super) budget: Budget,
+    /// Set once Metadata need no longer wait for the controller to name the topics.
+    pub(super) has_awaited_topics: OnceCell<()>,
 }
 
 /// The header and origin of one request, like Kafka's `RequestContext`.

@@ -210,6 +210,7 @@ impl LocalResources {
         let broker = Arc::new(Broker {
             metrics: Metrics::new(&current, limits.clone(), metadata.clone()),
             budget: Budget::new(&current),
+            has_awaited_topics: Default::default(),
             id,
             cluster_id,
             settings,

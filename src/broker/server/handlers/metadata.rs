@@ -14,6 +14,7 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{
     ApiVersionsRequest, ApiVersionsResponse, MetadataRequest, MetadataResponse,
 };
+use tokio::time::timeout;
 use zurau_wire::config::keys;
 use zurau_wire::ids::{BrokerId, LeaderEpoch, TopicId, TopicName};
 use zurau_wire::protocol::{self, Api, ErrorCode, Wire, code, text};
@@ -33,6 +34,8 @@ const NOT_ASKED: i32 = i32::MIN;
 const MAX_CREATIONS: usize = 1000;
 /// How long Metadata waits for the first UpdateMetadata after the broker's start.
 const FIRST_UPDATE_WAIT: Duration = Duration::from_secs(1);
+/// How long it waits, once, for an UpdateMetadata with topics. None comes if no topic has a leader.
+const FIRST_TOPICS_WAIT: Duration = Duration::from_secs(5);
 
 async fn api_versions(_: &Broker, call: &Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let is_valid = |name: &str| {
@@ -63,7 +66,22 @@ fn range_of(api: &Api) -> ApiVersion {
 /// Whether the controller has told this broker of the cluster, or does so soon.
 pub(super) async fn knows_cluster(broker: &Broker) -> bool {
     let told = broker.metadata.until(|view| !view.brokers.is_empty());
-    tokio::time::timeout(FIRST_UPDATE_WAIT, told).await.is_ok()
+    if timeout(FIRST_UPDATE_WAIT, told).await.is_err() {
+        return false;
+    }
+    let once = async || drop(timeout(FIRST_TOPICS_WAIT, Box::pin(first_topics(broker))).await);
+    broker.has_awaited_topics.get_or_init(once).await;
+    true
+}
+
+/// A new Java controller first names the brokers alone, and the topics in its next update. A client
+/// that is told in between that its topic does not exist may fail its records.
+async fn first_topics(broker: &Broker) {
+    let has_topics = |view: &ClusterView| !view.topics.is_empty();
+    let is_told = has_topics(&broker.metadata.view());
+    if !is_told && broker.zookeeper.topics().await.is_ok_and(|topics| !topics.is_empty()) {
+        broker.metadata.until(has_topics).await;
+    }
 }
 
 async fn metadata(broker: &Broker, call: &Call, request: MetadataRequest) -> MetadataResponse {
