@@ -21,7 +21,7 @@ use std::thread::available_parallelism;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use super::arriving::{Allowance, Pools};
 use crate::server::Call;
@@ -132,12 +132,18 @@ impl Account {
         self.held.load(Relaxed) >= free.saturating_mul(self.limits.times_free)
     }
 
-    async fn wait_for_credit(&self) {
-        let _turn = self.turns.acquire().await;
-        while self.credit.load(Relaxed) <= 0 {
+    fn has_credit(&self) -> bool {
+        self.credit.load(Relaxed) > 0
+    }
+
+    /// The account's other connections wait until the permit is dropped.
+    async fn wait_for_credit(&self) -> Option<SemaphorePermit<'_>> {
+        let turn = self.turns.acquire().await.ok();
+        while !self.has_credit() {
             tokio::task::yield_now().await;
             self.credit.fetch_add(self.limits.slice.as_nanos() as i64, Relaxed);
         }
+        turn
     }
 }
 
@@ -214,10 +220,11 @@ impl Share {
     }
 
     pub async fn take_turn(&self) {
-        for account in &self.accounts {
-            if account.credit.load(Relaxed) <= 0 {
-                account.wait_for_credit().await;
-            }
+        let [client, host] = &self.accounts;
+        if !client.has_credit() || !host.has_credit() {
+            // Otherwise all of a client's connections would pass on one slice, and queue at the host.
+            let _held = client.wait_for_credit().await;
+            host.wait_for_credit().await;
         }
     }
 
