@@ -155,6 +155,7 @@ def test_a_restore_deletes_nothing_and_can_be_repeated(new_cluster, tmp_path):
         cluster.write(topic, RECORDS)
     cluster.zookeeper_tool("metadata", "--export", export)
     assert stat.S_IMODE(export.stat().st_mode) == 0o600
+    wait_until_copied(broker, f"/brokers/topics/{replaced}")
     broker.stop()
     cluster.zk.create(f"/admin/delete_topics/{marked}")
     cluster.zk.create(f"/zurau/orphans/1/{marked}-0", b"stopped", makepath=True)
