@@ -134,6 +134,12 @@ def test_no_writer_of_a_topics_znode_drops_its_id(cluster):
     assert len(first) == 22 and cluster.znode(path)["version"] == 3
 
     cluster.zookeeper_tool("topics", "--alter", "--topic", topic, "--partitions", 2)
+    # The next tool may look the topic up at either broker.
+    with cluster[1].wire() as one, cluster[2].wire() as two:
+        wait_until(
+            lambda: all(len(wire.topic_metadata(topic).partitions) == 2 for wire in (one, two)),
+            "both brokers to hear of the new partition",
+        )
     cluster.tool("topics", "--alter", "--topic", topic, "--partitions", 3)
     plan = {"version": 1, "partitions": [{"topic": topic, "partition": 0, "replicas": [2]}]}
     cluster.zk.create("/admin/reassign_partitions", json.dumps(plan).encode())

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import Settings, zurau
+from harness import Settings, wait_until, zurau
 from harness.access import AUTHORIZER
 
 CAN = "zurau can replace this broker.\n"
@@ -29,6 +29,12 @@ def obstacles(broker, settings: Settings | None = None):
     assert done.returncode == 1 and CAN not in done.stdout, done
     assert "zurau cannot replace this broker" in done.stderr.splitlines()[-1]
     return [line for line in done.stdout.splitlines() if line.startswith("Obstacle: ")]
+
+
+def stop(broker):
+    """A broker that stops waits only briefly for ZooKeeper to end its session."""
+    broker.stop()
+    wait_until(lambda: not broker.cluster.registered(), f"the session of {broker} to end")
 
 
 @contextmanager
@@ -59,7 +65,7 @@ def test_nothing_changes_on_disk_or_in_zookeeper(new_cluster):
     cluster = new_cluster(1)
     cluster.create_topic()
     broker = cluster[1]
-    broker.stop()
+    stop(broker)
     (broker.log_dir / ".lock").unlink()
 
     def znodes(path):
@@ -146,7 +152,7 @@ def test_what_zookeeper_holds_can_be_an_obstacle(broker, path, value, cause):
 
 def test_a_kraft_controller_is_an_obstacle(new_cluster):
     broker = new_cluster(1)[1]
-    broker.stop()
+    stop(broker)
     claim = {"version": 2, "brokerid": 3000, "timestamp": "0", "kraftControllerEpoch": 1}
     with znode(broker.cluster, "/controller", claim):
         (obstacle,) = obstacles(broker)

@@ -3,6 +3,8 @@
 import pytest
 from zookeeper_steps import recover, strays
 
+from harness import wait_until
+
 LEVEL = "inter.broker.protocol.version"
 
 
@@ -14,7 +16,9 @@ def test_a_restore_keeps_a_topics_logs_and_if_it_can_its_id(new_cluster, tmp_pat
     def agreed_id():
         assert cluster.values(topic) == [b"a"] and not strays(broker)
         stored = cluster.znode(f"/brokers/topics/{topic}")["topic_id"]
-        assert (broker.partition_dir(topic) / "partition.metadata").read_text().endswith(stored)
+        # A replica serves before its id is on disk.
+        file = broker.partition_dir(topic) / "partition.metadata"
+        wait_until(lambda: file.exists() and file.read_text().endswith(stored), f"the id in {file}")
         return stored
 
     cluster.write(topic, [b"a"])
