@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 /// Takes the arguments of `zurau server`. Heap, collector and logging stay as Kafka ships them;
 /// only the JMX port, which would listen on every interface, is left out.
@@ -20,10 +20,6 @@ pub enum Contender {
 }
 
 impl Contender {
-    pub fn kafka() -> Option<Self> {
-        kafka_home().map(|_| Self::Kafka)
-    }
-
     /// The program that runs a broker, which may have to be written to `scratch`.
     pub fn program(self, scratch: &Path) -> Result<PathBuf> {
         match self {
@@ -34,6 +30,44 @@ impl Contender {
                 fs::set_permissions(&launcher, fs::Permissions::from_mode(0o755))?;
                 Ok(launcher)
             }
+        }
+    }
+}
+
+/// The release of Kafka that zurau is compared with. Each has its own goals.
+#[derive(Clone, Copy)]
+pub enum Peer {
+    Kafka2_4,
+    Kafka3_9,
+}
+
+impl Peer {
+    /// The one in KAFKA_HOME, if that is set.
+    pub fn find() -> Result<Option<Self>> {
+        let Some(home) = kafka_home() else { return Ok(None) };
+        let libs = home.join("libs");
+        let jars =
+            fs::read_dir(&libs).with_context(|| format!("cannot list {}", libs.display()))?;
+        for jar in jars {
+            // The broker's is named kafka_SCALA-VERSION.jar.
+            let name = jar?.file_name().to_string_lossy().into_owned();
+            match name.strip_prefix("kafka_").and_then(|rest| rest.split_once('-')) {
+                Some((_, version)) if version.starts_with("2.4.") => {
+                    return Ok(Some(Self::Kafka2_4));
+                }
+                Some((_, version)) if version.starts_with("3.9.") => {
+                    return Ok(Some(Self::Kafka3_9));
+                }
+                _ => {}
+            }
+        }
+        bail!("KAFKA_HOME must name a Kafka 2.4 or 3.9")
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kafka2_4 => "Kafka 2.4",
+            Self::Kafka3_9 => "Kafka 3.9",
         }
     }
 }

@@ -12,15 +12,17 @@ mod tls;
 mod trial;
 mod usage;
 
-use anyhow::Result;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::contender::Contender;
+use crate::contender::{Contender, Peer};
 use crate::subjects::Subject;
-use crate::trial::Trial;
+use crate::trial::{Trial, Turns};
 
-/// Measures zurau on this machine, beside the Kafka 2.4.1 that KAFKA_HOME names if it is set.
+/// Measures zurau on this machine, beside the Kafka 2.4 or 3.9 in KAFKA_HOME if that is set.
 #[derive(Parser)]
 struct Args {
     /// What to measure [default: everything]
@@ -39,12 +41,13 @@ async fn main() -> Result<()> {
     if args.quick || cfg!(debug_assertions) {
         println!("This is a quick run or a debug build: its figures say nothing about the goals.");
     }
+    let peer = Peer::find()?;
     let everything = Subject::value_variants();
     let mut failed = Vec::new();
     for &subject in if args.subjects.is_empty() { everything } else { &args.subjects } {
         println!("\n{subject:?}");
         tokio::select! {
-            outcome = compare(subject, args.quick) => if let Err(error) = outcome {
+            outcome = compare(subject, peer, args.quick) => if let Err(error) = outcome {
                 eprintln!("  failed: {error:#}");
                 failed.push(subject);
             },
@@ -56,18 +59,23 @@ async fn main() -> Result<()> {
 }
 
 /// Prints what was measured, also if a failure cut that short.
-async fn compare(subject: Subject, quick: bool) -> Result<()> {
-    let mut ours = Trial::new(Contender::Zurau, quick);
-    let kafka = Contender::kafka().filter(|_| subject.is_compared());
-    let mut theirs = kafka.map(|kafka| Trial::new(kafka, quick));
-    let both = async {
-        subject.measure(&mut ours).await?;
-        match &mut theirs {
-            Some(theirs) => subject.measure(theirs).await,
-            None => Ok(()),
-        }
-    };
-    let outcome = both.await;
-    report::print(ours.rows(), theirs.as_ref().map_or(&[], Trial::rows));
+async fn compare(subject: Subject, peer: Option<Peer>, quick: bool) -> Result<()> {
+    let (started, turns) = (Instant::now(), Turns::default());
+    let mut ours = Trial::new(Contender::Zurau, quick, turns.clone());
+    let mut theirs = Trial::new(Contender::Kafka, quick, turns);
+    let peer = peer.filter(|_| subject.is_compared());
+    let (our_outcome, their_outcome) = tokio::join!(take_part(subject, &mut ours), async {
+        let Some(peer) = peer else { return Ok(()) };
+        take_part(subject, &mut theirs).await.context(peer.name())
+    });
+    report::print(ours.rows(), peer, theirs.rows());
+    println!("  took {} s", started.elapsed().as_secs());
+    our_outcome.and(their_outcome)
+}
+
+async fn take_part(subject: Subject, trial: &mut Trial) -> Result<()> {
+    trial.pass_turn().await;
+    let outcome = Box::pin(subject.measure(trial)).await;
+    trial.end_turn();
     outcome
 }

@@ -1,8 +1,11 @@
 //! One subject's run on one contender: how much it does, and what it found.
 
-use std::time::Duration;
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::contender::Contender;
 use crate::lab::Lab;
@@ -10,15 +13,37 @@ use crate::report::{Row, Samples};
 
 const QUICK_SHARE: u64 = 20;
 
+/// A warm-up ends when this many rounds in a row have not raised the best rate by `RISE`.
+const STEADY_ROUNDS: usize = 4;
+const RISE: f64 = 1.03;
+
+/// The contenders' trials run at once, but only the one that holds this lock does anything. The
+/// lock is fair, so their rounds alternate and a drift in the machine's speed hits both alike.
+pub type Turns = Arc<Mutex<()>>;
+
 pub struct Trial {
     pub contender: Contender,
     divisor: u64,
     rows: Vec<Row>,
+    turns: Turns,
+    turn: Cell<Option<OwnedMutexGuard<()>>>,
 }
 
 impl Trial {
-    pub fn new(contender: Contender, quick: bool) -> Self {
-        Self { contender, divisor: if quick { QUICK_SHARE } else { 1 }, rows: Vec::new() }
+    pub fn new(contender: Contender, quick: bool, turns: Turns) -> Self {
+        let divisor = if quick { QUICK_SHARE } else { 1 };
+        Self { contender, divisor, rows: Vec::new(), turns, turn: Cell::new(None) }
+    }
+
+    /// Lets the other contender run until it does the same, or ends. Call it before each round,
+    /// with no load running.
+    pub async fn pass_turn(&self) {
+        self.end_turn();
+        self.turn.set(Some(self.turns.clone().lock_owned().await));
+    }
+
+    pub fn end_turn(&self) {
+        self.turn.set(None);
     }
 
     /// An amount of data, shrunk for a quick run.
@@ -37,6 +62,20 @@ impl Trial {
             Contender::Zurau => Duration::ZERO,
             Contender::Kafka => self.seconds(full_seconds),
         }
+    }
+
+    /// Repeats `round`, which returns a rate, until Kafka's has stopped rising or the time is up.
+    pub async fn warm_until_steady(
+        &self,
+        most_seconds: u64,
+        mut round: impl AsyncFnMut() -> Result<f64>,
+    ) -> Result<()> {
+        let (started, mut best, mut steady) = (Instant::now(), 0.0, 0);
+        while steady < STEADY_ROUNDS && started.elapsed() < self.warm_up(most_seconds) {
+            let rate = round().await?;
+            (best, steady) = if rate > best * RISE { (rate, 0) } else { (best, steady + 1) };
+        }
+        Ok(())
     }
 
     pub async fn lab(&self, brokers: u16, settings: &str) -> Result<Lab> {

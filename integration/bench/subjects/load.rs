@@ -66,6 +66,7 @@ impl Load {
     pub async fn rounds(&self, trial: &Trial, lab: &mut Lab, count: usize) -> Result<Rounds> {
         let mut rounds = Vec::new();
         for _ in 0..count {
+            trial.pass_turn().await;
             rounds.push(self.round(trial, lab).await?);
         }
         Ok(Rounds(rounds))
