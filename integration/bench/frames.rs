@@ -22,8 +22,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// The newest versions that a broker serves, as its clients would choose them.
 #[derive(Clone, Copy)]
 pub struct Versions {
-    produce: i16,
-    fetch: i16,
+    pub produce: i16,
+    pub fetch: i16,
 }
 
 impl Versions {
@@ -122,7 +122,7 @@ impl Script {
     }
 }
 
-fn frame<R: Request>(version: i16, client: &str, request: &R) -> Bytes {
+pub fn frame<R: Request>(version: i16, client: &str, request: &R) -> Bytes {
     let mut frame = BytesMut::new();
     protocol::encode_request(&mut frame, version, 0, &protocol::text(client), request)
         .expect("the request sets only fields that its version has");

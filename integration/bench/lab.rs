@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use tempfile::TempDir;
-use zurau_client::admin::{Admin, Layout};
+use zurau_client::admin::{Admin, IsolationLevel, Layout, OffsetSpec};
 use zurau_client::cluster::Cluster;
 use zurau_client::{Connection, ConnectionOptions};
 use zurau_tools::demo::{Child, LocalBroker, LocalCluster, Plan};
@@ -133,6 +133,14 @@ impl Lab {
             .await?;
         }
         Ok(())
+    }
+
+    /// How many records and transaction markers the partitions hold.
+    pub async fn stored(&self, partitions: &[TopicPartition]) -> Result<u64> {
+        let latest = partitions.iter().map(|each| (each.clone(), OffsetSpec::Latest)).collect();
+        let admin = Admin::new(self.client());
+        let ends = admin.list_offsets(&latest, IsolationLevel::ReadUncommitted).await?;
+        Ok(ends.into_values().flatten().flatten().map(|end| end.0.cast_unsigned()).sum())
     }
 
     /// For each partition of a new topic, a script that sends its leader the same batch.

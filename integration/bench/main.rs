@@ -42,12 +42,15 @@ async fn main() -> Result<()> {
         println!("This is a quick run or a debug build: its figures say nothing about the goals.");
     }
     let peer = Peer::find()?;
+    let turns = Turns::default();
+    let mut trials =
+        [Contender::Zurau, Contender::Kafka].map(|it| Trial::new(it, args.quick, turns.clone()));
     let everything = Subject::value_variants();
     let mut failed = Vec::new();
     for &subject in if args.subjects.is_empty() { everything } else { &args.subjects } {
         println!("\n{subject:?}");
         tokio::select! {
-            outcome = compare(subject, peer, args.quick) => if let Err(error) = outcome {
+            outcome = compare(subject, peer, &mut trials) => if let Err(error) = outcome {
                 eprintln!("  failed: {error:#}");
                 failed.push(subject);
             },
@@ -59,16 +62,17 @@ async fn main() -> Result<()> {
 }
 
 /// Prints what was measured, also if a failure cut that short.
-async fn compare(subject: Subject, peer: Option<Peer>, quick: bool) -> Result<()> {
-    let (started, turns) = (Instant::now(), Turns::default());
-    let mut ours = Trial::new(Contender::Zurau, quick, turns.clone());
-    let mut theirs = Trial::new(Contender::Kafka, quick, turns);
+async fn compare(subject: Subject, peer: Option<Peer>, trials: &mut [Trial; 2]) -> Result<()> {
+    let (started, [ours, theirs]) = (Instant::now(), trials);
+    if !subject.shares_a_broker() {
+        (ours.shared, theirs.shared) = (None, None);
+    }
     let peer = peer.filter(|_| subject.is_compared());
-    let (our_outcome, their_outcome) = tokio::join!(take_part(subject, &mut ours), async {
+    let (our_outcome, their_outcome) = tokio::join!(take_part(subject, ours), async {
         let Some(peer) = peer else { return Ok(()) };
-        take_part(subject, &mut theirs).await.context(peer.name())
+        take_part(subject, theirs).await.context(peer.name())
     });
-    report::print(ours.rows(), peer, theirs.rows());
+    report::print(&ours.take_rows(), peer, &theirs.take_rows());
     println!("  took {} s", started.elapsed().as_secs());
     our_outcome.and(their_outcome)
 }

@@ -2,11 +2,13 @@
 
 use std::io::{BufRead, BufReader, IoSlice, Read, Write};
 use std::net::TcpStream;
+use std::ops::AddAssign;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use itertools::Itertools;
+use tokio::task::spawn_blocking;
 use zurau_wire::protocol;
 
 use crate::frames::{Script, TIMEOUT};
@@ -43,12 +45,21 @@ impl Until {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Tally {
     pub requests: u64,
     pub sent: u64,
     pub received: u64,
     pub elapsed: Duration,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, more: Self) {
+        self.requests += more.requests;
+        self.sent += more.sent;
+        self.received += more.received;
+        self.elapsed += more.elapsed;
+    }
 }
 
 impl Tally {
@@ -67,20 +78,31 @@ impl Tally {
 
 /// Plays the scripts at once, and adds up what they moved.
 pub async fn play(scripts: impl IntoIterator<Item = Script>, until: Until) -> Result<Tally> {
-    let players: Vec<_> = scripts.into_iter().map(Player::connect).try_collect()?;
-    let teams = (0..THREADS).cycle().zip(players).into_group_map().into_values();
-    let started = Instant::now();
-    let threads = teams.map(|mut team| async move {
-        tokio::task::spawn_blocking(move || take_turns(&mut team, until).map(|()| team)).await?
-    });
-    let teams = try_join_all(threads).await?;
-    let sum = |count: fn(&Tally) -> u64| teams.iter().flatten().map(|it| count(&it.tally)).sum();
-    Ok(Tally {
-        requests: sum(|each| each.requests),
-        sent: sum(|each| each.sent),
-        received: sum(|each| each.received),
-        elapsed: started.elapsed(),
-    })
+    Players::connect(scripts)?.play(until).await
+}
+
+/// Connections that stay open from one play to the next, by the thread that serves them.
+pub struct Players(Vec<Vec<Player>>);
+
+impl Players {
+    pub fn connect(scripts: impl IntoIterator<Item = Script>) -> Result<Self> {
+        let players: Vec<_> = scripts.into_iter().map(Player::connect).try_collect()?;
+        Ok(Self((0..THREADS).cycle().zip(players).into_group_map().into_values().collect()))
+    }
+
+    /// Each play begins with a script's first frame.
+    pub async fn play(&mut self, until: Until) -> Result<Tally> {
+        let started = Instant::now();
+        let threads = self.0.drain(..).map(|mut team| async move {
+            spawn_blocking(move || take_turns(&mut team, until).map(|()| team)).await?
+        });
+        self.0 = try_join_all(threads).await?;
+        let mut sum = Tally { elapsed: started.elapsed(), ..Tally::default() };
+        for player in self.0.iter_mut().flatten() {
+            sum += std::mem::take(&mut player.tally);
+        }
+        Ok(sum)
+    }
 }
 
 /// Returns once every request that was sent has been answered.

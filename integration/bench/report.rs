@@ -26,6 +26,14 @@ impl Samples {
         self.push(time.as_secs_f64() * 1000.0);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn scaled(&self, by: f64) -> Self {
+        self.0.iter().map(|sample| sample * by).collect()
+    }
+
     pub fn quantile(&self, share: f64) -> f64 {
         self.ranked(((self.0.len() - 1) as f64 * share).round() as usize)
     }

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use openssl::ssl::{SslConnector, SslMethod, SslStream};
+use openssl::ssl::{SslAcceptor, SslConnector, SslFiletype, SslMethod, SslStream};
 use zurau_wire::ids::Address;
 
 use crate::lab::{Lab, run};
@@ -36,6 +37,7 @@ pub async fn add_listener(lab: &mut Lab) -> Result<(Address, Trust)> {
     writeln!(
         File::options().append(true).open(lab.cluster.brokers[0].settings_file())?,
         "listeners=PLAINTEXT://{},SSL://{address}\n\
+         listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SSL:SSL\n\
          ssl.keystore.type=PKCS12\n\
          ssl.keystore.location={}\n\
          ssl.keystore.password=secret",
@@ -50,4 +52,12 @@ pub async fn add_listener(lab: &mut Lab) -> Result<(Address, Trust)> {
     connector.set_ca_file(lab.directory().join("broker.pem"))?;
     connector.set_read_ahead(true);
     Ok((address, Trust(connector.build())))
+}
+
+/// A server's side with the certificate that [`add_listener`] left in the lab's directory.
+pub fn acceptor(directory: &Path) -> Result<SslAcceptor> {
+    let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server())?;
+    acceptor.set_private_key_file(directory.join("key.pem"), SslFiletype::PEM)?;
+    acceptor.set_certificate_chain_file(directory.join("broker.pem"))?;
+    Ok(acceptor.build())
 }

@@ -1,4 +1,4 @@
-//! One subject's run on one contender: how much it does, and what it found.
+//! One contender's part in the benchmark: when it runs, how much it does, and what it found.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -10,12 +10,16 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use crate::contender::Contender;
 use crate::lab::Lab;
 use crate::report::{Row, Samples};
+use crate::subjects::SharedBroker;
+use crate::usage;
 
 const QUICK_SHARE: u64 = 20;
 
-/// A warm-up ends when this many rounds in a row have not raised the best rate by `RISE`.
-const STEADY_ROUNDS: usize = 4;
+/// A warm-up ends when in this many rounds in a row the best rate has not grown by `RISE`, and the
+/// JVMs' compilers have used less than `COMPILING` of a core.
+const STEADY_ROUNDS: usize = 3;
 const RISE: f64 = 1.03;
+const COMPILING: f64 = 0.05;
 
 /// The contenders' trials run at once, but only the one that holds this lock does anything. The
 /// lock is fair, so their rounds alternate and a drift in the machine's speed hits both alike.
@@ -23,6 +27,8 @@ pub type Turns = Arc<Mutex<()>>;
 
 pub struct Trial {
     pub contender: Contender,
+    /// What the subject before this one left for it.
+    pub shared: Option<SharedBroker>,
     divisor: u64,
     rows: Vec<Row>,
     turns: Turns,
@@ -32,7 +38,7 @@ pub struct Trial {
 impl Trial {
     pub fn new(contender: Contender, quick: bool, turns: Turns) -> Self {
         let divisor = if quick { QUICK_SHARE } else { 1 };
-        Self { contender, divisor, rows: Vec::new(), turns, turn: Cell::new(None) }
+        Self { contender, shared: None, divisor, rows: Vec::new(), turns, turn: Cell::new(None) }
     }
 
     /// Lets the other contender run until it does the same, or ends. Call it before each round,
@@ -65,15 +71,24 @@ impl Trial {
     }
 
     /// Repeats `round`, which returns a rate, until Kafka's has stopped rising or the time is up.
+    /// The rate alone is too noisy to tell, and stays flat for seconds while the compilers work.
     pub async fn warm_until_steady(
         &self,
         most_seconds: u64,
         mut round: impl AsyncFnMut() -> Result<f64>,
     ) -> Result<()> {
-        let (started, mut best, mut steady) = (Instant::now(), 0.0, 0);
+        let (started, mut best, mut steady) = (Instant::now(), 0f64, 0);
+        let mut last = None;
         while steady < STEADY_ROUNDS && started.elapsed() < self.warm_up(most_seconds) {
+            let (began, compiled) = (Instant::now(), usage::compiling_seconds());
             let rate = round().await?;
-            (best, steady) = if rate > best * RISE { (rate, 0) } else { (best, steady + 1) };
+            let compiling = (usage::compiling_seconds() - compiled) / began.elapsed().as_secs_f64();
+            steady = if rate > best * RISE || compiling > COMPILING { 0 } else { steady + 1 };
+            (best, last) = (best.max(rate), Some(100.0 * compiling));
+        }
+        if let Some(percent) = last {
+            let seconds = started.elapsed().as_secs();
+            println!("  (warmed Kafka for {seconds} s; compiling still took {percent:.0} % core)");
         }
         Ok(())
     }
@@ -86,7 +101,7 @@ impl Trial {
         self.rows.push_mut(Row::new(what, figure.into(), unit))
     }
 
-    pub fn rows(&self) -> &[Row] {
-        &self.rows
+    pub fn take_rows(&mut self) -> Vec<Row> {
+        std::mem::take(&mut self.rows)
     }
 }

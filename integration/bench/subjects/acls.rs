@@ -9,12 +9,11 @@ use zurau_zk::{
     AclEntries, AclEntry, AclOperation, PatternType, Permission, ResourcePattern, ResourceType,
 };
 
-use super::load;
+use super::cost;
 use crate::report::Goal;
 use crate::trial::Trial;
 
 const ACLS: usize = 10_000;
-const TURNS: u64 = 100;
 /// The client is no super user. The cluster itself has no ACL, which leaves it open to the broker.
 const AUTHORIZER: &str = "\
     authorizer.class.name=kafka.security.authorizer.AclAuthorizer\n\
@@ -26,7 +25,7 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     Admin::new(guarded.client()).add_acls(&acls).await?;
     trial.show("adding 10,000 ACLs", started.elapsed().as_secs_f64(), "s");
 
-    load::show_throughput_lost(trial, &mut guarded, &mut open, TURNS, Goal::Under(5.0)).await
+    cost::show_throughput_lost(trial, &mut guarded, &mut open, Goal::Under(5.0)).await
 }
 
 /// A third each: names and prefixes close to the topics', and other users under the topics' prefix.

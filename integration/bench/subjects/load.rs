@@ -1,22 +1,26 @@
-//! Rounds of produce load, each on a topic of its own, and the figures that they give.
+//! Rounds of produce load on a broker and on the floor, and the figures that they give.
 
-use std::time::Duration;
-
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use bytes::Bytes;
 use zurau_wire::ids::{Address, TopicPartition};
 use zurau_wire::record::Compression;
 
-use super::produce::SINGLES;
+use crate::contender::Contender;
+use crate::floor::Floor;
 use crate::frames::{self, Acks, FULL_BATCH, Script};
 use crate::lab::{CLIENT, CONNECTIONS, Lab};
-use crate::replay::{self, Tally, Until};
+use crate::replay::{Players, Tally, Until};
 use crate::report::{GB, Goal, MB, Samples};
 use crate::tls::Trust;
 use crate::trial::Trial;
-use crate::{floor, usage};
+use crate::usage;
 
+/// The fewest rounds whose confidence interval leaves out the best and the worst.
+pub const MANY_ROUNDS: usize = 9;
 /// A round that has not sent its bytes by then ends all the same.
-const ROUND_SECONDS: u64 = 3;
+const ROUND_SECONDS: u64 = 1;
+/// A topic is replaced once its replicas hold this much, before the kernel writes it to the disk.
+const TOPIC_BYTES: u64 = 450 * MB;
 
 #[derive(Clone)]
 pub struct Load {
@@ -27,20 +31,9 @@ pub struct Load {
     pub connections: u64,
     pub partitions: u64,
     pub tls: Option<(Address, Trust)>,
-    /// For all connections together.
+    /// In a round, for all connections together.
     pub bytes: u64,
-    /// Whether the floor gets the same frames, just before the broker.
-    pub with_floor: bool,
 }
-
-pub struct Round {
-    pub floor: Option<Tally>,
-    pub broker: Tally,
-    pub cpu_seconds: f64,
-    pub peak_mb: f64,
-}
-
-pub struct Rounds(Vec<Round>);
 
 impl Load {
     pub const USUAL: Self = Self {
@@ -52,51 +45,29 @@ impl Load {
         partitions: CONNECTIONS,
         tls: None,
         bytes: GB,
-        with_floor: false,
     };
+    pub const SINGLES: Self =
+        Self { records_per_batch: 1, in_flight: 50, bytes: 200 * MB, tls: None, ..Self::USUAL };
 
-    pub async fn warm_up(&self, trial: &Trial, lab: &mut Lab, time: Duration) -> Result<()> {
-        let (mut left, load) = (time, Self { with_floor: false, ..self.clone() });
-        while !left.is_zero() {
-            left = left.saturating_sub(load.round(trial, lab).await?.broker.elapsed);
-        }
-        Ok(())
-    }
-
-    pub async fn rounds(&self, trial: &Trial, lab: &mut Lab, count: usize) -> Result<Rounds> {
-        let mut rounds = Vec::new();
+    /// Warms Kafka up for at most `seconds`, and then takes turns with the other contender.
+    pub async fn rounds(
+        self,
+        trial: &Trial,
+        lab: &mut Lab,
+        seconds: u64,
+        count: usize,
+    ) -> Result<Rounds> {
+        let mut run = Run::new(self, lab);
+        run.warm_up(trial, seconds).await?;
         for _ in 0..count {
             trial.pass_turn().await;
-            rounds.push(self.round(trial, lab).await?);
+            run.round(trial).await?;
         }
-        Ok(Rounds(rounds))
-    }
-
-    pub async fn round(&self, trial: &Trial, lab: &mut Lab) -> Result<Round> {
-        let partitions = lab.new_topic(self.partitions).await?;
-        let scripts = self.scripts(lab, &partitions);
-        let bytes = trial.of(self.bytes);
-        let until = Until::sent(bytes / self.connections).or_elapsed(trial.seconds(ROUND_SECONDS));
-        // Files get opened, and followers find their leaders.
-        replay::play(scripts.clone(), Until::requests(scripts[0].frames.len() as u64)).await?;
-
-        let mut floor = None;
-        if self.with_floor {
-            lab.warm_page_cache(bytes)?;
-            floor = Some(floor::play(scripts.clone(), until, lab.directory()).await?);
-        }
-        lab.warm_page_cache(bytes * lab.cluster.brokers.len() as u64)?;
-        let cpu_before = lab.cpu_seconds()?;
-        let (broker, peak_mb) =
-            usage::peak_mb_during(lab.pid()?, replay::play(scripts, until)).await?;
-        let cpu_seconds = lab.cpu_seconds()? - cpu_before;
-        lab.delete_topic(&partitions[0].topic).await?;
-        Ok(Round { floor, broker, cpu_seconds, peak_mb })
+        run.finish().await
     }
 
     /// Pairs connections with partitions in round-robin order.
-    fn scripts(&self, lab: &Lab, partitions: &[TopicPartition]) -> Vec<Script> {
-        let batch = frames::random_batch(self.records_per_batch, self.compression);
+    fn scripts(&self, lab: &Lab, partitions: &[TopicPartition], batch: &Bytes) -> Vec<Script> {
         let leaders = match &self.tls {
             Some((address, _)) => vec![address.clone()],
             None => lab.cluster.bootstrap(),
@@ -118,51 +89,183 @@ impl Load {
     }
 }
 
-/// Writes to two brokers in turns, and shows by how much the `measured` one is slower. The
-/// machine's speed drifts by more than the cost that is sought, so turns are many and short.
-pub async fn show_throughput_lost(
-    trial: &mut Trial,
-    measured: &mut Lab,
-    plain: &mut Lab,
-    turns: u64,
-    goal: Goal,
-) -> Result<()> {
-    let batches = Load { bytes: 200 * MB, ..Load::USUAL };
-    let singles = Load { bytes: 30 * MB, ..SINGLES };
-    for (what, load) in [("16 KB batches", batches), ("single records", singles)] {
-        let rate = async |lab: &mut Lab| {
-            anyhow::Ok(load.round(trial, lab).await?.broker.sent_mb_per_second())
-        };
-        let mut loss = Samples::default();
-        for turn in 0..trial.of(turns) {
-            let (with, without);
-            if turn % 2 == 0 {
-                (with, without) = (rate(measured).await?, rate(plain).await?);
-            } else {
-                (without, with) = (rate(plain).await?, rate(measured).await?);
-            }
-            loss.push(100.0 * (1.0 - with / without));
-        }
-        trial.show(&format!("throughput lost, {what}"), loss, "%").goal(goal);
+/// A new topic, and a load's connections to its leaders.
+pub struct Target {
+    load: Load,
+    partitions: Vec<TopicPartition>,
+    batch: Bytes,
+    scripts: Vec<Script>,
+    players: Players,
+    written: Tally,
+}
+
+impl Target {
+    pub async fn new(load: &Load, lab: &mut Lab) -> Result<Self> {
+        let partitions = lab.new_topic(load.partitions).await?;
+        let batch = frames::random_batch(load.records_per_batch, load.compression);
+        let scripts = load.scripts(lab, &partitions, &batch);
+        let (players, written) = connect(&scripts).await?;
+        Ok(Self { load: load.clone(), partitions, batch, scripts, players, written })
     }
-    Ok(())
+
+    pub async fn play(&mut self, until: Until) -> Result<Tally> {
+        self.players.play(until).await.inspect(|&tally| self.written += tally)
+    }
+
+    /// Fails unless the topic held every record that was sent.
+    pub async fn delete(self, lab: &Lab) -> Result<()> {
+        let sent = self.written.requests * self.load.records_per_batch;
+        let stored = lab.stored(&self.partitions).await?;
+        ensure!(stored == sent, "the brokers stored {stored} of {sent} records");
+        lab.delete_topic(&self.partitions[0].topic).await
+    }
+
+    pub fn floor(&self, lab: &Lab) -> Result<Floor> {
+        let (batch, replicas) = (&self.batch[..], lab.cluster.brokers.len());
+        Floor::appending(&self.scripts, (batch, self.load.compression), replicas, lab.directory())
+    }
+
+    pub fn first_script(&self) -> Script {
+        self.scripts[0].clone()
+    }
+}
+
+/// Sends every frame once, untimed, so that files are open and followers have found their leaders.
+async fn connect(scripts: &[Script]) -> Result<(Players, Tally)> {
+    let mut players = Players::connect(scripts.to_vec())?;
+    let tally = players.play(Until::requests(scripts[0].frames.len() as u64)).await?;
+    Ok((players, tally))
+}
+
+/// A load's rounds on one cluster. With zurau, the floor gets the same frames in each round.
+pub struct Run<'a> {
+    load: Load,
+    lab: &'a mut Lab,
+    target: Option<Target>,
+    rounds: Rounds,
+}
+
+#[derive(Default)]
+pub struct Rounds {
+    pub broker: Figures,
+    /// Empty for Kafka.
+    pub floor: Figures,
+    /// The first broker's anonymous memory.
+    pub peak_mb: f64,
+}
+
+#[derive(Default)]
+pub struct Figures {
+    pub mb_per_second: Samples,
+    pub requests_per_second: Samples,
+    pub cpu_per_gb: Samples,
+    pub cpu_per_request: Samples,
+}
+
+impl Figures {
+    fn push(&mut self, tally: Tally, cpu_seconds: f64) {
+        self.mb_per_second.push(tally.sent_mb_per_second());
+        self.requests_per_second.push(tally.per_second(tally.requests));
+        self.cpu_per_gb.push(cpu_seconds * GB as f64 / tally.sent as f64);
+        self.cpu_per_request.push(cpu_seconds / tally.requests as f64);
+    }
+}
+
+impl<'a> Run<'a> {
+    pub fn new(load: Load, lab: &'a mut Lab) -> Self {
+        Self { load, lab, target: None, rounds: Rounds::default() }
+    }
+
+    pub async fn warm_up(&mut self, trial: &Trial, most_seconds: u64) -> Result<()> {
+        let round = async || {
+            let mut target = self.target().await?;
+            let tally = target.play(self.until(trial)).await?;
+            self.keep_or_delete(target).await.map(|()| tally.sent_mb_per_second())
+        };
+        trial.warm_until_steady(most_seconds, round).await
+    }
+
+    pub async fn round(&mut self, trial: &Trial) -> Result<()> {
+        let mut target = self.target().await?;
+        self.warm_page_cache(trial)?;
+        let (pid, cpu_before) = (self.lab.pid()?, self.lab.cpu_seconds()?);
+        let (tally, peak_mb) = usage::peak_mb_during(pid, target.play(self.until(trial))).await?;
+        self.rounds.broker.push(tally, self.lab.cpu_seconds()? - cpu_before);
+        self.rounds.peak_mb = self.rounds.peak_mb.max(peak_mb);
+
+        let is_ours = trial.contender == Contender::Zurau;
+        let floor = is_ours.then(|| target.floor(self.lab)).transpose()?;
+        self.keep_or_delete(target).await?;
+        let Some(floor) = floor else { return Ok(()) };
+        let (mut players, untimed) = connect(&floor.scripts).await?;
+        self.warm_page_cache(trial)?;
+        let tally = players.play(self.until(trial)).await?;
+        drop(players);
+        let timed_share = tally.sent as f64 / (tally.sent + untimed.sent) as f64;
+        self.rounds.floor.push(tally, floor.finish()? * timed_share);
+        Ok(())
+    }
+
+    pub async fn finish(self) -> Result<Rounds> {
+        if let Some(target) = self.target {
+            target.delete(self.lab).await?;
+        }
+        Ok(self.rounds)
+    }
+
+    async fn target(&mut self) -> Result<Target> {
+        match self.target.take() {
+            Some(target) => Ok(target),
+            None => Target::new(&self.load, self.lab).await,
+        }
+    }
+
+    async fn keep_or_delete(&mut self, target: Target) -> Result<()> {
+        if target.written.sent * self.replicas() >= TOPIC_BYTES {
+            return target.delete(self.lab).await;
+        }
+        self.target = Some(target);
+        Ok(())
+    }
+
+    fn until(&self, trial: &Trial) -> Until {
+        let each = trial.of(self.load.bytes) / self.load.connections;
+        Until::sent(each).or_elapsed(trial.seconds(ROUND_SECONDS))
+    }
+
+    fn warm_page_cache(&self, trial: &Trial) -> Result<()> {
+        self.lab.warm_page_cache(trial.of(self.load.bytes) * self.replicas())
+    }
+
+    fn replicas(&self) -> u64 {
+        self.lab.cluster.brokers.len() as u64
+    }
 }
 
 impl Rounds {
-    pub fn each(&self, figure: impl Fn(&Round) -> f64) -> Samples {
-        self.0.iter().map(figure).collect()
+    /// The floor's rate and CPU, and the share of that rate which the broker reaches.
+    pub fn show_floor(self, trial: &mut Trial, goal: Option<Goal>) {
+        show_floor(trial, &self.broker.mb_per_second, self.floor.mb_per_second, "MB/s", goal);
+        if !self.floor.cpu_per_gb.is_empty() {
+            trial.show("  the floor's CPU", self.floor.cpu_per_gb, "s/GB");
+        }
     }
+}
 
-    pub fn mb_per_second(&self) -> Samples {
-        self.each(|round| round.broker.sent_mb_per_second())
+/// The floor's rate, if it was measured, and the broker's share of it round by round.
+pub fn show_floor(
+    trial: &mut Trial,
+    broker: &Samples,
+    floor: Samples,
+    unit: &'static str,
+    goal: Option<Goal>,
+) {
+    if floor.is_empty() {
+        return;
     }
-
-    pub fn cpu_per_gb(&self) -> Samples {
-        self.each(|round| round.cpu_seconds * GB as f64 / round.broker.sent as f64)
+    let share = trial.show("  share of the floor", broker.over(&floor).scaled(100.0), "%");
+    if let Some(goal) = goal {
+        share.goal(goal);
     }
-
-    /// A figure of the floor's and the broker's tally, for each round that has both.
-    pub fn beside_floor(&self, figure: impl Fn(&Tally, &Tally) -> f64) -> Samples {
-        self.0.iter().filter_map(|it| Some(figure(it.floor.as_ref()?, &it.broker))).collect()
-    }
+    trial.show("  the floor", floor, unit);
 }

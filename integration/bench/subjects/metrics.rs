@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use zurau_wire::ids::Address;
 use zurau_wire::record::Compression;
 
-use super::load;
+use super::cost;
 use crate::frames::{self, Acks, Script};
 use crate::lab::Lab;
 use crate::replay::{self, Until};
@@ -18,10 +18,9 @@ use crate::serving;
 use crate::trial::Trial;
 
 const LISTENER: &str = "zurau.http.listener=127.0.0.1:0\n";
-const TURNS: u64 = 200;
 const TOPICS: u64 = 1000;
 const PARTITIONS: u64 = 30;
-const SCRAPES: usize = 21;
+const SCRAPES: usize = 15;
 /// Fifteen times as often as the shipped settings of Prometheus.
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -39,7 +38,7 @@ async fn measure_throughput(trial: &mut Trial) -> Result<()> {
             tokio::time::sleep(SCRAPE_INTERVAL).await;
         }
     });
-    load::show_throughput_lost(trial, &mut with, &mut without, TURNS, Goal::Under(2.0)).await?;
+    cost::show_throughput_lost(trial, &mut with, &mut without, Goal::Under(2.0)).await?;
     ensure!(scraper.try_join_next().is_none(), "a scrape failed");
     Ok(())
 }

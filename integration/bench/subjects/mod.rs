@@ -1,9 +1,10 @@
-//! What is measured: a file per subject, each with a cluster of its own.
+//! What is measured: a file per subject.
 
 mod acls;
 mod classroom;
 mod clients;
 mod compaction;
+mod cost;
 mod failover;
 mod fetch;
 mod groups;
@@ -15,11 +16,13 @@ mod quotas;
 mod rebalance;
 mod recovery;
 mod replication;
+mod shared;
 mod startup;
 mod tail;
 mod tools;
 mod variants;
 
+pub use self::shared::SharedBroker;
 use crate::trial::Trial;
 
 /// How often a measurement is repeated for its median.
@@ -30,9 +33,9 @@ pub enum Subject {
     Startup,
     Produce,
     Fetch,
-    Replication,
-    Variants,
     Clients,
+    Variants,
+    Replication,
     Tail,
     Partitions,
     Growth,
@@ -51,6 +54,11 @@ pub enum Subject {
 }
 
 impl Subject {
+    /// Whether it uses the [`SharedBroker`]. Every other subject has a cluster of its own.
+    pub fn shares_a_broker(self) -> bool {
+        matches!(self, Self::Produce | Self::Fetch | Self::Clients | Self::Variants)
+    }
+
     /// Whether Kafka is measured too.
     pub fn is_compared(self) -> bool {
         use Subject::*;

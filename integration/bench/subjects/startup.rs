@@ -17,6 +17,7 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     let partitions = lab.new_topic(CONNECTIONS).await?;
     let mut starts = Samples::default();
     for _ in 0..ROUNDS {
+        trial.pass_turn().await;
         lab.process().stop().await;
         starts.push_millis(lab.time_start(&partitions).await?);
     }
