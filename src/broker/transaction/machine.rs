@@ -7,6 +7,7 @@
 //! - An id has at most one write in flight, and its state changes only when that is committed.
 //! - No marker is sent before PrepareCommit or PrepareAbort is committed.
 //! - Every prepared transaction has one [`Completion`], which retries until it is complete.
+//! - A request that waits for a completion is judged when that ends, as if it had arrived then.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -31,6 +32,9 @@ const MAX_PAUSE: Duration = Duration::from_millis(500);
 /// Markers fail whenever a leader moves, so only this many failures, about ten seconds' worth, are
 /// logged as a warning.
 const FAILURES_TO_WARN: u32 = 25;
+/// How long a producer's next transaction waits for its last one to complete. Its connection serves
+/// nothing else meanwhile.
+pub(super) const MAX_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub struct TransactionSettings {
@@ -58,6 +62,8 @@ pub struct TransactionCoordinator {
     /// waits in `retries`, so the transaction completes exactly once.
     completions: BTreeMap<TransactionalId, Completion>,
     retries: Deadlines<TransactionalId>,
+    /// Has an entry for each completion with a [`WaitingAdd`].
+    waits: Deadlines<TransactionalId>,
     next_timeout_check: Instant,
     next_expiration_check: Instant,
     outbox: Outbox<Self, AfterWrite>,
@@ -70,6 +76,16 @@ struct Completion {
     is_committed: bool,
     unmarked: BTreeSet<TopicPartition>,
     failures: u32,
+    waiting: Option<WaitingAdd>,
+}
+
+/// The AddPartitionsToTxn that begins the producer's next transaction. It usually arrives before the
+/// markers are written, and CONCURRENT_TRANSACTIONS would make its client pause for 20 ms or more.
+struct WaitingAdd {
+    producer: Producer,
+    partitions: BTreeSet<TopicPartition>,
+    connected_at: Instant,
+    reply: Reply<()>,
 }
 
 /// One attempt to write a transaction's marker into these partitions. Its results are expected in
@@ -134,7 +150,20 @@ impl TransactionCoordinator {
         now: Now,
         reply: Reply<()>,
     ) {
+        if self.completions.contains_key(id) && self.transactions[id].stored.producer() == producer
+        {
+            self.refuse_waiting(id);
+            let completion = self.completions.get_mut(id).expect("it was just found");
+            completion.waiting = Some(WaitingAdd { producer, partitions, connected_at, reply });
+            return self.waits.set(id, now.instant + MAX_WAIT);
+        }
         self.change(id, connected_at, reply, |it| it.add(producer, partitions, now.timestamp));
+    }
+
+    fn refuse_waiting(&mut self, id: &TransactionalId) {
+        if let Some(add) = self.completions.get_mut(id).and_then(|it| it.waiting.take()) {
+            add.reply.send(Err(ErrorCode::ConcurrentTransactions));
+        }
     }
 
     /// Tells a leader whether the partitions are in the producer's open transaction.
@@ -265,7 +294,7 @@ impl TransactionCoordinator {
     }
 
     fn apply(&mut self, StateRecord { id, value }: &StateRecord, now: Now) {
-        self.completions.remove(id);
+        let waiting = self.completions.remove(id).and_then(|it| it.waiting);
         let Some(stored) = value else { return drop(self.transactions.remove(id)) };
         // An Empty record starts a new producer, whose connections owe nothing to the last one's.
         let earlier = self.transactions.get(id).filter(|_| stored.state != State::Empty);
@@ -277,6 +306,10 @@ impl TransactionCoordinator {
             self.outbox.decide(Decision::ProducerStarted { id: id.clone(), producer_id, epoch });
         }
         self.begin_completion(id, true, now);
+        if let Some(WaitingAdd { producer, partitions, connected_at, reply }) = waiting {
+            self.waits.cancel(id);
+            self.add_partitions(id, producer, partitions, connected_at, now, reply);
+        }
     }
 
     /// Does nothing unless the transaction is in a Prepare state.
@@ -284,8 +317,9 @@ impl TransactionCoordinator {
         let stored = &self.transactions[id].stored;
         if let Some(outcome) = stored.prepared() {
             let unmarked = stored.partitions.clone();
-            self.completions
-                .insert(id.clone(), Completion { outcome, is_committed, unmarked, failures: 0 });
+            let completion =
+                Completion { outcome, is_committed, unmarked, failures: 0, waiting: None };
+            self.completions.insert(id.clone(), completion);
             self.advance(id, now);
         }
     }
@@ -377,6 +411,7 @@ impl Coordinator for TransactionCoordinator {
             transactions: transactions.collect(),
             completions: BTreeMap::new(),
             retries: Deadlines::default(),
+            waits: Deadlines::default(),
             next_timeout_check: now.instant + settings.timeout_check_interval,
             next_expiration_check: now.instant + settings.expiration_check_interval,
             outbox: Outbox::default(),
@@ -423,12 +458,15 @@ impl Coordinator for TransactionCoordinator {
 
     fn deadline(&self) -> Instant {
         let check = self.next_timeout_check.min(self.next_expiration_check);
-        self.retries.earliest().map_or(check, |retry| retry.min(check))
+        self.retries.earliest().into_iter().chain(self.waits.earliest()).fold(check, Instant::min)
     }
 
     fn tick(&mut self, now: Now) {
         while let Some(id) = self.retries.pop_due(now.instant) {
             self.advance(&id, now);
+        }
+        while let Some(id) = self.waits.pop_due(now.instant) {
+            self.refuse_waiting(&id);
         }
         if self.next_timeout_check <= now.instant {
             self.next_timeout_check = now.instant + self.settings.timeout_check_interval;

@@ -8,6 +8,7 @@ use zurau_wire::ids::{ProducerEpoch, ProducerId, TopicName, TopicPartition};
 use zurau_wire::protocol::ErrorCode::{self, *};
 use zurau_wire::record::Outcome::{self, Abort, Commit};
 
+use super::machine::MAX_WAIT;
 use super::*;
 use crate::coordinator::harness::{Answer, Harness};
 use crate::coordinator::{Entry, Producer};
@@ -124,13 +125,46 @@ fn end_txn_is_answered_in_each_state_as_kafka_does() {
         story.add(producer(0), &[0]).get().unwrap();
         story.end(producer(0), outcome).get().unwrap();
         assert_eq!(answers(&mut story), [Err(ConcurrentTransactions); 2]);
-        assert_eq!(story.add(producer(0), &[0]).get(), Err(ConcurrentTransactions));
+        let next = story.add(producer(0), &[0]);
+        story.wait(MAX_WAIT);
+        assert_eq!(next.get(), Err(ConcurrentTransactions));
         assert_eq!(story.init().get(), Err(ConcurrentTransactions));
 
         story.answer_markers(&[Ok(())]);
         story.fail_over();
         assert_eq!(answers(&mut story), afterwards);
     }
+}
+
+#[test]
+fn the_next_transaction_waits_for_the_last_one_to_complete() {
+    let mut story = Story::ongoing();
+    story.end(producer(0), Commit).get().unwrap();
+    let (given_up, repeated) = (story.add(producer(0), &[2]), story.add(producer(0), &[3]));
+    assert_eq!((given_up.get(), repeated.poll()), (Err(ConcurrentTransactions), None));
+    assert_eq!(story.add(producer(1), &[4]).get(), Err(InvalidProducerEpoch));
+
+    story.answer_markers(&[Ok(()), Ok(())]);
+
+    assert_eq!(repeated.get(), Ok(()));
+    let tail = [(State::PrepareCommit, 0), (State::CompleteCommit, 0), (State::Ongoing, 0)];
+    assert_eq!(story.history()[2..], tail);
+    let open = story.call(|it, _| it.describe(&id())).unwrap();
+    assert_eq!(open.partitions, [partition(3)].into());
+}
+
+#[test]
+fn a_request_from_an_older_connection_begins_nothing_by_waiting() {
+    let mut story = Story::ongoing();
+    let (old, partitions) = (story.now.instant, [partition(0)].into());
+    story.wait(SECOND);
+    story.end(producer(0), Commit).get().unwrap();
+    let begin = story
+        .ask(|it, now, reply| it.add_partitions(&id(), producer(0), partitions, old, now, reply));
+
+    story.answer_markers(&[Ok(()), Ok(())]);
+
+    assert_eq!((begin.get(), story.latest()), (Err(SUPERSEDED), (State::CompleteCommit, 0)));
 }
 
 #[test]
