@@ -12,6 +12,7 @@ use super::{GroupCommits, GroupCoordinator, GroupSettings, Listing};
 use crate::coordinator::{CoordinatorHandle, CoordinatorManager, Producer, Setup};
 use crate::replication::{Acks, MetadataCache, ReplicaManager};
 
+#[derive(Clone)]
 pub struct Groups {
     manager: Arc<CoordinatorManager<GroupCoordinator>>,
     settings: GroupSettings,

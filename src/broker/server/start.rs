@@ -204,6 +204,7 @@ impl LocalResources {
             &settings,
             replicas.clone(),
             metadata.clone(),
+            groups.clone(),
             zookeeper.clone(),
             peers.as_broker.clone(),
         );

@@ -1,7 +1,8 @@
-//! Sends transaction markers to the partitions' leaders.
+//! Sends transaction markers to the partitions' leaders, and writes those that are for this broker.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use itertools::Itertools;
@@ -9,34 +10,92 @@ use kafka_protocol::messages::write_txn_markers_request::{
     WritableTxnMarker, WritableTxnMarkerTopic,
 };
 use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
+use tokio::time::timeout;
 use zurau_client::{ClientError, Connection};
+use zurau_wire::clock;
 use zurau_wire::ids::{BrokerId, CoordinatorEpoch, ProducerId, TopicName, TopicPartition};
 use zurau_wire::protocol::{ErrorCode, Wire, by_topic, outcome};
-use zurau_wire::record::Outcome;
+use zurau_wire::record::{Marker, Outcome};
 
 use super::Markers;
 use super::channel::{Batched, Channels, Transport};
-use crate::replication::{ClusterView, MetadataCache};
+use crate::coordinator::{Producer, append};
+use crate::group::Groups;
+use crate::replication::{Acks, ClusterView, MetadataCache, ReplicaManager};
 
 /// The end of the client id under which a broker sends markers. A Java broker uses the same.
 pub(super) const MARKER_SENDER: &str = "-txn-marker-sender";
 
 pub type Results = Vec<(TopicPartition, Result<(), ErrorCode>)>;
 
+/// How long markers wait for a new leader to take writes. One that is still held after this is
+/// refused, and its coordinator sends it again.
+const MAX_HOLD: Duration = Duration::from_secs(2);
+
+/// Writes markers into the partitions that this broker leads.
+pub struct MarkerWriter {
+    pub(super) me: BrokerId,
+    pub(super) replicas: Arc<ReplicaManager>,
+    pub(super) groups: Groups,
+    pub(super) timeout: Duration,
+}
+
+impl MarkerWriter {
+    pub async fn wait_for_new_leaders(&self, partitions: &[TopicPartition]) {
+        let released = async {
+            for id in partitions {
+                if let Ok(partition) = self.replicas.get(id) {
+                    partition.writes_released().await;
+                }
+            }
+        };
+        _ = timeout(MAX_HOLD, released).await;
+    }
+
+    pub async fn write(
+        &self,
+        id: &TopicPartition,
+        producer: Producer,
+        marker: Marker,
+    ) -> Result<(), ErrorCode> {
+        if id.topic.as_str() == TopicName::CONSUMER_OFFSETS {
+            // The group coordinator would queue the marker, but only one in the log stops late
+            // offsets.
+            if self.replicas.get(id).is_ok_and(|it| it.holds_writes()) {
+                return Err(ErrorCode::NotLeaderOrFollower);
+            }
+            return self.groups.end_transaction(id.partition, producer, marker).await;
+        }
+        let batch = marker.batch(producer.id, producer.epoch, clock::now_ms());
+        append(&self.replicas, id, batch, Acks::All, None, self.timeout).await
+    }
+
+    async fn write_all(&self, ids: Vec<TopicPartition>, by: Producer, marker: Marker) -> Results {
+        self.wait_for_new_leaders(&ids).await;
+        let results = join_all(ids.iter().map(|id| self.write(id, by, marker))).await;
+        ids.into_iter().zip(results).collect()
+    }
+}
+
 pub(super) struct MarkerSender {
     metadata: Arc<MetadataCache>,
     channels: Channels<WritableTxnMarker>,
+    writer: Arc<MarkerWriter>,
 }
 
 impl MarkerSender {
-    pub fn new(transport: Transport) -> Self {
-        Self { metadata: transport.metadata.clone(), channels: Channels::new(transport) }
+    pub fn new(transport: Transport, writer: Arc<MarkerWriter>) -> Self {
+        Self { metadata: transport.metadata.clone(), channels: Channels::new(transport), writer }
     }
 
     /// Tries each partition once.
     pub async fn send(&self, markers: &Markers, epoch: CoordinatorEpoch) -> Results {
         let (mut results, by_leader) = find_leaders(&self.metadata.view(), &markers.partitions);
         let deliveries = by_leader.into_iter().map(|(leader, partitions)| async move {
+            if leader == self.writer.me {
+                let marker = Marker { outcome: markers.outcome, coordinator_epoch: epoch };
+                return self.writer.write_all(partitions, markers.producer, marker).await;
+            }
             let answer = self.channels.send(leader, marker(markers, epoch, &partitions)).await;
             let unreachable = |partition| (partition, Err(ErrorCode::BrokerNotAvailable));
             answer.unwrap_or_else(|| partitions.into_iter().map(unreachable).collect())

@@ -17,7 +17,7 @@ use zurau_wire::security::Dialer;
 use zurau_zk::Zookeeper;
 
 use super::channel::{Channels, Transport};
-use super::markers::{MARKER_SENDER, MarkerSender};
+use super::markers::{MARKER_SENDER, MarkerSender, MarkerWriter};
 use super::producer_ids::ProducerIds;
 use super::{
     InitRequest, Markers, State, TransactionCoordinator, TransactionRecord, TransactionSettings,
@@ -27,6 +27,7 @@ use crate::controller::ControllerClient;
 use crate::coordinator::{
     CoordinatorHandle, CoordinatorManager, Job, Producer, Setup, coordinator_partition,
 };
+use crate::group::Groups;
 use crate::replication::{Acks, MetadataCache, ReplicaManager};
 
 /// How long a write, and so its connection, waits to be verified before its producer must retry.
@@ -37,6 +38,7 @@ const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Transactions {
     me: BrokerId,
     metadata: Arc<MetadataCache>,
+    pub markers: Arc<MarkerWriter>,
     verifiers: Channels<Verification>,
     /// When each broker made the newest connection on which it has sent markers to this one.
     marker_connections: Mutex<HashMap<BrokerId, Instant>>,
@@ -51,6 +53,7 @@ impl Transactions {
         live: &Arc<LiveSettings>,
         replicas: Arc<ReplicaManager>,
         metadata: Arc<MetadataCache>,
+        groups: Groups,
         zookeeper: Zookeeper,
         dialer: Dialer,
     ) -> Self {
@@ -65,7 +68,8 @@ impl Transactions {
                 .secured(dialer.clone())
                 .between_brokers(InterBrokerVersion::of(settings)),
         };
-        let sender = Arc::new(MarkerSender::new(transport(MARKER_SENDER)));
+        let writer = Arc::new(MarkerWriter { me, replicas: replicas.clone(), groups, timeout });
+        let sender = Arc::new(MarkerSender::new(transport(MARKER_SENDER), writer.clone()));
         let setup = Setup {
             replicas,
             settings: TransactionSettings::new(settings),
@@ -77,6 +81,7 @@ impl Transactions {
             write_timeout: timeout,
         };
         Self {
+            markers: writer,
             verifiers: Channels::new(transport("-txn-verifier")),
             marker_connections: Mutex::default(),
             manager: CoordinatorManager::start(

@@ -20,17 +20,13 @@ use kafka_protocol::messages::{
     AddPartitionsToTxnResponse, EndTxnRequest, EndTxnResponse, InitProducerIdRequest,
     InitProducerIdResponse, WriteTxnMarkersRequest, WriteTxnMarkersResponse,
 };
-use tokio::time::timeout;
-use zurau_wire::clock;
 use zurau_wire::config::keys;
 use zurau_wire::ids::{CoordinatorEpoch, ProducerEpoch, ProducerId, TopicName, TopicPartition};
 use zurau_wire::protocol::{ErrorCode, TRANSACTION_ABORTABLE, VERIFY_ONLY_VERSION, Wire, code};
 use zurau_wire::record::{Marker, Outcome};
 use zurau_wire::security::acl::{Operation, Resource};
 
-use super::produce::MAX_HOLD;
-use crate::coordinator::{Producer, append, coordinator_partition, partition_for};
-use crate::replication::Acks;
+use crate::coordinator::{Producer, coordinator_partition, partition_for};
 use crate::server::close::CloseReason;
 use crate::server::routes::{Route, route};
 use crate::server::{Broker, Call};
@@ -279,7 +275,9 @@ async fn write_txn_markers(
     let right = if only_aborts && !is_broker { Operation::Alter } else { Operation::ClusterAction };
     let allowed = broker.authorize(call, right, Resource::Cluster);
     if allowed.is_ok() {
-        _ = timeout(MAX_HOLD, wait_for_new_leaders(broker, &request)).await;
+        let topics = request.markers.iter().flat_map(|marker| &marker.topics);
+        let partitions = Vec::from_iter(topics.flat_map(|topic| existing_of(broker, topic)));
+        broker.transactions.markers.wait_for_new_leaders(&partitions).await;
     }
     if is_broker && broker.transactions.is_superseded_sender(&call.client_id, call.connected_at) {
         return Err(CloseReason::Superseded("WriteTxnMarkers"));
@@ -293,29 +291,28 @@ async fn write_txn_markers(
     Ok(WriteTxnMarkersResponse::default().with_markers(join_all(markers).await))
 }
 
-/// A marker that is still held after this is refused, and its coordinator sends it again.
-async fn wait_for_new_leaders(broker: &Broker, request: &WriteTxnMarkersRequest) {
-    for topic in request.markers.iter().flat_map(|marker| &marker.topics) {
-        for &index in &topic.partition_indexes {
-            if let Ok(partition) = broker.replicas.partition(&topic.name, index) {
-                partition.writes_released().await;
-            }
-        }
-    }
+fn existing_of(broker: &Broker, topic: &WritableTxnMarkerTopic) -> BTreeSet<TopicPartition> {
+    let indexes = topic.partition_indexes.iter();
+    indexes.filter_map(|&index| existing(broker, &topic.name, index)).collect()
 }
 
 async fn mark_topic(
     broker: &Broker,
     allowed: Result<(), ErrorCode>,
-    marker: &WritableTxnMarker,
+    asked: &WritableTxnMarker,
     topic: &WritableTxnMarkerTopic,
 ) -> WritableTxnMarkerTopicResult {
-    let indexes = BTreeSet::from_iter(&topic.partition_indexes);
-    let known = indexes.iter().filter_map(|&&index| existing(broker, &topic.name, index));
-    let known = known.filter(|_| allowed.is_ok());
-    let written = known.map(|id| async { (id.partition, mark(broker, marker, id).await) });
+    let producer = producer(asked.producer_id, asked.producer_epoch);
+    let marker = Marker {
+        outcome: outcome(asked.transaction_result),
+        coordinator_epoch: CoordinatorEpoch(asked.coordinator_epoch),
+    };
+    let known = existing_of(broker, topic).into_iter().filter(|_| allowed.is_ok());
+    let written = known.map(|id| async move {
+        (id.partition, broker.transactions.markers.write(&id, producer, marker).await)
+    });
     let written = BTreeMap::from_iter(join_all(written).await);
-    let partitions = indexes.into_iter().map(|index| {
+    let partitions = BTreeSet::from_iter(&topic.partition_indexes).into_iter().map(|index| {
         let result = written.get(index).unwrap_or(&Err(ErrorCode::UnknownTopicOrPartition));
         WritableTxnMarkerPartitionResult::default()
             .with_partition_index(*index)
@@ -324,28 +321,6 @@ async fn mark_topic(
     WritableTxnMarkerTopicResult::default()
         .with_name(topic.name.clone())
         .with_partitions(partitions.collect())
-}
-
-async fn mark(
-    broker: &Broker,
-    request: &WritableTxnMarker,
-    id: TopicPartition,
-) -> Result<(), ErrorCode> {
-    let producer = producer(request.producer_id, request.producer_epoch);
-    let marker = Marker {
-        outcome: outcome(request.transaction_result),
-        coordinator_epoch: CoordinatorEpoch(request.coordinator_epoch),
-    };
-    if id.topic.as_str() == TopicName::CONSUMER_OFFSETS {
-        // The group coordinator would queue the marker, but only one in the log stops late offsets.
-        if broker.replicas.get(&id).is_ok_and(|it| it.holds_writes()) {
-            return Err(ErrorCode::NotLeaderOrFollower);
-        }
-        return broker.groups.end_transaction(id.partition, producer, marker).await;
-    }
-    let batch = marker.batch(producer.id, producer.epoch, clock::now_ms());
-    let timeout = broker.settings.current().millis(keys::REQUEST_TIMEOUT_MS);
-    append(&broker.replicas, &id, batch, Acks::All, None, timeout).await
 }
 
 fn outcome(committed: bool) -> Outcome {
