@@ -1,6 +1,7 @@
 //! The task that runs one coordinator: it feeds it requests and time, and carries out its effects.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::{Duration, Instant};
@@ -79,6 +80,7 @@ pub(super) async fn drive<C: Coordinator>(
     // The entries that wait until a new leader takes writes. Those whose deadline has passed are
     // still written, as is any entry whose replication times out.
     let (mut held, mut timed_out) = (VecDeque::new(), Vec::<Arc<_>>::new());
+    let mut timer = pin!(sleep_until(coordinator.deadline().into()));
     loop {
         for effect in coordinator.take_effects() {
             match effect {
@@ -98,6 +100,11 @@ pub(super) async fn drive<C: Coordinator>(
             }
         }
         zurau_wire::trace::set_cause(None);
+        // Most events only move the deadline later. A tick that comes early does nothing.
+        let due = coordinator.deadline().into();
+        if due < timer.deadline() || timer.is_elapsed() {
+            timer.as_mut().reset(due);
+        }
         let deadline = held.front().map(|it| sleep_until(it.0.into()));
         tokio::select! {
             () = partition.writes_released(), if held.len() + timed_out.len() > 0 => {}
@@ -111,7 +118,7 @@ pub(super) async fn drive<C: Coordinator>(
             },
             Some(result) = writes.next() => coordinator.written(result, now()),
             Some(report) = tasks.next() => report(&mut coordinator, now()),
-            () = sleep_until(coordinator.deadline().into()) => coordinator.tick(now()),
+            () = &mut timer => coordinator.tick(now()),
         }
     }
 }

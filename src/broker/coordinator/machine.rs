@@ -36,6 +36,7 @@ pub trait Coordinator: Sized + Send + 'static {
     /// When [`Self::tick`] is next due.
     fn deadline(&self) -> Instant;
 
+    /// Does what is due, if anything.
     fn tick(&mut self, now: Now);
 
     /// What the calls so far have asked for, to be carried out in this order.
