@@ -106,6 +106,30 @@ def test_a_broker_restarted_within_its_old_session_waits_for_it_to_end(broker):
     assert broker.cluster.zk.exists("/brokers/ids/1").ephemeralOwner != old_session
 
 
+def test_a_broker_that_loses_its_session_while_it_starts_tries_again(broker):
+    cluster = broker.cluster
+    with Relay(cluster.zookeeper.port) as relay:
+        broker.settings |= SHORT_SESSION | {
+            "zookeeper.connect": relay.address + cluster.chroot,
+            "zookeeper.connection.timeout.ms": 60000,
+        }
+
+        def cut_at_the_registration(piece):
+            if b"listener_security_protocol_map" in piece:
+                relay.edit = lambda piece: piece
+                relay.cut()
+            return piece
+
+        relay.edit = cut_at_the_registration
+        broker.launch()
+        broker.wait_for_log("ended during the start, so this broker starts again")
+        relay.heal()
+
+        broker.wait_until_serving()
+        assert cluster.registered() == {1}
+        broker.stop()
+
+
 def test_another_clusters_data_is_refused_naming_both_ids_and_is_not_touched(broker, new_cluster):
     topic = start_once_with_a_record(broker)
     before = contents(broker.log_dir)

@@ -38,7 +38,7 @@ use tokio::task::{JoinSet, block_in_place};
 use zurau_storage::DirFailure;
 use zurau_wire::config::SettingsFile;
 use zurau_wire::ids::Endpoint;
-use zurau_zk::retry_until_closed;
+use zurau_zk::{Zookeeper, retry_until_closed};
 
 use crate::signals::StopSignals;
 
@@ -61,32 +61,54 @@ async fn start_and_serve(file: &Path, overrides: &[String]) -> anyhow::Result<()
         _ = signals.received() => return Ok(()),
     };
     let started = tokio::select! {
-        started = resources.start(zookeeper.clone(), loggers) => Some(started),
+        started = start_in_one_session(resources, &zookeeper, loggers) => Some(started),
         _ = signals.received() => None,
     };
-    match started {
-        Some(Ok(running)) => match running.serve(&mut signals).await {
-            Err(error) if error.is::<RollbackAccepted>() => {
-                if signals.received().now_or_never().is_some() {
-                    return Ok(());
-                }
-                tracing::warn!("{error}, so this broker starts again");
-                drop(flush_guard);
-                let Err(cause) = restart();
-                Err(anyhow!("{error}; start this broker again, which it could not do: {cause}"))
-            }
-            outcome => outcome,
-        },
+    let outcome = match started {
+        Some(Ok(running)) => running.serve(&mut signals).await,
         unfinished => {
             zookeeper.close().await;
             unfinished.transpose().map(drop)
         }
+    };
+    match outcome {
+        Err(error) if error.is::<Restart>() => {
+            if signals.received().now_or_never().is_some() {
+                return Ok(());
+            }
+            tracing::warn!("{error}, so this broker starts again");
+            drop(flush_guard);
+            let Err(cause) = restart();
+            Err(anyhow!("{error}; start this broker again, which it could not do: {cause}"))
+        }
+        outcome => outcome,
+    }
+}
+
+/// A start that fails after its session has ended may have failed for no other reason.
+async fn start_in_one_session(
+    resources: start::LocalResources,
+    zookeeper: &Zookeeper,
+    loggers: logging::Loggers,
+) -> anyhow::Result<Running> {
+    let session = zookeeper.session().await?;
+    match resources.start(zookeeper.clone(), loggers).await {
+        Err(_) if session.session_timeout().await == Err(zurau_zk::Error::SessionEnded) => {
+            Err(Restart::SessionLost.into())
+        }
+        outcome => outcome,
     }
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("An operator has restored ZooKeeper, or accepted that it went back to an earlier state")]
-struct RollbackAccepted;
+enum Restart {
+    #[error(
+        "An operator has restored ZooKeeper, or accepted that it went back to an earlier state"
+    )]
+    RollbackAccepted,
+    #[error("The session with ZooKeeper ended during the start")]
+    SessionLost,
+}
 
 /// Replaces this process with a new run of its command, which keeps nothing of the lost state.
 fn restart() -> std::io::Result<std::convert::Infallible> {
@@ -121,7 +143,7 @@ impl Running {
                 Ok(())
             }
             error = survive_dir_failures(&broker, &mut self.dir_failures) => Err(error),
-            () = broker.zookeeper.rollback_accepted() => Err(RollbackAccepted.into()),
+            () = broker.zookeeper.rollback_accepted() => Err(Restart::RollbackAccepted.into()),
             never = announce => never,
         };
 
