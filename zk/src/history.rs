@@ -208,11 +208,14 @@ impl Zookeeper {
         cluster_id: String,
         recoveries: i32,
     ) -> Result<()> {
-        let stat = self.write_checkpoint(broker, &mut None).await?;
+        let (report, version) = (paths::mismatch(broker), &mut None);
+        let (reported, stat) =
+            tokio::try_join!(self.get(&report), self.write_checkpoint(broker, version))?;
         let (zxid, time_ms) = (Zxid(stat.mzxid), stat.mtime);
         let first = Checkpoint { broker, cluster_id, zxid, time_ms, recoveries };
         self.shared.history.latest.send_replace(Some(first));
-        self.delete_each(vec![paths::mismatch(broker)]).await
+        // Even a write that fails makes ZooKeeper sync its log.
+        self.delete_each(Vec::from_iter(reported.map(|_| report))).await
     }
 
     /// Makes sure that the broker will notice if ZooKeeper ever loses a write made so far. Like
@@ -238,10 +241,10 @@ impl Zookeeper {
         loop {
             let expected = match version.take() {
                 Some(known) => known,
-                None => {
-                    self.ensure(&[&path]).await?;
-                    ZkVersion(self.get(&path).await?.map_or(0, |(_, stat)| stat.version))
-                }
+                None => match self.get(&path).await? {
+                    Some((_, stat)) => ZkVersion(stat.version),
+                    None => self.ensure(&[&path]).await.map(|()| ZkVersion(0))?,
+                },
             };
             let set = Operation::set(&path, Vec::new(), Some(expected));
             if let Ok(Some(stat)) = self.transact(&[set]).await? {

@@ -49,8 +49,10 @@ impl Zookeeper {
         let (path, session) = (paths::level(broker), self.client().await?.session_id().0);
         let data = to_json(&NoteJson { level: level.to_owned(), is_guess, session });
         loop {
-            self.ensure(&[paths::LEVELS]).await?;
             let stored = self.get(&path).await?.map(|(_, stat)| ZkVersion(stat.version));
+            if stored.is_none() {
+                self.ensure(&[paths::LEVELS]).await?;
+            }
             if self.transact(&[Operation::replace(&path, data.clone(), stored)]).await?.is_ok() {
                 return Ok(());
             }
@@ -59,10 +61,10 @@ impl Zookeeper {
 
     pub async fn noted_levels(&self) -> Result<BTreeMap<BrokerId, NotedLevel>> {
         let ids: Vec<BrokerId> = self.list_as(paths::LEVELS).await?;
-        let notes: Vec<(BrokerId, NoteJson)> =
-            self.get_each(&ids, |&id| paths::level(id), |path, it, _| parse_json(path, it)).await?;
-        let sessions: BTreeMap<BrokerId, i64> =
-            self.get_each(&ids, |&id| paths::broker(id), |_, _, it| Ok(it.ephemeral_owner)).await?;
+        let (notes, sessions): (Vec<(_, NoteJson)>, BTreeMap<_, i64>) = tokio::try_join!(
+            self.get_each(&ids, |&id| paths::level(id), |path, it, _| parse_json(path, it)),
+            self.get_each(&ids, |&id| paths::broker(id), |_, _, it| Ok(it.ephemeral_owner)),
+        )?;
         let noted = notes.into_iter().map(|(id, NoteJson { level, is_guess, session })| {
             (id, NotedLevel { level, is_guess, is_current: sessions.get(&id) == Some(&session) })
         });

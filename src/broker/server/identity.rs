@@ -14,8 +14,9 @@ pub async fn establish(
 ) -> anyhow::Result<(BrokerId, String)> {
     let configured = BrokerId::known(settings.get(keys::BROKER_ID));
     let stored = dirs.identity();
+    let found = zookeeper.cluster_id().await?;
     if let Some(stored) = stored {
-        check(stored, configured, zookeeper.cluster_id().await?, settings)?;
+        check(stored, configured, found.clone(), settings)?;
     }
     let checkpoint = stored.and_then(|it| dirs.zookeeper_checkpoint(it.cluster_id.as_ref()?));
     let checkpoint = checkpoint.filter(|it| stored.is_some_and(|ours| ours.broker_id == it.broker));
@@ -25,7 +26,10 @@ pub async fn establish(
         dirs.put_in_doubt()?;
     }
     zookeeper.create_layout().await?;
-    let cluster_id = zookeeper.create_cluster_id().await?;
+    let cluster_id = match found {
+        Some(found) => found,
+        None => zookeeper.create_cluster_id().await?,
+    };
     let id = match configured.or(stored.map(|stored| stored.broker_id)) {
         Some(id) => id,
         None if settings.get(keys::BROKER_ID_GENERATION_ENABLE) => {

@@ -99,15 +99,19 @@ impl LocalResources {
         let secured = secure(bound.chain(http::endpoint(&settings)), &settings)?;
         let (peers, peer_check) = (Peers::new(&settings, &secured), PeerCheck::new(id, &secured));
         dirs.write_identity(id, &cluster_id)?;
-        zookeeper.note_level(id, settings.level().name(), is_level_guessed).await?;
-        // The ACLs' parent znodes are the last that a broker creates before it registers.
-        if policy.is_some() {
-            zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;
-        }
-        let zookeeper = zookeeper.as_broker(id);
-
         let info = BrokerInfo { id, endpoints, rack: settings.get(keys::BROKER_RACK) };
-        addresses::before_registering(&info, &listeners, &secured, &settings, &zookeeper).await?;
+        let write = async {
+            zookeeper.note_level(id, settings.level().name(), is_level_guessed).await?;
+            // The ACLs' parent znodes are the last that a broker creates before it registers.
+            if policy.is_some() {
+                zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;
+            }
+            anyhow::Ok(())
+        };
+        let check =
+            addresses::before_registering(&info, &listeners, &secured, &settings, &zookeeper);
+        tokio::try_join!(write, check)?;
+        let zookeeper = zookeeper.as_broker(id);
 
         let mut tasks = JoinSet::new();
         let mut authorizer = None;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use choice::Evidence;
 pub use choice::{Found, Source};
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use kafka_protocol::messages::DescribeConfigsRequest;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use tokio::time::{Instant, sleep, timeout};
@@ -22,7 +22,7 @@ use zurau_wire::config::{Settings, keys};
 use zurau_wire::ids::{BrokerId, BrokerInfo};
 use zurau_wire::protocol::{InterBrokerVersion, outcome, text};
 use zurau_wire::security::{Dialer, SecuredListener};
-use zurau_zk::Zookeeper;
+use zurau_zk::{NotedLevel, Zookeeper};
 
 use super::reconfigure;
 
@@ -38,23 +38,33 @@ pub async fn find(
     me: Option<BrokerId>,
     zookeeper: &Zookeeper,
 ) -> anyhow::Result<Found> {
+    let configured = settings.configured_level();
+    let peers = OptionFuture::from(configured.is_none().then(|| Peers::read(me, zookeeper)));
+    let (has_kraft_controller, peers, features) =
+        tokio::join!(zookeeper.has_kraft_controller(), peers, zookeeper.features());
     ensure!(
-        !zookeeper.has_kraft_controller().await?,
+        !has_kraft_controller?,
         "A KRaft controller has taken over this cluster, and zurau cannot follow one; keep this \
          broker on Kafka"
     );
-    let mut evidence = Evidence { configured: settings.configured_level(), ..Default::default() };
-    if evidence.configured.is_none() {
-        evidence.running = running_levels(settings, me, zookeeper).await?;
-        let mut versions = zookeeper.registration_versions().await?;
-        versions.retain(|id, _| Some(*id) != me);
+    let (mut evidence, mut features) = (Evidence { configured, ..Default::default() }, features?);
+    if let Some(mut peers) = peers.transpose()? {
+        let deadline = Instant::now() + PATIENCE;
+        evidence.running = loop {
+            let answers = answers(settings, me, &peers, zookeeper).await?;
+            if let Some(levels) = running_levels(answers, &peers, Instant::now() < deadline)? {
+                break levels;
+            }
+            sleep(RETRY_PAUSE).await;
+            (peers, features) = tokio::try_join!(Peers::read(me, zookeeper), zookeeper.features())?;
+        };
+        let Peers { versions, mut noted, .. } = peers;
         evidence.newest_registration = versions.into_values().max();
-        let mut noted = zookeeper.noted_levels().await?;
         noted.retain(|_, note| !note.is_guess);
         let own = me.and_then(|id| noted.get(&id)?.level.parse().ok());
         evidence.kept = own.or(noted.values().filter_map(|it| it.level.parse().ok()).min());
     }
-    if let Some(features) = zookeeper.features().await?.filter(|it| it.value.is_enabled) {
+    if let Some(features) = features.filter(|it| it.value.is_enabled) {
         let (version, has_topic_ids) = (features.value.version, zookeeper.has_topic_ids().await?);
         let shown = InterBrokerVersion::shown_by_znodes(version, has_topic_ids);
         evidence.of_znodes = Some(shown.with_context(|| {
@@ -62,6 +72,30 @@ pub async fn find(
         })?);
     }
     Ok(evidence.choose())
+}
+
+/// What ZooKeeper holds about the other brokers.
+struct Peers {
+    registered: Vec<BrokerInfo>,
+    /// The versions of their registrations.
+    versions: BTreeMap<BrokerId, u8>,
+    /// Includes this broker's own note.
+    noted: BTreeMap<BrokerId, NotedLevel>,
+}
+
+impl Peers {
+    async fn read(me: Option<BrokerId>, zookeeper: &Zookeeper) -> zurau_zk::Result<Self> {
+        // A broker notes its level before it registers, so the notes are listed last.
+        let (registered, mut versions, noted) = tokio::try_join!(
+            biased;
+            zookeeper.brokers(),
+            zookeeper.registration_versions(),
+            zookeeper.noted_levels(),
+        )?;
+        versions.retain(|id, _| Some(*id) != me);
+        let registered = registered.into_iter().map(|it| it.info).filter(|it| Some(it.id) != me);
+        Ok(Self { registered: registered.collect(), versions, noted })
+    }
 }
 
 /// What another broker says about its level.
@@ -72,58 +106,50 @@ enum Answer {
     Silent(String),
 }
 
-async fn running_levels(
-    settings: &Settings,
-    me: Option<BrokerId>,
-    zookeeper: &Zookeeper,
-) -> anyhow::Result<BTreeMap<BrokerId, InterBrokerVersion>> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        let answers = answers(settings, me, zookeeper).await?;
-        let mut levels = BTreeMap::new();
-        for (&id, answer) in &answers {
-            let Answer::Level(name) = answer else { continue };
-            let level = name.parse().map_err(|_| {
-                anyhow!(
-                    "Broker {id} runs at inter.broker.protocol.version {name}, and zurau speaks \
-                     only 2.4 to 3.9; raise the cluster's level first"
-                )
-            })?;
-            levels.insert(id, level);
-        }
-        if !levels.is_empty() || answers.is_empty() {
-            return Ok(levels);
-        }
-        // A broker that has registered at a later level is worth waiting for: it is either about
-        // to serve, or about to lose its session.
-        let oldest = InterBrokerVersion::default().broker_znode_version();
-        let versions = zookeeper.registration_versions().await?;
-        let is_later = |id: &BrokerId| versions.get(id).is_some_and(|&version| version > oldest);
-        let awaited =
-            answers.iter().any(|(id, it)| matches!(it, Answer::Silent(_)) && is_later(id));
-        if awaited && Instant::now() < deadline {
-            sleep(RETRY_PAUSE).await;
-            continue;
-        }
-        for (id, answer) in answers {
-            if let Answer::Refused(cause) | Answer::Silent(cause) = answer {
-                tracing::info!("Broker {id} does not tell its level: {cause}");
-            }
-        }
-        return Ok(levels);
+/// `None` if the brokers should be asked again.
+fn running_levels(
+    answers: BTreeMap<BrokerId, Answer>,
+    peers: &Peers,
+    may_wait: bool,
+) -> anyhow::Result<Option<BTreeMap<BrokerId, InterBrokerVersion>>> {
+    let mut levels = BTreeMap::new();
+    for (&id, answer) in &answers {
+        let Answer::Level(name) = answer else { continue };
+        let level = name.parse().map_err(|_| {
+            anyhow!(
+                "Broker {id} runs at inter.broker.protocol.version {name}, and zurau speaks only \
+                 2.4 to 3.9; raise the cluster's level first"
+            )
+        })?;
+        levels.insert(id, level);
     }
+    if !levels.is_empty() {
+        return Ok(Some(levels));
+    }
+    // A broker that has registered at a later level is worth waiting for: it is either about to
+    // serve, or about to lose its session.
+    let oldest = InterBrokerVersion::default().broker_znode_version();
+    let is_later = |id: &BrokerId| peers.versions.get(id).is_some_and(|&version| version > oldest);
+    if may_wait && answers.iter().any(|(id, it)| matches!(it, Answer::Silent(_)) && is_later(id)) {
+        return Ok(None);
+    }
+    for (id, answer) in answers {
+        if let Answer::Refused(cause) | Answer::Silent(cause) = answer {
+            tracing::info!("Broker {id} does not tell its level: {cause}");
+        }
+    }
+    Ok(Some(levels))
 }
 
 /// One for each other registered broker. Those that have noted their level are not asked.
 async fn answers(
     settings: &Settings,
     me: Option<BrokerId>,
+    Peers { registered, noted, .. }: &Peers,
     zookeeper: &Zookeeper,
 ) -> anyhow::Result<BTreeMap<BrokerId, Answer>> {
     let (mut answers, mut unknown) = (BTreeMap::new(), Vec::new());
-    let registered = zookeeper.brokers().await?;
-    let noted = zookeeper.noted_levels().await?;
-    for peer in registered.into_iter().map(|it| it.info).filter(|it| Some(it.id) != me) {
+    for peer in registered {
         match noted.get(&peer.id).filter(|it| it.is_current) {
             Some(note) => drop(answers.insert(peer.id, Answer::Level(note.level.clone()))),
             None => unknown.push(peer),
