@@ -23,6 +23,8 @@ class Relay:
         """Likewise for the pieces read from the target."""
         self.edit: Callable[[bytes], bytes] = lambda piece: piece
         """Sees each piece read from a client, and gives what is passed on in its place."""
+        self.edit_answer: Callable[[bytes], bytes] = lambda piece: piece
+        """Likewise for the pieces read from the target."""
         self._requests_flow = threading.Event()
         self._answers_flow = threading.Event()
         self._steps = threading.Semaphore(0)
@@ -103,9 +105,11 @@ class Relay:
                         self.held += data
                         while not (flow.is_set() or self._steps.acquire(timeout=0.01)):
                             pass
-                elif not flow.is_set():
-                    self.held_answers += data
-                    flow.wait()
+                else:
+                    data = self.edit_answer(data)
+                    if not flow.is_set():
+                        self.held_answers += data
+                        flow.wait()
                 sink.sendall(data)
         flow.wait()
         _end(source, sink)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import Error, Record, batch
+from harness import Error, Record, Relay, batch, wait_until
 from harness.access import AUTHORIZER
 
 LEVEL = "inter.broker.protocol.version"
@@ -56,6 +56,54 @@ def test_a_broker_that_has_noted_no_level_is_asked_for_it(new_cluster):
     cluster[2].start()
 
     assert setting(cluster[2], LEVEL) == "3.9-IV0"
+
+
+@pytest.fixture
+def behind_relay(new_cluster):
+    """Broker 1 runs at 3.9 behind a relay, and has to be asked for its level, as Kafka has."""
+    cluster = new_cluster(2, start=False)
+    with Relay(cluster[1].port) as relay:
+        cluster[1].settings["advertised.listeners"] = f"PLAINTEXT://{relay.address}"
+        start_pinned(cluster, "3.9")
+        cluster.zk.delete("/zurau/levels", recursive=True)
+        yield cluster, relay
+
+
+def test_a_silent_broker_is_asked_for_its_level_until_it_answers(behind_relay):
+    cluster, relay = behind_relay
+    relay.hold()
+
+    cluster[2].launch()
+    wait_until(lambda: relay.held.count(b"level-check") >= 2, "a second question")
+    assert cluster.registered() == {1}
+    relay.heal()
+
+    cluster[2].wait_until_serving()
+    assert f"{LEVEL} 3.9-IV0, which broker 1 runs at" in cluster[2].log()
+
+
+def test_a_silent_broker_is_not_waited_for_once_its_session_has_ended(behind_relay):
+    cluster, relay = behind_relay
+    relay.hold()
+
+    cluster[2].launch()
+    wait_until(lambda: b"level-check" in relay.held, "a question")
+    cluster[1].crash()
+
+    cluster[2].wait_until_serving()
+    assert "the lowest that fits what ZooKeeper holds" in cluster[2].log()
+    assert "Broker 1 does not tell its level" not in cluster[2].log()
+
+
+def test_a_cluster_with_a_broker_below_2_4_is_not_joined(behind_relay):
+    cluster, relay = behind_relay
+    relay.edit_answer = lambda piece: piece.replace(b"3.9", b"2.3")
+
+    sentence = cluster[2].fail_to_start()
+
+    assert f"Broker 1 runs at {LEVEL} 2.3, and zurau speaks only 2.4 to 3.9" in sentence
+    assert cluster.registered() == {1}
+    assert not (cluster[2].log_dir / "meta.properties").exists()
 
 
 def test_where_no_broker_tells_its_level_the_znodes_give_a_lower_bound(new_cluster):
