@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use bytes::Bytes;
 use futures_util::future::try_join_all;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::offset_commit_request::{
@@ -12,12 +13,16 @@ use kafka_protocol::messages::{
     GroupId, HeartbeatRequest, JoinGroupRequest, OffsetCommitRequest, OffsetFetchRequest,
     SyncGroupRequest,
 };
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::time::sleep;
 use zurau_client::Connection;
 use zurau_client::cluster::{Cluster, CoordinatorKey};
-use zurau_wire::ids::{BrokerId, TopicPartition};
+use zurau_wire::ids::{Address, BrokerId, TopicPartition};
 use zurau_wire::protocol::{Wire, outcome, text};
 
+use super::exchange::{self, Floor, MAX_FRAME};
+use crate::contender::Contender;
 use crate::lab::{Lab, eventually};
 use crate::report::{Goal, Samples};
 use crate::trial::Trial;
@@ -31,7 +36,11 @@ const GROUP_SIZE: u64 = 10;
 /// The defaults of Java's consumer.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
 const SESSION_TIMEOUT_MS: i32 = 10_000;
-const HEARTBEATS: u32 = 4;
+/// Each round has one heartbeat of each member.
+const ROUNDS: usize = 3;
+const HEARTBEAT_VERSION: i16 = 4;
+const HEARTBEAT_ERROR_AT: usize = 9;
+const WARM_UP_SECONDS: u64 = 4;
 /// The newest JoinGroup that admits a member in one step.
 const JOIN_VERSION: i16 = 3;
 
@@ -41,16 +50,13 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     client.retry(|| client.coordinator(CoordinatorKey::Group("any"))).await?;
     eventually("the coordinator", async || Ok(commits_of(&client, 0).await.is_ok())).await?;
 
-    let members = trial.of(1000);
-    let share = idle_cpu_share(&lab, members).await?;
-    trial
-        .show(&format!("CPU for {members} idle members"), 100.0 * share, "% core")
-        .goal(Goal::Under(5.0));
+    idle_members(trial, &lab).await?;
 
     let groups = trial.of(1_000_000) / PARTITIONS;
     commit(&client, groups, &lab.new_topic(PARTITIONS).await?).await?;
     let mut loads = Samples::default();
     for _ in 0..RESTARTS {
+        trial.pass_turn().await;
         lab.process().stop().await;
         let started = Instant::now();
         lab.process().spawn()?;
@@ -95,32 +101,73 @@ async fn commits_of(client: &Cluster, group: u64) -> Result<u64> {
     Ok(partitions.filter(|each| each.committed_offset == COMMITTED).count() as u64)
 }
 
-/// The share of one core that the broker uses while members do nothing but send heartbeats.
-async fn idle_cpu_share(lab: &Lab, count: u64) -> Result<f64> {
-    let client = lab.client();
+/// Measures the share of one core that is used while members do nothing but send heartbeats. The
+/// turn is kept throughout, or their sessions would end.
+async fn idle_members(trial: &mut Trial, lab: &Lab) -> Result<()> {
+    let (client, count) = (lab.client(), trial.of(1000));
     let mut connections = Vec::new();
     for _ in 0..count {
         connections.push(client.connect(COORDINATOR).await?);
     }
     let joins = connections.iter_mut().zip(0..).map(|(each, n)| join(each, n / GROUP_SIZE));
     let heartbeats = try_join_all(joins).await?;
+    drop(connections);
 
-    let (started, cpu_before) = (Instant::now(), lab.cpu_seconds()?);
-    let members = connections.iter_mut().zip(&heartbeats).map(async |(connection, heartbeat)| {
-        // Real members do not beat in step, which would save the broker wake-ups.
-        let phase = HEARTBEAT_INTERVAL.mul_f64(fastrand::f64());
-        for beat in 0..HEARTBEATS {
-            sleep((HEARTBEAT_INTERVAL * beat + phase).saturating_sub(started.elapsed())).await;
-            outcome(connection.call(heartbeat).await?.error_code)?;
-        }
-        anyhow::Ok(())
+    let (mut members, started) = (connect(lab.address(), &heartbeats).await?, Instant::now());
+    beat(&mut members, Duration::ZERO).await?;
+    while started.elapsed() < trial.warm_up(WARM_UP_SECONDS) {
+        beat(&mut members, Duration::ZERO).await?;
+    }
+    let mut shares = Samples::default();
+    for _ in 0..ROUNDS {
+        let (started, cpu_before) = (Instant::now(), lab.cpu_seconds()?);
+        beat(&mut members, HEARTBEAT_INTERVAL).await?;
+        shares.push(100.0 * (lab.cpu_seconds()? - cpu_before) / started.elapsed().as_secs_f64());
+    }
+    trial.show(&format!("CPU for {count} idle members"), shares, "% core").goal(Goal::Under(2.0));
+
+    if trial.contender == Contender::Zurau {
+        let floor = Floor::start(heartbeats.len(), |_, _| Ok(()))?;
+        let (mut members, started) = (connect(&floor.address, &heartbeats).await?, Instant::now());
+        beat(&mut members, HEARTBEAT_INTERVAL).await?;
+        drop(members);
+        let elapsed = started.elapsed().as_secs_f64();
+        trial.show("  the floor", 100.0 * floor.finish()? / elapsed, "% core");
+    }
+    Ok(())
+}
+
+struct Member {
+    socket: TcpStream,
+    heartbeat: Bytes,
+    /// Its place in each interval. Real members do not beat in step, which would save wake-ups.
+    phase: f64,
+}
+
+async fn connect(address: &Address, heartbeats: &[Bytes]) -> Result<Vec<Member>> {
+    let mut members = Vec::new();
+    for heartbeat in heartbeats.iter().cloned() {
+        let socket = TcpStream::connect(address.to_string()).await?;
+        socket.set_nodelay(true)?;
+        members.push(Member { socket, heartbeat, phase: fastrand::f64() });
+    }
+    Ok(members)
+}
+
+/// Each member sends one heartbeat within the interval.
+async fn beat(members: &mut [Member], interval: Duration) -> Result<()> {
+    let beats = members.iter_mut().map(async |Member { socket, heartbeat, phase }| {
+        sleep(interval.mul_f64(*phase)).await;
+        socket.write_all(heartbeat).await?;
+        let mut answer = Vec::with_capacity(MAX_FRAME);
+        socket.read_buf(&mut answer).await?;
+        anyhow::Ok(outcome(exchange::field(&answer, HEARTBEAT_ERROR_AT)?)?)
     });
-    try_join_all(members).await?;
-    Ok((lab.cpu_seconds()? - cpu_before) / started.elapsed().as_secs_f64())
+    try_join_all(beats).await.map(drop)
 }
 
 /// Joins a group, and returns the new member's heartbeat.
-async fn join(connection: &mut Connection, group: u64) -> Result<HeartbeatRequest> {
+async fn join(connection: &mut Connection, group: u64) -> Result<Bytes> {
     let group = GroupId(text(format!("idle-{group}")));
     let request = JoinGroupRequest::default()
         .with_group_id(group.clone())
@@ -135,8 +182,9 @@ async fn join(connection: &mut Connection, group: u64) -> Result<HeartbeatReques
         .with_generation_id(joined.generation_id)
         .with_member_id(joined.member_id.clone());
     outcome(connection.call(&request).await?.error_code)?;
-    Ok(HeartbeatRequest::default()
+    let heartbeat = HeartbeatRequest::default()
         .with_group_id(group)
         .with_generation_id(joined.generation_id)
-        .with_member_id(joined.member_id))
+        .with_member_id(joined.member_id);
+    exchange::frame(HEARTBEAT_VERSION, &heartbeat)
 }
