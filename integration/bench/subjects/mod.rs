@@ -5,6 +5,7 @@ mod classroom;
 mod clients;
 mod compaction;
 mod cost;
+mod exchange;
 mod failover;
 mod fetch;
 mod groups;
@@ -20,6 +21,7 @@ mod shared;
 mod startup;
 mod tail;
 mod tools;
+mod transactions;
 mod variants;
 
 pub use self::shared::SharedBroker;
@@ -41,6 +43,7 @@ pub enum Subject {
     Growth,
     Failover,
     Groups,
+    Transactions,
     Compaction,
     Quotas,
     Acls,
@@ -64,7 +67,16 @@ impl Subject {
         use Subject::*;
         matches!(
             self,
-            Startup | Produce | Fetch | Replication | Variants | Clients | Tail | Partitions
+            Startup
+                | Produce
+                | Fetch
+                | Replication
+                | Variants
+                | Clients
+                | Tail
+                | Partitions
+                | Groups
+                | Transactions
         )
     }
 
@@ -81,6 +93,7 @@ impl Subject {
             Self::Growth => partitions::measure_growth(trial).await,
             Self::Failover => failover::measure(trial).await,
             Self::Groups => groups::measure(trial).await,
+            Self::Transactions => transactions::measure(trial).await,
             Self::Compaction => compaction::measure(trial).await,
             Self::Quotas => quotas::measure(trial).await,
             Self::Acls => acls::measure(trial).await,

@@ -79,8 +79,8 @@ struct Completion {
     waiting: Option<WaitingAdd>,
 }
 
-/// The AddPartitionsToTxn that begins the producer's next transaction. It usually arrives before the
-/// markers are written, and CONCURRENT_TRANSACTIONS would make its client pause for 20 ms or more.
+/// The AddPartitionsToTxn that begins the producer's next transaction. It usually arrives before
+/// the markers are written, and on CONCURRENT_TRANSACTIONS its client would pause for 20 ms.
 struct WaitingAdd {
     producer: Producer,
     partitions: BTreeSet<TopicPartition>,
