@@ -14,7 +14,7 @@ static char *place(char *path, const char *name) {
 }
 
 /* Adds the file's path to `syncs`, and waits for as long as `stall` exists. */
-int fsync(int file) {
+static void before_sync(int file) {
     char path[PATH_MAX], link[64], synced[PATH_MAX];
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);
     int length = readlink(link, synced, sizeof synced);
@@ -26,7 +26,16 @@ int fsync(int file) {
     }
     while (access(place(path, "stall"), F_OK) == 0)
         usleep(10000);
+}
+
+int fsync(int file) {
+    before_sync(file);
     return ((typeof(&fsync))dlsym(RTLD_NEXT, "fsync"))(file);
+}
+
+int fdatasync(int file) {
+    before_sync(file);
+    return ((typeof(&fdatasync))dlsym(RTLD_NEXT, "fdatasync"))(file);
 }
 
 /* A name that ends in `.test` is a link to its address, and is never looked up elsewhere. */

@@ -228,8 +228,24 @@ pub fn cut(path: &Path, size: u64) -> Result<()> {
 
 /// Reserves blocks past the file's end, which leaves its size as it is. Failure is ignored, because
 /// the file system may still have room for what is really written.
-pub fn reserve(file: &File, size: u64) {
-    let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, size);
+pub fn reserve(file: &File, Range { start, end }: Range<u64>) {
+    let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, start, end - start);
+}
+
+/// On ext4 a write into reserved blocks takes a fifth less CPU. XFS reserves blocks by itself, and
+/// Btrfs would no longer compress the file.
+pub fn gains_by_reserving(file: &File) -> bool {
+    const EXT4_MAGIC: rustix::fs::FsWord = 0xef53;
+    rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == EXT4_MAGIC)
+}
+
+/// Gives back the blocks past a file's end. Its time stays, because retention may go by that.
+pub fn release_reserved(path: &Path, size: u64) -> Result<()> {
+    let modified = modified_ms(path)?;
+    cut(path, size)?;
+    // Only the file's owner may set its time.
+    let _ = set_modified(path, modified);
+    Ok(())
 }
 
 pub fn set_modified(path: &Path, time_ms: i64) -> Result<()> {
@@ -279,6 +295,13 @@ pub fn remove_directory(path: &Path) -> Result<()> {
 /// Makes a file's content, or a directory's list of names, durable.
 pub fn sync(path: &Path) -> Result<()> {
     open_to_read(path)?.sync_all().during("sync", path)?;
+    observe(Step::Synced(path));
+    Ok(())
+}
+
+/// Makes an open file's bytes and size durable.
+pub fn sync_data(file: &File, path: &Path) -> Result<()> {
+    file.sync_data().during("sync", path)?;
     observe(Step::Synced(path));
     Ok(())
 }

@@ -17,6 +17,9 @@ use super::index::{AbortedTransaction, OffsetEntry, TimeEntry};
 use super::names::{FileKind, FileName, Stage};
 use super::scanner::Scanner;
 
+const RESERVE_FROM_BYTES: u64 = 2 << 20;
+const MAX_RESERVED_BYTES: u64 = 4 << 20;
+
 /// A clone is a consistent view that can be read without the log's lock, until its file is retired.
 #[derive(Clone)]
 pub struct Segment {
@@ -128,6 +131,18 @@ impl Segment {
         self.size += batch.size as u64;
     }
 
+    /// Reserves blocks for the last `unwritten` bytes that were noted and for some that follow.
+    pub fn reserve_ahead(&self, unwritten: u64, full_size: u64) -> Result<()> {
+        let (position, end) = (self.size - unwritten, reserved_end(self.size, full_size));
+        if end > self.size.max(reserved_end(position, full_size)) {
+            let file = self.file.file()?;
+            if disk::gains_by_reserving(&file) {
+                disk::reserve(&file, position..end);
+            }
+        }
+        Ok(())
+    }
+
     /// Writes the batches that were noted last.
     pub fn write(&mut self, pieces: &mut [IoSlice]) -> Result<()> {
         let position = self.size - pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
@@ -210,7 +225,11 @@ impl Segment {
 
     /// Scans from the first batch that ends at `offset` or later.
     pub fn scan_from(&self, offset: Offset) -> Result<Scanner> {
-        let mut scanner = self.scan_near(|entry| entry.offset <= offset)?;
+        // A reader that has come to the start of a segment need not map its index.
+        let mut scanner = match offset <= self.base {
+            true => self.scan_at(self.first_position)?,
+            false => self.scan_near(|entry| entry.offset <= offset)?,
+        };
         if let Some(first) = scanner.find(|batch, _| batch.last_offset >= offset)? {
             scanner.step_back(&first);
         }
@@ -307,6 +326,17 @@ impl Segment {
         self.times.relocate(directory);
         self.aborts.relocate(directory);
     }
+}
+
+/// How far the blocks of a growing segment are reserved: by at most an eighth of its size ahead.
+/// A small segment has no reserve, nor has one that is nearly full and would have to give it back.
+pub fn reserved_end(size: u64, full_size: u64) -> u64 {
+    if size < RESERVE_FROM_BYTES {
+        return size;
+    }
+    let step = MAX_RESERVED_BYTES.min(1 << (size / 8).ilog2());
+    let end = size.next_multiple_of(step);
+    if end + step <= full_size { end } else { size }
 }
 
 /// The names of a segment's files, the `.log` first.

@@ -63,12 +63,8 @@ pub trait Platform: Sized + 'static {
         log: &Arc<Self::Log>,
         range: ReadRange,
     ) -> Result<Read<Slice<Self>>, ReadError>;
-    /// Syncs of one log take turns at `queue`, so that they keep only one thread waiting.
-    fn sync_in_background(
-        &self,
-        log: &Arc<Self::Log>,
-        queue: &Arc<tokio::sync::Mutex<()>>,
-    ) -> oneshot::Receiver<Stored>;
+    /// Tells when all that the log holds now is durable. Those who wait together share one sync.
+    fn sync_in_background(&self, log: &Arc<Self::Log>) -> oneshot::Receiver<Stored>;
 
     // ZooKeeper.
 

@@ -128,17 +128,11 @@ impl Platform for System {
         read.await.unwrap_or(Err(StorageError::Closed.into()))
     }
 
-    fn sync_in_background(
-        &self,
-        log: &Arc<Log>,
-        queue: &Arc<tokio::sync::Mutex<()>>,
-    ) -> oneshot::Receiver<Stored> {
-        let (log, queue, (sender, synced)) = (log.clone(), queue.clone(), oneshot::channel());
-        tokio::spawn(async move {
-            let _turn = (queue.lock().await, threads::DISK_SYNCS.acquire().await);
-            // The producer may have given up, and the broker may be stopping.
-            let _ = spawn_blocking(move || sender.send(log.sync())).await;
-        });
+    fn sync_in_background(&self, log: &Arc<Log>) -> oneshot::Receiver<Stored> {
+        let (synced, is_first) = log.wait_for_sync();
+        if is_first {
+            tokio::spawn(sync_while_awaited(log.clone()));
+        }
         synced
     }
 
@@ -221,6 +215,25 @@ impl Platform for System {
                 .between_brokers(InterBrokerVersion::of(&settings));
         let connection = Connection::open(&fetcher.address, &options).await?;
         Ok(BrokerConnection::new(me, connection, self.zookeeper.clone()))
+    }
+}
+
+/// Syncs a log again and again on one thread, which it gives up if another log may need it.
+async fn sync_while_awaited(log: Arc<Log>) {
+    loop {
+        let (log, _permit) = (log.clone(), threads::DISK_SYNCS.acquire().await);
+        let is_awaited = spawn_blocking(move || {
+            while log.sync_for_waiters() {
+                if threads::DISK_SYNCS.available_permits() == 0 {
+                    return true;
+                }
+            }
+            false
+        });
+        // Blocking work is cancelled only when the broker is stopping.
+        if !is_awaited.await.unwrap_or(false) {
+            return;
+        }
     }
 }
 

@@ -156,11 +156,7 @@ impl Platform for Simulated {
         read
     }
 
-    fn sync_in_background(
-        &self,
-        log: &Arc<Log>,
-        _: &Arc<tokio::sync::Mutex<()>>,
-    ) -> oneshot::Receiver<Stored> {
+    fn sync_in_background(&self, log: &Arc<Log>) -> oneshot::Receiver<Stored> {
         let (sender, synced) = oneshot::channel();
         drop(sender.send(log.sync()));
         synced

@@ -260,7 +260,7 @@ impl Log {
         log_dir.offline_on_any_error(replace_indexes(&folder, &mut new, change_batches))?;
         let contents = &mut self.state.lock().contents;
         let number = contents.floor(new.base);
-        contents.segments[number] = new;
+        contents.replace(number..number + 1, new);
         Ok(())
     }
 }

@@ -129,6 +129,7 @@ impl Log {
         let mut state = self.open_state()?;
         let count = state.contents.floor(log_start);
         let old: Vec<Segment> = state.contents.segments.drain(..count).collect();
+        old.iter().for_each(|old| _ = state.contents.bases_with_aborts.remove(&old.base));
         // The damage at which the cleaner stopped may go with them.
         state.compaction.given_up &= old.is_empty();
         drop(state);
@@ -390,8 +391,7 @@ impl Log {
         new.relocate(&folder);
         let contents = &mut self.state.lock().contents;
         let first = contents.floor(new.base);
-        contents.segments.drain(first + 1..first + old.len());
-        contents.segments[first] = new;
+        contents.replace(first..first + old.len(), new);
         Ok(())
     }
 

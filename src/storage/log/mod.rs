@@ -28,6 +28,7 @@ pub mod topic_id;
 mod write;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -376,6 +377,8 @@ pub struct Contents {
     /// Sorted by base offset, and never empty once loaded. Only the last one, the active segment,
     /// grows.
     pub segments: VecDeque<Segment>,
+    /// The base of each segment that lists aborted transactions, and perhaps of others.
+    pub bases_with_aborts: BTreeSet<Offset>,
     pub end: Offset,
     pub epochs: Epochs,
     pub producers: Producers,
@@ -392,6 +395,7 @@ impl Contents {
         Self {
             path,
             segments: VecDeque::with_capacity(1),
+            bases_with_aborts: BTreeSet::new(),
             end: Offset(0),
             epochs: Epochs::default(),
             producers: Producers::default(),
@@ -407,6 +411,20 @@ impl Contents {
 
     pub fn active_mut(&mut self) -> &mut Segment {
         self.segments.back_mut().expect("a log has a segment")
+    }
+
+    /// Puts `segment` in place of the segments with these numbers.
+    pub fn replace(&mut self, numbers: Range<usize>, segment: Segment) {
+        for old in self.segments.drain(numbers.start + 1..numbers.end) {
+            self.bases_with_aborts.remove(&old.base);
+        }
+        self.bases_with_aborts.extend(segment.aborts.last().map(|_| segment.base));
+        self.segments[numbers.start] = segment;
+    }
+
+    pub fn push(&mut self, segment: Segment) {
+        self.bases_with_aborts.extend(segment.aborts.last().map(|_| segment.base));
+        self.segments.push_back(segment);
     }
 
     pub fn size(&self) -> u64 {
@@ -441,7 +459,11 @@ impl Contents {
         let aborted = self.producers.apply(batch, marker, now_ms);
         let active = self.active_mut();
         active.note(batch, interval);
-        aborted.into_iter().for_each(|aborted| active.aborts.push(aborted));
+        if let Some(aborted) = aborted {
+            active.aborts.push(aborted);
+            let base = active.base;
+            self.bases_with_aborts.insert(base);
+        }
         self.end = batch.next_offset();
     }
 
@@ -473,7 +495,7 @@ impl Contents {
     }
 
     pub fn start_segment(&mut self, base: Offset) -> Result<()> {
-        self.segments.push_back(Segment::create(&self.path, base, Stage::Live)?);
+        self.push(Segment::create(&self.path, base, Stage::Live)?);
         (self.end, self.names_unsynced) = (base, true);
         Ok(())
     }

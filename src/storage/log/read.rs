@@ -197,8 +197,9 @@ impl Log {
         loop {
             let state = self.open_state()?;
             let contents = &state.contents;
-            let mut later =
-                contents.segments.range(contents.floor(from)..).map(|later| &later.aborts);
+            let segment_at = |offset| &contents.segments[contents.floor(offset)];
+            let bases = contents.bases_with_aborts.range(segment_at(from).base..);
+            let mut later = bases.map(|&base| &segment_at(base).aborts);
             let next = later.find_map(|index| {
                 Some((index, index.last().filter(|last| last.last_offset >= from)?))
             });

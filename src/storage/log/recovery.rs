@@ -170,7 +170,7 @@ impl Loader {
                 Some(segment) if unfinished || segment.has_sound_indexes(next)? => segment,
                 _ => replay.rebuild(&mut self.contents, base, self.index_interval)?,
             };
-            self.contents.segments.push_back(segment);
+            self.contents.push(segment);
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
+use tokio::sync::oneshot;
 use zurau_wire::ids::{LeaderEpoch, Offset};
 use zurau_wire::record::{Batch, BatchHeader, Batches, Checked, Compression, Magic, Marker};
 use zurau_wire::{clock, decision};
@@ -27,7 +28,7 @@ use crate::epochs::Epochs;
 use crate::error::{AppendError, Result};
 use crate::names::{EPOCHS_FILE, FileKind, Stage};
 use crate::producers::Producers;
-use crate::segment::{Segment, remove_files};
+use crate::segment::{Segment, remove_files, reserved_end};
 
 /// The offsets that a batch was given. If the batch is a producer's retry, nothing is written and
 /// these are the offsets of the original.
@@ -126,7 +127,7 @@ impl<'a> Appender<'a> {
         if contents.active().size == 0 {
             segment_age.first_timestamp = Some(batch.max_timestamp).filter(|&time| time > 0);
             if config.preallocate {
-                disk::reserve(&*contents.active().file.file()?, config.segment_bytes);
+                disk::reserve(&*contents.active().file.file()?, 0..config.segment_bytes);
             }
         }
         contents.note(batch, marker, config.index_interval_bytes, self.now_ms);
@@ -147,6 +148,7 @@ impl<'a> Appender<'a> {
     fn write(&mut self) -> Result<()> {
         let bytes = self.unwritten.iter().map(|piece| piece.len() as u64).sum();
         if bytes > 0 {
+            self.state.contents.active().reserve_ahead(bytes, self.state.config.segment_bytes)?;
             self.state.contents.active_mut().write(&mut self.unwritten)?;
             self.unwritten.clear();
             self.state.log_end = self.state.contents.end;
@@ -242,10 +244,9 @@ impl Log {
     /// Starts a new segment at `base`. The caller holds `writer`, and takes the directory offline
     /// if this fails.
     pub(super) fn roll(&self, state: &mut State, base: Offset, cause: RollCause) -> Result<()> {
-        if state.config.preallocate {
-            // Gives back the blocks that were reserved and not used.
-            let active = state.contents.active();
-            disk::cut(active.file.path(), active.size)?;
+        let (active, config) = (state.contents.active(), &state.config);
+        if config.preallocate || reserved_end(active.size, config.segment_bytes) > active.size {
+            disk::release_reserved(active.file.path(), active.size)?;
         }
         state.contents.roll(base)?;
         state.begin_segment();
@@ -393,6 +394,7 @@ impl Contents {
     fn detach(&self) -> Self {
         Self {
             segments: self.segments.clone(),
+            bases_with_aborts: self.bases_with_aborts.clone(),
             epochs: self.epochs.clone(),
             snapshots: self.snapshots.clone(),
             unsynced_rolls: self.unsynced_rolls.clone(),
@@ -474,19 +476,28 @@ pub struct Unflushed {
     /// The log directory may not yet durably hold this log's folder.
     pub folder_unsynced: bool,
     last_report: Option<Instant>,
+    /// Those who wait for the next sync. `None` while nobody runs [`Log::sync_for_waiters`].
+    waiters: Option<Vec<oneshot::Sender<Result<()>>>>,
 }
 
 impl Unflushed {
     pub fn new(synced_end: Offset, folder_unsynced: bool) -> Self {
-        Self { bytes: 0, since: None, synced_end, folder_unsynced, last_report: None }
+        Self {
+            bytes: 0,
+            since: None,
+            synced_end,
+            folder_unsynced,
+            last_report: None,
+            waiters: None,
+        }
     }
 }
 
 impl State {
-    /// The segments that can have changed since the last flush. One that ends just at the recovery
-    /// point can have been sealed since.
-    fn unflushed_segments(&mut self) -> impl Iterator<Item = &mut Segment> {
-        let first = self.contents.floor(self.recovery_point - 1);
+    /// The segments that can have changed since the log ended at `end`. One that ends just there
+    /// can have been sealed since.
+    fn segments_changed_since(&mut self, end: Offset) -> impl Iterator<Item = &mut Segment> {
+        let first = self.contents.floor(end - 1);
         self.contents.segments.range_mut(first..)
     }
 
@@ -512,19 +523,44 @@ impl Log {
         self.sync_for(SyncCause::FlushMessages)
     }
 
+    /// Asks to be told once every batch appended so far is durable. If the flag is set, the caller
+    /// must see to it that [`Self::sync_for_waiters`] is called until it returns false.
+    pub fn wait_for_sync(&self) -> (oneshot::Receiver<Result<()>>, bool) {
+        let (waiter, synced) = oneshot::channel();
+        let waiters = &mut self.state.lock().unflushed.waiters;
+        let is_first = waiters.is_none();
+        waiters.get_or_insert_default().push(waiter);
+        (synced, is_first)
+    }
+
+    /// Answers all who wait now with one sync, and says whether more have come meanwhile. Blocks.
+    pub fn sync_for_waiters(&self) -> bool {
+        let waiters = self.state.lock().unflushed.waiters.replace(Vec::new());
+        let synced = self.sync();
+        // A producer may have given up.
+        waiters.into_iter().flatten().for_each(|waiter| _ = waiter.send(synced.clone()));
+        self.state.lock().unflushed.waiters.take_if(|later| later.is_empty()).is_none()
+    }
+
     pub(crate) fn sync_for(&self, cause: SyncCause) -> Result<()> {
         let wanted = self.offsets().log_end;
         let _maintenance = self.maintenance.lock();
         let started = Instant::now();
         let mut state = self.open_state()?;
-        if state.unflushed.synced_end >= wanted {
+        let synced_end = state.unflushed.synced_end;
+        if synced_end >= wanted {
             return Ok(());
         }
         let (log_dir, end, bytes) = (state.log_dir.clone(), state.log_end, state.unflushed.bytes);
-        let mut paths: Vec<_> =
-            state.unflushed_segments().filter_map(Segment::take_unsynced_log_path).collect();
+        let active = state.contents.active_mut();
+        let active = std::mem::take(&mut active.unsynced).then(|| active.file.clone());
+        let closed = state.segments_changed_since(synced_end);
+        let mut paths: Vec<_> = closed.filter_map(Segment::take_unsynced_log_path).collect();
         paths.extend(state.take_unsynced_folders());
         log_dir.offline_on_any_error(MutexGuard::unlocked(&mut state, || {
+            active
+                .iter()
+                .try_for_each(|active| disk::sync_data(&*active.file()?, active.path()))?;
             disk::sync_all(&log_dir.path, &paths)
         }))?;
         self.context.flusher.durations.observe(started.elapsed(), 1);
@@ -642,7 +678,8 @@ impl<'a> Flush<'a> {
         let (folder, end, bytes) =
             (state.contents.path.clone(), state.log_end, state.unflushed.bytes);
         let changed = state.unflushed.since.take().is_some();
-        for segment in state.unflushed_segments() {
+        let recovery_point = state.recovery_point;
+        for segment in state.segments_changed_since(recovery_point) {
             segment.store_indexes()?;
             unsynced.files.extend(segment.take_unsynced());
         }

@@ -10,6 +10,7 @@ mod reading;
 mod recovery;
 mod retention;
 mod set_aside;
+mod syncs;
 mod topic_ids;
 
 use std::fs;

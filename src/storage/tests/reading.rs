@@ -6,6 +6,7 @@ use zurau_wire::record::Magic;
 
 use super::*;
 use crate::ReadError;
+use crate::segment::reserved_end;
 
 /// The base offsets of the batches in one read.
 fn batches(log: &Log, offset: i64, max_bytes: usize, up_to: UpTo, at_least_one: bool) -> Vec<i64> {
@@ -108,6 +109,40 @@ fn preallocation_reserves_blocks_until_the_segment_is_finished() {
     assert!(reserved() >= 1_000_000);
     store.append(data(plain(), NOW + 10, "k=v")).unwrap();
     assert!(reserved() < 100_000);
+}
+
+#[test]
+fn a_growing_segment_reserves_little_and_gives_it_back_without_growing_younger() {
+    assert_eq!(reserved_end(1_000_000, 1 << 30), 1_000_000);
+    assert_eq!(reserved_end((1 << 29) + 1, 1 << 30), (1 << 29) + (4 << 20));
+    assert_eq!(reserved_end((1 << 30) - 1000, 1 << 30), (1 << 30) - 1000);
+
+    // The usual scratch directory is in memory, where nothing is reserved.
+    let on_disk = TempDir::new().unwrap();
+    let store = Setup { root: on_disk, ..Setup::new(&[("segment.ms", "5")]) }.start();
+    store.write(&format!("k={} ", "v".repeat(540_000)).repeat(4));
+    let path = store.setup.file(FileKind::Log, 0);
+    crate::disk::set_modified(&path, NOW).unwrap();
+    store.append(data(plain(), NOW + 10, "k=v")).unwrap();
+    let file = fs::metadata(&path).unwrap();
+    assert!(file.blocks() * 512 < file.len() + 100_000);
+    assert_eq!(crate::disk::modified_ms(&path).unwrap(), NOW);
+}
+
+#[test]
+fn an_abort_many_segments_later_hides_its_records_also_after_a_restart() {
+    let store = Store::new(&[("segment.bytes", "150")]);
+    store.append(in_transaction(7, 0, "aborted=1")).unwrap();
+    store.write("a=1 b=2 c=3 d=4 e=5");
+    store.append(marker(7, Outcome::Abort)).unwrap();
+    store.write("f=6 g=7");
+    let committed = "a=1 b=2 c=3 d=4 e=5 f=6 g=7";
+    assert_eq!(store.text(UpTo::LastStable), committed);
+    let store = store.stop().start();
+    assert_eq!(store.text(UpTo::LastStable), committed);
+    store.write("h=8");
+    store.log.truncate_to(store.log.offsets().log_end - 1).unwrap();
+    assert_eq!(store.text(UpTo::LastStable), committed);
 }
 
 #[test]

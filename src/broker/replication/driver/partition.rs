@@ -118,7 +118,6 @@ pub struct Partition<P: Platform> {
     /// The last [`Effect::HoldWrites`], which every produce reads without taking `state`.
     holds_writes: AtomicBool,
     writes_released: Notify,
-    sync_queue: Arc<tokio::sync::Mutex<()>>,
 }
 
 struct State {
@@ -170,8 +169,7 @@ impl<P: Platform> Partition<P> {
         context: Arc<Context<P>>,
     ) -> Arc<Self> {
         let replica = Replica::new(context.me, context.max_lag);
-        let (produces, subscribers, transition, low_watermark_moved, sync_queue) =
-            Default::default();
+        let (produces, subscribers, transition, low_watermark_moved) = Default::default();
         let (holds_writes, writes_released) = Default::default();
         let state = Mutex::new(State { replica, topic_id: None, produces, subscribers });
         Arc::new(Self {
@@ -183,7 +181,6 @@ impl<P: Platform> Partition<P> {
             low_watermark_moved,
             holds_writes,
             writes_released,
-            sync_queue,
         })
     }
 
@@ -359,7 +356,7 @@ impl<P: Platform> Partition<P> {
                 let batches = Vec::from_iter(outcomes.iter().map(|it| it.as_ref().ok().copied()));
                 crate::trace::log::appended(self.id(), permit.epoch, log.offsets.log_end, &batches);
             }
-            let sync = || self.context.platform.sync_in_background(&self.log, &self.sync_queue);
+            let sync = || self.context.platform.sync_in_background(&self.log);
             let needs_sync = self.log.needs_sync();
             let mut pending = |appended: Appended| PendingAppend {
                 synced: needs_sync.then(sync),
