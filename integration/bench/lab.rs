@@ -45,14 +45,24 @@ pub struct Lab {
 
 impl Lab {
     pub async fn start(contender: Contender, brokers: u16, settings: &str) -> Result<Self> {
+        Self::start_with(contender, brokers, settings, |_| Ok(())).await
+    }
+
+    pub async fn start_with(
+        contender: Contender,
+        brokers: u16,
+        settings: &str,
+        change: impl FnOnce(&mut Plan) -> Result<()>,
+    ) -> Result<Self> {
         let directory = TempDir::with_prefix_in("bench-", built()?)?;
-        let plan = Plan {
+        let mut plan = Plan {
             program: contender.program(directory.path())?,
             brokers,
             relays: false,
             settings: format!("{SETTINGS}{settings}"),
             ..Plan::new(directory.path().to_owned())?
         };
+        change(&mut plan)?;
         let cluster = LocalCluster::start(&plan).await?;
         let options = ConnectionOptions::new(CLIENT, WAIT_LIMIT);
         let first = Connection::open(cluster.brokers[0].address(), &options).await?;

@@ -5,11 +5,13 @@ mod classroom;
 mod clients;
 mod compaction;
 mod cost;
+mod disk;
 mod exchange;
 mod failover;
 mod fetch;
 mod groups;
 mod load;
+mod memory_limit;
 mod metrics;
 mod partitions;
 mod produce;
@@ -17,8 +19,10 @@ mod quotas;
 mod rebalance;
 mod recovery;
 mod replication;
+mod segments;
 mod shared;
 mod startup;
+mod syncs;
 mod tail;
 mod tools;
 mod transactions;
@@ -39,6 +43,7 @@ pub enum Subject {
     Variants,
     Replication,
     Tail,
+    Syncs,
     Partitions,
     Growth,
     Failover,
@@ -52,7 +57,9 @@ pub enum Subject {
     Rebalance,
     Lessons,
     Console,
-    // Last, because the disk may stay busy with its gigabytes for a while.
+    // Last, because the disk may stay busy with their files for a while.
+    Disk,
+    Segments,
     Recovery,
 }
 
@@ -77,6 +84,8 @@ impl Subject {
                 | Partitions
                 | Groups
                 | Transactions
+                | Syncs
+                | Disk
         )
     }
 
@@ -102,6 +111,9 @@ impl Subject {
             Self::Rebalance => rebalance::measure(trial).await,
             Self::Lessons => classroom::measure("lessons"),
             Self::Console => classroom::measure("console"),
+            Self::Syncs => syncs::measure(trial).await,
+            Self::Disk => disk::measure(trial).await,
+            Self::Segments => segments::measure(trial).await,
             Self::Recovery => recovery::measure(trial).await,
         }
     }
