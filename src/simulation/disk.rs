@@ -10,7 +10,7 @@ use zurau_broker::coordinator::Producer;
 use zurau_broker::replication::platform::{ReadRange, ReplicaLog};
 use zurau_storage::epochs::Epochs;
 use zurau_storage::producers::Producers;
-use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError};
+use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError, Truncation};
 use zurau_wire::config::TopicConfig;
 use zurau_wire::ids::{
     BrokerId, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicId, TopicIncarnation,
@@ -445,8 +445,12 @@ impl ReplicaLog for Log {
         if chance(3) { Err(ReadError::WouldBlock) } else { self.read(range) }
     }
 
-    fn truncate_to(&self, offset: Offset) -> Stored {
-        self.change(|it| it.truncate(offset))
+    fn truncate_all(truncations: &[(&Self, Truncation)]) -> Vec<Stored> {
+        let truncate = |&(log, truncation): &(&Self, _)| match truncation {
+            Truncation::To(offset) => log.change(|it| it.truncate(offset)),
+            Truncation::StartOver(offset) => log.truncate_fully_and_start_at(offset),
+        };
+        truncations.iter().map(truncate).collect()
     }
 
     fn truncate_fully_and_start_at(&self, offset: Offset) -> Stored {

@@ -42,7 +42,7 @@ pub use directory::DirFailure;
 pub use error::{AppendError, ReadError, RepairError, StorageError};
 pub use handle::close_unused_files;
 pub use lock::{Identity, LogDirs};
-pub use log::{Appended, FileSlice, Log, Offsets, Read, Repair, UpTo};
+pub use log::{Appended, FileSlice, Log, Offsets, Read, Repair, Truncation, UpTo};
 pub use manager::{LogManager, ReplicaListing};
 pub use names::{Notice, PARTITION_METADATA_FILE};
 pub use partition_metadata::read_topic_id;

@@ -10,7 +10,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::oneshot;
-use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError, UpTo};
+use zurau_storage::{
+    AppendError, Appended, Offsets, Read, ReadError, StorageError, Truncation, UpTo,
+};
 use zurau_wire::config::TopicConfig;
 use zurau_wire::ids::{
     Address, BrokerId, ControllerEpoch, LeaderEpoch, Offset, TopicId, TopicIncarnation, TopicName,
@@ -165,7 +167,7 @@ pub trait ReplicaLog: 'static {
     fn append_as_follower(&self, records: &Self::Records) -> Result<(), AppendError>;
     /// Fails as [`ReadError::WouldBlock`] unless the records are known to be in memory.
     fn read_from_memory(&self, range: ReadRange) -> Result<Read<Self::Slice>, ReadError>;
-    fn truncate_to(&self, offset: Offset) -> Stored;
+    fn truncate_all(truncations: &[(&Self, Truncation)]) -> Vec<Stored>;
     fn truncate_fully_and_start_at(&self, offset: Offset) -> Stored;
     fn request_flush(&self);
     fn needs_sync(&self) -> bool;

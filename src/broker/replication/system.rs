@@ -11,6 +11,7 @@ use zurau_client::{ClientError, Connection, ConnectionOptions};
 use zurau_storage::resources::threads;
 use zurau_storage::{
     AppendError, Appended, FileSlice, Log, LogManager, Offsets, Read, ReadError, StorageError,
+    Truncation,
 };
 use zurau_wire::clock;
 use zurau_wire::config::{LiveSettings, TopicConfig, TopicConfigs, keys};
@@ -269,11 +270,14 @@ impl ReplicaLog for Log {
         fn epoch_at(offset: Offset) -> Option<LeaderEpoch>;
         fn end_offset_for_epoch(epoch: LeaderEpoch) -> Option<EpochEnd>;
         fn start_needed_for(records: &Bytes) -> Option<Offset>;
-        fn truncate_to(offset: Offset) -> Stored;
         fn truncate_fully_and_start_at(offset: Offset) -> Stored;
         fn request_flush();
         fn needs_sync() -> bool;
         fn sync() -> Stored;
+    }
+
+    fn truncate_all(truncations: &[(&Self, Truncation)]) -> Vec<Stored> {
+        Log::truncate_all(truncations)
     }
 
     fn slice_bytes(slice: &FileSlice) -> usize {

@@ -1,6 +1,7 @@
 //! The log of one partition: its state and its locks.
 //!
-//! - `write.rs` appends, rolls, truncates and flushes.
+//! - `write.rs` appends, rolls and flushes.
+//! - `truncation.rs` removes a follower's last records.
 //! - `read.rs` finds batches by offset or by time.
 //! - `recovery.rs` opens a log at the start, and repairs it after a crash.
 //! - `cleanup.rs` applies retention, and is the log's side of compaction.
@@ -25,6 +26,7 @@ mod repair;
 mod set_aside;
 mod summary;
 pub mod topic_id;
+mod truncation;
 mod write;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -56,6 +58,7 @@ pub(super) use self::cleanup::{Cleanable, CompactionDue, PassResult};
 pub(super) use self::future::FutureLog;
 pub use self::read::{FileSlice, Read, UpTo};
 pub use self::repair::Repair;
+pub use self::truncation::Truncation;
 pub use self::write::Appended;
 pub(super) use self::write::flush_all;
 

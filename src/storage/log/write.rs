@@ -1,5 +1,5 @@
-//! Changing the end of a log: appending as leader or follower, rolling segments, truncating, and
-//! making all that durable.
+//! Changing the end of a log: appending as leader or follower, rolling segments, and making all
+//! that durable.
 //!
 //! A *sync* makes the batches durable, which is all that `flush.messages` waits for. A *flush* also
 //! does so for the indexes, the leader epochs and a producer snapshot, and only then raises the
@@ -17,18 +17,13 @@ use zurau_wire::record::{Batch, BatchHeader, Batches, Checked, Compression, Magi
 use zurau_wire::{clock, decision};
 
 use super::read::Tail;
-use super::recovery::ProducerReplay;
-use super::set_aside::Removed;
-use super::{Contents, Log, Offsets, State};
-use crate::damage::CheckedBytes;
+use super::{Log, Offsets, State};
 use crate::decisions::{Decision, RollCause, SyncCause};
-use crate::directory::{CheckpointOffsets, Directory};
+use crate::directory::Directory;
 use crate::disk;
-use crate::epochs::Epochs;
 use crate::error::{AppendError, Result};
-use crate::names::{EPOCHS_FILE, FileKind, Stage};
-use crate::producers::Producers;
-use crate::segment::{Segment, remove_files, reserved_end};
+use crate::names::{EPOCHS_FILE, FileKind};
+use crate::segment::{Segment, reserved_end};
 
 /// The offsets that a batch was given. If the batch is a producer's retry, nothing is written and
 /// these are the offsets of the original.
@@ -274,193 +269,6 @@ fn verified(records: &[u8]) -> Result<Vec<(Batch<'_>, Option<Marker>)>, AppendEr
         Ok((batch, marker))
     };
     Batches::new(records).map(verify).collect()
-}
-
-impl Log {
-    /// Removes the batches that reach `offset`, and the epochs that start there or later. The log
-    /// can so end below `offset`. If committed records are among them, all are first set aside.
-    /// Blocks, unless `offset` is the log's end or above.
-    pub fn truncate_to(&self, offset: Offset) -> Result<()> {
-        {
-            // A follower truncates before it fetches. So one in a full directory does not fetch,
-            // and stays out of the ISR.
-            let mut state = self.writable_state()?;
-            if offset >= state.log_end {
-                // Elections without writes leave epochs that the leader never had.
-                let log_end = state.log_end;
-                state.contents.epochs.drop_from(log_end);
-                return Ok(());
-            }
-        }
-        let _exclusive = (self.maintenance.lock(), self.writer.lock());
-        let state = self.open_state()?;
-        let segment = state.contents.segments[state.contents.floor(offset)].clone();
-        let (offset, interval) = (offset.min(state.log_end), state.config.index_interval_bytes);
-        drop(state);
-        let (end, position) = self.report_error(boundary_at_or_below(&segment, offset))?;
-        self.report_error(self.set_aside_if_committed(&segment, end, position))?;
-        if offset < segment.base {
-            return self.start_over(offset.max(Offset(0)));
-        }
-        self.truncate_with(end, |contents| truncate_files(contents, end, interval))
-    }
-
-    /// Sets aside the log from the offset `end` on, which lies at `position` of `segment`. A
-    /// follower learns the high watermark late, so the records above it are kept too.
-    fn set_aside_if_committed(&self, segment: &Segment, end: Offset, position: u64) -> Result<()> {
-        let checkpointed = self.log_dir().checkpointed(&self.partition).high_watermark;
-        let state = self.writable_state()?;
-        let offsets = end.max(state.log_start)..state.log_end;
-        if offsets.start >= state.high_watermark.max(checkpointed).min(offsets.end) {
-            return Ok(());
-        }
-        let (contents, folder) = (&state.contents, &state.contents.path.clone());
-        let bases = contents.segments.range(contents.floor(offsets.start)..).map(|it| it.base);
-        let (shortened, segments): (Vec<_>, _) = bases.partition(|&base| base < end);
-        drop(state);
-        let tail = shortened.contains(&segment.base).then_some((segment, position..segment.size));
-        Removed { folder, offsets, tail, segments }.set_aside()
-    }
-
-    /// Removes everything, and goes on from `offset`. Blocks.
-    pub fn truncate_fully_and_start_at(&self, offset: Offset) -> Result<()> {
-        let _exclusive = (self.maintenance.lock(), self.writer.lock());
-        self.start_over(offset)
-    }
-
-    fn start_over(&self, offset: Offset) -> Result<()> {
-        let log_start = self.offsets().log_start;
-        self.truncate_with(log_start.min(offset), |contents| {
-            contents.start_over(offset)?;
-            disk::sync(&self.log_dir().path)
-        })
-    }
-
-    /// Runs a truncation: `change` removes everything from `kept_end` on and starts a new segment.
-    /// It works on a copy of the contents, so that `state` is not locked across disk I/O. The
-    /// caller holds `maintenance` and `writer`.
-    fn truncate_with(
-        &self,
-        kept_end: Offset,
-        change: impl FnOnce(&mut Contents) -> Result<()>,
-    ) -> Result<()> {
-        let mut state = self.writable_state()?;
-        let log_dir = state.log_dir.clone();
-        state.lower_offsets(kept_end);
-        let mut contents = state.contents.detach();
-        drop(state);
-
-        // The checkpoints are lowered before any file changes. Otherwise a restart could take
-        // records that are written after the truncation for synced, committed or compacted. A crash
-        // may also leave no segment at all, and then only the checkpoint tells where the log
-        // starts.
-        let CheckpointOffsets { recovery_point, high_watermark, log_start, first_dirty } =
-            log_dir.checkpointed(&self.partition);
-        let stale = recovery_point.max(high_watermark).max(first_dirty) > kept_end
-            || log_start != self.offsets().log_start;
-        let lowered = if stale { log_dir.checkpoint() } else { Ok(()) };
-        log_dir.offline_on_any_error(lowered.and_then(|()| change(&mut contents)))?;
-
-        let mut state = self.state.lock();
-        state.contents = contents;
-        state.begin_segment();
-        state.log_start = state.log_start.max(state.contents.segments[0].base);
-        state.recovery_point = state.recovery_point.max(state.contents.segments[0].base);
-        state.unflushed.synced_end = state.unflushed.synced_end.max(state.recovery_point);
-        let high_watermark = state.high_watermark;
-        state.set_high_watermark(high_watermark);
-        self.note_unflushed(&mut state, 0);
-        Ok(())
-    }
-}
-
-impl State {
-    /// Hides what lies from `end` on from readers and from checkpoints.
-    fn lower_offsets(&mut self, end: Offset) {
-        let Self { log_start, high_watermark, log_end, recovery_point, unflushed, .. } = self;
-        for offset in
-            [log_start, high_watermark, log_end, recovery_point, &mut unflushed.synced_end]
-        {
-            *offset = end.min(*offset);
-        }
-        self.compaction.truncate(end);
-        self.tail = Tail::new(end, 0);
-        self.log_dir.note_change();
-    }
-}
-
-impl Contents {
-    /// A copy to work on without the lock, and without producers. This one stays for readers.
-    fn detach(&self) -> Self {
-        Self {
-            segments: self.segments.clone(),
-            bases_with_aborts: self.bases_with_aborts.clone(),
-            epochs: self.epochs.clone(),
-            snapshots: self.snapshots.clone(),
-            unsynced_rolls: self.unsynced_rolls.clone(),
-            end: self.end,
-            ..Self::new(self.path.clone())
-        }
-    }
-
-    pub(super) fn start_over(&mut self, offset: Offset) -> Result<()> {
-        // The oldest segment goes first. If a crash left only the start of a compacted log, it
-        // would show values that later records have replaced.
-        while let Some(first) = self.segments.pop_front() {
-            first.retire();
-            remove_files(&self.path, first.base, Stage::Live)?;
-        }
-        self.remove_offset_files_above(Offset::NONE)?;
-        self.producers = Producers::default();
-        self.epochs = Epochs::default();
-        // Old epochs below the new start would be believed after a crash.
-        disk::remove(&self.path.join(EPOCHS_FILE))?;
-        disk::sync(&self.path)?;
-        self.start_segment(offset)?;
-        disk::sync(&self.path)
-    }
-}
-
-/// The offset at which the log ends once the batches that reach `offset` are gone, and the position
-/// of the first of them.
-fn boundary_at_or_below(segment: &Segment, offset: Offset) -> Result<(Offset, u64)> {
-    if offset <= segment.base {
-        return Ok((segment.base, 0));
-    }
-    let mut scanner = segment.scan_from(offset)?;
-    let first_gone = match scanner.next()? {
-        Some(batch) if batch.magic == Magic::V2 => batch.base_offset,
-        Some(_) => scanner.inspect(|batch| batch.first_offset())?,
-        None => offset,
-    };
-    Ok((first_gone.clamp(segment.base, offset), scanner.position()))
-}
-
-fn truncate_files(contents: &mut Contents, end: Offset, index_interval: u64) -> Result<()> {
-    contents.remove_segments_from(end)?;
-    contents.remove_offset_files_above(end)?;
-    disk::sync(&contents.path)?;
-    if let Some(last) = contents.segments.back_mut() {
-        last.relocate(&contents.path);
-        if let (_, Some(damage)) = last.rewind(end, index_interval, false)? {
-            return Err(damage.into());
-        }
-        // After a crash in the middle of a truncation, the file may also be one that was set aside.
-        disk::cut_unshared(last.file.path(), last.size)?;
-        last.file.close();
-        let mut health = last.health.lock();
-        health.damaged.retain(|range| range.bytes.end <= last.size);
-        (health.checked, health.last_met) = (CheckedBytes::default(), None);
-        drop(health);
-        last.unsynced = true;
-        last.seal()?;
-        last.take_unsynced().try_for_each(|path| disk::sync(&path))?;
-    }
-    // `sendfile` may still be lending the pages of the cut file, so it is never written again.
-    contents.start_segment(end)?;
-    contents.epochs.drop_from(end);
-    contents.producers = ProducerReplay::default().producers_at(contents, end)?;
-    Ok(())
 }
 
 /// `flush.messages=1` syncs for every request, and not each of those gets a line in the log.

@@ -1,6 +1,6 @@
 //! The tasks that copy from leaders: `num.replica.fetchers` for each, on connections of their own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,13 +9,16 @@ use futures_util::future::{AbortHandle, AbortRegistration, Abortable, OptionFutu
 use indexmap::IndexMap;
 use kafka_protocol::messages::FetchRequest;
 use tokio::sync::mpsc;
+use zurau_storage::Truncation;
 use zurau_wire::config::{LiveSettings, keys};
 use zurau_wire::ids::{Address, BrokerId, LeaderEpoch, TopicPartition};
 use zurau_wire::protocol::since;
 
 use super::partition::{Context, FollowerError, Partition};
 use crate::replication::platform::{FetcherId, LeaderConnection, Platform, Records};
-use crate::replication::rules::fetcher::{Fetcher, FetcherSettings, Request, Step};
+use crate::replication::rules::fetcher::{
+    FetchState, Fetcher, FetcherSettings, LogChange, Request, Step,
+};
 
 /// A partition's failure is logged when it has come this many times in a row.
 const FAILURES_TO_REPORT: u32 = 10;
@@ -89,7 +92,8 @@ impl<P: Platform> FetcherManager<P> {
             };
             let (context, fetcher) =
                 (self.context.clone(), Fetcher::new(self.context.me, settings));
-            let driver = FetcherDriver { context, id: id.clone(), queue, fetcher };
+            let truncations = BTreeMap::new();
+            let driver = FetcherDriver { context, id: id.clone(), queue, fetcher, truncations };
             // Nobody starts tasks once the runtime is ending.
             let _ = new_tasks.send(FetcherTask { abort, driver });
             RunningFetcher { task, commands, unsent: Vec::new(), partitions: 0 }
@@ -138,6 +142,8 @@ struct FetcherDriver<P: Platform> {
     id: FetcherId,
     queue: mpsc::UnboundedReceiver<Vec<Command<P>>>,
     fetcher: Fetcher<Arc<Partition<P>>>,
+    /// Those that the leader's last answer calls for, each with the state that follows it.
+    truncations: BTreeMap<TopicPartition, (Truncation, FetchState)>,
 }
 
 impl<P: Platform> FetcherDriver<P> {
@@ -174,12 +180,9 @@ impl<P: Platform> FetcherDriver<P> {
             None => self.wait_for_commands(until_resumed).await,
             Some(Request::EpochEnds(queries)) => {
                 let ends = leader.epoch_ends(&queries).await?;
-                // Entered once for all the truncations, this costs one change of threads.
-                context.platform.block_in_place(|| {
-                    for query in &queries {
-                        self.apply(&query.partition, self.fetcher.epoch_end_answered(query, &ends));
-                    }
-                });
+                for query in &queries {
+                    self.apply(&query.partition, self.fetcher.epoch_end_answered(query, &ends));
+                }
             }
             Some(Request::LogRanges(partitions)) => {
                 let ranges = leader.log_ranges(&partitions).await?;
@@ -196,14 +199,50 @@ impl<P: Platform> FetcherDriver<P> {
                 }
             }
         }
+        if !self.truncations.is_empty() {
+            // Entered once for all the truncations, this costs one change of threads.
+            context.platform.block_in_place(|| self.truncate());
+        }
         Ok(())
     }
 
+    /// Takes a step, unless it is a truncation, which is left for [`Self::truncate`].
     fn apply(&mut self, id: &TopicPartition, step: Step<Records<P>>) {
         let Some(follower) = self.fetcher.follower(id) else { return };
-        let next = step.map_err(FollowerError::from).and_then(|(change, next)| {
-            follower.log.change_log(follower.epoch, change).map(|()| next)
-        });
+        let next = match step {
+            Ok((LogChange::Truncate(offset), next)) => {
+                self.truncations.insert(id.clone(), (Truncation::To(offset), next));
+                return;
+            }
+            Ok((LogChange::StartOver(offset), next)) => {
+                self.truncations.insert(id.clone(), (Truncation::StartOver(offset), next));
+                return;
+            }
+            Ok((LogChange::Append(fetched), next)) => {
+                follower.log.append_as_follower(follower.epoch, &fetched).map(|()| next)
+            }
+            Ok((LogChange::Nothing, next)) => Ok(next),
+            Err(refusal) => Err(refusal.into()),
+        };
+        self.end_step(id, next);
+    }
+
+    /// Makes the truncations of one answer together, so that they share their syncs. Blocks.
+    fn truncate(&mut self) {
+        let steps = std::mem::take(&mut self.truncations);
+        let truncations = Vec::from_iter(steps.iter().map(|(id, (truncation, _))| {
+            let follower = self.fetcher.follower(id).expect("no command came in between");
+            (follower.log.clone(), follower.epoch, *truncation)
+        }));
+        for ((id, (_, next)), result) in
+            steps.into_iter().zip(Partition::truncate_all(&truncations))
+        {
+            self.end_step(&id, result.map(|()| next).map_err(FollowerError::from));
+        }
+    }
+
+    fn end_step(&mut self, id: &TopicPartition, next: Result<FetchState, FollowerError>) {
+        let Some(follower) = self.fetcher.follower(id) else { return };
         if let (Err(error), true) = (&next, follower.failures + 1 == FAILURES_TO_REPORT) {
             tracing::warn!("{id}: cannot copy from broker {}: {error}", self.id.leader);
         }

@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
-use zurau_storage::{AppendError, Appended, Offsets, Read, ReadError, StorageError, UpTo};
+use zurau_storage::{
+    AppendError, Appended, Offsets, Read, ReadError, StorageError, Truncation, UpTo,
+};
 use zurau_wire::ids::{
     BrokerEpoch, BrokerId, LeaderEpoch, Offset, TopicId, TopicIncarnation, TopicName,
     TopicPartition,
@@ -26,7 +28,7 @@ use crate::replication::metadata::MetadataCache;
 use crate::replication::platform::{Platform, ReadRange, Records, ReplicaLog, Slice};
 use crate::replication::rules::doubt::LogReport;
 use crate::replication::rules::fetch::{EpochEnd, FetchPosition, Reader};
-use crate::replication::rules::fetcher::{FetchedRecords, FollowerLog, LogChange};
+use crate::replication::rules::fetcher::{FetchedRecords, FollowerLog};
 use crate::replication::rules::leader::{FollowerOffsets, IsrChange, LeaderAndIsr};
 use crate::replication::rules::replica::{Acks, Effect, LogState, Replica, ReplicaStatus};
 
@@ -539,32 +541,46 @@ impl<P: Platform> Partition<P> {
         }
     }
 
-    /// Changes a follower's log as its fetcher has decided under `epoch`. The change is dropped if
-    /// the replica's role has changed since.
-    pub(super) fn change_log(
-        self: &Arc<Self>,
-        epoch: LeaderEpoch,
-        change: LogChange<Records<P>>,
-    ) -> Result<(), FollowerError> {
-        let log = &self.log;
-        match change {
-            LogChange::Nothing => Ok(()),
-            LogChange::Truncate(offset) => self.rewrite(epoch, |leader| {
-                let Offsets { log_end: from, high_watermark, .. } = log.offsets();
-                log.truncate_to(offset)?;
-                let to = log.offsets().log_end;
-                Ok((to < from).then_some(Event::Truncated { from, to, high_watermark, leader }))
-            }),
-            LogChange::StartOver(to) => self.rewrite(epoch, |leader| {
-                let from = log.offsets().log_end;
-                log.truncate_fully_and_start_at(to)?;
-                Ok(Some(Event::RestartedAtLeaderStart { from, to, leader }))
-            }),
-            LogChange::Append(fetched) => self.append_as_follower(epoch, &fetched),
+    /// Truncates the logs of followers, each as its fetcher has decided under a leader epoch. One
+    /// whose role has changed since is left alone. They must be sorted, because each is locked.
+    /// Blocks.
+    pub(super) fn truncate_all(
+        truncations: &[(Arc<Self>, LeaderEpoch, Truncation)],
+    ) -> Vec<Result<(), StorageError>> {
+        let _transitions = Vec::from_iter(truncations.iter().map(|it| it.0.transition.lock()));
+        let (mut wanted, mut before) = (Vec::new(), Vec::new());
+        for (index, (partition, epoch, truncation)) in truncations.iter().enumerate() {
+            if let Some(leader) = partition.inspect(|it| it.leader_followed_in(*epoch)) {
+                wanted.push((&*partition.log, *truncation));
+                before.push((index, leader, partition.log.offsets()));
+            }
         }
+        let mut results = vec![Ok(()); truncations.len()];
+        for ((index, leader, offsets), result) in
+            before.into_iter().zip(P::Log::truncate_all(&wanted))
+        {
+            let (partition, _, truncation) = &truncations[index];
+            let Offsets { log_end: from, high_watermark, .. } = offsets;
+            let to = partition.log.offsets().log_end;
+            let event = match truncation {
+                Truncation::To(_) => {
+                    (to < from).then_some(Event::Truncated { from, to, high_watermark, leader })
+                }
+                Truncation::StartOver(_) => {
+                    Some(Event::RestartedAtLeaderStart { from, to, leader })
+                }
+            };
+            if let (Ok(()), Some(event)) = (&result, event) {
+                partition.state.lock().subscribers.wake_all();
+                partition.context.record(partition.id(), event);
+            }
+            results[index] = result;
+        }
+        results
     }
 
-    fn append_as_follower(
+    /// Appends what was fetched under `epoch`, unless the replica's role has changed since.
+    pub(super) fn append_as_follower(
         self: &Arc<Self>,
         epoch: LeaderEpoch,
         fetched: &FetchedRecords<Records<P>>,
@@ -573,7 +589,11 @@ impl<P: Platform> Partition<P> {
         let bytes = P::Log::record_bytes(&fetched.records);
         // Only an empty log is restarted here, so no record is removed.
         if let Some(start) = log.start_needed_for(&fetched.records) {
-            self.rewrite(epoch, |_| log.truncate_fully_and_start_at(start).map(|()| None))?;
+            context.platform.block_in_place(|| {
+                let _transition = self.transition.lock();
+                let leader = self.inspect(|it| it.leader_followed_in(epoch));
+                leader.map_or(Ok(()), |_| log.truncate_fully_and_start_at(start))
+            })?;
         }
         {
             let state = &mut *self.state.lock();
@@ -603,25 +623,6 @@ impl<P: Platform> Partition<P> {
             context.platform.block_in_place(|| log.sync())?;
         }
         Ok(())
-    }
-
-    /// Runs a change that syncs, and so must not hold the lock that readers take.
-    fn rewrite(
-        &self,
-        epoch: LeaderEpoch,
-        change: impl FnOnce(BrokerId) -> Result<Option<Event>, StorageError>,
-    ) -> Result<(), FollowerError> {
-        self.context.platform.block_in_place(|| {
-            let _transition = self.transition.lock();
-            let Some(leader) = self.inspect(|it| it.leader_followed_in(epoch)) else {
-                return Ok(());
-            };
-            if let Some(event) = change(leader)? {
-                self.state.lock().subscribers.wake_all();
-                self.context.record(self.id(), event);
-            }
-            Ok(())
-        })
     }
 
     fn is_throttled_as_follower(&self) -> bool {
