@@ -145,7 +145,10 @@ pub fn write_into(path: &Path, position: u64, bytes: &[u8]) -> Result<()> {
 /// Gives a file new content. A crash may leave any part of it.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let file = create(path)?;
-    step(file.set_len(0), "write", path)?;
+    // ext4 writes a file to the disk when it is closed after a truncation, even one of no bytes.
+    if file.metadata().during("write", path)?.len() > 0 {
+        step(file.set_len(0), "write", path)?;
+    }
     write_at(&file, path, 0, &mut [IoSlice::new(bytes)])
 }
 

@@ -99,6 +99,8 @@ struct State {
     unflushed: Unflushed,
     segment_age: SegmentAge,
     tail: Tail,
+    /// What the folder's file says, if that is known without reading it.
+    incarnation: Option<Option<TopicIncarnation>>,
     is_in_doubt: bool,
     closed: bool,
 }
@@ -140,7 +142,9 @@ impl Log {
         let started = doubt.and_then(|_| contents.start_segment(Offset(0)));
         started.inspect_err(|_| _ = disk::remove_directory(&path))?;
         let offsets = CheckpointOffsets::default();
-        Ok(Self::new(log_dir, partition, config, contents, offsets, None, is_in_doubt))
+        let log = Self::new(log_dir, partition, config, contents, offsets, None, is_in_doubt);
+        log.state.lock().incarnation = Some(None);
+        Ok(log)
     }
 
     fn new(
@@ -164,6 +168,7 @@ impl Log {
             segment_age: SegmentAge::new(first_timestamp),
             tail: Tail::new(contents.end, contents.active().size),
             contents,
+            incarnation: None,
             is_in_doubt,
             closed: false,
         };
@@ -359,8 +364,14 @@ impl Log {
     /// in the log's folder, so it goes with the log when a Java broker deletes that. A log without
     /// the file is taken for the topic that has its name when it is next used. Blocks.
     pub fn topic_incarnation(&self) -> Option<TopicIncarnation> {
-        let file = self.state.lock().contents.path.join(INCARNATION_FILE);
-        serde_json::from_slice(&disk::read(&file).ok()?).ok()
+        let state = self.state.lock();
+        if let Some(known) = state.incarnation {
+            return known;
+        }
+        let file = state.contents.path.join(INCARNATION_FILE);
+        drop(state);
+        let found = serde_json::from_slice(&disk::read(&file).ok()?).ok()?;
+        *self.state.lock().incarnation.get_or_insert(Some(found))
     }
 
     /// The file is not synced, so that creating many partitions stays fast. Blocks.
@@ -371,7 +382,10 @@ impl Log {
         let _maintenance = self.maintenance.lock();
         let file = self.open_state()?.contents.path.join(INCARNATION_FILE);
         let text = serde_json::to_vec(&incarnation).expect("it holds only numbers");
-        self.report_error(if_space(disk::write(&file, &text)).map(drop))
+        let written = if_space(disk::write(&file, &text));
+        self.state.lock().incarnation =
+            matches!(written, Ok(Some(()))).then_some(Some(incarnation));
+        self.report_error(written.map(drop))
     }
 }
 
