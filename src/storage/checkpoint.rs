@@ -1,6 +1,6 @@
 //! Kafka's checkpoint files: a version, a count, and that many lines of words.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::path::Path;
 
@@ -42,7 +42,7 @@ fn parse<T>(text: &str, entry: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
 }
 
 /// Reads a file with one offset for each partition.
-pub fn read_offsets(path: &Path) -> Result<HashMap<TopicPartition, Offset>> {
+pub fn read_offsets(path: &Path) -> Result<BTreeMap<TopicPartition, Offset>> {
     let entries = read(path, |line| {
         let (topic, partition, offset) = line.split_whitespace().collect_tuple()?;
         let (partition, offset) = (partition.parse().ok()?, offset.parse().ok()?);

@@ -7,7 +7,8 @@
 //! - *Offline* follows a disk error, and lasts until the next start. Running out of space counts as
 //!   a disk error, unless the directory is already known to be full.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -65,9 +66,9 @@ pub struct Directory {
     pub path: PathBuf,
     pub context: Arc<LogContext>,
     _lock: Option<File>,
-    logs: Mutex<HashMap<TopicPartition, Weak<Log>>>,
+    logs: Mutex<BTreeMap<TopicPartition, Weak<Log>>>,
     /// What the checkpoint files hold. Locked while they are written.
-    checkpoints: Mutex<[HashMap<TopicPartition, Offset>; 4]>,
+    checkpoints: Mutex<[BTreeMap<TopicPartition, Offset>; 4]>,
     offsets_changed: AtomicBool,
     offline: AtomicBool,
     full: AtomicBool,
@@ -183,6 +184,14 @@ impl Directory {
         CheckpointOffsets { recovery_point, high_watermark, log_start, first_dirty }
     }
 
+    /// Precedes the creation of a log, which must not inherit the checkpoints of a deleted one of
+    /// its name. Blocks.
+    pub fn forget_checkpointed(&self, partition: &TopicPartition) -> Result<()> {
+        let offsets = self.checkpointed(partition).as_array();
+        let is_blank = offsets.into_iter().flatten().all(|offset| offset == Offset(0));
+        if is_blank { Ok(()) } else { self.checkpoint() }
+    }
+
     /// Records that some log's [`CheckpointOffsets`] have changed. Until then, `checkpoint` does
     /// nothing.
     pub fn note_change(&self) {
@@ -214,7 +223,7 @@ impl Directory {
         if is_expected { StorageError::Full(self.path.clone()) } else { error }
     }
 
-    fn write_checkpoints(&self, files: &mut [HashMap<TopicPartition, Offset>; 4]) -> Result<()> {
+    fn write_checkpoints(&self, files: &mut [BTreeMap<TopicPartition, Offset>; 4]) -> Result<()> {
         let logs = self.logs();
         let checkpoint_offsets = logs
             .iter()
@@ -225,10 +234,10 @@ impl Directory {
             let offsets = checkpoint_offsets.iter().filter_map(|&(log, checkpoint_offsets)| {
                 Some((log.clone(), checkpoint_offsets[file]?))
             });
-            let offsets: HashMap<_, _> = offsets.collect();
+            let offsets: BTreeMap<_, _> = offsets.collect();
             if offsets != files[file] {
-                let lines = offsets.iter().sorted().map(|(partition, offset)| {
-                    format!("{} {} {offset}", partition.topic, partition.partition)
+                let lines = offsets.iter().map(|(TopicPartition { topic, partition }, offset)| {
+                    fmt::from_fn(move |f| write!(f, "{topic} {partition} {offset}"))
                 });
                 disk::replace(&self.path.join(name), checkpoint::format(lines).as_bytes())?;
                 replaced.push((file, offsets));

@@ -23,7 +23,7 @@ pub(crate) const ANNOUNCED: [&str; 9] = [
     "/config/brokers",
     "/config/clients",
     "/config/ips",
-    "/config/topics",
+    paths::TOPIC_SETTINGS,
     "/config/users",
     paths::LITERAL_ACLS,
     paths::PREFIXED_ACLS,

@@ -12,6 +12,7 @@ pub const DELETIONS: &str = "/admin/delete_topics";
 pub const REASSIGNMENTS: &str = "/admin/reassign_partitions";
 pub const PREFERRED_ELECTIONS: &str = "/admin/preferred_replica_election";
 pub const CONFIG: &str = "/config";
+pub const TOPIC_SETTINGS: &str = "/config/topics";
 pub const CONFIG_CHANGES: &str = "/config/changes";
 pub const ISR_CHANGES: &str = "/isr_change_notification";
 pub const LOG_DIR_EVENTS: &str = "/log_dir_event_notification";
@@ -58,7 +59,7 @@ pub const LAYOUT: [&str; 12] = [
     CONFIG_CHANGES,
     "/config/brokers",
     "/config/clients",
-    "/config/topics",
+    TOPIC_SETTINGS,
     "/config/users",
     ISR_CHANGES,
     LOG_DIR_EVENTS,

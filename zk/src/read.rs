@@ -3,6 +3,9 @@
 use std::str::FromStr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::StreamExt;
+use futures_util::future::OptionFuture;
+use futures_util::stream::FuturesOrdered;
 use serde::de::DeserializeOwned;
 use zookeeper_client::{Client, Error as ClientError, MultiReadResult, Stat};
 
@@ -12,6 +15,8 @@ use crate::{Error, Result, ZkVersion, Zookeeper};
 
 /// How many reads are in flight at once. A server throttles its clients beyond about this many.
 pub(crate) const PIPELINE: usize = 1000;
+/// With more than one, the server reads while the client decodes.
+const CHUNKS_IN_FLIGHT: usize = 4;
 
 /// What a znode holds, and the version under which it can be replaced.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,39 +72,54 @@ impl Zookeeper {
         path_of: impl Fn(&K) -> String,
         decode: impl Fn(&str, &[u8], &Stat) -> Result<T>,
     ) -> Result<Found> {
-        let mut found = Found::default();
-        for keys in keys.chunks(PIPELINE) {
-            let paths: Vec<String> = keys.iter().map(&path_of).collect();
-            for (znode, (key, path)) in
-                self.get_many(&paths).await?.into_iter().zip(keys.iter().zip(&paths))
-            {
+        let (mut found, mut chunks) = (Found::default(), keys.chunks(PIPELINE));
+        let mut reads = FuturesOrdered::new();
+        loop {
+            for keys in chunks.by_ref().take(CHUNKS_IN_FLIGHT - reads.len()) {
+                let paths: Vec<String> = keys.iter().map(&path_of).collect();
+                reads.push_back(async move { (keys, self.get_many(&paths).await, paths) });
+            }
+            let Some((keys, znodes, paths)) = reads.next().await else { return Ok(found) };
+            for (znode, (key, path)) in znodes?.into_iter().zip(keys.iter().zip(&paths)) {
                 let value =
                     znode.and_then(|(data, stat)| skip_malformed(decode(path, &data, &stat)));
                 found.extend(value.map(|value| (key.clone(), value)));
             }
         }
-        Ok(found)
     }
 
-    /// A full pipeline is several times faster as one multi-read, which came with ZooKeeper 3.6.
-    /// An older server drops the connection at it, so it is not tried again after a failure.
+    /// Makes a request that came with ZooKeeper 3.6. An older server drops the connection at it,
+    /// so after one failure no such request is made again, and the answer is `None`.
+    pub(crate) async fn request_since_3_6<T, F>(
+        &self,
+        send: impl Fn(Client) -> F,
+    ) -> Result<Option<T>>
+    where
+        F: Future<Output = Result<T, ClientError>>,
+    {
+        if self.shared.is_before_3_6.load(Relaxed) {
+            return Ok(None);
+        }
+        let mut send = Some(send);
+        let once = self.request(|client| {
+            let sent = OptionFuture::from(send.take().map(|send| send(client)));
+            async move { Ok(sent.await.and_then(Result::ok)) }
+        });
+        let answer = once.await?;
+        self.shared.is_before_3_6.fetch_or(answer.is_none(), Relaxed);
+        Ok(answer)
+    }
+
+    /// Many reads are several times faster as one multi-read.
     pub(crate) async fn get_many(&self, paths: &[String]) -> Result<Vec<Option<(Vec<u8>, Stat)>>> {
         // The other half is left for the chroot and the header of each read.
         let fits = || paths.iter().map(String::len).sum::<usize>() < MAX_REQUEST_BYTES / 2;
-        if paths.len() == PIPELINE && fits() && !self.shared.lacks_multi_read.load(Relaxed) {
-            let mut attempts = 0;
-            let once =
-                self.request(|client| {
-                    attempts += 1;
-                    let is_first = attempts == 1;
-                    async move {
-                        Ok(if is_first { multi_read(&client, paths).await.ok() } else { None })
-                    }
-                });
-            match once.await? {
-                Some(znodes) => return Ok(znodes),
-                None => self.shared.lacks_multi_read.store(true, Relaxed),
-            }
+        let at_once = |client| async move { multi_read(&client, paths).await };
+        if paths.len() == PIPELINE
+            && fits()
+            && let Some(znodes) = self.request_since_3_6(at_once).await?
+        {
+            return Ok(znodes);
         }
         self.request(|client| async move {
             gather(paths.iter().map(|path| client.get_data(path)).collect()).await

@@ -52,7 +52,8 @@ pub struct Zookeeper {
 /// What all handles of one connection know.
 #[derive(Debug, Default)]
 pub(crate) struct Shared {
-    pub lacks_multi_read: AtomicBool,
+    /// A request that came with ZooKeeper 3.6 has failed.
+    pub is_before_3_6: AtomicBool,
     /// The number of the session in which the broker last registered, or 0.
     pub registered_in: AtomicU64,
     /// The broker epoch of that registration, or 0.

@@ -17,6 +17,8 @@ use crate::{
 
 /// The most replicas of one partition: more than anyone needs, and few enough for a linear search.
 pub const MAX_REPLICAS: usize = 1000;
+/// This many deletion marks make a multi of a good size, whatever their names.
+const MARKS_AT_ONCE: usize = 250;
 /// The versions of a topic's znode. Kafka reads either at every level.
 const VERSION_WITHOUT_ID: i32 = 2;
 pub(crate) const VERSION_WITH_ID: i32 = 3;
@@ -194,6 +196,12 @@ impl Zookeeper {
         self.list_as(paths::DELETIONS).await
     }
 
+    /// Those of the topics that are marked for deletion, in the same order.
+    pub async fn deletions_among(&self, topics: &[TopicName]) -> Result<Vec<TopicName>> {
+        let marks: Vec<_> = self.get_each(topics, paths::deletion, |_, _, _| Ok(())).await?;
+        Ok(marks.into_iter().map(|(topic, ())| topic).collect())
+    }
+
     pub async fn is_marked_for_deletion(&self, topic: &TopicName) -> Result<bool> {
         Ok(self.get(&paths::deletion(topic)).await?.is_some())
     }
@@ -203,6 +211,35 @@ impl Zookeeper {
         let fenced =
             self.for_topic(topic).await?.ok_or_else(|| Error::TopicDeleted(topic.clone()))?;
         fenced.create_request(&paths::deletion(topic), vec![]).await
+    }
+
+    /// Asks the controller to delete topics, hundreds at a time, and gives a result for each.
+    pub async fn mark_each_for_deletion(&self, topics: &[TopicName]) -> Vec<Result<()>> {
+        let mut results = Vec::with_capacity(topics.len());
+        for topics in topics.chunks(MARKS_AT_ONCE) {
+            let together = self.mark_all_for_deletion(topics).await;
+            for topic in topics {
+                results.push(match &together {
+                    Ok(false) | Err(Error::TopicDeleted(_)) => {
+                        self.mark_for_deletion(topic).await.map(drop)
+                    }
+                    outcome => outcome.clone().map(drop),
+                });
+            }
+        }
+        results
+    }
+
+    /// Marks none, and gives false, if one of the topics is missing or marked already.
+    async fn mark_all_for_deletion(&self, topics: &[TopicName]) -> Result<bool> {
+        let stored = self.stored_topics(topics).await?;
+        if stored.len() < topics.len() {
+            return Ok(false);
+        }
+        let marks = stored.keys().map(|topic| Operation::create(paths::deletion(topic), vec![]));
+        let marks = Vec::from_iter(marks);
+        let incarnations = stored.into_iter().map(|(topic, it)| (topic, it.incarnation));
+        Ok(self.for_topics(incarnations.collect()).transact(&marks).await?.is_ok())
     }
 
     pub async fn unmark_for_deletion(&self, topics: &[TopicName]) -> Result<()> {

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use zurau_wire::config::keys;
 use zurau_wire::decision::record;
-use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicPartition};
+use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicName, TopicPartition};
 use zurau_wire::protocol::InterBrokerVersion;
 use zurau_wire::trace;
 use zurau_zk::{Subject, Zookeeper};
@@ -170,7 +170,7 @@ impl ControllerDriver<'_> {
             Subject::Brokers | Subject::Registration(_) => {
                 Event::BrokersListed(self.store.brokers().await?)
             }
-            Subject::Topics | Subject::Assignment(_) => return self.read_topics().await,
+            Subject::Topics | Subject::Assignment(_) => return self.read_topics(Vec::new()).await,
             Subject::Deletions => Event::DeletionsListed(zookeeper.deletions().await?),
             Subject::Reassignments => Event::PlanRead(self.store.plan().await?),
             Subject::PreferredElections => return self.elect_as_requested().await,
@@ -179,21 +179,26 @@ impl ControllerDriver<'_> {
             Subject::LogDirEvents => Event::LogDirsFailed(zookeeper.take_log_dir_failures().await?),
             Subject::ConfigChanges => Event::SettingsChanged,
         };
-        if let Event::DeletionsListed(_) | Event::PlanRead(Some(_)) = event {
-            // A deletion or a plan may name a new topic whose own watch has not been handled yet.
-            self.read_topics().await?;
+        // A deletion or a plan may name a new topic whose own watch has not been handled yet.
+        match &event {
+            Event::DeletionsListed(topics) if !topics.is_empty() => {
+                self.read_topics(topics.clone()).await?;
+            }
+            Event::PlanRead(Some(plan)) => {
+                self.read_topics(plan.value.keys().map(|id| id.topic.clone()).collect()).await?;
+            }
+            _ => {}
         }
         self.handle(event).await
     }
 
-    async fn read_topics(&mut self) -> Result<(), ResignReason> {
-        let Topics { all, changed, identities, replaced } = self.store.topics().await?;
-        if !replaced.is_empty() {
-            let all = all.iter().filter(|topic| !replaced.contains(topic)).cloned().collect();
-            let (changed, identities) = Default::default();
-            self.handle(Event::TopicsListed { all, changed, identities }).await?;
+    async fn read_topics(&mut self, hints: Vec<TopicName>) -> Result<(), ResignReason> {
+        let Topics { all, changed, identities, replaced } = self.store.topics(hints).await?;
+        if let Some(mut all) = all {
+            all.retain(|topic| !replaced.contains(topic));
+            self.handle(Event::TopicsListed(all)).await?;
         }
-        self.handle(Event::TopicsListed { all, changed, identities }).await
+        self.handle(Event::TopicsRead { changed, identities }).await
     }
 
     async fn check_still_controller(&self) -> Result<(), ResignReason> {

@@ -1,9 +1,10 @@
 //! The controller's side of ZooKeeper: its watches, and its reads and fenced writes.
 
 use std::collections::{BTreeMap, HashSet};
+use std::mem::take;
 use std::ops::RangeInclusive;
 
-use futures_util::future::{LocalBoxFuture, try_join_all};
+use futures_util::future::{LocalBoxFuture, OptionFuture, try_join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use itertools::Itertools;
@@ -13,11 +14,14 @@ use zurau_wire::ids::{BrokerId, TopicId, TopicName, TopicPartition};
 use zurau_wire::protocol::InterBrokerVersion;
 use zurau_zk::{
     ConfigEntity, Error, ReassignmentPlan, Registration, Result, StoredTopic, Subject,
-    TopicAssignment, Versioned, Zookeeper,
+    TopicAssignment, TopicsWatch, Versioned, Zookeeper, Zxid,
 };
 
 use super::decision::Decision;
 use super::machine::{Answer, Assignments, Request, Snapshot, TopicIdentities, TopicIdentity};
+
+/// With fewer topics, listing them all at each change costs no more than avoiding that.
+const MANY_TOPICS: usize = 200;
 
 pub struct Store {
     /// This handle works in one session only, and its writes fail once a newer controller is
@@ -29,11 +33,18 @@ pub struct Store {
     identities: TopicIdentities,
     watched: HashSet<Subject>,
     watches: FuturesUnordered<LocalBoxFuture<'static, Subject>>,
+    /// Takes the place of the one-shot watch on the list of topics, once they are many.
+    topics_watch: Option<TopicsWatch>,
+    /// The topics whose watches have fired since they were read.
+    stale_topics: Vec<TopicName>,
+    /// A known topic has been found missing or replaced since the topics were last listed.
+    needs_listing: bool,
 }
 
+#[derive(Default)]
 pub struct Topics {
-    /// Every topic, sorted.
-    pub all: Vec<TopicName>,
+    /// Every topic, sorted. `None` if they were not listed, because none can have been removed.
+    pub all: Option<Vec<TopicName>>,
     /// The assignments that are new or have changed since they were last read.
     pub changed: Assignments,
     pub identities: TopicIdentities,
@@ -43,15 +54,30 @@ pub struct Topics {
 
 impl Store {
     pub fn new(zookeeper: Zookeeper, level: InterBrokerVersion) -> Self {
-        let (identities, watched, watches) = Default::default();
-        Self { zookeeper, level, identities, watched, watches }
+        let (identities, watched, watches, topics_watch, stale_topics) = Default::default();
+        let needs_listing = false;
+        Self {
+            zookeeper,
+            level,
+            identities,
+            watched,
+            watches,
+            topics_watch,
+            stale_topics,
+            needs_listing,
+        }
     }
 
     /// Watches those of the subjects that are not being watched, and says whether there were any.
     pub async fn watch(&mut self, subjects: impl IntoIterator<Item = Subject>) -> Result<bool> {
-        let new = subjects.into_iter().filter(|it| self.watched.insert(it.clone())).collect_vec();
-        let watches = try_join_all(new.iter().map(|subject| self.zookeeper.watch(subject))).await?;
+        let mut new =
+            subjects.into_iter().filter(|it| self.watched.insert(it.clone())).collect_vec();
         let any = !new.is_empty();
+        if self.identities.len() >= MANY_TOPICS && new.contains(&Subject::Topics) {
+            self.topics_watch = self.zookeeper.watch_topics().await?;
+            new.retain(|it| *it != Subject::Topics || self.topics_watch.is_none());
+        }
+        let watches = try_join_all(new.iter().map(|subject| self.zookeeper.watch(subject))).await?;
         for (watch, subject) in watches.into_iter().zip(new) {
             self.watches.push(watch.fired().map(|()| subject).boxed_local());
         }
@@ -61,13 +87,25 @@ impl Store {
     /// Waits for watches to fire, and gives their subjects, which are then no longer watched.
     /// A change to one broker or topic counts as a change to the list of them. Cancel-safe.
     pub async fn changes(&mut self) -> Vec<Subject> {
-        let mut fired = Vec::from_iter(self.watches.next().await);
-        fired.extend(std::iter::from_fn(|| self.watches.next().now_or_never().flatten()));
-        let lists = fired.into_iter().map(|subject| {
-            self.watched.remove(&subject);
+        let topics_watch = OptionFuture::from(self.topics_watch.as_mut().map(TopicsWatch::fired));
+        let first = tokio::select! {
+            Some(subject) = self.watches.next() => subject,
+            Some(()) = topics_watch => Subject::Topics,
+        };
+        let others = std::iter::from_fn(|| self.watches.next().now_or_never().flatten());
+        let lists = [first].into_iter().chain(others).map(|subject| {
+            if subject == Subject::Topics {
+                self.topics_watch.take_if(|watch| watch.is_lost());
+            }
+            if subject != Subject::Topics || self.topics_watch.is_none() {
+                self.watched.remove(&subject);
+            }
             match subject {
                 Subject::Registration(_) => Subject::Brokers,
-                Subject::Assignment(_) => Subject::Topics,
+                Subject::Assignment(topic) => {
+                    self.stale_topics.push(topic);
+                    Subject::Topics
+                }
                 other => other,
             }
         });
@@ -83,7 +121,7 @@ impl Store {
         let (brokers, deletions, topics, ..) = tokio::try_join!(
             zookeeper.brokers(),
             zookeeper.deletions(),
-            self.topics(),
+            self.topics(Vec::new()),
             // Pending notifications are discarded. The state znodes read below and the responses to
             // LeaderAndIsr carry the same information.
             zookeeper.take_isr_changes(),
@@ -113,32 +151,68 @@ impl Store {
         }
     }
 
-    pub async fn topics(&mut self) -> Result<Topics> {
-        let all = self.zookeeper.topics().await?;
-        let unwatched =
-            |topic: &TopicName| !self.watched.contains(&Subject::Assignment(topic.clone()));
-        let stale = all.iter().filter(|topic| unwatched(topic)).cloned().collect_vec();
-        self.watch(stale.iter().cloned().map(Subject::Assignment)).await?;
-        let known = self.identities.len();
-        self.identities.retain(|topic, _| all.binary_search(topic).is_ok());
+    /// Reads the topics that are new or have changed. `hints` names some that may be new.
+    ///
+    /// Each known topic has a watch, which fires if it is removed. So if ZooKeeper counts as many
+    /// topics as are known, either there is no other, or a watch is about to have this called again.
+    pub async fn topics(&mut self, mut hints: Vec<TopicName>) -> Result<Topics> {
+        let (mut topics, mut stale) = (Topics::default(), take(&mut self.stale_topics));
+        if let Some(watch) = &mut self.topics_watch
+            && let Some(summary) = watch.summary(&self.zookeeper).await?
+        {
+            // The watch of a topic that this controller has removed fires too.
+            stale.retain(|topic| self.identities.contains_key(topic));
+            hints.extend(stale.into_iter().chain(summary.hints));
+            let created = self.read_unwatched(&hints, &mut topics).await?;
+            let uncounted = created.into_iter().filter(|&zxid| zxid > summary.changed).count();
+            if !self.needs_listing && self.identities.len() == summary.count + uncounted {
+                return Ok(topics);
+            }
+        }
+        let (all, known) = (self.zookeeper.topics().await?, self.identities.len());
+        let is_listed = |topic: &TopicName| all.binary_search(topic).is_ok();
+        self.identities.retain(|topic, _| is_listed(topic));
+        topics.changed.retain(|topic, _| is_listed(topic));
         let has_vanished = self.identities.len() < known;
-        let (mut changed, mut identities, mut replaced) =
-            (Assignments::new(), TopicIdentities::new(), Vec::new());
-        for (topic, stored) in self.topics_with_ids(&stale).await? {
+        self.needs_listing = false;
+        self.read_unwatched(&all, &mut topics).await?;
+        if has_vanished || !topics.replaced.is_empty() {
+            self.zookeeper.note_topic_removal().await?;
+        }
+        Ok(Topics { all: Some(all), ..topics })
+    }
+
+    /// Watches and reads those of the topics that have no watch. Returns when each was created.
+    async fn read_unwatched(
+        &mut self,
+        names: &[TopicName],
+        into: &mut Topics,
+    ) -> Result<Vec<Zxid>> {
+        let is_unwatched =
+            |topic: &&TopicName| !self.watched.contains(&Subject::Assignment((*topic).clone()));
+        let names = names.iter().filter(is_unwatched).unique().cloned().collect_vec();
+        let mut created = Vec::new();
+        if names.is_empty() {
+            return Ok(created);
+        }
+        self.watch(names.iter().cloned().map(Subject::Assignment)).await?;
+        let found = self.topics_with_ids(&names).await?;
+        self.needs_listing |=
+            names.iter().any(|it| self.identities.contains_key(it) && !found.contains_key(it));
+        for (topic, stored) in found {
             // A znode that is malformed for a while does not make the controller forget the id.
             let id = stored.id.or(self.known_id(&topic, &stored));
             let identity = TopicIdentity { incarnation: stored.incarnation, id };
             let earlier = self.identities.insert(topic.clone(), identity);
             if earlier.is_some_and(|it| it.incarnation.differs_from(stored.incarnation)) {
-                replaced.push(topic.clone());
+                into.replaced.push(topic.clone());
+                self.needs_listing = true;
             }
-            identities.insert(topic.clone(), identity);
-            changed.extend(stored.assignment.map(|assignment| (topic, assignment)));
+            created.push(stored.created);
+            into.identities.insert(topic.clone(), identity);
+            into.changed.extend(stored.assignment.map(|assignment| (topic, assignment)));
         }
-        if has_vanished || !replaced.is_empty() {
-            self.zookeeper.note_topic_removal().await?;
-        }
-        Ok(Topics { all, changed, identities, replaced })
+        Ok(created)
     }
 
     /// Reads topics, and if the level has ids, first stores one for each topic that lacks it. A tool

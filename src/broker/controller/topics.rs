@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 
+use itertools::Itertools;
 use zurau_wire::config::{ConfigError, Properties, TopicConfig};
 use zurau_wire::ids::{BrokerId, BrokerInfo, TopicId, TopicName};
 use zurau_wire::protocol::InterBrokerVersion;
@@ -15,6 +16,10 @@ use super::placement::{PlacementError, Racks, Ring};
 
 /// This is about as many partitions as fit in the largest znode.
 pub const MAX_PARTITIONS_PER_REQUEST: usize = 50_000;
+const SEPARATORS: [char; 2] = ['.', '_'];
+/// Each separator doubles the names that a new topic could collide with. Past this many, all topics
+/// are listed instead.
+const MOST_SEPARATORS_TO_TRY: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TopicError {
@@ -63,8 +68,10 @@ pub enum Layout {
 
 #[derive(Debug)]
 pub struct NewTopic {
+    pub name: TopicName,
     pub id: Option<TopicId>,
     pub assignment: TopicAssignment,
+    pub config: Properties,
 }
 
 /// Serves one request or command, which may name many topics.
@@ -75,8 +82,10 @@ pub struct TopicEditor<'a> {
     validate_only: bool,
     level: InterBrokerVersion,
     partitions_left: usize,
-    /// Every topic by its name in metrics, where `.` and `_` look alike. Read when first needed.
-    by_metric_name: Option<HashMap<String, TopicName>>,
+    /// Topics by their names in metrics, where `.` and `_` look alike: those that this editor has
+    /// planned, and the others that it has read.
+    by_metric_name: HashMap<String, TopicName>,
+    has_listed_topics: bool,
 }
 
 impl<'a> TopicEditor<'a> {
@@ -89,7 +98,8 @@ impl<'a> TopicEditor<'a> {
             validate_only: false,
             level: InterBrokerVersion::default(),
             partitions_left: MAX_PARTITIONS_PER_REQUEST,
-            by_metric_name: None,
+            by_metric_name: HashMap::new(),
+            has_listed_topics: false,
         })
     }
 
@@ -104,6 +114,17 @@ impl<'a> TopicEditor<'a> {
     }
 
     pub async fn create(
+        &mut self,
+        topic: &TopicName,
+        layout: Layout,
+        config: &Properties,
+    ) -> Result<NewTopic, TopicError> {
+        let new = self.plan(topic, layout, config).await?;
+        self.store(&new).await.map(|()| new)
+    }
+
+    /// Makes the checks for a new topic, and places its replicas. [`Self::store`] creates it.
+    pub async fn plan(
         &mut self,
         topic: &TopicName,
         layout: Layout,
@@ -134,16 +155,18 @@ impl<'a> TopicEditor<'a> {
             }
         };
         let id = (self.level.has_topic_ids() && !self.validate_only).then(TopicId::random);
-        if !self.validate_only
-            && !self.zookeeper.create_topic(topic, id, &assignment, config).await?
-        {
-            return Err(TopicError::Exists(topic.clone()));
-        }
         self.partitions_left -= assignment.len();
-        if let Some(names) = &mut self.by_metric_name {
-            names.insert(metric_name(topic), topic.clone());
+        self.by_metric_name.insert(metric_name(topic), topic.clone());
+        Ok(NewTopic { name: topic.clone(), id, assignment, config: config.clone() })
+    }
+
+    pub async fn store(&self, topic: &NewTopic) -> Result<(), TopicError> {
+        let NewTopic { name, id, assignment, config } = topic;
+        if self.validate_only || self.zookeeper.create_topic(name, *id, assignment, config).await? {
+            Ok(())
+        } else {
+            Err(TopicError::Exists(name.clone()))
         }
-        Ok(NewTopic { id, assignment })
     }
 
     /// Grows a topic to `total` partitions. `given` holds the replicas of the new ones only.
@@ -216,15 +239,20 @@ impl<'a> TopicEditor<'a> {
     }
 
     async fn check_collision(&mut self, topic: &TopicName) -> Result<(), TopicError> {
-        if !topic.contains(['.', '_']) {
-            return Ok(());
-        }
-        if self.by_metric_name.is_none() {
-            let topics = self.zookeeper.topics().await?;
-            self.by_metric_name =
-                Some(topics.into_iter().map(|it| (metric_name(&it), it)).collect());
-        }
-        match self.by_metric_name.as_ref().and_then(|names| names.get(&metric_name(topic))) {
+        let existing = match topic.matches(SEPARATORS).count() {
+            0 => return Ok(()),
+            _ if self.has_listed_topics => Vec::new(),
+            ..=MOST_SEPARATORS_TO_TRY => {
+                self.zookeeper.stored_topics(&spellings(topic)).await?.into_keys().collect()
+            }
+            _ => {
+                let all = self.zookeeper.topics().await?;
+                self.has_listed_topics = true;
+                all
+            }
+        };
+        self.by_metric_name.extend(existing.into_iter().map(|it| (metric_name(&it), it)));
+        match self.by_metric_name.get(&metric_name(topic)) {
             Some(existing) if existing != topic => {
                 Err(TopicError::Collides { topic: topic.clone(), existing: existing.clone() })
             }
@@ -235,6 +263,13 @@ impl<'a> TopicEditor<'a> {
 
 fn metric_name(topic: &TopicName) -> String {
     topic.replace('.', "_")
+}
+
+/// Every name that looks like this one in metrics.
+fn spellings(topic: &TopicName) -> Vec<TopicName> {
+    let choices = |it| if SEPARATORS.contains(&it) { SEPARATORS.to_vec() } else { vec![it] };
+    let names = topic.chars().map(choices).multi_cartesian_product();
+    names.filter_map(|name| TopicName::new(&String::from_iter(name)).ok()).collect()
 }
 
 fn invalid(reason: impl Into<String>) -> TopicError {

@@ -86,7 +86,7 @@ pub trait Platform: Sized + 'static {
         ids: &[TopicPartition],
     ) -> Answered<HashMap<TopicPartition, Versioned<PartitionState>>>;
     async fn controller_epoch(&self) -> Answered<Option<ControllerEpoch>>;
-    async fn deletions(&self) -> Answered<Vec<TopicName>>;
+    async fn deletions_among(&self, names: &[TopicName]) -> Answered<Vec<TopicName>>;
     async fn orphans(&self) -> Answered<Vec<TopicPartition>>;
     async fn forget_orphans(&self, ids: &[TopicPartition]) -> Answered;
     async fn write_isr_changes(&self, changes: &[IsrChangeRequest]) -> Answered<Vec<StateOutcome>>;

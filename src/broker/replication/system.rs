@@ -174,8 +174,8 @@ impl Platform for System {
         Ok(self.zookeeper.controller_epoch().await?.map(|it| it.value))
     }
 
-    async fn deletions(&self) -> Answered<Vec<TopicName>> {
-        self.zookeeper.deletions().await
+    async fn deletions_among(&self, names: &[TopicName]) -> Answered<Vec<TopicName>> {
+        self.zookeeper.deletions_among(names).await
     }
 
     async fn orphans(&self) -> Answered<Vec<TopicPartition>> {

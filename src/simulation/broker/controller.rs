@@ -146,7 +146,8 @@ impl ControllerDriver<'_> {
     async fn read_topics(&mut self) -> Result<(), Ending> {
         let (changed, identities) = self.store.topics().await?;
         let all = changed.keys().cloned().collect();
-        self.controller.handle(Event::TopicsListed { all, changed, identities });
+        self.controller.handle(Event::TopicsListed(all));
+        self.controller.handle(Event::TopicsRead { changed, identities });
         self.run_until_idle().await
     }
 

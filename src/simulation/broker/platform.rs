@@ -201,8 +201,9 @@ impl Platform for Simulated {
         self.ask(|it| Some(it.controller_epoch)).await
     }
 
-    async fn deletions(&self) -> Answered<Vec<TopicName>> {
-        self.ask(|it| it.deletions.iter().cloned().collect()).await
+    async fn deletions_among(&self, names: &[TopicName]) -> Answered<Vec<TopicName>> {
+        self.ask(|it| names.iter().filter(|&name| it.deletions.contains(name)).cloned().collect())
+            .await
     }
 
     async fn orphans(&self) -> Answered<Vec<TopicPartition>> {

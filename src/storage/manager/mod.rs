@@ -113,6 +113,7 @@ impl LogManager {
         let mut created = Err(StorageError::Closed);
         for log_dir in preferred.iter().chain(emptiest_first) {
             created = log_dir.check_online().and_then(|()| {
+                log_dir.offline_on_disk_error(log_dir.forget_checkpointed(partition))?;
                 log_dir.offline_on_disk_error(Log::create(
                     log_dir,
                     partition.clone(),
@@ -136,8 +137,9 @@ impl LogManager {
         }
     }
 
-    /// Deletes logs, durably, with one checkpoint for each directory. There is one result for each
-    /// partition, and one without a log is no error. Blocks.
+    /// Deletes logs, durably, with one sync for each directory. The checkpoints, which list every
+    /// log, follow in their own time. There is one result for each partition, and one without a log
+    /// is no error. Blocks.
     pub fn delete(&self, partitions: &[TopicPartition]) -> Vec<Result<()>> {
         self.remove(partitions, Folder::delete_name, |log, folder| {
             self.context.remove_folder_later(log.delete_delay(), &log.log_dir(), folder);
@@ -164,10 +166,7 @@ impl LogManager {
         let log_dirs: Vec<Result<_>> = partitions.iter().map(remove).collect();
         let touched = log_dirs.iter().flatten().flatten().unique_by(|log_dir| Arc::as_ptr(log_dir));
         for log_dir in touched {
-            // A new log of the same name must not inherit the old one's checkpoints.
-            let _ = log_dir.offline_on_any_error(
-                disk::sync(&log_dir.path).and_then(|()| log_dir.checkpoint()),
-            );
+            let _ = log_dir.offline_on_any_error(disk::sync(&log_dir.path));
         }
         log_dirs
             .into_iter()

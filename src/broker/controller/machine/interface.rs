@@ -50,10 +50,10 @@ pub struct Snapshot {
 pub enum Event {
     /// Every broker that is registered now.
     BrokersListed(Vec<Registration>),
-    /// Every topic that exists now, sorted, the assignments that may have changed, and the
-    /// identities of at least those topics.
-    TopicsListed {
-        all: Vec<TopicName>,
+    /// Every topic that exists now, sorted. One that somebody else has removed shows only here.
+    TopicsListed(Vec<TopicName>),
+    /// The assignments that are new or may have changed, and the identities of those topics.
+    TopicsRead {
         changed: Assignments,
         identities: TopicIdentities,
     },

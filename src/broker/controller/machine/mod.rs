@@ -159,9 +159,8 @@ impl Controller {
     pub fn handle(&mut self, event: Event) {
         match event {
             Event::BrokersListed(brokers) => self.brokers_listed(brokers),
-            Event::TopicsListed { all, changed, identities } => {
-                self.topics_listed(&all, changed, &identities);
-            }
+            Event::TopicsListed(all) => self.topics_listed(&all),
+            Event::TopicsRead { changed, identities } => self.topics_read(changed, &identities),
             Event::DeletionsListed(topics) => self.deletions_listed(topics),
             Event::PlanRead(plan) => self.plan_read(plan),
             Event::IsrsChanged(partitions) => self.isrs_changed(partitions),

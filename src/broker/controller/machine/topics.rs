@@ -80,12 +80,7 @@ impl Controller {
         }
     }
 
-    pub(super) fn topics_listed(
-        &mut self,
-        all: &[TopicName],
-        changed: Assignments,
-        identities: &TopicIdentities,
-    ) {
+    pub(super) fn topics_listed(&mut self, all: &[TopicName]) {
         let known = self.topics.keys().chain(self.deletions.keys());
         let vanished = known.filter(|topic| all.binary_search(topic).is_err()).cloned();
         for topic in vanished.collect_vec() {
@@ -93,6 +88,9 @@ impl Controller {
             self.deletions.remove(&topic);
             self.take_out_of_service(&topic);
         }
+    }
+
+    pub(super) fn topics_read(&mut self, changed: Assignments, identities: &TopicIdentities) {
         for (topic, assignment) in changed {
             if !self.deletions.contains_key(&topic) {
                 self.identify(&topic, identities);

@@ -589,9 +589,10 @@ impl<P: Platform> ReplicaManager<P> {
     ) -> zurau_zk::Result<Outcomes<Disposal>> {
         let (platform, me, names) = (self.platform(), self.context.me, topics_of(ids));
         platform.checkpoint().await?;
+        // A mark matters only to a deletion that the controller has asked for.
+        let marked = platform.deletions_among(if is_requested { &names } else { &[] });
         let (marked, topics, noted) =
-            try_join3(platform.deletions(), platform.stored_topics(&names), platform.orphans())
-                .await?;
+            try_join3(marked, platform.stored_topics(&names), platform.orphans()).await?;
         let noted = BTreeSet::from_iter(noted);
         let assigns = |topics: &StoredTopics, id: &TopicPartition| {
             let assignment = topics.get(&id.topic).and_then(|it| it.assignment.as_ref());

@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use itertools::Itertools;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
@@ -43,6 +44,9 @@ const UNSET: i32 = -1;
 
 /// Kafka 3 takes a folder of this topic for the log of a KRaft controller.
 const KRAFT_TOPIC: &str = "__cluster_metadata";
+
+/// How many new topics are written to ZooKeeper without waiting for each other.
+const WRITES_IN_FLIGHT: usize = 500;
 
 #[derive(Clone)]
 struct Failure {
@@ -202,10 +206,10 @@ async fn create_topics(
     let asked = request.topics.iter().unique_by(|topic| &topic.name).collect_vec();
     let mut editor = editor(broker, request.validate_only).await;
     let mut quota = MutationQuota::new(broker, call, call.version >= 6 && !request.validate_only);
-    let (mut changes, mut descriptions) = (Vec::new(), Vec::new());
+    let (mut planned, mut descriptions) = (Vec::new(), Vec::new());
     for topic in &asked {
         let mut description = CreatableTopicResult::default();
-        let change = match &mut editor {
+        let plan = match &mut editor {
             Err(failure) => Err(failure.clone()),
             Ok(_) if topic.name.as_str() == KRAFT_TOPIC => Err(Failure::new(
                 ErrorCode::InvalidRequest,
@@ -216,14 +220,19 @@ async fn create_topics(
                 "Found multiple entries for this topic.",
             )),
             Ok(editor) => {
-                create_topic(broker, editor, &mut quota, call, topic, &mut description).await
+                plan_topic(broker, editor, &mut quota, call, topic, &mut description).await
             }
         };
-        if let (Ok(created), false) = (&change, request.validate_only) {
-            quota.record(created.partitions.unwrap_or(0));
+        if let (Ok(new), false) = (&plan, request.validate_only) {
+            quota.record(new.assignment.len());
         }
-        changes.push(change);
+        planned.push(plan);
         descriptions.push(description);
+    }
+    let mut changes = Vec::new();
+    for some in planned.chunks(WRITES_IN_FLIGHT) {
+        let writes = some.iter().map(|plan| store_topic(&editor, plan)).collect_vec();
+        changes.extend(join_all(writes).await);
     }
     if !request.validate_only {
         await_changes(broker, request.timeout_ms, &mut changes).await;
@@ -243,14 +252,23 @@ async fn create_topics(
         .with_topics(results.collect())
 }
 
-async fn create_topic(
+async fn store_topic(
+    editor: &Result<TopicEditor<'_>, Failure>,
+    plan: &Result<NewTopic, Failure>,
+) -> Result<Expectation, Failure> {
+    let new = plan.as_ref().map_err(Failure::clone)?;
+    editor.as_ref().map_err(Failure::clone)?.store(new).await?;
+    Ok(Expectation { topic: new.name.clone(), partitions: Some(new.assignment.len()) })
+}
+
+async fn plan_topic(
     broker: &Broker,
     editor: &mut TopicEditor<'_>,
     quota: &mut MutationQuota<'_>,
     call: &Call,
     asked: &CreatableTopic,
     description: &mut CreatableTopicResult,
-) -> Result<Expectation, Failure> {
+) -> Result<NewTopic, Failure> {
     authorize_creation(broker, call, &asked.name)?;
     let settings = broker.settings.current();
     let topic = TopicName::new(&asked.name).map_err(TopicError::from)?;
@@ -262,9 +280,9 @@ async fn create_topic(
     let overrides = overrides.collect::<Result<Properties, Failure>>()?;
     let layout = layout(&settings, asked)?;
     quota.check()?;
-    let NewTopic { id, assignment } = editor.create(&topic, layout, &overrides).await?;
+    let new = editor.plan(&topic, layout, &overrides).await?;
     if call.version >= 7 {
-        description.topic_id = TopicId::or_nil(id);
+        description.topic_id = TopicId::or_nil(new.id);
     }
     if call.version >= 5
         && !broker.allows(call, Operation::DescribeConfigs, Resource::Topic(&topic))
@@ -280,10 +298,10 @@ async fn create_topic(
                 .with_is_sensitive(setting.sensitive)
         });
         description.configs = Some(configs.collect());
-        description.num_partitions = assignment.len() as i32;
-        description.replication_factor = assignment[&0].replicas.len() as i16;
+        description.num_partitions = new.assignment.len() as i32;
+        description.replication_factor = new.assignment[&0].replicas.len() as i16;
     }
-    Ok(Expectation { topic, partitions: Some(assignment.len()) })
+    Ok(new)
 }
 
 fn layout(settings: &Settings, asked: &CreatableTopic) -> Result<Layout, Failure> {
@@ -392,10 +410,17 @@ async fn delete_topics(
         changes.push(match refusal.clone().and_then(|()| name_of(broker, call, topic)) {
             Ok(name) => {
                 let id = TopicId::known(topic.topic_id);
-                mark_for_deletion(broker, &mut quota, call, topic.name.insert(name), id).await
+                plan_deletion(broker, &mut quota, call, topic.name.insert(name), id).await
             }
             Err(failure) => Err(failure),
         });
+    }
+    let names = changes.iter().flatten().map(|it| it.topic.clone()).collect_vec();
+    let marks = broker.zookeeper.mark_each_for_deletion(&names).await;
+    for (change, marked) in changes.iter_mut().filter(|change| change.is_ok()).zip(marks) {
+        if let Err(error) = marked {
+            *change = Err(TopicError::from(error).into());
+        }
     }
     await_changes(broker, request.timeout_ms, &mut changes).await;
     let results = asked.into_iter().zip(changes).map(|(topic, change)| {
@@ -445,7 +470,7 @@ fn name_of(
     Ok(name.wire())
 }
 
-async fn mark_for_deletion(
+async fn plan_deletion(
     broker: &Broker,
     quota: &mut MutationQuota<'_>,
     call: &Call,
@@ -465,7 +490,6 @@ async fn mark_for_deletion(
             return Err(ErrorCode::UnknownTopicId.into());
         }
     }
-    broker.zookeeper.mark_for_deletion(&topic).await.map_err(TopicError::from)?;
     quota.record(partitions);
     Ok(Expectation { topic, partitions: None })
 }

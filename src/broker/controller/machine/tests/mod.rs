@@ -197,7 +197,8 @@ impl TestCluster {
     fn read_topics(&mut self) {
         let changed = self.znodes.assignments.clone();
         let (all, identities) = (changed.keys().cloned().collect(), self.znodes.identities.clone());
-        self.handle(Event::TopicsListed { all, changed, identities });
+        self.controller.handle(Event::TopicsListed(all));
+        self.handle(Event::TopicsRead { changed, identities });
     }
 
     fn handle(&mut self, event: Event) {
