@@ -319,3 +319,45 @@ def test_folders_of_requests_and_notifications_come_back_when_needed(new_cluster
         cluster.zk.delete("/isr_change_notification")
         cluster[1].thaw()
         wait_until(lambda: wire.topic_metadata(name).partitions[0].isr_nodes == [1, 2])
+
+
+def test_every_change_is_noticed_among_topics_too_many_to_list(new_cluster, private_zookeeper):
+    cluster = new_cluster(size=1, zookeeper=private_zookeeper)
+    names = [f"t{number}" for number in range(300)]
+    assignment = json.dumps({"partitions": {"0": [1]}}).encode()
+
+    def shown():
+        with cluster[1].wire() as wire:
+            return {each.name for each in wire.call("Metadata", 4, topics=None).topics}
+
+    def change(created, removed=None):
+        """Writes the znodes at once, and without the settings that would name the topic."""
+        transaction = cluster.zk.transaction()
+        transaction.create(f"/brokers/topics/{created}", assignment)
+        if removed:
+            for below in ("/partitions/0/state", "/partitions/0", "/partitions", ""):
+                transaction.delete(f"/brokers/topics/{removed}{below}")
+            names.remove(removed)
+        transaction.commit()
+        names.append(created)
+        wait_until(lambda: shown() == set(names))
+
+    with cluster[1].wire() as wire:
+        assert {each.error_code for each in create(wire, *map(topic, names))} == {Error.NONE}
+        for _ in range(3):
+            assert delete(wire, "t0") == Error.NONE
+            wait_until(lambda: not cluster.zk.exists("/brokers/topics/t0"))
+            assert create(wire, topic("t0"))[0].error_code == Error.NONE
+        assert grow(wire, "t1", 2).error_code == Error.NONE
+    change("by-hand")
+    change("same-count", removed="t2")
+
+    private_zookeeper.kill()
+    private_zookeeper.start()
+    wait_until(lambda: cluster.zk.connected)
+    change("after-a-disconnect")
+    change("after-another-change")
+    with cluster[1].wire() as wire:
+        answer = wire.call("DeleteTopics", 4, topic_names=names, timeout_ms=TIMEOUT)
+        assert {each.error_code for each in answer.responses} == {Error.NONE}
+    wait_until(lambda: not cluster.zk.get_children("/brokers/topics"))

@@ -96,6 +96,19 @@ fn a_new_log_inherits_nothing_from_a_deleted_one() {
 }
 
 #[test]
+fn a_deletion_leaves_the_checkpoints_until_the_name_is_used_again() {
+    let store = Store::new(&[]);
+    store.fill(5);
+    store.flush();
+    let recovery_points =
+        || fs::read_to_string(store.setup.path("a/recovery-point-offset-checkpoint")).unwrap();
+    store.manager.delete(&[orders(0)]).remove(0).unwrap();
+    assert!(recovery_points().contains("orders 0 5"));
+    assert!(create(&store, 0, true).unwrap().log_dir().path.ends_with("a"));
+    assert!(!recovery_points().contains("orders 0 5"));
+}
+
+#[test]
 fn a_log_whose_removal_failed_is_not_reused_and_is_recovered_at_the_next_start() {
     let store = Store::new(&[]);
     store.fill(5);

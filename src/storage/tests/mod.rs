@@ -12,6 +12,7 @@ mod retention;
 mod set_aside;
 mod syncs;
 mod topic_ids;
+mod truncation;
 
 use std::fs;
 use std::path::{Path, PathBuf};
