@@ -6,12 +6,17 @@ use anyhow::{Context, Result};
 use tokio::time::sleep;
 use zurau_client::admin::Admin;
 
+use crate::contender::Contender;
 use crate::report::{Goal, Samples};
 use crate::trial::Trial;
 use crate::{serving, usage};
 
 const PER_TOPIC: u64 = 3000;
 const REPEATS: usize = 3;
+/// A round of Kafka's takes a minute and a half.
+const KAFKA_REPEATS: usize = 2;
+/// Kafka 3.9's default is three times this, which would only add waiting.
+const SESSION: &str = "zookeeper.session.timeout.ms=6000\n";
 
 #[derive(Default)]
 struct Costs {
@@ -24,7 +29,7 @@ struct Costs {
 }
 
 pub async fn measure(trial: &mut Trial) -> Result<()> {
-    let costs = costs(trial, 1, trial.seconds(10)).await?;
+    let costs = costs(trial, 1, trial.seconds(5)).await?;
     trial.show("create 3,000 partitions, until all serve", costs.creation, "ms").beats(10.0);
     trial.show("CPU of the three brokers, idle", costs.idle_cpu, "% core").beats(20.0);
     trial.show("anonymous memory of the controller", costs.memory, "MB");
@@ -53,14 +58,16 @@ pub async fn measure_growth(trial: &mut Trial) -> Result<()> {
 
 async fn costs(trial: &Trial, topics: u64, idle: Duration) -> Result<Costs> {
     let mut costs = Costs::default();
-    for _ in 0..REPEATS {
+    for _ in 0..if trial.contender == Contender::Zurau { REPEATS } else { KAFKA_REPEATS } {
+        // Each round has a cluster of its own, so Kafka's idle load is gone when zurau's turn comes.
+        trial.pass_turn().await;
         add_round(trial, topics, idle, &mut costs).await?;
     }
     Ok(costs)
 }
 
 async fn add_round(trial: &Trial, topics: u64, idle: Duration, costs: &mut Costs) -> Result<()> {
-    let mut lab = trial.lab(3, "").await?;
+    let mut lab = trial.lab(3, SESSION).await?;
     // A warm-up, so that the JVM loads no class and runs no code for the first time while timed.
     let rehearsal = lab.new_topic(trial.of(PER_TOPIC / 10)).await?;
     Admin::new(lab.client()).delete_topics(&[rehearsal[0].topic.clone()]).await?;
@@ -77,7 +84,7 @@ async fn add_round(trial: &Trial, topics: u64, idle: Duration, costs: &mut Costs
     for &id in &ids {
         serving::until_held(lab.client(), id, &partitions).await?;
     }
-    sleep(idle / 2).await;
+    sleep(idle).await;
     let cpu_before = lab.cpu_seconds()?;
     sleep(idle).await;
     costs.idle_cpu.push(100.0 * (lab.cpu_seconds()? - cpu_before) / idle.as_secs_f64());
