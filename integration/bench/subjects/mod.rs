@@ -10,6 +10,7 @@ mod exchange;
 mod failover;
 mod fetch;
 mod groups;
+mod large_failover;
 mod load;
 mod memory_limit;
 mod metrics;
@@ -25,6 +26,8 @@ mod startup;
 mod syncs;
 mod tail;
 mod tools;
+mod topics;
+mod truncation;
 mod transactions;
 mod variants;
 
@@ -47,6 +50,9 @@ pub enum Subject {
     Partitions,
     Growth,
     Failover,
+    LargeFailover,
+    Topics,
+    Truncation,
     Groups,
     Transactions,
     Compaction,
@@ -101,6 +107,9 @@ impl Subject {
             Self::Partitions => partitions::measure(trial).await,
             Self::Growth => partitions::measure_growth(trial).await,
             Self::Failover => failover::measure(trial).await,
+            Self::LargeFailover => large_failover::measure(trial).await,
+            Self::Topics => topics::measure(trial).await,
+            Self::Truncation => truncation::measure(trial).await,
             Self::Groups => groups::measure(trial).await,
             Self::Transactions => transactions::measure(trial).await,
             Self::Compaction => compaction::measure(trial).await,
