@@ -1,7 +1,7 @@
 //! A client that costs almost nothing: it sends ready-made frames and checks only error codes.
 
-use std::io::{BufRead, BufReader, IoSlice, Read, Write};
-use std::net::TcpStream;
+use std::io::{self, BufRead, BufReader, ErrorKind, IoSlice, Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::ops::AddAssign;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use crate::report::MB;
 
 /// More connections than this take turns.
 const THREADS: usize = 3;
+const CONNECT_AGAIN_AFTER: Duration = Duration::from_millis(10);
 
 /// A connection stops sending at the first of these that it reaches.
 #[derive(Clone, Copy)]
@@ -134,7 +135,7 @@ pub struct Player {
 
 impl Player {
     pub fn connect(script: Script) -> Result<Self> {
-        let socket = TcpStream::connect(script.address.to_string())?;
+        let socket = connect(script.address.to_string().parse()?)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(TIMEOUT))?;
         let stream: Box<dyn Stream> = match &script.tls {
@@ -179,6 +180,18 @@ impl Player {
             }
         }
         Ok(())
+    }
+}
+
+/// A listener whose queue is full ignores a connection, and the kernel would try again only after
+/// a second. Kafka's queue holds fifty.
+fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let started = Instant::now();
+    loop {
+        match TcpStream::connect_timeout(&address, CONNECT_AGAIN_AFTER) {
+            Err(error) if error.kind() == ErrorKind::TimedOut && started.elapsed() < TIMEOUT => {}
+            outcome => return outcome,
+        }
     }
 }
 
