@@ -1,19 +1,25 @@
 //! What is measured: a file per subject.
 
 mod acls;
+mod caller;
 mod classroom;
 mod clients;
 mod compaction;
+mod consumers;
 mod cost;
+mod delay;
+mod delay_line;
 mod disk;
 mod exchange;
 mod failover;
 mod fetch;
 mod groups;
 mod large_failover;
+mod latency;
 mod load;
 mod memory_limit;
 mod metrics;
+mod pace;
 mod partitions;
 mod produce;
 mod quotas;
@@ -25,11 +31,13 @@ mod shared;
 mod startup;
 mod syncs;
 mod tail;
+mod tailing;
 mod tools;
 mod topics;
-mod truncation;
 mod transactions;
+mod truncation;
 mod variants;
+mod waiters;
 
 pub use self::shared::SharedBroker;
 use crate::trial::Trial;
@@ -42,9 +50,13 @@ pub enum Subject {
     Startup,
     Produce,
     Fetch,
+    Latency,
+    Consumers,
     Clients,
     Variants,
     Replication,
+    Delay,
+    Waiters,
     Tail,
     Syncs,
     Partitions,
@@ -72,7 +84,15 @@ pub enum Subject {
 impl Subject {
     /// Whether it uses the [`SharedBroker`]. Every other subject has a cluster of its own.
     pub fn shares_a_broker(self) -> bool {
-        matches!(self, Self::Produce | Self::Fetch | Self::Clients | Self::Variants)
+        matches!(
+            self,
+            Self::Produce
+                | Self::Fetch
+                | Self::Latency
+                | Self::Consumers
+                | Self::Clients
+                | Self::Variants
+        )
     }
 
     /// Whether Kafka is measured too.
@@ -87,6 +107,9 @@ impl Subject {
                 | Variants
                 | Clients
                 | Tail
+                | Latency
+                | Consumers
+                | Delay
                 | Partitions
                 | Groups
                 | Transactions
@@ -103,6 +126,10 @@ impl Subject {
             Self::Replication => replication::measure(trial).await,
             Self::Variants => variants::measure(trial).await,
             Self::Clients => clients::measure(trial).await,
+            Self::Latency => latency::measure(trial).await,
+            Self::Consumers => consumers::measure(trial).await,
+            Self::Waiters => waiters::measure(trial).await,
+            Self::Delay => delay::measure(trial).await,
             Self::Tail => tail::measure(trial).await,
             Self::Partitions => partitions::measure(trial).await,
             Self::Growth => partitions::measure_growth(trial).await,
