@@ -88,9 +88,11 @@ impl<P: Platform> FetchServer<P> {
 
         let mut interruption = pin!(interruption);
         let mut deadline = pin!(platform.sleep_until(now + fetch.max_wait));
+        session.changes.want(missing_bytes::<Slice<P>>(&[], &session, &fetch));
         let mut answers = self.read_due(&mut session, &fetch, &find, true).await;
         let mut may_wait = !fetch.max_wait.is_zero() && !session.entries.is_empty();
         while may_wait && !self.can_answer(&answers, &session, &fetch) {
+            session.changes.want(missing_bytes(&answers, &session, &fetch));
             may_wait = tokio::select! {
                 biased;
                 () = &mut deadline => false,
@@ -170,6 +172,21 @@ impl<P: Platform> FetchServer<P> {
             || matches!(fetch.reader, Reader::Follower(_))
                 && answers.iter().any(is_news_to_a_follower)
     }
+}
+
+/// The fewest further bytes with which [`FetchServer::can_answer`] may say yes: those that reach
+/// `min_bytes`, or fill a partition's limit. A follower also waits for news that has no bytes.
+fn missing_bytes<S>(answers: &[FetchedPartition<S>], session: &Session, fetch: &Fetch) -> usize {
+    if fetch.min_bytes <= 1 || matches!(fetch.reader, Reader::Follower(_)) {
+        return 1;
+    }
+    let bytes = answers.iter().map(FetchedPartition::bytes).sum();
+    let rooms = answers.iter().filter_map(|answer| {
+        let limit = session.entries.get(&answer.partition)?.position.max_bytes;
+        Some(limit.saturating_sub(answer.bytes()))
+    });
+    let missing = fetch.min_bytes.min(fetch.max_bytes).saturating_sub(bytes);
+    rooms.chain(session.least_max_bytes).fold(missing, usize::min)
 }
 
 /// Notes what the reader is about to be told, and drops the answers that tell it nothing new.

@@ -31,6 +31,8 @@ pub(super) struct Session {
     pub due: IndexSet<TopicPartition>,
     pub changes: Arc<ChangedPartitions>,
     pub uses_topic_ids: bool,
+    /// No entry has a smaller `max_bytes`.
+    pub least_max_bytes: Option<usize>,
 }
 
 impl Session {
@@ -40,6 +42,8 @@ impl Session {
         forgotten: &[TopicPartition],
     ) {
         for (id, position) in moved {
+            let least = self.least_max_bytes.get_or_insert(position.max_bytes);
+            *least = position.max_bytes.min(*least);
             // Under another id it is a partition of a later topic, of which nothing has been told.
             let known = self.entries.get_mut(&id);
             if let Some(entry) = known.filter(|it| it.position.topic_id == position.topic_id) {

@@ -249,12 +249,13 @@ impl<P: Platform> Partition<P> {
                     self.context.announce_role(self.id(), None);
                 }
                 Effect::RaiseHighWatermark(offset) => {
+                    let before = self.log.offsets();
                     if traces_watermark {
-                        let before = self.log.offsets().high_watermark;
-                        crate::trace::log::watermark_raised(self.id(), before, offset);
+                        let from = before.high_watermark;
+                        crate::trace::log::watermark_raised(self.id(), from, offset);
                     }
                     self.log.set_high_watermark(offset);
-                    subscribers.wake(Change::Committed);
+                    subscribers.count(Change::Committed, || self.bytes_committed_since(before));
                 }
                 Effect::RaiseLogStart(offset) => self.log.raise_log_start(offset),
                 Effect::CompleteProduces { high_watermark, outcome } => {
@@ -270,6 +271,18 @@ impl<P: Platform> Partition<P> {
             }
         }
         decisions
+    }
+
+    /// The most bytes that any consumer can read now and could not read at the offsets `before`.
+    fn bytes_committed_since(&self, before: Offsets) -> usize {
+        let bytes = |up_to: UpTo| {
+            let offset = up_to.of(&before);
+            let range = ReadRange { offset, max_bytes: usize::MAX, up_to, at_least_one: true };
+            // What the log cannot tell at once is left for the consumers to find out.
+            let Ok(read) = self.log.read_from_memory(range) else { return usize::MAX };
+            read.slice.as_ref().map_or(0, P::Log::slice_bytes)
+        };
+        bytes(UpTo::HighWatermark).max(bytes(UpTo::LastStable))
     }
 
     /// May wait for a truncation.

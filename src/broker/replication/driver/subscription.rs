@@ -1,6 +1,10 @@
 //! How a partition wakes the fetches that wait for it, so that nobody polls.
+//!
+//! A consumer that waits for many bytes is not woken for each batch. The partition counts the bytes
+//! for it, and wakes it once they may be enough.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::cell::LazyCell;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -19,16 +23,38 @@ pub enum Change {
 /// Collects the partitions that have changed since one fetch session last read them.
 #[derive(Default)]
 pub struct ChangedPartitions {
-    changed: Mutex<Vec<TopicPartition>>,
+    state: Mutex<Changes>,
     signal: Notify,
+}
+
+#[derive(Default)]
+struct Changes {
+    partitions: Vec<TopicPartition>,
+    /// How often `partitions` has been drained.
+    drains: u64,
+    /// No fewer than the bytes that have become readable since then.
+    bytes: usize,
+    /// How many of them are worth waking the reader for. Up to 1, any change is.
+    wanted: usize,
 }
 
 impl ChangedPartitions {
     pub fn drain_into(&self, due: &mut impl Extend<TopicPartition>) {
-        due.extend(self.changed.lock().drain(..));
+        let changes = &mut *self.state.lock();
+        due.extend(changes.partitions.drain(..));
+        (changes.drains, changes.bytes) = (changes.drains + 1, 0);
     }
 
-    /// Waits for a change. It may also return for one that has been drained already.
+    /// From now on the reader is woken once this many bytes have come since the last drain.
+    pub fn want(&self, bytes: usize) {
+        let mut changes = self.state.lock();
+        changes.wanted = bytes;
+        if changes.bytes >= bytes.max(1) {
+            self.signal.notify_one();
+        }
+    }
+
+    /// Waits for what is wanted. It may also return for a change that has been drained already.
     pub async fn changed(&self) {
         self.signal.notified().await;
     }
@@ -40,15 +66,34 @@ pub struct Subscription {
     changes: Arc<ChangedPartitions>,
     /// Whether the partition lists it, for each [`Change`]. Written under the partition's lock.
     listed: [AtomicBool; 2],
+    /// The value of [`Changes::drains`] when the partition was last added to the changed ones.
+    noted_at: AtomicU64,
 }
 
 impl Subscription {
     pub fn new(partition: TopicPartition, changes: Arc<ChangedPartitions>) -> Arc<Self> {
-        Arc::new(Self { partition, changes, listed: Default::default() })
+        Arc::new(Self { partition, changes, listed: Default::default(), noted_at: u64::MAX.into() })
+    }
+
+    /// Notes a change for the reader. Returns whether that has woken it.
+    fn tell(&self, bytes: impl FnOnce() -> usize) -> bool {
+        let mut changes = self.changes.state.lock();
+        if self.noted_at.swap(changes.drains, Ordering::Relaxed) != changes.drains {
+            changes.partitions.push(self.partition.clone());
+        }
+        if changes.wanted > 1 {
+            changes.bytes = changes.bytes.saturating_add(bytes());
+            if changes.bytes < changes.wanted {
+                return false;
+            }
+        }
+        drop(changes);
+        self.changes.signal.notify_one();
+        true
     }
 }
 
-/// Those who wait for one partition. Each is told once, and subscribes again when it next reads.
+/// Those who wait for one partition. Each is woken once, and subscribes again when it next reads.
 #[derive(Default)]
 pub(super) struct Subscribers([Vec<Weak<Subscription>>; 2]);
 
@@ -66,16 +111,67 @@ impl Subscribers {
         list.push(Arc::downgrade(subscription));
     }
 
+    /// Wakes everybody who waits for this change, however many bytes they want.
     pub fn wake(&mut self, change: Change) {
-        for subscription in self.0[change as usize].drain(..).filter_map(|entry| entry.upgrade()) {
-            subscription.listed[change as usize].store(false, Ordering::Relaxed);
-            subscription.changes.changed.lock().push(subscription.partition.clone());
-            subscription.changes.signal.notify_one();
-        }
+        self.count(change, || usize::MAX);
+    }
+
+    /// Wakes those for whom the change may bring enough. `bytes` gives the most that it has made
+    /// readable, and is asked only if somebody wants more than one.
+    pub fn count(&mut self, change: Change, bytes: impl FnOnce() -> usize) {
+        let bytes = LazyCell::new(bytes);
+        self.0[change as usize].retain(|entry| {
+            let Some(subscription) = entry.upgrade() else { return false };
+            let stays = !subscription.tell(|| *bytes);
+            subscription.listed[change as usize].store(stays, Ordering::Relaxed);
+            stays
+        });
     }
 
     pub fn wake_all(&mut self) {
         self.wake(Change::Appended);
         self.wake(Change::Committed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use zurau_wire::ids::TopicName;
+
+    use super::*;
+
+    #[test]
+    fn a_reader_is_woken_only_once_its_partitions_together_have_brought_enough() {
+        let changes = Arc::new(ChangedPartitions::default());
+        let is_woken = || changes.changed().now_or_never().is_some();
+        let mut partitions = [0, 1].map(|index| {
+            let id = TopicName::new("orders").unwrap().partition(index);
+            let (subscription, mut subscribers) =
+                (Subscription::new(id, changes.clone()), Subscribers::default());
+            subscribers.add(Change::Committed, &subscription);
+            (subscribers, subscription)
+        });
+
+        changes.want(1000);
+        for index in [0, 1, 0] {
+            partitions[index].0.count(Change::Committed, || 300);
+            assert!(!is_woken());
+        }
+        partitions[1].0.count(Change::Committed, || 100);
+        assert!(is_woken());
+        let mut due = Vec::new();
+        changes.drain_into(&mut due);
+        assert_eq!(due.len(), 2);
+
+        // What came while the reader was reading counts, once it knows how little it lacks.
+        partitions[0].0.count(Change::Committed, || 300);
+        assert!(!is_woken());
+        changes.want(200);
+        assert!(is_woken());
+
+        changes.want(1000);
+        partitions[0].0.wake_all();
+        assert!(is_woken());
     }
 }
