@@ -1,6 +1,6 @@
 //! A hundred producers that each wait until their record is synced: `flush.messages=1`.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
@@ -9,68 +9,73 @@ use std::thread;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use rustix::event::{PollFd, PollFlags, poll};
-use zurau_wire::record::Compression;
+use zurau_wire::ids::TopicPartition;
 
 use super::ROUNDS;
 use crate::contender::Contender;
-use crate::frames::{self, Acks, Script};
-use crate::lab::{CONNECTIONS, Lab};
-use crate::replay::{self, Tally, Until};
+use crate::frames::{Acks, Script};
+use crate::lab::Lab;
+use crate::replay::{self, Players, Tally, Until};
 use crate::report::Samples;
 use crate::trial::Trial;
 
 const PRODUCERS: usize = 100;
 
+/// Connections that each have one request of one record in flight.
+struct Producers {
+    partitions: Vec<TopicPartition>,
+    scripts: Vec<Script>,
+    players: Players,
+}
+
 pub async fn measure(trial: &mut Trial) -> Result<()> {
     let mut lab = trial.lab(1, "log.flush.interval.messages=1\n").await?;
-    let (one, several) = (lab.new_topic(1).await?, lab.new_topic(CONNECTIONS).await?);
-    let [one, several] = [one, several].map(|partitions| {
-        let scripts = lab.producers(&partitions, 1, Acks::Leader).into_iter().cycle();
-        scripts.take(PRODUCERS).map(|script| Script { in_flight: 1, ..script }).collect_vec()
-    });
+    let mut one = Producers::connect(&mut lab, 1).await?;
+    let mut three = Producers::connect(&mut lab, 3).await?;
     let until = Until::elapsed(trial.seconds(1));
-    trial.warm_until_steady(15, async || round(&lab, &one, until).await).await?;
+    trial.warm_until_steady(20, async || three.round(&lab, until).await).await?;
 
-    let [mut floor, mut share, mut on_one, mut on_several] = <[Samples; 4]>::default();
+    let [mut floor, mut on_one, mut on_three] = <[Samples; 3]>::default();
     for _ in 0..ROUNDS {
         trial.pass_turn().await;
-        let rate = round(&lab, &one, until).await?;
-        on_one.push(rate);
+        on_one.push(one.round(&lab, until).await?);
         if trial.contender == Contender::Zurau {
-            let best = thousands(&play_floor(one.clone(), until, lab.directory()).await?);
-            floor.push(best);
-            share.push(100.0 * rate / best);
+            floor.push(thousands(&play_floor(one.scripts.clone(), until, lab.directory()).await?));
         }
         trial.pass_turn().await;
-        on_several.push(round(&lab, &several, until).await?);
+        on_three.push(three.round(&lab, until).await?);
     }
-    trial.show("100 producers, one partition", on_one, "k/s").beats_3_9(10.0);
+    trial.show("100 producers, one partition", on_one.clone(), "k/s").beats_3_9(10.0);
     if trial.contender == Contender::Zurau {
-        trial.show("  the floor", floor, "k/s");
-        trial.show("  share of the floor", share, "%");
+        trial.show("  the floor", floor.clone(), "k/s");
+        trial.show("  share of the floor", on_one.over(&floor).scaled(100.0), "%");
     }
-    trial.show("100 producers, three partitions", on_several, "k/s").beats_3_9(10.0);
+    trial.show("100 producers, three partitions", on_three, "k/s").beats_3_9(10.0);
     Ok(())
+}
+
+impl Producers {
+    async fn connect(lab: &mut Lab, partitions: u64) -> Result<Self> {
+        let partitions = lab.new_topic(partitions).await?;
+        let scripts = lab.producers(&partitions, 1, Acks::Leader).into_iter().cycle();
+        let scripts = scripts.take(PRODUCERS).map(|it| Script { in_flight: 1, ..it }).collect_vec();
+        let mut players = Players::connect(scripts.clone())?;
+        // The broker accepts the connections before the first round.
+        players.play(Until::requests(1)).await?;
+        Ok(Self { partitions, scripts, players })
+    }
+
+    async fn round(&mut self, lab: &Lab, until: Until) -> Result<f64> {
+        let before = lab.stored(&self.partitions).await?;
+        let tally = self.players.play(until).await?;
+        let (sent, stored) = (tally.requests, lab.stored(&self.partitions).await? - before);
+        ensure!(stored == sent, "{sent} records were acknowledged, and {stored} stored");
+        Ok(thousands(&tally))
+    }
 }
 
 fn thousands(tally: &Tally) -> f64 {
     tally.per_second(tally.requests) / 1000.0
-}
-
-async fn round(lab: &Lab, producers: &[Script], until: Until) -> Result<f64> {
-    let before = stored_bytes(lab)?;
-    let tally = replay::play(producers.to_vec(), until).await?;
-    let expected = tally.requests * frames::random_batch(1, Compression::None).len() as u64;
-    let stored = stored_bytes(lab)? - before;
-    ensure!(stored == expected, "{expected} bytes were acknowledged, and {stored} stored");
-    Ok(thousands(&tally))
-}
-
-fn stored_bytes(lab: &Lab) -> Result<u64> {
-    let entries = fs::read_dir(lab.cluster.brokers[0].log_dir())?.flatten();
-    let files = entries.flat_map(|entry| fs::read_dir(entry.path())).flatten().flatten();
-    let segments = files.filter(|file| file.path().extension() == Some("log".as_ref()));
-    segments.map(|file| Ok(file.metadata()?.len())).sum()
 }
 
 async fn play_floor(mut producers: Vec<Script>, until: Until, directory: &Path) -> Result<Tally> {
