@@ -4,13 +4,14 @@
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, IoSlice};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, UNIX_EPOCH};
 
 use itertools::Itertools;
-use rustix::fs::FallocateFlags;
+use rustix::fs::{Advice, FallocateFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Resource, geteuid, getrlimit};
 
@@ -203,6 +204,11 @@ pub fn cut_unshared(path: &Path, size: u64) -> Result<()> {
     rename(&temporary, path)
 }
 
+/// Has the kernel read twice as far ahead as usual, where it takes advice.
+pub fn read_far_ahead(file: &File) {
+    let _ = rustix::fs::fadvise(file, 0, None, Advice::Sequential);
+}
+
 /// Waits until a range of a file is in the page cache.
 pub fn warm(file: &File, path: &Path, Range { mut start, end }: Range<u64>) -> Result<()> {
     // Sending the range to /dev/null reads it without a copy.
@@ -312,6 +318,8 @@ pub fn sync_data(file: &File, path: &Path) -> Result<()> {
 /// Syncs files or directories in the log directory `root`.
 pub fn sync_all(root: &Path, paths: &[PathBuf]) -> Result<()> {
     if paths.len() <= MAX_SINGLE_SYNCS || !syncfs_is_reliable(root)? {
+        // The disk then has all the work at once, and does not stand idle between two syncs.
+        paths.iter().flat_map(|path| open_to_read(path)).for_each(|it| start_writing(&it));
         return paths.iter().try_for_each(|path| sync(path));
     }
     rustix::fs::syncfs(open_to_read(root)?).during("sync the file system of", root)?;
@@ -319,6 +327,13 @@ pub fn sync_all(root: &Path, paths: &[PathBuf]) -> Result<()> {
     let device = |path: &Path| fs::metadata(path).map(|file| file.dev()).during("sync", path);
     let synced = device(root)?;
     paths.iter().try_for_each(|path| if device(path)? == synced { Ok(()) } else { sync(path) })
+}
+
+/// Starts to write a file's changed pages to the disk. A failure is left for the sync to report.
+fn start_writing(file: &File) {
+    // SAFETY: the call takes no pointer, and the descriptor is open.
+    #[expect(unsafe_code)]
+    let _ = unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
 /// FUSE passes `fsync` on to the program that serves the file system, but not `syncfs`.

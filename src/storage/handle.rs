@@ -56,6 +56,7 @@ impl Handle {
             return Ok(file.clone());
         }
         let file = Arc::new(disk::open(&self.path)?);
+        disk::read_far_ahead(&file);
         self.hold(&mut slot, Held::File(file.clone()));
         Ok(file)
     }

@@ -55,9 +55,9 @@ fn unlisted_epoch(segment: &Segment, batch: &SoundBatch, epochs: &Epochs) -> Opt
 }
 
 impl Log {
-    /// Checks the batches in `bytes`, unless a read has just done so, and brings them into the page
-    /// cache. If damage follows a sound batch past the position `needed`, returns the position and
-    /// the offset at which the sound batches end. Earlier damage is an error. Blocks.
+    /// Checks the batches in `bytes`, unless a read has just done so. If damage follows a sound
+    /// batch past the position `needed`, returns the position and the offset at which the sound
+    /// batches end. Earlier damage is an error. Blocks.
     pub(super) fn check_for_read(
         &self,
         SegmentView { segment, end, is_active }: &SegmentView,
@@ -73,7 +73,7 @@ impl Log {
         let checks_epochs = !health.accepts_epochs && self.context.on_damage.get().is_some();
         drop(health);
         if was_checked {
-            return disk::warm(&file, path, bytes).map(|()| None);
+            return Ok(None);
         }
         let epochs = checks_epochs.then(|| self.state.lock().contents.epochs.clone());
         let with_next_header = bytes.start..segment.size.min(bytes.end + BatchHeader::SIZE as u64);

@@ -173,11 +173,7 @@ impl Log {
             return Ok(read);
         }
         let segment = &view.segment;
-        let file = segment.file.lend()?;
-        if is_new {
-            disk::warm(&file, segment.file.path(), range.clone())?;
-        }
-        read.slice = Some(FileSlice::new(file, &range));
+        read.slice = Some(FileSlice::new(segment.file.lend()?, &range));
         read.ends_segment =
             range.end == segment.size && self.open_state()?.contents.after(segment.base).is_some();
         if request.up_to == UpTo::LastStable {
@@ -268,6 +264,7 @@ struct Located {
     depends_on: Range<u64>,
 }
 
+/// Leaves the answer in the page cache.
 fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Result<Located> {
     let mut scanner = segment.scan_from(offsets.start)?;
     let (first, start) = (scanner.next()?, scanner.position());
@@ -279,6 +276,9 @@ fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Re
     let Some(first) = first else { return Ok(Located { answer: None, depends_on: from..start }) };
     let least = if request.at_least_one { first.size as u64 } else { 0 };
     let limit = start.saturating_add(request.max_bytes.max(least));
+    // This comes before the search for the end. If that jumped ahead in a cold file, the kernel
+    // would take the reads for random ones, and no longer read ahead.
+    disk::warm(&*segment.file.file()?, segment.file.path(), start..limit.min(segment.size))?;
 
     let mut scanner = segment
         .scan_near(|entry| entry.offset < offsets.end && u64::from(entry.position) < limit)?;
