@@ -20,20 +20,20 @@ use tokio_util::either::Either;
 pub use self::listener::{Part, Secret, SecuredListener, watched_files};
 use self::sasl::{EnabledMechanisms, Login, Mechanism, Rejected};
 pub use self::tls::Certificate;
-use self::tls::{NameRules, PrincipalError, TlsClient, TlsServer};
+use self::tls::{BufferedSocket, NameRules, PrincipalError, TlsClient, TlsServer, TlsStream};
 use crate::config::{ConfigError, Properties, Settings, keys};
 use crate::ids::SecurityProtocol;
 
 /// The user of a connection that has not authenticated.
 pub const ANONYMOUS: &str = "ANONYMOUS";
 
-/// A connection in plain text, on the left, or under TLS.
-pub type Stream = Either<TcpStream, tls::TlsStream>;
+/// A connection in plain text, on the left, or under TLS. A writer must flush it.
+pub type Stream = Either<TcpStream, TlsStream<TcpStream>>;
 
 pub fn socket_of(stream: &Stream) -> &TcpStream {
     match stream {
         Either::Left(socket) => socket,
-        Either::Right(tls) => tls.get_ref(),
+        Either::Right(tls) => tls.socket(),
     }
 }
 
@@ -82,12 +82,12 @@ impl Acceptor {
         let Some((server, rules)) = &self.tls else {
             return Ok((Stream::Left(socket), ANONYMOUS.to_owned()));
         };
-        let (stream, certificate) = server.accept(socket).await?;
+        let (stream, certificate) = server.accept(BufferedSocket::new(socket)).await?;
         let user = match certificate.filter(|_| self.sasl.is_none()) {
             Some(certificate) => rules.user_of(&certificate)?,
             None => ANONYMOUS.to_owned(),
         };
-        Ok((Stream::Right(stream), user))
+        Ok((Stream::Right(TlsStream::new(stream)), user))
     }
 }
 
@@ -172,7 +172,8 @@ impl Dialer {
     /// Does the TLS handshake, if there is to be one.
     pub async fn secure(&self, socket: TcpStream, host: &str) -> io::Result<Stream> {
         let Some(tls) = &self.tls else { return Ok(Stream::Left(socket)) };
-        Ok(Stream::Right(tls.connect(socket, host, |hosts| hosts.include(host)).await?))
+        let stream = tls.connect(BufferedSocket::new(socket), host, |it| it.include(host)).await?;
+        Ok(Stream::Right(TlsStream::new(stream)))
     }
 }
 

@@ -7,6 +7,7 @@ mod names;
 mod peer;
 mod pkcs12;
 mod stores;
+mod stream;
 
 use std::io;
 use std::pin::Pin;
@@ -25,7 +26,6 @@ use openssl::x509::verify::X509VerifyFlags;
 use openssl::x509::{X509, X509VerifyResult};
 use parking_lot::RwLock;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio_openssl::SslStream;
 
 pub use self::expiry::Certificate;
@@ -33,10 +33,9 @@ pub use self::names::{NameRules, PrincipalError};
 pub use self::peer::Hosts;
 use self::stores::Source;
 pub use self::stores::{Identity, Store, Stores};
+pub use self::stream::{BufferedSocket, TlsStream};
 use super::{SetupError, jaas};
 use crate::config::{Key, Settings, keys};
-
-pub type TlsStream = SslStream<TcpStream>;
 
 /// Each has its own cache of sessions and its own keys for tickets. So a session that an earlier
 /// server granted, under an authority that has since been removed, cannot be resumed.
