@@ -126,10 +126,11 @@ async fn floor_cpu_per_gb(
     Ok(cpu.sum::<Result<f64>>()? * GB as f64 / tally.received as f64)
 }
 
-/// Returns the CPU that it took, once the client has gone.
+/// Returns the CPU that it took after the handshake, once the client has gone.
 fn serve(socket: TcpStream, acceptor: &SslAcceptor, segment: &File) -> Result<f64> {
     socket.set_nodelay(true)?;
     let mut stream = acceptor.accept(Buffered(BufWriter::with_capacity(PIECE_BYTES, socket)))?;
+    let handshake_cpu = usage::thread_cpu_seconds()?;
     let last_piece = segment.metadata()?.len() - PIECE_BYTES as u64;
     let mut positions = (0..last_piece).step_by(PIECE_BYTES).cycle();
     let (mut request, mut piece) = (Vec::new(), vec![0; PIECE_BYTES]);
@@ -143,7 +144,7 @@ fn serve(socket: TcpStream, acceptor: &SslAcceptor, segment: &File) -> Result<f6
         }
         stream.flush()?;
     }
-    usage::thread_cpu_seconds()
+    Ok(usage::thread_cpu_seconds()? - handshake_cpu)
 }
 
 /// Lets several records of TLS share a system call.

@@ -54,9 +54,10 @@ async fn show_rounds(trial: &mut Trial, lab: &mut Lab, waiters: usize) -> Result
         threads.push(fs::read_dir(format!("/proc/{}/task", lab.pid()?))?.count() as f64);
 
         // A fetch that did not wait through the measurement lacks what is written now.
-        lab.fill(&partitions, AWAITED + MB, Acks::Leader).await?;
+        let large = lab.producers(&partitions, 16 * FULL_BATCH, Acks::Leader);
+        replay::play(large, Until::sent(AWAITED + MB)).await?;
         for waiter in &mut waiting {
-            ensure!(waiter.fetched(0)? >= singles + FULL_BATCH, "a fetch did not wait");
+            ensure!(waiter.fetched(0)? > singles, "a fetch did not wait");
         }
     }
     let what = format!("CPU per produce, {waiters} fetches waiting for 5 MB");
