@@ -19,6 +19,8 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     let mut singles = Target::new(&ONE_RECORD, &mut lab).await?;
     let second = Until::elapsed(trial.seconds(1));
     let rate = async || Ok(singles.play(second).await?.sent_mb_per_second());
+    // Three JVMs spend some 80 s of CPU on compiling this path, and until they are done a request
+    // costs them two and a half times as much.
     trial.warm_until_steady(90, rate).await?;
     measure_throughput(trial, &mut lab).await?;
     measure_latency(trial, &lab, &singles).await
