@@ -125,6 +125,13 @@ impl FrameReader {
         read.map(|read| if read? == 0 { Err(FrameError::Closed) } else { Ok(()) })
     }
 
+    /// Leaves an empty buffer to the thread's next reader, while it is still in the cache.
+    pub fn release_buffer(&mut self) {
+        if self.is_empty() && self.allocated > 0 {
+            self.move_out();
+        }
+    }
+
     /// Gives the buffer up, so that a few bytes of a stalled frame cannot pin a large one.
     fn move_out(&mut self) {
         let rest = BytesMut::from(&self.buffer[..]);

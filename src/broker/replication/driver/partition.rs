@@ -8,7 +8,7 @@ use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, mpsc, oneshot};
 use zurau_storage::{
     AppendError, Appended, Offsets, Read, ReadError, StorageError, Truncation, UpTo,
@@ -21,7 +21,7 @@ use zurau_wire::protocol::{ErrorCode, InterBrokerVersion};
 use zurau_wire::trace;
 use zurau_zk::StateOutcome;
 
-use super::subscription::{Change, Subscribers, Subscription};
+use super::subscription::{Change, Subscribers, Subscription, Wakeups};
 use crate::quota::ReplicationThrottle;
 use crate::replication::decision::{Decision, Event};
 use crate::replication::metadata::MetadataCache;
@@ -130,6 +130,19 @@ struct State {
     subscribers: Subscribers,
 }
 
+/// A partition's state under its lock. The readers that a change wakes run once it is unlocked.
+struct Locked<'a> {
+    state: MutexGuard<'a, State>,
+    /// Declared after `state`, so that it is dropped after it.
+    wakeups: Wakeups,
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        self.wakeups = self.state.subscribers.take_wakeups();
+    }
+}
+
 /// What is left of a fetch for one partition.
 #[derive(Clone, Copy)]
 pub(super) struct ReadLimit {
@@ -212,6 +225,11 @@ impl<P: Platform> Partition<P> {
         ask(&self.state.lock().replica)
     }
 
+    /// Every change that may wake a reader is made through this.
+    fn lock(&self) -> Locked<'_> {
+        Locked { state: self.state.lock(), wakeups: Wakeups::default() }
+    }
+
     fn log_state(&self) -> LogState {
         let min_insync_replicas = self.log.config().min_insync_replicas;
         LogState { offsets: self.log.offsets(), min_insync_replicas }
@@ -219,10 +237,10 @@ impl<P: Platform> Partition<P> {
 
     /// Gives the state machine one event, and carries out its effects.
     fn handle<T>(self: &Arc<Self>, event: impl FnOnce(&mut State, LogState, Instant) -> T) -> T {
-        let mut state = self.state.lock();
-        let outcome = event(&mut state, self.log_state(), self.context.platform.now());
-        let decisions = self.apply_effects(&mut state);
-        drop(state);
+        let mut locked = self.lock();
+        let outcome = event(&mut locked.state, self.log_state(), self.context.platform.now());
+        let decisions = self.apply_effects(&mut locked.state);
+        drop(locked);
         decisions.into_iter().for_each(|event| self.context.record(self.id(), event));
         outcome
     }
@@ -411,7 +429,7 @@ impl<P: Platform> Partition<P> {
         let (mut throttled, mut is_withheld, mut is_joining_isr) = (false, false, false);
         let diverging_epoch;
         let (range, epoch, preferred_replica, mut outcome) = {
-            let state = &mut *self.state.lock();
+            let state = &mut *self.lock().state;
             if position.topic_id.is_some_and(|meant| state.topic_id.is_some_and(|it| it != meant)) {
                 return Err(ErrorCode::InconsistentTopicId);
             }
@@ -584,7 +602,7 @@ impl<P: Platform> Partition<P> {
                 }
             };
             if let (Ok(()), Some(event)) = (&result, event) {
-                partition.state.lock().subscribers.wake_all();
+                partition.lock().state.subscribers.wake_all();
                 partition.context.record(partition.id(), event);
             }
             results[index] = result;
@@ -609,7 +627,7 @@ impl<P: Platform> Partition<P> {
             })?;
         }
         {
-            let state = &mut *self.state.lock();
+            let state = &mut *self.lock().state;
             if state.replica.leader_followed_in(epoch).is_none() {
                 return Ok(());
             }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use tokio::sync::Notify;
 use zurau_wire::ids::TopicPartition;
 
@@ -75,34 +76,44 @@ impl Subscription {
         Arc::new(Self { partition, changes, listed: Default::default(), noted_at: u64::MAX.into() })
     }
 
-    /// Notes a change for the reader. Returns whether that has woken it.
+    /// Notes a change for the reader. Returns whether it is to be woken.
     fn tell(&self, bytes: impl FnOnce() -> usize) -> bool {
         let mut changes = self.changes.state.lock();
         if self.noted_at.swap(changes.drains, Ordering::Relaxed) != changes.drains {
             changes.partitions.push(self.partition.clone());
         }
-        if changes.wanted > 1 {
-            changes.bytes = changes.bytes.saturating_add(bytes());
-            if changes.bytes < changes.wanted {
-                return false;
-            }
+        if changes.wanted <= 1 {
+            return true;
         }
-        drop(changes);
-        self.changes.signal.notify_one();
-        true
+        changes.bytes = changes.bytes.saturating_add(bytes());
+        changes.bytes >= changes.wanted
+    }
+}
+
+/// Readers that are woken when this is dropped. Their first step is to lock the partition, so that
+/// should be after its lock is released.
+#[derive(Default)]
+pub(super) struct Wakeups(SmallVec<[Arc<Subscription>; 4]>);
+
+impl Drop for Wakeups {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|subscription| subscription.changes.signal.notify_one());
     }
 }
 
 /// Those who wait for one partition. Each is woken once, and subscribes again when it next reads.
 #[derive(Default)]
-pub(super) struct Subscribers([Vec<Weak<Subscription>>; 2]);
+pub(super) struct Subscribers {
+    lists: [Vec<Weak<Subscription>>; 2],
+    wakeups: Wakeups,
+}
 
 impl Subscribers {
     pub fn add(&mut self, change: Change, subscription: &Arc<Subscription>) {
         if subscription.listed[change as usize].swap(true, Ordering::Relaxed) {
             return;
         }
-        let list = &mut self.0[change as usize];
+        let list = &mut self.lists[change as usize];
         // Fetches that time out on an idle partition leave entries that nothing else removes.
         if list.len() == list.capacity() {
             list.retain(|entry| entry.strong_count() > 0);
@@ -120,10 +131,11 @@ impl Subscribers {
     /// readable, and is asked only if somebody wants more than one.
     pub fn count(&mut self, change: Change, bytes: impl FnOnce() -> usize) {
         let bytes = LazyCell::new(bytes);
-        self.0[change as usize].retain(|entry| {
+        self.lists[change as usize].retain(|entry| {
             let Some(subscription) = entry.upgrade() else { return false };
             let stays = !subscription.tell(|| *bytes);
             subscription.listed[change as usize].store(stays, Ordering::Relaxed);
+            self.wakeups.0.extend((!stays).then_some(subscription));
             stays
         });
     }
@@ -131,6 +143,10 @@ impl Subscribers {
     pub fn wake_all(&mut self) {
         self.wake(Change::Appended);
         self.wake(Change::Committed);
+    }
+
+    pub fn take_wakeups(&mut self) -> Wakeups {
+        std::mem::take(&mut self.wakeups)
     }
 }
 
@@ -152,26 +168,30 @@ mod tests {
             subscribers.add(Change::Committed, &subscription);
             (subscribers, subscription)
         });
+        let mut commit = |index: usize, bytes| {
+            partitions[index].0.count(Change::Committed, || bytes);
+            drop(partitions[index].0.take_wakeups());
+        };
 
         changes.want(1000);
         for index in [0, 1, 0] {
-            partitions[index].0.count(Change::Committed, || 300);
+            commit(index, 300);
             assert!(!is_woken());
         }
-        partitions[1].0.count(Change::Committed, || 100);
+        commit(1, 100);
         assert!(is_woken());
         let mut due = Vec::new();
         changes.drain_into(&mut due);
         assert_eq!(due.len(), 2);
 
         // What came while the reader was reading counts, once it knows how little it lacks.
-        partitions[0].0.count(Change::Committed, || 300);
+        commit(0, 300);
         assert!(!is_woken());
         changes.want(200);
         assert!(is_woken());
 
         changes.want(1000);
-        partitions[0].0.wake_all();
+        commit(0, usize::MAX);
         assert!(is_woken());
     }
 }

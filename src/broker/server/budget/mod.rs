@@ -18,7 +18,7 @@
 mod arriving;
 mod shares;
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -154,6 +154,13 @@ impl Allocation {
     ) -> Result<(), CloseReason> {
         if Self::is_large(reader) {
             return self.arrival.fill(&self.share, reader, stream).await;
+        }
+        // A connection waits for its turn before it reads, or each that waits would hold a buffer.
+        // Under TLS the socket does not tell whether there is something to read.
+        if let (true, Stream::Left(socket)) = (reader.is_empty(), &*stream) {
+            reader.release_buffer();
+            poll_fn(|context| socket.poll_read_ready(context)).await?;
+            self.take_turn().await;
         }
         // While memory is short, not even one read may go far past what is free.
         let is_short = self.share.pools().is_short()

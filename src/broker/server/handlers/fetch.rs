@@ -92,14 +92,14 @@ pub async fn serve(
     call.trace(correlation_id, &request);
     let (reader, access) = admit(broker, call, &request);
     let may_read = |topic: &str| access.check(broker, call, topic);
-    let (mut fetch, mut misnamed) = translate(broker, call, reader.clone(), may_read, request);
+    let (mut fetch, mut refused) = translate(broker, call, reader.clone(), may_read, request);
     if has_unknown_id {
         broker.replicas.do_without_session(&mut fetch);
     }
     let deadline = Instant::now() + fetch.max_wait;
     let (fetched, busy) = routes::timed(broker.replicas.fetch(fetch, may_read, interruption)).await;
     if has_unknown_id && fetched.is_err() {
-        misnamed.clear();
+        refused.clear();
     }
     let mut head = FetchResponse::default().with_error_code(protocol::code(&fetched));
     let Fetched { session_id, partitions: mut answers } = fetched.unwrap_or_default();
@@ -135,10 +135,10 @@ pub async fn serve(
         let mut topics = IndexMap::<_, Vec<_>>::new();
         entries.for_each(|(answer, entry)| topics.entry(answer.topic_id).or_default().push(entry));
         let topics = topics.into_iter().map(|(id, all)| (Topic::Id(TopicId::or_nil(id)), all));
-        topics.chain(misnamed).collect()
+        topics.chain(refused).collect()
     } else {
         let topics = by_topic(entries.map(|(answer, entry)| (&answer.partition, entry)));
-        topics.map(|(name, all)| (Topic::Name(name), all)).chain(misnamed).collect()
+        topics.map(|(name, all)| (Topic::Name(name), all)).chain(refused).collect()
     };
     let codes = topics.iter().flat_map(|(_, entries)| entries).map(|(data, _)| data.error_code);
     codes.chain([head.error_code]).for_each(|code| broker.metrics.note_error::<FetchRequest>(code));
@@ -205,7 +205,7 @@ fn translate(
     request: FetchRequest,
 ) -> (Fetch, Vec<(Topic, Vec<Entry>)>) {
     let size = |field: i32| field.max(0) as usize;
-    let (mut partitions, mut misnamed) = (Vec::new(), Vec::new());
+    let (mut partitions, mut refused) = (Vec::new(), Vec::new());
     let uses_topic_ids = call.version >= since::FETCH_TOPIC_IDS;
     for topic in request.topics {
         let Ok(name) = TopicName::new(&topic.topic) else {
@@ -219,7 +219,7 @@ fn translate(
             };
             let entries =
                 topic.partitions.iter().map(|wanted| refusal(wanted.partition, code, call.version));
-            misnamed.push((named, entries.collect()));
+            refused.push((named, entries.collect()));
             continue;
         };
         let topic_id = TopicId::known(topic.topic_id);
@@ -258,7 +258,7 @@ fn translate(
         reader,
         partitions,
     };
-    (fetch, misnamed)
+    (fetch, refused)
 }
 
 fn entry(

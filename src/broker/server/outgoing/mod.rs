@@ -9,10 +9,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytes::BytesMut;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::SendFlags;
+use rustix::net::sockopt::set_tcp_cork;
 use tokio::io::{AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use zurau_storage::FileSlice;
-use zurau_wire::security::Stream;
+use zurau_wire::security::{Stream, socket_of};
 
 use self::conversion::Conversion;
 
@@ -78,6 +79,16 @@ impl Outgoing {
 
     /// Sends everything. After an error the connection must be closed.
     pub async fn flush(&mut self, stream: &mut Stream) -> io::Result<()> {
+        // The end of each `sendfile` would otherwise leave in a packet of its own, and wake the reader
+        // before its answer is whole.
+        let is_corked = match self.files[..] {
+            [] => false,
+            [(position, _)] => position < self.buffer.len(),
+            _ => true,
+        };
+        if is_corked {
+            set_tcp_cork(socket_of(stream), true)?;
+        }
         let mut sent = 0;
         for (position, range) in self.files.drain(..) {
             let before = &self.buffer[std::mem::replace(&mut sent, position)..position];
@@ -98,6 +109,9 @@ impl Outgoing {
         }
         stream.write_all(&self.buffer[sent..]).await?;
         stream.flush().await?;
+        if is_corked {
+            set_tcp_cork(socket_of(stream), false)?;
+        }
         (self.file_bytes, self.piece_bytes) = (0, 0);
         self.buffer.clear();
         if self.buffer.capacity() > KEPT_BUFFER {
