@@ -1,18 +1,15 @@
 //! Small requests that are made one at a time on each connection, and a floor that answers them.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, ensure};
-use bytes::{Bytes, BytesMut};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use zurau_wire::ids::Address;
-use zurau_wire::protocol::{self, Request, StrBytes};
 
-use crate::lab::CLIENT;
+use crate::usage::thread_cpu_seconds;
 
 /// No request or answer is larger, so on the loopback each arrives in one piece.
 pub const MAX_FRAME: usize = 4096;
@@ -23,12 +20,6 @@ const ANSWER: [u8; 64] = {
     answer[3] = 60;
     answer
 };
-
-pub fn frame<R: Request>(version: i16, request: &R) -> Result<Bytes> {
-    let (mut frame, client) = (BytesMut::new(), StrBytes::from_static_str(CLIENT));
-    protocol::encode_request(&mut frame, version, 0, &client, request)?;
-    Ok(frame.freeze())
-}
 
 /// The 16-bit field that lies `at` bytes after a frame's size.
 pub fn field(frame: &[u8], at: usize) -> Result<i16> {
@@ -85,9 +76,4 @@ fn serve(sockets: &[TcpStream], mut work: impl FnMut(usize, &[u8]) -> Result<()>
             socket.write_all(&ANSWER)?;
         }
     }
-}
-
-fn thread_cpu_seconds() -> Result<f64> {
-    let times = fs::read_to_string("/proc/thread-self/schedstat")?;
-    Ok(times.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
 }

@@ -23,7 +23,8 @@ use zurau_wire::protocol::{Wire, outcome, text};
 
 use super::exchange::{self, Floor, MAX_FRAME};
 use crate::contender::Contender;
-use crate::lab::{Lab, eventually};
+use crate::frames;
+use crate::lab::{CLIENT, Lab, eventually};
 use crate::report::{Goal, Samples};
 use crate::trial::Trial;
 
@@ -186,5 +187,5 @@ async fn join(connection: &mut Connection, group: u64) -> Result<Bytes> {
         .with_group_id(group)
         .with_generation_id(joined.generation_id)
         .with_member_id(joined.member_id);
-    exchange::frame(HEARTBEAT_VERSION, &heartbeat)
+    Ok(frames::frame(HEARTBEAT_VERSION, CLIENT, &heartbeat))
 }

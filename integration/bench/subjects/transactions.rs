@@ -23,7 +23,7 @@ use zurau_wire::record::{BatchBuilder, Compression};
 use super::exchange::{self, Floor, MAX_FRAME};
 use crate::contender::Contender;
 use crate::frames::{self, Acks, TIMEOUT, VALUE_BYTES};
-use crate::lab::{Lab, eventually};
+use crate::lab::{CLIENT, Lab, eventually};
 use crate::report::Samples;
 use crate::trial::Trial;
 
@@ -47,11 +47,13 @@ pub async fn measure(trial: &mut Trial) -> Result<()> {
     for partition in lab.new_topic(PRODUCERS).await? {
         all.push(Producer::init(&lab.client(), partition).await?);
     }
-    for count in [all.len(), 1, all.len(), 1] {
-        run(&mut all[..count], lab.address(), Duration::ZERO, trial.warm_up(WARM_UP_SECONDS) / 4)?;
-    }
-
     let time = trial.seconds(3) / 5;
+    let both_loads = async || {
+        run(&mut all[..1], lab.address(), Duration::ZERO, time)?;
+        Ok(run(&mut all, lab.address(), Duration::ZERO, time)?.1)
+    };
+    trial.warm_until_steady(WARM_UP_SECONDS, both_loads).await?;
+
     for (what, count) in [("one producer", 1), ("16 producers", all.len())] {
         let [mut rates, mut costs, mut floors, mut shares] = <[Samples; 4]>::default();
         for _ in 0..ROUNDS {
@@ -133,8 +135,8 @@ impl Producer {
         Ok(Self {
             id: ProducerId(given.producer_id.0),
             epoch: ProducerEpoch(given.producer_epoch),
-            add: exchange::frame(COORDINATOR_VERSION, &add)?,
-            end: exchange::frame(COORDINATOR_VERSION, &end)?,
+            add: frames::frame(COORDINATOR_VERSION, CLIENT, &add),
+            end: frames::frame(COORDINATOR_VERSION, CLIENT, &end),
             value: frames::random_value(),
             commits: 0,
             name,
@@ -142,10 +144,10 @@ impl Producer {
         })
     }
 
-    fn request(&self, step: Step) -> Result<Bytes> {
+    fn request(&self, step: Step) -> Bytes {
         match step {
-            Step::Add => Ok(self.add.clone()),
-            Step::End => Ok(self.end.clone()),
+            Step::Add => self.add.clone(),
+            Step::End => self.end.clone(),
             Step::Produce => {
                 let (batch, now) = (BatchBuilder::new(Compression::None), now_ms());
                 let mut batch =
@@ -153,7 +155,7 @@ impl Producer {
                 (0..RECORDS).for_each(|_| batch.push(now, None, Some(&self.value)));
                 let request = frames::produce_request(&self.partition, batch.finish(), Acks::All)
                     .with_transactional_id(Some(self.name.clone()));
-                exchange::frame(PRODUCE_VERSION, &request)
+                frames::frame(PRODUCE_VERSION, CLIENT, &request)
             }
         }
     }
@@ -206,7 +208,7 @@ fn run(
                     continue;
                 }
             }
-            socket.write_all(&producer.request(*awaited.insert(next))?)?;
+            socket.write_all(&producer.request(*awaited.insert(next)))?;
         }
     }
     Ok((commits, commits / started.elapsed().as_secs_f64()))
