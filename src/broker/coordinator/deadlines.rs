@@ -1,16 +1,17 @@
 //! Many deadlines behind one timer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
+use std::hash::Hash;
 use std::time::Instant;
 
 /// At most one deadline per key.
 #[derive(Default)]
 pub struct Deadlines<K> {
-    by_key: BTreeMap<K, Instant>,
+    by_key: HashMap<K, Instant>,
     in_order: BTreeSet<(Instant, K)>,
 }
 
-impl<K: Ord + Clone> Deadlines<K> {
+impl<K: Ord + Hash + Clone> Deadlines<K> {
     pub fn set(&mut self, key: &K, deadline: Instant) {
         if let Some(replaced) = self.by_key.insert(key.clone(), deadline) {
             self.in_order.remove(&(replaced, key.clone()));

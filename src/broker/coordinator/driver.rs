@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 use std::pin::pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, sleep_until};
 use zurau_storage::Log;
@@ -49,14 +50,15 @@ pub struct Setup<C: Coordinator> {
 }
 
 /// What a driver shares with those who send it jobs.
-pub(super) struct Status {
+pub(super) struct Status<C> {
     /// The partition's leader epoch. It can rise while this broker stays the leader, and then the
     /// coordinator keeps its state without loading again.
     pub epoch: AtomicI32,
-    pub is_loaded: AtomicBool,
+    /// Set once it has loaded. The driver owns it, so that a resignation drops its replies.
+    pub coordinator: OnceLock<Weak<Mutex<C>>>,
 }
 
-impl Status {
+impl<C> Status<C> {
     fn epoch(&self) -> LeaderEpoch {
         LeaderEpoch(self.epoch.load(Ordering::Relaxed))
     }
@@ -65,7 +67,7 @@ impl Status {
 pub(super) async fn drive<C: Coordinator>(
     setup: Arc<Setup<C>>,
     log: Arc<Log>,
-    status: Arc<Status>,
+    status: Arc<Status<C>>,
     mut jobs: mpsc::Receiver<Job<C>>,
 ) {
     let stored = load::<C>(log.clone(), status.epoch(), setup.load_buffer).await;
@@ -73,16 +75,16 @@ pub(super) async fn drive<C: Coordinator>(
     if setup.resumes_when_committed && !partition.all_committed().await {
         return;
     }
-    let mut coordinator = C::resume(stored, setup.settings.clone(), now());
-    status.is_loaded.store(true, Ordering::Relaxed);
+    let coordinator = Arc::new(Mutex::new(C::resume(stored, setup.settings.clone(), now())));
+    status.coordinator.get_or_init(|| Arc::downgrade(&coordinator));
 
     let (mut writes, mut tasks) = (FuturesOrdered::new(), FuturesUnordered::new());
     // The entries that wait until a new leader takes writes. Those whose deadline has passed are
     // still written, as is any entry whose replication times out.
     let (mut held, mut timed_out) = (VecDeque::new(), Vec::<Arc<_>>::new());
-    let mut timer = pin!(sleep_until(coordinator.deadline().into()));
+    let mut timer = pin!(sleep(Duration::ZERO));
     loop {
-        for effect in coordinator.take_effects() {
+        for effect in coordinator.lock().take_effects() {
             match effect {
                 Effect::Write(entry) => {
                     held.push_back((Instant::now() + setup.write_timeout, entry))
@@ -101,7 +103,7 @@ pub(super) async fn drive<C: Coordinator>(
         }
         zurau_wire::trace::set_cause(None);
         // Most events only move the deadline later. A tick that comes early does nothing.
-        let due = coordinator.deadline().into();
+        let due = coordinator.lock().deadline().into();
         if due < timer.deadline() || timer.is_elapsed() {
             timer.as_mut().reset(due);
         }
@@ -110,20 +112,20 @@ pub(super) async fn drive<C: Coordinator>(
             () = partition.writes_released(), if held.len() + timed_out.len() > 0 => {}
             Some(()) = OptionFuture::from(deadline) => {
                 timed_out.extend(held.pop_front().map(|it| it.1));
-                coordinator.written(Err(ErrorCode::RequestTimedOut), now());
+                coordinator.lock().written(Err(ErrorCode::RequestTimedOut), now());
             }
             job = jobs.recv() => match job {
-                Some(job) => job(&mut coordinator, now()),
+                Some(job) => job(&mut coordinator.lock(), now()),
                 None => return,
             },
-            Some(result) = writes.next() => coordinator.written(result, now()),
-            Some(report) = tasks.next() => report(&mut coordinator, now()),
-            () = &mut timer => coordinator.tick(now()),
+            Some(result) = writes.next() => coordinator.lock().written(result, now()),
+            Some(report) = tasks.next() => report(&mut coordinator.lock(), now()),
+            () = &mut timer => coordinator.lock().tick(now()),
         }
     }
 }
 
-fn now() -> Now {
+pub(super) fn now() -> Now {
     Now { instant: Instant::now(), timestamp: clock::now_ms() }
 }
 
@@ -132,7 +134,7 @@ impl<C: Coordinator> Setup<C> {
         &self,
         id: &TopicPartition,
         entry: &Entry<C::Record>,
-        status: &Status,
+        status: &Status<C>,
     ) -> impl Future<Output = Result<(), ErrorCode>> + use<C> {
         let acks = if matches!(entry, Entry::Marker(..)) { Acks::All } else { self.acks };
         let batch = self.encode(entry, clock::now_ms());

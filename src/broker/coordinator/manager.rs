@@ -2,8 +2,8 @@
 //! brings each request to the right one.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::RwLock;
 use tokio::sync::{mpsc, oneshot};
@@ -14,7 +14,7 @@ use zurau_wire::protocol::ErrorCode;
 use zurau_wire::trace;
 
 use super::decision::Decision;
-use super::driver::{Job, Setup, Status, drive};
+use super::driver::{Job, Setup, Status, drive, now};
 use super::{Coordinator, Now, Reply, partition_for};
 use crate::replication::{ClusterView, MetadataCache, RoleChange};
 
@@ -30,7 +30,7 @@ pub struct CoordinatorManager<C: Coordinator> {
 /// Sends requests to one partition's coordinator. It is valid until that coordinator resigns.
 pub struct CoordinatorHandle<C> {
     jobs: mpsc::Sender<Job<C>>,
-    status: Arc<Status>,
+    status: Arc<Status<C>>,
 }
 
 impl<C: Coordinator> CoordinatorManager<C> {
@@ -75,7 +75,7 @@ impl<C: Coordinator> CoordinatorManager<C> {
         }
         // Without a log this broker has already lost the partition, and the next change says so.
         let Some(log) = setup.replicas.log(partition) else { return };
-        let status = Arc::new(Status { epoch: epoch.0.into(), is_loaded: false.into() });
+        let status = Arc::new(Status { epoch: epoch.0.into(), coordinator: OnceLock::new() });
         let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
         let driving = trace::with_causes(drive(setup.clone(), log, status.clone(), queue));
         let task = tokio::spawn(driving).abort_handle();
@@ -109,9 +109,9 @@ impl<C> Clone for CoordinatorHandle<C> {
     }
 }
 
-impl<C> CoordinatorHandle<C> {
+impl<C: Coordinator> CoordinatorHandle<C> {
     pub fn is_loaded(&self) -> bool {
-        self.status.is_loaded.load(Ordering::Relaxed)
+        self.status.coordinator.get().is_some()
     }
 
     /// Makes a request that the coordinator may answer later. It is queued until a load has ended.
@@ -137,5 +137,25 @@ impl<C> CoordinatorHandle<C> {
         request: impl FnOnce(&mut C, Now) -> T + Send + 'static,
     ) -> Result<T, ErrorCode> {
         self.ask(|coordinator, now, reply| reply.send(Ok(request(coordinator, now)))).await
+    }
+
+    /// As [`Self::call`], for a request that takes little time and has no effect to carry out. It
+    /// runs in the caller's task unless the coordinator is busy, which saves waking the driver.
+    pub async fn call_briefly<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(&mut C, Now) -> T + Send + 'static,
+    ) -> Result<T, ErrorCode> {
+        if let Some(shared) = self.status.coordinator.get().and_then(Weak::upgrade)
+            && let Some(mut coordinator) = shared.try_lock()
+        {
+            let due = coordinator.deadline();
+            let answer = request(&mut coordinator, now());
+            if coordinator.deadline() < due {
+                // Any job makes the driver set its timer again, so a full queue does as well.
+                _ = self.jobs.try_send(Box::new(|_, _| {}));
+            }
+            return Ok(answer);
+        }
+        Box::pin(self.call(request)).await
     }
 }

@@ -146,7 +146,7 @@ pub async fn heartbeat(
     let caller = caller(&request.member_id, &request.group_instance_id, request.generation_id);
     let result = match members_coordinator(broker, call, &group) {
         Ok(handle) => {
-            handle.call(move |it, now| it.heartbeat(&group, &caller, now)).await.flatten()
+            handle.call_briefly(move |it, now| it.heartbeat(&group, &caller, now)).await.flatten()
         }
         // Every stored member gets a new session when the load ends.
         Err(ErrorCode::CoordinatorLoadInProgress) => Ok(()),
