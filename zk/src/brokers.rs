@@ -67,6 +67,17 @@ impl Zookeeper {
         version: u8,
     ) -> Result<Option<BrokerEpoch>> {
         let (path, data) = (paths::broker(broker.id), encode(broker, &timestamp(), version));
+        let held_here = || async {
+            let session = self.client().await?.session_id().0;
+            let stat = self.get(&path).await?.map(|(_, stat)| stat);
+            Ok::<_, Error>(stat.filter(|stat| stat.ephemeral_owner == session))
+        };
+        // Even a write that fails makes ZooKeeper sync its log.
+        if self.broker_epoch() != BrokerEpoch::NONE
+            && let Some(stat) = held_here().await?
+        {
+            return Ok(Some(BrokerEpoch(stat.czxid)));
+        }
         // The response to the set carries the czxid. Kafka does the same, so the znode has version
         // 1.
         let mut operations = vec![
@@ -83,9 +94,7 @@ impl Zookeeper {
             Err(conflict) if conflict.path != path => return Err(conflict.into()),
             Err(conflict) => {
                 conflict.fail_if_parent_missing()?;
-                let session = self.client().await?.session_id().0;
-                let stat = self.get(&path).await?.map(|(_, stat)| stat);
-                stat.filter(|stat| stat.ephemeral_owner == session)
+                held_here().await?
             }
         };
         Ok(stat.map(|stat| BrokerEpoch(stat.czxid)))

@@ -173,6 +173,10 @@ impl Zookeeper {
     /// Returns whether a rollback or a restore was accepted since then. If so, ZooKeeper's ISRs may
     /// be older than the logs, and do not show which replicas hold every committed record.
     pub async fn continue_from(&self, stored: Checkpoint) -> Result<bool> {
+        if compare(&stored, &self.client().await?, &self.options).await?.is_none() {
+            // A broker writes a checkpoint before it registers, and this one serves until then.
+            return self.adopt(stored).await.map(|()| false);
+        }
         // The count is read first, so that no recovery is counted without having been noticed.
         let (recoveries, client) = (self.recoveries().await?, self.client().await?);
         let mismatch = compare(&stored, &client, &self.options).await?;
@@ -208,13 +212,17 @@ impl Zookeeper {
         cluster_id: String,
         recoveries: i32,
     ) -> Result<()> {
-        let (report, version) = (paths::mismatch(broker), &mut None);
-        let (reported, stat) =
-            tokio::try_join!(self.get(&report), self.write_checkpoint(broker, version))?;
+        let stat = self.write_checkpoint(broker, &mut None).await?;
         let (zxid, time_ms) = (Zxid(stat.mzxid), stat.mtime);
-        let first = Checkpoint { broker, cluster_id, zxid, time_ms, recoveries };
+        self.adopt(Checkpoint { broker, cluster_id, zxid, time_ms, recoveries }).await
+    }
+
+    /// Checks every later connection against `first`, and withdraws the broker's report.
+    async fn adopt(&self, first: Checkpoint) -> Result<()> {
+        let report = paths::mismatch(first.broker);
         self.shared.history.latest.send_replace(Some(first));
         // Even a write that fails makes ZooKeeper sync its log.
+        let reported = self.get(&report).await?;
         self.delete_each(Vec::from_iter(reported.map(|_| report))).await
     }
 

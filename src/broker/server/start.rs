@@ -99,19 +99,14 @@ impl LocalResources {
         let secured = secure(bound.chain(http::endpoint(&settings)), &settings)?;
         let (peers, peer_check) = (Peers::new(&settings, &secured), PeerCheck::new(id, &secured));
         dirs.write_identity(id, &cluster_id)?;
+        // The ACLs' parent znodes and the level's note are written before the broker registers.
+        if policy.is_some() {
+            zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;
+        }
+        let (unfenced, zookeeper) = (zookeeper.clone(), zookeeper.as_broker(id));
+
         let info = BrokerInfo { id, endpoints, rack: settings.get(keys::BROKER_RACK) };
-        let write = async {
-            zookeeper.note_level(id, settings.level().name(), is_level_guessed).await?;
-            // The ACLs' parent znodes are the last that a broker creates before it registers.
-            if policy.is_some() {
-                zookeeper.create_acl_layout().await.context("Cannot read the ACLs")?;
-            }
-            anyhow::Ok(())
-        };
-        let check =
-            addresses::before_registering(&info, &listeners, &secured, &settings, &zookeeper);
-        tokio::try_join!(write, check)?;
-        let zookeeper = zookeeper.as_broker(id);
+        addresses::before_registering(&info, &listeners, &secured, &settings, &zookeeper).await?;
 
         let mut tasks = JoinSet::new();
         let mut authorizer = None;
@@ -146,11 +141,16 @@ impl LocalResources {
         let (failed, dir_failures) = mpsc::unbounded_channel();
         let on_failure = move |failure| drop(failed.send(failure));
         let metadata = Arc::new(MetadataCache::default());
+        // ZooKeeper syncs the note while the logs are being opened.
+        let level = settings.current().level().name();
+        let noted =
+            tokio::spawn(async move { unfenced.note_level(id, level, is_level_guessed).await });
         let logs = block_in_place(|| {
             let (config_of, metadata) = (|topic: &_| topic_configs.get(topic), metadata.clone());
             let is_under_replicated = move |id: &_| metadata.view().is_under_replicated(id);
             LogManager::open(dirs, settings.clone(), config_of, on_failure, is_under_replicated)
         })?;
+        noted.await?.inspect_err(|_| block_in_place(|| logs.shutdown()))?;
         tasks.spawn(checkpoints::maintain(zookeeper.clone(), logs.clone()));
         tasks.spawn(checkpoints::keep_copy(
             zookeeper.clone(),
