@@ -1,11 +1,12 @@
 //! A former leader rejoins, and truncates records that it alone had in every partition.
 
 use std::fs;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use rustix::process::{Pid, Signal, kill_process};
+use tokio::time::sleep;
 use zurau_client::admin::{Admin, Layout};
 use zurau_client::cluster::Cluster;
 use zurau_wire::ids::{BrokerId, Offset, TopicName, TopicPartition};
@@ -20,10 +21,13 @@ use crate::trial::Trial;
 
 const FEW: u64 = 300;
 const REPEATS: usize = 5;
+/// Until a frozen follower's last fetches have been answered.
+const LAST_FETCH: Duration = Duration::from_millis(600);
 /// A frozen follower stays in the ISR, and a leader stops without waiting for it.
 const SETTINGS: &str = "\
     zookeeper.session.timeout.ms=60000\n\
     replica.lag.time.max.ms=60000\n\
+    replica.fetch.wait.max.ms=100\n\
     controlled.shutdown.enable=false\n";
 
 pub async fn measure(trial: &mut Trial) -> Result<()> {
@@ -54,8 +58,7 @@ async fn costs(trial: &Trial, count: u64) -> Result<(Samples, Samples)> {
         write(&lab, leader, &partitions, 1, Acks::All).await?;
         let frozen = Pid::from_raw(pid(&mut lab, follower)? as i32).context("no process id")?;
         kill_process(frozen, Signal::STOP)?;
-        // The follower's last fetch may still get the first batch.
-        write(&lab, leader, &partitions, 1, Acks::Leader).await?;
+        sleep(LAST_FETCH).await;
         write(&lab, leader, &partitions, 10, Acks::Leader).await?;
         let diverged = log_ends(&lab, leader, &partitions).await?;
         lab.stop_cleanly(leader).await?;
