@@ -28,7 +28,7 @@ const PACKAGED_JAR: &str = "/usr/share/java/zookeeper.jar";
 /// The package's jar names its dependencies, but no logger, nor the part of Netty that TLS needs.
 const PACKAGED_EXTRAS: &str = "/usr/share/java/slf4j-simple.jar:/usr/share/java/netty-codec.jar";
 const JAVA_OPTIONS: [&str; 6] = [
-    "-Xmx256m",
+    "-Xmx768m",
     "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-XX:-UsePerfData",
