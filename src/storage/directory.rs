@@ -70,6 +70,8 @@ pub struct Directory {
     /// What the checkpoint files hold. Locked while they are written.
     checkpoints: Mutex<[BTreeMap<TopicPartition, Offset>; 4]>,
     offsets_changed: AtomicBool,
+    /// The last file that [`Self::write_shared`] wrote.
+    shared_file: Mutex<PathBuf>,
     offline: AtomicBool,
     full: AtomicBool,
 }
@@ -84,6 +86,7 @@ impl Directory {
             logs: Mutex::default(),
             checkpoints: Mutex::default(),
             offsets_changed: AtomicBool::new(false),
+            shared_file: Mutex::default(),
             offline: AtomicBool::new(false),
             full: AtomicBool::new(false),
         })
@@ -170,6 +173,18 @@ impl Directory {
     /// Also includes a log that is in the last step of a move into or out of this directory.
     fn logs(&self) -> Vec<Arc<Log>> {
         self.logs.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Writes a file that is the same for all logs of a topic. A link to the last such file takes
+    /// no inode and no block, and leaves nothing more to sync. Blocks.
+    pub fn write_shared(&self, path: PathBuf, bytes: &[u8]) -> Result<()> {
+        let mut last = self.shared_file.lock();
+        // The file may have other names, whose content must stay.
+        disk::remove(&path)?;
+        if disk::read(&last).is_ok_and(|held| held == bytes) && disk::link(&last, &path).is_ok() {
+            return Ok(());
+        }
+        disk::write(&path, bytes).map(|()| *last = path)
     }
 
     pub fn log_count(&self) -> usize {

@@ -185,10 +185,13 @@ pub fn copy_range(from: &File, range: Range<u64>, to: &Path, mut end: u64) -> Re
     Ok(())
 }
 
+pub fn link(from: &Path, to: &Path) -> Result<()> {
+    step(fs::hard_link(from, to), "link", to)
+}
+
 /// Gives a file a second name, or copies it where the file system cannot do that.
 pub fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
-    step(fs::hard_link(from, to), "link", to)
-        .or_else(|_| append_range(&open_to_read(from)?, 0..size(from)?, to))
+    link(from, to).or_else(|_| append_range(&open_to_read(from)?, 0..size(from)?, to))
 }
 
 /// Like [`cut`], but any other name of the file keeps all its bytes.

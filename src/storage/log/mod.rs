@@ -382,7 +382,7 @@ impl Log {
         let _maintenance = self.maintenance.lock();
         let file = self.open_state()?.contents.path.join(INCARNATION_FILE);
         let text = serde_json::to_vec(&incarnation).expect("it holds only numbers");
-        let written = if_space(disk::write(&file, &text));
+        let written = if_space(self.log_dir().write_shared(file, &text));
         self.state.lock().incarnation =
             matches!(written, Ok(Some(()))).then_some(Some(incarnation));
         self.report_error(written.map(drop))

@@ -1,8 +1,9 @@
 //! Several log directories: identity, placement, failure, deletion and moves.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use zurau_wire::ids::BrokerId;
+use zurau_wire::ids::{BrokerId, TopicIncarnation};
 use zurau_wire::protocol::ErrorCode;
 
 use super::*;
@@ -106,6 +107,23 @@ fn a_deletion_leaves_the_checkpoints_until_the_name_is_used_again() {
     assert!(recovery_points().contains("orders 0 5"));
     assert!(create(&store, 0, true).unwrap().log_dir().path.ends_with("a"));
     assert!(!recovery_points().contains("orders 0 5"));
+}
+
+#[test]
+fn logs_that_share_the_file_of_their_incarnation_change_it_alone() {
+    let store = Store::new(&[]);
+    let made_at = |time_ms| TopicIncarnation { time_ms, ..Default::default() };
+    let logs = [0, 1, 2, 3, 4].map(|partition| create(&store, partition, true).unwrap());
+    logs.iter().for_each(|log| log.set_topic_incarnation(made_at(1)).unwrap());
+    let names = fs::metadata(store.setup.path("a/orders-4/zurau-topic-incarnation"));
+    assert_eq!(names.unwrap().nlink(), 3);
+    logs[0].set_topic_incarnation(made_at(2)).unwrap();
+    store.manager.set_aside(&[orders(1)]).remove(0).unwrap();
+    drop(logs);
+
+    let store = store.kill().start();
+    let read = |partition| store.manager.get(&orders(partition)).unwrap().topic_incarnation();
+    assert_eq!([0, 2, 3, 4].map(read), [2, 1, 1, 1].map(|it| Some(made_at(it))));
 }
 
 #[test]

@@ -67,6 +67,7 @@ fn each_log_gets_its_own_truncation_and_its_own_result() {
     let results = Log::truncate_all(&logs.iter().map(Arc::as_ref).zip(truncations).collect_vec());
 
     assert_eq!(results.iter().positions(Result::is_err).collect_vec(), [2]);
+    drop(logs);
     let ends = all_logs(&store.kill().start()).into_iter().map(|log| log.offsets().log_end.0);
     assert_eq!(ends.collect_vec(), [5, 8, 0, 20, 0, 2]);
 }
