@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -13,6 +14,8 @@ use crate::{
 };
 
 const RECOVERING: i8 = 1;
+const STATES_AT_ONCE: usize = 5000;
+const SHARES_IN_FLIGHT: usize = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionState {
@@ -99,6 +102,12 @@ impl Zookeeper {
         let parents: Vec<_> = topics.into_iter().chain(new().map(paths::partition)).collect();
         self.create_missing(parents).await?;
 
+        // The server stores one share while the next is encoded.
+        let shares = Vec::from_iter(writes.chunks(STATES_AT_ONCE).map(|it| self.write_states(it)));
+        stream::iter(shares).buffered(SHARES_IN_FLIGHT).try_concat().await
+    }
+
+    async fn write_states(&self, writes: &[StateWrite]) -> Result<Vec<StateOutcome>> {
         let transactions: Vec<_> = writes.iter().map(|write| vec![self.operation(write)]).collect();
         let results = self.transact_each(&transactions).await?;
         let refused = writes.iter().zip(&results).filter(|(_, result)| result.is_err());

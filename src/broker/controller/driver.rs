@@ -1,15 +1,15 @@
 //! Runs the controller for one controller epoch: turns ZooKeeper watches, brokers' responses and
 //! admin requests into events for the state machine, and carries out what it decides.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{LocalBoxFuture, OptionFuture, join_all};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, MissedTickBehavior, interval_at};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use zurau_wire::config::keys;
 use zurau_wire::decision::record;
 use zurau_wire::ids::{BrokerId, ControllerEpoch, TopicName, TopicPartition};
@@ -26,6 +26,10 @@ use super::store::{Store, Topics};
 
 /// How many requests of brokers and tools may wait for their turn.
 const WAITING_COMMANDS: usize = 64;
+/// The log lines of more decisions than this wait until the brokers have acted on them, or for
+/// [`LONGEST_RECORD_DELAY`], because writing them takes as long as sending the requests.
+const MANY_DECISIONS: usize = 1000;
+const LONGEST_RECORD_DELAY: Duration = Duration::from_secs(2);
 /// Beyond any process's life, and short enough for the timers' arithmetic.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(u32::MAX as u64);
 
@@ -45,6 +49,15 @@ struct ControllerDriver<'a> {
     store: Store,
     channels: HashMap<BrokerId, Channel>,
     events: mpsc::UnboundedSender<Event>,
+    unrecorded: VecDeque<Decision>,
+    /// Completes when `unrecorded` is to be written, if that has been put off.
+    records_due: Option<LocalBoxFuture<'static, ()>>,
+}
+
+impl Drop for ControllerDriver<'_> {
+    fn drop(&mut self) {
+        self.unrecorded.iter().for_each(record);
+    }
 }
 
 /// Acts as the controller until that is no longer possible.
@@ -76,8 +89,17 @@ pub async fn run_controller(
     // This queue needs no bound of its own, because each delivered request yields at most three
     // events.
     let (events, mut answers) = mpsc::unbounded_channel();
-    let mut driver =
-        ControllerDriver { shared, epoch, controller, store, channels: HashMap::new(), events };
+    let (channels, unrecorded, records_due) = Default::default();
+    let mut driver = ControllerDriver {
+        shared,
+        epoch,
+        controller,
+        store,
+        channels,
+        events,
+        unrecorded,
+        records_due,
+    };
     driver.run_until_idle().await?;
     // These watches are set only now, so that they do not delay the election of new leaders.
     for subject in
@@ -95,6 +117,7 @@ pub async fn run_controller(
                     driver.read_subject(subject).await?;
                 }
             }
+            Some(()) = OptionFuture::from(driver.records_due.as_mut()) => driver.record_all().await,
             Some(event) = answers.recv() => driver.handle(event).await?,
             Some(command) = commands.recv() => {
                 // Responses come first: a caller that waited for them expects to see their effects.
@@ -122,13 +145,33 @@ impl ControllerDriver<'_> {
             self.controller.answered(answer);
         }
         for effect in self.controller.effects() {
-            self.apply_effect(effect).await;
+            self.apply_effect(effect);
+        }
+        if self.unrecorded.len() <= MANY_DECISIONS {
+            self.record_all().await;
+        } else if self.records_due.is_none() {
+            let drained = timeout(LONGEST_RECORD_DELAY, self.drained());
+            self.records_due = Some(drained.map(drop).boxed_local());
         }
         self.shared.offline_partitions.store(self.controller.offline_partitions(), Relaxed);
         Ok(())
     }
 
-    async fn apply_effect(&mut self, effect: Effect) {
+    async fn record_all(&mut self) {
+        self.records_due = None;
+        while let Some(decision) = self.unrecorded.pop_front() {
+            record(&decision);
+            // The channels share this thread, and need not wait for thousands of log lines.
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    /// Completes when the brokers have answered all that is queued now, or cannot be reached.
+    fn drained(&self) -> impl Future<Output = ()> + use<> {
+        join_all(self.channels.values().map(Channel::drained)).map(drop)
+    }
+
+    fn apply_effect(&mut self, effect: Effect) {
         match effect {
             Effect::Connect(broker) => {
                 let header = ControlHeader {
@@ -154,9 +197,7 @@ impl ControllerDriver<'_> {
                 if let Decision::UncleanElection { .. } = decision {
                     self.shared.unclean_elections.fetch_add(1, Relaxed);
                 }
-                record(&decision);
-                // The channels share this thread, and need not wait for thousands of log lines.
-                tokio::task::consume_budget().await;
+                self.unrecorded.push_back(decision);
             }
         }
     }
@@ -248,10 +289,7 @@ impl ControllerDriver<'_> {
                 };
                 reply(reply_to, block);
             }
-            Command::Drain(reply_to) => {
-                let drained = join_all(self.channels.values().map(Channel::drained));
-                reply(reply_to, drained.map(drop).boxed());
-            }
+            Command::Drain(reply_to) => reply(reply_to, self.drained().boxed()),
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! What the controller has told this broker about the whole cluster.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
+use itertools::Itertools;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::{mpsc, watch};
 use zurau_wire::ids::{
@@ -83,10 +84,15 @@ impl ClusterView {
 
     /// The partitions here of which an update says nothing.
     pub fn unnamed_by(&self, update: &MetadataUpdate) -> Vec<TopicPartition> {
-        let named: HashSet<_> = update.partitions.iter().map(|(id, _)| id).collect();
+        let mut named = update.partitions.iter().map(|(id, _)| id).sorted().peekable();
         let known = (self.topics.iter())
             .flat_map(|(topic, partitions)| partitions.keys().map(|&index| topic.partition(index)));
-        known.filter(|id| !named.contains(id)).collect()
+        // Both are sorted, so one pass compares them.
+        let is_unnamed = |id: &TopicPartition| {
+            while named.next_if(|&it| it < id).is_some() {}
+            named.peek() != Some(&id)
+        };
+        known.filter(is_unnamed).collect()
     }
 
     /// Takes in an update, and returns the partitions that it deletes.

@@ -2,13 +2,16 @@
 //! that all partitions for a broker travel together. Kafka's `ControllerBrokerRequestBatch` does
 //! the same.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::sync::Arc;
 
 use zurau_wire::ids::{BrokerId, TopicPartition};
 
-use super::{BatchId, Controller, Effect, LeaderAndIsrEntry, Message, Metadata, PartitionMetadata};
+use super::{
+    BatchId, Controller, Effect, LeaderAndIsrEntry, Message, Metadata, Partition, PartitionMetadata,
+};
 use crate::controller::decision::Decision;
 
 #[derive(Default)]
@@ -49,9 +52,8 @@ impl PendingDeletes {
         self.deletions.get(&log) == Some(&batch_id) && self.deletions.remove(&log).is_some()
     }
 
-    fn expect(&mut self, broker: BrokerId, requests: &BrokerRequests) {
-        self.deletions
-            .extend(requests.delete.iter().map(|id| ((broker, id.clone()), self.batch_id)));
+    fn expect(&mut self, broker: BrokerId, partitions: BTreeSet<TopicPartition>) {
+        self.deletions.extend(partitions.into_iter().map(|id| ((broker, id), self.batch_id)));
     }
 }
 
@@ -82,7 +84,10 @@ impl RequestBatch {
         partition: &TopicPartition,
         is_new: bool,
     ) {
-        *self.requests_for(broker).entries.entry(partition.clone()).or_default() |= is_new;
+        let requests = self.requests_for(broker);
+        if is_new || !requests.needs_full_state {
+            *requests.entries.entry(partition.clone()).or_default() |= is_new;
+        }
     }
 
     pub fn add_chosen(&mut self, broker: BrokerId, partition: &TopicPartition) {
@@ -117,11 +122,16 @@ impl Controller {
         let full_metadata = any_needs_full_state.then(|| {
             let being_deleted =
                 self.deletions.values().flat_map(|deletion| &deletion.deleted_metadata);
-            self.metadata(self.partitions.keys(), being_deleted.chain(&deleted))
+            self.metadata(&self.partitions, being_deleted.chain(&deleted))
         });
         let live_brokers = any_needs_full_state.then(|| self.metadata([], []));
         let has_changes = !(changed.is_empty() && deleted.is_empty() && departed.is_empty());
-        let changes = has_changes.then(|| self.metadata(&changed, &deleted));
+        // After a controller failover, no broker needs only the changes.
+        let changes = LazyCell::new(|| {
+            let changed = changed.iter().filter_map(|id| self.partitions.get_key_value(id));
+            has_changes.then(|| self.metadata(changed, &deleted))
+        });
+        let mut pending_deletes = Vec::new();
 
         let mut effects: Vec<Effect> = departed.into_iter().map(Effect::Disconnect).collect();
         for registration in self.brokers.all() {
@@ -134,9 +144,9 @@ impl Controller {
                 self.add_full_state(broker, &mut requests);
                 (full_metadata.clone(), None)
             } else {
-                (live_brokers.clone(), changes.clone())
+                (live_brokers.clone(), Option::clone(&changes))
             };
-            self.pending_deletes.expect(broker, &requests);
+            pending_deletes.push((broker, requests.delete.clone()));
             let messages = [
                 before.map(Message::UpdateMetadata),
                 self.leader_and_isr(broker, requests.entries, &requests.chosen),
@@ -146,17 +156,20 @@ impl Controller {
             ];
             effects.extend(messages.into_iter().flatten().map(|it| Effect::Send(broker, it)));
         }
-        for (absent, requests) in by_broker {
-            self.pending_deletes.expect(absent, &requests);
+        drop(changes);
+        pending_deletes.extend(by_broker.into_iter().map(|(absent, it)| (absent, it.delete)));
+        for (broker, partitions) in pending_deletes {
+            self.pending_deletes.expect(broker, partitions);
         }
         effects.extend(decisions.into_iter().map(Effect::Record));
         effects
     }
 
     fn add_full_state(&self, broker: BrokerId, requests: &mut BrokerRequests) {
-        for partition in self.partitions_on(broker) {
-            requests.entries.entry(partition).or_default();
-        }
+        let mut all =
+            BTreeMap::from_iter(self.partitions_on(broker).into_iter().map(|id| (id, false)));
+        all.append(&mut requests.entries);
+        requests.entries = all;
         for (topic, deletion) in &self.deletions {
             requests.delete.extend(deletion.remaining_on(broker).map(|it| topic.partition(it)));
         }
@@ -212,18 +225,21 @@ impl Controller {
 
     fn metadata<'a>(
         &self,
-        changed: impl IntoIterator<Item = &'a TopicPartition>,
+        changed: impl IntoIterator<Item = (&'a TopicPartition, &'a Partition)>,
         deleted: impl IntoIterator<Item = &'a PartitionMetadata>,
     ) -> Arc<Metadata> {
-        let changed = changed.into_iter().filter_map(|id| self.metadata_of(id));
+        let changed = changed.into_iter().filter_map(|(id, it)| self.metadata_of(id, it));
         Arc::new(Metadata {
             brokers: self.brokers.all().map(|registration| registration.info.clone()).collect(),
             partitions: deleted.into_iter().cloned().chain(changed).collect(),
         })
     }
 
-    pub(super) fn metadata_of(&self, id: &TopicPartition) -> Option<PartitionMetadata> {
-        let partition = self.partitions.get(id)?;
+    pub(super) fn metadata_of(
+        &self,
+        id: &TopicPartition,
+        partition: &Partition,
+    ) -> Option<PartitionMetadata> {
         let replicas = &partition.assignment.replicas;
         let offline =
             |&replica: &BrokerId| !self.brokers.health(replica, id, partition).is_online();

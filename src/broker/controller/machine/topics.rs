@@ -170,7 +170,7 @@ impl Controller {
             // list it from an earlier topic of this name.
             let blank = Versioned { value: blank.clone(), version: ZkVersion(0) };
             self.partitions.entry(id.clone()).or_default().state.get_or_insert(blank);
-            let metadata = self.metadata_of(&id);
+            let metadata = self.metadata_of(&id, &self.partitions[&id]);
             deletion
                 .deleted_metadata
                 .extend(metadata.map(|it| PartitionMetadata { deleted: true, ..it }));

@@ -35,6 +35,10 @@ use crate::replication::rules::leader::LeaderAndIsr;
 use crate::replication::rules::replica::{Acks, Replica};
 use crate::replication::rules::topic_id::{TopicIdEvidence, TopicIdVerdict};
 
+/// A log line takes longer than a change of role. So for more partitions than this, the lines are
+/// written once all have their roles.
+const MANY_ROLES: usize = 1000;
+
 /// One result for each partition of a request, in its order.
 type Outcomes<T = ()> = Vec<Result<T, ErrorCode>>;
 type PartitionsOfTopic<P> = IndexMap<i32, Arc<Partition<P>>>;
@@ -293,6 +297,7 @@ impl<P: Platform> ReplicaManager<P> {
         self.platform().request_checkpoint();
         Ok(self.platform().block_in_place(|| {
             let (mut fetchers, mut new_ids) = (self.fetchers.lock(), Vec::new());
+            let mut unrecorded = Vec::new();
             let outcomes = partitions.iter().map(|given| {
                 let LeaderAndIsrPartition { partition: id, state, .. } = given;
                 let verdict = verdicts.get(id).copied().unwrap_or(TopicIdVerdict::Use);
@@ -310,7 +315,11 @@ impl<P: Platform> ReplicaManager<P> {
                 // a new leader epoch.
                 let has_other_id = partition.set_topic_id(given.topic_id);
                 let live_leader = state.leader.filter(|it| leaders.contains_key(it));
-                let outcome = partition.take_role(state, live_leader);
+                let (outcome, events) = partition.take_role(state, live_leader);
+                unrecorded.extend(events.into_iter().map(|event| (id, event)));
+                if partitions.len() <= MANY_ROLES {
+                    unrecorded.drain(..).for_each(|(id, event)| self.context.record(id, event));
+                }
                 let report = partition.report(state);
                 let followed = partition.inspect(|it| it.leader_followed_in(state.epoch));
                 let followed = followed.and_then(|leader| Some((leader, leaders.get(&leader)?)));
@@ -327,6 +336,7 @@ impl<P: Platform> ReplicaManager<P> {
             let outcomes = outcomes.collect();
             fetchers.dispatch();
             drop(fetchers);
+            unrecorded.into_iter().for_each(|(id, event)| self.context.record(id, event));
             // This syncs, so the replicas take their roles first.
             self.platform().store_topic_ids(&new_ids);
             outcomes

@@ -303,16 +303,16 @@ impl<P: Platform> Partition<P> {
         bytes(UpTo::HighWatermark).max(bytes(UpTo::LastStable))
     }
 
-    /// May wait for a truncation.
+    /// Leaves its decisions for the caller to record. May wait for a truncation.
     pub(super) fn take_role(
         self: &Arc<Self>,
         given: &LeaderAndIsr,
         live_leader: Option<BrokerId>,
-    ) -> Result<(), ErrorCode> {
-        let _transition = self.transition.lock();
-        self.handle(|state, log, now| {
-            state.replica.take_role(given, live_leader, self.log.is_in_doubt(), log, now)
-        })
+    ) -> (Result<(), ErrorCode>, Vec<Event>) {
+        let (_transition, mut state) = (self.transition.lock(), self.state.lock());
+        let (log, now) = (self.log_state(), self.context.platform.now());
+        let outcome = state.replica.take_role(given, live_leader, self.log.is_in_doubt(), log, now);
+        (outcome, self.apply_effects(&mut state))
     }
 
     /// What the controller needs to know of this log, in answer to the role `given`.

@@ -57,9 +57,18 @@ fn origin(call: &Call, controller_epoch: i32, broker_epoch: i64) -> RequestOrigi
     }
 }
 
-fn partition_id(topic: &str, index: i32) -> Result<TopicPartition, ErrorCode> {
-    let topic = TopicName::new(topic).map_err(|_| ErrorCode::InvalidTopicException)?;
-    if index < 0 { Err(ErrorCode::InvalidRequest) } else { Ok(topic.partition(index)) }
+/// Checks the names in a request. A topic's partitions follow each other, and so share its name.
+#[derive(Default)]
+struct PartitionIds(Option<TopicName>);
+
+impl PartitionIds {
+    fn of(&mut self, topic: &str, index: i32) -> Result<TopicPartition, ErrorCode> {
+        let topic = match &self.0 {
+            Some(last) if last.as_str() == topic => last,
+            _ => self.0.insert(TopicName::new(topic).or(Err(ErrorCode::InvalidTopicException))?),
+        };
+        if index < 0 { Err(ErrorCode::InvalidRequest) } else { Ok(topic.partition(index)) }
+    }
 }
 
 fn address(host: &str, port: i32) -> Option<Address> {
@@ -98,9 +107,11 @@ async fn apply_leader_and_isr(
         let id = TopicId::known(topic.topic_id);
         topic.partition_states.iter().map(move |it| (&topic.topic_name, id, it))
     });
-    let partitions =
-        ungrouped.chain(grouped).map(|(topic, id, state)| partition_state(topic, id, state));
-    let partitions = partitions.collect::<Result<Vec<_>, _>>()?;
+    let mut ids = PartitionIds::default();
+    let partitions = ungrouped.chain(grouped).map(|(topic, topic_id, state)| {
+        Ok(partition_state(ids.of(topic, state.partition_index)?, topic_id, state))
+    });
+    let partitions = partitions.collect::<Result<Vec<_>, ErrorCode>>()?;
     let leaders = (request.live_leaders.iter())
         .filter_map(|it| Some((BrokerId(it.broker_id.0), address(&it.host_name, it.port)?)))
         .collect();
@@ -123,10 +134,10 @@ async fn apply_leader_and_isr(
 /// The leader recovery state is not read. It marks a leader from an unclean election, which has
 /// nothing to recover, and which says so with its next ISR change.
 fn partition_state(
-    topic: &str,
+    partition: TopicPartition,
     topic_id: Option<TopicId>,
     state: &LeaderAndIsrPartitionState,
-) -> Result<LeaderAndIsrPartition, ErrorCode> {
+) -> LeaderAndIsrPartition {
     let leader_and_isr = LeaderAndIsr {
         leader: BrokerId::known(state.leader.0),
         epoch: LeaderEpoch(state.leader_epoch),
@@ -138,8 +149,7 @@ fn partition_state(
         version: ZkVersion(state.partition_epoch),
         is_chosen: tagged_fields::is_chosen(&state.unknown_tagged_fields),
     };
-    let partition = partition_id(topic, state.partition_index)?;
-    Ok(LeaderAndIsrPartition { partition, topic_id, state: leader_and_isr, is_new: state.is_new })
+    LeaderAndIsrPartition { partition, topic_id, state: leader_and_isr, is_new: state.is_new }
 }
 
 async fn stop_replica(
@@ -172,13 +182,10 @@ async fn stop(
             (&topic.topic_name, it.partition_index, epoch, it.delete_partition)
         })
     });
+    let mut ids = PartitionIds::default();
     let partitions =
         without_epochs.chain(with_epochs).map(|(topic, index, leader_epoch, delete)| {
-            Ok(StopReplicaPartition {
-                partition: partition_id(topic, index)?,
-                leader_epoch,
-                delete,
-            })
+            Ok(StopReplicaPartition { partition: ids.of(topic, index)?, leader_epoch, delete })
         });
     let partitions = partitions.collect::<Result<Vec<_>, ErrorCode>>()?;
 
@@ -214,8 +221,9 @@ async fn update(
         let id = TopicId::known(topic.topic_id);
         topic.partition_states.iter().map(move |it| (&topic.topic_name, id, it))
     });
+    let mut ids = PartitionIds::default();
     let partitions = ungrouped.chain(grouped).map(|(topic, topic_id, state)| {
-        Ok((partition_id(topic, state.partition_index)?, partition_metadata(topic_id, state)))
+        Ok((ids.of(topic, state.partition_index)?, partition_metadata(topic_id, state)))
     });
     let update = MetadataUpdate {
         controller: BrokerId::known(request.controller_id.0),
