@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use itertools::Itertools;
 use kafka_protocol::messages::CreateTopicsRequest;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
@@ -87,13 +87,12 @@ async fn add_round(trial: &Trial, count: u64, costs: &mut Costs) -> Result<()> {
     for some in topics.chunks(PER_REQUEST) {
         admin.delete_topics(some).await?;
     }
-    eventually("the topics' files to go", async || {
+    eventually("the topics' files and znodes to go", async || {
         sleep(AFTER_DELETION).await;
-        Ok(!has_logs(&lab)?)
+        Ok(!has_logs(&lab)? && zookeeper.topics().await?.is_empty())
     })
     .await?;
     costs.deletion.push(lab.cpu_seconds()? - before);
-    ensure!(zookeeper.topics().await?.is_empty(), "ZooKeeper still has topics");
     Ok(())
 }
 
