@@ -121,11 +121,17 @@ fn time_writes(mut player: Player, ended: &Receiver<()>) -> Result<Samples> {
         player.ask()?;
         latencies.push_millis(due.elapsed());
         due += BETWEEN_TIMED_WRITES;
-        let Some(early) = due.checked_duration_since(Instant::now()) else { continue };
+        let early = due.saturating_duration_since(Instant::now());
         if ended.recv_timeout(early) == Err(RecvTimeoutError::Disconnected) {
-            return Ok(latencies);
+            break;
         }
     }
+    // The writes that are still due have waited at least until now.
+    while let Some(waited) = Instant::now().checked_duration_since(due) {
+        latencies.push_millis(waited);
+        due += BETWEEN_TIMED_WRITES;
+    }
+    Ok(latencies)
 }
 
 /// Writes one file, syncs it and reads it. This bypasses the page cache, which would slow it down.
