@@ -43,7 +43,8 @@ async fn measure_librdkafka(trial: &mut Trial, lab: &mut Lab) -> Result<()> {
     let kcat = |topic: &TopicName, setting| {
         let mut kcat = Command::new("kcat");
         kcat.args(["-P", "-b", &address, "-t", topic, "-X", "batch.size=16384", "-X", setting]);
-        kcat.args(["-X", "queue.buffering.max.messages=0", "-l"]).arg(&lines);
+        // Its commit waits for all queued records, and by default gives up after 5 s.
+        kcat.args(["-m", "60", "-X", "queue.buffering.max.messages=0", "-l"]).arg(&lines);
         kcat
     };
     show_client(trial, lab, "librdkafka", ROUNDS, |to| kcat(to, "acks=1")).await?.beats_3_9(5.0);
