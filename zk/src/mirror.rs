@@ -195,7 +195,10 @@ impl Mirror {
         while !paths.is_empty() {
             let mut new = Vec::new();
             for path in self.reader.read_trees(paths).await? {
-                if self.reader.copy.znodes.contains_key(&path) || WATCHED.contains(&path.as_str()) {
+                // A deletion mark only comes and goes, which the watch on its folder shows.
+                let may_change = self.reader.copy.znodes.contains_key(&path)
+                    && paths::parent(&path) != paths::DELETIONS;
+                if may_change || WATCHED.contains(&path.as_str()) {
                     new.extend([(path.clone(), Watched::Data), (path, Watched::Children)]);
                 }
             }
