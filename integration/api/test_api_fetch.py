@@ -115,6 +115,15 @@ def test_a_waiting_fetch_is_answered_once_min_bytes_have_come(cluster, wire, iso
     assert len(records_in(wire.receive_fetch().records)) == 2
 
 
+def test_a_fetch_that_waits_for_min_bytes_is_answered_when_its_segment_ends(cluster, wire):
+    topic = cluster.create_topic(assignment=[[1]], config={"segment.bytes": 1500})
+    wire.send_fetch(topic, min_bytes=100_000, max_wait_ms=AN_HOUR_MS)
+    with cluster[1].wire() as producer:
+        for _ in range(2):
+            producer.produce(topic, batch([b"a" * 1000]))
+    assert len(records_in(wire.receive_fetch().records)) == 1
+
+
 def test_a_waiting_fetch_takes_what_there_is_at_max_wait(filled, wire):
     assert wire.fetch(filled, 9, min_bytes=1, max_wait_ms=50).records == b""
     assert len(records_in(wire.fetch(filled, 6, min_bytes=10_000, max_wait_ms=50).records)) == 3

@@ -1,6 +1,7 @@
 //! One `.log` file with its three indexes.
 
 use std::io::IoSlice;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use zurau_wire::record::{BatchHeader, Magic};
 
 use super::damage::Health;
 use super::disk;
-use super::error::{Damage, Result, StorageError, if_present};
+use super::error::{Damage, During, Result, StorageError, if_present};
 use super::handle::Handle;
 use super::index::Index;
 use super::index::{AbortedTransaction, OffsetEntry, TimeEntry};
@@ -19,6 +20,8 @@ use super::scanner::Scanner;
 
 const RESERVE_FROM_BYTES: u64 = 2 << 20;
 const MAX_RESERVED_BYTES: u64 = 4 << 20;
+/// What a file may have beyond its size without a reserve: a last block, and its extent tree.
+const BLOCK_OVERHEAD_BYTES: u64 = 32 << 10;
 
 /// A clone is a consistent view that can be read without the log's lock, until its file is retired.
 #[derive(Clone)]
@@ -141,6 +144,17 @@ impl Segment {
             }
         }
         Ok(())
+    }
+
+    /// Whether [`Self::reserve_ahead`] has left blocks past the end. The file is asked, because the
+    /// segment's full size may have been changed since.
+    pub fn has_reserved(&self) -> Result<bool> {
+        if self.size < RESERVE_FROM_BYTES {
+            return Ok(false);
+        }
+        let file = self.file.file()?;
+        let allocated = file.metadata().during("read", self.file.path())?.blocks() * 512;
+        Ok(allocated > self.size + BLOCK_OVERHEAD_BYTES && disk::gains_by_reserving(&file))
     }
 
     /// Writes the batches that were noted last.

@@ -23,7 +23,7 @@ use crate::directory::Directory;
 use crate::disk;
 use crate::error::{AppendError, Result};
 use crate::names::{EPOCHS_FILE, FileKind};
-use crate::segment::{Segment, reserved_end};
+use crate::segment::Segment;
 
 /// The offsets that a batch was given. If the batch is a producer's retry, nothing is written and
 /// these are the offsets of the original.
@@ -240,7 +240,7 @@ impl Log {
     /// if this fails.
     pub(super) fn roll(&self, state: &mut State, base: Offset, cause: RollCause) -> Result<()> {
         let (active, config) = (state.contents.active(), &state.config);
-        if config.preallocate || reserved_end(active.size, config.segment_bytes) > active.size {
+        if config.preallocate || active.has_reserved()? {
             disk::release_reserved(active.file.path(), active.size)?;
         }
         state.contents.roll(base)?;

@@ -130,6 +130,17 @@ fn a_growing_segment_reserves_little_and_gives_it_back_without_growing_younger()
 }
 
 #[test]
+fn a_segment_gives_its_reserve_back_also_when_its_full_size_was_lowered() {
+    let store = Setup { root: TempDir::new().unwrap(), ..Setup::new(&[]) }.start();
+    store.write(&format!("k={} ", "v".repeat(540_000)).repeat(4));
+    let config = TopicConfig { segment_bytes: 1 << 20, ..(*store.log.config()).clone() };
+    store.log.set_config(config.into());
+    store.write("k=v");
+    let file = fs::metadata(store.setup.file(FileKind::Log, 0)).unwrap();
+    assert!(file.blocks() * 512 < file.len() + 100_000);
+}
+
+#[test]
 fn an_abort_many_segments_later_hides_its_records_also_after_a_restart() {
     let store = Store::new(&[("segment.bytes", "150")]);
     store.append(in_transaction(7, 0, "aborted=1")).unwrap();

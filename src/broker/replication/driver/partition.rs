@@ -239,15 +239,16 @@ impl<P: Platform> Partition<P> {
     fn handle<T>(self: &Arc<Self>, event: impl FnOnce(&mut State, LogState, Instant) -> T) -> T {
         let mut locked = self.lock();
         let outcome = event(&mut locked.state, self.log_state(), self.context.platform.now());
-        let decisions = self.apply_effects(&mut locked.state);
+        let decisions = self.apply_effects(&mut locked);
         drop(locked);
         decisions.into_iter().for_each(|event| self.context.record(self.id(), event));
         outcome
     }
 
     /// Returns the decisions, which are written to the broker's log once the lock is released.
-    fn apply_effects(self: &Arc<Self>, state: &mut State) -> Vec<Event> {
-        let (State { replica, produces, subscribers, .. }, mut decisions) = (state, Vec::new());
+    fn apply_effects(self: &Arc<Self>, locked: &mut Locked) -> Vec<Event> {
+        let State { replica, produces, subscribers, .. } = &mut *locked.state;
+        let mut decisions = Vec::new();
         // The ISR writer ends only when the broker has left ZooKeeper for good.
         let queue = |work| _ = self.context.isr_work.send(work);
         let traces_watermark = trace::is_on() && replica.leader().is_ok();
@@ -273,7 +274,8 @@ impl<P: Platform> Partition<P> {
                         crate::trace::log::watermark_raised(self.id(), from, offset);
                     }
                     self.log.set_high_watermark(offset);
-                    subscribers.count(Change::Committed, || self.bytes_committed_since(before));
+                    let bytes = || self.bytes_committed_since(before).unwrap_or(usize::MAX);
+                    subscribers.count(Change::Committed, bytes);
                 }
                 Effect::RaiseLogStart(offset) => self.log.raise_log_start(offset),
                 Effect::CompleteProduces { high_watermark, outcome } => {
@@ -292,15 +294,24 @@ impl<P: Platform> Partition<P> {
     }
 
     /// The most bytes that any consumer can read now and could not read at the offsets `before`.
-    fn bytes_committed_since(&self, before: Offsets) -> usize {
+    /// `None` if the consumers must look for themselves.
+    fn bytes_committed_since(&self, before: Offsets) -> Option<usize> {
+        let now = self.log.offsets();
         let bytes = |up_to: UpTo| {
-            let offset = up_to.of(&before);
-            let range = ReadRange { offset, max_bytes: usize::MAX, up_to, at_least_one: true };
-            // What the log cannot tell at once is left for the consumers to find out.
-            let Ok(read) = self.log.read_from_memory(range) else { return usize::MAX };
-            read.slice.as_ref().map_or(0, P::Log::slice_bytes)
+            let read = |offset, max_bytes| {
+                let range = ReadRange { offset, max_bytes, up_to, at_least_one: false };
+                self.log.read_from_memory(range).ok()
+            };
+            let from = up_to.of(&before);
+            if from == up_to.of(&now) {
+                return Some(0);
+            }
+            // Only the active segment is read from memory. A consumer that has records of an
+            // earlier one can get no more in this fetch, and is answered at once.
+            read(from - 1, 1)?;
+            Some(read(from, usize::MAX)?.slice.as_ref().map_or(0, P::Log::slice_bytes))
         };
-        bytes(UpTo::HighWatermark).max(bytes(UpTo::LastStable))
+        Some(bytes(UpTo::HighWatermark)?.max(bytes(UpTo::LastStable)?))
     }
 
     /// Leaves its decisions for the caller to record. May wait for a truncation.
@@ -309,10 +320,11 @@ impl<P: Platform> Partition<P> {
         given: &LeaderAndIsr,
         live_leader: Option<BrokerId>,
     ) -> (Result<(), ErrorCode>, Vec<Event>) {
-        let (_transition, mut state) = (self.transition.lock(), self.state.lock());
+        let (_transition, mut locked) = (self.transition.lock(), self.lock());
         let (log, now) = (self.log_state(), self.context.platform.now());
-        let outcome = state.replica.take_role(given, live_leader, self.log.is_in_doubt(), log, now);
-        (outcome, self.apply_effects(&mut state))
+        let replica = &mut locked.state.replica;
+        let outcome = replica.take_role(given, live_leader, self.log.is_in_doubt(), log, now);
+        (outcome, self.apply_effects(&mut locked))
     }
 
     /// What the controller needs to know of this log, in answer to the role `given`.
@@ -429,11 +441,11 @@ impl<P: Platform> Partition<P> {
         let (mut throttled, mut is_withheld, mut is_joining_isr) = (false, false, false);
         let diverging_epoch;
         let (range, epoch, preferred_replica, mut outcome) = {
-            let state = &mut *self.lock().state;
-            if position.topic_id.is_some_and(|meant| state.topic_id.is_some_and(|it| it != meant)) {
+            let mut locked = self.lock();
+            if position.topic_id.zip(locked.state.topic_id).is_some_and(|(meant, it)| it != meant) {
                 return Err(ErrorCode::InconsistentTopicId);
             }
-            state.replica.check_reader(reader, position.epoch)?;
+            locked.state.replica.check_reader(reader, position.epoch)?;
             diverging_epoch = position.divergence(
                 || self.log.offsets().log_start,
                 |it| self.log.end_offset_for_epoch(it),
@@ -441,14 +453,16 @@ impl<P: Platform> Partition<P> {
             if diverging_epoch.is_some() {
                 (position.offset, is_withheld) = (self.log.offsets().log_end, true);
             } else if let Reader::Follower(id) = *reader {
-                let is_in_sync = self.note_follower(state, id, position, limit)?;
+                let is_in_sync = self.note_follower(&mut locked, id, position, limit)?;
                 let throttled_replicas = &self.log.config().leader_throttled_replicas;
                 throttled = throttled_replicas.contains(self.id().partition, context.me);
                 let is_over_limit =
                     || !context.leader_throttle.debt(context.platform.now()).is_zero();
                 is_withheld = throttled && !is_in_sync && is_over_limit();
-                is_joining_isr = !is_in_sync || state.replica.leader()?.offsets_of(id).is_none();
+                let offsets = locked.state.replica.leader()?.offsets_of(id);
+                is_joining_isr = !is_in_sync || offsets.is_none();
             }
+            let state = &mut *locked.state;
             let preferred_replica = self.preferred_replica(&state.replica, reader, position.offset);
             is_withheld |= preferred_replica.is_some();
             if up_to == UpTo::LogEnd {
@@ -485,19 +499,19 @@ impl<P: Platform> Partition<P> {
     /// Tells the state machine where a follower's log stands. Returns whether it is in the ISR.
     fn note_follower(
         self: &Arc<Self>,
-        state: &mut State,
+        locked: &mut Locked,
         id: BrokerId,
         position: FetchPosition,
         limit: ReadLimit,
     ) -> Result<bool, ErrorCode> {
-        if state.replica.leader()?.followers().all(|(follower, _)| follower != id) {
+        if locked.state.replica.leader()?.followers().all(|(follower, _)| follower != id) {
             return Err(ErrorCode::NotLeaderOrFollower);
         }
         if limit.on_arrival {
             let holds = FollowerOffsets { log_start: position.log_start, log_end: position.offset };
             let is_live = || self.context.metadata.view().brokers.contains_key(&id);
             let now = self.context.platform.now();
-            state.replica.follower_fetched(
+            locked.state.replica.follower_fetched(
                 id,
                 limit.broker_epoch,
                 holds,
@@ -506,9 +520,9 @@ impl<P: Platform> Partition<P> {
                 now,
             );
             // A fetch leads to no decision of its own.
-            self.apply_effects(state);
+            self.apply_effects(locked);
         }
-        Ok(state.replica.leader()?.isr().contains(&id))
+        Ok(locked.state.replica.leader()?.isr().contains(&id))
     }
 
     /// The follower that a consumer should read from instead, because it is in the consumer's rack.
@@ -627,7 +641,8 @@ impl<P: Platform> Partition<P> {
             })?;
         }
         {
-            let state = &mut *self.lock().state;
+            let mut locked = self.lock();
+            let state = &mut *locked.state;
             if state.replica.leader_followed_in(epoch).is_none() {
                 return Ok(());
             }
@@ -644,7 +659,7 @@ impl<P: Platform> Partition<P> {
                 fetched.log_start,
                 log.offsets(),
             );
-            self.apply_effects(state);
+            self.apply_effects(&mut locked);
         }
         if self.is_throttled_as_follower() {
             context.follower_throttle.spend(bytes, context.platform.now());
