@@ -1,6 +1,7 @@
 //! Reading znodes, one at a time or pipelined.
 
 use std::str::FromStr;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::StreamExt;
@@ -89,15 +90,16 @@ impl Zookeeper {
     }
 
     /// Makes a request that came with ZooKeeper 3.6. An older server drops the connection at it,
-    /// so after one failure no such request is made again, and the answer is `None`.
+    /// so one failure sets `is_lacking`. Then no such request is made, and the answer is `None`.
     pub(crate) async fn request_since_3_6<T, F>(
         &self,
+        is_lacking: &AtomicBool,
         send: impl Fn(Client) -> F,
     ) -> Result<Option<T>>
     where
         F: Future<Output = Result<T, ClientError>>,
     {
-        if self.shared.is_before_3_6.load(Relaxed) {
+        if is_lacking.load(Relaxed) {
             return Ok(None);
         }
         let mut send = Some(send);
@@ -106,7 +108,9 @@ impl Zookeeper {
             async move { Ok(sent.await.and_then(Result::ok)) }
         });
         let answer = once.await?;
-        self.shared.is_before_3_6.fetch_or(answer.is_none(), Relaxed);
+        if answer.is_none() && !is_lacking.swap(true, Relaxed) {
+            tracing::info!("a request of ZooKeeper 3.6 failed, so a slower one of 3.5 replaces it");
+        }
         Ok(answer)
     }
 
@@ -117,7 +121,8 @@ impl Zookeeper {
         let at_once = |client| async move { multi_read(&client, paths).await };
         if paths.len() == PIPELINE
             && fits()
-            && let Some(znodes) = self.request_since_3_6(at_once).await?
+            && let Some(znodes) =
+                self.request_since_3_6(&self.shared.lacks_multi_reads, at_once).await?
         {
             return Ok(znodes);
         }

@@ -52,8 +52,10 @@ pub struct Zookeeper {
 /// What all handles of one connection know.
 #[derive(Debug, Default)]
 pub(crate) struct Shared {
-    /// A request that came with ZooKeeper 3.6 has failed.
-    pub is_before_3_6: AtomicBool,
+    /// A multi-read has failed, as it does before ZooKeeper 3.6.
+    pub lacks_multi_reads: AtomicBool,
+    /// The same for a persistent watch.
+    pub lacks_persistent_watches: AtomicBool,
     /// The number of the session in which the broker last registered, or 0.
     pub registered_in: AtomicU64,
     /// The broker epoch of that registration, or 0.

@@ -208,20 +208,23 @@ impl Zookeeper {
 
     /// Asks the controller to delete a topic. False if that was asked already.
     pub async fn mark_for_deletion(&self, topic: &TopicName) -> Result<bool> {
-        let fenced =
-            self.for_topic(topic).await?.ok_or_else(|| Error::TopicDeleted(topic.clone()))?;
-        fenced.create_request(&paths::deletion(topic), vec![]).await
+        let deletion = (topic.clone(), None);
+        self.mark_all_for_deletion(&[deletion]).await
     }
 
-    /// Asks the controller to delete topics, hundreds at a time, and gives a result for each.
-    pub async fn mark_each_for_deletion(&self, topics: &[TopicName]) -> Vec<Result<()>> {
+    /// Asks the controller to delete topics, hundreds at a time, and gives a result for each. A
+    /// topic that comes with an id is marked only while it has that id.
+    pub async fn mark_each_for_deletion(
+        &self,
+        topics: &[(TopicName, Option<TopicId>)],
+    ) -> Vec<Result<()>> {
         let mut results = Vec::with_capacity(topics.len());
         for topics in topics.chunks(MARKS_AT_ONCE) {
             let together = self.mark_all_for_deletion(topics).await;
-            for topic in topics {
+            for topic in topics.chunks(1) {
                 results.push(match &together {
                     Ok(false) | Err(Error::TopicDeleted(_)) => {
-                        self.mark_for_deletion(topic).await.map(drop)
+                        self.mark_all_for_deletion(topic).await.map(drop)
                     }
                     outcome => outcome.clone().map(drop),
                 });
@@ -230,16 +233,21 @@ impl Zookeeper {
         results
     }
 
-    /// Marks none, and gives false, if one of the topics is missing or marked already.
-    async fn mark_all_for_deletion(&self, topics: &[TopicName]) -> Result<bool> {
-        let stored = self.stored_topics(topics).await?;
-        if stored.len() < topics.len() {
-            return Ok(false);
+    /// Marks none, and gives false, if one of the topics is marked already.
+    async fn mark_all_for_deletion(&self, topics: &[(TopicName, Option<TopicId>)]) -> Result<bool> {
+        let names = Vec::from_iter(topics.iter().map(|(topic, _)| topic.clone()));
+        let stored = self.stored_topics(&names).await?;
+        let incarnations = topics.iter().map(|(topic, id)| {
+            let stored = stored.get(topic).filter(|it| id.is_none() || it.id == *id);
+            let stored = stored.ok_or_else(|| Error::TopicDeleted(topic.clone()))?;
+            Ok((topic.clone(), stored.incarnation))
+        });
+        let fenced = self.for_topics(incarnations.collect::<Result<_>>()?);
+        if let [only] = &names[..] {
+            return fenced.create_request(&paths::deletion(only), vec![]).await;
         }
-        let marks = stored.keys().map(|topic| Operation::create(paths::deletion(topic), vec![]));
-        let marks = Vec::from_iter(marks);
-        let incarnations = stored.into_iter().map(|(topic, it)| (topic, it.incarnation));
-        Ok(self.for_topics(incarnations.collect()).transact(&marks).await?.is_ok())
+        let marks = names.iter().map(|topic| Operation::create(paths::deletion(topic), vec![]));
+        Ok(fenced.transact(&Vec::from_iter(marks)).await?.is_ok())
     }
 
     pub async fn unmark_for_deletion(&self, topics: &[TopicName]) -> Result<()> {

@@ -4,6 +4,8 @@
 //! report every partition's state too. But a topic is created with a znode in `/config/topics`, and
 //! a recursive watch there names it. That is only a hint, which the count of topics must confirm.
 
+use std::collections::BTreeSet;
+
 use futures_util::FutureExt;
 use zookeeper_client::{AddWatchMode, EventType, PersistentWatcher, WatchedEvent};
 
@@ -14,6 +16,7 @@ use crate::{Result, TopicName, Zookeeper, Zxid, paths, trace};
 pub struct TopicsWatch {
     topics: PersistentWatcher,
     settings: PersistentWatcher,
+    hints: BTreeSet<TopicName>,
     is_lost: bool,
 }
 
@@ -23,16 +26,17 @@ pub struct TopicsSummary {
     /// The last creation or removal.
     pub changed: Zxid,
     /// The topics whose settings have been written since the last summary.
-    pub hints: Vec<TopicName>,
+    pub hints: BTreeSet<TopicName>,
 }
 
 impl Zookeeper {
     /// `None` if the server has no persistent watches.
     pub async fn watch_topics(&self) -> Result<Option<TopicsWatch>> {
-        self.request_since_3_6(|client| async move {
+        self.request_since_3_6(&self.shared.lacks_persistent_watches, |client| async move {
             let topics = client.watch(paths::TOPICS, AddWatchMode::Persistent).await?;
             let settings = client.watch(paths::TOPIC_SETTINGS, AddWatchMode::PersistentRecursive);
-            Ok(TopicsWatch { topics, settings: settings.await?, is_lost: false })
+            let (settings, hints) = (settings.await?, BTreeSet::new());
+            Ok(TopicsWatch { topics, settings, hints, is_lost: false })
         })
         .await
     }
@@ -41,10 +45,30 @@ impl Zookeeper {
 impl TopicsWatch {
     /// Completes when topics have come or gone, or when the watch is lost. Cancel-safe.
     pub async fn fired(&mut self) {
-        if !self.is_lost {
-            let event = self.topics.changed().await;
-            trace::watch_fired(&event);
-            self.is_lost = is_loss(&event) || waiting(&mut self.topics).any(|it| is_loss(&it));
+        while !self.is_lost {
+            tokio::select! {
+                biased;
+                event = self.topics.changed() => {
+                    trace::watch_fired(&event);
+                    self.is_lost =
+                        is_loss(&event) || waiting(&mut self.topics).any(|it| is_loss(&it));
+                    return;
+                }
+                // The library would queue these without bound.
+                event = self.settings.changed() => self.note_settings(&event),
+            }
+        }
+    }
+
+    fn note_settings(&mut self, event: &WatchedEvent) {
+        self.is_lost = is_loss(event);
+        if let Some((paths::TOPIC_SETTINGS, name)) = event.path.rsplit_once('/')
+            && let Ok(topic) = TopicName::new(name)
+        {
+            match event.event_type {
+                EventType::NodeDeleted => self.hints.remove(&topic),
+                _ => self.hints.insert(topic),
+            };
         }
     }
 
@@ -57,18 +81,13 @@ impl TopicsWatch {
     pub async fn summary(&mut self, zookeeper: &Zookeeper) -> Result<Option<TopicsSummary>> {
         // An event arrives before any answer that shows its change.
         let Some((_, stat)) = zookeeper.get(paths::TOPICS).await? else { return Ok(None) };
-        let mut hints = Vec::new();
         while !self.is_lost {
             let Some(event) = self.settings.changed().now_or_never() else {
                 let (count, changed) = (stat.num_children as usize, Zxid(stat.pzxid));
+                let hints = std::mem::take(&mut self.hints);
                 return Ok(Some(TopicsSummary { count, changed, hints }));
             };
-            self.is_lost = is_loss(&event);
-            if event.event_type != EventType::NodeDeleted
-                && let Some((paths::TOPIC_SETTINGS, name)) = event.path.rsplit_once('/')
-            {
-                hints.extend(TopicName::new(name));
-            }
+            self.note_settings(&event);
         }
         Ok(None)
     }

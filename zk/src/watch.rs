@@ -1,4 +1,5 @@
 //! One-shot watches. Set the watch, then read: no change can fall between the two.
+//! `topics_watch.rs` has the only persistent ones.
 
 use zookeeper_client::OneshotWatcher;
 

@@ -163,7 +163,11 @@ impl Store {
             // The watch of a topic that this controller has removed fires too.
             stale.retain(|topic| self.identities.contains_key(topic));
             hints.extend(stale.into_iter().chain(summary.hints));
-            let created = self.read_unwatched(&hints, &mut topics).await?;
+            let (mut names, unknown): (Vec<_>, Vec<_>) =
+                hints.into_iter().partition(|topic| self.identities.contains_key(topic));
+            // A watch on a topic that never comes would never end.
+            names.extend(self.zookeeper.stored_topics(&unknown).await?.into_keys());
+            let created = self.read_unwatched(&names, &mut topics).await?;
             let uncounted = created.into_iter().filter(|&zxid| zxid > summary.changed).count();
             if !self.needs_listing && self.identities.len() == summary.count + uncounted {
                 return Ok(topics);

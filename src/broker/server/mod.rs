@@ -93,7 +93,8 @@ async fn start_in_one_session(
 ) -> anyhow::Result<Running> {
     let session = zookeeper.session().await?;
     match resources.start(zookeeper.clone(), loggers).await {
-        Err(_) if session.session_timeout().await == Err(zurau_zk::Error::SessionEnded) => {
+        Err(error) if session.session_timeout().await == Err(zurau_zk::Error::SessionEnded) => {
+            tracing::warn!("the start failed: {error:#}");
             Err(Restart::SessionLost.into())
         }
         outcome => outcome,

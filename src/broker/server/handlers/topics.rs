@@ -415,8 +415,10 @@ async fn delete_topics(
             Err(failure) => Err(failure),
         });
     }
-    let names = changes.iter().flatten().map(|it| it.topic.clone()).collect_vec();
-    let marks = broker.zookeeper.mark_each_for_deletion(&names).await;
+    let planned = changes.iter().zip(&asked).filter_map(|(change, asked)| {
+        Some((change.as_ref().ok()?.topic.clone(), TopicId::known(asked.topic_id)))
+    });
+    let marks = broker.zookeeper.mark_each_for_deletion(&planned.collect_vec()).await;
     for (change, marked) in changes.iter_mut().filter(|change| change.is_ok()).zip(marks) {
         if let Err(error) = marked {
             *change = Err(TopicError::from(error).into());
