@@ -14,6 +14,7 @@ use itertools::Itertools;
 use openssl::ssl::{SslAcceptor, SslStream};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll;
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::net::SendFlags;
 use zurau_wire::record::Compression;
 
@@ -22,6 +23,7 @@ use crate::lab::CONNECTIONS;
 use crate::{tls, usage};
 
 const READ_BYTES: usize = 256 << 10;
+const RESERVED_BYTES: u64 = 4 << 20;
 const BATCH_HEADER_BYTES: usize = 61;
 /// About the size of a response without records. All but its size is zeros, so any error code
 /// reads as none.
@@ -167,8 +169,13 @@ impl Logs {
         for piece in frames.chunks(at_once) {
             let earlier = self.appended / self.frame_bytes;
             let mut file = &self.files[earlier % self.files.len()];
-            file.write_all(piece)?;
             let start = (earlier / self.files.len() * self.frame_bytes) as u64;
+            let end = start + piece.len() as u64;
+            // A write into reserved blocks is cheaper, and the broker makes use of that too.
+            if start / RESERVED_BYTES < end / RESERVED_BYTES {
+                _ = fallocate(file, FallocateFlags::KEEP_SIZE, end, RESERVED_BYTES);
+            }
+            file.write_all(piece)?;
             followers.iter().try_for_each(|to| send_file(to, file, start, piece.len()))?;
             self.appended += piece.len();
         }
