@@ -242,7 +242,7 @@ impl<'a> TopicEditor<'a> {
         let existing = match topic.matches(SEPARATORS).count() {
             0 => return Ok(()),
             _ if self.has_listed_topics => Vec::new(),
-            ..=MOST_SEPARATORS_TO_TRY => {
+            1..=MOST_SEPARATORS_TO_TRY => {
                 self.zookeeper.stored_topics(&spellings(topic)).await?.into_keys().collect()
             }
             _ => {
