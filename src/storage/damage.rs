@@ -10,12 +10,15 @@ use zurau_wire::ids::Offset;
 use zurau_wire::record::{BatchHeader, Marker};
 
 use super::error::{Damage, Result};
-use super::scanner::{BULK_BYTES, Scanner};
+use super::scanner::Scanner;
 use super::segment::split_damage;
 
 /// A flipped bit can make a batch claim most of its segment. One larger than this is read into
 /// memory only if another batch, or the end of the file, follows it.
 const PLAUSIBLE_BATCH_BYTES: usize = 16 << 20;
+/// Each fetch of old batches makes a buffer of this size. The allocator would take a larger one
+/// from the kernel, at a fault for each page.
+const READ_BYTES: usize = 120 << 10;
 /// For this long, bytes that a read has checked are taken to stay in the page cache.
 const CHECK_LIFETIME: Duration = Duration::from_secs(60);
 const MAX_CHECKED_RANGES: usize = 64;
@@ -58,11 +61,19 @@ pub struct CheckedBytes {
 
 impl CheckedBytes {
     pub fn contains(&mut self, bytes: &Range<u64>, modified_ms: i64) -> bool {
-        let holds =
-            |(at, then): (Instant, i64)| then == modified_ms && at.elapsed() < CHECK_LIFETIME;
-        if !self.since.is_some_and(holds) || self.ranges.len() > MAX_CHECKED_RANGES {
+        let is_unchanged = self.since.is_some_and(|(_, then)| then == modified_ms);
+        if !is_unchanged || !self.is_recent() || self.ranges.len() > MAX_CHECKED_RANGES {
             *self = Self { since: Some((Instant::now(), modified_ms)), ranges: Vec::new() };
         }
+        self.covers(bytes)
+    }
+
+    pub fn is_recent(&self) -> bool {
+        self.since.is_some_and(|(at, _)| at.elapsed() < CHECK_LIFETIME)
+    }
+
+    /// Whether they were checked, however long ago.
+    pub fn covers(&self, bytes: &Range<u64>) -> bool {
         self.ranges.iter().any(|it| it.start <= bytes.start && bytes.end <= it.end)
     }
 
@@ -92,7 +103,7 @@ pub struct Verifier {
 impl Verifier {
     /// All batches that `scanner` has yet to read must lie within `offsets`.
     pub fn new(scanner: Scanner, offsets: Range<Offset>) -> Self {
-        let scanner = scanner.reading_ahead(BULK_BYTES).below(offsets.end);
+        let scanner = scanner.reading_ahead(READ_BYTES).below(offsets.end);
         Self { scanner, offsets, damaged_until: 0 }
     }
 

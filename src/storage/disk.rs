@@ -2,7 +2,7 @@
 //! test can watch each one and ask what a power cut at that moment would have left.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
@@ -12,7 +12,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use itertools::Itertools;
 use rustix::fs::{Advice, FallocateFlags};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::error::{During, Result, if_present};
@@ -210,6 +210,13 @@ pub fn cut_unshared(path: &Path, size: u64) -> Result<()> {
 /// Has the kernel read twice as far ahead as usual, where it takes advice.
 pub fn read_far_ahead(file: &File) {
     let _ = rustix::fs::fadvise(file, 0, None, Advice::Sequential);
+}
+
+/// Whether a byte is in the page cache. False also if the file system cannot tell.
+pub fn is_cached(file: &File, position: u64) -> bool {
+    let mut byte = [0];
+    let into = &mut [IoSliceMut::new(&mut byte)];
+    rustix::io::preadv2(file, into, position, ReadWriteFlags::NOWAIT) == Ok(1)
 }
 
 /// Waits until a range of a file is in the page cache.

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
+use tokio::task::coop::consume_budget;
 use tokio::task::spawn_blocking;
 use zurau_client::{ClientError, Connection, ConnectionOptions};
 use zurau_storage::resources::threads;
@@ -122,8 +123,13 @@ impl Platform for System {
     }
 
     async fn read_from_disk(&self, log: &Arc<Log>, range: ReadRange) -> Result<Read, ReadError> {
-        let (log, _permit) = (log.clone(), threads::DISK_READS.acquire().await);
         let ReadRange { offset, max_bytes, up_to, at_least_one } = range;
+        if let Some(read) = log.read_from_page_cache(offset, max_bytes, up_to, at_least_one) {
+            // A fetch of thousands of partitions lets the thread's other connections have a turn.
+            consume_budget().await;
+            return Ok(read);
+        }
+        let (log, _permit) = (log.clone(), threads::DISK_READS.acquire().await);
         let read = spawn_blocking(move || log.read(offset, max_bytes, up_to, at_least_one, true));
         // Blocking work is cancelled only when the broker is stopping.
         read.await.unwrap_or(Err(StorageError::Closed.into()))

@@ -83,6 +83,8 @@ struct ReadRequest {
     max_bytes: u64,
     up_to: UpTo,
     at_least_one: bool,
+    /// The batches are known to be in the page cache.
+    is_cached: bool,
 }
 
 impl Log {
@@ -99,7 +101,8 @@ impl Log {
         at_least_one: bool,
         wait: bool,
     ) -> Result<Read, ReadError> {
-        let request = ReadRequest { offset, max_bytes: max_bytes as u64, up_to, at_least_one };
+        let max_bytes = max_bytes as u64;
+        let request = ReadRequest { offset, max_bytes, up_to, at_least_one, is_cached: false };
         loop {
             let state = self.open_state()?;
             let offsets = state.offsets();
@@ -112,9 +115,7 @@ impl Log {
             if !wait {
                 return Err(ReadError::WouldBlock);
             }
-            let view = state.view(state.contents.floor(offset));
-            // These bytes are not yet flushed, and were checked on their way in.
-            let is_new = view.is_active && offset >= state.recovery_point;
+            let (view, is_new) = state.view_to_read(offset);
             drop(state);
             let segment = view.segment.clone();
             let read = self.read_from_disk(view, is_new, request, offsets);
@@ -122,6 +123,33 @@ impl Log {
                 return Ok(read);
             }
         }
+    }
+
+    /// The answer of a [`Self::read`] that waits, if the batches need no check and are still in the
+    /// page cache. Otherwise `None`, also for an error, which that read is left to report.
+    pub fn read_from_page_cache(
+        &self,
+        offset: Offset,
+        max_bytes: usize,
+        up_to: UpTo,
+        at_least_one: bool,
+    ) -> Option<Read> {
+        let max_bytes = max_bytes as u64;
+        let request = ReadRequest { offset, max_bytes, up_to, at_least_one, is_cached: true };
+        let state = self.open_state().ok()?;
+        let offsets = state.offsets();
+        let needs_aborts =
+            up_to == UpTo::LastStable && !state.contents.bases_with_aborts.is_empty();
+        if needs_aborts || !(offsets.log_start..offsets.log_end).contains(&offset) {
+            return None;
+        }
+        let (view, is_new) = state.view_to_read(offset);
+        drop(state);
+        let file = view.segment.file.clone();
+        if !is_cached(&view.segment, is_new, request)? {
+            return None;
+        }
+        self.read_from_disk(view, is_new, request, offsets).ok().filter(|_| !file.is_retired())
     }
 
     /// Checks the result of reading `segment` without a lock. Returns `None` if the segment was
@@ -160,6 +188,9 @@ impl Log {
                 break answer;
             }
             // Compaction has removed the rest of this segment.
+            if request.is_cached {
+                return Err(StorageError::Closed);
+            }
             let state = self.open_state()?;
             view.segment.check_live()?;
             let next = state.contents.floor(view.segment.base) + 1;
@@ -216,6 +247,14 @@ impl State {
         self.tail = Tail::new(self.log_end, self.contents.active().size);
     }
 
+    /// The segment that holds `offset`, and whether its batches from there on are new: not yet
+    /// flushed, and checked on their way in.
+    fn view_to_read(&self, offset: Offset) -> (SegmentView, bool) {
+        let view = self.view(self.contents.floor(offset));
+        let is_new = view.is_active && offset >= self.recovery_point;
+        (view, is_new)
+    }
+
     /// `None` if the answer is not in memory.
     fn read_from_memory(&self, request: ReadRequest, offsets: Offsets) -> Option<Read> {
         let mut read = Read::empty(offsets);
@@ -256,6 +295,22 @@ fn collect_aborted(
     })
 }
 
+/// Whether a read's bytes were written or checked lately, and the first of them is still in the
+/// page cache. The kernel drops the oldest pages first.
+fn is_cached(segment: &Segment, is_new: bool, request: ReadRequest) -> Option<bool> {
+    let file = segment.file.lend_if_open()?;
+    // The index of a segment that nobody has used lately is as cold as its batches.
+    if !is_new && !segment.health.lock().checked.is_recent() {
+        return Some(false);
+    }
+    let entry = segment.offsets.last_where(|entry| entry.offset <= request.offset).ok()?;
+    let start = entry.map_or(0, |entry| entry.position.into());
+    // Twice, for the batches between the index entry and the one that is asked for.
+    let end = request.max_bytes.saturating_mul(2).saturating_add(start).min(segment.size);
+    let is_sound = is_new || segment.health.lock().checked.covers(&(start..end));
+    Some(is_sound && disk::is_cached(&file, start))
+}
+
 struct Located {
     /// The positions of the batches that answer a read, and an offset above all of theirs. `None`
     /// if the segment ends before the first offset.
@@ -278,7 +333,9 @@ fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Re
     let limit = start.saturating_add(request.max_bytes.max(least));
     // This comes before the search for the end. If that jumped ahead in a cold file, the kernel
     // would take the reads for random ones, and no longer read ahead.
-    disk::warm(&*segment.file.file()?, segment.file.path(), start..limit.min(segment.size))?;
+    if !request.is_cached {
+        disk::warm(&*segment.file.file()?, segment.file.path(), start..limit.min(segment.size))?;
+    }
 
     let mut scanner = segment
         .scan_near(|entry| entry.offset < offsets.end && u64::from(entry.position) < limit)?;

@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use zurau_wire::record::Magic;
 
 use super::*;
-use crate::ReadError;
 use crate::segment::reserved_end;
+use crate::{Read, ReadError, disk};
 
 /// The base offsets of the batches in one read.
 fn batches(log: &Log, offset: i64, max_bytes: usize, up_to: UpTo, at_least_one: bool) -> Vec<i64> {
@@ -46,6 +46,24 @@ fn memory_and_disk_give_the_same_whole_batches() {
         let beyond = log.read(Offset(21), 1, UpTo::LogEnd, true, false);
         assert!(matches!(beyond, Err(ReadError::OutOfRange(_))));
     }
+}
+
+#[test]
+fn only_new_or_checked_batches_in_the_page_cache_are_read_without_waiting() {
+    // On a disk, because tmpfs cannot tell what is in the page cache.
+    let store = Setup { root: TempDir::new().unwrap(), ..Setup::new(&[]) }.start();
+    store.fill(700);
+    let can_tell = disk::is_cached(&fs::File::open(store.setup.file(FileKind::Log, 0)).unwrap(), 0);
+    let range_of = |read: Read| read.slice.map(|slice| (slice.position, slice.len));
+    let at_once = |log: &Log| log.read_from_page_cache(Offset(3), 500, UpTo::LogEnd, true);
+    let expected = range_of(store.log.read(Offset(3), 500, UpTo::LogEnd, true, true).unwrap());
+    assert_eq!(at_once(&store.log).map(range_of), can_tell.then_some(expected));
+
+    let store = store.stop().start();
+    assert_eq!(batches(&store.log, 699, 1, UpTo::LogEnd, true), [699]);
+    assert!(at_once(&store.log).is_none(), "flushed batches were served without a check");
+    assert_eq!(batches(&store.log, 0, usize::MAX, UpTo::LogEnd, true).len(), 700);
+    assert_eq!(at_once(&store.log).map(range_of), can_tell.then_some(expected));
 }
 
 #[test]

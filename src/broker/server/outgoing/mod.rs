@@ -17,8 +17,8 @@ use zurau_wire::security::{Stream, socket_of};
 
 use self::conversion::Conversion;
 
-/// Copying a shorter range costs less than a system call and a packet of its own.
-const MIN_SENDFILE: usize = 8 * 1024;
+/// Copying a shorter range costs less than the four more system calls that it takes to send it.
+const MIN_SENDFILE: usize = 24 * 1024;
 /// Short ranges are copied only until the buffer has this size.
 const MAX_COPIED: usize = 256 * 1024;
 const COPIED_PIECE: usize = 64 * 1024;
