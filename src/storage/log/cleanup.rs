@@ -16,6 +16,7 @@ use zurau_wire::config::TopicConfig;
 use zurau_wire::ids::{Offset, ProducerId};
 use zurau_wire::{clock, decision};
 
+use super::recovery::ProducerReplay;
 use super::{Log, State, flush_all};
 use crate::decisions::{CompactionCause, Decision, RetentionCause, RollCause};
 use crate::disk;
@@ -354,6 +355,7 @@ impl Log {
         }
         let _maintenance = self.maintenance.lock();
         log_dir.offline_on_disk_error(self.prune_snapshots())?;
+        let last_batches = log_dir.offline_on_disk_error(self.last_committed_batches())?;
         let synced = self.log_dir().checkpointed(&self.partition).recovery_point;
         let mut state = self.open_state()?;
         state.compaction.untruncated = state.log_end;
@@ -368,8 +370,30 @@ impl Log {
             config: state.config.clone(),
             segments: (0..count).map(with_end).collect(),
             first_dirty: state.first_dirty(),
-            last_batches: contents.producers.last_batches(),
+            last_batches,
         }))
+    }
+
+    /// Each producer's last batch below the high watermark. A later one may yet be truncated, and
+    /// then this one must tell the producer's sequence. The caller holds `maintenance`.
+    fn last_committed_batches(&self) -> Result<HashMap<ProducerId, LastBatch>> {
+        let state = self.open_state()?;
+        let (mut last, committed) = (state.contents.producers.last_batches(), state.high_watermark);
+        if last.is_empty() || committed == state.log_end {
+            return Ok(last);
+        }
+        let mut copy = state.contents.detach();
+        drop(state);
+        let snapshots = copy.snapshots.clone();
+        let replayed = ProducerReplay::default().producers_at(&mut copy, committed);
+        // The replay removes the snapshots that it finds damaged.
+        for removed in snapshots.difference(&copy.snapshots) {
+            self.state.lock().contents.snapshots.remove(removed);
+        }
+        for (id, batch) in replayed?.last_batches() {
+            last.entry(id).and_modify(|latest| *latest = batch);
+        }
+        Ok(last)
     }
 
     /// Replaces the segments `old` by a synced `.cleaned` segment. Once its `.log.swap` file is

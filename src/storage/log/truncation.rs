@@ -247,7 +247,7 @@ impl State {
 
 impl Contents {
     /// A copy to work on without the lock, and without producers. This one stays for readers.
-    fn detach(&self) -> Self {
+    pub(super) fn detach(&self) -> Self {
         Self {
             segments: self.segments.clone(),
             bases_with_aborts: self.bases_with_aborts.clone(),

@@ -492,6 +492,9 @@ impl<'a> Flush<'a> {
             unsynced.files.extend(segment.take_unsynced());
         }
         let contents = &mut state.contents;
+        // A truncation can make any of those that rolls have written the last one.
+        let rolled = contents.snapshots.range(..end).rev().take_while(|&&at| at > recovery_point);
+        unsynced.files.extend(rolled.map(|&at| FileKind::Snapshot.path(&folder, at)));
         let snapshot =
             (changed && contents.snapshots.insert(end)).then(|| contents.producers.snapshot());
         let epochs = contents.epochs.take_text(end);

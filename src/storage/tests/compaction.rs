@@ -183,6 +183,22 @@ fn the_last_batch_of_a_producer_stays_even_if_empty() {
 }
 
 #[test]
+fn the_last_committed_batch_of_a_producer_stays_while_a_later_one_can_be_truncated() {
+    let store = compacted(&[]);
+    store.append(data(idempotent(7, 0), NOW, "a=1")).unwrap();
+    store.write("a=2 x=1");
+    let uncommitted = data(idempotent(7, 1), NOW, "b=1");
+    store.log.append_as_leader(LeaderEpoch(0), NOW, &mut [uncommitted]).remove(0).unwrap();
+    assert!(store.compact(NOW));
+    assert_eq!(store.text(UpTo::HighWatermark), "a=2 x=1");
+    store.log.truncate_to(Offset(3)).unwrap();
+    let setup = store.stop();
+    (0..5).for_each(|offset| _ = fs::remove_file(setup.file(FileKind::Snapshot, offset)));
+    let retry = setup.start().append(data(idempotent(7, 0), NOW, "a=1")).unwrap();
+    assert_eq!(retry.first_offset, Offset(0));
+}
+
+#[test]
 fn a_reader_reaches_the_end_though_the_last_record_is_gone() {
     let store = compacted(&[("max.compaction.lag.ms", "1")]);
     store.write("a=1 a");
