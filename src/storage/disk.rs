@@ -212,11 +212,14 @@ pub fn read_far_ahead(file: &File) {
     let _ = rustix::fs::fadvise(file, 0, None, Advice::Sequential);
 }
 
-/// Whether a byte is in the page cache. False also if the file system cannot tell.
-pub fn is_cached(file: &File, position: u64) -> bool {
-    let mut byte = [0];
-    let into = &mut [IoSliceMut::new(&mut byte)];
-    rustix::io::preadv2(file, into, position, ReadWriteFlags::NOWAIT) == Ok(1)
+/// Whether a range is in the page cache, judging by its ends and by a byte of every 128 KiB. False
+/// also if the file system cannot tell.
+pub fn is_cached(file: &File, bytes: Range<u64>) -> bool {
+    bytes.clone().step_by(128 << 10).chain(bytes.last()).dedup().all(|position| {
+        let mut byte = [0];
+        let into = &mut [IoSliceMut::new(&mut byte)];
+        rustix::io::preadv2(file, into, position, ReadWriteFlags::NOWAIT) == Ok(1)
+    })
 }
 
 /// Waits until a range of a file is in the page cache.

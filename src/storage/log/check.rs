@@ -54,27 +54,30 @@ fn unlisted_epoch(segment: &Segment, batch: &SoundBatch, epochs: &Epochs) -> Opt
     Some(Damage::at(segment.file.path(), batch.bytes.start, reason))
 }
 
+impl SegmentView {
+    /// Whether a read has just checked the batches in `bytes`.
+    pub(super) fn was_checked(&self, bytes: &Range<u64>) -> Result<bool> {
+        // Only another program changes a closed segment.
+        let path = self.segment.file.path();
+        let modified_ms = if self.is_active { 0 } else { disk::modified_ms(path)? };
+        Ok(self.segment.health.lock().checked.contains(bytes, modified_ms))
+    }
+}
+
 impl Log {
-    /// Checks the batches in `bytes`, unless a read has just done so. If damage follows a sound
-    /// batch past the position `needed`, returns the position and the offset at which the sound
-    /// batches end. Earlier damage is an error. Blocks.
+    /// Checks the batches in `bytes`. If damage follows a sound batch past the position `needed`,
+    /// returns the position and the offset at which the sound batches end. Earlier damage is an
+    /// error. Blocks.
     pub(super) fn check_for_read(
         &self,
-        SegmentView { segment, end, is_active }: &SegmentView,
+        SegmentView { segment, end, .. }: &SegmentView,
         bytes: Range<u64>,
         needed: u64,
     ) -> Result<Option<(u64, Offset)>> {
         let (file, path) = (segment.file.file()?, segment.file.path());
-        // Only another program changes a closed segment.
-        let modified_ms = if *is_active { 0 } else { disk::modified_ms(path)? };
-        let mut health = segment.health.lock();
-        let was_checked = health.checked.contains(&bytes, modified_ms);
         // A reader waits for a better leader epoch only if somebody will look for one.
-        let checks_epochs = !health.accepts_epochs && self.context.on_damage.get().is_some();
-        drop(health);
-        if was_checked {
-            return Ok(None);
-        }
+        let checks_epochs =
+            !segment.health.lock().accepts_epochs && self.context.on_damage.get().is_some();
         let epochs = checks_epochs.then(|| self.state.lock().contents.epochs.clone());
         let with_next_header = bytes.start..segment.size.min(bytes.end + BatchHeader::SIZE as u64);
         let scanner = Scanner::new(file, path, segment.base, with_next_header);

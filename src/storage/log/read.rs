@@ -83,8 +83,8 @@ struct ReadRequest {
     max_bytes: u64,
     up_to: UpTo,
     at_least_one: bool,
-    /// The batches are known to be in the page cache.
-    is_cached: bool,
+    /// The read gives up, as `Closed`, if its batches need a check or are not in the page cache.
+    cached_only: bool,
 }
 
 impl Log {
@@ -102,7 +102,7 @@ impl Log {
         wait: bool,
     ) -> Result<Read, ReadError> {
         let max_bytes = max_bytes as u64;
-        let request = ReadRequest { offset, max_bytes, up_to, at_least_one, is_cached: false };
+        let request = ReadRequest { offset, max_bytes, up_to, at_least_one, cached_only: false };
         loop {
             let state = self.open_state()?;
             let offsets = state.offsets();
@@ -135,7 +135,7 @@ impl Log {
         at_least_one: bool,
     ) -> Option<Read> {
         let max_bytes = max_bytes as u64;
-        let request = ReadRequest { offset, max_bytes, up_to, at_least_one, is_cached: true };
+        let request = ReadRequest { offset, max_bytes, up_to, at_least_one, cached_only: true };
         let state = self.open_state().ok()?;
         let offsets = state.offsets();
         let needs_aborts =
@@ -146,7 +146,7 @@ impl Log {
         let (view, is_new) = state.view_to_read(offset);
         drop(state);
         let file = view.segment.file.clone();
-        if !is_cached(&view.segment, is_new, request)? {
+        if !is_worth_trying(&view.segment, is_new, request)? {
             return None;
         }
         self.read_from_disk(view, is_new, request, offsets).ok().filter(|_| !file.is_retired())
@@ -181,14 +181,19 @@ impl Log {
             let Located { mut answer, depends_on } =
                 locate(&view.segment, wanted.clone(), request)?;
             let start = answer.as_ref().map_or(depends_on.end, |(range, _)| range.start);
-            if !is_new && let Some((end, next)) = self.check_for_read(&view, depends_on, start)? {
-                answer = Some((start..end, next));
+            if !is_new && !view.was_checked(&depends_on)? {
+                if request.cached_only {
+                    return Err(StorageError::Closed);
+                }
+                if let Some((end, next)) = self.check_for_read(&view, depends_on, start)? {
+                    answer = Some((start..end, next));
+                }
             }
             if let Some(answer) = answer {
                 break answer;
             }
             // Compaction has removed the rest of this segment.
-            if request.is_cached {
+            if request.cached_only {
                 return Err(StorageError::Closed);
             }
             let state = self.open_state()?;
@@ -295,20 +300,21 @@ fn collect_aborted(
     })
 }
 
-/// Whether a read's bytes were written or checked lately, and the first of them is still in the
-/// page cache. The kernel drops the oldest pages first.
-fn is_cached(segment: &Segment, is_new: bool, request: ReadRequest) -> Option<bool> {
+/// Whether the search for a read's first batch is likely to meet only the page cache.
+fn is_worth_trying(segment: &Segment, is_new: bool, request: ReadRequest) -> Option<bool> {
     let file = segment.file.lend_if_open()?;
-    // The index of a segment that nobody has used lately is as cold as its batches.
-    if !is_new && !segment.health.lock().checked.is_recent() {
+    let health = segment.health.lock();
+    // The index of a segment that nobody has used lately is as cold as its batches, and a wrong
+    // entry makes the search start at the segment's beginning.
+    if health.is_suspect || !(is_new || health.checked.is_recent()) {
         return Some(false);
     }
+    drop(health);
     let entry = segment.offsets.last_where(|entry| entry.offset <= request.offset).ok()?;
     let start = entry.map_or(0, |entry| entry.position.into());
-    // Twice, for the batches between the index entry and the one that is asked for.
-    let end = request.max_bytes.saturating_mul(2).saturating_add(start).min(segment.size);
+    let end = request.max_bytes.saturating_add(start).min(segment.size);
     let is_sound = is_new || segment.health.lock().checked.covers(&(start..end));
-    Some(is_sound && disk::is_cached(&file, start))
+    Some(is_sound && disk::is_cached(&file, start..start + 1))
 }
 
 struct Located {
@@ -333,8 +339,11 @@ fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Re
     let limit = start.saturating_add(request.max_bytes.max(least));
     // This comes before the search for the end. If that jumped ahead in a cold file, the kernel
     // would take the reads for random ones, and no longer read ahead.
-    if !request.is_cached {
-        disk::warm(&*segment.file.file()?, segment.file.path(), start..limit.min(segment.size))?;
+    let (file, bytes) = (segment.file.file()?, start..limit.min(segment.size));
+    if !request.cached_only {
+        disk::warm(&file, segment.file.path(), bytes)?;
+    } else if !disk::is_cached(&file, bytes) {
+        return Err(StorageError::Closed);
     }
 
     let mut scanner = segment

@@ -53,7 +53,8 @@ fn only_new_or_checked_batches_in_the_page_cache_are_read_without_waiting() {
     // On a disk, because tmpfs cannot tell what is in the page cache.
     let store = Setup { root: TempDir::new().unwrap(), ..Setup::new(&[]) }.start();
     store.fill(700);
-    let can_tell = disk::is_cached(&fs::File::open(store.setup.file(FileKind::Log, 0)).unwrap(), 0);
+    let file = fs::File::open(store.setup.file(FileKind::Log, 0)).unwrap();
+    let can_tell = disk::is_cached(&file, 0..1);
     let range_of = |read: Read| read.slice.map(|slice| (slice.position, slice.len));
     let at_once = |log: &Log| log.read_from_page_cache(Offset(3), 500, UpTo::LogEnd, true);
     let expected = range_of(store.log.read(Offset(3), 500, UpTo::LogEnd, true, true).unwrap());
@@ -62,6 +63,9 @@ fn only_new_or_checked_batches_in_the_page_cache_are_read_without_waiting() {
     let store = store.stop().start();
     assert_eq!(batches(&store.log, 699, 1, UpTo::LogEnd, true), [699]);
     assert!(at_once(&store.log).is_none(), "flushed batches were served without a check");
+    assert_eq!(batches(&store.log, 0, 1, UpTo::LogEnd, true), [0]);
+    let past_the_checked = store.log.read_from_page_cache(Offset(1), 1, UpTo::LogEnd, true);
+    assert!(past_the_checked.is_none(), "a batch was checked by a read that must not wait");
     assert_eq!(batches(&store.log, 0, usize::MAX, UpTo::LogEnd, true).len(), 700);
     assert_eq!(at_once(&store.log).map(range_of), can_tell.then_some(expected));
 }
