@@ -5,12 +5,12 @@ import sys
 
 from harness import batch
 
-# Makes sendfile fail with EINVAL, by a seccomp filter, and then runs the rest of its arguments.
+# Makes sendfile and splice fail with EINVAL, by a seccomp filter, and then runs its arguments.
 WITHOUT_SENDFILE = """
 import ctypes, errno, os, platform, struct, sys
-sendfile = {"x86_64": 40, "aarch64": 71}[platform.machine()]
+sendfile, splice = {"x86_64": (40, 275), "aarch64": (71, 76)}[platform.machine()]
 LOAD_NUMBER, JUMP_IF_EQUAL, RETURN, FAIL, ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-steps = [(LOAD_NUMBER, 0, 0, 0), (JUMP_IF_EQUAL, 0, 1, sendfile),
+steps = [(LOAD_NUMBER, 0, 0, 0), (JUMP_IF_EQUAL, 1, 0, splice), (JUMP_IF_EQUAL, 0, 1, sendfile),
          (RETURN, 0, 0, FAIL | errno.EINVAL), (RETURN, 0, 0, ALLOW)]
 code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
 prctl, NO_NEW_PRIVS, SET_SECCOMP, FILTER = ctypes.CDLL(None).prctl, 38, 22, 2

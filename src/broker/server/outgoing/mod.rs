@@ -1,6 +1,7 @@
 //! The bytes that a connection has yet to send: encoded responses, with file ranges between them.
 
 pub mod conversion;
+mod pipe;
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -19,13 +20,15 @@ use self::conversion::Conversion;
 
 /// Copying a shorter range costs less than the four more system calls that it takes to send it.
 const MIN_SENDFILE: usize = 24 * 1024;
+/// A longer range starts through a [`pipe`].
+const MAX_SENDFILE_ALONE: usize = 128 * 1024;
 /// Short ranges are copied only until the buffer has this size.
 const MAX_COPIED: usize = 256 * 1024;
 const COPIED_PIECE: usize = 64 * 1024;
 /// A larger buffer is freed once it has been sent.
 const KEPT_BUFFER: usize = 16 * 1024;
 
-/// The bytes of records that have left by `sendfile`, without passing through this process.
+/// The bytes of records that have left without passing through this process.
 pub static SENT_FROM_FILES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
@@ -80,9 +83,10 @@ impl Outgoing {
     /// Sends everything. After an error the connection must be closed.
     pub async fn flush(&mut self, stream: &mut Stream) -> io::Result<()> {
         // The end of each `sendfile` would otherwise leave in a packet of its own, and wake the reader
-        // before its answer is whole.
+        // before its answer is whole. Long ranges go faster without.
         let is_corked = match self.files[..] {
             [] => false,
+            _ if self.file_bytes > self.files.len() * MAX_SENDFILE_ALONE => false,
             [(position, _)] => position < self.buffer.len(),
             _ => true,
         };
@@ -139,6 +143,9 @@ async fn send_file(stream: &mut TcpStream, mut before: &[u8], slice: &FileSlice)
         before = &before[stream.async_io(Interest::WRITABLE, send).await?..];
     }
     let (mut position, end) = (slice.position, slice.position + slice.len as u64);
+    if slice.len > MAX_SENDFILE_ALONE {
+        position += pipe::send(&*stream, slice) as u64;
+    }
     while position < end {
         let left = (end - position) as usize;
         let mut send = || rustix::fs::sendfile(&*stream, &*slice.file, Some(&mut position), left);
