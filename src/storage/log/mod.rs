@@ -435,13 +435,18 @@ impl Contents {
         for old in self.segments.drain(numbers.start + 1..numbers.end) {
             self.bases_with_aborts.remove(&old.base);
         }
-        self.bases_with_aborts.extend(segment.aborts.last().map(|_| segment.base));
+        self.note_aborts_of(&segment);
         self.segments[numbers.start] = segment;
     }
 
     pub fn push(&mut self, segment: Segment) {
-        self.bases_with_aborts.extend(segment.aborts.last().map(|_| segment.base));
+        self.note_aborts_of(&segment);
         self.segments.push_back(segment);
+    }
+
+    /// Goes by the size, because after a crash an index can end in zeros that hide its entries.
+    fn note_aborts_of(&mut self, segment: &Segment) {
+        self.bases_with_aborts.extend((segment.aborts.size() > 0).then_some(segment.base));
     }
 
     pub fn size(&self) -> u64 {

@@ -117,6 +117,21 @@ fn missing_and_damaged_files_are_rebuilt_to_the_byte() {
 }
 
 #[test]
+fn an_abort_is_found_though_a_power_cut_left_zeros_behind_it() {
+    let store = Store::new(&[]);
+    store.append(in_transaction(7, 0, "a=1")).unwrap();
+    store.append(marker(7, Outcome::Abort)).unwrap();
+    store.write("b=1");
+    store.flush();
+    let setup = store.kill();
+    edit(&setup.file(FileKind::TransactionIndex, 0), |bytes| bytes.resize(2 * bytes.len(), 0));
+    let store = setup.start();
+    store.commit();
+    assert!(!store.text(UpTo::LastStable).contains("a=1"));
+    assert!(store.text(UpTo::LastStable).contains("b=1"));
+}
+
+#[test]
 fn an_index_that_misleads_is_not_followed_and_is_mended() {
     let store = Store::new(&SMALL);
     store.fill(15);
