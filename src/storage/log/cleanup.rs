@@ -241,6 +241,11 @@ impl Compaction {
         }
     }
 
+    /// A high watermark that falls below a marker leaves its transaction ended, as a snapshot does.
+    pub fn wait_for(&mut self, high_watermark: Offset) {
+        self.restored_at = self.restored_at.max(high_watermark);
+    }
+
     pub fn truncate(&mut self, end: Offset) {
         self.first_dirty = self.first_dirty.min(end);
         self.untruncated = self.untruncated.min(end);

@@ -114,7 +114,13 @@ impl State {
     }
 
     fn set_high_watermark(&mut self, offset: Offset) {
+        let before = self.high_watermark;
         self.high_watermark = offset.clamp(self.log_start, self.log_end);
+        if self.high_watermark < before
+            && self.contents.producers.has_marker_from(self.high_watermark)
+        {
+            self.compaction.wait_for(before);
+        }
         self.contents.producers.committed_up_to(self.high_watermark);
         self.log_dir.note_change();
     }

@@ -309,6 +309,10 @@ impl Producers {
         self.by_id.shrink_to_fit();
     }
 
+    pub fn has_marker_from(&self, offset: Offset) -> bool {
+        self.by_id.values().any(|producer| producer.last_marker >= offset)
+    }
+
     pub fn last_batches(&self) -> HashMap<ProducerId, LastBatch> {
         let last_batch = |producer: &Producer| match producer.batches.back() {
             Some(batch) => LastBatch::Data { last_offset: batch.last_offset },

@@ -85,6 +85,20 @@ fn an_uncommitted_record_never_displaces_a_committed_one() {
 }
 
 #[test]
+fn the_cleaner_waits_while_the_high_watermark_has_fallen_below_a_marker() {
+    let store = compacted(&[]);
+    store.write("a=1");
+    store.append(in_transaction(1, 0, "a=2")).unwrap();
+    store.write("x=1");
+    store.append(marker(1, Outcome::Commit)).unwrap();
+    store.commit();
+    store.log.set_high_watermark(Offset(3));
+    assert!(!store.compact(NOW));
+    clean(&store, NOW);
+    assert_eq!(store.text(UpTo::LogEnd), "a=2 x=1");
+}
+
+#[test]
 fn a_restart_does_not_make_a_transaction_committed_before_its_marker() {
     let store = compacted(&[]);
     store.write("a=1");
