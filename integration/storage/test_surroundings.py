@@ -102,6 +102,7 @@ def test_a_deletion_writes_the_checkpoints_once_and_not_for_each_partition(
     with cluster[1].wire() as wire:
         wire.call("DeleteTopics", 3, topic_names=[topic], timeout_ms=60_000)
     wait_until(lambda: not cluster.zk.exists(f"/brokers/topics/{topic}"), "the deletion to end")
+    wait_until(lambda: topic not in checkpoint.read_text(), "a checkpoint without the topic")
     # The periodic checkpoint may fall in between.
     assert 1 <= surroundings.syncs_of("recovery-point") - earlier <= 3
 
