@@ -85,6 +85,8 @@ struct Partition {
     state: Option<Versioned<PartitionState>>,
     /// Former replicas, whose logs are deleted once they have left the ISR.
     dropped: Vec<BrokerId>,
+    /// They were dropped in the belief that all the other replicas are in sync.
+    dropped_as_redundant: bool,
     reports: LogReports,
     pending: Pending,
 }

@@ -32,15 +32,20 @@ fn reassigning_to(current: &ReplicaAssignment, target: &[BrokerId]) -> ReplicaAs
 impl Partition {
     /// Returns an assignment with the dropped ISR members put back as "removing", if no assigned
     /// ISR member is healthy. They may hold the only copy, and only an assigned replica may lead.
-    /// This happens after the znode is edited by hand, or if the new replicas fail just as a
-    /// reassignment ends.
+    /// This happens after the znode is edited by hand. They are also put back if any new replica
+    /// fails or leaves the ISR just as a reassignment ends.
     pub(super) fn assignment_with_last_copy(
         &self,
         health: impl Fn(BrokerId) -> Health,
     ) -> Option<ReplicaAssignment> {
         let needed =
             self.dropped.iter().copied().filter(|id| self.isr().contains(id)).collect_vec();
-        if needed.is_empty() || self.isr().iter().any(|&id| health(id) == Health::Serving) {
+        let in_sync = |id: &BrokerId| self.isr().contains(id) && health(*id) == Health::Serving;
+        let has_ended = self.dropped_as_redundant && !self.assignment.is_moving();
+        let mut replicas = self.assignment.replicas.iter();
+        if needed.is_empty()
+            || if has_ended { replicas.all(in_sync) } else { self.isr().iter().any(in_sync) }
+        {
             return None;
         }
         let mut assignment = self.assignment.clone();
@@ -205,6 +210,7 @@ impl Controller {
         }
         let brokers_with_log = partition.brokers_with_log().collect_vec();
         partition.dropped = without(&brokers_with_log, &assignment.replicas);
+        partition.dropped_as_redundant = without(&assignment.replicas, partition.isr()).is_empty();
         partition.pending.added.extend(without(&assignment.replicas, &brokers_with_log));
         partition.pending.options.new_epoch = Some(Cause::Reassignment);
         partition.pending.target.take_if(|target| *target == assignment.target());
@@ -231,6 +237,7 @@ impl Controller {
                 // ISR, because a follower fetches even while its broker is unregistered.
                 partition.pending.options.new_epoch.get_or_insert(Cause::Reassignment);
                 partition.dropped.push(broker);
+                partition.dropped_as_redundant = true;
             }
             Some(partition) if is_registered && partition.assignment.replicas.contains(&broker) => {
                 self.orphans.retract(broker, id);

@@ -180,6 +180,21 @@ fn a_second_move_starts_from_the_original_replicas() {
 }
 
 #[test]
+fn a_move_does_not_end_on_an_isr_that_the_leader_has_shrunk_meanwhile() {
+    let mut cluster = TestCluster::with_brokers(3).topic("t", &[&[1, 2, 3]]);
+    cluster.leader_writes("t-0", &[1, 3]);
+    cluster.reassign("t-0", Some(&[1, 2])).unwrap();
+    assert_eq!(cluster.replicas("t-0"), "[1,2,3] +[2] -[3]");
+    assert!(cluster.state("t-0").ends_with("isr [1,3]"));
+    assert!(!cluster.told(3).contains(&"Delete t-0".to_owned()));
+
+    cluster.leader_announces("t-0", &[1, 3, 2]);
+
+    assert!(cluster.state("t-0").ends_with("isr [1,2]"));
+    assert_eq!(cluster.told(3).last().unwrap(), "Delete t-0");
+}
+
+#[test]
 fn the_only_copy_in_sync_survives_a_cancellation() {
     let mut cluster = TestCluster::with_brokers(3).topic("t", &[&[1]]);
     cluster.reassign("t-0", Some(&[2, 3])).unwrap();
