@@ -83,7 +83,7 @@ struct ReadRequest {
     max_bytes: u64,
     up_to: UpTo,
     at_least_one: bool,
-    /// The read gives up, as `Closed`, if its batches need a check or are not in the page cache.
+    /// The read gives up if its batches need a check or are not in the page cache.
     cached_only: bool,
 }
 
@@ -119,7 +119,7 @@ impl Log {
             drop(state);
             let segment = view.segment.clone();
             let read = self.read_from_disk(view, is_new, request, offsets);
-            if let Some(read) = self.unless_replaced(&segment, read)? {
+            if let Some(read) = self.unless_replaced(&segment, read)?.flatten() {
                 return Ok(read);
             }
         }
@@ -149,7 +149,7 @@ impl Log {
         if !is_worth_trying(&view.segment, is_new, request)? {
             return None;
         }
-        self.read_from_disk(view, is_new, request, offsets).ok().filter(|_| !file.is_retired())
+        self.read_from_disk(view, is_new, request, offsets).ok()?.filter(|_| !file.is_retired())
     }
 
     /// Checks the result of reading `segment` without a lock. Returns `None` if the segment was
@@ -167,23 +167,24 @@ impl Log {
         self.report_error(read).map(Some)
     }
 
+    /// `None` if the request is `cached_only`, and the read would have to wait.
     fn read_from_disk(
         &self,
         mut view: SegmentView,
         is_new: bool,
         request: ReadRequest,
         offsets: Offsets,
-    ) -> Result<Read> {
+    ) -> Result<Option<Read>> {
         let mut read = Read::empty(offsets);
         let wanted = request.offset..request.up_to.of(&offsets);
         let (range, next_offset) = loop {
             view.segment.sound_part(wanted.start.max(view.segment.base))?;
-            let Located { mut answer, depends_on } =
-                locate(&view.segment, wanted.clone(), request)?;
+            let located = locate(&view.segment, wanted.clone(), request)?;
+            let Some(Located { mut answer, depends_on }) = located else { return Ok(None) };
             let start = answer.as_ref().map_or(depends_on.end, |(range, _)| range.start);
             if !is_new && !view.was_checked(&depends_on)? {
                 if request.cached_only {
-                    return Err(StorageError::Closed);
+                    return Ok(None);
                 }
                 if let Some((end, next)) = self.check_for_read(&view, depends_on, start)? {
                     answer = Some((start..end, next));
@@ -194,19 +195,19 @@ impl Log {
             }
             // Compaction has removed the rest of this segment.
             if request.cached_only {
-                return Err(StorageError::Closed);
+                return Ok(None);
             }
             let state = self.open_state()?;
             view.segment.check_live()?;
             let next = state.contents.floor(view.segment.base) + 1;
             match state.contents.segments.get(next) {
                 Some(segment) if segment.base < wanted.end => view = state.view(next),
-                _ => return Ok(read),
+                _ => return Ok(Some(read)),
             }
         };
         read.leaves_more = next_offset < wanted.end;
         if range.is_empty() {
-            return Ok(read);
+            return Ok(Some(read));
         }
         let segment = &view.segment;
         read.slice = Some(FileSlice::new(segment.file.lend()?, &range));
@@ -217,7 +218,7 @@ impl Log {
         }
         // The cleaner removes an aborted transaction from the index only after it has replaced the
         // segments with its records. So if this segment is still live, `aborted` is complete.
-        segment.check_live().map(|()| read)
+        segment.check_live().map(|()| Some(read))
     }
 
     /// The aborted transactions that overlap `offsets`, which are stable. Blocks.
@@ -325,8 +326,12 @@ struct Located {
     depends_on: Range<u64>,
 }
 
-/// Leaves the answer in the page cache.
-fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Result<Located> {
+/// Leaves the answer in the page cache. `None` if it is not there, and the request is `cached_only`.
+fn locate(
+    segment: &Segment,
+    offsets: Range<Offset>,
+    request: ReadRequest,
+) -> Result<Option<Located>> {
     let mut scanner = segment.scan_from(offsets.start)?;
     let (first, start) = (scanner.next()?, scanner.position());
     // Offsets are missing after compaction, but also if a damaged batch has been passed over.
@@ -334,7 +339,9 @@ fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Re
         Some(first) if first.base_offset <= offsets.start => start,
         _ => segment.scan_near(|entry| entry.offset < offsets.start)?.position().min(start),
     };
-    let Some(first) = first else { return Ok(Located { answer: None, depends_on: from..start }) };
+    let Some(first) = first else {
+        return Ok(Some(Located { answer: None, depends_on: from..start }));
+    };
     let least = if request.at_least_one { first.size as u64 } else { 0 };
     let limit = start.saturating_add(request.max_bytes.max(least));
     // This comes before the search for the end. If that jumped ahead in a cold file, the kernel
@@ -343,7 +350,7 @@ fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Re
     if !request.cached_only {
         disk::warm(&file, segment.file.path(), bytes)?;
     } else if !disk::is_cached(&file, bytes) {
-        return Err(StorageError::Closed);
+        return Ok(None);
     }
 
     let mut scanner = segment
@@ -364,7 +371,7 @@ fn locate(segment: &Segment, offsets: Range<Offset>, request: ReadRequest) -> Re
         walked => _ = walked?,
     }
     let depends_on = from..end.max(start + first.size as u64);
-    Ok(Located { answer: Some((start..end.max(start), next_offset)), depends_on })
+    Ok(Some(Located { answer: Some((start..end.max(start), next_offset)), depends_on }))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
