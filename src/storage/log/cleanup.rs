@@ -360,7 +360,6 @@ impl Log {
         }
         let _maintenance = self.maintenance.lock();
         log_dir.offline_on_disk_error(self.prune_snapshots())?;
-        let last_batches = log_dir.offline_on_disk_error(self.last_committed_batches())?;
         let synced = self.log_dir().checkpointed(&self.partition).recovery_point;
         let mut state = self.open_state()?;
         state.compaction.untruncated = state.log_end;
@@ -370,13 +369,11 @@ impl Log {
             return Ok(None);
         }
         let with_end = |number| (contents.segments[number].clone(), contents.end_of(number));
-        Ok(Some(Cleanable {
-            folder: contents.path.clone(),
-            config: state.config.clone(),
-            segments: (0..count).map(with_end).collect(),
-            first_dirty: state.first_dirty(),
-            last_batches,
-        }))
+        let (folder, segments) = (contents.path.clone(), (0..count).map(with_end).collect());
+        let (config, first_dirty) = (state.config.clone(), state.first_dirty());
+        drop(state);
+        let last_batches = log_dir.offline_on_disk_error(self.last_committed_batches())?;
+        Ok(Some(Cleanable { folder, config, segments, first_dirty, last_batches }))
     }
 
     /// Each producer's last batch below the high watermark. A later one may yet be truncated, and
