@@ -30,6 +30,10 @@ fn reassigning_to(current: &ReplicaAssignment, target: &[BrokerId]) -> ReplicaAs
 }
 
 impl Partition {
+    fn serves_in_sync(&self, id: BrokerId, health: impl Fn(BrokerId) -> Health) -> bool {
+        self.isr().contains(&id) && health(id) == Health::Serving
+    }
+
     /// Returns an assignment with the dropped ISR members put back as "removing", if no assigned
     /// ISR member is healthy. They may hold the only copy, and only an assigned replica may lead.
     /// This happens after the znode is edited by hand. They are also put back if any new replica
@@ -40,12 +44,16 @@ impl Partition {
     ) -> Option<ReplicaAssignment> {
         let needed =
             self.dropped.iter().copied().filter(|id| self.isr().contains(id)).collect_vec();
-        let in_sync = |id: &BrokerId| self.isr().contains(id) && health(*id) == Health::Serving;
-        let has_ended = self.dropped_as_redundant && !self.assignment.is_moving();
-        let mut replicas = self.assignment.replicas.iter();
-        if needed.is_empty()
-            || if has_ended { replicas.all(in_sync) } else { self.isr().iter().any(in_sync) }
-        {
+        if needed.is_empty() {
+            return None;
+        }
+        let in_sync = |&id: &BrokerId| self.serves_in_sync(id, &health);
+        let is_safe = if self.dropped_as_redundant && !self.assignment.is_moving() {
+            self.assignment.replicas.iter().all(in_sync)
+        } else {
+            self.isr().iter().any(in_sync)
+        };
+        if is_safe {
             return None;
         }
         let mut assignment = self.assignment.clone();
@@ -70,9 +78,7 @@ impl Partition {
         let target = next.target();
         // The old replicas are deleted next, so the new ones must have had the chance to report a
         // loss.
-        let in_sync = |&id: &BrokerId| {
-            self.isr().contains(&id) && health(id) == Health::Serving && brokers.has_answered(id)
-        };
+        let in_sync = |&id: &BrokerId| self.serves_in_sync(id, &health) && brokers.has_answered(id);
         let next = if target.iter().all(in_sync) { target.into() } else { next.clone() };
         (next != self.assignment).then_some(next)
     }
