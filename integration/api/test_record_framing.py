@@ -63,13 +63,17 @@ def lz4_ending_in_a_match(plain):
     return lz4_header(b"\x60\x40") + before + lz4_block(block) + after + END_MARK
 
 
-def zstd_with_window(log):
-    def pack(plain):
-        raw_block = (len(plain) << 3 | 1).to_bytes(3, "little") + plain
-        header = bytes([0x80, (log - 10) << 3]) + struct.pack("<I", len(plain))
-        return b"\x28\xb5\x2f\xfd" + header + raw_block
+def zstd_frame(descriptor, size, plain):
+    raw_block = (len(plain) << 3 | 1).to_bytes(3, "little") + plain
+    return b"\x28\xb5\x2f\xfd" + descriptor + struct.pack("<I", size) + raw_block
 
-    return pack
+
+def zstd_with_window(log):
+    return lambda plain: zstd_frame(bytes([0x80, (log - 10) << 3]), len(plain), plain)
+
+
+def zstd_without_window(size_error):
+    return lambda plain: zstd_frame(b"\xa0", len(plain) + size_error, plain)
 
 
 STANDARD = {
@@ -84,6 +88,7 @@ STANDARD = {
     "lz4 in large blocks": ("lz4", lambda plain: lz4_frame(plain, block_size=7)),
     "zstd": ("zstd", zstandard.compress),
     "zstd with the largest window": ("zstd", zstd_with_window(27)),
+    "zstd without a window": ("zstd", zstd_without_window(0)),
 }
 
 UNUSUAL = {
@@ -117,6 +122,12 @@ UNREADABLE = {
     "lz4 in two frames": ("lz4", in_two(lz4_frame)),
     "gzip without its trailer": ("gzip", lambda plain: gzip.compress(plain)[:-8]),
     "zstd with too large a window": ("zstd", zstd_with_window(28)),
+    "zstd that claims too few bytes": ("zstd", zstd_without_window(-1)),
+    "zstd that claims too many bytes": ("zstd", zstd_without_window(1)),
+    "zstd with a wrong checksum": (
+        "zstd",
+        lambda plain: zstandard.ZstdCompressor(write_checksum=True).compress(plain)[:-4] + b"oops",
+    ),
     "padded zstd": ("zstd", lambda plain: zstandard.compress(plain) + bytes(9)),
 }
 

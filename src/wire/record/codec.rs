@@ -9,7 +9,9 @@ use lz4_flex::block::{decompress_into, decompress_into_with_dict};
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 use parking_lot::{Mutex, MutexGuard};
 use twox_hash::XxHash32;
-use zstd::zstd_safe::{CCtx, DCtx, ResetDirective};
+use zstd::zstd_safe::{
+    CCtx, DCtx, ResetDirective, find_frame_compressed_size, get_frame_content_size,
+};
 
 use super::{Compression, Corrupt, Magic};
 
@@ -22,6 +24,8 @@ const HUGE_BYTES: usize = 8 << 20;
 const SNAPPY_HEADER: &[u8; 16] = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01";
 const SNAPPY_BLOCK_BYTES: usize = 32 << 10;
 const ZSTD_LEVEL: i32 = 3;
+/// The most memory that is set aside only because a frame claims to need it.
+const ZSTD_CLAIMED_BYTES: u64 = 128 << 10;
 
 /// Only one very large batch is decompressed at a time, so that memory does not grow with the
 /// number of threads.
@@ -185,7 +189,16 @@ fn read_zstd(data: &[u8], plain: &mut Plain) -> io::Result<Framing> {
     const SINGLE_SEGMENT: u8 = 0x20;
     let declares_window = data.get(4).is_some_and(|flags| flags & SINGLE_SEGMENT == 0);
     let (head, rest) = data.split_at(if declares_window { 5 } else { 0 });
+    let is_one_frame = find_frame_compressed_size(data) == Ok(data.len());
     ZSTD_READER.with_borrow_mut(|context| {
+        // One call saves a copy.
+        if is_one_frame
+            && !declares_window
+            && let Ok(Some(size @ 1..=ZSTD_CLAIMED_BYTES)) = get_frame_content_size(data)
+        {
+            let (_, room) = plain.grow(size as usize)?;
+            return context.decompress(room, data).map(drop).map_err(zstd_error);
+        }
         context.reset(ResetDirective::SessionOnly).map_err(|_| io::ErrorKind::Other)?;
         let outcome =
             plain.read_from(zstd::Decoder::with_context(Read::chain(head, rest), context));
@@ -195,7 +208,11 @@ fn read_zstd(data: &[u8], plain: &mut Plain) -> io::Result<Framing> {
         }
         outcome
     })?;
-    Ok(Framing::standard_if(zstd::zstd_safe::find_frame_compressed_size(data) == Ok(data.len())))
+    Ok(Framing::standard_if(is_one_frame))
+}
+
+fn zstd_error(code: usize) -> io::Error {
+    io::Error::other(zstd::zstd_safe::get_error_name(code))
 }
 
 /// Appends the compressed form of `plain` to `out`.
@@ -234,7 +251,7 @@ fn write_zstd(plain: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
     out.resize(start + zstd::zstd_safe::compress_bound(plain.len()), 0);
     let length = ZSTD_WRITER
         .with_borrow_mut(|context| context.compress(&mut out[start..], plain, ZSTD_LEVEL))
-        .map_err(|code| io::Error::other(zstd::zstd_safe::get_error_name(code)))?;
+        .map_err(zstd_error)?;
     out.truncate(start + length);
     Ok(())
 }
