@@ -18,6 +18,8 @@ import pytest
 import zstandard
 
 from harness import ZURAU, Error, batch, free_port, reseal, run, wait_until
+from harness.certificates import Authority
+from harness.secured import add_listeners, tls_context, tls_wire
 from harness.wire import string
 
 MEGABYTE = 1 << 20
@@ -259,6 +261,30 @@ def test_unread_answers_share_a_bounded_amount_of_memory(new_cluster):
             wire.send("Metadata", 4, topics=names, allow_auto_topic_creation=False)
         broker.wait_for_log("slow to read its answer")
         assert len([wire for wire in wires if is_answered(wire)]) == 2
+
+
+def test_records_that_wait_to_be_sent_under_tls_count_against_that_memory(new_cluster, tmp_path):
+    """Twenty readers that stall would hold 4 MB."""
+    authority = Authority(tmp_path)
+    settings = {
+        "queued.max.request.bytes": 2 * MEGABYTE,
+        "ssl.keystore.location": authority.issue("broker").pem(),
+        "ssl.keystore.type": "PEM",
+    }
+    cluster = new_cluster(size=1, settings=settings, start=False)
+    port = add_listeners(cluster[1], SECURE="SSL")["SECURE"]
+    cluster.start()
+    topic, context = cluster.create_topic(), tls_context(authority.certificate)
+    cluster.write(topic, [os.urandom(900_000)])
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(20):
+            wire = stack.enter_context(tls_wire(port, context))
+            wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)
+            wire.send_fetch(topic)
+        cluster[1].wait_for_log("slow to read its answer")
+        with tls_wire(port, context) as wire:
+            assert wire.fetch(topic).records == cluster[1].stored_bytes(topic)
 
 
 def test_the_partitions_that_a_request_lists_are_limited(new_cluster):

@@ -19,8 +19,8 @@ use tokio_util::either::Either;
 
 pub use self::listener::{Part, Secret, SecuredListener, watched_files};
 use self::sasl::{EnabledMechanisms, Login, Mechanism, Rejected};
-pub use self::tls::Certificate;
 use self::tls::{BufferedSocket, NameRules, PrincipalError, TlsClient, TlsServer, TlsStream};
+pub use self::tls::{Certificate, MAX_UNSENT_UNDER_TLS};
 use crate::config::{ConfigError, Properties, Settings, keys};
 use crate::ids::SecurityProtocol;
 

@@ -401,7 +401,7 @@ impl Connection {
         if self.outgoing.is_empty() {
             return Ok(());
         }
-        let held = self.outgoing.memory();
+        let held = self.outgoing.memory(&self.stream);
         self.meter.sending(self.outgoing.len());
         tokio::select! {
             biased;

@@ -14,7 +14,7 @@ use rustix::net::sockopt::set_tcp_cork;
 use tokio::io::{AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use zurau_storage::FileSlice;
-use zurau_wire::security::{Stream, socket_of};
+use zurau_wire::security::{MAX_UNSENT_UNDER_TLS, Stream, socket_of};
 
 use self::conversion::Conversion;
 
@@ -57,8 +57,12 @@ impl Outgoing {
     }
 
     /// The memory that is held while a slow reader is waited for.
-    pub fn memory(&self) -> usize {
-        self.buffer.len() + self.piece_bytes
+    pub fn memory(&self, stream: &Stream) -> usize {
+        let copied = match stream {
+            Stream::Left(_plain) => 0,
+            Stream::Right(_tls) => self.file_bytes.min(COPIED_PIECE + MAX_UNSENT_UNDER_TLS),
+        };
+        self.buffer.len() + self.piece_bytes + copied
     }
 
     /// Queues a range of a segment, which must be in the page cache.

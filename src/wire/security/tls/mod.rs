@@ -33,7 +33,7 @@ pub use self::names::{NameRules, PrincipalError};
 pub use self::peer::Hosts;
 use self::stores::Source;
 pub use self::stores::{Identity, Store, Stores};
-pub use self::stream::{BufferedSocket, TlsStream};
+pub use self::stream::{BufferedSocket, MAX_UNSENT_UNDER_TLS, TlsStream};
 use super::{SetupError, jaas};
 use crate::config::{Key, Settings, keys};
 

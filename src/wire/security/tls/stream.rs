@@ -11,8 +11,12 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_openssl::SslStream;
 
-/// Records are sent once they amount to this. A slow reader holds at most one record more.
-const SEND_AT: usize = 48 << 10;
+/// The most that one record holds.
+const RECORD: usize = 16 << 10;
+/// Records are sent once they amount to this. With three at a time a fetch takes a tenth more CPU.
+const SEND_AT: usize = 7 * RECORD;
+/// About the most that is held back for a slow reader.
+pub const MAX_UNSENT_UNDER_TLS: usize = SEND_AT + RECORD;
 
 /// What is written may be held back until a flush.
 pub struct TlsStream<S> {
@@ -151,8 +155,6 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
     use super::*;
-
-    const RECORD: usize = 16 << 10;
 
     /// A client and a server, between which `room` bytes fit.
     async fn pair(room: usize) -> anyhow::Result<[TlsStream<DuplexStream>; 2]> {
