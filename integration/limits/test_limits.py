@@ -284,6 +284,7 @@ def test_records_that_wait_to_be_sent_under_tls_count_against_that_memory(new_cl
             wire.send_fetch(topic)
         cluster[1].wait_for_log("slow to read its answer")
         with tls_wire(port, context) as wire:
+            wire.client_id = "other"
             assert wire.fetch(topic).records == cluster[1].stored_bytes(topic)
 
 
