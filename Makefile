@@ -48,10 +48,10 @@ dist: dist-folder
 dist-folder:
 ifndef BINARY
 	@$(call need,$(TO_BUILD))
-	cargo build --release --locked
+	cargo build --profile lto --locked
 endif
 	rm -rf $(FOLDER)
-	install -D $(or $(BINARY),target/release/zurau) $(FOLDER)/bin/zurau
+	install -D $(or $(BINARY),target/lto/zurau) $(FOLDER)/bin/zurau
 	cp -R config docs README.md LICENSE $(FOLDER)
 	for script in $(SCRIPTS); do ln -s zurau $(FOLDER)/bin/$$script.sh || exit; done
 	mkdir $(FOLDER)/completions
